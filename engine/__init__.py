@@ -1,0 +1,34 @@
+"""The inference engine, a library that knows nothing of Django, Celery or Redis.
+
+`LLM` and `Engine` are exported lazily, so that a process which only validates or relays requests never loads torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from engine.config import EngineConfig
+from engine.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
+from engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from engine.core import Engine
+    from engine.llm import LLM
+
+__all__ = [
+    "LLM",
+    "Engine",
+    "EngineConfig",
+    "InvalidConfig",
+    "InvalidRequest",
+    "LoadError",
+    "SamplingParams",
+    "UnsupportedModel",
+]
+
+_LAZY = {"LLM": "engine.llm", "Engine": "engine.core"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

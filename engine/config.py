@@ -1,0 +1,75 @@
+"""An engine's settings, under vLLM's names. An `EngineConfig` that exists is valid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.checks import Check
+from engine.errors import InvalidConfig
+
+DTYPES = {
+    "auto": "auto",
+    "bfloat16": "bfloat16",
+    "float16": "float16",
+    "half": "float16",
+    "float32": "float32",
+    "float": "float32",
+}
+DEVICES = ("auto", "cpu", "cuda")
+KERNELS = ("auto", "reference")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+LIMITS = {
+    "max_model_len": 2**24,
+    "max_num_seqs": 1024,
+    "max_num_batched_tokens": 2**17,
+    "kv_cache_memory_bytes": 2**42,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """None leaves a setting to the engine, which picks by model and device."""
+
+    model: str  # a hub id or a folder
+    revision: str | None = None
+    dtype: str = "auto"
+    device: str = "auto"
+    kernels: str = "auto"  # "reference" is plain torch, for ruling our kernels out
+    load_format: str = "auto"  # "dummy" gives random weights from the config alone
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+    enforce_eager: bool = False
+    async_scheduling: bool | None = None  # prepare a step while the one before it runs
+    chat_template: str | None = None  # Jinja source, in place of the checkpoint's
+    limit_mm_per_prompt: Mapping[str, int] | None = None  # text models take no media, so they meet any limit
+    trust_remote_code: bool = False  # changes nothing: a checkpoint's code is never run
+    tensor_parallel_size: int = 1
+    quantization: str | None = None
+    speculative_config: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        check = Check(InvalidConfig)
+        if not isinstance(self.model, str) or not self.model:
+            check.refuse("model", self.model, "a hub id or a folder")
+        check.choice("dtype", self.dtype, DTYPES)
+        check.choice("device", self.device, DEVICES)
+        check.choice("kernels", self.kernels, KERNELS)
+        check.choice("load_format", self.load_format, LOAD_FORMATS)
+        for name, limit in LIMITS.items():
+            if (value := getattr(self, name)) is not None:
+                check.integer(name, value, 1, limit)
+        check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        if self.limit_mm_per_prompt is not None:
+            if not isinstance(self.limit_mm_per_prompt, Mapping):
+                check.refuse("limit_mm_per_prompt", self.limit_mm_per_prompt, 'an object such as {"image": 1}')
+            for count in self.limit_mm_per_prompt.values():
+                check.integer("limit_mm_per_prompt", count, 0, 1024)
+        if self.tensor_parallel_size != 1:
+            check.refuse("tensor_parallel_size", self.tensor_parallel_size, "1 (a model runs on one device)")
+        for name in ("quantization", "speculative_config"):
+            if getattr(self, name) is not None:
+                raise InvalidConfig(f"{name} is not supported: leave it unset.", name)

@@ -1,0 +1,30 @@
+"""The errors that callers are meant to handle. Each message says what to change."""
+
+
+class LoadError(Exception):
+    """A model can't be loaded: it isn't there, access is denied, or it doesn't fit."""
+
+
+class UnsupportedModel(LoadError):
+    """A checkpoint that we can't serve rightly."""
+
+
+class InvalidValue(ValueError):
+    """A caller's mistake in the field that `param` names."""
+
+    def __init__(self, message: str, param: str, code: str = "invalid_value") -> None:
+        super().__init__(message, param, code)
+        self.message = message
+        self.param = param
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidConfig(InvalidValue):
+    """An engine setting that can't be honoured."""
+
+
+class InvalidRequest(InvalidValue):
+    """A prompt or sampling setting that can't be honoured. Nothing else is disturbed."""

@@ -1,0 +1,59 @@
+"""Facts about a loaded model, and the check of a request against them. Needs no torch, so a worker can run it."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.messages import Prompt
+from engine.params import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    folder: str  # where the checkpoint's files are on this machine
+    revision: str | None  # the hub commit; None for a folder
+    family: str
+    device: str
+    vocab_size: int
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]  # a value for every key of `params.NEUTRAL`
+
+    def admit(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
+        """The settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to what the context leaves.
+
+        Raises `InvalidRequest` unless the engine can run the request. Admitting the result again changes nothing.
+        """
+        length = len(prompt.token_ids)
+        if length == 0:
+            raise InvalidRequest(f"{prompt_field} is empty: give at least one token.", prompt_field)
+        room = self.max_model_len - length
+        if room < 1:
+            raise self.too_long(f"{length} tokens", prompt_field)
+        self._check_ids(prompt_field, prompt.token_ids)
+        unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
+        params = replace(params, **unset)
+        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if params.min_tokens > room:
+            message = f"min_tokens is {params.min_tokens}, but the prompt leaves room for only {room} tokens."
+            raise InvalidRequest(message, "min_tokens")
+        seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive any JSON reader
+        return replace(params, seed=int(seed), max_tokens=min(params.max_tokens or room, room))
+
+    def too_long(self, size: str, prompt_field: str) -> InvalidRequest:
+        message = (
+            f"The prompt has {size}, and this model's maximum context length is {self.max_model_len} tokens, "
+            "including at least one for the answer. Shorten the prompt."
+        )
+        return InvalidRequest(message, prompt_field, "context_length_exceeded")
+
+    def _check_ids(self, field: str, token_ids: Iterable[int]) -> None:
+        for token in token_ids:
+            if not 0 <= token < self.vocab_size:
+                message = f"{field} holds the token id {token}; this model's ids run from 0 to {self.vocab_size - 1}."
+                raise InvalidRequest(message, field)
