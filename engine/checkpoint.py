@@ -1,0 +1,104 @@
+"""A checkpoint's folder and its small files: config, generation defaults, tokenizer and chat template."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, models
+
+from engine.errors import InvalidRequest, UnsupportedModel
+from engine.params import NEUTRAL, SamplingParams
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    revision: str | None = None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").is_file():
+            raise UnsupportedModel(f"{self.folder} has no config.json, so it isn't a Hugging Face checkpoint.")
+        return self._read_json("config.json")
+
+    @property
+    def weight_files(self) -> list[str]:
+        """Only these hold the model: some repositories keep a second copy in another layout beside them."""
+        shards = self._read_json(WEIGHTS_INDEX).get("weight_map")
+        return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        given = self._read_json("generation_config.json")
+        defaults = NEUTRAL | {name: given[name] for name in NEUTRAL if given.get(name) is not None}
+        if given.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        try:
+            SamplingParams(**defaults)  # type: ignore[arg-type]
+        except InvalidRequest as error:
+            raise UnsupportedModel(f"generation_config.json: {error}") from error
+        return defaults
+
+    def eos_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+        """Checkpoints spread these over three files, and often name the end of a turn in only one."""
+        ids = {tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
+        for source in (self.config, self._read_json("generation_config.json")):
+            given = source.get("eos_token_id")
+            ids.update(given if isinstance(given, list) else [given])
+        return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < self.config["vocab_size"]))
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, as chat templates use them."""
+        given = self._read_json("special_tokens_map.json") | self._tokenizer_config
+        named = {name: value.get("content") if isinstance(value, dict) else value for name, value in given.items()}
+        return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}
+
+    @property
+    def chat_template(self) -> str | None:
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8-sig")
+        given = self._tokenizer_config.get("chat_template")
+        if isinstance(given, list):
+            return next((entry["template"] for entry in given if entry["name"] == "default"), None)
+        return given
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").is_file()
+
+    def load_tokenizer(self) -> Tokenizer:
+        """A checkpoint without one gets an empty tokenizer, in which every token spells nothing."""
+        if not self.has_tokenizer:
+            return Tokenizer(models.BPE())
+        try:
+            tokenizer = Tokenizer.from_str((self.folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UnsupportedModel(f"tokenizer.json can't be read: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        listed = self._tokenizer_config.get("added_tokens_decoder", {})
+        for token_id in sorted(listed, key=int):  # some checkpoints list their newest tokens only here
+            if tokenizer.id_to_token(int(token_id)) is None:
+                tokenizer.add_tokens([AddedToken(**listed[token_id])])
+        return tokenizer
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        return self._read_json("tokenizer_config.json")
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        if not (path := self.folder / name).is_file():
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UnsupportedModel(f"{name} isn't valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise UnsupportedModel(f"{name} must hold a JSON object.")
+        return content

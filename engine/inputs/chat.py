@@ -1,0 +1,72 @@
+"""OpenAI's chat messages: their shape, and the plain form that chat templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from engine.checks import Check
+from engine.errors import InvalidRequest
+
+MAX_MESSAGES = 10_000
+ROLES = ("system", "developer", "user", "assistant", "tool")
+TEXT_PARTS = ("text", "refusal")  # a part keeps its text under its type's name
+
+Message = Mapping[str, Any]
+
+_check = Check(InvalidRequest)
+
+
+def check_messages(messages: Any) -> None:
+    """Raise `InvalidRequest` unless this is a conversation of text, whatever the model."""
+    if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
+        _check.refuse("messages", messages, f"a list of 1 to {MAX_MESSAGES} messages")
+    for position, message in enumerate(messages):
+        field = f"messages[{position}]"
+        if not isinstance(message, Mapping):
+            _check.refuse(field, message, "an object with a role and content")
+        _check.choice(f"{field}.role", message.get("role"), ROLES)
+        content = message.get("content")
+        if isinstance(content, list | tuple):
+            for place, part in enumerate(content):
+                _check_part(f"{field}.content[{place}]", part)
+        elif not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
+            _check.refuse(f"{field}.content", content, "a string or a list of parts")
+        calls = message.get("tool_calls")
+        if calls is not None and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
+            _check.refuse(f"{field}.tool_calls", calls, "a list of function calls")
+
+
+def for_template(messages: Sequence[Message], *, knows_developer: bool) -> list[dict[str, Any]]:
+    """Checked messages with string content, no null fields, and only roles that the template knows."""
+    plain = []
+    for message in messages:
+        fields = {name: value for name, value in message.items() if value is not None}
+        content = fields.get("content", "")
+        fields["content"] = content if isinstance(content, str) else "\n".join(p[p["type"]] for p in content)
+        if fields["role"] == "developer" and not knows_developer:
+            fields["role"] = "system"
+        if calls := fields.pop("tool_calls", None):
+            fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        plain.append(fields)
+    return plain
+
+
+def _check_part(field: str, part: Any) -> None:
+    if not isinstance(part, Mapping):
+        _check.refuse(field, part, "an object with a type")
+    if part.get("type") not in TEXT_PARTS:
+        _check.refuse(f"{field}.type", part.get("type"), "'text' (only text models are served)")
+    if not isinstance(text := part.get(part["type"]), str):
+        _check.refuse(f"{field}.{part['type']}", text, "a string")
+
+
+def _is_call(call: Any) -> bool:
+    return isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)
+
+
+def _with_parsed_arguments(call: Message) -> Message:
+    """Clients send arguments as JSON text, and templates expect the object. Text that isn't JSON stays as it is."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"].get("arguments"))}}
+    return call
