@@ -34,11 +34,11 @@ class ModelInfo:
         room = self.max_model_len - length
         if room < 1:
             raise self.too_long(f"{length} tokens", prompt_field)
-        self._check_ids(prompt_field, prompt.token_ids)
+        self.check_ids(prompt_field, prompt.token_ids)
         unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
         params = replace(params, **unset)
-        self._check_ids("stop_token_ids", params.stop_token_ids or ())
-        self._check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_ids("logit_bias", params.logit_bias or ())
         if params.min_tokens > room:
             message = f"min_tokens is {params.min_tokens}, but the prompt leaves room for only {room} tokens."
             raise InvalidRequest(message, "min_tokens")
@@ -52,7 +52,7 @@ class ModelInfo:
         )
         return InvalidRequest(message, prompt_field, "context_length_exceeded")
 
-    def _check_ids(self, field: str, token_ids: Iterable[int]) -> None:
+    def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
         for token in token_ids:
             if not 0 <= token < self.vocab_size:
                 message = f"{field} holds the token id {token}; this model's ids run from 0 to {self.vocab_size - 1}."

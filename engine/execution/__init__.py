@@ -1,0 +1,1 @@
+"""Turns a scheduled step into tensors and runs it on a device."""

@@ -1,0 +1,54 @@
+"""The CPU as a device: its kernels, its defaults, and how much of its memory the KV cache may take."""
+
+import torch
+
+from engine import machine
+from engine.config import DTYPES, EngineConfig
+from engine.errors import LoadError
+from engine.execution.runner import Runner
+from engine.kernels.interface import Kernels
+from engine.kernels.reference import ReferenceKernels
+from engine.models.weights import Weights
+
+GIB = 2**30
+USUAL_CACHE_BYTES = 2 * GIB
+HEADROOM_BYTES = GIB // 4
+
+
+class Cpu:
+    token_budget = 256  # running streams pause for a whole step
+    max_sequences = 64
+    overlaps = False  # the host is the device
+    memory_advice = "give the process more memory"
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        cores = machine.usable_cores()
+        if torch.get_num_threads() > cores:
+            torch.set_num_threads(cores)
+        dtype = DTYPES[config.dtype]
+        # Widening is exact and happens in registers, so only a 16-bit dtype changes the weights.
+        self.narrow_to: torch.dtype | None = getattr(torch, dtype) if dtype.endswith("16") else None
+        self.kernels: Kernels
+        if config.kernels == "reference":
+            self.kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+        else:
+            from engine.kernels.cpu.kernels import CpuKernels  # Numba takes a second to import
+
+            self.kernels = CpuKernels(cores)
+
+    def check_fit(self, weights: Weights) -> None:
+        needed, available = weights.bytes_as(self.narrow_to) + HEADROOM_BYTES, machine.available_memory()
+        if needed > available:
+            raise LoadError(
+                f"The model needs {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is available."
+            )
+
+    def cache_bytes(self, runner: Runner, context_bytes: int) -> int:
+        """Enough for one whole context if it can be had, and otherwise a modest share: other models may follow."""
+        available = max(0, machine.available_memory() - HEADROOM_BYTES)
+        if (asked := self._config.kv_cache_memory_bytes) is None:
+            return min(available, max(context_bytes, min(USUAL_CACHE_BYTES, available // 2)))
+        if asked > available:
+            raise LoadError(f"kv_cache_memory_bytes is {asked}, and only {available} bytes are available.")
+        return asked

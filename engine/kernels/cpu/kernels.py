@@ -1,0 +1,134 @@
+"""The kernel interface on a CPU: each call becomes an operation of a program, run at once or captured for later."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu import attention, linear, sampling
+from engine.kernels.cpu.memory import Arena, zeros
+from engine.kernels.cpu.pool import Pool
+from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
+from engine.kernels.cpu.tiles import PANEL
+from engine.kernels.interface import BLOCK_SIZE, Heads, LayerCache, Matrix, Norm, Step
+
+Argument = Tensor | int | float | None
+NO_WINDOW = 2**31
+
+
+@dataclass
+class Recording:
+    ops: list[list[int]] = field(default_factory=list)
+    scratch_floats: int = 0
+    tensors: list[Tensor] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
+
+    def word(self, argument: Argument) -> int:
+        if isinstance(argument, int | None):
+            return argument or 0
+        if isinstance(argument, float):
+            return struct.unpack("i", struct.pack("f", argument))[0]
+        self.tensors.append(argument)
+        return argument.data_ptr()
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, threads: int) -> None:
+        self._pool = Pool(threads)
+        self._arena = Arena()
+        self._recording: Recording | None = None
+
+    def span_rows(self, heads: Heads) -> int:
+        return attention.SPAN_ROWS
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weight.shape
+        stored = torch.float32 if weight.dtype == torch.float16 and not linear.WIDENS_FLOAT16 else weight.dtype
+        panels = self._arena.take((attention.padded(outputs) // PANEL, inputs, PANEL), stored)
+        linear.pack_panels(weight, panels)
+        starts = self._arena.take((attention.padded(outputs),), torch.float32)  # every sum starts from its bias
+        if bias is not None:
+            starts[:outputs] = bias
+        return Matrix(panels, starts)
+
+    def block_bytes(self, layers: int, heads: Heads) -> int:
+        # The spare piece makes the stride between blocks odd, which spreads a head's blocks over the cache's sets.
+        return (layers * 2 * heads.kv + 1) * BLOCK_SIZE * attention.padded(heads.size) * 4
+
+    def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
+        """A block's layers lie together, so the cache touches memory only as far as it has filled."""
+        memory = torch.from_numpy(zeros(blocks * self.block_bytes(layers, heads) // 4, np.float32))
+        pieces = memory.view(blocks, -1, BLOCK_SIZE * attention.padded(heads.size))[:, :-1]
+        by_layer = pieces.unflatten(1, (layers, heads.kv, 2)).unbind(1)
+        return [LayerCache(layer[:, :, 0], layer[:, :, 1], heads) for layer in by_layer]
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        recording = self._recording = Recording()
+        try:
+            work()
+        finally:
+            self._recording = None
+        ops = np.array(recording.ops, np.int64)
+        recording.ops.clear()
+        pool = self._pool
+        return lambda: pool.run(ops, recording.scratch_floats)
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
+        form = linear.FORMATS.index(matrix.weight.dtype)
+        self._by_rows(Op.EMBED, out, token_ids, matrix.weight, out, out.shape[1], form)
+
+    def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
+        self._by_rows(Op.GATHER, out, table, rows, out, out.shape[1])
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        (rows, inputs), outputs, width = x.shape, out.shape[1], linear.TASK_PANELS * PANEL
+        form = linear.FORMATS.index(matrix.weight.dtype)
+        arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form)
+        self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, rows * width)
+
+    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        self._by_rows(Op.ADD_RMS_NORM, out, addend, residual, norm.weight, float(norm.eps), out, out.shape[1])
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
+        self._by_rows(Op.GATED_SILU, out, gate_up, out, out.shape[1])
+
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+    ) -> None:
+        normalised = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else ()
+        self._by_rows(Op.ROPE_AND_STORE, qkv, *_describe(cache), qkv, rotations, step.slots, *normalised)
+
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, window: int | None, out: Tensor) -> None:
+        spans = step.spans.shape[0]
+        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, window or NO_WINDOW)
+        self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
+
+    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
+        rows, width = logits.shape
+        self._emit(Op.LOG_SOFTMAX, rows, rows, (logits, out, width), sampling.scratch_floats(width))
+
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        rows, width = logits.shape
+        self._emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))
+
+    def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument) -> None:
+        rows = shaped.shape[0]
+        self._emit(kind, -(-rows // TASK_ROWS), rows, arguments, 0)
+
+    def _emit(self, kind: Op, tasks: int, rows: int, arguments: tuple[Argument, ...], scratch_floats: int) -> None:
+        if (recording := self._recording) is None:
+            self.capture(lambda: self._emit(kind, tasks, rows, arguments, scratch_floats))()
+            return
+        words = [int(kind), tasks, rows, *map(recording.word, arguments)]
+        recording.ops.append(words + [0] * (OP_WORDS - len(words)))
+        recording.scratch_floats = max(recording.scratch_floats, scratch_floats)
+
+
+def _describe(cache: LayerCache) -> tuple[Argument, ...]:
+    heads = cache.heads
+    return heads.queries, heads.kv, heads.size, cache.keys, cache.values, *cache.keys.stride()[:2]

@@ -1,0 +1,121 @@
+"""Runs a list of operations on several threads in one compiled call, so that no Python runs inside a step.
+
+An operation is cut into tasks. Each thread takes its own share first and then helps with the others', and moves on once
+every task is done. No thread waits for another to arrive, so one that wakes late or loses its core costs little.
+"""
+
+import hashlib
+from collections.abc import Callable
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+
+from engine.kernels import interface
+from engine.kernels.cpu import attention, linear, rowwise, sampling
+from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
+
+OP_WORDS = 16  # the kind, the number of tasks, the rows, and then the kernel's own arguments
+TASK_ROWS = 8
+SPINS_BEFORE_SLEEP = 20_000
+
+
+class Op(IntEnum):
+    LINEAR = 0
+    ATTENTION = 1
+    SAMPLE = 2
+    LOG_SOFTMAX = 3
+    EMBED = 4  # this one and those after it take TASK_ROWS rows to a task
+    GATHER = 5
+    ADD_RMS_NORM = 6
+    GATED_SILU = 7
+    ROPE_AND_STORE = 8
+
+
+_words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
+_nap = instruction(types.void)(lambda b: call_llvm(b, "usleep", I32, I32(1)))
+
+
+@instruction(integer, integer)
+def _read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@instruction(integer, integer, integer)
+def _fetch_and_add(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@instruction(types.void)
+def _pause(builder: ir.IRBuilder) -> None:
+    if "sse2" in FEATURES:
+        call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+@compiled
+def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) -> None:
+    if kind == Op.LINEAR:
+        linear.linear(task, op, scratch)
+    elif kind == Op.ATTENTION:
+        attention.attention(task, op, scratch)
+    elif kind == Op.SAMPLE:
+        sampling.sample(task, op, scratch)
+    elif kind == Op.LOG_SOFTMAX:
+        sampling.log_softmax(task, op, scratch)
+    else:
+        for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
+            if kind == Op.EMBED:
+                linear.embed(row, op)
+            elif kind == Op.GATHER:
+                rowwise.gather(row, op)
+            elif kind == Op.ADD_RMS_NORM:
+                rowwise.add_rms_norm(row, op)
+            elif kind == Op.GATED_SILU:
+                rowwise.gated_silu(row, op)
+            else:
+                rowwise.rope_and_store(row, op)
+
+
+@compiled
+def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads: int, scratch: int) -> None:
+    for index in range(count):
+        address = ops + 8 * OP_WORDS * index
+        kind, tasks, rows = _words(address)[0], _words(address)[1], _words(address)[2]
+        finished = 0
+        for distance in range(threads):
+            owner = (thread + distance) % threads
+            first, end = tasks * owner // threads, tasks * (owner + 1) // threads
+            taken = counters + owner * stride + 8 * index
+            while first + _read(taken) < end:
+                task = first + _fetch_and_add(taken, 1)
+                if task < end:
+                    _run_task(kind, task, rows, _words(address + 24), floats(scratch))
+                    finished += 1
+        done = counters + threads * stride + 8 * index
+        if finished:
+            _fetch_and_add(done, finished)
+        spins = 0
+        while _read(done) < tasks:
+            spins += 1
+            if spins < SPINS_BEFORE_SLEEP:
+                _pause()
+            else:
+                _nap()  # the thread that we wait for has probably lost its core: offer it ours
+
+
+def compile_interpreter() -> Callable[..., None]:
+    """`interpret(ops, counters, thread, scratch)`; `counters` is zeroed [threads + 1, ops] and shared by the threads."""
+    sources = [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:15]
+    version = int(digest, 16)
+
+    @njit("int64(int64[:, ::1], int64[:, ::1], int64, float32[::1])", nogil=True, cache=True)
+    def interpret(ops: Any, counters: Any, thread: int, scratch: Any) -> int:
+        program, shared, own = np.int64(ops.ctypes.data), np.int64(counters.ctypes.data), np.int64(scratch.ctypes.data)
+        _run(program, len(ops), shared, counters.strides[0], thread, len(counters) - 1, own)
+        return version  # Numba's cache watches only this file, but its key includes what the function closes over
+
+    return interpret

@@ -1,0 +1,95 @@
+"""What lies between the matrix products. Each function handles one row."""
+
+import numpy as np
+
+from engine.kernels.cpu.tiles import PANEL
+from engine.kernels.cpu.vectors import (
+    LANES,
+    Pointer,
+    Real,
+    at,
+    compiled,
+    exp,
+    floats,
+    fma,
+    from_bits,
+    ints,
+    lane_sum,
+    load_until,
+    scale,
+    splat,
+    store_until,
+)
+from engine.kernels.interface import BLOCK_SIZE, NO_SLOT
+
+
+@compiled
+def gather(row: int, op: Pointer) -> None:
+    table, source, out, width = floats(op[0]), ints(op[1])[row], floats(op[2]), op[3]
+    scale(at(table, source * width), 1.0, at(out, row * width), width)
+
+
+@compiled
+def add_rms_norm(row: int, op: Pointer) -> None:
+    width = op[5]
+    addend, residual = at(floats(op[0]), row * width), at(floats(op[1]), row * width)
+    if op[0]:
+        for i in range(0, width, LANES):
+            store_until(residual, i, width, load_until(residual, i, width, 0.0) + load_until(addend, i, width, 0.0))
+    _rms_norm(residual, floats(op[2]), from_bits(op[3]), at(floats(op[4]), row * width), width)
+
+
+@compiled
+def gated_silu(row: int, op: Pointer) -> None:
+    width = op[2]
+    gates, out = at(floats(op[0]), 2 * row * width), at(floats(op[1]), row * width)
+    ups = at(gates, width)
+    for i in range(0, width, LANES):
+        gate = load_until(gates, i, width, 0.0)
+        store_until(out, i, width, gate / (splat(1.0) + exp(splat(0.0) - gate)) * load_until(ups, i, width, 0.0))
+
+
+@compiled
+def rope_and_store(row: int, op: Pointer) -> None:
+    """A head's block of keys is stored as panels of positions, and its block of values as panels of channels."""
+    queries, kv_heads, size, block_stride, head_stride = op[0], op[1], op[2], op[5], op[6]
+    qkv, rotations = at(floats(op[7]), row * (queries + 2 * kv_heads) * size), at(floats(op[8]), row * size)
+    slot = ints(op[9])[row]
+    for head in range(queries + kv_heads):
+        channels = at(qkv, head * size)
+        if op[10]:
+            _rms_norm(channels, floats(op[10] if head < queries else op[11]), from_bits(op[12]), channels, size)
+        _rotate(channels, rotations, size // 2)
+    if slot == NO_SLOT:
+        return
+    offset = slot % BLOCK_SIZE
+    for head in range(kv_heads):
+        start = slot // BLOCK_SIZE * block_stride + head * head_stride
+        key, value = at(qkv, (queries + head) * size), at(qkv, (queries + kv_heads + head) * size)
+        keys = at(floats(op[3]), start + offset // PANEL * size * PANEL + offset % PANEL)
+        values = at(floats(op[4]), start + offset * PANEL)
+        for i in range(size):
+            keys[i * PANEL] = key[i]
+        for i in range(0, size, PANEL):
+            scale(at(value, i), 1.0, at(values, i * BLOCK_SIZE), min(PANEL, size - i))
+
+
+@compiled
+def _rms_norm(x: Pointer, weight: Pointer, eps: Real, out: Pointer, width: int) -> None:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        value = load_until(x, i, width, 0.0)
+        squares = fma(value, value, squares)
+    factor = splat(1 / np.sqrt(lane_sum(squares) / width + eps))
+    for i in range(0, width, LANES):
+        store_until(out, i, width, load_until(x, i, width, 0.0) * factor * load_until(weight, i, width, 0.0))
+
+
+@compiled
+def _rotate(lows: Pointer, cosines: Pointer, half: int) -> None:
+    highs, sines = at(lows, half), at(cosines, half)
+    for i in range(0, half, LANES):
+        low, high = load_until(lows, i, half, 0.0), load_until(highs, i, half, 0.0)
+        cos, sin = load_until(cosines, i, half, 0.0), load_until(sines, i, half, 0.0)
+        store_until(lows, i, half, low * cos - high * sin)
+        store_until(highs, i, half, high * cos + low * sin)

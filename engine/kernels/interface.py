@@ -1,0 +1,130 @@
+"""What a device must provide. Operations write into buffers that the caller owns, so a step can be replayed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 32  # tokens in a KV block
+NO_SLOT = -1  # a padding row, which is stored nowhere
+NO_TOKEN = -1  # sampled from logits that hold no finite candidate
+
+
+class Span(NamedTuple):
+    """Consecutive rows of one sequence: the unit of attention's work. Padding has no rows."""
+
+    first_row: int
+    rows: int
+    first_position: int
+    table_start: int  # where the sequence's blocks begin in `Step.block_tables`
+
+
+class Draw(NamedTuple):
+    """How to pick a token from one row of logits. The filters apply in the order min_p, top_k, top_p."""
+
+    temperature: float  # 0 takes the likeliest token, and the lowest id among equals
+    min_p: float
+    top_k: float  # 0 keeps every token; ties with the last one kept are kept too, as for top_p
+    top_p: float
+    uniform: float  # in [0, 1): the point to read off the cumulative distribution, in token order
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step's inputs, all int32."""
+
+    token_ids: Tensor  # [rows]
+    positions: Tensor  # [rows], for rope
+    slots: Tensor  # [rows], block * BLOCK_SIZE + offset
+    sample_rows: Tensor  # [samples], the rows whose logits are wanted
+    spans: Tensor  # [spans, len(Span)]
+    block_tables: Tensor  # every sequence's blocks, end to end
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    size: int
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.queries + 2 * self.kv) * self.size
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer in the layout of the kernels that packed it."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's keys and values, block by block, in the layout of the kernels that made it."""
+
+    keys: Tensor
+    values: Tensor
+    heads: Heads
+
+
+class Kernels(Protocol):
+    """Every tensor passed in is contiguous, and activations are [rows, width] of `dtype`."""
+
+    device: torch.device
+    dtype: torch.dtype  # of activations, norm weights and the KV cache
+
+    def span_rows(self, heads: Heads) -> int:
+        """The most rows that a span may have."""
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Copy a checkpoint's [outputs, inputs] matrix to the device."""
+
+    def block_bytes(self, layers: int, heads: Heads) -> int:
+        """The memory that `new_cache` takes for each block."""
+
+    def new_cache(self, layers: int, heads: Heads, blocks: int) -> Sequence[LayerCache]: ...
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A quicker way to repeat `work` on the same buffers. `work` must consist of the operations below."""
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+
+    def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None: ...
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+
+    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        """Add into `residual`, then normalise it into `out`."""
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None: ...
+
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+    ) -> None:
+        """Normalise and rotate each query and key head. Queries stay in `qkv`; keys and values go to their slots.
+
+        `rotations` is float32 [rows, head size]: the cosines, then the sines.
+        """
+
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, window: int | None, out: Tensor) -> None:
+        """Each row attends to its sequence up to itself, or to the last `window` tokens of that."""
+
+    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
+        """Both are float32."""
+
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        """Pick an int32 token from each row of float32 logits; `draws` is float32 [rows, len(Draw)]."""

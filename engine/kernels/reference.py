@@ -1,0 +1,114 @@
+"""The kernels in plain torch: slow, short, and the oracle that the others are tested against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, NO_TOKEN, Draw, Heads, LayerCache, Matrix, Norm, Span, Step
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def span_rows(self, heads: Heads) -> int:
+        return 256
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        def place(tensor: Tensor) -> Tensor:
+            return tensor.to(self.device, self.dtype, copy=True)
+
+        return Matrix(place(weight), None if bias is None else place(bias))
+
+    def block_bytes(self, layers: int, heads: Heads) -> int:
+        return layers * 2 * heads.kv * BLOCK_SIZE * heads.size * self.dtype.itemsize
+
+    def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
+        cache = torch.empty(layers, 2, blocks, heads.kv, BLOCK_SIZE, heads.size, device=self.device, dtype=self.dtype)
+        return [LayerCache(keys, values, heads) for keys, values in cache]
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return work
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self.gather(matrix.weight, token_ids, out)
+
+    def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
+        torch.index_select(table, 0, rows, out=out)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if matrix.bias is None:
+            torch.mm(x, matrix.weight.T, out=out)
+        else:
+            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+
+    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        if addend is not None:
+            residual += addend
+        out.copy_(_rms_norm(residual, norm))
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        out.copy_(functional.silu(gate) * up)
+
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+    ) -> None:
+        queries, keys, values = _split_heads(qkv, cache.heads)
+        cos, sin = rotations[:, None].chunk(2, dim=-1)
+        for heads, norm in zip((queries, keys), norms or (None, None), strict=True):
+            low, high = (_rms_norm(heads, norm) if norm else heads.float()).chunk(2, dim=-1)
+            heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+        stored = step.slots != NO_SLOT
+        blocks, offsets = step.slots[stored] // BLOCK_SIZE, step.slots[stored] % BLOCK_SIZE
+        cache.keys[blocks, :, offsets] = keys[stored]
+        cache.values[blocks, :, offsets] = values[stored]
+
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, window: int | None, out: Tensor) -> None:
+        heads = cache.heads
+        queries = _split_heads(qkv, heads)[0]
+        for span in map(Span._make, step.spans.tolist()):
+            rows = slice(span.first_row, span.first_row + span.rows)
+            seen = torch.arange(span.first_position + span.rows, device=self.device)
+            blocks, offsets = step.block_tables[span.table_start + seen // BLOCK_SIZE], seen % BLOCK_SIZE
+            keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
+            grouped = queries[rows].float().unflatten(1, (heads.kv, heads.group))
+            scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * heads.size**-0.5
+            age = seen[span.first_position :, None] - seen
+            scores.masked_fill_((age < 0) | (age >= (window or len(seen))), -torch.inf)
+            out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1), values).flatten(1)
+
+    def log_softmax(self, logits: Tensor, out: Tensor) -> None:
+        torch.log_softmax(logits, -1, out=out)
+
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        for row, draw in enumerate(map(Draw._make, draws.tolist())):
+            out[row] = _sample(logits[row].double(), draw)
+
+
+def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    return tuple(qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1))
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    x = x.float()
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _sample(logits: Tensor, draw: Draw) -> int:
+    if not logits.max().isfinite():
+        return NO_TOKEN
+    if draw.temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - logits.max()) / draw.temperature).exp()
+    weights[weights < draw.min_p] = 0
+    if draw.top_k:
+        weights[weights < weights.topk(int(draw.top_k)).values[-1]] = 0
+    if draw.top_p < 1:
+        ranked = weights.sort(descending=True).values
+        weights[weights < ranked[(ranked.cumsum(0) < draw.top_p * ranked.sum()).sum()]] = 0
+    cumulative = weights.cumsum(0)
+    return int((cumulative <= draw.uniform * cumulative[-1]).sum())

@@ -1,0 +1,120 @@
+"""vLLM's offline interface. The engine runs in the caller's process, so a script needs no `__main__` guard."""
+
+import os
+import random
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import count
+from numbers import Integral
+from typing import Any
+
+from tqdm import tqdm
+
+from engine.checks import Check
+from engine.config import EngineConfig
+from engine.core import Engine
+from engine.errors import InvalidConfig, InvalidRequest
+from engine.inputs.chat import Message
+from engine.inputs.prompts import PromptBuilder
+from engine.messages import Delta, Prompt, Request
+from engine.params import SamplingParams
+from engine.results import CompletionOutput, RequestOutput
+
+PromptLike = str | Sequence[int] | Mapping[str, Any]
+Settings = SamplingParams | Sequence[SamplingParams] | None
+
+_check = Check(InvalidRequest)
+
+
+class LLM:
+    def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any) -> None:
+        """Takes the fields of `EngineConfig`. `seed` makes the requests that have no seed of their own repeatable."""
+        if unknown := settings.keys() - {field.name for field in fields(EngineConfig)}:
+            raise InvalidConfig(f"The setting {min(unknown)} is not supported.", min(unknown))
+        if "dtype" in settings:
+            settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
+        config = EngineConfig(model=os.fspath(model), **settings)
+        self.engine = Engine(config)
+        self._prompts = PromptBuilder(self.engine.info, config.chat_template)
+        self._seeds = random.Random(seed)
+        self._ids = count()
+        self._turn = threading.Lock()
+
+    def generate(
+        self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Settings = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep their order."""
+        given: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        if given and isinstance(given[0], Integral):
+            given = [given]
+        return self._run([self._build(prompt) for prompt in given], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Settings = None,
+        *,
+        use_tqdm: bool = True,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """One conversation or a list of them. Also takes `tools`, `add_generation_prompt`, `chat_template_kwargs`."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
+        prompts = [self._prompts.from_chat(conversation, **template_options) for conversation in conversations]
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def _build(self, prompt: Any) -> Prompt:
+        if isinstance(prompt, Mapping):
+            for name, value in prompt.items():
+                if name not in ("prompt", "prompt_token_ids") and value:
+                    raise InvalidRequest(f"A prompt's {name} is not supported.", name)
+            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        if isinstance(prompt, str):
+            return self._prompts.from_text(prompt)
+        if not isinstance(prompt, list | tuple):
+            _check.refuse("prompt", prompt, "text or a list of token ids")
+        return self._prompts.from_ids(prompt)
+
+    def _run(self, prompts: list[Prompt], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
+        if not isinstance(settings, Sequence):
+            settings = [settings or SamplingParams()] * len(prompts)
+        if len(settings) != len(prompts):
+            message = f"There are {len(prompts)} prompts and {len(settings)} sampling_params."
+            raise InvalidRequest(message, "sampling_params")
+        # All are checked before any is added, so a bad one leaves nothing behind.
+        requests = [self._request(prompt, params) for prompt, params in zip(prompts, settings, strict=True)]
+        with self._turn, tqdm(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
+            try:
+                return self._drain(requests, bar)
+            except BaseException:  # such as Ctrl-C in a notebook, in the middle of a step
+                self.engine.reset()
+                raise
+
+    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        if params.seed is None:
+            params = replace(params, seed=self._seeds.getrandbits(53))
+        return Request(str(next(self._ids)), prompt, self.engine.info.admit(prompt, params))
+
+    def _drain(self, requests: list[Request], bar: tqdm) -> list[RequestOutput]:
+        results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
+        choices = {request.id: request.params.n for request in requests}
+        growing: dict[tuple[str, int], list[Delta]] = {}
+        tokens = 0
+        for request in requests:
+            self.engine.add(request)
+        while self.engine.has_work:
+            for delta in self.engine.step():
+                key, result = (delta.request_id, delta.index), results[delta.request_id]
+                growing.setdefault(key, []).append(delta)
+                tokens += len(delta.token_ids)
+                if delta.finish_reason is None:
+                    continue
+                result.outputs.append(CompletionOutput.join(growing.pop(key)))
+                if delta.index == 0:
+                    result.num_cached_tokens = delta.cached_tokens
+                if len(result.outputs) == choices[delta.request_id]:
+                    result.outputs.sort(key=lambda output: output.index)
+                    bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
+                    bar.update()
+        return list(results.values())

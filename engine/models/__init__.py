@@ -1,0 +1,1 @@
+"""One decoder, driven by the checkpoint's config, and the loading of its weights."""

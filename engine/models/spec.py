@@ -1,0 +1,109 @@
+"""A decoder's shape, read from config.json. Whatever we would compute wrongly is refused here, before any download."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from engine.checks import Check
+from engine.errors import InvalidValue, UnsupportedModel
+from engine.kernels.interface import Heads
+from engine.models.families import FAMILIES, Family
+from engine.models.rope import Rope, read_rope
+
+_check = Check(InvalidValue)
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    family: str
+    vocab_size: int
+    width: int
+    mlp_width: int
+    heads: Heads
+    windows: tuple[int | None, ...]  # one for each layer
+    norm_eps: float
+    biased: frozenset[str]
+    qk_norm: bool
+    tied_head: bool
+    rope: Rope
+    dtype: str  # what the config says that the weights are stored in
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+
+def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
+    name = config.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise UnsupportedModel(
+            f"The model type {name!r} ({config.get('architectures')}) is not supported. "
+            f"These are: {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[name]
+    try:
+        return _read(name, family, {**family.defaults, **config})
+    except InvalidValue as error:
+        raise UnsupportedModel(f"config.json: {error}") from error
+
+
+def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
+    def size(key: str, default: int | None = None, limit: int = 2**24) -> int:
+        value = default if config.get(key) is None else config[key]
+        _check.integer(key, value, 1, limit)
+        return int(value)  # type: ignore[arg-type]
+
+    _refuse_variants(family, config)
+    width, queries = size("hidden_size"), size("num_attention_heads")
+    heads = Heads(queries, size("num_key_value_heads", queries), size("head_dim", width // queries, limit=1024))
+    if heads.queries % heads.kv:
+        _check.refuse("num_key_value_heads", heads.kv, f"a divisor of num_attention_heads ({heads.queries})")
+    if heads.size % 2:
+        _check.refuse("head_dim", heads.size, "even")
+    _check.number("rms_norm_eps", norm_eps := config.get("rms_norm_eps", 1e-6), 0, 1)
+    window = size("sliding_window") if _has_window(family, config) else None
+    stored = config.get("dtype") or config.get("torch_dtype")
+    optional_biases = (names for key, names in family.biased_if.items() if config.get(key))
+    return DecoderSpec(
+        family=name,
+        vocab_size=size("vocab_size"),
+        width=width,
+        mlp_width=size("intermediate_size"),
+        heads=heads,
+        windows=_windows(config, size("num_hidden_layers", limit=1024), window),
+        norm_eps=norm_eps,
+        biased=frozenset(family.biased).union(*optional_biases),
+        qk_norm=family.qk_norm,
+        tied_head=bool(config.get("tie_word_embeddings")),
+        rope=read_rope(config, heads.size, size("max_position_embeddings")),
+        dtype=stored if stored in ("bfloat16", "float16") else "float32",
+    )
+
+
+def _refuse_variants(family: Family, config: Mapping[str, Any]) -> None:
+    named = config.get("architectures")
+    if named and family.architecture.lower() not in str(named).lower():
+        _check.refuse("architectures", named, family.architecture)
+    if config.get("quantization_config"):
+        _check.refuse("quantization_config", config["quantization_config"], "absent (use the unquantized checkpoint)")
+    if config.get("is_causal") is False:
+        _check.refuse("is_causal", False, "true")
+    if config.get("dual_chunk_attention_config"):
+        _check.refuse("dual_chunk_attention_config", config["dual_chunk_attention_config"], "absent")
+    _check.choice("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish"))
+
+
+def _has_window(family: Family, config: Mapping[str, Any]) -> bool:
+    switched_off = "use_sliding_window" in family.defaults and not config["use_sliding_window"]
+    return family.slides and not switched_off and config["sliding_window"] is not None
+
+
+def _windows(config: Mapping[str, Any], layers: int, window: int | None) -> tuple[int | None, ...]:
+    kinds = config.get("layer_types")
+    if kinds is None:
+        return tuple(window if layer >= (config.get("max_window_layers") or 0) else None for layer in range(layers))
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        _check.refuse("layer_types", kinds, f"a list of {layers} kinds")
+    for kind in kinds:
+        _check.choice("layer_types", kind, ("full_attention", "sliding_attention"))
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)

@@ -1,0 +1,90 @@
+"""Draws a token for each sequence. The noise comes from (seed, choice, position), never from a shared generator."""
+
+import hashlib
+import struct
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import Draw, Kernels
+from engine.params import MAX_LOGPROBS
+from engine.sampling.edits import Penalties, apply_biases
+from engine.scheduling.sequence import Sequence
+from engine.transfer import Download, upload
+
+COLDEST = 1e-5  # a lower temperature is greedy
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Scores(NamedTuple):
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class Sample(NamedTuple):
+    sequence: Sequence
+    token: int
+    scores: Scores | None
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A step's results, which may still be on their way from the device."""
+
+    sequences: list[Sequence]
+    scored_rows: list[int]
+    download: Download
+
+    def read(self) -> list[Sample]:
+        tokens, *columns = self.download.wait()
+        scores = dict(zip(self.scored_rows, map(Scores._make, zip(*columns, strict=True)), strict=True))
+        return [Sample(sequence, tokens[row], scores.get(row)) for row, sequence in enumerate(self.sequences)]
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, max_sequences: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self.tokens = torch.zeros(max_sequences, dtype=torch.int32, device=kernels.device)  # the last step's
+        self.rows: dict[Sequence, int] = {}  # each sequence's place among them
+        self._kernels = kernels
+        self._eos_token_ids = eos_token_ids
+        self._penalties = Penalties(max_sequences, vocab_size, kernels.device)
+
+    def launch(self, logits: Tensor, sequences: list[Sequence]) -> Samples:
+        """`logits` is float32, with a row for each sequence, and is overwritten."""
+        device, tokens = self._kernels.device, self.tokens[: len(sequences)]
+        scored = [row for row, sequence in enumerate(sequences) if sequence.params.logprobs is not None]
+        if scored:  # before any edit: logprobs are the model's own
+            scored_rows = upload(scored, torch.int64, device)
+            logprobs = logits.index_select(0, scored_rows)
+            self._kernels.log_softmax(logprobs, logprobs)
+        if sequences:
+            apply_biases(logits, sequences, self._eos_token_ids)
+            self._penalties.apply(logits, sequences, self.tokens, self.rows)
+            draws = [_draw(sequence, logits.shape[1]) for sequence in sequences]
+            self._kernels.sample(logits, upload(draws, torch.float32, device), tokens)
+        self.rows = {sequence: row for row, sequence in enumerate(sequences)}
+        scores = _score(logprobs, tokens[scored_rows]) if scored else []
+        return Samples(sequences, scored, Download([tokens, *scores]))
+
+
+def _draw(sequence: Sequence, vocab_size: int) -> Draw:
+    params = sequence.params
+    assert params.temperature is not None and params.top_p is not None and params.top_k is not None
+    if params.temperature < COLDEST:
+        return Draw(0, 0, 0, 1, 0)
+    digest = hashlib.blake2b(struct.pack("<3q", params.seed, sequence.index, sequence.length), digest_size=3).digest()
+    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
+    return Draw(params.temperature, params.min_p or 0, top_k, params.top_p, int.from_bytes(digest) / 2**24)
+
+
+def _score(logprobs: Tensor, tokens: Tensor) -> list[Tensor]:
+    """The columns of `Scores`. The top is always as long, or its order among ties would depend on the batch."""
+    chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
+    top = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
+    ranks = (logprobs > chosen).sum(1) + 1
+    return [chosen[:, 0].clamp(min=LOWEST_LOGPROB), ranks, top.indices, top.values.clamp(min=LOWEST_LOGPROB)]

@@ -1,0 +1,93 @@
+"""KV blocks and the prefix cache. A block is always exactly one of: free, held by sequences, or cached and idle."""
+
+import hashlib
+from collections import OrderedDict
+
+from engine.scheduling.sequence import Sequence
+
+
+class BlockPool:
+    def __init__(self, count: int, block_size: int, *, caching: bool = True) -> None:
+        self.count = count
+        self.block_size = block_size
+        self._caching = caching
+        self._free = list(reversed(range(count)))  # a stack, so memory already touched is used first
+        self._holders = [0] * count
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def start(self, sequence: Sequence) -> bool:
+        """Give a sequence its cached prefix, provided that the rest of its tokens would fit too."""
+        prefix = self._cached_prefix(sequence)
+        shared = sum(self._holders[block] > 0 for block in prefix)
+        if self._blocks_for(sequence.length) - shared > self.available:
+            return False
+        for block in prefix:
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+        sequence.blocks, sequence.published = prefix, len(prefix)
+        sequence.computed = len(prefix) * self.block_size
+        return True
+
+    def extend(self, sequence: Sequence, length: int) -> bool:
+        """Make room for the sequence's first `length` tokens, or change nothing."""
+        missing = self._blocks_for(length) - len(sequence.blocks)
+        if missing > self.available:
+            return False
+        for _ in range(missing):
+            block = self._free.pop() if self._free else self._evict()
+            self._holders[block] = 1
+            sequence.blocks.append(block)
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer the sequence's full blocks to others, as soon as they are scheduled.
+
+        Steps run in order, and each layer stores all its keys before it attends, so even a sequence in the same step
+        may read them. That is how requests that arrive together compute their common prefix once.
+        """
+        full = min(sequence.computed, len(sequence.tokens)) // self.block_size
+        while self._caching and sequence.published < full:
+            digest, block = self._digest(sequence, sequence.published), sequence.blocks[sequence.published]
+            if self._by_digest.setdefault(digest, block) == block:
+                self._digests[block] = digest
+            sequence.published += 1
+
+    def release(self, sequence: Sequence) -> None:
+        for block in reversed(sequence.blocks):  # a prefix outlives its continuations
+            self._holders[block] -= 1
+            if self._holders[block] == 0 and block in self._digests:
+                self._idle[block] = None
+            elif self._holders[block] == 0:
+                self._free.append(block)
+        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._by_digest[self._digests.pop(block)]
+        return block
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        prefix: list[int] = []
+        for index in range((len(sequence.tokens) - 1) // self.block_size):  # the last token must run, for its logits
+            if (block := self._by_digest.get(self._digest(sequence, index))) is None:
+                break
+            prefix.append(block)
+        return prefix
+
+    def _digest(self, sequence: Sequence, index: int) -> bytes:
+        """Covers the salt and every token up to the block's end."""
+        digests = sequence.digests
+        while len(digests) <= index:
+            parent = digests[-1] if digests else hashlib.sha256(sequence.cache_salt.encode()).digest()
+            start = len(digests) * self.block_size
+            digests.append(hashlib.sha256(parent + sequence.tokens[start : start + self.block_size].tobytes()).digest())
+        return digests[index]

@@ -1,0 +1,41 @@
+"""One choice of one request, as the scheduler sees it: tokens, and a count of those that are computed."""
+
+from array import array
+from dataclasses import dataclass, field
+
+from engine.params import SamplingParams
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request_id: str
+    index: int
+    params: SamplingParams  # as admitted, so nothing is left unset
+    tokens: "array[int]"  # the prompt, then the answer so far
+    prompt_length: int
+    max_length: int
+    cache_salt: str = ""
+    computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
+    in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
+    blocks: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # of the full blocks, as far as anyone has asked
+    published: int = 0  # leading blocks that have been offered to the prefix cache
+    cached_tokens: int | None = None  # prompt tokens found in the prefix cache when it first ran
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.in_flight
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.prompt_length
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The tokens of a sequence that one step computes. It samples if it reaches the sequence's end."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
