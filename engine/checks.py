@@ -14,7 +14,9 @@ class Check:
     error: type[InvalidValue]
 
     def refuse(self, name: str, value: Any, expected: str) -> NoReturn:
-        raise self.error(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+        brief = reprlib.Repr()
+        brief.maxstring, brief.maxlevel = 80, 2
+        raise self.error(f"{name} must be {expected}, not {brief.repr(value)}.", name)
 
     def integer(self, name: str, value: Any, low: int, high: int) -> None:
         if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:

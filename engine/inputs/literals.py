@@ -49,7 +49,7 @@ class Literals:
         return f"<{token_id}:{self._secret}>"
 
     @cached_property
-    def _renaming_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _renaming_tokenizer(self) -> tuple[Tokenizer, dict[int | None, int]]:
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens(

@@ -33,12 +33,14 @@ class Answer:
         params = self._params
         stopping = token in self._stop_token_ids or token in self._eos_token_ids
         last = stopping or self.length == params.max_tokens
+        armed, spelling = self.length > params.min_tokens and not stopping, self._vocabulary.spell(token)
         if stopping:
             shown = params.include_stop_str_in_output
+        elif params.skip_special_tokens and token in self._vocabulary.special_ids:
+            shown = armed and spelling.decode(errors="replace") in params.stop_strings  # callers stop on these by name
         else:
-            shown = not (params.skip_special_tokens and token in self._vocabulary.special_ids)
-        characters = self._utf8.decode(self._vocabulary.spell(token) if shown else b"", final=last)
-        text, stop = self._stops.feed(characters, armed=self.length > params.min_tokens and not stopping)
+            shown = True
+        text, stop = self._stops.feed(self._utf8.decode(spelling if shown else b"", final=last), armed=armed)
         if stop is not None:
             return Piece(text, "stop", stop)
         if stopping:

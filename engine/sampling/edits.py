@@ -12,7 +12,8 @@ from engine.transfer import upload
 
 def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Collection[int]) -> None:
     """Add logit_bias, and forbid the tokens that would end an answer short of min_tokens."""
-    places, amounts = [], []
+    places: list[int] = []
+    amounts: list[float] = []
     for row, sequence in enumerate(sequences):
         params = sequence.params
         biases = params.logit_bias or {}

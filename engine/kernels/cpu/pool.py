@@ -37,6 +37,6 @@ class Pool:
             self._interpret(ops, counters, 0, self._scratch[0])
 
 
-def _serve(inbox: Inbox, interpret: Callable[..., None]) -> None:
+def _serve(inbox: Inbox, interpret: Callable[..., int]) -> None:
     while job := inbox.get():
         interpret(*job)

@@ -106,8 +106,8 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
                 _nap()  # the thread that we wait for has probably lost its core: offer it ours
 
 
-def compile_interpreter() -> Callable[..., None]:
-    """`interpret(ops, counters, thread, scratch)`; `counters` is zeroed [threads + 1, ops] and shared by the threads."""
+def compile_interpreter() -> Callable[..., int]:
+    """`interpret(ops, counters, thread, scratch)`; the threads share `counters`, zeroed [threads + 1, ops]."""
     sources = [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:15]
     version = int(digest, 16)

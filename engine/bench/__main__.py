@@ -1,0 +1,62 @@
+"""The benchmarks' command line. Each result is a line of JSON, printed as soon as it is known."""
+
+import argparse
+import json
+import secrets
+import time
+from collections.abc import Callable
+
+from engine.bench.remote import Server
+from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
+from engine.config import DEVICES, EngineConfig
+from engine.errors import InvalidValue, LoadError
+
+NAMES = ("single", "mixed", "prefix")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except (BenchmarkError, InvalidValue, LoadError) as error:
+        raise SystemExit(str(error)) from error
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m engine.bench")
+    commands = parser.add_subparsers(required=True)
+    http = commands.add_parser("http", help="the standard workloads against any OpenAI-compatible server")
+    http.add_argument("url")
+    http.add_argument("--key", default="none")
+    http.set_defaults(run=_http)
+    offline = commands.add_parser("offline", help="the same workloads on the engine alone")
+    offline.add_argument("--device", choices=DEVICES, default="auto")
+    offline.set_defaults(run=_offline)
+    for command in (http, offline):
+        command.add_argument("model")
+        command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+        command.add_argument("--seed", type=int, help="picks the prompts' words (default: new ones for each run)")
+    return parser
+
+
+def _http(options: argparse.Namespace) -> None:
+    _measure(Server(options.url, options.model, options.key).run, options)
+
+
+def _offline(options: argparse.Namespace) -> None:
+    from engine.bench.local import LocalEngine  # only this command needs torch
+
+    _measure(LocalEngine(EngineConfig(model=options.model, device=options.device)).run, options)
+
+
+def _measure(run: Callable[[Workload], list[Outcome]], options: argparse.Namespace) -> None:
+    work = workloads(secrets.randbits(32) if options.seed is None else options.seed)
+    run(work["warm-up"])
+    for name in options.only:
+        start = time.perf_counter()
+        outcomes = run(work[name])
+        print(json.dumps({"workload": name} | summarise(work[name], outcomes, time.perf_counter() - start)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The standard workloads, and the figures that every way of running them reports."""
+
+import random
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# Common enough to be one token each in nearly any vocabulary, so a word count is a token count.
+WORDS = (  # noqa: SIM905
+    "time year people way day man thing woman life child world school state family student group country problem hand "
+    "part place case week company system program question work number night point home water room mother area money "
+    "story fact month book eye job word business side kind head house service friend father power hour game line end"
+).split()
+
+
+class Job(NamedTuple):
+    prompt: str
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    concurrency: int
+    jobs: list[Job]
+
+
+class Outcome(NamedTuple):
+    first_token_seconds: float
+    prompt_tokens: int
+    output_tokens: int
+
+
+class BenchmarkError(Exception):
+    """The run can't give a fair figure."""
+
+
+def workloads(seed: int) -> dict[str, Workload]:
+    """The seed picks the words, so a new one defeats a prefix cache. The lengths are always the same."""
+    words, sizes = random.Random(seed), random.Random(0)
+
+    def text(length: int) -> str:
+        return " ".join(words.choices(WORDS, k=length))
+
+    prefix = text(1024)
+    return {
+        "warm-up": Workload(2, [Job(text(16), 8) for _ in range(2)]),
+        "single": Workload(1, [Job(text(128), 128) for _ in range(3)]),
+        "mixed": Workload(16, [Job(text(sizes.randint(32, 256)), sizes.randint(32, 128)) for _ in range(32)]),
+        "prefix": Workload(16, [Job(f"{prefix} {text(32)}", 32) for _ in range(32)]),
+    }
+
+
+def summarise(workload: Workload, outcomes: list[Outcome], seconds: float) -> dict[str, float]:
+    asked, got = sum(job.max_tokens for job in workload.jobs), sum(outcome.output_tokens for outcome in outcomes)
+    if got != asked:
+        raise BenchmarkError(f"Asked for {asked} tokens and got {got}. The server must honour ignore_eos.")
+    return {
+        "tokens_per_s": round(got / seconds, 1),
+        "first_token_ms": round(1000 * statistics.median(outcome.first_token_seconds for outcome in outcomes)),
+        "prompt_tokens": sum(outcome.prompt_tokens for outcome in outcomes),
+        "output_tokens": got,
+    }

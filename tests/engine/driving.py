@@ -1,0 +1,58 @@
+"""Ways to drive an engine and to judge what it returns."""
+
+import random
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine import LLM
+from engine.kernels.interface import BLOCK_SIZE
+
+
+def random_prompts(lengths, vocab_size=300, seed=0):
+    chooser = random.Random(seed)
+    return [[chooser.randrange(3, vocab_size) for _ in range(length)] for length in lengths]
+
+
+def generate(llm, prompts, params):
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+def answers(results):
+    """Everything about the outputs, for comparing bit for bit."""
+    return [result.outputs for result in results]
+
+
+def cramped(folder, *, tokens, **settings):
+    """An engine whose KV cache holds only so many tokens, so that a crowd forces preemption."""
+    decoder = LLM(folder, max_model_len=tokens, **settings).engine._model.runner.decoder
+    block_bytes = decoder.kernels.block_bytes(decoder.spec.layers, decoder.spec.heads)
+    return LLM(folder, max_model_len=tokens, kv_cache_memory_bytes=tokens // BLOCK_SIZE * block_bytes, **settings)
+
+
+def drain(engine):
+    deltas = []
+    while engine.has_work:
+        deltas += engine.step()
+    return deltas
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def reference_logits(reference, result, output):
+    """transformers' logits for each token that we generated."""
+    ids = torch.tensor([result.prompt_token_ids + output.token_ids[:-1]])
+    with torch.no_grad():
+        return reference(ids, logits_to_keep=len(output.token_ids)).logits[0]
+
+
+def worst_logprob_error(reference, results):
+    errors = []
+    for result in results:
+        for output in result.outputs:
+            expected = reference_logits(reference, result, output).log_softmax(-1)
+            for row, reported in zip(expected, output.logprobs, strict=True):
+                errors += [abs(row[token].item() - entry.logprob) for token, entry in reported.items()]
+    return torch.tensor(errors).max().item()

@@ -1,0 +1,131 @@
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from engine.kernels.cpu.kernels import CpuKernels
+from engine.kernels.interface import NO_TOKEN, Draw, Heads, Norm
+from engine.kernels.reference import ReferenceKernels
+from tests.engine.kernels.cases import attend, empty, ints, linear, noise, sample
+
+REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
+STORED = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    return CpuKernels(threads=3)
+
+
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 7), (33, 64), (80, 50), (319, 129)])
+def test_a_matrix_product_matches_the_reference_for_any_number_of_rows(cpu, stored, outputs, inputs):
+    weight, bias = noise(outputs, inputs).to(stored), noise(outputs, seed=1).to(stored)
+    for rows in (*range(1, 15), 37):
+        x = noise(rows, inputs, seed=rows)
+        assert_close(linear(cpu, x, weight, bias), linear(REFERENCE, x, weight, bias), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("stored", STORED)
+def test_a_rows_product_is_the_same_in_any_batch_on_any_number_of_threads(cpu, stored):
+    weight, x = noise(200, 577).to(stored), noise(37, 577, seed=1)
+    whole = linear(CpuKernels(threads=1), x, weight)
+    for rows in range(1, 15):
+        assert torch.equal(linear(cpu, x[5 : 5 + rows], weight), whole[5 : 5 + rows])
+
+
+@pytest.mark.parametrize("stored", STORED)
+def test_embeddings_are_read_back_exactly_from_a_packed_matrix(cpu, stored):
+    weight, out = (noise(75, 21) * 10 ** -torch.arange(21.0).div(3)).to(stored), empty(cpu, 75, 21)
+    cpu.embed(ints(cpu, list(reversed(range(75)))), cpu.pack(weight), out)
+    assert torch.equal(out, weight.float().flip(0))
+
+
+@pytest.mark.parametrize("width", [1, 7, 64, 75])
+@pytest.mark.parametrize("adding", [False, True])
+def test_add_and_norm_match_the_reference(cpu, width, adding):
+    def run(kernels):
+        residual, out = noise(19, width), empty(kernels, 19, width)
+        kernels.add_rms_norm(noise(19, width, seed=1) if adding else None, residual, Norm(noise(width), 1e-2), out)
+        return residual, out
+
+    assert_close(run(cpu), run(REFERENCE))
+
+
+@pytest.mark.parametrize("width", [3, 64, 75])
+@pytest.mark.parametrize("size", [1, 30, 1e4])
+def test_the_gate_matches_the_reference_for_small_and_huge_values(cpu, width, size):
+    ours, expected = empty(cpu, 9, width), empty(cpu, 9, width)
+    cpu.gated_silu(noise(9, 2 * width) * size, ours)
+    REFERENCE.gated_silu(noise(9, 2 * width) * size, expected)
+    assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(8, 1, 80), Heads(4, 2, 128)], ids=str)
+@pytest.mark.parametrize("window", [None, 1, 20, 300])
+def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, heads, window):
+    case = {"lengths": [1, 31, 32, 33, 257, 530], "cuts": [21, -2, -1], "window": window, "normed": window == 20}
+    assert_close(attend(cpu, heads, padding=2, **case), attend(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 45, 270])
+def test_attention_is_the_same_however_a_sequence_is_chunked(cpu, window):
+    heads, chooser = Heads(6, 2, 40), random.Random(window)
+    token_by_token = attend(cpu, heads, [600], range(600), window=window)[0]
+    for _ in range(5):
+        cuts = sorted(chooser.sample(range(600), chooser.randrange(8)))
+        assert torch.equal(attend(cpu, heads, [70, 600], cuts, window=window)[1], token_by_token)
+
+
+@pytest.mark.parametrize("width", [1, 319, 49152])
+def test_log_softmax_matches_the_reference(cpu, width):
+    logits, out = noise(5, width) * 20, empty(cpu, 5, width)
+    cpu.log_softmax(logits, out)
+    assert_close(out, logits.double().log_softmax(-1).float())
+
+
+@pytest.mark.parametrize("width", [5, 319, 5000])
+def test_sampling_picks_the_references_token_under_any_mix_of_filters(cpu, width):
+    chooser = random.Random(width)
+    logits = (noise(300, width) * 3).masked_fill(noise(300, width, seed=1) > 2, -torch.inf)
+    draws = [
+        Draw(
+            temperature=chooser.choice([0, 0.01, 0.7, 1, 2]),
+            min_p=chooser.choice([0, 0, 0.05, 1]),
+            top_k=chooser.choice([0, 0, 1, 4, width // 2]),
+            top_p=chooser.choice([1, 1, 0, 0.3, 0.9]),
+            uniform=chooser.choice([0.001, chooser.random(), chooser.random()]),
+        )
+        for _ in logits
+    ]
+    assert sample(cpu, logits, draws) == sample(REFERENCE, logits, draws)
+
+
+def test_the_ends_of_the_noises_range_still_pick_a_kept_token(cpu):
+    logits = torch.full((2, 1000), -torch.inf)
+    logits[:, 300:400] = noise(100)
+    assert sample(cpu, logits, [Draw(1, 0, 0, 1, 0), Draw(1, 0, 0, 1, 1 - 2**-24)]) == [300, 399]
+
+
+def test_greedy_takes_the_lowest_id_among_equals(cpu):
+    logits = torch.zeros(1, 100).index_fill(1, torch.tensor([41, 42, 99]), 1)
+    assert sample(cpu, logits, [Draw(0, 0, 0, 1, 0)]) == [41]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_give_no_token_and_spare_their_neighbours(cpu, temperature):
+    logits = torch.zeros(4, 50)
+    logits[0, 3], logits[1, 49], logits[2], logits[3, 7] = torch.nan, torch.inf, -torch.inf, 100
+    for kernels in (cpu, REFERENCE):
+        assert sample(kernels, logits, [Draw(temperature, 0, 0, 1, 0.5)] * 4) == [NO_TOKEN] * 3 + [7]
+
+
+def test_a_captured_program_reads_its_buffers_anew_each_time(cpu):
+    weight, x, middle, out = noise(40, 40), torch.zeros(3, 40), torch.zeros(3, 40), torch.zeros(3, 40)
+    matrix = cpu.pack(weight)
+    replay = cpu.capture(lambda: (cpu.linear(x, matrix, middle), cpu.linear(middle, matrix, out)))
+    for seed in range(200):
+        x.copy_(noise(3, 40, seed=seed))
+        replay()
+        assert_close(out, x @ weight.T @ weight.T, atol=1e-3, rtol=1e-4)

@@ -1,0 +1,107 @@
+"""Seeded runs against a model of the cache in which each slot remembers the whole prefix that was written to it."""
+
+import random
+from array import array
+
+import pytest
+
+from engine import SamplingParams
+from engine.scheduling.blocks import BlockPool
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+
+SIZE = 4
+
+
+def sequence(tokens, new_tokens=1, salt=""):
+    return Sequence("r", 0, SamplingParams(), array("i", tokens), len(tokens), len(tokens) + new_tokens, salt)
+
+
+def run_step(scheduler):
+    chunks = scheduler.schedule()
+    for chunk in chunks:
+        if chunk.samples:
+            scheduler.record(chunk.sequence, 0)
+            if chunk.sequence.length == chunk.sequence.max_length:
+                scheduler.remove(chunk.sequence)
+    return [(chunk.sequence, chunk.start, chunk.end) for chunk in chunks]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks(seed):
+    chooser = random.Random(seed)
+    budget, seats, lag = chooser.randint(1, 20), chooser.randint(1, 6), chooser.randint(0, 1)
+    pool = BlockPool(chooser.randint(8, 20), SIZE, caching=chooser.random() < 0.8)
+    scheduler = Scheduler(pool, token_budget=budget, max_sequences=seats)
+    stems = [[chooser.randrange(2) for _ in range(20)] for _ in range(2)]
+    arriving = [
+        sequence(chooser.choice(stems)[: chooser.randint(1, 20)], chooser.randint(1, 12), chooser.choice("aab"))
+        for _ in range(25)
+    ]
+    truth, slots, unread = {}, {}, []  # the device's view of each live sequence's tokens, and of the cache
+
+    def end(one):
+        scheduler.remove(one)
+        del truth[one]
+
+    def places(one, start, stop):
+        for i in range(start, stop):
+            yield (one.blocks[i // SIZE], i % SIZE), (one.cache_salt, *truth[one][: i + 1])
+
+    while arriving or truth:
+        while arriving and chooser.random() < 0.4:
+            scheduler.add(new := arriving.pop())
+            truth[new] = list(new.tokens)
+        if truth and chooser.random() < 0.03:
+            end(chooser.choice(list(truth)))
+        chunks = scheduler.schedule()
+        assert chunks or any(unread) or not truth
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
+        assert len(scheduler.running) <= seats
+        assert pool.available == pool.count - len({block for one in truth for block in one.blocks})
+        for chunk in chunks:
+            slots.update(places(chunk.sequence, chunk.start, chunk.end))
+        for chunk in chunks:
+            assert chunk.start < chunk.end
+            assert all(slots[place] == prefix for place, prefix in places(chunk.sequence, 0, chunk.end))
+            if chunk.samples:
+                assert chunk.end == len(truth[chunk.sequence]) < chunk.sequence.max_length
+                truth[chunk.sequence].append(chooser.randrange(2))
+        unread.append([chunk.sequence for chunk in chunks if chunk.samples])
+        for one in unread.pop(0) if len(unread) > lag else []:
+            if one in truth:
+                scheduler.record(one, truth[one][len(one.tokens)])
+                if len(one.tokens) == one.max_length:
+                    end(one)
+    assert pool.available == pool.count
+
+
+def test_a_long_prompt_is_chunked_into_what_the_running_sequences_leave():
+    scheduler = Scheduler(BlockPool(20, SIZE), token_budget=8, max_sequences=4)
+    talking, long = sequence([1], 10), sequence(range(10))
+    scheduler.add(talking)
+    run_step(scheduler)
+    scheduler.add(long)
+    assert run_step(scheduler) == [(talking, 1, 2), (long, 0, 7)]
+    assert run_step(scheduler) == [(talking, 2, 3), (long, 7, 10)]
+
+
+def test_the_youngest_is_preempted_and_returns_ahead_of_newcomers():
+    scheduler = Scheduler(BlockPool(2, SIZE), token_budget=8, max_sequences=4)
+    old, young, newcomer = sequence([1] * 4, 2), sequence([2] * 4, 2), sequence([3])
+    for one in (old, young, newcomer):
+        scheduler.add(one)
+    run_step(scheduler)
+    assert run_step(scheduler) == [(old, 4, 5)]
+    assert run_step(scheduler) == [(young, 0, 5)]
+
+
+def test_the_cache_gives_up_the_least_recently_used_ending_first():
+    scheduler = Scheduler(BlockPool(5, SIZE), token_budget=99, max_sequences=1)
+
+    def cached(tokens):
+        scheduler.add(one := sequence(tokens))
+        run_step(scheduler)
+        return one.cached_tokens
+
+    assert [cached([1] * 9), cached([2] * 9), cached([3] * 5), cached([2] * 9), cached([1] * 9)] == [0, 0, 0, 8, 4]
