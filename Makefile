@@ -1,0 +1,36 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install install-dev run test lint
+
+run: install
+	@exec $(BIN)/python manage.py serve --model "$(MODEL)" $(ARGS)
+
+test: install-dev
+	@scripts/require postgresql chromium
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy engine inference_site workers manage.py
+	$(BIN)/lint-imports
+
+install: .venv/installed
+	@scripts/require redis
+
+install-dev: install .venv/installed-dev
+
+.venv/installed: pyproject.toml requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --editable '.[dev]'
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.12")'
+	@PYTHON="$(PYTHON)" scripts/require venv
+	$(PYTHON) -m venv .venv
