@@ -1,0 +1,1 @@
+"""The Django project: the API, the admin and the tables. It never imports torch."""

@@ -1,0 +1,25 @@
+"""Who is calling. A request with no good key gets no further."""
+
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.request import Request
+
+from inference_site.accounts.models import ApiKey
+from inference_site.errors import ApiError, Failure
+
+MISSING = Failure(401, "invalid_api_key", "Send an API key, in the header `Authorization: Bearer KEY`.")
+WRONG = Failure(401, "invalid_api_key", "This API key is unknown or revoked.")
+
+
+class BearerKey(BaseAuthentication):
+    def authenticate(self, request: Request) -> tuple[None, ApiKey]:
+        scheme, _, secret = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
+        if scheme.lower() != "bearer" or not secret.strip():
+            raise ApiError(MISSING)
+        if key := ApiKey.find(secret.strip()):
+            return None, key
+        raise ApiError(WRONG)
+
+
+def caller(request: Request) -> ApiKey:
+    assert isinstance(request.auth, ApiKey)
+    return request.auth

@@ -1,0 +1,70 @@
+"""A caller's stored requests. Every query starts from the caller's key, so another's id is simply not found."""
+
+import asyncio
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.db.models import Q
+from django.http import HttpResponse
+from rest_framework.request import Request as HttpRequest
+from rest_framework.views import APIView
+
+from engine import InvalidRequest
+from inference_site.api.auth import caller
+from inference_site.api.formats import request_object
+from inference_site.api.views import AsyncPostView
+from inference_site.api.wire import json_response
+from inference_site.errors import NO_SUCH_REQUEST, ApiError
+from inference_site.jobs import dispatch
+from inference_site.jobs.models import Request
+
+DEFAULT_LIMIT = 20
+MAX_LIMIT = 100
+CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker to store what it had
+
+
+class RequestList(APIView):
+    def get(self, request: HttpRequest) -> HttpResponse:
+        given = request.query_params.get("limit", str(DEFAULT_LIMIT))
+        if not (given.isdecimal() and len(given) < 10 and 1 <= (limit := int(given)) <= MAX_LIMIT):
+            raise InvalidRequest(f"limit must be an integer from 1 to {MAX_LIMIT}.", "limit")
+        rows = caller(request).requests.order_by("-created_at", "-id")
+        if after := request.query_params.get("after"):
+            last = rows.filter(pk=after).only("key", "created_at").first() if after.isprintable() else None
+            if last is None:
+                raise InvalidRequest("after must be the id of one of this key's requests.", "after")
+            rows = rows.filter(Q(created_at__lt=last.created_at) | Q(created_at=last.created_at, id__lt=last.id))
+        page = list(rows[: limit + 1])
+        data = [request_object(row) for row in page[:limit]]
+        ends: dict[str, Any] = {
+            "first_id": data[0]["id"] if data else None,
+            "last_id": data[-1]["id"] if data else None,
+        }
+        return json_response({"object": "list", "data": data, "has_more": len(page) > limit, **ends})
+
+
+class RequestDetail(APIView):
+    def get(self, request: HttpRequest, request_id: str) -> HttpResponse:
+        return json_response(request_object(_find(request, request_id)))
+
+    def delete(self, request: HttpRequest, request_id: str) -> HttpResponse:
+        dispatch.delete(_find(request, request_id))
+        return json_response({"id": request_id, "object": "request.deleted", "deleted": True})
+
+
+class RequestCancel(AsyncPostView):
+    async def post(self, request: HttpRequest, request_id: str) -> HttpResponse:
+        row = await sync_to_async(_find)(request, request_id)
+        await sync_to_async(dispatch.cancel)(row)
+        for seconds in CANCEL_WAITS:
+            if row.finished:
+                break
+            await asyncio.sleep(seconds)
+            row = await sync_to_async(_find)(request, request_id)
+        return json_response(request_object(row))
+
+
+def _find(request: HttpRequest, request_id: str) -> Request:
+    if row := caller(request).requests.filter(pk=request_id).first():
+        return row
+    raise ApiError(NO_SUCH_REQUEST)

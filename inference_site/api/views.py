@@ -1,0 +1,26 @@
+"""A DRF view that can wait. Its steps are DRF's own, but awaited, so a waiting client holds no thread."""
+
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from rest_framework.exceptions import MethodNotAllowed
+from rest_framework.views import APIView
+
+
+class AsyncPostView(APIView):
+    """Subclasses define `async def post`, which runs only once the caller is authenticated."""
+
+    http_method_names = ["post"]
+    post: Any
+
+    async def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        self.request = request = self.initialize_request(request, *args, **kwargs)
+        self.headers = {"Allow": "POST"}
+        try:
+            await sync_to_async(self.initial)(request, *args, **kwargs)
+            if request.method != "POST":
+                raise MethodNotAllowed(request.method)
+            response = await self.post(request, *args, **kwargs)
+        except Exception as error:
+            response = self.handle_exception(error)
+        return self.finalize_response(request, response, *args, **kwargs)

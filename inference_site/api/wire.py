@@ -1,0 +1,65 @@
+"""JSON responses. Whatever goes wrong in the API, the caller gets OpenAI's error object."""
+
+import logging
+from typing import Any
+
+import msgspec
+from django.db import DatabaseError, InterfaceError
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.csrf import csrf_exempt
+from rest_framework.exceptions import APIException
+from rest_framework.negotiation import BaseContentNegotiation
+
+from engine import InvalidRequest
+from inference_site.errors import INTERNAL, NO_DATABASE, ApiError, Failure
+
+logger = logging.getLogger(__name__)
+
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    409: {"x-should-retry": "false"},  # or the SDK would run a cancelled request again
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+class AnyMediaType(BaseContentNegotiation):
+    """The body decides between JSON and a stream, whatever the Accept header says."""
+
+    def select_renderer(self, request: Any, renderers: Any, format_suffix: str | None = None) -> tuple[Any, str]:
+        return renderers[0], renderers[0].media_type
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:
+    body = msgspec.json.encode(content)
+    headers = {"Content-Length": str(len(body)), "X-Content-Type-Options": "nosniff", **(headers or {})}
+    return HttpResponse(body, content_type="application/json", status=status, headers=headers)
+
+
+def error_response(failure: Failure) -> HttpResponse:
+    return json_response({"error": failure.as_openai()}, failure.status, HEADERS.get(failure.status))
+
+
+def explain(error: Exception) -> Failure:
+    match error:
+        case ApiError():
+            return error.failure
+        case InvalidRequest():
+            return Failure.of(error)
+        case APIException():
+            return Failure(error.status_code, error.default_code, str(error.detail))
+        case DatabaseError() | InterfaceError():
+            logger.warning("A request couldn't use the database: %s", error)
+            return NO_DATABASE
+    logger.error("A request failed.", exc_info=error)
+    return INTERNAL
+
+
+def handle_exception(error: Exception, _context: Any) -> HttpResponse:
+    return error_response(explain(error))
+
+
+@csrf_exempt
+def unknown_route(request: HttpRequest) -> HttpResponse:
+    message = f"There is no route {request.method} {request.path[:200]!a}. The API's base URL ends with /v1."
+    return error_response(Failure(404, "unknown_route", message))

@@ -1,0 +1,1 @@
+"""Requests as rows, their way to a worker, and the way back."""

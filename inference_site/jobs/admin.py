@@ -1,0 +1,109 @@
+"""Requests in the admin: read, cancel or delete, never edit. Whatever a client or a model wrote is shown as text."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from django.contrib import admin
+from django.db.models import QuerySet
+from django.http import HttpRequest
+from django.template.loader import render_to_string
+from unfold.admin import ModelAdmin
+from unfold.decorators import display
+
+from inference_site.jobs import dispatch
+from inference_site.jobs.models import Request
+
+COLOURS = {"completed": "success", "failed": "danger", "running": "info", "cancelled": "warning"}
+CONTENT = ("body", "inputs", "output", "error", "ignored_fields")
+
+
+@admin.register(Request)
+class RequestAdmin(ModelAdmin):
+    list_display = ["id", "state", "model_name", "key", "prompt_tokens", "completion_tokens", "duration", "created_at"]
+    list_filter = ["status", "model", "key", "created_at"]
+    list_select_related = ["key"]
+    list_per_page = 50
+    search_fields = ["id__exact"]
+    search_help_text = "Request id"
+    show_full_result_count = False
+    ordering = ["-created_at"]
+    actions = ["cancel"]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Request]:
+        return super().get_queryset(request).defer(*CONTENT)
+
+    def get_fieldsets(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        summary = ["state", "model_name", "key", *(["failure"] if obj.error else []), "question", "answer"]
+        usage = ["prompt_tokens", "cached_tokens", "completion_tokens", "created_at", "timeline", "attempt"]
+        details = ["checkpoint", "rendered_prompt", "settings_in_force", "ignored", "raw_body"]
+        return [(None, {"fields": summary}), ("Usage", {"fields": usage}), ("Details", {"fields": details})]
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_add_permission
+
+    @admin.action(description="Cancel selected requests", permissions=["delete"])
+    def cancel(self, request: HttpRequest, selected: Any) -> None:
+        rows = list(selected.unfinished())
+        for row in rows:
+            dispatch.cancel(row)
+        self.message_user(request, f"Cancelled {len(rows)} unfinished requests.")
+
+    @display(description="Status", label=COLOURS, ordering="status")
+    def state(self, row: Request) -> str:
+        return row.status
+
+    @display(description="Duration")
+    def duration(self, row: Request) -> str:
+        return f"{(row.finished_at - row.created_at).total_seconds():.2f} s" if row.finished_at else ""
+
+    @display(description="Timeline")
+    def timeline(self, row: Request) -> str:
+        moments = {"Started": row.started_at, "first token": row.first_token_at, "finished": row.finished_at}
+        steps = [f"{name} at {(at - row.created_at).total_seconds():.3f} s" for name, at in moments.items() if at]
+        return ", ".join(steps).capitalize() or "Waiting"
+
+    @display(description="Error")
+    def failure(self, row: Request) -> str:
+        return _blocks([(f"{row.error.status} {row.error.code}", row.error.message)])
+
+    @display(description="Input")
+    def question(self, row: Request) -> str:
+        if row.body is None:
+            return "Not stored, as the client asked."
+        if row.kind == "chat":
+            return _blocks((message["role"], _message_text(message)) for message in row.body["messages"])
+        return _blocks([("", row.body["prompt"])])
+
+    @display(description="Output")
+    def answer(self, row: Request) -> str:
+        return _blocks((f"finish reason: {choice.finish_reason}", choice.text) for choice in row.output or ())
+
+    @display(description="Rendered prompt")
+    def rendered_prompt(self, row: Request) -> str:
+        return _blocks(("", item.prompt.text or str(list(item.prompt.token_ids))) for item in row.inputs or ())
+
+    @display(description="Settings in force")
+    def settings_in_force(self, row: Request) -> str:
+        return _blocks(("", json.dumps(msgspec.to_builtins(item.params))) for item in row.inputs or ())
+
+    @display(description="Ignored fields")
+    def ignored(self, row: Request) -> str:
+        return ", ".join(row.ignored_fields or ()) or "None"
+
+    @display(description="Body")
+    def raw_body(self, row: Request) -> str:
+        return _blocks([("", row.body)] if row.body else [])
+
+
+def _message_text(message: dict[str, Any]) -> Any:
+    content = message.get("content")
+    return "\n".join(part[part["type"]] for part in content) if isinstance(content, list) else content or message
+
+
+def _blocks(blocks: Iterable[tuple[str, Any]]) -> str:
+    shown = [(label, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for label, v in blocks]
+    return render_to_string("jobs/blocks.html", {"blocks": [(label, v.replace("\0", "␀")) for label, v in shown]})

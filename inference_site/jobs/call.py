@@ -1,0 +1,115 @@
+"""One client waiting for one request. What it is sent has no gap, no repeat and no seam between two answers.
+
+Only this record knows what the client has. When pieces are lost, or come from an attempt that didn't start from
+there, it stores what was sent and has a new attempt carry on. The end always comes from the committed row.
+"""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+
+from asgiref.sync import sync_to_async
+from django.utils import timezone
+
+from inference_site.errors import NO_SUCH_REQUEST, ApiError, Failure
+from inference_site.jobs import dispatch
+from inference_site.jobs.models import Request, Status
+from inference_site.jobs.values import Choice, Ended, Piece, Update
+
+CANCELLED = Failure(409, "request_cancelled", "The request was cancelled. What it generated is stored with it.")
+DIVERGED = Failure(500, "stream_diverged", "The request was run again and answered differently. Fetch it by its id.")
+
+
+@dataclass(frozen=True)
+class Quiet:
+    """Nothing has come for a while, and the request isn't over."""
+
+    queued: bool = False
+    accepted: bool = False
+
+
+Event = Update | Ended | Quiet | Failure
+
+
+class Call:
+    def __init__(self, request: Request, choices: int, *, owner: bool) -> None:
+        self.request = request
+        self.owner = owner  # others only wait for the result
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+        self.heard = True  # whether a message came since the relay last looked
+        self.accepted = False
+        self.prompt_tokens = 0
+        self.result: Request | None = None
+        self.released = not owner  # whether the request is to be left alone when the call closes
+        self._choices = choices
+        self._sent: defaultdict[int, Choice] = defaultdict(Choice)
+        self._first_token_at: datetime | None = None
+        self._attempt = 1  # earlier ones are ignored
+        self._row_knows_sent = True  # if so, any new attempt starts where the client is
+
+    async def advance(self) -> list[Piece]:
+        """Wait for one event, and return what the client should be sent, often nothing. Sets `result` at the end.
+
+        Raises `ApiError` if the request has no whole answer.
+        """
+        match await self.events.get():
+            case Update() as update if update.attempt >= self._attempt:
+                if self._follows(update):
+                    return self._take(update)
+                await self._rewind()
+            case Quiet() as quiet:
+                self.accepted |= quiet.accepted
+                if quiet.queued and not self._row_knows_sent:
+                    await self._rewind()
+            case Ended():
+                return self._conclude(await sync_to_async(self._fetch)())
+            case Failure() as failure:
+                self.released = True  # our trouble is not the client's cancel
+                raise ApiError(failure)
+        return []
+
+    def _follows(self, update: Update) -> bool:
+        if update.attempt > self._attempt and not self._row_knows_sent:
+            return False
+        return update.piece is None or update.piece.offset == len(self._sent[update.piece.index].token_ids)
+
+    def _take(self, update: Update) -> list[Piece]:
+        self.accepted, self._attempt, self.prompt_tokens = True, update.attempt, update.prompt_tokens
+        if (piece := update.piece) is None:
+            return []
+        self._sent[piece.index].extend(piece.added)
+        self._first_token_at = self._first_token_at or timezone.now()
+        self._row_knows_sent = False
+        return [piece]
+
+    async def _rewind(self) -> None:
+        sent = [self._sent[index] for index in range(self._choices)]
+        if await sync_to_async(dispatch.rewind)(self.request, sent, self._first_token_at):
+            self._attempt, self._row_knows_sent = self.request.attempt + 1, True
+        else:
+            self.events = asyncio.Queue()  # it has ended, so the row holds all that these could say
+            self.events.put_nowait(Ended(self.request.id))
+
+    def _fetch(self) -> Request | None:
+        row = Request.objects.filter(pk=self.request.pk)
+        result = row.defer("body", "inputs").first()
+        if not self.request.store:
+            row.erase()
+        return result
+
+    def _conclude(self, result: Request | None) -> list[Piece]:
+        self.released = True
+        if result is None:
+            raise ApiError(NO_SUCH_REQUEST)
+        if result.status != Status.COMPLETED:
+            raise ApiError(result.error or CANCELLED)
+        pieces = []
+        for index, choice in enumerate(result.output):
+            sent = self._sent[index]
+            if (rest := choice.after(sent)) is None:
+                raise ApiError(DIVERGED)
+            if sent.finish_reason is None:
+                pieces.append(Piece(index, len(sent.token_ids), rest))
+        self.result, self.prompt_tokens = result, result.prompt_tokens
+        return pieces

@@ -1,0 +1,76 @@
+"""What callers do to requests. Each changes the row first, and only then tells a worker."""
+
+from datetime import datetime
+
+from django.conf import settings
+from django.db import IntegrityError
+
+from inference_site.errors import ApiError, Failure
+from inference_site.jobs.broker import broker
+from inference_site.jobs.models import Request
+from inference_site.jobs.values import Choice, Stop
+from inference_site.registry.models import ServedModel
+
+BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin shows an operator why.", "model")
+
+
+def submit(request: Request) -> Request:
+    """Store and queue a new request, or return the earlier one that it repeats."""
+    if earlier := _repeated(request):
+        return earlier
+    model = request.model = find_model(request.model_name)
+    if model.is_broken():
+        raise ApiError(BROKEN)
+    if model.requests.queued().count() >= settings.MAX_QUEUE:
+        message = f"{settings.MAX_QUEUE} requests are already waiting for this model. Try again shortly."
+        raise ApiError(Failure(429, "queue_full", message))
+    try:
+        request.save(force_insert=True)
+    except IntegrityError:  # a twin got in first, or the model was just deleted
+        if earlier := _repeated(request):
+            return earlier
+        find_model(request.model_name)
+        raise
+    broker().enqueue(request.id, model.pk)
+    return request
+
+
+def find_model(name: str) -> ServedModel:
+    if model := ServedModel.named(name):
+        return model
+    message = f"The model {name[:200]!r} isn't served here. GET /v1/models lists those that are."
+    raise ApiError(Failure(404, "model_not_found", message, "model"))
+
+
+def cancel(request: Request, *, hung_up: bool = False) -> None:
+    if request.ask_to_cancel(hung_up=hung_up):
+        _stop_attempt(request)
+
+
+def delete(request: Request) -> None:
+    cancel(request)
+    Request.objects.filter(pk=request.pk).delete()
+
+
+def rewind(request: Request, sent: list[Choice], first_token_at: datetime | None) -> bool:
+    if not request.rewind(sent, first_token_at):
+        return False
+    _stop_attempt(request)
+    assert request.model_id is not None
+    broker().enqueue(request.id, request.model_id)
+    return True
+
+
+def _stop_attempt(request: Request) -> None:
+    if request.replica_id is not None:
+        broker().tell_replica(request.replica_id, Stop(request.id, request.attempt))
+
+
+def _repeated(request: Request) -> Request | None:
+    if request.idempotency_key is None:
+        return None
+    earlier = Request.objects.filter(key=request.key, idempotency_key=request.idempotency_key).first()
+    if earlier and (earlier.kind, earlier.body) != (request.kind, request.body):
+        message = "This Idempotency-Key was used with another body. Send a new key with a new request."
+        raise ApiError(Failure(422, "idempotency_key_reused", message, "Idempotency-Key"))
+    return earlier

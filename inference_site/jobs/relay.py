@@ -1,0 +1,104 @@
+"""A web process's one reader of workers' messages, and its watch over the calls that hear nothing."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
+
+import msgspec
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.db import DatabaseError, InterfaceError, close_old_connections
+from redis import RedisError
+from redis.asyncio import Redis
+
+from inference_site.errors import NO_DATABASE, Failure
+from inference_site.jobs import dispatch
+from inference_site.jobs.broker import listener_channel
+from inference_site.jobs.call import Call, Event, Quiet
+from inference_site.jobs.models import Request, Status
+from inference_site.jobs.values import Ended, Update
+
+WATCH_SECONDS = 1
+RECONNECT_SECONDS = 0.2
+
+
+class Relay:
+    def __init__(self) -> None:
+        self.listener = secrets.token_hex(12)
+        self._calls: dict[str, list[Call]] = {}  # several, when a request is repeated under its idempotency key
+
+    @asynccontextmanager
+    async def follow(self, request: Request, choices: int, *, owner: bool) -> AsyncIterator[Call]:
+        """An owner that leaves before the end has hung up, which cancels the request."""
+        call = Call(request, choices, owner=owner)
+        self._calls.setdefault(request.id, []).append(call)
+        try:
+            yield call
+        finally:
+            self._calls[request.id].remove(call)
+            if not self._calls[request.id]:
+                del self._calls[request.id]
+            if not call.released:
+                with suppress(DatabaseError, InterfaceError):
+                    await sync_to_async(dispatch.cancel)(request, hung_up=True)
+
+    def dismiss(self) -> None:
+        """Tell every client that this process is stopping. Their requests carry on."""
+        for request_id, calls in self._calls.items():
+            message = f"The server is stopping. The answer will be at /v1/requests/{request_id}."
+            for call in calls:
+                call.events.put_nowait(Failure(503, "server_stopping", message))
+
+    async def read(self) -> None:
+        decoder = msgspec.msgpack.Decoder(list[Update | Ended])
+        redis = Redis.from_url(settings.REDIS_URL, socket_timeout=None, protocol=2)
+        while True:
+            with suppress(RedisError, OSError):
+                async with redis.pubsub(ignore_subscribe_messages=True) as subscription:
+                    await subscription.subscribe(listener_channel(self.listener))
+                    async for message in subscription.listen():
+                        for event in decoder.decode(message["data"]):
+                            self._deliver(event)
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def watch(self) -> None:
+        """Ask the rows about quiet calls, all in one query, in case a message was lost or a worker died."""
+        database_seen = time.monotonic()
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            quiet = self._quiet_calls()
+            try:
+                events = await sync_to_async(_look_up)({call.request.id for call in quiet}) if quiet else {}
+                database_seen = time.monotonic()
+            except (DatabaseError, InterfaceError):
+                patient = time.monotonic() - database_seen < settings.REPLICA_WAIT_SECONDS
+                events = {call.request.id: Quiet() if patient else NO_DATABASE for call in quiet}
+            for call in quiet:
+                if not call.heard:
+                    call.events.put_nowait(events[call.request.id])
+
+    def _deliver(self, event: Update | Ended) -> None:
+        for call in self._calls.get(event.request_id, ()):
+            if call.owner or isinstance(event, Ended):
+                call.heard = True
+                call.events.put_nowait(event)
+
+    def _quiet_calls(self) -> list[Call]:
+        quiet = []
+        for calls in self._calls.values():
+            for call in calls:
+                if not call.heard and call.events.empty() and call.request.is_stored:
+                    quiet.append(call)
+                call.heard = False
+        return quiet
+
+
+def _look_up(request_ids: Collection[str]) -> dict[str, Event]:
+    close_old_connections()
+    events: dict[str, Event] = {request_id: Ended(request_id) for request_id in request_ids}
+    rows = Request.objects.filter(pk__in=request_ids).unfinished().values_list("id", "status", "prompt_tokens")
+    for request_id, status, prompt_tokens in rows:
+        events[request_id] = Quiet(queued=status == Status.QUEUED, accepted=prompt_tokens > 0)
+    return events

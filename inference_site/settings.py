@@ -1,0 +1,153 @@
+"""Django's settings, all from the environment. The defaults are safe, and loading them writes nothing."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+import environ
+from django.core.exceptions import ImproperlyConfigured
+from django.urls import reverse_lazy
+
+from inference_site.datadir import DataDir
+
+env = environ.Env()
+
+
+def positive(name: str, default: int) -> int:
+    value = env.str(name, "") or str(default)
+    if not value.isdecimal() or not 0 < int(value) < 2**31:
+        raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {2**31 - 1}, not {value!r}.")
+    return int(value)
+
+
+def url(name: str, *schemes: str) -> str:
+    value = env.str(name, "")
+    if value and not value.startswith(tuple(f"{scheme}://" for scheme in schemes)):
+        raise ImproperlyConfigured(f"{name} must start with {' or '.join(f'{scheme}://' for scheme in schemes)}")
+    return value
+
+
+DATA_DIR = DataDir.locate()
+PUBLIC_URL = url("INFERENCE_PUBLIC_URL", "https", "http").rstrip("/")
+SHARED_REDIS_URL = url("REDIS_URL", "redis", "rediss", "unix")
+REDIS_URL = SHARED_REDIS_URL or f"unix://{DATA_DIR.redis_socket}"
+MAX_BODY_BYTES = positive("INFERENCE_MAX_BODY_BYTES", 8 * 2**20)
+MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
+REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
+STALL_SECONDS = positive("INFERENCE_STALL_SECONDS", 300)
+
+DEBUG = False
+SECRET_KEY = env.str("INFERENCE_SECRET_KEY", "") or DATA_DIR.secret_key
+ALLOWED_HOSTS = ["*"]  # nothing is granted by host name, and no link is built from one
+CSRF_TRUSTED_ORIGINS = ["{0.scheme}://{0.netloc}".format(urlsplit(PUBLIC_URL))] if PUBLIC_URL else []
+CSRF_COOKIE_SECURE = SESSION_COOKIE_SECURE = PUBLIC_URL.startswith("https:")
+CSRF_COOKIE_NAME = "inference_csrf"  # cookies ignore ports, so Django's names would clash with other local sites
+SESSION_COOKIE_NAME = "inference_session"
+DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_BODY_BYTES
+AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
+
+database_url = url("DATABASE_URL", "postgres", "postgresql", "sqlite")
+database: dict[str, Any] = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
+if database_url.startswith("postgres"):
+    database["OPTIONS"] = {"connect_timeout": 5, **database.get("OPTIONS", {})}
+else:
+    database["ENGINE"] = "django.db.backends.sqlite3"
+    database["OPTIONS"] = {
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 20,
+    }
+# Each process queries from a few fixed threads, so lasting connections are its pool.
+DATABASES = {"default": {**database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+INSTALLED_APPS = [
+    "unfold",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "inference_site.accounts",
+    "inference_site.registry",
+    "inference_site.jobs",
+    "workers",
+]
+# The admin's alone: `asgi.py` runs the API without any.
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "inference_site.urls"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+STATIC_URL = "/static/"
+WHITENOISE_USE_FINDERS = True  # straight from the installed packages, with no collectstatic
+LOGIN_REDIRECT_URL = "admin:index"
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["inference_site.api.auth.BearerKey"],
+    "DEFAULT_PERMISSION_CLASSES": [],  # authentication refuses every request that has no good key
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.wire.AnyMediaType",
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_PARSER_CLASSES": [],
+    "EXCEPTION_HANDLER": "inference_site.api.wire.handle_exception",
+    "UNAUTHENTICATED_USER": None,
+}
+
+UNFOLD = {
+    "SITE_TITLE": "Inference",
+    "SITE_HEADER": "Inference",
+    "SITE_SYMBOL": "bolt",
+    "SITE_URL": None,
+    "SITE_FAVICONS": [{"rel": "icon", "href": "data:,"}],
+    "SIDEBAR": {
+        "navigation": [
+            {
+                "items": [
+                    {"title": title, "icon": icon, "link": reverse_lazy(f"admin:{table}_changelist")}
+                    for title, icon, table in [
+                        ("Models", "deployed_code", "registry_servedmodel"),
+                        ("Requests", "forum", "jobs_request"),
+                        ("API keys", "key", "accounts_apikey"),
+                        ("Users", "person", "auth_user"),
+                    ]
+                ]
+            }
+        ]
+    },
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s", "datefmt": "%Y-%m-%d %H:%M:%S"}},
+    "filters": {"crashes": {"()": "django.utils.log.CallbackFilter", "callback": lambda record: record.exc_info}},
+    "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["console"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "WARNING"},
+        "django.request": {"level": "ERROR", "filters": ["crashes"]},
+        "inference_site": {"level": "INFO"},
+        "workers": {"level": "INFO"},
+    },
+}

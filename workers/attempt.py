@@ -1,0 +1,68 @@
+"""One attempt at one request: its prompts for the engine, and its answers so far. It ends once."""
+
+import threading
+
+from django.utils import timezone
+
+from engine import messages
+from inference_site.errors import Failure
+from inference_site.jobs.models import Request, Status
+from inference_site.jobs.values import Candidate, Choice, Piece, Position
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON doesn't have
+
+
+class Attempt:
+    def __init__(self, row: Request) -> None:
+        self.row = row
+        self.ended = threading.Event()
+        self.status = Status.RUNNING
+        self.error: Failure | None = None
+        self.first_choice: dict[str, int] = {}  # for each of its engine requests, where its choices start
+        self._open = 0
+
+    def begin(self, cache_salt: str) -> list[messages.Request]:
+        """One engine request for each prompt that has a choice left to finish."""
+        row, requests = self.row, []
+        n = row.inputs[0].params.n
+        row.output = row.output or [Choice() for _ in range(len(row.inputs) * n)]
+        self._open = sum(choice.finish_reason is None for choice in row.output)
+        for position, item in enumerate(row.inputs):
+            choices = row.output[position * n : position * n + n]
+            resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
+            if any(ids is not None for ids in resume):
+                request_id = f"{row.id}/{row.attempt}/{position}"
+                self.first_choice[request_id] = position * n
+                prompt = messages.Prompt(item.prompt.token_ids)
+                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume))
+        return requests
+
+    def take(self, delta: messages.Delta) -> Piece | None:
+        """Returns what may be streamed. The request's last piece may not: it is read from the committed row."""
+        if delta.finish_reason == "error":
+            self.end(Status.FAILED, Failure(500, "generation_failed", f"The engine failed: {delta.error}"))
+            return None
+        index = self.first_choice[delta.request_id] + delta.index
+        logprobs = [Position(_candidate(p.chosen), list(map(_candidate, p.top))) for p in delta.logprobs]
+        added = Choice(
+            list(delta.token_ids), delta.text, logprobs, delta.finish_reason, delta.stop_reason, delta.cached_tokens
+        )
+        self.row.output[index].extend(added)
+        self.row.first_token_at = self.row.first_token_at or timezone.now()
+        self._open -= delta.finish_reason is not None
+        if self._open == 0:
+            self.end(Status.COMPLETED)
+            return None
+        return Piece(index, delta.offset, added)
+
+    def end(self, status: Status, error: Failure | None = None) -> None:
+        if self.ended.is_set():
+            return
+        self.status, self.error = status, error
+        for choice in self.row.output or ():
+            choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
+        self.ended.set()
+
+
+def _candidate(logprob: messages.Logprob) -> Candidate:
+    return Candidate(logprob.token_bytes, logprob.logprob if logprob.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB)

@@ -1,0 +1,52 @@
+"""What `serve` prints first. A secret appears only on the start that generated it, and each command works as pasted."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from django.conf import settings
+
+from inference_site.accounts.credentials import ADMIN
+
+
+def banner(url: str, model: str | None, new_key: str | None, new_password: str | None) -> str:
+    create_key = _command("key", "create", "my-app")
+    if new_key:
+        key, bearer = f"{new_key}  (shown only now)", new_key
+    elif os.environ.get("INFERENCE_API_KEY"):
+        key, bearer = "the value of INFERENCE_API_KEY", "$INFERENCE_API_KEY"
+    else:
+        key, bearer = f"shown on the first start; for a new one: {create_key}", f"$({create_key})"
+    if new_password:
+        password = f"{new_password}  (shown only now)"
+    elif os.environ.get("INFERENCE_ADMIN_PASSWORD"):
+        password = "the value of INFERENCE_ADMIN_PASSWORD"
+    else:
+        password = f"shown on the first start; for a new one: {_command('changepassword', ADMIN)}"
+    lines = [
+        f"API:       {url}/v1",
+        f"API key:   {key}",
+        f"Admin:     {url}/admin/",
+        f"Username:  {ADMIN}",
+        f"Password:  {password}",
+        "",
+    ]
+    if model is None:
+        lines += ["No model is enabled. Add one in the admin, or start with --model.", _curl(url, "models", bearer)]
+    else:
+        body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+        curl = f"{_curl(url, 'chat/completions', bearer)} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+        lines += ["Once the model is ready, try:", curl]
+    return "\n".join(["", *(f"  {line}".rstrip() for line in lines), ""])
+
+
+def _curl(url: str, route: str, bearer: str) -> str:
+    return f'curl {shlex.quote(f"{url}/v1/{route}")} -H "Authorization: Bearer {bearer}"'
+
+
+def _command(*arguments: str) -> str:
+    script = Path(sys.argv[0]).absolute()
+    program = ["-m", "inference_site"] if script.name == "__main__.py" else [str(script)]
+    return shlex.join([sys.executable, *program, *arguments, "--data-dir", str(settings.DATA_DIR.path)])

@@ -1,0 +1,101 @@
+"""Child processes that never outlive their parent, and the waiting that goes with them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from workers import roster
+
+# A shell that waits on a pipe from the parent. However the parent ends, the pipe closes and the group is killed.
+GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+
+
+def python(module: str, *arguments: str) -> list[str]:
+    """-P keeps the working directory from shadowing our modules."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
+def describe_exit(code: int | None) -> str:
+    return f"was killed by signal {-code}" if code and code < 0 else f"exited with status {code}"
+
+
+class Child:
+    """A process and its descendants, in a group of their own, so that Ctrl-C reaches only whoever stops them."""
+
+    def __init__(self, role: str, command: Sequence[str], model: str | None = None, fds: Sequence[int] = ()) -> None:
+        root = str(Path(__file__).resolve().parent.parent)  # a checkout need not be installed
+        paths = dict.fromkeys([root, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))])
+        self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+            pass_fds=fds,
+            process_group=self._guard.pid,
+        )
+        self.started = time.monotonic()
+        roster.record(role, self._process.pid, model)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None and self._guard.poll() is None
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def close(self, grace_seconds: float = 0) -> int:
+        """Wait that long for it to exit, kill whatever is left of its group, and return its exit status."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)
+        with suppress(ProcessLookupError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._guard.communicate()
+        return self._process.wait()
+
+
+class Backoff:
+    """Spaces out restarts: none before the first, and longer each time that a process doesn't last."""
+
+    def __init__(self, longest_seconds: float) -> None:
+        self._longest = longest_seconds
+        self._delay = 0.0
+        self._not_before = 0.0
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._not_before
+
+    def note_exit(self, *, healthy: bool) -> None:
+        if healthy:
+            self._delay = 0
+        self._not_before = time.monotonic() + self._delay
+        self._delay = min(max(2 * self._delay, 1), self._longest)
+
+
+class Alarm:
+    """A main loop's sleep, cut short when a child exits, a thread rings, or the process is told to stop."""
+
+    def __init__(self) -> None:
+        self.stopping = False
+        self._rings: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to use from a signal handler
+        signal.signal(signal.SIGCHLD, self.ring)
+        signal.signal(signal.SIGINT, self._stop)
+        signal.signal(signal.SIGTERM, self._stop)
+
+    def ring(self, *_: Any) -> None:
+        self._rings.put(None)
+
+    def sleep(self, seconds: float) -> None:
+        with suppress(Empty):
+            self._rings.get(timeout=seconds)
+
+    def _stop(self, *_: Any) -> None:
+        self.stopping = True
+        self.ring()

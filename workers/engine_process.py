@@ -1,0 +1,77 @@
+"""The engine's process: load, then take every waiting command, step, and report. It sleeps when it has no work.
+
+The only one that imports torch, and it imports no Django.
+"""
+
+import gc
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+import engine
+from workers.protocol import Abort, Add, Command, Downloading, Loaded, LoadFailed, Refused, Report, Stepped
+
+if TYPE_CHECKING:
+    from engine.core import Engine
+
+PROGRESS_SECONDS = 0.5
+
+
+class EngineLoop:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._commands: msgpack.Decoder[Command] = msgpack.Decoder(Command)
+        self._sending = threading.Lock()  # a download reports from several threads
+        self._next_progress = 0.0
+
+    def run(self) -> None:
+        config = msgpack.decode(self._connection.recv_bytes(), type=engine.EngineConfig)
+        if (core := self._load(config)) is None:
+            return
+        gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
+        self._send(Loaded(core.info))
+        while True:
+            while not core.has_work or self._connection.poll():
+                self._obey(core, self._commands.decode(self._connection.recv_bytes()))
+            self._send(Stepped(core.step()))
+
+    def _load(self, config: engine.EngineConfig) -> "Engine | None":
+        try:
+            return engine.Engine(config, self._report_download)
+        except (engine.LoadError, engine.InvalidConfig) as error:
+            message = str(error)
+        except Exception as error:
+            traceback.print_exc()
+            message = f"{type(error).__name__}: {error}"
+        self._send(LoadFailed(message.encode(errors="replace").decode()))
+        return None
+
+    def _obey(self, core: "Engine", command: Command) -> None:
+        match command:
+            case Add(request):
+                try:
+                    core.add(request)
+                except engine.InvalidRequest as error:
+                    self._send(Refused(request.id, error.message, error.param, error.code))
+            case Abort(request_id):
+                core.abort(request_id)
+
+    def _report_download(self, done: int, total: int) -> None:
+        if done >= total or time.monotonic() >= self._next_progress:
+            self._next_progress = time.monotonic() + PROGRESS_SECONDS
+            self._send(Downloading(int(done), int(total)))
+
+    def _send(self, report: Report) -> None:
+        with self._sending:
+            self._connection.send_bytes(msgpack.encode(report))
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):  # the worker has gone
+        EngineLoop(Connection(int(sys.argv[1]))).run()

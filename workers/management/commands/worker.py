@@ -1,0 +1,25 @@
+"""`worker`: a node."""
+
+import os
+import socket
+from typing import Any
+
+from django.conf import settings
+from django.core.management import CommandError, CommandParser
+
+from inference_site import cli
+from workers import roster
+from workers.node import Node
+
+
+class Command(cli.Command):
+    help = "Run a replica of every enabled model on this machine."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--name", help="shown in the admin; no two nodes may share one (default: host and pid)")
+
+    def handle(self, *, name: str | None, **_: Any) -> None:
+        if not settings.SHARED_REDIS_URL and not settings.DATA_DIR.redis_socket.parent.exists():
+            raise CommandError("A node needs REDIS_URL and DATABASE_URL, or the --data-dir of a running serve.")
+        roster.record("node", os.getpid())
+        Node(name or f"{socket.gethostname()}-{os.getpid()}").run()

@@ -1,0 +1,82 @@
+"""A node keeps one replica of every enabled model running on its machine, with the settings that the model has now."""
+
+import logging
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from django.db import DatabaseError, InterfaceError, connection
+
+from inference_site.registry.models import Replica, ServedModel
+from workers.children import Alarm, Backoff, Child, describe_exit, python
+
+logger = logging.getLogger(__name__)
+
+ROUND_SECONDS = 1
+STOP_SECONDS = 3
+LONGEST_BACKOFF_SECONDS = 300
+
+
+@dataclass
+class Slot:
+    """A model's place on this node."""
+
+    saved_at: datetime
+    backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
+    worker: tuple[Child, Replica] | None = None
+
+
+class Node:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._slots: dict[int, Slot] = {}
+
+    def run(self) -> None:
+        alarm = Alarm()
+        while not alarm.stopping:
+            try:
+                self.reconcile()
+            except (DatabaseError, InterfaceError) as error:
+                logger.warning("The node can't use the database: %s", error)
+                connection.close()
+            alarm.sleep(ROUND_SECONDS)
+        children = [slot.worker[0] for slot in self._slots.values() if slot.worker]
+        for child in children:
+            child.terminate()
+        for child in children:
+            child.close(STOP_SECONDS)
+        Replica.objects.filter(node=self._name).end()
+
+    def reconcile(self) -> None:
+        models = {model.pk: model for model in ServedModel.objects.filter(enabled=True)}
+        live = dict(Replica.objects.filter(node=self._name).live().values_list("pk", "state"))
+        for model_id, slot in list(self._slots.items()):
+            self._tend(slot, models.get(model_id), live)
+            if slot.worker is None and model_id not in models:
+                del self._slots[model_id]
+        for model in models.values():
+            slot = self._slots.setdefault(model.pk, Slot(model.updated_at))
+            if slot.worker is None and (slot.backoff.due or slot.saved_at != model.updated_at):
+                self._start(slot, model)
+
+    def _start(self, slot: Slot, model: ServedModel) -> None:
+        if slot.saved_at != model.updated_at:
+            slot.saved_at, slot.backoff = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS)
+        replica = Replica.begin(model, self._name)
+        logger.info("Loading %s.", model.name)
+        slot.worker = Child("worker", python("inference_site", "replica", str(replica.pk)), model.name), replica
+
+    def _tend(self, slot: Slot, model: ServedModel | None, live: dict[int, str]) -> None:
+        if slot.worker is None:
+            return
+        child, replica = slot.worker
+        if child.alive and replica.pk in live:
+            if live[replica.pk] != Replica.State.DRAINING and (not model or model.engine_config() != replica.config):
+                logger.info("Unloading %s.", replica.model.name)
+                replica.drain()
+            return
+        # A worker that is alive but has ended is frozen, or is about to exit.
+        cause = f"Its worker {describe_exit(child.close())}."
+        if replica.end(cause):
+            logger.error("%s stopped: %s", replica.model.name, cause)
+        slot.backoff.note_exit(healthy=Replica.objects.filter(pk=replica.pk, info__isnull=False).exists())
+        slot.worker = None

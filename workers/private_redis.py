@@ -1,0 +1,35 @@
+"""The Redis that `serve` runs when it is given none: no port, no files, and a socket that only its owner can reach."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from django.core.management import CommandError
+
+
+@contextmanager
+def private_redis(socket: Path) -> Iterator[list[str]]:
+    """Yields the command that runs it."""
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    if program is None:
+        raise CommandError("Neither redis-server nor valkey-server is on PATH. Install one, or set REDIS_URL.")
+    folder = socket.parent
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if (found := folder.lstat()).st_uid != os.getuid() or found.st_mode & 0o077:
+        raise CommandError(f"{folder} is for Redis's socket, but other users can reach it. Remove it.")
+    settings = {
+        "port": 0,
+        "unixsocket": socket,
+        "unixsocketperm": 600,
+        "dir": folder,
+        "save": "",
+        "appendonly": "no",
+        "logfile": folder / "redis.log",
+        "loglevel": "warning",
+    }
+    try:
+        yield [program, *(part for name, value in settings.items() for part in (f"--{name}", str(value)))]
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,44 @@
+"""What a worker and its engine say to each other over their socket, after the `EngineConfig` that opens it."""
+
+from msgspec import Struct
+
+from engine.info import ModelInfo
+from engine.messages import Delta, Request
+
+
+class Add(Struct, frozen=True, tag=True):
+    request: Request
+
+
+class Abort(Struct, frozen=True, tag=True):
+    request_id: str
+
+
+class Downloading(Struct, frozen=True, tag=True):
+    done: int
+    total: int
+
+
+class Loaded(Struct, frozen=True, tag=True):
+    info: ModelInfo
+
+
+class LoadFailed(Struct, frozen=True, tag=True):
+    message: str
+
+
+class Refused(Struct, frozen=True, tag=True):
+    request_id: str
+    message: str
+    param: str
+    code: str
+
+
+class Stepped(Struct, frozen=True, tag=True):
+    """Sent for every step, even an empty one, since it is also the engine's sign of life."""
+
+    deltas: list[Delta]
+
+
+Command = Add | Abort
+Report = Downloading | Loaded | LoadFailed | Refused | Stepped

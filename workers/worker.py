@@ -1,0 +1,112 @@
+"""A worker's life: start an engine, serve its model's queue, and beat while all is well.
+
+It repairs nothing. When any part of it fails it records why and exits; the reaper requeues its rows, and its node
+starts another.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from django.conf import settings
+
+from engine import InvalidConfig, LoadError
+from engine.info import ModelInfo
+from inference_site.registry.models import Replica
+from workers.children import Alarm
+from workers.consumer import Consumer, listen_for_stops
+from workers.database import Database
+from workers.engine_host import EngineHost
+from workers.protocol import Downloading, Loaded, LoadFailed, Refused, Stepped
+from workers.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+BEAT_SECONDS = 2
+DRAIN_SECONDS = 30
+RESERVE = 16  # requests held beyond what the engine runs, so that one is always at hand when another ends
+
+
+class Worker:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._name = replica.model.name
+        self._alarm = Alarm()
+        self._database = Database()
+        self._engine = EngineHost(replica.config, self._name)
+        self._tasks: Tasks | None = None
+        self._consumer: Consumer | None = None
+        self._drain_deadline = float("inf")
+        self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
+
+    def run(self) -> None:
+        self._spawn(self._read_engine)
+        while not self._alarm.stopping and not self._faults and self._beat():
+            self._alarm.sleep(BEAT_SECONDS)
+        error, failed = self._faults[0] if self._faults else ("", False)
+        if error:
+            logger.error("%s %s: %s", self._name, "can't be loaded" if failed else "stopped", error)
+        self._database.run(self._replica.end, error, failed=failed)
+        self._engine.kill()
+
+    def _beat(self) -> bool:
+        """False when it is time to stop."""
+        state = self._database.run(self._replica.beat)
+        if (tasks := self._tasks) is None or self._consumer is None:
+            return state in Replica.STARTING
+        self._database.run(tasks.reconcile)
+        if tasks.stalled_seconds > settings.STALL_SECONDS:
+            self._fail(f"The engine made no progress for {settings.STALL_SECONDS} seconds.")
+        if state == Replica.State.DRAINING:
+            if tasks.accepting:
+                tasks.accepting = False
+                self._consumer.stop_taking()
+                self._drain_deadline = time.monotonic() + DRAIN_SECONDS
+            return not tasks.idle and time.monotonic() < self._drain_deadline
+        return state is not None
+
+    def _read_engine(self) -> None:
+        for report in self._engine.reports():
+            match report:
+                case Stepped(deltas) if self._tasks:
+                    self._tasks.on_step(deltas)
+                case Refused() if self._tasks:
+                    self._tasks.on_refused(report)
+                case Downloading(done, total):
+                    self._database.run(self._replica.report_download, done, total)
+                case Loaded(info):
+                    self._open(info)
+                case LoadFailed(message):
+                    self._fail(message, failed=True)
+        self._fail(self._engine.cause_of_death())
+
+    def _open(self, info: ModelInfo) -> None:
+        try:
+            self._tasks = Tasks(self._replica, info, self._engine, self._database)
+        except (LoadError, InvalidConfig) as error:  # the tokenizer or the chat template
+            self._fail(str(error), failed=True)
+            return
+        self._consumer = Consumer(self._replica.model_id, info.max_num_seqs + RESERVE, self._tasks.generate)
+        self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
+        self._spawn(self._consumer.run)
+        self._consumer.ready.wait()
+        self._database.run(self._replica.become_ready, info)
+        logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
+
+    def _spawn(self, target: Callable[..., None], *args: Any) -> None:
+        """None of these threads ends while the worker is well."""
+
+        def run() -> None:
+            try:
+                target(*args)
+            except Exception:
+                logger.exception("A thread of %s's worker failed.", self._name)
+            self._fail("Its worker failed. The log says why.")
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _fail(self, error: str, *, failed: bool = False) -> None:
+        self._faults.append((error, failed))
+        self._alarm.ring()
