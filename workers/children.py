@@ -72,9 +72,8 @@ class Backoff:
     def due(self) -> bool:
         return time.monotonic() >= self._not_before
 
-    def note_exit(self, *, healthy: bool) -> None:
-        if healthy:
-            self._delay = 0
+    def note_exit(self, *, healthy: bool, at_least_seconds: float = 0) -> None:
+        self._delay = max(0 if healthy else self._delay, at_least_seconds)
         self._not_before = time.monotonic() + self._delay
         self._delay = min(max(2 * self._delay, 1), self._longest)
 

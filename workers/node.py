@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1
 STOP_SECONDS = 3
-LONGEST_BACKOFF_SECONDS = 300
+RELOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
+LONGEST_BACKOFF_SECONDS = 600
 
 
 @dataclass
@@ -78,5 +79,7 @@ class Node:
         cause = f"Its worker {describe_exit(child.close())}."
         if replica.end(cause):
             logger.error("%s stopped: %s", replica.model.name, cause)
-        slot.backoff.note_exit(healthy=Replica.objects.filter(pk=replica.pk, info__isnull=False).exists())
+        last = Replica.objects.filter(pk=replica.pk).first() or replica
+        pause = RELOAD_SECONDS if last.state == Replica.State.FAILED else 0
+        slot.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
         slot.worker = None

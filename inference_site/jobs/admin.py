@@ -21,7 +21,7 @@ CONTENT = ("body", "inputs", "output", "error", "ignored_fields")
 
 @admin.register(Request)
 class RequestAdmin(ModelAdmin):
-    list_display = ["id", "state", "model_name", "key", "prompt_tokens", "completion_tokens", "duration", "created_at"]
+    list_display = ["short_id", "state", "model_name", "key", "tokens", "duration", "created_at"]
     list_filter = ["status", "model", "key", "created_at"]
     list_select_related = ["key"]
     list_per_page = 50
@@ -56,9 +56,17 @@ class RequestAdmin(ModelAdmin):
     def state(self, row: Request) -> str:
         return row.status
 
+    @display(description="Id")
+    def short_id(self, row: Request) -> str:
+        return f"…{row.id[-8:]}"
+
+    @display(description="Tokens")
+    def tokens(self, row: Request) -> str:
+        return f"{row.prompt_tokens}\N{NO-BREAK SPACE}in, {row.completion_tokens}\N{NO-BREAK SPACE}out"
+
     @display(description="Duration")
     def duration(self, row: Request) -> str:
-        return f"{(row.finished_at - row.created_at).total_seconds():.2f} s" if row.finished_at else ""
+        return f"{(row.finished_at - row.created_at).total_seconds():.2f}\N{NO-BREAK SPACE}s" if row.finished_at else ""
 
     @display(description="Timeline")
     def timeline(self, row: Request) -> str:
@@ -92,7 +100,7 @@ class RequestAdmin(ModelAdmin):
 
     @display(description="Ignored fields")
     def ignored(self, row: Request) -> str:
-        return ", ".join(row.ignored_fields or ()) or "None"
+        return ", ".join(row.ignored_fields or ()) or "-"
 
     @display(description="Body")
     def raw_body(self, row: Request) -> str:

@@ -9,12 +9,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 
-from asgiref.sync import sync_to_async
 from django.utils import timezone
 
 from inference_site.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
+from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Choice, Ended, Piece, Update
 
 CANCELLED = Failure(409, "request_cancelled", "The request was cancelled. What it generated is stored with it.")
@@ -63,7 +63,7 @@ class Call:
                 if quiet.queued and not self._row_knows_sent:
                     await self._rewind()
             case Ended():
-                return self._conclude(await sync_to_async(self._fetch)())
+                return self._conclude(await on_database_thread(self._fetch))
             case Failure() as failure:
                 self.released = True  # our trouble is not the client's cancel
                 raise ApiError(failure)
@@ -85,7 +85,7 @@ class Call:
 
     async def _rewind(self) -> None:
         sent = [self._sent[index] for index in range(self._choices)]
-        if await sync_to_async(dispatch.rewind)(self.request, sent, self._first_token_at):
+        if await on_database_thread(dispatch.rewind, self.request, sent, self._first_token_at):
             self._attempt, self._row_knows_sent = self.request.attempt + 1, True
         else:
             self.events = asyncio.Queue()  # it has ended, so the row holds all that these could say

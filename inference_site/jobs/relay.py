@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
-from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError, close_old_connections
+from django.db import DatabaseError, InterfaceError
 from redis import RedisError
 from redis.asyncio import Redis
 
@@ -18,6 +17,7 @@ from inference_site.jobs import dispatch
 from inference_site.jobs.broker import listener_channel
 from inference_site.jobs.call import Call, Event, Quiet
 from inference_site.jobs.models import Request, Status
+from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Ended, Update
 
 WATCH_SECONDS = 1
@@ -42,7 +42,7 @@ class Relay:
                 del self._calls[request.id]
             if not call.released:
                 with suppress(DatabaseError, InterfaceError):
-                    await sync_to_async(dispatch.cancel)(request, hung_up=True)
+                    await on_database_thread(dispatch.cancel, request, hung_up=True)
 
     def dismiss(self) -> None:
         """Tell every client that this process is stopping. Their requests carry on."""
@@ -70,7 +70,7 @@ class Relay:
             await asyncio.sleep(WATCH_SECONDS)
             quiet = self._quiet_calls()
             try:
-                events = await sync_to_async(_look_up)({call.request.id for call in quiet}) if quiet else {}
+                events = await on_database_thread(_look_up, {call.request.id for call in quiet}) if quiet else {}
                 database_seen = time.monotonic()
             except (DatabaseError, InterfaceError):
                 patient = time.monotonic() - database_seen < settings.REPLICA_WAIT_SECONDS
@@ -96,7 +96,6 @@ class Relay:
 
 
 def _look_up(request_ids: Collection[str]) -> dict[str, Event]:
-    close_old_connections()
     events: dict[str, Event] = {request_id: Ended(request_id) for request_id in request_ids}
     rows = Request.objects.filter(pk__in=request_ids).unfinished().values_list("id", "status", "prompt_tokens")
     for request_id, status, prompt_tokens in rows:

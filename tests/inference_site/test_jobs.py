@@ -1,0 +1,97 @@
+"""Claims, fences and the reaper."""
+
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from inference_site.errors import INTERNAL
+from inference_site.jobs import dispatch
+from inference_site.jobs.broker import broker, queue_name
+from inference_site.jobs.models import MAX_ATTEMPTS, Request, Status
+from inference_site.jobs.reaper import Reaper
+from inference_site.jobs.values import Choice
+from inference_site.registry.models import Replica
+
+pytestmark = pytest.mark.usefixtures("redis")
+LONG_AGO = timezone.now() - timedelta(hours=1)
+
+
+def after_reaping(request):
+    Reaper().reap()
+    return Request.objects.get(pk=request.pk)
+
+
+def test_a_request_is_claimed_once(new_request, replica):
+    request = new_request()
+    assert Request.claim(request.id, replica).attempt == 1
+    assert Request.claim(request.id, replica) is None
+
+
+def test_a_worker_that_wakes_up_late_cannot_overwrite_its_successor(new_request, replica):
+    request = new_request()
+    sleeper = Request.claim(request.id, replica)
+    Request.objects.requeue()
+    successor = Request.claim(request.id, replica)
+    sleeper.output, successor.output = [Choice([1], "late")], [Choice([1, 2], "right")]
+    assert not sleeper.accept([], "owner/m")
+    assert not sleeper.finish(Status.COMPLETED)
+    assert successor.finish(Status.COMPLETED)
+    assert not successor.finish(Status.CANCELLED)
+    request.refresh_from_db()
+    assert (request.status, request.output[0].text, request.completion_tokens) == ("completed", "right", 2)
+
+
+def test_the_requests_of_a_silent_worker_are_queued_again_and_it_cannot_come_back(new_request, replica):
+    request = Request.claim(new_request().id, replica)
+    assert after_reaping(request).status == "running"
+    Replica.objects.update(heartbeat_at=LONG_AGO)
+    assert after_reaping(request).status == "queued"
+    assert replica.beat() is None
+
+
+def test_only_the_messages_that_redis_lost_are_sent_again(new_request, replica, redis):
+    kept, lost = new_request(queued_at=LONG_AGO), new_request(queued_at=LONG_AGO)
+    broker().enqueue(kept.id, replica.model_id)
+    Reaper().reap()
+    Reaper().reap()
+    assert broker().enqueued(replica.model_id) == {kept.id, lost.id}
+    assert redis.llen(queue_name(replica.model_id)) == 2
+
+
+def test_a_request_that_is_interrupted_again_and_again_is_given_up(new_request, replica):
+    request = new_request()
+    for _ in range(MAX_ATTEMPTS):
+        assert after_reaping(request).status == "queued"
+        assert Request.claim(request.id, replica)
+        Request.objects.requeue()
+    assert Request.claim(request.id, replica) is None
+    assert after_reaping(request).error.code == "too_many_attempts"
+
+
+def test_a_cancel_outlives_the_worker_that_was_to_obey_it(new_request, replica):
+    request = Request.claim(new_request().id, replica)
+    dispatch.cancel(request)
+    replica.end()
+    assert after_reaping(request).status == "cancelled"
+
+
+@pytest.mark.parametrize("withdraw", [lambda rows: rows.update(enabled=False), lambda rows: rows.delete()])
+def test_waiting_requests_fail_when_their_model_is_withdrawn(new_request, model, withdraw):
+    request = new_request(background=True)
+    withdraw(type(model).objects.all())
+    assert after_reaping(request).error.status == 503
+
+
+def test_undelivered_content_that_was_not_to_be_stored_is_erased_in_the_end(new_request):
+    ended = {"store": False, "status": "completed", "listener": "a dead web process"}
+    recent, old = new_request(**ended, finished_at=timezone.now()), new_request(**ended, finished_at=LONG_AGO)
+    assert (after_reaping(recent).body, after_reaping(old).body) == ({"prompt": "a"}, None)
+
+
+def test_a_hang_up_or_a_fault_of_ours_frees_the_idempotency_key(new_request):
+    abandoned, failed, cancelled = (new_request(idempotency_key=key) for key in "abc")
+    dispatch.cancel(abandoned, hung_up=True)
+    dispatch.cancel(cancelled)
+    Request.objects.filter(pk=failed.pk).end(Status.FAILED, INTERNAL)
+    assert [after_reaping(row).idempotency_key for row in (abandoned, failed, cancelled)] == [None, None, "c"]

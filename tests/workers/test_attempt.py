@@ -1,0 +1,44 @@
+from engine import SamplingParams
+from engine.messages import Delta, Logprob, Prompt, TokenLogprobs
+from inference_site.jobs.models import Request
+from inference_site.jobs.values import Choice, Input
+from workers.attempt import Attempt
+
+
+def attempt_at(prompts, n, output=None):
+    inputs = [Input(Prompt((1, 2)), SamplingParams(n=n))] * prompts
+    return Attempt(Request(id="r", attempt=2, inputs=inputs, output=output))
+
+
+def test_a_later_attempt_asks_only_for_the_choices_that_are_unfinished():
+    done = Choice([5], "a", finish_reason="stop")
+    attempt = attempt_at(2, 2, [done, done, done, Choice([7, 8], "b")])
+    (request,) = attempt.begin("salt")
+    assert request.resume == (None, (7, 8))
+    piece = attempt.take(Delta(request.id, 1, 2, (9,), "c"))
+    assert (piece.index, piece.offset, attempt.row.output[3]) == (3, 2, Choice([7, 8, 9], "bc"))
+
+
+def test_only_the_last_piece_of_a_request_waits_for_the_commit():
+    attempt = attempt_at(1, 2)
+    (request,) = attempt.begin("")
+    assert attempt.take(Delta(request.id, 1, 0, (5,), "a", finish_reason="stop")) is not None
+    assert not attempt.ended.is_set()
+    assert attempt.take(Delta(request.id, 0, 0, (6,), "b", finish_reason="length")) is None
+    assert (attempt.ended.is_set(), attempt.status) == (True, "completed")
+
+
+def test_one_failed_choice_fails_its_request_rather_than_shortening_it():
+    attempt = attempt_at(1, 2)
+    (request,) = attempt.begin("")
+    assert attempt.take(Delta(request.id, 0, 0, (), "", finish_reason="error", error="not finite")) is None
+    assert (attempt.status, attempt.error.status) == ("failed", 500)
+    assert "not finite" in attempt.error.message
+
+
+def test_an_impossible_token_has_a_finite_logprob():
+    attempt = attempt_at(1, 1)
+    (request,) = attempt.begin("")
+    logprobs = TokenLogprobs(Logprob(5, -0.5, 1, b"a"), (Logprob(6, float("-inf"), 2, b"b"),))
+    (position,) = attempt.take(Delta(request.id, 0, 0, (5,), "a", (logprobs,))).added.logprobs
+    assert (position.chosen.logprob, position.top[0].logprob) == (-0.5, -9999)
