@@ -1,6 +1,6 @@
 """An engine's settings, under vLLM's names. An `EngineConfig` that exists is valid."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,8 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     enable_prefix_caching: bool = True
-    enforce_eager: bool = False
+    enforce_eager: bool = False  # no CUDA graphs
+    cudagraph_capture_sizes: Sequence[int] | None = None  # the batch sizes that decode steps are padded to
     async_scheduling: bool | None = None  # prepare a step while the one before it runs
     chat_template: str | None = None  # Jinja source, in place of the checkpoint's
     limit_mm_per_prompt: Mapping[str, int] | None = None  # text models take no media, so they meet any limit
@@ -62,6 +63,8 @@ class EngineConfig:
         for name, limit in LIMITS.items():
             if (value := getattr(self, name)) is not None:
                 check.integer(name, value, 1, limit)
+        for size in self.cudagraph_capture_sizes or ():
+            check.integer("cudagraph_capture_sizes", size, 1, LIMITS["max_num_seqs"])
         check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         if self.limit_mm_per_prompt is not None:
             if not isinstance(self.limit_mm_per_prompt, Mapping):

@@ -29,7 +29,8 @@ class Engine:
     def reset(self) -> None:
         """Forget every request, without final deltas, and the prefix cache."""
         pool = BlockPool(self._model.runner.blocks, BLOCK_SIZE, caching=self._config.enable_prefix_caching)
-        self.scheduler = Scheduler(pool, token_budget=self._model.token_budget, max_sequences=self.info.max_num_seqs)
+        limits = self._model.runner.limits
+        self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self._unfinished: dict[str, dict[Sequence, Answer]] = {}
         self._deltas: list[Delta] = []
         self._in_flight: Samples | None = None

@@ -7,14 +7,16 @@ import torch
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
 from engine.errors import InvalidConfig, LoadError, UnsupportedModel
-from engine.execution.cpu import Cpu
-from engine.execution.runner import Runner
+from engine.execution.device import Device, open_device
+from engine.execution.runner import Limits, Runner
 from engine.hub import Progress, fetch_weights, find_checkpoint
 from engine.info import ModelInfo
 from engine.inputs.template import compile_template
 from engine.kernels.interface import BLOCK_SIZE
-from engine.models.loading import has_own_head, load_decoder, tensor_shapes
+from engine.models.loading import has_own_head, load_decoder
+from engine.models.rope import read_rope
 from engine.models.spec import DecoderSpec, read_spec
+from engine.models.tensors import tensor_shapes
 from engine.models.weights import RandomWeights, StoredWeights, Weights
 from engine.outputs.vocabulary import Vocabulary
 
@@ -24,14 +26,14 @@ class LoadedModel:
     info: ModelInfo
     runner: Runner
     vocabulary: Vocabulary
-    token_budget: int
     overlaps: bool
 
 
 def load_model(config: EngineConfig, on_progress: Progress | None = None) -> LoadedModel:
     checkpoint = find_checkpoint(config.model, config.revision)
     spec = read_spec(checkpoint.config)
-    context = _context(config, spec)
+    rope = read_rope(checkpoint.config, spec.heads.size, spec.positions)
+    context = _context(config, rope.context)
     if not checkpoint.has_tokenizer and config.load_format != "dummy":
         raise UnsupportedModel("The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one.")
     tokenizer = checkpoint.load_tokenizer()
@@ -39,19 +41,21 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
         compile_template(template)
     sampling_defaults, eos_token_ids = checkpoint.sampling_defaults, checkpoint.eos_token_ids(tokenizer)
 
-    if config.device == "cuda":
-        raise InvalidConfig("device must be auto or cpu: the engine has no GPU kernels.", "device")
-    device = Cpu(config)
+    device = open_device(config, spec)
     spec, weights = _open_weights(config, checkpoint, spec, device.kernels.device, on_progress)
-    device.check_fit(weights)
-    decoder = load_decoder(spec, weights, device.kernels, context=context, narrow_to=device.narrow_to)
-
+    device.check_fit(weights.bytes_as(device.narrow_to))
     token_budget = config.max_num_batched_tokens or max(device.token_budget, config.max_num_seqs or 0)
-    max_sequences = min(config.max_num_seqs or device.max_sequences, token_budget)
-    runner = Runner(
-        decoder, token_budget=token_budget, max_sequences=max_sequences, context=context, eos_token_ids=eos_token_ids
-    )
-    _allocate_cache(config, device, runner, context)
+    limits = Limits(token_budget, min(config.max_num_seqs or device.max_sequences, token_budget), context)
+    try:
+        decoder = load_decoder(spec, weights, device.kernels, rope.table(context), device.narrow_to)
+        runner = Runner(decoder, limits, eos_token_ids, captures_any_shape=device.captures_any_shape)
+        _allocate_cache(config, device, runner, context)
+        runner.capture_ladder(_ladder(config, device, limits.max_sequences))
+        device.warm_up(runner)
+    except torch.OutOfMemoryError as error:
+        advice = "Lower max_num_batched_tokens or max_num_seqs, or free memory on the GPU."
+        raise LoadError(f"The GPU ran out of memory at start. {advice} {error}") from error
+
     info = ModelInfo(
         folder=str(checkpoint.folder),
         revision=checkpoint.revision,
@@ -59,17 +63,16 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
         device=str(device.kernels.device),
         vocab_size=spec.vocab_size,
         max_model_len=context,
-        max_num_seqs=max_sequences,
+        max_num_seqs=limits.max_sequences,
         kv_cache_tokens=runner.blocks * BLOCK_SIZE,
         eos_token_ids=eos_token_ids,
         sampling_defaults=sampling_defaults,
     )
     overlaps = device.overlaps if config.async_scheduling is None else config.async_scheduling
-    return LoadedModel(info, runner, Vocabulary(tokenizer), token_budget, overlaps)
+    return LoadedModel(info, runner, Vocabulary(tokenizer), overlaps)
 
 
-def _context(config: EngineConfig, spec: DecoderSpec) -> int:
-    own = spec.rope.context
+def _context(config: EngineConfig, own: int) -> int:
     if (config.max_model_len or 0) > own:
         message = f"max_model_len is {config.max_model_len}, and this model's context is only {own} tokens."
         raise InvalidConfig(message, "max_model_len")
@@ -89,7 +92,7 @@ def _open_weights(
     return spec, weights
 
 
-def _allocate_cache(config: EngineConfig, device: Cpu, runner: Runner, context: int) -> None:
+def _allocate_cache(config: EngineConfig, device: Device, runner: Runner, context: int) -> None:
     spec = runner.decoder.spec
     block_bytes, context_blocks = device.kernels.block_bytes(spec.layers, spec.heads), -(-context // BLOCK_SIZE)
     blocks = device.cache_bytes(runner, context_blocks * block_bytes) // block_bytes
@@ -101,3 +104,9 @@ def _allocate_cache(config: EngineConfig, device: Cpu, runner: Runner, context: 
             f"and there is room for {blocks * block_bytes / 2**20:.1f} MiB. {shorten} {advice}."
         )
     runner.allocate_cache(blocks)
+
+
+def _ladder(config: EngineConfig, device: Device, max_sequences: int) -> list[int]:
+    if config.enforce_eager or config.kernels == "reference":  # the reference waits for the device, which no graph can
+        return []
+    return [size for size in config.cudagraph_capture_sizes or device.ladder(max_sequences) if size <= max_sequences]

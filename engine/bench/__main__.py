@@ -5,7 +5,9 @@ import json
 import secrets
 import time
 from collections.abc import Callable
+from pathlib import Path
 
+from engine.bench.gpu.command import PARTS, run_parts
 from engine.bench.remote import Server
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
 from engine.config import DEVICES, EngineConfig
@@ -36,7 +38,17 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model")
         command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
         command.add_argument("--seed", type=int, help="picks the prompts' words (default: new ones for each run)")
+    gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under eight minutes")
+    gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
+    gpu.add_argument("--rehearse", action="store_true", help="try the command on the CPU, at a toy size")
+    gpu.set_defaults(run=_gpu)
     return parser
+
+
+def _gpu(options: argparse.Namespace) -> None:
+    if not run_parts(options.only, options.output, rehearse=options.rehearse):
+        raise BenchmarkError(f"A check or a part failed: see {options.output}.")
 
 
 def _http(options: argparse.Namespace) -> None:

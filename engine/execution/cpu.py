@@ -8,9 +8,8 @@ from engine.errors import LoadError
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.models.weights import Weights
+from engine.sizing import GIB
 
-GIB = 2**30
 USUAL_CACHE_BYTES = 2 * GIB
 HEADROOM_BYTES = GIB // 4
 
@@ -19,6 +18,7 @@ class Cpu:
     token_budget = 256  # running streams pause for a whole step
     max_sequences = 64
     overlaps = False  # the host is the device
+    captures_any_shape = True
     memory_advice = "give the process more memory"
 
     def __init__(self, config: EngineConfig) -> None:
@@ -37,8 +37,14 @@ class Cpu:
 
             self.kernels = CpuKernels(cores)
 
-    def check_fit(self, weights: Weights) -> None:
-        needed, available = weights.bytes_as(self.narrow_to) + HEADROOM_BYTES, machine.available_memory()
+    def ladder(self, max_sequences: int) -> list[int]:
+        return []  # a padding row costs as much as a real one
+
+    def warm_up(self, runner: Runner) -> None:
+        """The kernels were compiled when they were made."""
+
+    def check_fit(self, weight_bytes: int) -> None:
+        needed, available = weight_bytes + HEADROOM_BYTES, machine.available_memory()
         if needed > available:
             raise LoadError(
                 f"The model needs {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is available."

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,51 +11,74 @@ from engine.execution.buffers import Shape, StepBuffer
 from engine.kernels.interface import BLOCK_SIZE, LayerCache
 from engine.models.decoder import Activations, Decoder
 from engine.sampling.sampler import Sampler, Samples
-from engine.scheduling.sequence import Chunk, Sequence
+from engine.scheduling.sequence import Chunk
 
-MAX_CAPTURES = 128
+RECENT_CAPTURES = 128
+
+
+@dataclass(frozen=True)
+class Limits:
+    token_budget: int
+    max_sequences: int  # at most the budget
+    context: int
 
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, *, token_budget: int, max_sequences: int, context: int, eos_token_ids: Collection[int]
+        self, decoder: Decoder, limits: Limits, eos_token_ids: Collection[int], *, captures_any_shape: bool
     ) -> None:
-        spec, kernels = decoder.spec, decoder.kernels
+        spec, kernels, seats = decoder.spec, decoder.kernels, limits.max_sequences
         span_rows = kernels.span_rows(spec.heads)
         self.decoder = decoder
+        self.limits = limits
         self.blocks = 0
         self._cache: list[LayerCache] = []
         self._buffer = StepBuffer(
             kernels.device,
-            largest=Shape(token_budget, max_sequences, max_sequences + token_budget // span_rows),
-            max_blocks=max_sequences * -(-context // BLOCK_SIZE),
+            largest=Shape(limits.token_budget, seats, seats + limits.token_budget // span_rows),
+            max_blocks=seats * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
-        self._activations = Activations.allocate(spec, kernels, token_budget)
-        self._logits = torch.empty(max_sequences, spec.vocab_size, dtype=kernels.dtype, device=kernels.device)
-        self._sampler = Sampler(kernels, max_sequences, spec.vocab_size, eos_token_ids)
-        self._captures: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
+        self._activations = Activations.allocate(spec, kernels, limits.token_budget)
+        self._logits = torch.empty(seats, spec.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        self._sampler = Sampler(kernels, seats, spec.vocab_size, eos_token_ids)
+        self._captures_any_shape = captures_any_shape
+        self._ladder: dict[int, Callable[[], None]] = {}
+        self._recent: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
 
     def allocate_cache(self, blocks: int) -> None:
         spec = self.decoder.spec
-        self._captures.clear()
+        self._ladder.clear()  # captures point into the old cache
+        self._recent.clear()
         self._cache = list(self.decoder.kernels.new_cache(spec.layers, spec.heads, blocks))
         self.blocks = blocks
 
+    def capture_ladder(self, sizes: Collection[int]) -> None:
+        """From now on, a step of one token for each sequence is padded to the next of these sizes and replayed."""
+        for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
+            shape = Shape(size, size, size)
+            self._buffer.fill([], shape, self._sampler.tokens, {})
+            self._ladder[size] = self.decoder.kernels.capture(self._forward(shape))
+
     def launch(self, chunks: list[Chunk]) -> Samples:
         shape = self._buffer.shape_of(chunks)
+        rungs = [size for size in self._ladder if size >= shape.rows == len(chunks)]
+        if rungs:
+            shape, work = Shape(*[min(rungs)] * 3), self._ladder[min(rungs)]
+        else:
+            work = self._captured(shape) if self._captures_any_shape else self._forward(shape)
         self._buffer.fill(chunks, shape, self._sampler.tokens, self._sampler.rows)
-        self._captured(shape)()
-        sampling: list[Sequence] = [chunk.sequence for chunk in chunks if chunk.samples]
+        work()
+        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
         return self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
 
+    def _forward(self, shape: Shape) -> Callable[[], None]:
+        return partial(self.decoder.forward, self._buffer.view(shape), self._cache, self._activations, self._logits)
+
     def _captured(self, shape: Shape) -> Callable[[], None]:
-        if shape not in self._captures:
-            forward = partial(
-                self.decoder.forward, self._buffer.view(shape), self._cache, self._activations, self._logits
-            )
-            self._captures[shape] = self.decoder.kernels.capture(forward)
-            if len(self._captures) > MAX_CAPTURES:
-                self._captures.popitem(last=False)
-        self._captures.move_to_end(shape)
-        return self._captures[shape]
+        if shape not in self._recent:
+            self._recent[shape] = self.decoder.kernels.capture(self._forward(shape))
+            if len(self._recent) > RECENT_CAPTURES:
+                self._recent.popitem(last=False)
+        self._recent.move_to_end(shape)
+        return self._recent[shape]

@@ -1,11 +1,14 @@
 """What a device must provide. Operations write into buffers that the caller owns, so a step can be replayed."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
+    import torch
+    from torch import Tensor
 
 BLOCK_SIZE = 32  # tokens in a KV block
 NO_SLOT = -1  # a padding row, which is stored nowhere
@@ -56,6 +59,14 @@ class Heads:
     @property
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.kv) * self.size
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How a layer's attention departs from the plain causal kind."""
+
+    window: int | None = None  # a row sees only this many tokens, itself included
+    soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
 
 
 @dataclass(frozen=True)
@@ -120,8 +131,8 @@ class Kernels(Protocol):
         `rotations` is float32 [rows, head size]: the cosines, then the sines.
         """
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, window: int | None, out: Tensor) -> None:
-        """Each row attends to its sequence up to itself, or to the last `window` tokens of that."""
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
+        """Each row attends to its sequence up to itself. What a padding row gets is undefined."""
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         """Both are float32."""

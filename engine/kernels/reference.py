@@ -6,7 +6,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, NO_TOKEN, Draw, Heads, LayerCache, Matrix, Norm, Span, Step
+from engine.kernels.interface import (
+    BLOCK_SIZE,
+    NO_SLOT,
+    NO_TOKEN,
+    Draw,
+    Heads,
+    LayerCache,
+    Matrix,
+    Norm,
+    Reach,
+    Span,
+    Step,
+)
 
 
 class ReferenceKernels:
@@ -67,7 +79,7 @@ class ReferenceKernels:
         cache.keys[blocks, :, offsets] = keys[stored]
         cache.values[blocks, :, offsets] = values[stored]
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, window: int | None, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
         heads = cache.heads
         queries = _split_heads(qkv, heads)[0]
         for span in map(Span._make, step.spans.tolist()):
@@ -77,8 +89,10 @@ class ReferenceKernels:
             keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
             grouped = queries[rows].float().unflatten(1, (heads.kv, heads.group))
             scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * heads.size**-0.5
+            if reach.soft_cap:
+                scores = reach.soft_cap * (scores / reach.soft_cap).tanh()
             age = seen[span.first_position :, None] - seen
-            scores.masked_fill_((age < 0) | (age >= (window or len(seen))), -torch.inf)
+            scores.masked_fill_((age < 0) | (age >= (reach.window or len(seen))), -torch.inf)
             out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1), values).flatten(1)
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:

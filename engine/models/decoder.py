@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Kernels, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import Kernels, LayerCache, Matrix, Norm, Reach, Step
 from engine.models.spec import DecoderSpec
 
 
@@ -15,7 +15,7 @@ class Layer:
     attention_norm: Norm
     qkv: Matrix
     qk_norms: tuple[Norm, Norm] | None
-    window: int | None
+    reach: Reach
     attention_out: Matrix
     mlp_norm: Norm
     gate_up: Matrix
@@ -74,7 +74,7 @@ class Decoder:
             kernels.add_rms_norm(x.update if index else None, x.residual, layer.attention_norm, x.normed)
             kernels.linear(x.normed, layer.qkv, x.qkv)
             kernels.rope_and_store(x.qkv, x.rotations, layer.qk_norms, step, cache[index])
-            kernels.attention(x.qkv, step, cache[index], layer.window, x.attended)
+            kernels.attention(x.qkv, step, cache[index], layer.reach, x.attended)
             kernels.linear(x.attended, layer.attention_out, x.update)
             kernels.add_rms_norm(x.update, x.residual, layer.mlp_norm, x.normed)
             kernels.linear(x.normed, layer.gate_up, x.gate_up)

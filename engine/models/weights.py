@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from engine.checkpoint import Checkpoint
 from engine.errors import LoadError, UnsupportedModel
-
-Shapes = Mapping[str, tuple[int, ...]]
+from engine.models.tensors import Shapes, count_values
 
 HARMLESS = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight")
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -46,7 +45,7 @@ class StoredWeights:
         return name in self._files
 
     def bytes_as(self, dtype: torch.dtype | None) -> int:
-        return _count(self._shapes) * dtype.itemsize if dtype else self._bytes
+        return count_values(self._shapes) * dtype.itemsize if dtype else self._bytes
 
     def read(self, name: str) -> Tensor:
         # Opened anew for each tensor, so the file's pages leave our memory as soon as they are copied.
@@ -84,7 +83,7 @@ class RandomWeights:
         return name in self._shapes
 
     def bytes_as(self, dtype: torch.dtype | None) -> int:
-        return _count(self._shapes) * (dtype or self._dtype).itemsize
+        return count_values(self._shapes) * (dtype or self._dtype).itemsize
 
     def read(self, name: str) -> Tensor:
         shape = self._shapes[name]
@@ -92,10 +91,6 @@ class RandomWeights:
         middle, spread = float("norm" in name), shape[-1] ** -0.5
         values = torch.empty(shape, dtype=self._dtype, device=self._device)
         return values.uniform_(middle - spread, middle + spread, generator=generator)
-
-
-def _count(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes.values()))
 
 
 def _some(names: Collection[str]) -> str:

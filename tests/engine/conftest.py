@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,10 @@ import pytest
 from engine import LLM
 from engine.hub import fetch_weights, find_checkpoint
 from tests.checkpoints import SMOLLM2, make_checkpoint
+
+# Triton reads this when it is first imported, which transformers may do. The tests use the CPU even beside a GPU.
+os.environ["TRITON_INTERPRET"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

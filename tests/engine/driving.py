@@ -8,6 +8,9 @@ from transformers import AutoModelForCausalLM
 from engine import LLM
 from engine.kernels.interface import BLOCK_SIZE
 
+PADDED = {"cudagraph_capture_sizes": [2, 5, 8]}
+LOOPS = {"plain": {}, "padded": PADDED, "as on a GPU": {**PADDED, "async_scheduling": True}}
+
 
 def random_prompts(lengths, vocab_size=300, seed=0):
     chooser = random.Random(seed)

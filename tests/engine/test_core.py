@@ -8,18 +8,18 @@ from safetensors.torch import load_file, save_file
 
 from engine import LLM, InvalidRequest, SamplingParams
 from engine.messages import Prompt, Request
-from tests.engine.driving import cramped, drain, generate, random_prompts
+from tests.engine.driving import LOOPS, cramped, drain, generate, random_prompts
 
 
 def request(name, ids, salt="", **params):
     return Request(name, Prompt(tuple(ids)), SamplingParams(**params), salt)
 
 
-@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
 @pytest.mark.parametrize("seed", range(4))
-def test_through_stops_aborts_and_preemption_every_choice_ends_once_and_keeps_its_answer(tiny, llm, seed, overlapped):
+def test_through_stops_aborts_and_preemption_every_choice_ends_once_and_keeps_its_answer(tiny, llm, seed, loop):
     chooser = random.Random(seed)
-    engine = cramped(tiny, tokens=128, device="cpu", max_num_batched_tokens=24, async_scheduling=overlapped).engine
+    engine = cramped(tiny, tokens=128, device="cpu", max_num_batched_tokens=24, **loop).engine
     requests = [
         request(
             str(i),

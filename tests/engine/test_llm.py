@@ -29,8 +29,8 @@ def test_a_vllm_script_runs_with_only_its_import_changed():
     assert "Processed prompts: 100%" in run.stderr
 
 
-def test_validating_requests_and_building_prompts_needs_no_torch():
-    script = "import sys, engine, engine.inputs.prompts, engine.messages; sys.exit('torch' in sys.modules)"
+def test_validating_requests_building_prompts_and_sizing_a_model_need_no_torch():
+    script = "import sys, engine, engine.inputs.prompts, engine.sizing; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from engine import LLM, SamplingParams
 from engine.messages import Prompt, Request
-from tests.engine.driving import answers, cramped, drain, generate, random_prompts
+from tests.engine.driving import LOOPS, answers, cramped, drain, generate, random_prompts
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40, logprobs=5, ignore_eos=True)
 SEEDED = replace(GREEDY, temperature=0.9, top_p=0.9, top_k=50, seed=7, n=2, logprobs=2)
@@ -35,9 +35,9 @@ def test_in_a_crowd_and_then_with_a_warm_cache(folder, alone):
     assert answers(warm) == alone
 
 
-@pytest.mark.parametrize("overlapped", [False, True])
-def test_under_forced_preemption_in_small_chunks(folder, alone, overlapped):
-    llm = cramped(folder, tokens=320, device="cpu", max_num_batched_tokens=37, async_scheduling=overlapped)
+@pytest.mark.parametrize("loop", ["plain", "as on a GPU"])
+def test_under_forced_preemption_in_small_chunks(folder, alone, loop):
+    llm = cramped(folder, tokens=320, device="cpu", max_num_batched_tokens=37, **LOOPS[loop])
     assert answers(generate(llm, PROMPTS, PARAMS)) == alone
     assert llm.engine.scheduler.preemptions > 0
 

@@ -10,10 +10,12 @@ from engine.kernels.cpu.tiles import PANEL, product_float32
 from engine.kernels.cpu.vectors import (
     LANES,
     Pointer,
+    Real,
     at,
     compiled,
     exp,
     floats,
+    from_bits,
     ints,
     lane_maximum,
     lane_sum,
@@ -74,6 +76,8 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
         for row in range(rows):
             seen = first_position + row // group + 1 - segment
             mine = at(scores, row * SCORE_STRIDE)
+            if op[13]:
+                _cap(at(mine, low - segment), high - low, from_bits(op[13]))
             _fill(mine, low - segment, min(seen - window, SEGMENT), -np.inf)
             _fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
             _weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
@@ -99,6 +103,12 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
     for row in range(rows):
         target = ((first_row + row // group) * query_heads + head * group + row % group) * size
         scale(at(sums, row * width), 1 / totals[row], at(out, target), size)
+
+
+@compiled
+def _cap(scores: Pointer, count: int, cap: Real) -> None:
+    for i in range(0, count, LANES):
+        store(scores, i, splat(cap) - splat(2 * cap) / (splat(1.0) + exp(load(scores, i) * splat(2 / cap))))
 
 
 @compiled

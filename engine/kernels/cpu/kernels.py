@@ -13,7 +13,7 @@ from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
-from engine.kernels.interface import BLOCK_SIZE, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import BLOCK_SIZE, Heads, LayerCache, Matrix, Norm, Reach, Step
 
 Argument = Tensor | int | float | None
 NO_WINDOW = 2**31
@@ -103,9 +103,9 @@ class CpuKernels:
         normalised = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else ()
         self._by_rows(Op.ROPE_AND_STORE, qkv, *_describe(cache), qkv, rotations, step.slots, *normalised)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, window: int | None, out: Tensor) -> None:
-        spans = step.spans.shape[0]
-        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, window or NO_WINDOW)
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
+        spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0))
+        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits)
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:

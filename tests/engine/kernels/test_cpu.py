@@ -4,13 +4,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from engine.bench.cases import add_rms_norm, attend, empty, gated_silu, ints, noise, sample, varied_draws
 from engine.kernels.cpu.kernels import CpuKernels
-from engine.kernels.interface import NO_TOKEN, Draw, Heads, Norm
+from engine.kernels.interface import NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
-from tests.engine.kernels.cases import attend, empty, ints, linear, noise, sample
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 STORED = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def linear(kernels, x, weight, bias=None):
+    out = empty(kernels, len(x), len(weight))
+    kernels.linear(x, kernels.pack(weight, bias), out)
+    return out
 
 
 @pytest.fixture(scope="module")
@@ -45,37 +51,29 @@ def test_embeddings_are_read_back_exactly_from_a_packed_matrix(cpu, stored):
 @pytest.mark.parametrize("width", [1, 7, 64, 75])
 @pytest.mark.parametrize("adding", [False, True])
 def test_add_and_norm_match_the_reference(cpu, width, adding):
-    def run(kernels):
-        residual, out = noise(19, width), empty(kernels, 19, width)
-        kernels.add_rms_norm(noise(19, width, seed=1) if adding else None, residual, Norm(noise(width), 1e-2), out)
-        return residual, out
-
-    assert_close(run(cpu), run(REFERENCE))
+    assert_close(add_rms_norm(cpu, 19, width, adding=adding), add_rms_norm(REFERENCE, 19, width, adding=adding))
 
 
 @pytest.mark.parametrize("width", [3, 64, 75])
 @pytest.mark.parametrize("size", [1, 30, 1e4])
 def test_the_gate_matches_the_reference_for_small_and_huge_values(cpu, width, size):
-    ours, expected = empty(cpu, 9, width), empty(cpu, 9, width)
-    cpu.gated_silu(noise(9, 2 * width) * size, ours)
-    REFERENCE.gated_silu(noise(9, 2 * width) * size, expected)
-    assert_close(ours, expected)
+    assert_close(gated_silu(cpu, 9, width, size), gated_silu(REFERENCE, 9, width, size))
 
 
 @pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(8, 1, 80), Heads(4, 2, 128)], ids=str)
-@pytest.mark.parametrize("window", [None, 1, 20, 300])
-def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, heads, window):
-    case = {"lengths": [1, 31, 32, 33, 257, 530], "cuts": [21, -2, -1], "window": window, "normed": window == 20}
+@pytest.mark.parametrize("reach", [Reach(), Reach(1), Reach(20), Reach(300, soft_cap=1.5)], ids=str)
+def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, heads, reach):
+    case = {"lengths": [1, 31, 32, 33, 257, 530], "cuts": [21, -2, -1], "reach": reach, "normed": reach.window == 20}
     assert_close(attend(cpu, heads, padding=2, **case), attend(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("window", [None, 45, 270])
 def test_attention_is_the_same_however_a_sequence_is_chunked(cpu, window):
     heads, chooser = Heads(6, 2, 40), random.Random(window)
-    token_by_token = attend(cpu, heads, [600], range(600), window=window)[0]
+    token_by_token = attend(cpu, heads, [600], range(600), reach=Reach(window))
     for _ in range(5):
         cuts = sorted(chooser.sample(range(600), chooser.randrange(8)))
-        assert torch.equal(attend(cpu, heads, [70, 600], cuts, window=window)[1], token_by_token)
+        assert torch.equal(attend(cpu, heads, [70, 600], cuts, reach=Reach(window))[70:], token_by_token)
 
 
 @pytest.mark.parametrize("width", [1, 319, 49152])
@@ -87,18 +85,7 @@ def test_log_softmax_matches_the_reference(cpu, width):
 
 @pytest.mark.parametrize("width", [5, 319, 5000])
 def test_sampling_picks_the_references_token_under_any_mix_of_filters(cpu, width):
-    chooser = random.Random(width)
-    logits = (noise(300, width) * 3).masked_fill(noise(300, width, seed=1) > 2, -torch.inf)
-    draws = [
-        Draw(
-            temperature=chooser.choice([0, 0.01, 0.7, 1, 2]),
-            min_p=chooser.choice([0, 0, 0.05, 1]),
-            top_k=chooser.choice([0, 0, 1, 4, width // 2]),
-            top_p=chooser.choice([1, 1, 0, 0.3, 0.9]),
-            uniform=chooser.choice([0.001, chooser.random(), chooser.random()]),
-        )
-        for _ in logits
-    ]
+    logits, draws = varied_draws(300, width)
     assert sample(cpu, logits, draws) == sample(REFERENCE, logits, draws)
 
 

@@ -1,0 +1,117 @@
+"""Runs one operation on any kernels from seeded inputs, so that they can be compared with the reference.
+
+Outputs and unused cache start as NaN, so whatever is left unwritten or wrongly read shows. Results are on the host.
+"""
+
+import random
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, Draw, Heads, Kernels, Norm, Reach, Span, Step
+
+PLAIN = Reach()
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def placed(kernels: Kernels, tensor: Tensor) -> Tensor:
+    return tensor.to(kernels.device, kernels.dtype, copy=True)
+
+
+def ints(kernels: Kernels, values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+
+def empty(kernels: Kernels, *shape: int) -> Tensor:
+    return placed(kernels, torch.full(shape, torch.nan))
+
+
+def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool) -> Tensor:
+    residual, out = placed(kernels, noise(rows, width)), empty(kernels, rows, width)
+    addend = placed(kernels, noise(rows, width, seed=1)) if adding else None
+    kernels.add_rms_norm(addend, residual, Norm(placed(kernels, noise(width, seed=2)), 1e-2), out)
+    return torch.stack([residual, out]).float().cpu()
+
+
+def gated_silu(kernels: Kernels, rows: int, width: int, size: float = 1) -> Tensor:
+    out = empty(kernels, rows, width)
+    kernels.gated_silu(placed(kernels, noise(rows, 2 * width) * size), out)
+    return out.float().cpu()
+
+
+def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    out = ints(kernels, [0] * len(logits))
+    kernels.sample(logits.to(kernels.device), torch.tensor(draws, dtype=torch.float32, device=kernels.device), out)
+    return out.tolist()
+
+
+def varied_draws(rows: int, width: int) -> tuple[Tensor, list[Draw]]:
+    """Logits with some tokens forbidden, and every mix of the filters."""
+    chooser = random.Random(width)
+    logits = (noise(rows, width) * 3).masked_fill(noise(rows, width, seed=1) > 2, -torch.inf)
+    return logits, [
+        Draw(
+            temperature=chooser.choice([0, 0.01, 0.7, 1, 2]),
+            min_p=chooser.choice([0, 0, 0.05, 1]),
+            top_k=chooser.choice([0, 0, 1, 4, width // 2]),
+            top_p=chooser.choice([1, 1, 0, 0.3, 0.9]),
+            uniform=chooser.choice([0.001, chooser.random(), chooser.random()]),
+        )
+        for _ in range(rows)
+    ]
+
+
+def attend(
+    kernels: Kernels,
+    heads: Heads,
+    lengths: Sequence[int],
+    cuts: Iterable[int],
+    *,
+    reach: Reach = PLAIN,
+    normed: bool = False,
+    padding: int = 0,
+    first_block: int = 0,
+) -> Tensor:
+    """Rope, the cache write and attention for sequences in scattered blocks; the outputs of one after another.
+
+    They are computed in steps, each of which ends at the next cut. A negative cut counts from each sequence's end.
+    """
+    *starts, needed = accumulate((-(-length // BLOCK_SIZE) for length in lengths), initial=0)
+    tables = random.Random(0).sample(range(first_block, first_block + needed + 3), needed)
+    cache = kernels.new_cache(1, heads, first_block + needed + 3)[0]
+    cache.keys[first_block:], cache.values[first_block:] = torch.nan, torch.nan
+    inputs = [noise(length, heads.qkv_width, seed=length) for length in lengths]
+    angles = torch.arange(max(lengths))[:, None] * noise(heads.size // 2)
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+    query_norm, key_norm = (Norm(placed(kernels, 1 + noise(heads.size, seed=i) / 4), 1e-6) for i in (1, 2))
+    outputs: dict[tuple[int, int], Tensor] = {}
+    done, span_rows = [0] * len(lengths), kernels.span_rows(heads)
+    for cut in [*cuts, max(lengths)]:
+        rows: list[tuple[int, int]] = []  # (sequence, position)
+        spans = []
+        for i, length in enumerate(lengths):
+            end = max(done[i], min(length, cut if cut >= 0 else length + cut))
+            for first in range(done[i], end, span_rows):
+                spans.append(Span(len(rows) + first - done[i], min(span_rows, end - first), first, starts[i]))
+            rows += [(i, position) for position in range(done[i], end)]
+            done[i] = end
+        if not rows:
+            continue
+        slots = [tables[starts[i] + p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for i, p in rows]
+        positions = [position for _, position in rows] + [0] * padding
+        slots += [NO_SLOT] * padding
+        spans += [Span(0, 0, 0, 0)] * padding
+        step = Step(*(ints(kernels, part) for part in (positions, positions, slots, (), spans, tables)))
+        qkv = placed(kernels, torch.stack([inputs[i][p] for i, p in rows] + [noise(heads.qkv_width)] * padding))
+        out = empty(kernels, len(qkv), heads.queries * heads.size)
+        norms = (query_norm, key_norm) if normed else None
+        kernels.rope_and_store(qkv, rotations[positions].to(kernels.device), norms, step, cache)
+        kernels.attention(qkv, step, cache, reach, out)
+        outputs |= zip(rows, out.float().cpu(), strict=False)
+    return torch.stack([outputs[place] for place in sorted(outputs)])

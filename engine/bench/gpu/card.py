@@ -1,0 +1,57 @@
+"""The card itself: timing on it, and the two ceilings that every speed is a share of."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from engine.bench.gpu.plan import Plan, Result
+from engine.kernels.gpu.kernels import GpuKernels
+
+
+def triton_kernels(plan: Plan, dtype: str) -> GpuKernels:
+    processors = torch.cuda.get_device_properties(0).multi_processor_count if plan.device == "cuda" else 2
+    return GpuKernels(torch.device(plan.device), getattr(torch, dtype), processors)
+
+
+def seconds(plan: Plan, work: Callable[[], object], repeats: int = 1) -> float:
+    """For one run of `work`, until the device has finished it."""
+    device = torch.get_device_module(plan.device)
+    device.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    device.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def steady_seconds(plan: Plan, work: Callable[[], object]) -> float:
+    work()
+    rounds, repeats = (5, 20) if plan.device == "cuda" else (1, 1)
+    return statistics.median(seconds(plan, work, repeats) for _ in range(rounds))
+
+
+def share(name: str, achieved: float, target: float, **figures: float) -> Result:
+    rounded = {key: round(value, 2) for key, value in figures.items()}
+    return {"speed": name, **rounded, "share": round(achieved, 3), "target": target, "on_target": achieved >= target}
+
+
+class Ceilings:
+    def __init__(self, plan: Plan) -> None:
+        source = torch.rand(plan.sized(2**28), device=plan.device)
+        target = torch.empty_like(source)
+        self.bytes_per_second = 2 * source.nbytes / steady_seconds(plan, lambda: target.copy_(source))
+        side = plan.sized(8192)
+        a, b = torch.randn(2, side, side, device=plan.device, dtype=getattr(torch, plan.dtypes[0]))
+        self.flops = 2 * side**3 / steady_seconds(plan, lambda: a @ b.T)
+
+
+def describe(plan: Plan) -> Iterator[Result]:
+    ceilings = Ceilings(plan)
+    yield {
+        "card": torch.cuda.get_device_name() if plan.device == "cuda" else "none: a rehearsal",
+        "torch": torch.__version__,
+        "copy_gb_per_s": round(ceilings.bytes_per_second / 1e9),
+        "matrix_tflops": round(ceilings.flops / 1e12, 1),
+    }

@@ -1,0 +1,131 @@
+"""Right answers on the card: kernels against the reference, graphs against eager, and a model against transformers."""
+
+import random
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models
+
+from engine.bench import cases
+from engine.bench.gpu.card import triton_kernels
+from engine.bench.gpu.plan import Plan, Result, folder_with
+from engine.kernels.interface import BLOCK_SIZE, Heads, Reach
+from engine.kernels.reference import ReferenceKernels
+from engine.llm import LLM
+from engine.params import SamplingParams
+from engine.results import RequestOutput
+
+KERNEL_TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3}  # of the error's norm, relative to the result's
+LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
+ATTENTION_CASES = [
+    (Heads(32, 8, 128), Reach()),
+    (Heads(9, 3, 64), Reach()),
+    (Heads(7, 1, 80), Reach(100)),
+    (Heads(8, 4, 256), Reach(300, soft_cap=2.0)),
+]
+
+
+def _verdict(name: str, error: float, tolerance: float) -> Result:
+    return {"check": name, "error": float(f"{error:.3g}"), "tolerance": tolerance, "passed": error <= tolerance}
+
+
+def kernels(plan: Plan) -> Iterator[Result]:
+    lengths = [plan.sized(length) for length in (1, 31, 32, 33, 257, 700)]
+    for dtype in plan.dtypes:
+        ours = triton_kernels(plan, dtype)
+        reference = ReferenceKernels(ours.device, ours.dtype)
+        runs = {
+            "add_rms_norm": partial(cases.add_rms_norm, rows=9, width=4096, adding=True),
+            "rms_norm": partial(cases.add_rms_norm, rows=9, width=576, adding=False),
+            "gated_silu": partial(cases.gated_silu, rows=9, width=1408),
+        }
+        for heads, reach in ATTENTION_CASES if dtype == plan.dtypes[0] and plan.shrink == 1 else ATTENTION_CASES[1:2]:
+            attend = partial(cases.attend, heads=heads, reach=reach, normed=heads.size > 64, padding=2)
+            runs[f"attention {heads} {reach}"] = partial(attend, lengths=lengths, cuts=[-9, -2, -1])
+            runs[f"attention {heads}, full batch"] = partial(attend, lengths=range(2, plan.sized(150) + 1), cuts=[-1])
+        far = 2**31 // (BLOCK_SIZE * 3 * 64)
+        runs["attention, 64-bit offsets"] = partial(
+            cases.attend, heads=Heads(9, 3, 64), lengths=[plan.sized(70)], cuts=[-1], first_block=far
+        )
+        for name, run in runs.items():
+            got, expected = run(ours), run(reference)
+            error = float((got - expected).norm() / expected.norm())
+            yield _verdict(f"{name}, {dtype}", error, KERNEL_TOLERANCE[dtype])
+    logits, draws = cases.varied_draws(plan.sized(200), plan.small["vocab_size"])
+    pairs = zip(cases.sample(ours, logits, draws), cases.sample(reference, logits, draws), strict=True)
+    # Float32 sums over a large vocabulary may now and then land on the neighbour of the token that float64 picks.
+    yield _verdict("sample: share of tokens that differ", sum(a != b for a, b in pairs) / len(draws), 0.05)
+
+
+def model(plan: Plan) -> Iterator[Result]:
+    """Each run is scored by transformers in float32, on the very tokens that the run chose."""
+    with folder_with(plan.checked) as folder:
+        reference = _write_random_checkpoint(folder).to(plan.device)
+        runs: list[dict[str, Any]] = [{"dtype": dtype} for dtype in ("float32", *plan.dtypes)]
+        runs += [{"dtype": plan.dtypes[0], "kernels": "reference"}]
+        for settings in runs:
+            error = _worst_error(reference, _generate(plan, folder, **settings))
+            yield _verdict(f"logprobs against transformers, {settings}", error, LOGPROB_TOLERANCE[settings["dtype"]])
+
+
+def graphs(plan: Plan) -> Iterator[Result]:
+    with folder_with(plan.checked) as folder:
+        _write_random_checkpoint(folder)
+        plain = _generate(plan, folder, dtype="float32", enforce_eager=True, async_scheduling=False)
+        replayed = _generate(plan, folder, dtype="float32", cudagraph_capture_sizes=[1, 4, 16], async_scheduling=True)
+    errors = [
+        abs(first[token].logprob - second[token].logprob) if first.keys() == second.keys() else torch.inf
+        for a, b in zip(plain, replayed, strict=True)
+        for first, second in zip(a.outputs[0].logprobs or (), b.outputs[0].logprobs or (), strict=True)
+        for token in first
+    ]
+    yield _verdict("graphs and overlap against the plain eager loop", float(torch.tensor(errors).max()), 1e-3)
+
+
+def _write_random_checkpoint(folder: Path) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's peer needs it
+
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(folder)
+    config.initializer_range = config.hidden_size**-0.5
+    reference = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.bfloat16().float()  # so that every dtype runs the same weights
+    reference.save_pretrained(folder)
+    Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
+    return reference
+
+
+def _generate(plan: Plan, folder: Path, **settings: Any) -> list[RequestOutput]:
+    """Chunked prompts, answers that end at different steps, and every kind of sampling."""
+    llm = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
+    chooser, vocabulary = random.Random(0), range(plan.checked["vocab_size"])
+    prompts = [chooser.choices(vocabulary, k=length) for length in (1, 31, 32, 33, 65, 150, 700)]
+    kinds: list[dict[str, Any]] = [
+        {"temperature": 0},
+        {"top_k": 5, "top_p": 0.9, "min_tokens": 3, "stop_token_ids": [7]},
+        {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 1, "logit_bias": {5: 2}},
+    ]
+    params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 3]) for i in range(len(prompts))]
+    strict = plan.device == "cuda" and settings.get("kernels") != "reference"
+    if strict:  # any call that makes the host wait by accident now raises; waiting for a step's event does not
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        return llm.generate(prompts, params, use_tqdm=False)
+    finally:
+        if strict:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@torch.no_grad()
+def _worst_error(reference: Any, results: list[RequestOutput]) -> float:
+    errors = []
+    for result in results:
+        tokens, reported = result.outputs[0].token_ids, result.outputs[0].logprobs or ()
+        ids = torch.tensor([result.prompt_token_ids + tokens[:-1]], device=reference.device)
+        expected = reference(ids, logits_to_keep=len(tokens)).logits[0].log_softmax(-1).cpu()
+        errors += [float(expected[i, token]) - reported[i][token].logprob for i, token in enumerate(tokens)]
+    return float(torch.tensor(errors).abs().max())

@@ -1,0 +1,125 @@
+"""Speed on random weights, each as a share of a ceiling that is measured in the same process."""
+
+import math
+import random
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from engine.bench.cases import PLAIN, ints
+from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
+from engine.bench.gpu.plan import Plan, Result, folder_with
+from engine.kernels.interface import BLOCK_SIZE, Span, Step
+from engine.llm import LLM
+from engine.models.spec import read_spec
+from engine.models.tensors import tensor_shapes
+from engine.params import SamplingParams
+
+ITEM_BYTES = 2
+
+Job = tuple[list[int], int]  # a prompt, and the tokens to generate
+
+
+class Costs:
+    """The least that a model of this shape must read and compute."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        spec = read_spec(config)
+        self.heads, self._layers = spec.heads, spec.layers
+        self._layer_weights = sum(math.prod(shape) for name, shape in tensor_shapes(spec).items() if ".layers." in name)
+        self.step_bytes = (self._layer_weights + spec.vocab_size * spec.width) * ITEM_BYTES
+        self.token_bytes = spec.layers * 2 * spec.heads.kv * spec.heads.size * ITEM_BYTES
+
+    def prefill_flops(self, tokens: int) -> float:
+        attention = self._layers * self.heads.queries * self.heads.size * tokens * (tokens + 1)
+        return 2 * (self._layer_weights * tokens + attention)
+
+    def bytes_moved(self, jobs: list[Job]) -> float:
+        """With all of them in one batch: the weights once a step, and each context once for each new token."""
+        contexts = sum(count * (len(prompt) + (count - 1) / 2) for prompt, count in jobs)
+        return max(count for _, count in jobs) * self.step_bytes + contexts * self.token_bytes
+
+
+def large_model(plan: Plan) -> Iterator[Result]:
+    ceilings, costs, llm = Ceilings(plan), Costs(plan.large), _load(plan, plan.large)
+    job = [(_prompt(plan.large, plan.sized(128)), plan.sized(256))]
+    elapsed = _median_seconds(plan, llm, job)
+    achieved = costs.bytes_moved(job) / elapsed / ceilings.bytes_per_second
+    yield share("Llama-3.1-8B, one sequence decoding", achieved, 0.75, tokens_per_s=job[0][1] / elapsed)
+    tokens = plan.sized(8192)
+    elapsed = _median_seconds(plan, llm, [(_prompt(plan.large, tokens), 1)])
+    achieved = costs.prefill_flops(tokens) / elapsed / ceilings.flops
+    yield share("Llama-3.1-8B, prefill of 8,192 tokens", achieved, 0.6, tokens_per_s=tokens / elapsed)
+
+
+def attention(plan: Plan) -> Iterator[Result]:
+    ceilings, kernels, heads = Ceilings(plan), triton_kernels(plan, plan.dtypes[0]), Costs(plan.large).heads
+    sequences, each = plan.sized(64), plan.sized(2048 // BLOCK_SIZE)
+    cache = kernels.new_cache(1, heads, sequences * each)[0]
+    cache.keys.normal_()
+    cache.values.normal_()
+    spans = [Span(row, 1, each * BLOCK_SIZE - 1, row * each) for row in range(sequences)]
+    tables, unused = random.sample(range(sequences * each), sequences * each), ints(kernels, [])
+    step = Step(unused, unused, unused, unused, ints(kernels, spans), ints(kernels, tables))
+    qkv = torch.randn(sequences, heads.qkv_width, device=kernels.device, dtype=kernels.dtype)
+    out = qkv.new_empty(sequences, heads.queries * heads.size)
+    elapsed = steady_seconds(plan, kernels.capture(lambda: kernels.attention(qkv, step, cache, PLAIN, out)))
+    achieved = 2 * cache.keys.nbytes / elapsed / ceilings.bytes_per_second
+    yield share("attention, 64 sequences of 2,048 decoding", achieved, 0.8, microseconds=elapsed * 1e6)
+
+
+def throughput(plan: Plan) -> Iterator[Result]:
+    ceilings, sizes = Ceilings(plan), random.Random(0)
+    lengths = [[plan.sized(sizes.randint(100, 1024)) for _ in range(2)] for _ in range(plan.sized(256))]
+    jobs = [(_prompt(plan.small, given), wanted) for given, wanted in lengths]
+    llm = _load(plan, plan.small, gpu_memory_utilization=0.6)  # which leaves room for the peer
+    _seconds(plan, llm, [(prompt, 2) for prompt, _ in jobs[:32]])
+    elapsed = _seconds(plan, llm, jobs)
+    rate = sum(count for _, count in jobs) / elapsed
+    achieved = Costs(plan.small).bytes_moved(jobs) / elapsed / ceilings.bytes_per_second
+    preemptions = llm.engine.scheduler.preemptions
+    yield share("Qwen3-0.6B, 256 requests", achieved, 0.5, tokens_per_s=rate, preemptions=preemptions)
+    peer = _transformers_rate(plan, jobs[: plan.sized(64)])
+    name = "transformers' generate, on one batch of the first 64"
+    yield {"speed": name, "tokens_per_s": round(peer, 1), "ours_is_times": round(rate / peer, 1)}
+
+
+def _load(plan: Plan, config: Mapping[str, Any], **settings: Any) -> LLM:
+    with folder_with(config) as folder:
+        return LLM(folder, device=plan.device, load_format="dummy", enable_prefix_caching=False, **settings)
+
+
+def _prompt(config: Mapping[str, Any], length: int) -> list[int]:
+    return random.choices(range(config["vocab_size"]), k=length)
+
+
+def _seconds(plan: Plan, llm: LLM, jobs: list[Job]) -> float:
+    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in jobs]
+
+    def run() -> None:
+        results = llm.generate([prompt for prompt, _ in jobs], params, use_tqdm=False)
+        assert [len(result.outputs[0].token_ids) for result in results] == [count for _, count in jobs]
+
+    return seconds(plan, run)
+
+
+def _median_seconds(plan: Plan, llm: LLM, jobs: list[Job]) -> float:
+    return statistics.median([_seconds(plan, llm, jobs) for _ in range(4)][1:])
+
+
+def _transformers_rate(plan: Plan, jobs: list[Job]) -> float:
+    """It pads every row to the longest prompt and answer; only the tokens that were asked for count."""
+    from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's peer needs it
+
+    with torch.device(plan.device):
+        peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plan.small), dtype=torch.bfloat16).eval()
+    width, longest = max(len(prompt) for prompt, _ in jobs), max(count for _, count in jobs)
+    ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in jobs], device=plan.device)
+
+    def generate(count: int) -> None:
+        peer.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=count, do_sample=False)
+
+    generate(2)
+    return sum(count for _, count in jobs) / seconds(plan, lambda: generate(longest))

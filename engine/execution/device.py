@@ -1,0 +1,42 @@
+"""What differs between devices at start-up: kernels, defaults, and how memory is shared out."""
+
+from typing import Protocol
+
+import torch
+
+from engine.config import EngineConfig
+from engine.errors import InvalidConfig
+from engine.execution.cpu import Cpu
+from engine.execution.gpu import Gpu
+from engine.execution.runner import Runner
+from engine.kernels.interface import Kernels
+from engine.models.spec import DecoderSpec
+
+
+class Device(Protocol):
+    kernels: Kernels
+    narrow_to: torch.dtype | None  # what the weights are converted to; None keeps them as they are stored
+    token_budget: int
+    max_sequences: int
+    overlaps: bool
+    captures_any_shape: bool
+    memory_advice: str  # how to make room for a longer context
+
+    def ladder(self, max_sequences: int) -> list[int]:
+        """The batch sizes that decode steps are padded to and captured at."""
+
+    def check_fit(self, weight_bytes: int) -> None:
+        """Raise `LoadError` before loading what can't fit."""
+
+    def cache_bytes(self, runner: Runner, context_bytes: int) -> int:
+        """The memory for the KV cache, of which one whole context takes `context_bytes`."""
+
+    def warm_up(self, runner: Runner) -> None: ...
+
+
+def open_device(config: EngineConfig, spec: DecoderSpec) -> Device:
+    if config.device != "cpu" and torch.cuda.is_available():
+        return Gpu(config, spec)
+    if config.device == "cuda":
+        raise InvalidConfig("device is cuda, but torch finds no usable NVIDIA GPU. Check the driver.", "device")
+    return Cpu(config)

@@ -1,0 +1,77 @@
+"""An NVIDIA GPU as a device. The KV cache takes what is left of the engine's share once a worst-case step has run."""
+
+import gc
+
+import torch
+
+from engine.config import DTYPES, EngineConfig
+from engine.errors import LoadError
+from engine.execution.rehearsal import small_prefill, worst_case
+from engine.execution.runner import Runner
+from engine.kernels.interface import Kernels
+from engine.kernels.reference import ReferenceKernels
+from engine.models.spec import DecoderSpec
+from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES
+
+LARGEST_GRAPH = 512
+AMPERE = (8, 0)
+
+
+class Gpu:
+    max_sequences = GPU_SEQUENCES
+    overlaps = True
+    captures_any_shape = False
+    memory_advice = "raise gpu_memory_utilization"
+
+    def __init__(self, config: EngineConfig, spec: DecoderSpec) -> None:
+        self._config = config
+        device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(device)
+        if (card.major, card.minor) < AMPERE:
+            raise LoadError(f"{card.name} is older than Ampere, which our kernels need. Set device to cpu.")
+        gc.collect()  # an earlier engine's tensors are free memory, and its graphs must not die during our capture
+        torch.cuda.empty_cache()
+        self._others_bytes = torch.cuda.memory_reserved()  # whatever else this process keeps on the card
+        self._share_bytes = int(config.gpu_memory_utilization * card.total_memory)
+        self.token_budget = GPU_TOKEN_BUDGET // (1 if card.total_memory > 32 * GIB else 4)
+
+        named = DTYPES[config.dtype]
+        dtype = getattr(torch, spec.dtype.replace("float32", "bfloat16") if named == "auto" else named)
+        self.narrow_to: torch.dtype | None = dtype
+        self.kernels: Kernels
+        if config.kernels == "reference":
+            self.kernels = ReferenceKernels(device, dtype)
+        else:
+            from engine.kernels.gpu.kernels import GpuKernels  # Triton is installed only on Linux
+
+            self.kernels = GpuKernels(device, dtype, card.multi_processor_count)
+
+    def ladder(self, max_sequences: int) -> list[int]:
+        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
+        return sorted({min(size, max_sequences) for size in sizes})
+
+    def check_fit(self, weight_bytes: int) -> None:
+        free = torch.cuda.mem_get_info()[0]
+        if weight_bytes + LATER_BYTES > min(free, self._share_bytes - CUDA_BYTES):
+            raise LoadError(
+                f"The model needs more than {(weight_bytes + LATER_BYTES + CUDA_BYTES) / GIB:.1f} GiB. The GPU has "
+                f"{free / GIB:.1f} GiB free, and gpu_memory_utilization allows {self._share_bytes / GIB:.1f} GiB."
+            )
+
+    def cache_bytes(self, runner: Runner, context_bytes: int) -> int:
+        torch.cuda.empty_cache()  # of what loading left behind
+        runner.allocate_cache(1)
+        runner.launch(worst_case(runner)).read()
+        # Torch keeps what the step needed, so what it holds now is our peak, and the rest of the card is really free.
+        used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES
+        free = torch.cuda.mem_get_info()[0] - LATER_BYTES
+        if (asked := self._config.kv_cache_memory_bytes) is None:
+            return max(0, min(free, self._share_bytes - used - LATER_BYTES))
+        if asked > free:
+            raise LoadError(f"kv_cache_memory_bytes is {asked}, and only {max(free, 0)} bytes are free on the GPU.")
+        return asked
+
+    def warm_up(self, runner: Runner) -> None:
+        """Compile what the first requests will need, and take back the memory that capturing made torch release."""
+        for chunks in (small_prefill(runner), worst_case(runner)):
+            runner.launch(chunks).read()

@@ -1,0 +1,28 @@
+"""Made-up steps, for measuring memory and compiling kernels before any request. They write only to block 0."""
+
+from array import array
+
+from engine.execution.runner import Runner
+from engine.kernels.interface import BLOCK_SIZE
+from engine.params import MAX_LOGPROBS, SamplingParams
+from engine.scheduling.sequence import Chunk, Sequence
+
+
+def worst_case(runner: Runner) -> list[Chunk]:
+    """As many rows and as many sequences as a step can have, each with the costliest sampling."""
+    limits = runner.limits
+    each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
+    return [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
+
+
+def small_prefill(runner: Runner) -> list[Chunk]:
+    return [_chunk(min(2, runner.limits.token_budget, runner.limits.context))]
+
+
+def _chunk(length: int) -> Chunk:
+    params = SamplingParams(
+        temperature=1, top_k=2, top_p=0.5, seed=0, repetition_penalty=2, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
+    )
+    sequence = Sequence("", 0, params, array("i", [0] * length), length, length + 1, computed=length, in_flight=1)
+    sequence.blocks = [0] * -(-length // BLOCK_SIZE)
+    return Chunk(sequence, 0, length, samples=True)

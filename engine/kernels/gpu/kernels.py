@@ -1,0 +1,105 @@
+"""The kernel interface on a GPU: which Triton kernel runs each operation, on what grid and with what tiles."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from engine.kernels.gpu import attention, rowwise, sampling
+from engine.kernels.gpu.graphs import Graphs
+from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Heads, LayerCache, Norm, Reach, Step
+from engine.kernels.reference import ReferenceKernels
+
+MAX_SHARES = 32
+SMALLEST_TILE = 16  # that the tensor cores take
+
+
+class Tiling(NamedTuple):
+    rows: int
+    positions: int
+    warps: int
+    stages: int
+    per_processor: int  # programs that it takes to keep one multiprocessor busy
+
+
+class GpuKernels(ReferenceKernels):
+    """Matrix products, look-ups and log-softmax are torch's, and the cache is laid out as the reference's is.
+
+    On a CPU device this runs only under Triton's interpreter.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
+        super().__init__(device, dtype)
+        self._processors = processors
+        self._graphs = Graphs() if device.type == "cuda" else None
+
+    def span_rows(self, heads: Heads) -> int:
+        return self._tiling(heads, decoding=False).rows // heads.group
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        return self._graphs.capture(work) if self._graphs else work
+
+    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        rows, width = out.shape
+        tile = next_power_of_2(width)
+        warps = min(max(tile // 512, 1), 16)
+        rowwise.add_rms_norm[rows,](addend, residual, norm.weight, out, float(norm.eps), width, tile, num_warps=warps)
+
+    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
+        rows, width = out.shape
+        rowwise.gated_silu[rows, cdiv(width, 1024)](gate_up, out, width, 1024, num_warps=4)
+
+    def rope_and_store(
+        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+    ) -> None:
+        heads, tile_heads = cache.heads, 16
+        query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0)
+        tensors = (qkv, rotations, query_norm, key_norm, step.slots, cache.keys, cache.values)
+        sizes = (heads.queries, heads.kv, heads.size, BLOCK_SIZE, tile_heads, next_power_of_2(heads.size // 2))
+        grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv, tile_heads))
+        rowwise.rope_and_store[grid](*tensors, float(eps), *sizes, num_warps=4)
+
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
+        heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
+        tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
+        # Too few spans would leave most of the card idle, so each one's positions are shared out among programs.
+        shares = min(max(self._processors * tiling.per_processor // (spans * heads.kv), 1), MAX_SHARES)
+        parts, log_totals = out, None
+        if shares > 1:
+            parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
+            log_totals = qkv.new_empty((rows, heads.queries, shares), dtype=torch.float32)
+        attention.attend[spans, heads.kv, shares](
+            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, parts, log_totals),
+            *(heads.queries, heads.kv, heads.size, reach.window, reach.soft_cap, BLOCK_SIZE),
+            *(tiling.rows, tiling.positions, channels),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        if shares > 1:
+            grid = (rows * heads.queries,)
+            attention.merge_shares[grid](parts, log_totals, out, shares, heads.size, MAX_SHARES, channels, num_warps=4)
+
+    def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
+        rows, width = logits.shape
+        tile = min(next_power_of_2(width), 4096)
+        sampling.sample[rows,](logits, draws, out, NO_TOKEN, width, tile, num_warps=16)
+
+    def _tiling(self, heads: Heads, *, decoding: bool) -> Tiling:
+        """Each fits the 99 KiB of shared memory of the smallest card since Ampere."""
+        row_bytes, fewest_rows = (
+            _channels(heads) * self.dtype.itemsize,
+            max(next_power_of_2(heads.group), SMALLEST_TILE),
+        )
+        if self.dtype == torch.float32:  # multiplied without tensor cores, for checking rather than for speed
+            return Tiling(fewest_rows, SMALLEST_TILE, 4, 1, 2)
+        positions = 64 if row_bytes <= 256 else 32
+        if decoding:
+            return Tiling(fewest_rows, positions, 4, 3, 4)
+        rows = max(128 if row_bytes <= 256 else 64, fewest_rows)
+        return Tiling(rows, positions, 8 if row_bytes >= 256 else 4, 3, 1)
+
+
+def _channels(heads: Heads) -> int:
+    return max(next_power_of_2(heads.size), SMALLEST_TILE)

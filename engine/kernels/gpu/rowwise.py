@@ -1,0 +1,91 @@
+"""What lies between the matrix products. The grid's first axis is the row, and arithmetic is in float32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_rms_norm(
+    addend: tl.tensor,  # or None
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    places, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    x = tl.load(residual + places, real, 0.0)
+    if addend is not None:
+        x = (x.to(tl.float32) + tl.load(addend + places, real, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + places, x, real)
+    wide = x.to(tl.float32)
+    factor = tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + EPS)
+    tl.store(out + places, wide * factor * tl.load(weight + columns, real, 0.0).to(tl.float32), real)
+
+
+@triton.jit
+def gated_silu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gates, real = gate_up + row * (2 * WIDTH) + columns, columns < WIDTH
+    gate, up = tl.load(gates, real, 0.0).to(tl.float32), tl.load(gates + WIDTH, real, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, real)
+
+
+@triton.jit
+def rope_and_store(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    query_norm: tl.tensor,  # both or neither is None
+    key_norm: tl.tensor,
+    slots: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    EPS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KV: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+) -> None:
+    """A program takes some of a row's heads, be they queries, keys or values, each as its two halves."""
+    HALF: tl.constexpr = SIZE // 2
+    row = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    pairs = tl.arange(0, TILE_PAIRS)[None, :]
+    real_pairs = pairs < HALF
+    real = (heads < QUERIES + 2 * KV) & real_pairs
+    is_query, is_value = heads < QUERIES, heads >= QUERIES + KV
+    own = qkv + (row * (QUERIES + 2 * KV) + heads) * SIZE + pairs
+    given_low, given_high = tl.load(own, real, 0.0), tl.load(own + HALF, real, 0.0)
+
+    low, high = given_low.to(tl.float32), given_high.to(tl.float32)
+    if query_norm is not None:
+        factors = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + EPS)[:, None]
+        low *= factors * _norm_weights(query_norm + pairs, key_norm + pairs, is_query, real_pairs)
+        high *= factors * _norm_weights(query_norm + HALF + pairs, key_norm + HALF + pairs, is_query, real_pairs)
+    angles = rotations + row * SIZE + pairs
+    cos, sin = tl.load(angles, real_pairs, 0.0), tl.load(angles + HALF, real_pairs, 0.0)
+    turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
+
+    slot = tl.load(slots + row).to(tl.int64)
+    stored = real & (slot >= 0)
+    places = ((slot // BLOCK_SIZE * KV + heads - QUERIES) * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + pairs
+    is_key = (heads >= QUERIES) & (heads < QUERIES + KV)
+    _store_halves(keys + places, turned_low, turned_high, stored & is_key, HALF)
+    _store_halves(values + places - KV * BLOCK_SIZE * SIZE, given_low, given_high, stored & is_value, HALF)
+    tl.debug_barrier()  # several threads may hold a copy of one element, and all must have read it
+    _store_halves(own, turned_low, turned_high, real & is_query, HALF)
+
+
+@triton.jit
+def _norm_weights(for_queries: tl.tensor, for_keys: tl.tensor, is_query: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.where(is_query, tl.load(for_queries, real, 0.0), tl.load(for_keys, real, 0.0)).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(places: tl.tensor, low: tl.tensor, high: tl.tensor, real: tl.tensor, HALF: tl.constexpr) -> None:
+    tl.store(places, low, real)
+    tl.store(places + HALF, high, real)

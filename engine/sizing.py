@@ -1,0 +1,37 @@
+"""What a model will need on a GPU, from its config alone: no torch, and no weights are fetched.
+
+This is an estimate, for choosing a card. The engine measures once it is there.
+"""
+
+from dataclasses import dataclass
+
+from engine.config import DTYPES, EngineConfig
+from engine.hub import find_checkpoint
+from engine.models.spec import read_spec
+from engine.models.tensors import count_values, tensor_shapes
+
+GIB = 2**30
+CUDA_BYTES = GIB // 2  # its context, which torch doesn't count
+LATER_BYTES = GIB // 2  # taken after the engine has measured: the graphs, and kernels that load on first use
+GPU_SEQUENCES = 256
+GPU_TOKEN_BUDGET = 8192
+SAMPLING_BYTES = 28  # for each logit: itself, its float32 copy, a count, a logprob, and temporaries of the ranking
+SLACK_BYTES = GIB // 4  # attention's partial sums, cuBLAS's workspace and the allocator's rounding
+
+
+@dataclass(frozen=True)
+class Needs:
+    weight_bytes: int
+    least_bytes: int  # the weights, a worst-case step, and a KV cache of one context or of the size that was asked for
+
+
+def gpu_needs(config: EngineConfig) -> Needs:
+    spec = read_spec(find_checkpoint(config.model, config.revision).config)
+    heads, item = spec.heads, 4 if DTYPES[config.dtype] == "float32" else 2
+    weights = count_values(tensor_shapes(spec)) * item
+    context = config.max_model_len or spec.positions
+    cache = config.kv_cache_memory_bytes or context * spec.layers * 2 * heads.kv * heads.size * item
+    row = 3 * spec.width + 2 * heads.qkv_width + 3 * spec.mlp_width
+    step = (config.max_num_batched_tokens or GPU_TOKEN_BUDGET) * row * item + context * heads.size * 4
+    sampling = (config.max_num_seqs or GPU_SEQUENCES) * spec.vocab_size * SAMPLING_BYTES
+    return Needs(weights, weights + cache + step + sampling + CUDA_BYTES + LATER_BYTES + SLACK_BYTES)

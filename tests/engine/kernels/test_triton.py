@@ -1,0 +1,124 @@
+"""The Triton kernels on CPU tensors, under Triton's interpreter, whose bfloat16 products are wrong."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from engine import LLM, SamplingParams
+from engine.bench.cases import add_rms_norm, attend, gated_silu, noise, sample, varied_draws
+from engine.execution.cpu import Cpu
+from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Draw, Heads, Reach
+from engine.kernels.reference import ReferenceKernels
+from tests.checkpoints import make_checkpoint
+from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
+
+GpuKernels = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux").GpuKernels
+
+# The interpreter's NumPy warns about lanes that the kernels mask or throw away.
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+CPU = torch.device("cpu")
+TOLERANCES = {torch.float32: {"atol": 2e-5, "rtol": 1e-4}, torch.float16: {"atol": 4e-3, "rtol": 4e-3}}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+def both(dtype=torch.float32, processors=1):
+    return GpuKernels(CPU, dtype, processors), ReferenceKernels(CPU, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [7, 64, 576])
+@pytest.mark.parametrize("adding", [False, True])
+def test_add_and_norm_match_the_reference(dtype, width, adding):
+    assert_close(*(add_rms_norm(kernels, 3, width, adding=adding) for kernels in both(dtype)), **TOLERANCES[dtype])
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "size"), [(75, 1), (1024, 30), (1536, 1)])
+def test_the_gate_matches_the_reference(dtype, width, size):
+    assert_close(*(gated_silu(kernels, 3, width, size) for kernels in both(dtype)), **TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "reach"),
+    [
+        (torch.float16, Heads(6, 2, 64), Reach()),
+        (torch.float16, Heads(7, 1, 80), Reach(20)),
+        (torch.float16, Heads(2, 2, 128), Reach(70, soft_cap=1.5)),
+        (torch.float16, Heads(4, 1, 256), Reach(soft_cap=30.0)),
+        (torch.float16, Heads(20, 1, 96), Reach(1)),
+        (torch.float32, Heads(2, 1, 6), Reach()),
+        (torch.float32, Heads(3, 1, 64), Reach(20, soft_cap=1.5)),
+    ],
+    ids=str,
+)
+def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(dtype, heads, reach):
+    """A step of prompts, a short one and a decode step; those with few spans share out their positions."""
+    case = {"lengths": [1, 32, 33, 131], "cuts": [-3, -1], "reach": reach, "normed": heads.size > 64}
+    ours, reference = both(dtype, processors=(6 if dtype == torch.float32 else 10) * heads.kv)
+    assert_close(attend(ours, heads, padding=1, **case), attend(reference, heads, **case), **TOLERANCES[dtype])
+
+
+def test_a_full_decode_batch_is_not_shared_out_and_padding_rows_write_nowhere():
+    case, (ours, reference) = (Heads(4, 2, 64), [5, 64, 66], [-1]), both(torch.float16)
+    assert_close(attend(ours, *case, padding=3), attend(reference, *case), **TOLERANCES[torch.float16])
+
+
+def test_blocks_past_two_billion_elements_are_reached():
+    """The cache's 8 GiB are reserved, and only its last blocks are touched."""
+    heads, (ours, reference) = Heads(2, 1, 64), both(torch.float16)
+    far = attend(ours, heads, [40], [-1], first_block=2**31 // (BLOCK_SIZE * heads.size))
+    assert_close(far, attend(reference, heads, [40], [-1]), **TOLERANCES[torch.float16])
+
+
+@pytest.mark.parametrize("width", [5, 319, 9000])
+def test_sampling_picks_the_references_token_under_any_mix_of_filters(width):
+    ours, reference = (sample(kernels, *varied_draws(24, width)) for kernels in both())
+    assert ours == reference
+
+
+def test_sampling_at_its_edges():
+    logits = torch.full((7, 9000), -torch.inf)
+    logits[:2, 5000:5100] = noise(100)
+    logits[2, [4200, 105, 8999]] = 1
+    logits[3:5, 0], logits[3, 8999], logits[4, 4100] = 0, torch.nan, torch.inf
+    draws = [Draw(1, 0, 0, 1, 0), Draw(1, 0, 0, 1, 1 - 2**-24), *[Draw(0, 0, 0, 1, 0)] * 4, Draw(1, 0, 3, 0.5, 0.5)]
+    assert sample(both()[0], logits, draws) == [5000, 5099, 105, *[NO_TOKEN] * 4]
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "dtype", "tolerance"),
+    [("qwen3", {"head_dim": 24}, torch.float32, 1e-4), ("mistral", {"sliding_window": 20}, torch.float16, 3e-2)],
+)
+def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatch, family, config, dtype, tolerance):
+    class Interpreted(Cpu):
+        def __init__(self, config, spec):
+            super().__init__(config)
+            self.kernels = GpuKernels(CPU, dtype, processors=2)
+
+    monkeypatch.setattr("engine.startup.open_device", Interpreted)
+    reference = load_reference(make_checkpoint(tmp_path, family, dtype="float16", **config))
+    llm = LLM(tmp_path, max_num_batched_tokens=48, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])
+    params = SamplingParams(seed=1, top_p=0.9, max_tokens=4, logprobs=10, ignore_eos=True)
+    assert worst_logprob_error(reference, generate(llm, random_prompts([1, 30, 40]), params)) < tolerance
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capability, shared_kib):
+    """An A100 has 163 KiB, but smaller cards of its generation have 99."""
+    script = [sys.executable, "-m", "tests.engine.kernels.compile_for_gpu", str(capability)]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run = subprocess.run(script, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    compiled = [json.loads(line) for line in run.stdout.splitlines()]
+    names = {"attend", "merge_shares", "rope_and_store", "add_rms_norm", "gated_silu", "sample"}
+    assert {kernel["name"] for kernel in compiled} == names
+    for kernel in compiled:
+        assert kernel["cubin_bytes"] > 0 and kernel["shared_bytes"] <= shared_kib * 1024, kernel
+        assert kernel["uses_tensor_cores"] == (kernel["name"] == "attend"), kernel
