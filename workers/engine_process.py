@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
@@ -15,12 +16,38 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 
 import engine
+from engine.messages import Delta
 from workers.protocol import Abort, Add, Command, Downloading, Loaded, LoadFailed, Refused, Report, Stepped
 
 if TYPE_CHECKING:
     from engine.core import Engine
 
 PROGRESS_SECONDS = 0.5
+HOLD_SECONDS = 0.05
+
+
+class Outbox:
+    """Lets quick steps share a report, since each one wakes three processes on the cores that the engine is using.
+
+    A choice's first and last tokens are never held.
+    """
+
+    def __init__(self, send: Callable[[Report], None]) -> None:
+        self._send = send
+        self._deltas: list[Delta] = []
+        self._seconds = 0.0
+
+    def add(self, deltas: list[Delta], step_seconds: float) -> None:
+        self._deltas += deltas
+        self._seconds += step_seconds
+        urgent = any(delta.offset == 0 or delta.finish_reason for delta in deltas)
+        if urgent or self._seconds + step_seconds > HOLD_SECONDS:  # the next step will likely take as long
+            self.flush()
+
+    def flush(self) -> None:
+        if self._deltas or self._seconds:
+            self._send(Stepped(self._deltas))
+            self._deltas, self._seconds = [], 0.0
 
 
 class EngineLoop:
@@ -36,10 +63,14 @@ class EngineLoop:
             return
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
+        outbox = Outbox(self._send)
         while True:
             while not core.has_work or self._connection.poll():
+                outbox.flush()  # what comes next is a sleep, or may be a long step
                 self._obey(core, self._commands.decode(self._connection.recv_bytes()))
-            self._send(Stepped(core.step()))
+            started = time.monotonic()
+            deltas = core.step()
+            outbox.add(deltas, time.monotonic() - started)
 
     def _load(self, config: engine.EngineConfig) -> "Engine | None":
         try:

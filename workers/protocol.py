@@ -35,7 +35,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class Stepped(Struct, frozen=True, tag=True):
-    """Sent for every step, even an empty one, since it is also the engine's sign of life."""
+    """One step, or a few quick ones. Sent even with no deltas, since it is also the engine's sign of life."""
 
     deltas: list[Delta]
 

@@ -100,7 +100,7 @@ class Call:
 
     def _conclude(self, result: Request | None) -> list[Piece]:
         self.released = True
-        if result is None:
+        if result is None or result.erased:  # deleted, or not to be stored and left unread for too long
             raise ApiError(NO_SUCH_REQUEST)
         if result.status != Status.COMPLETED:
             raise ApiError(result.error or CANCELLED)
