@@ -98,6 +98,7 @@ class Service:
             self.process.kill()
             print(self.log[-5000:])
             self._log.close()
+            shutil.rmtree(DataDir(self.data_dir).redis_socket.parent, ignore_errors=True)  # a killed one leaves it
 
     @property
     def log(self):
