@@ -29,7 +29,7 @@ def gpu_needs(config: EngineConfig) -> Needs:
     spec = read_spec(find_checkpoint(config.model, config.revision).config)
     heads, item = spec.heads, 4 if DTYPES[config.dtype] == "float32" else 2
     weights = count_values(tensor_shapes(spec)) * item
-    context = config.max_model_len or spec.positions
+    context = config.max_model_len or spec.rope.context
     cache = config.kv_cache_memory_bytes or context * spec.layers * 2 * heads.kv * heads.size * item
     row = 3 * spec.width + 2 * heads.qkv_width + 3 * spec.mlp_width
     step = (config.max_num_batched_tokens or GPU_TOKEN_BUDGET) * row * item + context * heads.size * 4

@@ -14,7 +14,6 @@ from engine.info import ModelInfo
 from engine.inputs.template import compile_template
 from engine.kernels.interface import BLOCK_SIZE
 from engine.models.loading import has_own_head, load_decoder
-from engine.models.rope import read_rope
 from engine.models.spec import DecoderSpec, read_spec
 from engine.models.tensors import tensor_shapes
 from engine.models.weights import RandomWeights, StoredWeights, Weights
@@ -32,8 +31,7 @@ class LoadedModel:
 def load_model(config: EngineConfig, on_progress: Progress | None = None) -> LoadedModel:
     checkpoint = find_checkpoint(config.model, config.revision)
     spec = read_spec(checkpoint.config)
-    rope = read_rope(checkpoint.config, spec.heads.size, spec.positions)
-    context = _context(config, rope.context)
+    context = _context(config, spec.rope.context)
     if not checkpoint.has_tokenizer and config.load_format != "dummy":
         raise UnsupportedModel("The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one.")
     tokenizer = checkpoint.load_tokenizer()
@@ -47,7 +45,7 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     token_budget = config.max_num_batched_tokens or max(device.token_budget, config.max_num_seqs or 0)
     limits = Limits(token_budget, min(config.max_num_seqs or device.max_sequences, token_budget), context)
     try:
-        decoder = load_decoder(spec, weights, device.kernels, rope.table(context), device.narrow_to)
+        decoder = load_decoder(spec, weights, device.kernels, context, device.narrow_to)
         runner = Runner(decoder, limits, eos_token_ids, captures_any_shape=device.captures_any_shape)
         _allocate_cache(config, device, runner, context)
         runner.capture_ladder(_ladder(config, device, limits.max_sequences))

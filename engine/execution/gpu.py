@@ -6,7 +6,7 @@ import torch
 
 from engine.config import DTYPES, EngineConfig
 from engine.errors import LoadError
-from engine.execution.rehearsal import small_prefill, worst_case
+from engine.execution.rehearsal import each_kind_of_step, worst_case
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
@@ -42,9 +42,9 @@ class Gpu:
         if config.kernels == "reference":
             self.kernels = ReferenceKernels(device, dtype)
         else:
-            from engine.kernels.gpu.kernels import GpuKernels  # Triton is installed only on Linux
+            from engine.kernels.gpu.kernels import Card, GpuKernels  # Triton is installed only on Linux
 
-            self.kernels = GpuKernels(device, dtype, card.multi_processor_count)
+            self.kernels = GpuKernels(device, dtype, Card.of(device))
 
     def ladder(self, max_sequences: int) -> list[int]:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
@@ -73,5 +73,5 @@ class Gpu:
 
     def warm_up(self, runner: Runner) -> None:
         """Compile what the first requests will need, and take back the memory that capturing made torch release."""
-        for chunks in (small_prefill(runner), worst_case(runner)):
+        for chunks in each_kind_of_step(runner):
             runner.launch(chunks).read()

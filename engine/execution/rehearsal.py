@@ -15,8 +15,11 @@ def worst_case(runner: Runner) -> list[Chunk]:
     return [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
 
 
-def small_prefill(runner: Runner) -> list[Chunk]:
-    return [_chunk(min(2, runner.limits.token_budget, runner.limits.context))]
+def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:
+    """Decoding and prompts, few and many: attention is compiled apart for each."""
+    limits = runner.limits
+    decoding = [_chunk(1) for _ in range(limits.max_sequences)]
+    return [decoding[:1], decoding, [_chunk(min(2, limits.token_budget, limits.context))], worst_case(runner)]
 
 
 def _chunk(length: int) -> Chunk:

@@ -5,13 +5,14 @@ from torch import Tensor
 
 from engine.kernels.interface import Kernels, Matrix, Norm, Reach
 from engine.models.decoder import Decoder, Layer
+from engine.models.rotations import rotation_table
 from engine.models.spec import DecoderSpec
 from engine.models.tensors import EMBEDDING, HEAD
 from engine.models.weights import Weights
 
 
 def load_decoder(
-    spec: DecoderSpec, weights: Weights, kernels: Kernels, rotations: Tensor, narrow_to: torch.dtype | None
+    spec: DecoderSpec, weights: Weights, kernels: Kernels, context: int, narrow_to: torch.dtype | None
 ) -> Decoder:
     def read(*names: str) -> Tensor:
         parts = [weights.read(name) for name in names]
@@ -41,7 +42,8 @@ def load_decoder(
     embedding = matrix(EMBEDDING)
     head = embedding if spec.tied_head else matrix(HEAD)
     layers = tuple(layer(f"model.layers.{i}", window) for i, window in enumerate(spec.windows))
-    return Decoder(spec, kernels, embedding, rotations.to(kernels.device), layers, norm("model.norm"), head)
+    rotations = rotation_table(spec.rope, spec.heads.size, context).to(kernels.device)
+    return Decoder(spec, kernels, embedding, rotations, layers, norm("model.norm"), head)
 
 
 def has_own_head(weights: Weights) -> bool:

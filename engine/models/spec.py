@@ -8,6 +8,7 @@ from engine.checks import Check
 from engine.errors import InvalidValue, UnsupportedModel
 from engine.kernels.interface import Heads
 from engine.models.families import FAMILIES, Family
+from engine.models.rope import Rope, read_rope
 
 _check = Check(InvalidValue)
 
@@ -24,7 +25,7 @@ class DecoderSpec:
     biased: frozenset[str]
     qk_norm: bool
     tied_head: bool
-    positions: int  # the context, unless its rope scaling changes that
+    rope: Rope
     dtype: str  # what the config says that the weights are stored in
 
     @property
@@ -74,7 +75,7 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
         biased=frozenset(family.biased).union(*optional_biases),
         qk_norm=family.qk_norm,
         tied_head=bool(config.get("tie_word_embeddings")),
-        positions=size("max_position_embeddings"),
+        rope=read_rope(config, heads.size, size("max_position_embeddings")),
         dtype=stored if stored in ("bfloat16", "float16") else "float32",
     )
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from engine.bench.gpu.plan import Plan, Result
-from engine.kernels.gpu.kernels import GpuKernels
+from engine.kernels.gpu.kernels import Card, GpuKernels
 
 
 def triton_kernels(plan: Plan, dtype: str) -> GpuKernels:
-    processors = torch.cuda.get_device_properties(0).multi_processor_count if plan.device == "cuda" else 2
-    return GpuKernels(torch.device(plan.device), getattr(torch, dtype), processors)
+    device = torch.device(plan.device)
+    return GpuKernels(device, getattr(torch, dtype), Card.of(device) if plan.device == "cuda" else Card(2, 9))
 
 
 def seconds(plan: Plan, work: Callable[[], object], repeats: int = 1) -> float:

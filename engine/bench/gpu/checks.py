@@ -12,13 +12,13 @@ from tokenizers import Tokenizer, models
 from engine.bench import cases
 from engine.bench.gpu.card import triton_kernels
 from engine.bench.gpu.plan import Plan, Result, folder_with
-from engine.kernels.interface import BLOCK_SIZE, Heads, Reach
+from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels, Reach
 from engine.kernels.reference import ReferenceKernels
 from engine.llm import LLM
 from engine.params import SamplingParams
 from engine.results import RequestOutput
 
-KERNEL_TOLERANCE = {"bfloat16": 1e-2, "float16": 2e-3}  # of the error's norm, relative to the result's
+KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
 LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
 ATTENTION_CASES = [
     (Heads(32, 8, 128), Reach()),
@@ -52,12 +52,20 @@ def kernels(plan: Plan) -> Iterator[Result]:
         )
         for name, run in runs.items():
             got, expected = run(ours), run(reference)
-            error = float((got - expected).norm() / expected.norm())
+            error = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
             yield _verdict(f"{name}, {dtype}", error, KERNEL_TOLERANCE[dtype])
-    logits, draws = cases.varied_draws(plan.sized(200), plan.small["vocab_size"])
+    yield from _sampling(plan, ours, reference)
+
+
+def _sampling(plan: Plan, ours: Kernels, reference: Kernels) -> Iterator[Result]:
+    logits, draws = cases.varied_draws(plan.sized(400), plan.small["vocab_size"])
+    logits[0, -1], logits[1] = torch.nan, -torch.inf
     pairs = zip(cases.sample(ours, logits, draws), cases.sample(reference, logits, draws), strict=True)
+    wrong = [row for row, (got, expected) in enumerate(pairs) if got != expected]
+    narrow = [row for row in wrong if row < 2 or draws[row].temperature == 0 or draws[row].top_k in (1, 4)]
+    yield _verdict("sample: rows with few candidates or none that differ", len(narrow), 0)
     # Float32 sums over a large vocabulary may now and then land on the neighbour of the token that float64 picks.
-    yield _verdict("sample: share of tokens that differ", sum(a != b for a, b in pairs) / len(draws), 0.05)
+    yield _verdict("sample: share of all rows that differ", len(wrong) / len(draws), 0.01)
 
 
 def model(plan: Plan) -> Iterator[Result]:

@@ -81,6 +81,10 @@ def throughput(plan: Plan) -> Iterator[Result]:
     achieved = Costs(plan.small).bytes_moved(jobs) / elapsed / ceilings.bytes_per_second
     preemptions = llm.engine.scheduler.preemptions
     yield share("Qwen3-0.6B, 256 requests", achieved, 0.5, tokens_per_s=rate, preemptions=preemptions)
+    one = [(jobs[0][0], plan.sized(256))]
+    for label, settings in (("greedy", {}), ("top_k and top_p", {"temperature": 0.6, "top_k": 20, "top_p": 0.95})):
+        speed = one[0][1] / _seconds(plan, llm, one, **settings)
+        yield {"speed": f"Qwen3-0.6B, one sequence, {label}", "tokens_per_s": round(speed, 1)}
     peer = _transformers_rate(plan, jobs[: plan.sized(64)])
     name = "transformers' generate, on one batch of the first 64"
     yield {"speed": name, "tokens_per_s": round(peer, 1), "ours_is_times": round(rate / peer, 1)}
@@ -95,8 +99,9 @@ def _prompt(config: Mapping[str, Any], length: int) -> list[int]:
     return random.choices(range(config["vocab_size"]), k=length)
 
 
-def _seconds(plan: Plan, llm: LLM, jobs: list[Job]) -> float:
-    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for _, count in jobs]
+def _seconds(plan: Plan, llm: LLM, jobs: list[Job], **sampling: Any) -> float:
+    sampling.setdefault("temperature", 0)
+    params = [SamplingParams(max_tokens=count, ignore_eos=True, **sampling) for _, count in jobs]
 
     def run() -> None:
         results = llm.generate([prompt for prompt, _ in jobs], params, use_tqdm=False)
@@ -113,6 +118,7 @@ def _transformers_rate(plan: Plan, jobs: list[Job]) -> float:
     """It pads every row to the longest prompt and answer; only the tokens that were asked for count."""
     from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's peer needs it
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a new plan for every length, and flatter us
     with torch.device(plan.device):
         peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plan.small), dtype=torch.bfloat16).eval()
     width, longest = max(len(prompt) for prompt, _ in jobs), max(count for _, count in jobs)

@@ -16,6 +16,16 @@ MAX_SHARES = 32
 SMALLEST_TILE = 16  # that the tensor cores take
 
 
+class Card(NamedTuple):
+    processors: int
+    generation: int  # the major compute capability: 8 is Ampere and Ada, 9 is Hopper
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, properties.major)
+
+
 class Tiling(NamedTuple):
     rows: int
     positions: int
@@ -30,9 +40,9 @@ class GpuKernels(ReferenceKernels):
     On a CPU device this runs only under Triton's interpreter.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
         super().__init__(device, dtype)
-        self._processors = processors
+        self._card = card
         self._graphs = Graphs() if device.type == "cuda" else None
 
     def span_rows(self, heads: Heads) -> int:
@@ -65,7 +75,7 @@ class GpuKernels(ReferenceKernels):
         heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
         tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
         # Too few spans would leave most of the card idle, so each one's positions are shared out among programs.
-        shares = min(max(self._processors * tiling.per_processor // (spans * heads.kv), 1), MAX_SHARES)
+        shares = min(max(self._card.processors * tiling.per_processor // (spans * heads.kv), 1), MAX_SHARES)
         parts, log_totals = out, None
         if shares > 1:
             parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
@@ -87,7 +97,7 @@ class GpuKernels(ReferenceKernels):
         sampling.sample[rows,](logits, draws, out, NO_TOKEN, width, tile, num_warps=16)
 
     def _tiling(self, heads: Heads, *, decoding: bool) -> Tiling:
-        """Each fits the 99 KiB of shared memory of the smallest card since Ampere."""
+        """Except on Hopper, each fits the 99 KiB of shared memory of the smallest card since Ampere."""
         row_bytes, fewest_rows = (
             _channels(heads) * self.dtype.itemsize,
             max(next_power_of_2(heads.group), SMALLEST_TILE),
@@ -98,7 +108,9 @@ class GpuKernels(ReferenceKernels):
         if decoding:
             return Tiling(fewest_rows, positions, 4, 3, 4)
         rows = max(128 if row_bytes <= 256 else 64, fewest_rows)
-        return Tiling(rows, positions, 8 if row_bytes >= 256 else 4, 3, 1)
+        # Reading the block table uses up stages, so it takes five to have two tiles on their way. Decoding gets the
+        # same from several programs to a multiprocessor.
+        return Tiling(rows, positions, 8, 5 if self._card.generation == 9 else 3, 1)
 
 
 def _channels(heads: Heads) -> int:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 WAYS = tl.constexpr(8)  # cuts tried in one pass over the row
-PASSES = tl.constexpr(10)  # WAYS ** PASSES covers the bit patterns of the floats from 0 to 1
+PATTERNS = tl.constexpr(8**10)  # covers the bits of the floats from 0 to 1
 
 
 @triton.jit
@@ -76,9 +76,13 @@ def _highest_cut(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The highest cut that keeps the needed sum, or number, of weights. Positive floats are ordered as their bits."""
-    bits, stride = tl.full([], 0, tl.int32), tl.full([], WAYS**PASSES, tl.int32)
-    for _ in range(PASSES):
+    """A cut that keeps the needed sum, or number, of weights and no more.
+
+    Positive floats are ordered as their bits are. Each pass narrows a range of bits, until one weight is left in it.
+    """
+    bits, stride = tl.full([], 0, tl.int32), tl.full([], PATTERNS, tl.int32)
+    above = tl.full([], 0, tl.float32)  # what the weights past the range come to
+    while stride > 1:
         stride = stride // WAYS
         candidates = bits + tl.arange(0, WAYS) * stride
         cuts = candidates.to(tl.float32, bitcast=True)[:, None]
@@ -89,7 +93,13 @@ def _highest_cut(
                 sums += tl.where(weights >= cuts, 1.0, 0.0)
             else:
                 sums += tl.where(weights >= cuts, weights, 0.0)
-        bits = tl.max(tl.where(tl.sum(sums, 1) >= needed, candidates, bits), 0)
+        kept = tl.sum(sums, 1)
+        enough = kept >= needed
+        bits = tl.max(tl.where(enough, candidates, bits), 0)
+        above = tl.max(tl.where(enough, above, kept), 0)
+        within = tl.min(tl.where(enough, kept, float("inf")), 0) - above
+        lightest = 1.0 if COUNTING else bits.to(tl.float32, bitcast=True)
+        stride = tl.where(within < 1.5 * lightest, 1, stride)
     return tl.minimum(bits.to(tl.float32, bitcast=True), 1.0)
 
 

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from engine.bench import cases
-from engine.kernels.gpu.kernels import GpuKernels
+from engine.kernels.gpu.kernels import Card, GpuKernels
 from engine.kernels.interface import Heads, Reach
 
 
@@ -36,7 +36,8 @@ def main():
 
     triton.runtime.driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_instead
-    small, large = (GpuKernels(torch.device("cpu"), torch.bfloat16, processors) for processors in (1, 132))
+    cards = (Card(processors, int(sys.argv[1]) // 10) for processors in (1, 132))
+    small, large = (GpuKernels(torch.device("cpu"), torch.bfloat16, card) for card in cards)
     cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
     cases.attend(large, Heads(9, 3, 64), [3], [-1])
     cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=Reach(4096))

@@ -18,7 +18,7 @@ from engine.kernels.reference import ReferenceKernels
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
 
-GpuKernels = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux").GpuKernels
+gpu = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux")
 
 # The interpreter's NumPy warns about lanes that the kernels mask or throw away.
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -29,7 +29,7 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
 def both(dtype=torch.float32, processors=1):
-    return GpuKernels(CPU, dtype, processors), ReferenceKernels(CPU, dtype)
+    return gpu.GpuKernels(CPU, dtype, gpu.Card(processors, 9)), ReferenceKernels(CPU, dtype)
 
 
 @each_dtype
@@ -100,7 +100,7 @@ def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatc
     class Interpreted(Cpu):
         def __init__(self, config, spec):
             super().__init__(config)
-            self.kernels = GpuKernels(CPU, dtype, processors=2)
+            self.kernels = both(dtype, processors=2)[0]
 
     monkeypatch.setattr("engine.startup.open_device", Interpreted)
     reference = load_reference(make_checkpoint(tmp_path, family, dtype="float16", **config))
