@@ -40,7 +40,7 @@ class EngineConfig:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float | None = None
     enable_prefix_caching: bool = True
     enforce_eager: bool = False  # no CUDA graphs
     cudagraph_capture_sizes: Sequence[int] | None = None  # the batch sizes that decode steps are padded to
@@ -65,7 +65,8 @@ class EngineConfig:
                 check.integer(name, value, 1, limit)
         for size in self.cudagraph_capture_sizes or ():
             check.integer("cudagraph_capture_sizes", size, 1, LIMITS["max_num_seqs"])
-        check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
+        if self.gpu_memory_utilization is not None:
+            check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
         if self.limit_mm_per_prompt is not None:
             if not isinstance(self.limit_mm_per_prompt, Mapping):
                 check.refuse("limit_mm_per_prompt", self.limit_mm_per_prompt, 'an object such as {"image": 1}')

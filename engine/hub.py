@@ -53,7 +53,8 @@ def _download(model: str, revision: str | None, files: list[str], on_progress: P
         message = f"{model} is not a folder, and isn't on the hub. Check the name; a private model needs HF_TOKEN."
         raise LoadError(message) from error
     except (OSError, errors.HTTPError) as error:
-        raise LoadError(f"{model} is not a folder, and can't be downloaded: {error}") from error
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise LoadError(f"{model} is not a folder, and can't be downloaded: {reason}") from error
 
 
 def _reporting_bar(on_progress: Progress) -> type[tqdm]:

@@ -5,12 +5,14 @@ This is an estimate, for choosing a card. The engine measures once it is there.
 
 from dataclasses import dataclass
 
+from engine.checkpoint import Checkpoint
 from engine.config import DTYPES, EngineConfig
-from engine.hub import find_checkpoint
 from engine.models.spec import read_spec
 from engine.models.tensors import count_values, tensor_shapes
 
 GIB = 2**30
+OLDEST_GPU = 8  # the compute capability of Ampere, which Triton and bfloat16 need
+USUAL_GPU_SHARE = 0.9
 CUDA_BYTES = GIB // 2  # its context, which torch doesn't count
 LATER_BYTES = GIB // 2  # taken after the engine has measured: the graphs, and kernels that load on first use
 GPU_SEQUENCES = 256
@@ -22,11 +24,12 @@ SLACK_BYTES = GIB // 4  # attention's partial sums, cuBLAS's workspace and the a
 @dataclass(frozen=True)
 class Needs:
     weight_bytes: int
-    least_bytes: int  # the weights, a worst-case step, and a KV cache of one context or of the size that was asked for
+    fixed_bytes: int  # the weights, a worst-case step and CUDA itself
+    cache_bytes: int  # for one whole context, or the size that was asked for
 
 
-def gpu_needs(config: EngineConfig) -> Needs:
-    spec = read_spec(find_checkpoint(config.model, config.revision).config)
+def gpu_needs(config: EngineConfig, checkpoint: Checkpoint) -> Needs:
+    spec = read_spec(checkpoint.config)
     heads, item = spec.heads, 4 if DTYPES[config.dtype] == "float32" else 2
     weights = count_values(tensor_shapes(spec)) * item
     context = config.max_model_len or spec.rope.context
@@ -34,4 +37,4 @@ def gpu_needs(config: EngineConfig) -> Needs:
     row = 3 * spec.width + 2 * heads.qkv_width + 3 * spec.mlp_width
     step = (config.max_num_batched_tokens or GPU_TOKEN_BUDGET) * row * item + context * heads.size * 4
     sampling = (config.max_num_seqs or GPU_SEQUENCES) * spec.vocab_size * SAMPLING_BYTES
-    return Needs(weights, weights + cache + step + sampling + CUDA_BYTES + LATER_BYTES + SLACK_BYTES)
+    return Needs(weights, weights + step + sampling + CUDA_BYTES + LATER_BYTES + SLACK_BYTES, cache)

@@ -9,14 +9,13 @@ from multiprocessing import Pipe
 
 from msgspec import msgpack
 
-from engine import EngineConfig
 from workers import roster
 from workers.children import describe_exit, python
-from workers.protocol import Command, Report
+from workers.protocol import Command, Load, Report
 
 
 class EngineHost:
-    def __init__(self, config: EngineConfig, model_name: str) -> None:
+    def __init__(self, model_name: str) -> None:
         self._connection, theirs = Pipe()
         with theirs:  # the engine stays in the worker's process group, and so ends with it
             command = python("workers.engine_process", str(theirs.fileno()))
@@ -24,9 +23,8 @@ class EngineHost:
         roster.record("engine", self._process.pid, model_name)
         self._sender = ThreadPoolExecutor(1, "engine-sender")
         self.heard_at = time.monotonic()
-        self.send(config)
 
-    def send(self, message: Command | EngineConfig) -> None:
+    def send(self, message: Command | Load) -> None:
         """What is sent to a dead engine is dropped: `reports` is where its death shows."""
         self._sender.submit(self._connection.send_bytes, msgpack.encode(message))
 

@@ -4,6 +4,7 @@ The only one that imports torch, and it imports no Django.
 """
 
 import gc
+import os
 import sys
 import threading
 import time
@@ -17,7 +18,19 @@ from msgspec import msgpack
 
 import engine
 from engine.messages import Delta
-from workers.protocol import Abort, Add, Command, Downloading, Loaded, LoadFailed, Refused, Report, Stepped
+from workers.protocol import (
+    Abort,
+    Add,
+    Command,
+    Crashed,
+    Downloading,
+    Load,
+    Loaded,
+    LoadFailed,
+    Refused,
+    Report,
+    Stepped,
+)
 
 if TYPE_CHECKING:
     from engine.core import Engine
@@ -58,8 +71,10 @@ class EngineLoop:
         self._next_progress = 0.0
 
     def run(self) -> None:
-        config = msgpack.decode(self._connection.recv_bytes(), type=engine.EngineConfig)
-        if (core := self._load(config)) is None:
+        load = msgpack.decode(self._connection.recv_bytes(), type=Load)
+        if load.gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
+        if (core := self._load(load.config)) is None:
             return
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
@@ -69,18 +84,21 @@ class EngineLoop:
                 outbox.flush()  # what comes next is a sleep, or may be a long step
                 self._obey(core, self._commands.decode(self._connection.recv_bytes()))
             started = time.monotonic()
-            deltas = core.step()
+            try:
+                deltas = core.step()
+            except Exception as error:  # such as a CUDA fault, which only a new process gets over
+                self._send(Crashed(_describe(error)))
+                raise
             outbox.add(deltas, time.monotonic() - started)
 
     def _load(self, config: engine.EngineConfig) -> "Engine | None":
         try:
             return engine.Engine(config, self._report_download)
         except (engine.LoadError, engine.InvalidConfig) as error:
-            message = str(error)
+            self._send(LoadFailed(_describe(error, expected=True)))
         except Exception as error:
             traceback.print_exc()
-            message = f"{type(error).__name__}: {error}"
-        self._send(LoadFailed(message.encode(errors="replace").decode()))
+            self._send(LoadFailed(_describe(error)))
         return None
 
     def _obey(self, core: "Engine", command: Command) -> None:
@@ -101,6 +119,11 @@ class EngineLoop:
     def _send(self, report: Report) -> None:
         with self._sending:
             self._connection.send_bytes(msgpack.encode(report))
+
+
+def _describe(error: Exception, *, expected: bool = False) -> str:
+    text = str(error) if expected else f"{type(error).__name__}: {error}"
+    return text.encode(errors="replace").decode()
 
 
 if __name__ == "__main__":

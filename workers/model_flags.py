@@ -11,6 +11,7 @@ from django.core.management import CommandError, CommandParser
 from engine import EngineConfig, InvalidConfig
 from inference_site.registry.models import ENGINE_SETTINGS
 
+FLAG_NAMES = {"source": "model", "name": "served-model-name", "replica_count": "replicas"}
 ONLY_CHECKED = ("trust_remote_code", "tensor_parallel_size", "quantization", "speculative_config")
 
 
@@ -18,6 +19,7 @@ def add_model_flags(parser: CommandParser) -> None:
     add = parser.add_argument_group("models", "Settings apply to every --model.").add_argument
     add("--model", action="append", default=[], metavar="ID", help="a hub id or a folder; may be repeated")
     add("--served-model-name", action="extend", nargs="+", default=[], metavar="NAME", help="one for each --model")
+    add("--replicas", dest="replica_count", type=int, metavar="N", help="on each node, spread over its GPUs (1)")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--dtype", help="auto, bfloat16, float16 or float32")
     add("--device", help="auto, cpu or cuda")
@@ -50,13 +52,15 @@ def read_model_flags(options: Mapping[str, Any]) -> tuple[dict[str, str], dict[s
     except InvalidConfig as error:
         raise CommandError(f"{flag(error.param)}: {error}") from error
     settings = {name: value for name, value in given.items() if name in ENGINE_SETTINGS}
+    if options["replica_count"] is not None:
+        settings["replica_count"] = options["replica_count"]
     if settings and not sources:
         raise CommandError(f"{flag(min(settings))} needs a --model to apply to.")
     return dict(zip(names, sources, strict=True)), settings
 
 
 def flag(field: str) -> str:
-    return "--" + {"source": "model", "name": "served-model-name"}.get(field, field).replace("_", "-")
+    return "--" + FLAG_NAMES.get(field, field).replace("_", "-")
 
 
 def _json(text: str) -> Any:

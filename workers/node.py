@@ -1,4 +1,4 @@
-"""A node keeps one replica of every enabled model running on its machine, with the settings that the model has now."""
+"""A node keeps the replicas of every enabled model running on its machine, with the settings that it has now."""
 
 import logging
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ LONGEST_BACKOFF_SECONDS = 600
 
 @dataclass
 class Slot:
-    """A model's place on this node."""
+    """A replica's place on this node."""
 
     saved_at: datetime
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
@@ -29,7 +29,7 @@ class Slot:
 class Node:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[tuple[int, int], Slot] = {}  # by model, and by number within it
 
     def run(self) -> None:
         alarm = Alarm()
@@ -48,14 +48,15 @@ class Node:
         Replica.objects.filter(node=self._name).end()
 
     def reconcile(self) -> None:
-        models = {model.pk: model for model in ServedModel.objects.filter(enabled=True)}
+        models = ServedModel.objects.filter(enabled=True)
+        wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
         live = dict(Replica.objects.filter(node=self._name).live().values_list("pk", "state"))
-        for model_id, slot in list(self._slots.items()):
-            self._tend(slot, models.get(model_id), live)
-            if slot.worker is None and model_id not in models:
-                del self._slots[model_id]
-        for model in models.values():
-            slot = self._slots.setdefault(model.pk, Slot(model.updated_at))
+        for key, slot in list(self._slots.items()):
+            self._tend(slot, wanted.get(key), live)
+            if slot.worker is None and key not in wanted:
+                del self._slots[key]
+        for key, model in wanted.items():
+            slot = self._slots.setdefault(key, Slot(model.updated_at))
             if slot.worker is None and (slot.backoff.due or slot.saved_at != model.updated_at):
                 self._start(slot, model)
 

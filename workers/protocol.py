@@ -1,9 +1,15 @@
-"""What a worker and its engine say to each other over their socket, after the `EngineConfig` that opens it."""
+"""What a worker and its engine say to each other over their socket, after the `Load` that opens it."""
 
 from msgspec import Struct
 
+from engine import EngineConfig
 from engine.info import ModelInfo
 from engine.messages import Delta, Request
+
+
+class Load(Struct, frozen=True):
+    config: EngineConfig
+    gpu: str | None = None  # the UUID of the only card that the engine may see
 
 
 class Add(Struct, frozen=True, tag=True):
@@ -27,6 +33,10 @@ class LoadFailed(Struct, frozen=True, tag=True):
     message: str
 
 
+class Crashed(Struct, frozen=True, tag=True):
+    message: str
+
+
 class Refused(Struct, frozen=True, tag=True):
     request_id: str
     message: str
@@ -41,4 +51,4 @@ class Stepped(Struct, frozen=True, tag=True):
 
 
 Command = Add | Abort
-Report = Downloading | Loaded | LoadFailed | Refused | Stepped
+Report = Downloading | Loaded | LoadFailed | Crashed | Refused | Stepped

@@ -14,12 +14,15 @@ from django.conf import settings
 
 from engine import InvalidConfig, LoadError
 from engine.info import ModelInfo
+from engine.sizing import gpu_needs
 from inference_site.registry.models import Replica
+from workers.cards import usable_cards
 from workers.children import Alarm
 from workers.consumer import Consumer, listen_for_stops
 from workers.database import Database
 from workers.engine_host import EngineHost
-from workers.protocol import Downloading, Loaded, LoadFailed, Refused, Stepped
+from workers.placement import place
+from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stepped
 from workers.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ class Worker:
         self._name = replica.model.name
         self._alarm = Alarm()
         self._database = Database()
-        self._engine = EngineHost(replica.config, self._name)
+        self._engine = EngineHost(self._name)
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline = float("inf")
@@ -67,7 +70,21 @@ class Worker:
             return not tasks.idle and time.monotonic() < self._drain_deadline
         return state is not None
 
+    def _plan(self) -> Load:
+        config = self._replica.config
+        if config.device == "cpu" or not (cards := usable_cards()):
+            return Load(config)
+        from engine.hub import find_checkpoint  # slow to import, and only placing needs it
+
+        needs = gpu_needs(config, find_checkpoint(config.model, config.revision))
+        return self._database.run(place, self._replica, needs, cards)
+
     def _read_engine(self) -> None:
+        try:
+            self._engine.send(self._plan())
+        except LoadError as error:
+            self._fail(str(error), failed=True)
+            return
         for report in self._engine.reports():
             match report:
                 case Stepped(deltas) if self._tasks:
@@ -80,6 +97,8 @@ class Worker:
                     self._open(info)
                 case LoadFailed(message):
                     self._fail(message, failed=True)
+                case Crashed(message):
+                    self._fail(f"The engine failed: {message}")
         self._fail(self._engine.cause_of_death())
 
     def _open(self, info: ModelInfo) -> None:

@@ -1,5 +1,6 @@
 """What differs between devices at start-up: kernels, defaults, and how memory is shared out."""
 
+import logging
 from typing import Protocol
 
 import torch
@@ -11,6 +12,9 @@ from engine.execution.gpu import Gpu
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.models.spec import DecoderSpec
+from engine.sizing import OLDEST_GPU
+
+logger = logging.getLogger(__name__)
 
 
 class Device(Protocol):
@@ -35,8 +39,14 @@ class Device(Protocol):
 
 
 def open_device(config: EngineConfig, spec: DecoderSpec) -> Device:
-    if config.device != "cpu" and torch.cuda.is_available():
+    if config.device == "cpu":
+        return Cpu(config)
+    present = torch.cuda.is_available()
+    if present and torch.cuda.get_device_capability()[0] >= OLDEST_GPU:
         return Gpu(config, spec)
+    reason = "the GPU is older than Ampere" if present else "torch finds no usable NVIDIA GPU (check the driver)"
     if config.device == "cuda":
-        raise InvalidConfig("device is cuda, but torch finds no usable NVIDIA GPU. Check the driver.", "device")
+        raise InvalidConfig(f"The GPU can't be used: {reason}. Set device to cpu to run without it.", "device")
+    if present:
+        logger.warning("The model runs on the CPU, because %s.", reason)
     return Cpu(config)

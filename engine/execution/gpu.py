@@ -11,10 +11,9 @@ from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import DecoderSpec
-from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES
+from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES, USUAL_GPU_SHARE
 
 LARGEST_GRAPH = 512
-AMPERE = (8, 0)
 
 
 class Gpu:
@@ -27,12 +26,10 @@ class Gpu:
         self._config = config
         device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(device)
-        if (card.major, card.minor) < AMPERE:
-            raise LoadError(f"{card.name} is older than Ampere, which our kernels need. Set device to cpu.")
         gc.collect()  # an earlier engine's tensors are free memory, and its graphs must not die during our capture
         torch.cuda.empty_cache()
         self._others_bytes = torch.cuda.memory_reserved()  # whatever else this process keeps on the card
-        self._share_bytes = int(config.gpu_memory_utilization * card.total_memory)
+        self._share_bytes = int((config.gpu_memory_utilization or USUAL_GPU_SHARE) * card.total_memory)
         self.token_budget = GPU_TOKEN_BUDGET // (1 if card.total_memory > 32 * GIB else 4)
 
         named = DTYPES[config.dtype]

@@ -30,7 +30,7 @@ def _best_replica(model: ServedModel) -> Replica | None:
 
 class ReplicaInline(TabularInline):
     model = Replica
-    fields = readonly_fields = ["node", "state", "details", "started_at", "heartbeat_at"]
+    fields = readonly_fields = ["node", "state", "details", "gpu_share", "started_at", "heartbeat_at"]
     hide_title = True
 
     def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
@@ -41,6 +41,10 @@ class ReplicaInline(TabularInline):
     @display(description="Details")
     def details(self, replica: Replica) -> str:
         return describe(replica)
+
+    @display(description="GPU")
+    def gpu_share(self, replica: Replica) -> str:
+        return f"{filesizeformat(replica.gpu_bytes)} of {replica.gpu[:12]}" if replica.gpu else ""
 
 
 @admin.register(ServedModel)
@@ -56,7 +60,7 @@ class ServedModelAdmin(ModelAdmin):
 
     def get_fieldsets(self, request: HttpRequest, obj: ServedModel | None = None) -> list[Any]:
         return [
-            (None, {"fields": [*(self.readonly_fields if obj else ()), "source", "name", "enabled"]}),
+            (None, {"fields": [*(self.readonly_fields if obj else ()), "source", "name", "enabled", "replica_count"]}),
             ("Engine settings", {"fields": ENGINE_SETTINGS, "classes": ["collapse"]}),
         ]
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from django.core.exceptions import ValidationError
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models, transaction
 from django.utils import timezone
 
@@ -21,6 +22,7 @@ from inference_site.fields import JSONText
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 MAX_ERROR_LENGTH = 2000
+MAX_REPLICAS = 64
 ENGINE_SETTINGS = (
     "revision",
     "dtype",
@@ -53,6 +55,12 @@ class ServedModel(models.Model):
         max_length=1024, unique=True, blank=True, help_text="What clients send as “model”. Empty means the source."
     )
     enabled = models.BooleanField(default=True, help_text="A disabled model is unloaded, and unknown to clients.")
+    replica_count = models.IntegerField(
+        "replicas",
+        default=1,
+        validators=[MinValueValidator(1), MaxValueValidator(MAX_REPLICAS)],
+        help_text="On each node. They are spread over its GPUs.",
+    )
     revision = models.CharField(max_length=255, blank=True, help_text="A branch, tag or commit on the hub.")
     dtype = _choice(DTYPES, "How weights are kept. “auto” is as the checkpoint has them.")
     device = _choice(DEVICES, "Where the model runs.")
@@ -62,7 +70,9 @@ class ServedModel(models.Model):
     max_num_seqs = _size("sequences at once", "Empty leaves it to the engine.")
     max_num_batched_tokens = _size("tokens per step", "Empty leaves it to the engine.")
     kv_cache_memory_bytes = _size("KV cache bytes", "Empty leaves it to the engine.")
-    gpu_memory_utilization = models.FloatField("GPU memory share", default=EngineConfig.gpu_memory_utilization)
+    gpu_memory_utilization = models.FloatField(
+        "GPU memory share", null=True, blank=True, help_text="Of one card, up to 1. Empty goes by the model's size."
+    )
     enable_prefix_caching = models.BooleanField("prefix caching", default=True)
     enforce_eager = models.BooleanField(default=False, help_text="Never use CUDA graphs.")
     limit_mm_per_prompt = models.JSONField("media per prompt", null=True, blank=True, help_text='As in {"image": 1}.')
@@ -173,6 +183,8 @@ class Replica(models.Model):
     error = models.TextField(blank=True)
     downloaded_bytes = models.BigIntegerField(default=0)
     download_bytes = models.BigIntegerField(default=0)
+    gpu = models.CharField("GPU", max_length=64, blank=True)  # the card's UUID
+    gpu_bytes = models.BigIntegerField(default=0)  # promised to it on that card, while it lives
     config = JSONText(EngineConfig)
     info = JSONText(ModelInfo)
     started_at = models.DateTimeField("started", auto_now_add=True)
@@ -196,6 +208,14 @@ class Replica(models.Model):
         """Returns the state, which others may have changed, or None once the replica has ended."""
         self._row().live().update(heartbeat_at=timezone.now())
         return self._row().live().values_list("state", flat=True).first()
+
+    def lock_neighbours(self) -> list["Replica"]:
+        """The node's other live replicas. Until the transaction ends, none of them can reserve anything."""
+        rows = Replica.objects.filter(node=self.node).live().select_for_update()
+        return [other for other in rows if other != self]
+
+    def reserve(self, gpu: str, size: int) -> None:
+        self._row().update(gpu=gpu, gpu_bytes=size)
 
     def report_download(self, done: int, total: int) -> None:
         state = self.State.DOWNLOADING if done < total else self.State.LOADING

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -6,10 +5,6 @@ import pytest
 from engine import LLM
 from engine.hub import fetch_weights, find_checkpoint
 from tests.checkpoints import SMOLLM2, make_checkpoint
-
-# Triton reads this when it is first imported, which transformers may do. The tests use the CPU even beside a GPU.
-os.environ["TRITON_INTERPRET"] = "1"
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -84,5 +84,5 @@ def test_a_model_can_be_deleted_in_the_admin_and_its_requests_are_kept(model, re
 def test_a_name_that_defaults_to_a_taken_one_is_refused_in_the_form(admin_client):
     ServedModel.objects.create(name="owner/a", source="owner/a")
     choices = dict.fromkeys(["dtype", "device", "kernels", "load_format"], "auto")
-    form = {"source": "owner/a", "name": "", "gpu_memory_utilization": 0.9, **choices}
+    form = {"source": "owner/a", "name": "", "replica_count": 1, **choices}
     assert "already exists" in admin_client.post("/admin/registry/servedmodel/add/", form).text

@@ -1,7 +1,14 @@
-import pytest
+from multiprocessing import Pipe
+from types import SimpleNamespace
 
+import pytest
+from msgspec import msgpack
+
+from engine import EngineConfig
 from engine.messages import Delta
-from workers.engine_process import Outbox
+from tests.inference_site.conftest import INFO
+from workers.engine_process import EngineLoop, Outbox
+from workers.protocol import Crashed, Load, Loaded, Report
 
 
 def reports_of(tokens, step_seconds):
@@ -26,3 +33,17 @@ def test_a_slow_step_with_no_tokens_is_still_a_sign_of_life():
     reports = []
     Outbox(reports.append).add([], 1.0)
     assert [report.deltas for report in reports] == [[]]
+
+
+def test_a_fault_in_a_step_is_reported_and_ends_the_engine(monkeypatch):
+    def step():
+        raise RuntimeError("CUDA error: an illegal memory access")
+
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    monkeypatch.setattr(EngineLoop, "_load", lambda *_: SimpleNamespace(info=INFO, has_work=True, step=step))
+    ours, theirs = Pipe()
+    ours.send_bytes(msgpack.encode(Load(EngineConfig(model="m"))))
+    with pytest.raises(RuntimeError):
+        EngineLoop(theirs).run()
+    reports = [msgpack.decode(ours.recv_bytes(), type=Report) for _ in range(2)]
+    assert reports == [Loaded(INFO), Crashed("RuntimeError: CUDA error: an illegal memory access")]

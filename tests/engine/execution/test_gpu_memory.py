@@ -8,6 +8,7 @@ import torch
 
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.bench.gpu.plan import LLAMA_8B, folder_with
+from engine.checkpoint import Checkpoint
 from engine.execution.runner import Runner
 from engine.kernels.reference import ReferenceKernels
 from engine.sizing import CUDA_BYTES, GIB, LATER_BYTES, gpu_needs
@@ -21,7 +22,7 @@ STEP_BYTES = 100 * MIB
 @pytest.fixture
 def card(monkeypatch):
     """Its memory in use rises when a step has run."""
-    card = SimpleNamespace(name="Test", major=8, minor=0, total_memory=2 * GIB, free=2 * GIB, reserved=0, steps=[])
+    card = SimpleNamespace(major=8, total_memory=2 * GIB, free=2 * GIB, reserved=0, steps=[])
     launch = Runner.launch
 
     def measured_launch(runner, chunks):
@@ -30,7 +31,9 @@ def card(monkeypatch):
         return launch(runner, chunks)
 
     cuda = SimpleNamespace(
+        is_available=lambda: True,
         current_device=lambda: 0,
+        get_device_capability=lambda: (card.major, 0),
         get_device_properties=lambda device: card,
         empty_cache=lambda: None,
         memory_reserved=lambda: card.reserved,
@@ -38,7 +41,7 @@ def card(monkeypatch):
     )
     pretended = SimpleNamespace(cuda=cuda, device=lambda *_: torch.device("cpu"), bfloat16=torch.bfloat16, dtype=object)
     monkeypatch.setattr("engine.execution.gpu.torch", pretended)
-    monkeypatch.setattr("engine.execution.device.torch", SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: 1)))
+    monkeypatch.setattr("engine.execution.device.torch", pretended)
     monkeypatch.setattr(Runner, "launch", measured_launch)
     return card
 
@@ -67,12 +70,17 @@ def test_a_context_that_cannot_fit_is_refused_with_the_length_that_would(tiny, c
         start(tiny)
 
 
-def test_weights_that_cannot_fit_and_a_card_that_is_too_old_are_refused(tiny, card):
+def test_weights_that_cannot_fit_are_refused(tiny, card):
     with pytest.raises(LoadError, match=r"gpu_memory_utilization allows 0\.2 GiB"):
         start(tiny, gpu_memory_utilization=0.1)
+
+
+def test_a_card_that_is_too_old_is_passed_over_unless_it_was_asked_for(tiny, card, caplog):
     card.major = 7
-    with pytest.raises(LoadError, match="older than Ampere"):
-        start(tiny)
+    assert start(tiny).engine._model.runner.decoder.kernels.dtype == torch.float32
+    assert "runs on the CPU" in caplog.text
+    with pytest.raises(InvalidConfig, match="older than Ampere"):
+        start(tiny, device="cuda")
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_refused(tiny):
@@ -82,7 +90,6 @@ def test_asking_for_a_gpu_that_is_not_there_is_refused(tiny):
 
 def test_needs_are_estimated_from_a_config_alone():
     with folder_with(LLAMA_8B) as folder:
-        short, long = (gpu_needs(EngineConfig(model=str(folder), max_model_len=n)) for n in (8192, 16384))
-    assert short.weight_bytes == 2 * 8_030_261_248
-    assert 1 <= (long.least_bytes - short.least_bytes) / GIB < 1.01
-    assert 18 < short.least_bytes / GIB < 20
+        needs = gpu_needs(EngineConfig(model=str(folder), max_model_len=8192), Checkpoint(folder))
+    assert (needs.weight_bytes, needs.cache_bytes) == (2 * 8_030_261_248, GIB)
+    assert 17 < needs.fixed_bytes / GIB < 19

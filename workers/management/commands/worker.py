@@ -13,7 +13,7 @@ from workers.node import Node
 
 
 class Command(cli.Command):
-    help = "Run a replica of every enabled model on this machine."
+    help = "Run the replicas of every enabled model on this machine."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--name", help="shown in the admin; no two nodes may share one (default: host and pid)")

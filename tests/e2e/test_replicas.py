@@ -1,0 +1,22 @@
+from engine.bench.__main__ import main as benchmark
+from tests.e2e.service import CREDENTIALS, KEY, Service, wait_for
+from tests.workers.nvidia import pretend_cards
+
+
+def test_a_node_gives_a_replica_a_card_and_says_why_another_fits_nowhere(checkpoint, tmp_path):
+    """The card is only reported, so the engine that is sent to it finds none, and must not quietly use the CPU."""
+    env = pretend_cards(tmp_path, "0, GPU-0123, 9.0, 8192, 8000") | CREDENTIALS | {"CUDA_VISIBLE_DEVICES": "0"}
+    flags = ["--model", checkpoint, "--replicas", "2", "--gpu-memory-utilization", "0.75"]
+    with Service(tmp_path / "data", *flags, **env) as service:
+        wait_for(lambda: service.log.count("can't be loaded") >= 2, "both refusals")
+        assert "It fits on no GPU of this node: GPU 0 has 1.8 GiB left, and it needs 6.0 GiB" in service.log
+        assert "The GPU can't be used" in service.log
+
+
+def test_two_replicas_serve_one_model_and_the_benchmark_runs_against_it(checkpoint, tmp_path, capsys):
+    flags = ["--model", checkpoint, "--served-model-name", "tiny", "--replicas", "2"]
+    with Service(tmp_path / "data", *flags, **CREDENTIALS) as service:
+        wait_for(lambda: service.log.count("tiny is ready") == 2, "both replicas")
+        assert [process["role"] for process in service.processes()].count("engine") == 2
+        benchmark(["http", f"{service.url}/v1", "tiny", "--key", KEY, "--only", "mixed"])
+        assert '"output_tokens": 2575' in capsys.readouterr().out
