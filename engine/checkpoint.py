@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from engine.errors import InvalidRequest, UnsupportedModel
 from engine.params import NEUTRAL, SamplingParams
@@ -23,7 +23,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise UnsupportedModel(f"{self.folder} has no config.json, so it isn't a Hugging Face checkpoint.")
+            raise UnsupportedModel("The checkpoint has no config.json. It must be in transformers' format, not GGUF.")
         return self._read_json("config.json")
 
     @property
@@ -86,7 +86,18 @@ class Checkpoint:
         for token_id in sorted(listed, key=int):  # some checkpoints list their newest tokens only here
             if tokenizer.id_to_token(int(token_id)) is None:
                 tokenizer.add_tokens([AddedToken(**listed[token_id])])
+        self._mark_spaces_as_configured(tokenizer)
         return tokenizer
+
+    def _mark_spaces_as_configured(self, tokenizer: Tokenizer) -> None:
+        """Older SentencePiece conversions put a space after every control token, whatever their config asks for."""
+        config = self._tokenizer_config
+        if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast") and tokenizer.token_to_id("▁"):
+            where = (
+                "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+            )
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=where, split=False)
 
     @cached_property
     def _tokenizer_config(self) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """An engine's settings, under vLLM's names. An `EngineConfig` that exists is valid."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from engine.checks import Check
@@ -24,6 +26,20 @@ LIMITS = {
     "max_num_batched_tokens": 2**17,
     "kv_cache_memory_bytes": 2**42,
 }
+
+
+def is_jinja(text: Any) -> bool:
+    return isinstance(text, str) and ("{{" in text or "{%" in text)
+
+
+def read_template(given: str | os.PathLike[str]) -> str:
+    """A chat template as people give it: the Jinja itself, or a file of it."""
+    if is_jinja(given):
+        return str(given)
+    try:
+        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InvalidConfig(f"chat_template is neither Jinja nor a UTF-8 file: {error}", "chat_template") from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +79,12 @@ class EngineConfig:
         for name, limit in LIMITS.items():
             if (value := getattr(self, name)) is not None:
                 check.integer(name, value, 1, limit)
+        for name in ("enable_prefix_caching", "enforce_eager"):
+            check.boolean(name, getattr(self, name))
+        if self.async_scheduling is not None:
+            check.boolean("async_scheduling", self.async_scheduling)
+        if self.chat_template is not None and not is_jinja(self.chat_template):
+            check.refuse("chat_template", self.chat_template, "a Jinja template")
         for size in self.cudagraph_capture_sizes or ():
             check.integer("cudagraph_capture_sizes", size, 1, LIMITS["max_num_seqs"])
         if self.gpu_memory_utilization is not None:

@@ -53,8 +53,8 @@ class Engine:
         prompt = array("i", request.prompt.token_ids)
         for index, delivered in enumerate(resume):
             if delivered is not None:
-                tokens, limit = prompt + array("i", delivered), len(prompt) + params.max_tokens
-                self._start(Sequence(request.id, index, params, tokens, len(prompt), limit, request.cache_salt))
+                tokens, lengths = prompt + array("i", delivered), (len(prompt), len(prompt) + params.max_tokens)
+                self._start(Sequence(request.id, index, params, tokens, *lengths, request.cache_salt, request.group))
 
     def abort(self, request_id: str) -> None:
         """The final deltas come from the next step. A request that has ended is left alone."""

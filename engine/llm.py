@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from engine.checks import Check
-from engine.config import EngineConfig
+from engine.config import EngineConfig, read_template
 from engine.core import Engine
 from engine.errors import InvalidConfig, InvalidRequest
 from engine.inputs.chat import Message
@@ -24,16 +24,21 @@ from engine.results import CompletionOutput, RequestOutput
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
 
+NO_EFFECT = ("disable_log_stats", "enable_chunked_prefill", "swap_space")  # vLLM's, and no answer depends on them
+
 _check = Check(InvalidRequest)
 
 
 class LLM:
     def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any) -> None:
         """Takes the fields of `EngineConfig`. `seed` makes the requests that have no seed of their own repeatable."""
+        settings = {name: value for name, value in settings.items() if value is not None and name not in NO_EFFECT}
         if unknown := settings.keys() - {field.name for field in fields(EngineConfig)}:
             raise InvalidConfig(f"The setting {min(unknown)} is not supported.", min(unknown))
         if "dtype" in settings:
             settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
+        if "chat_template" in settings:
+            settings["chat_template"] = read_template(settings["chat_template"])
         config = EngineConfig(model=os.fspath(model), **settings)
         self.engine = Engine(config)
         self._prompts = PromptBuilder(self.engine.info, config.chat_template)
@@ -56,13 +61,21 @@ class LLM:
         sampling_params: Settings = None,
         *,
         use_tqdm: bool = True,
+        chat_template: str | None = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """One conversation or a list of them. Also takes `tools`, `add_generation_prompt`, `chat_template_kwargs`."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
-        prompts = [self._prompts.from_chat(conversation, **template_options) for conversation in conversations]
+        builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
+        prompts = [builder.from_chat(conversation, **template_options) for conversation in conversations]
         return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer for this checkpoint, for the script's own use."""
+        from transformers import AutoTokenizer  # slow to import, and the engine has no use for it
+
+        return AutoTokenizer.from_pretrained(self.engine.info.folder, trust_remote_code=False)
 
     def _build(self, prompt: Any) -> Prompt:
         if isinstance(prompt, Mapping):

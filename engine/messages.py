@@ -23,6 +23,7 @@ class Request:
     # Per choice, the ids that an earlier attempt delivered. Deltas carry on after them, with the text that was
     # still held back. None marks a choice that has ended, and gets no delta.
     resume: tuple[tuple[int, ...] | None, ...] = ()
+    group: str = ""  # a group with many choices waiting takes turns with the rest; without one, order of arrival holds
 
 
 @dataclass(frozen=True, slots=True)

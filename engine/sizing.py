@@ -1,12 +1,11 @@
-"""What a model will need on a GPU, from its config alone: no torch, and no weights are fetched.
-
-This is an estimate, for choosing a card. The engine measures once it is there.
-"""
+"""The memory that a model will need, from its config alone: no torch, and no weights are fetched."""
 
 from dataclasses import dataclass
 
 from engine.checkpoint import Checkpoint
 from engine.config import DTYPES, EngineConfig
+from engine.errors import LoadError
+from engine.kernels.interface import BLOCK_SIZE
 from engine.models.spec import read_spec
 from engine.models.tensors import count_values, tensor_shapes
 
@@ -22,7 +21,31 @@ SLACK_BYTES = GIB // 4  # attention's partial sums, cuBLAS's workspace and the a
 
 
 @dataclass(frozen=True)
+class Context:
+    """What one whole context takes of the KV cache, which must always hold that much."""
+
+    tokens: int
+    block_bytes: int
+    advice: str  # how to make more room
+
+    @property
+    def cache_bytes(self) -> int:
+        return -(-self.tokens // BLOCK_SIZE) * self.block_bytes
+
+    def check_fit(self, room: int) -> None:
+        if room < self.cache_bytes:
+            longest = room // self.block_bytes * BLOCK_SIZE
+            shorten = f"Set max_model_len to {longest} or less, or" if longest else "To run it,"
+            raise LoadError(
+                f"A context of {self.tokens} tokens needs {self.cache_bytes / 2**20:.1f} MiB of KV cache, "
+                f"and there is room for {room / 2**20:.1f} MiB. {shorten} {self.advice}."
+            )
+
+
+@dataclass(frozen=True)
 class Needs:
+    """An estimate, for choosing a GPU. The engine measures once it is there."""
+
     weight_bytes: int
     fixed_bytes: int  # the weights, a worst-case step and CUDA itself
     cache_bytes: int  # for one whole context, or the size that was asked for

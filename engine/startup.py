@@ -15,9 +15,10 @@ from engine.inputs.template import compile_template
 from engine.kernels.interface import BLOCK_SIZE
 from engine.models.loading import has_own_head, load_decoder
 from engine.models.spec import DecoderSpec, read_spec
-from engine.models.tensors import tensor_shapes
+from engine.models.tensors import count_values, tensor_shapes
 from engine.models.weights import RandomWeights, StoredWeights, Weights
 from engine.outputs.vocabulary import Vocabulary
+from engine.sizing import Context
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,19 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     sampling_defaults, eos_token_ids = checkpoint.sampling_defaults, checkpoint.eos_token_ids(tokenizer)
 
     device = open_device(config, spec)
+    advice = "raise kv_cache_memory_bytes" if config.kv_cache_memory_bytes else device.memory_advice
+    whole = Context(context, device.kernels.block_bytes(spec.layers, spec.heads), advice)
+    foreseen = device.narrow_to or getattr(torch, spec.dtype)
+    device.check_fit(count_values(tensor_shapes(spec)) * foreseen.itemsize, whole)
     spec, weights = _open_weights(config, checkpoint, spec, device.kernels.device, on_progress)
-    device.check_fit(weights.bytes_as(device.narrow_to))
+    device.check_fit(weights.bytes_as(device.narrow_to), whole)  # a config can be wrong about its dtype
     token_budget = config.max_num_batched_tokens or max(device.token_budget, config.max_num_seqs or 0)
     limits = Limits(token_budget, min(config.max_num_seqs or device.max_sequences, token_budget), context)
     try:
         decoder = load_decoder(spec, weights, device.kernels, context, device.narrow_to)
         runner = Runner(decoder, limits, eos_token_ids, captures_any_shape=device.captures_any_shape)
-        _allocate_cache(config, device, runner, context)
+        whole.check_fit(room := device.cache_bytes(runner, whole))
+        runner.allocate_cache(room // whole.block_bytes)
         runner.capture_ladder(_ladder(config, device, limits.max_sequences))
         device.warm_up(runner)
     except torch.OutOfMemoryError as error:
@@ -88,20 +94,6 @@ def _open_weights(
         spec = replace(spec, tied_head=False)
         weights = StoredWeights(checkpoint, tensor_shapes(spec))
     return spec, weights
-
-
-def _allocate_cache(config: EngineConfig, device: Device, runner: Runner, context: int) -> None:
-    spec = runner.decoder.spec
-    block_bytes, context_blocks = device.kernels.block_bytes(spec.layers, spec.heads), -(-context // BLOCK_SIZE)
-    blocks = device.cache_bytes(runner, context_blocks * block_bytes) // block_bytes
-    if blocks < context_blocks:
-        advice = "raise kv_cache_memory_bytes" if config.kv_cache_memory_bytes else device.memory_advice
-        shorten = f"Set max_model_len to {blocks * BLOCK_SIZE} or less, or" if blocks else "To run it,"
-        raise LoadError(
-            f"A context of {context} tokens needs {context_blocks * block_bytes / 2**20:.1f} MiB of KV cache, "
-            f"and there is room for {blocks * block_bytes / 2**20:.1f} MiB. {shorten} {advice}."
-        )
-    runner.allocate_cache(blocks)
 
 
 def _ladder(config: EngineConfig, device: Device, max_sequences: int) -> list[int]:

@@ -3,12 +3,12 @@
 import json
 from argparse import ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
 from engine import EngineConfig, InvalidConfig
+from engine.config import read_template
 from inference_site.registry.models import ENGINE_SETTINGS
 
 FLAG_NAMES = {"source": "model", "name": "served-model-name", "replica_count": "replicas"}
@@ -71,9 +71,7 @@ def _json(text: str) -> Any:
 
 
 def _template(text: str) -> str:
-    if "{{" in text or "{%" in text:
-        return text
     try:
-        return Path(text).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ArgumentTypeError(f"is neither Jinja nor a UTF-8 file: {error}") from error
+        return read_template(text)
+    except InvalidConfig as error:
+        raise ArgumentTypeError(error.message) from error

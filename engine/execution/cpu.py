@@ -8,9 +8,9 @@ from engine.errors import LoadError
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.sizing import GIB
+from engine.sizing import GIB, Context
 
-USUAL_CACHE_BYTES = 2 * GIB
+USUAL_CACHE_BYTES = 3 * GIB // 4
 HEADROOM_BYTES = GIB // 4
 
 
@@ -43,18 +43,20 @@ class Cpu:
     def warm_up(self, runner: Runner) -> None:
         """The kernels were compiled when they were made."""
 
-    def check_fit(self, weight_bytes: int) -> None:
+    def check_fit(self, weight_bytes: int, context: Context) -> None:
         needed, available = weight_bytes + HEADROOM_BYTES, machine.available_memory()
         if needed > available:
             raise LoadError(
                 f"The model needs {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is available."
             )
+        # A margin, so that the length which the error suggests still fits once the weights are loaded.
+        context.check_fit(self._config.kv_cache_memory_bytes or int(0.9 * (available - needed)))
 
-    def cache_bytes(self, runner: Runner, context_bytes: int) -> int:
+    def cache_bytes(self, runner: Runner, context: Context) -> int:
         """Enough for one whole context if it can be had, and otherwise a modest share: other models may follow."""
         available = max(0, machine.available_memory() - HEADROOM_BYTES)
         if (asked := self._config.kv_cache_memory_bytes) is None:
-            return min(available, max(context_bytes, min(USUAL_CACHE_BYTES, available // 2)))
+            return min(available, max(context.cache_bytes, min(USUAL_CACHE_BYTES, available // 2)))
         if asked > available:
             raise LoadError(f"kv_cache_memory_bytes is {asked}, and only {available} bytes are available.")
         return asked

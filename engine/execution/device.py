@@ -12,7 +12,7 @@ from engine.execution.gpu import Gpu
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.models.spec import DecoderSpec
-from engine.sizing import OLDEST_GPU
+from engine.sizing import OLDEST_GPU, Context
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,11 @@ class Device(Protocol):
     def ladder(self, max_sequences: int) -> list[int]:
         """The batch sizes that decode steps are padded to and captured at."""
 
-    def check_fit(self, weight_bytes: int) -> None:
+    def check_fit(self, weight_bytes: int, context: Context) -> None:
         """Raise `LoadError` before loading what can't fit."""
 
-    def cache_bytes(self, runner: Runner, context_bytes: int) -> int:
-        """The memory for the KV cache, of which one whole context takes `context_bytes`."""
+    def cache_bytes(self, runner: Runner, context: Context) -> int:
+        """The memory for the KV cache."""
 
     def warm_up(self, runner: Runner) -> None: ...
 

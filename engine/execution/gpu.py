@@ -11,7 +11,7 @@ from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.models.spec import DecoderSpec
-from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES, USUAL_GPU_SHARE
+from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES, USUAL_GPU_SHARE, Context
 
 LARGEST_GRAPH = 512
 
@@ -47,7 +47,8 @@ class Gpu:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
         return sorted({min(size, max_sequences) for size in sizes})
 
-    def check_fit(self, weight_bytes: int) -> None:
+    def check_fit(self, weight_bytes: int, context: Context) -> None:
+        """Only the weights: how long a context fits is known once a step has been measured."""
         free = torch.cuda.mem_get_info()[0]
         if weight_bytes + LATER_BYTES > min(free, self._share_bytes - CUDA_BYTES):
             raise LoadError(
@@ -55,7 +56,7 @@ class Gpu:
                 f"{free / GIB:.1f} GiB free, and gpu_memory_utilization allows {self._share_bytes / GIB:.1f} GiB."
             )
 
-    def cache_bytes(self, runner: Runner, context_bytes: int) -> int:
+    def cache_bytes(self, runner: Runner, context: Context) -> int:
         torch.cuda.empty_cache()  # of what loading left behind
         runner.allocate_cache(1)
         runner.launch(worst_case(runner)).read()

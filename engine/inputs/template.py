@@ -31,7 +31,7 @@ def compile_template(source: str) -> Template:
     try:
         return environment.from_string(source)
     except TemplateSyntaxError as error:
-        raise InvalidConfig(f"The chat template is broken on line {error.lineno}: {error}", "chat_template") from error
+        raise InvalidConfig(f"chat_template is broken on line {error.lineno}: {error}", "chat_template") from error
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -76,7 +76,7 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
         qk_norm=family.qk_norm,
         tied_head=bool(config.get("tie_word_embeddings")),
         rope=read_rope(config, heads.size, size("max_position_embeddings")),
-        dtype=stored if stored in ("bfloat16", "float16") else "float32",
+        dtype=stored if stored in ("float32", "float16") else "bfloat16",
     )
 
 

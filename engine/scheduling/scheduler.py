@@ -5,9 +5,12 @@ sequence's tokens from `computed` on. The pool holds at least one whole context,
 """
 
 from collections import OrderedDict
+from itertools import takewhile
 
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Chunk, Sequence
+
+TURN = 16  # sequences of one group that start in a row while others wait
 
 
 class Scheduler:
@@ -18,6 +21,7 @@ class Scheduler:
         self.preemptions = 0
         self._token_budget = token_budget
         self._max_sequences = max_sequences
+        self._turn = ("", 0)  # the group that last started a sequence, and how many it has started in a row
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -32,11 +36,11 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Plan a step, and count its tokens as computed. The step must then run, before any later one."""
         chunks: list[Chunk] = []
-        budget, preemptions, turn = self._token_budget, self.preemptions, 0
+        budget, preemptions, place = self._token_budget, self.preemptions, 0
         # A step that had to preempt admits no one: it would only take back what it has just freed.
-        while budget and (turn < len(self.running) or (preemptions == self.preemptions and self._admit())):
-            sequence = self.running[turn]
-            turn += 1
+        while budget and (place < len(self.running) or (preemptions == self.preemptions and self._admit())):
+            sequence = self.running[place]
+            place += 1
             if sequence.length == sequence.max_length:  # its last token is in flight
                 continue
             end = min(sequence.length, sequence.computed + budget)
@@ -59,7 +63,15 @@ class Scheduler:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         del self.waiting[sequence]
         self.running.append(sequence)
+        self._take_turns(sequence.group)
         return True
+
+    def _take_turns(self, group: str) -> None:
+        started = self._turn[1] + 1 if group == self._turn[0] else 1
+        self._turn = group, started % TURN
+        if group and started == TURN:
+            for sequence in list(takewhile(lambda waiter: waiter.group == group, self.waiting)):
+                self.waiting.move_to_end(sequence)
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         """Preempt the youngest sequences, none of which is in this step yet, and at worst this one."""

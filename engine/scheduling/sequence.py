@@ -15,6 +15,7 @@ class Sequence:
     prompt_length: int
     max_length: int
     cache_salt: str = ""
+    group: str = ""
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
     blocks: list[int] = field(default_factory=list)

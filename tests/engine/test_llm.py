@@ -4,7 +4,7 @@ import sys
 import pytest
 from tokenizers import Tokenizer
 
-from engine import InvalidRequest, SamplingParams
+from engine import LLM, InvalidRequest, SamplingParams
 from tests.checkpoints import SMOLLM2
 from tests.engine.driving import answers, generate
 
@@ -75,3 +75,13 @@ def test_an_interrupted_call_leaves_no_block_that_was_never_computed(llm, monkey
         generate(llm, prompt, GREEDY)
     assert not llm.engine.has_work
     assert generate(llm, prompt, GREEDY)[0].num_cached_tokens == 0
+
+
+def test_what_vllm_scripts_pass_and_call_means_the_same_here(tiny, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }}!", encoding="utf-8-sig")
+    llm = LLM(tiny, chat_template=str(template), enable_prefix_caching=None, max_model_len=None, swap_space=4)
+    chat = [{"role": "user", "content": "x" * 40}]
+    first, second = (llm.chat(chat, GREEDY, chat_template=None)[0] for _ in range(2))
+    assert (first.prompt, second.num_cached_tokens) == ("x" * 40 + "!", 32)
+    assert llm.chat(chat, GREEDY, chat_template="{{ 1 + 1 }}")[0].prompt == "2"
+    assert llm.get_tokenizer().encode(first.prompt) == first.prompt_token_ids

@@ -2,10 +2,11 @@ import json
 import random
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from engine import InvalidRequest
 from engine.inputs.literals import Literals
@@ -125,3 +126,17 @@ def test_the_template_comes_from_its_own_file_or_the_tokenizer_config_or_must_be
         rendered()
     (tmp_path / "model/chat_template.jinja").write_bytes(b"\xef\xbb\xbfthree\r\nfour\r\n")
     assert rendered() == "three\nfour"
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"legacy": False}, {"add_prefix_space": False}], ids=str)
+def test_an_older_sentencepiece_conversion_gives_transformers_ids(info, settings):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.save(f"{info.folder}/tokenizer.json")
+    named = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    edit_json(Path(info.folder, "tokenizer_config.json"), **named, **settings)
+    for text in ("a b", " a", "<s>a</s>a<s> b"):
+        expected = AutoTokenizer.from_pretrained(info.folder).encode(text)
+        assert list(PromptBuilder(info).from_text(text).token_ids) == expected

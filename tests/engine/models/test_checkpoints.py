@@ -125,10 +125,18 @@ def test_a_context_that_cannot_fit_is_refused_with_the_length_that_would(tiny):
     assert LLM(tiny, kv_cache_memory_bytes=100_000, max_model_len=length).engine.info.kv_cache_tokens == length
 
 
-def test_weights_that_cannot_fit_are_refused_before_they_are_loaded(folder):
-    edit_json(folder / "config.json", hidden_size=2**20, intermediate_size=2**22)
-    with pytest.raises(LoadError, match="GiB is available"):
-        LLM(folder, load_format="dummy")
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"hidden_size": 2**20, "intermediate_size": 2**22}, "GiB is available"),
+        ({"max_position_embeddings": 2**24, "num_hidden_layers": 1000}, "Set max_model_len to"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, changes, words):
+    edit_json(folder / "config.json", **changes)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(LoadError, match=words):
+        LLM(folder)
 
 
 @pytest.mark.parametrize(
@@ -141,6 +149,8 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_loaded(folder):
         {"quantization": "awq"},
         {"enable_lora": True},
         {"chat_template": "{% for %}"},
+        {"chat_template": "absent.jinja"},
+        {"enable_prefix_caching": "false"},
     ],
     ids=lambda setting: next(iter(setting)),
 )
@@ -148,4 +158,4 @@ def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tiny, setting):
     with pytest.raises(InvalidConfig) as refusal:
         LLM(tiny, **setting)
     assert refusal.value.param in setting
-    assert refusal.value.param.replace("chat_template", "chat template") in str(refusal.value)
+    assert refusal.value.param in str(refusal.value)

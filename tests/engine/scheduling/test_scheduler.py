@@ -38,6 +38,8 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
         sequence(chooser.choice(stems)[: chooser.randint(1, 20)], chooser.randint(1, 12), chooser.choice("aab"))
         for _ in range(25)
     ]
+    for one in arriving:
+        one.group = "all"
     truth, slots, unread = {}, {}, []  # the device's view of each live sequence's tokens, and of the cache
 
     def end(one):
@@ -105,3 +107,17 @@ def test_the_cache_gives_up_the_least_recently_used_ending_first():
         return one.cached_tokens
 
     assert [cached([1] * 9), cached([2] * 9), cached([3] * 5), cached([2] * 9), cached([1] * 9)] == [0, 0, 0, 8, 4]
+
+
+@pytest.mark.parametrize(("group", "place"), [("crowd", 16), ("", 100)])
+def test_a_group_of_many_choices_takes_turns_with_a_later_request(group, place):
+    scheduler = Scheduler(BlockPool(9, SIZE), token_budget=8, max_sequences=4)
+    crowd, late = [sequence([1]) for _ in range(100)], sequence([2])
+    for one in crowd:
+        one.group = group
+        scheduler.add(one)
+    order = run_step(scheduler)
+    scheduler.add(late)
+    while scheduler.waiting:
+        order += run_step(scheduler)
+    assert [one for one, _, _ in order] == [*crowd[:place], late, *crowd[place:]]
