@@ -8,13 +8,13 @@ run: install
 	@exec $(BIN)/python manage.py serve --model "$(MODEL)" $(ARGS)
 
 test: install-dev
-	@scripts/require postgresql chromium
-	$(BIN)/python -m pytest $(ARGS)
+	@scripts/require postgresql chromium curl
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy engine inference_site workers manage.py
+	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 install: .venv/installed
