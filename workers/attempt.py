@@ -34,7 +34,7 @@ class Attempt:
                 request_id = f"{row.id}/{row.attempt}/{position}"
                 self.first_choice[request_id] = position * n
                 prompt = messages.Prompt(item.prompt.token_ids)
-                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume))
+                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume, group=row.id))
         return requests
 
     def take(self, delta: messages.Delta) -> Piece | None:
@@ -43,7 +43,7 @@ class Attempt:
             self.end(Status.FAILED, Failure(500, "generation_failed", f"The engine failed: {delta.error}"))
             return None
         index = self.first_choice[delta.request_id] + delta.index
-        logprobs = [Position(_candidate(p.chosen), list(map(_candidate, p.top))) for p in delta.logprobs]
+        logprobs = [Position(_candidate(p.chosen), tuple(map(_candidate, p.top))) for p in delta.logprobs]
         added = Choice(
             list(delta.token_ids), delta.text, logprobs, delta.finish_reason, delta.stop_reason, delta.cached_tokens
         )

@@ -94,6 +94,10 @@ class Tasks:
         if attempt := self._claimed.get(which):
             self._end(attempt, Status.CANCELLED)
 
+    def fail_all(self, failure: Failure) -> None:
+        for attempt in list(self._claimed.values()):
+            self._end(attempt, Status.FAILED, failure)
+
     def reconcile(self) -> None:
         """Make the attempts and the rows agree, in case a message or a reply was lost. On the database thread."""
         ours = Request.objects.running().filter(replica=self._replica)

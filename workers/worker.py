@@ -15,6 +15,7 @@ from django.conf import settings
 from engine import InvalidConfig, LoadError
 from engine.info import ModelInfo
 from engine.sizing import gpu_needs
+from inference_site.jobs.reaper import WITHDRAWN
 from inference_site.registry.models import Replica
 from workers.cards import usable_cards
 from workers.children import Alarm
@@ -28,7 +29,7 @@ from workers.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2
-DRAIN_SECONDS = 30
+PROGRESS_SECONDS = 5
 RESERVE = 16  # requests held beyond what the engine runs, so that one is always at hand when another ends
 
 
@@ -42,6 +43,7 @@ class Worker:
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline = float("inf")
+        self._next_progress_line = 0.0
         self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
 
     def run(self) -> None:
@@ -66,8 +68,12 @@ class Worker:
             if tasks.accepting:
                 tasks.accepting = False
                 self._consumer.stop_taking()
-                self._drain_deadline = time.monotonic() + DRAIN_SECONDS
-            return not tasks.idle and time.monotonic() < self._drain_deadline
+                self._drain_deadline = time.monotonic() + settings.DRAIN_SECONDS
+            if time.monotonic() >= self._drain_deadline:
+                if self._database.run(self._replica.has_successor):
+                    return False
+                tasks.fail_all(WITHDRAWN)  # no one will carry them on, so what they have is stored now
+            return not tasks.idle
         return state is not None
 
     def _plan(self) -> Load:
@@ -92,7 +98,7 @@ class Worker:
                 case Refused() if self._tasks:
                     self._tasks.on_refused(report)
                 case Downloading(done, total):
-                    self._database.run(self._replica.report_download, done, total)
+                    self._note_download(done, total)
                 case Loaded(info):
                     self._open(info)
                 case LoadFailed(message):
@@ -100,6 +106,12 @@ class Worker:
                 case Crashed(message):
                     self._fail(f"The engine failed: {message}")
         self._fail(self._engine.cause_of_death())
+
+    def _note_download(self, done: int, total: int) -> None:
+        self._database.run(self._replica.report_download, done, total)
+        if time.monotonic() >= self._next_progress_line:
+            self._next_progress_line = time.monotonic() + PROGRESS_SECONDS
+            logger.info("Downloading %s: %d of %d MB.", self._name, done // 10**6, total // 10**6)
 
     def _open(self, info: ModelInfo) -> None:
         try:

@@ -112,7 +112,9 @@ def _chat_logprobs(positions: list[Position]) -> Json:
     def entry(candidate: Candidate) -> Json:
         return {"token": _spell(candidate), "logprob": candidate.logprob, "bytes": list(candidate.token)}
 
-    return {"content": [{**entry(p.chosen), "top_logprobs": list(map(entry, p.top))} for p in positions]}
+    # Encoded one by one: a million live dicts would keep the collector, and so every other request, waiting.
+    entries = ({**entry(p.chosen), "top_logprobs": list(map(entry, p.top))} for p in positions)
+    return {"content": [msgspec.Raw(msgspec.json.encode(position)) for position in entries]}
 
 
 def _completion_logprobs(positions: list[Position], text_offset: int) -> Json:

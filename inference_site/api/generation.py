@@ -17,7 +17,7 @@ from inference_site.api.body import read_body
 from inference_site.api.formats import Chunks, event, request_object, response_object
 from inference_site.api.parsing import Order, parse
 from inference_site.api.views import AsyncPostView
-from inference_site.api.wire import explain, json_response
+from inference_site.api.wire import explain, json_response, large_json_response
 from inference_site.jobs import dispatch
 from inference_site.jobs.call import Call
 from inference_site.jobs.models import Kind, Request
@@ -48,7 +48,7 @@ class Generation(AsyncPostView):
             events = _stream(call, Chunks(call.request, order), pieces)
             return StreamingHttpResponse(events, content_type="text/event-stream", headers=STREAM_HEADERS)
         assert call.result is not None
-        return json_response(response_object(call.result))
+        return await large_json_response(response_object, call.result)
 
     def _read(self, request: HttpRequest) -> tuple[Order, Request]:
         body = read_body(request.body)

@@ -1,10 +1,12 @@
 """A caller's stored requests. Every query starts from the caller's key, so another's id is simply not found."""
 
 import asyncio
+from itertools import accumulate
 from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.db.models import Q
+from django.db.models.functions import Coalesce, Length
 from django.http import HttpResponse
 from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
@@ -13,13 +15,15 @@ from engine import InvalidRequest
 from inference_site.api.auth import caller
 from inference_site.api.formats import request_object
 from inference_site.api.views import AsyncPostView
-from inference_site.api.wire import json_response
+from inference_site.api.wire import json_response, large_json_response
 from inference_site.errors import NO_SUCH_REQUEST, ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
 
 DEFAULT_LIMIT = 20
 MAX_LIMIT = 100
+PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
+STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0)
 CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker to store what it had
 
 
@@ -34,13 +38,15 @@ class RequestList(APIView):
             if last is None:
                 raise InvalidRequest("after must be the id of one of this key's requests.", "after")
             rows = rows.filter(Q(created_at__lt=last.created_at) | Q(created_at=last.created_at, id__lt=last.id))
-        page = list(rows[: limit + 1])
-        data = [request_object(row) for row in page[:limit]]
+        sizes = list(rows.annotate(size=STORED_SIZE).values_list("id", "size")[: limit + 1])
+        before = accumulate((size for _, size in sizes[:limit]), initial=0)
+        page = [pk for (pk, _), so_far in zip(sizes[:limit], before, strict=False) if so_far < PAGE_CHARACTERS]
+        data = [request_object(row) for row in rows.filter(pk__in=page)]
         ends: dict[str, Any] = {
             "first_id": data[0]["id"] if data else None,
             "last_id": data[-1]["id"] if data else None,
         }
-        return json_response({"object": "list", "data": data, "has_more": len(page) > limit, **ends})
+        return json_response({"object": "list", "data": data, "has_more": len(sizes) > len(page), **ends})
 
 
 class RequestDetail(APIView):
@@ -61,7 +67,7 @@ class RequestCancel(AsyncPostView):
                 break
             await asyncio.sleep(seconds)
             row = await sync_to_async(_find)(request, request_id)
-        return json_response(request_object(row))
+        return await large_json_response(request_object, row)
 
 
 def _find(request: HttpRequest, request_id: str) -> Request:

@@ -1,9 +1,12 @@
 """JSON responses. Whatever goes wrong in the API, the caller gets OpenAI's error object."""
 
+import asyncio
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
+from django.core.exceptions import SuspiciousOperation
 from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.csrf import csrf_exempt
@@ -14,6 +17,8 @@ from engine import InvalidRequest
 from inference_site.errors import INTERNAL, NO_DATABASE, ApiError, Failure
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -36,6 +41,11 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
     return HttpResponse(body, content_type="application/json", status=status, headers=headers)
 
 
+async def large_json_response(build: Callable[[T], Any], source: T) -> HttpResponse:
+    """Built on a spare thread, since an answer with logprobs can take seconds that no other request should wait."""
+    return await asyncio.to_thread(lambda: json_response(build(source)))
+
+
 def error_response(failure: Failure) -> HttpResponse:
     return json_response({"error": failure.as_openai()}, failure.status, HEADERS.get(failure.status))
 
@@ -46,6 +56,8 @@ def explain(error: Exception) -> Failure:
             return error.failure
         case InvalidRequest():
             return Failure.of(error)
+        case SuspiciousOperation():
+            return Failure(400, "invalid_request", str(error))
         case APIException():
             return Failure(error.status_code, error.default_code, str(error.detail))
         case DatabaseError() | InterfaceError():

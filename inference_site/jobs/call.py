@@ -18,6 +18,7 @@ from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Choice, Ended, Piece, Update
 
 CANCELLED = Failure(409, "request_cancelled", "The request was cancelled. What it generated is stored with it.")
+ABANDONED = Failure(503, "request_abandoned", "The client that first sent this request hung up. Send it again.")
 DIVERGED = Failure(500, "stream_diverged", "The request was run again and answered differently. Fetch it by its id.")
 
 
@@ -103,7 +104,8 @@ class Call:
         if result is None or result.erased:  # deleted, or not to be stored and left unread for too long
             raise ApiError(NO_SUCH_REQUEST)
         if result.status != Status.COMPLETED:
-            raise ApiError(result.error or CANCELLED)
+            abandoned = not self.owner and result.idempotency_key is None  # hanging up frees the key
+            raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
         pieces = []
         for index, choice in enumerate(result.output):
             sent = self._sent[index]

@@ -31,25 +31,28 @@ class Relay:
 
     @asynccontextmanager
     async def follow(self, request: Request, choices: int, *, owner: bool) -> AsyncIterator[Call]:
-        """An owner that leaves before the end has hung up, which cancels the request."""
+        """An owner that leaves before the end has hung up, which cancels the request unless a repeat waits."""
         call = Call(request, choices, owner=owner)
         self._calls.setdefault(request.id, []).append(call)
         try:
             yield call
         finally:
-            self._calls[request.id].remove(call)
-            if not self._calls[request.id]:
+            others = self._calls[request.id]
+            others.remove(call)
+            if not others:
                 del self._calls[request.id]
-            if not call.released:
+            if others and not call.released:
+                others[0].released = others[0].result is not None
+            elif not call.released:
                 with suppress(DatabaseError, InterfaceError):
                     await on_database_thread(dispatch.cancel, request, hung_up=True)
 
     def dismiss(self) -> None:
         """Tell every client that this process is stopping. Their requests carry on."""
         for request_id, calls in self._calls.items():
-            message = f"The server is stopping. The answer will be at /v1/requests/{request_id}."
             for call in calls:
-                call.events.put_nowait(Failure(503, "server_stopping", message))
+                advice = f"The answer will be at /v1/requests/{request_id}" if call.request.store else "Try again"
+                call.events.put_nowait(Failure(503, "server_stopping", f"The server is stopping. {advice}."))
 
     async def read(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Update | Ended])

@@ -13,14 +13,14 @@ class Input(Struct, frozen=True):
     params: SamplingParams
 
 
-class Candidate(Struct, frozen=True, array_like=True):
+class Candidate(Struct, frozen=True, array_like=True, gc=False):
     token: bytes
     logprob: float
 
 
-class Position(Struct, frozen=True, array_like=True):
+class Position(Struct, frozen=True, array_like=True, gc=False):
     chosen: Candidate
-    top: list[Candidate]
+    top: tuple[Candidate, ...]
 
 
 class Choice(Struct, omit_defaults=True):

@@ -225,6 +225,10 @@ class Replica(models.Model):
         self._row().filter(state__in=self.STARTING).update(state=self.State.READY, info=info)
         Replica.objects.filter(model=self.model_id, node=self.node, state=self.State.FAILED).delete()
 
+    def has_successor(self) -> bool:
+        """Whether its model is still to be served, so that another replica can take its requests."""
+        return ServedModel.objects.filter(pk=self.model_id, enabled=True).exists()
+
     def drain(self) -> None:
         self._row().live().update(state=self.State.DRAINING)
 

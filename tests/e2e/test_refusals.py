@@ -85,6 +85,7 @@ def test_the_probes_need_no_key(service):
         ("GET /v1/chat/completions", 405, None),
         ("DELETE /v1/models", 405, None),
         ("GET /v1/models/absent", 404, "model"),
+        pytest.param("GET /v1/requests?" + "a=1&" * 1100, 400, None, id="too many parameters"),
         ("GET /v1/requests?limit=0", 400, "limit"),
         ("GET /v1/requests?limit=many", 400, "limit"),
         ("GET /v1/requests?after=absent", 400, "after"),

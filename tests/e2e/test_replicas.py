@@ -1,5 +1,9 @@
+import sqlite3
+from contextlib import closing
+
 from engine.bench.__main__ import main as benchmark
-from tests.e2e.service import CREDENTIALS, KEY, Service, wait_for
+from tests.e2e.conftest import ENDLESS
+from tests.e2e.service import CREDENTIALS, KEY, Service, events, wait_for
 from tests.workers.nvidia import pretend_cards
 
 
@@ -20,3 +24,18 @@ def test_two_replicas_serve_one_model_and_the_benchmark_runs_against_it(checkpoi
         assert [process["role"] for process in service.processes()].count("engine") == 2
         benchmark(["http", f"{service.url}/v1", "tiny", "--key", KEY, "--only", "mixed"])
         assert '"output_tokens": 2575' in capsys.readouterr().out
+
+
+def test_an_answer_that_outlasts_its_disabled_model_is_stored_with_its_usage(checkpoint, tmp_path):
+    flags = ["--model", checkpoint, "--served-model-name", "tiny"]
+    with Service(tmp_path, *flags, **CREDENTIALS, INFERENCE_DRAIN_SECONDS="1") as service:
+        with service.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
+            chunks = events(response)
+            first = next(chunks)
+            with closing(sqlite3.connect(tmp_path / "db.sqlite3", timeout=60, isolation_level=None)) as database:
+                database.execute("UPDATE registry_servedmodel SET enabled = 0")
+            *rest, last = chunks
+        stored, sent = service.stored(first["id"]), "".join(chunk["choices"][0]["text"] for chunk in [first, *rest])
+        assert (stored["status"], last["error"]["code"]) == ("failed", "model_unavailable")
+        assert stored["response"]["choices"][0]["text"].startswith(sent)
+        assert stored["usage"]["completion_tokens"] > len(rest)

@@ -4,11 +4,11 @@ import json
 import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 from tests.e2e.conftest import ENDLESS
-from tests.e2e.service import events, wait_for
+from tests.e2e.service import events, frozen, wait_for
 
 TEXT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
 
@@ -147,3 +147,26 @@ def test_a_repeated_stream_replays_the_first_answer(service):
         return chunks[0]["id"], "".join(chunk["choices"][0]["text"] for chunk in chunks)
 
     assert text() == text()
+
+
+def test_a_page_of_large_requests_ends_early_and_the_next_carries_on(service):
+    client = service.new_client()
+    ids = [create(client, TEXT | {"metadata": "x" * 2**21}).json()["id"] for _ in range(3)][::-1]
+    first = client.get("/v1/requests").json()
+    second = client.get("/v1/requests", params={"after": first["last_id"]}).json()
+    assert [[row["id"] for row in page["data"]] for page in (first, second)] == [ids[:2], ids[2:]]
+    assert (first["has_more"], second["has_more"]) == (True, False)
+
+
+def test_a_repeat_that_is_waiting_gets_the_whole_answer_though_the_first_client_hangs_up(service):
+    body, headers = ENDLESS | {"max_tokens": 3000, "stream": True}, {"Idempotency-Key": "handed over"}
+    with ExitStack() as first, ExitStack() as second:
+        response = first.enter_context(service.http.stream("POST", "/v1/completions", json=body, headers=headers))
+        chunks = events(response)
+        request_id = next(chunks)["id"]
+        with frozen(service.find("engine", "tiny")):
+            repeat = second.enter_context(service.http.stream("POST", "/v1/completions", json=body, headers=headers))
+            first.close()
+            assert service.stored(request_id)["status"] == "running"
+        assert list(events(repeat))[-1] == "[DONE]"
+    assert service.stored(request_id)["usage"]["completion_tokens"] == 3000
