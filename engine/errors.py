@@ -28,3 +28,7 @@ class InvalidConfig(InvalidValue):
 
 class InvalidRequest(InvalidValue):
     """A prompt or sampling setting that can't be honoured. Nothing else is disturbed."""
+
+
+class BadMedia(ValueError):
+    """A picture or clip that can't be had or read. The message completes a sentence that starts with its name."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.checks import Check
 from engine.errors import InvalidRequest
+from engine.inputs.parts import MODALITIES, read_part
 
 MAX_MESSAGES = 10_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -18,7 +19,7 @@ _check = Check(InvalidRequest)
 
 
 def check_messages(messages: Any) -> None:
-    """Raise `InvalidRequest` unless this is a conversation of text, whatever the model."""
+    """Raise `InvalidRequest` unless this is a conversation, whatever the model."""
     if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
         _check.refuse("messages", messages, f"a list of 1 to {MAX_MESSAGES} messages")
     for position, message in enumerate(messages):
@@ -55,9 +56,10 @@ def for_template(messages: Sequence[Message], *, knows_developer: bool) -> list[
 def _check_part(field: str, part: Any) -> None:
     if not isinstance(part, Mapping):
         _check.refuse(field, part, "an object with a type")
-    if part.get("type") not in TEXT_PARTS:
-        _check.refuse(f"{field}.type", part.get("type"), "'text' (only text models are served)")
-    if not isinstance(text := part.get(part["type"]), str):
+    _check.choice(f"{field}.type", part.get("type"), (*TEXT_PARTS, *MODALITIES))
+    if part["type"] in MODALITIES:
+        read_part(field, part)
+    elif not isinstance(text := part.get(part["type"]), str):
         _check.refuse(f"{field}.{part['type']}", text, "a string")
 
 
