@@ -1,59 +1,206 @@
-"""Reads a clip. Its frames are those that a player shows."""
+"""Reads a clip. Its frames are those that a player shows, few are held at once, and any fault is a `BadMedia`."""
 
 import hashlib
-import io
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from itertools import islice, pairwise
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
 from engine.errors import BadMedia
+from engine.media import limits
+from engine.media.containers import DAMAGED, clip_type, packets, video_stream
+from engine.media.limits import check_bytes, check_size, refusing
+from engine.media.pictures import Picture
+from engine.media.screen import Screen, fitted
+from engine.media.timeline import Order, Run, find_timing
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame, VideoStream
+
+NO_FRAMES = "has no frames."
+NOT_FRAMES = "must be a list of PIL images, or a uint8 array of shape [frames, height, width, 3]."
+TOO_COSTLY = "needs too much decoding. Shorten it, scale it down, or give it more keyframes."
+DECODER_THREADS = 4
+MAX_REPLAYS = 8  # an MP4's tables can name the same bytes again and again
 
 
 class Clip:
-    def __init__(self, source: bytes) -> None:
-        import av
+    """At first the packets are only listed and the first frame decoded, so `frames` can still raise `BadMedia`."""
 
+    def __init__(self, source: bytes) -> None:
+        check_bytes(len(source), limits.MAX_CLIP_BYTES)
         self._source = source
-        self._format = "matroska" if source.startswith(b"\x1a\x45\xdf\xa3") else "mov"
+        self.mime_type = clip_type(source)
         self.digest = hashlib.sha256(source).hexdigest()
-        self.mime_type = "video/webm" if self._format == "matroska" else "video/mp4"
-        try:
-            with av.open(io.BytesIO(source), "r", format=self._format) as container:
-                stream = container.streams.video[0]
-                self.size = (stream.width, stream.height)
-                self.fps = float(stream.average_rate or 25)
-                self.frame_count = sum(1 for packet in container.demux(stream) if packet.size)
-        except Exception as error:
-            raise BadMedia("isn't a clip in a format that we read (MP4, WebM).") from error
-        self.duration = self.frame_count / self.fps
+        with refusing(DAMAGED), video_stream(source) as stream:
+            if stream.width and stream.height:
+                check_size((stream.width, stream.height), limits.MAX_FRAME_PIXELS)
+            ticks, lengths, keys, shown = _list_packets(stream, len(source))
+            assert stream.time_base
+            _check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
+            first, self._screen = self._first_frame(int(keys.argmax()))
+            # A clip that was cut out of another may begin with frames that lean on what is gone.
+            shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= keys.argmax())
+            self._order = Order(ticks, keys, shown)
+            places = self._order.places
+            self._timing = find_timing(ticks[places], int(lengths[places[-1]]), stream.time_base, stream.average_rate)
+        self.size = self._screen.size
+        self.frame_count = len(places)
+        self.fps, self.duration = self._timing.fps, self._timing.duration
+        _check_duration(self.duration)
 
     def seconds(self, index: int) -> float:
-        return index / self.fps
+        return self._timing.seconds(index)
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        import av
+        """A new image for each index. They must not decrease."""
+        _check_indices(indices, self.frame_count)
+        runs = self._order.runs(indices)
+        if sum(run.stop - run.start for run in runs) * math.prod(self._screen.stored) > limits.MAX_DECODED_PIXELS:
+            raise BadMedia(TOO_COSTLY)
+        with refusing(DAMAGED), video_stream(self._source, DECODER_THREADS) as stream:
+            reader = _Reader(stream, self._order.indices)
+            for run in runs:
+                for frame in _pick(reader.decode(run), run.indices):
+                    yield self._screen.show(frame)
 
-        with av.open(io.BytesIO(self._source), "r", format=self._format) as container:
-            for index, frame in enumerate(container.decode(video=0)):
-                for _ in range(list(indices).count(index)):
-                    yield Image.fromarray(frame.to_ndarray(format="rgb24"))
+    def _first_frame(self, start: int) -> tuple[int, Screen]:
+        """Its packet, and how it is shown."""
+        with video_stream(self._source) as stream:
+            places = range(limits.MAX_CLIP_FRAMES)
+            for frame in _Reader(stream, places).decode(Run(start, len(places), [])):
+                assert frame.pts is not None
+                return frame.pts, Screen.for_frame(frame, stream.sample_aspect_ratio)
+        raise BadMedia(DAMAGED)
 
 
 class Frames:
+    """A clip that an offline caller has decoded. The frames aren't copied, and mustn't change while in use."""
+
+    mime_type = "video/raw"
+    size: tuple[int, int]
+    frame_count: int
+
     def __init__(self, frames: Any, fps: float) -> None:
-        self._frames = [Image.fromarray(np.asarray(frame)).convert("RGB") for frame in frames]
-        self.size = self._frames[0].size
-        self.fps = float(fps)
-        self.frame_count = len(self._frames)
-        self.duration = self.frame_count / self.fps
-        self.mime_type = "video/raw"
-        pixels = b"".join(frame.tobytes() for frame in self._frames)
-        self.digest = hashlib.sha256(repr((self.size, self.fps)).encode() + pixels).hexdigest()
+        if (
+            isinstance(fps, bool)
+            or not isinstance(fps, int | float | np.number | Fraction)
+            or not 0 < float(fps) < math.inf
+        ):
+            raise BadMedia("must have an fps above 0.")
+        self._frames: Any = frames
+        self.fps: float = float(fps)
+        with refusing(NOT_FRAMES):
+            self.frame_count = len(frames)
+            _check_count(self.frame_count)
+            self.duration = self.frame_count / self.fps
+            _check_duration(self.duration)
+            self.size = self._picture(0).size
+            digests = " ".join(self._picture(index).digest for index in range(self.frame_count))
+        self.digest = hashlib.sha256(f"{self.fps} {digests}".encode()).hexdigest()
 
     def seconds(self, index: int) -> float:
         return index / self.fps
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        return (self._frames[index] for index in indices)
+        _check_indices(indices, self.frame_count)
+        for index in indices:
+            with refusing(NOT_FRAMES):
+                yield fitted(self._picture(index).decode(), self.size)
+
+    def _picture(self, index: int) -> Picture:
+        frame = self._frames[index]
+        if not isinstance(frame, Image.Image):
+            pixels = np.asarray(frame)
+            if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+                raise BadMedia(NOT_FRAMES)
+            frame = Image.fromarray(pixels)
+        check_size(frame.size, limits.MAX_FRAME_PIXELS)
+        return Picture(frame)
+
+
+class _Reader:
+    """Passes over packets instead of seeking, which is exact and needs no index: in memory they cost little."""
+
+    def __init__(self, stream: "VideoStream", labels: Sequence[int] | np.ndarray) -> None:
+        self._decoder = stream.codec_context
+        self._packets = packets(stream)
+        self._labels = labels
+        self._place = 0
+        self._pixels = 0
+
+    def decode(self, run: Run) -> Iterator["VideoFrame"]:
+        """A frame's `pts` is its packet's label, since real times can repeat."""
+        settings = None  # a clip joined from several changes them on the way
+        for packet in islice(self._packets, run.stop - self._place):
+            place, self._place = self._place, self._place + 1
+            if packet.has_sidedata("new_extradata"):
+                settings = packet.get_sidedata("new_extradata")
+            if place == run.start and settings:
+                packet.set_sidedata(settings)
+            if place >= run.start:
+                packet.pts = int(self._labels[place])
+                yield from self._decoder.decode(packet)
+                self._pixels += self._decoder.width * self._decoder.height  # frames can outgrow the first
+                if self._pixels > limits.MAX_DECODED_PIXELS:
+                    raise BadMedia(TOO_COSTLY)
+        yield from self._decoder.decode(None)
+        self._decoder.flush_buffers()
+
+
+def _pick(frames: Iterable["VideoFrame"], indices: Sequence[int]) -> Iterator["VideoFrame"]:
+    """Where a packet gave no frame, a neighbour stands in."""
+    wanted, frame = deque(indices), None
+    for frame in frames:
+        while wanted and frame.pts is not None and frame.pts >= wanted[0]:
+            wanted.popleft()
+            yield frame
+    if frame is None:
+        raise BadMedia(DAMAGED)
+    yield from [frame] * len(wanted)
+
+
+def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """By packet: its time and length in ticks, whether it is a keyframe, and whether it is shown."""
+    if stream.frames:
+        _check_count(stream.frames)
+    rows, read, vp8 = array("q"), 0, stream.codec_context.name == "vp8"
+    for count, packet in enumerate(packets(stream), 1):
+        _check_count(count)
+        read += packet.size
+        if packet.is_corrupt or read > MAX_REPLAYS * file_bytes:
+            raise BadMedia(DAMAGED)
+        shown = not packet.is_discard and not (vp8 and _is_hidden_vp8(packet))
+        rows.extend((packet.pts or 0, packet.duration or 0, packet.is_keyframe, shown))
+    ticks, lengths, keys, shown_flags = np.array(rows).reshape(-1, 4).T
+    if any(entry.pos + entry.size > file_bytes for entry in stream.index_entries[-1:]):
+        raise BadMedia(DAMAGED)
+    _check_count(int(shown_flags.sum()))
+    return ticks.copy(), lengths, keys.astype(bool), shown_flags.astype(bool)
+
+
+def _is_hidden_vp8(packet: "Packet[VideoStream]") -> bool:
+    """VP8 alone gives a packet of its own to a frame that only serves as a reference."""
+    return not memoryview(packet)[0] & 0x10
+
+
+def _check_count(frames: int) -> None:
+    if not frames:
+        raise BadMedia(NO_FRAMES)
+    if frames > limits.MAX_CLIP_FRAMES:
+        raise BadMedia(f"has more frames than the limit of {limits.MAX_CLIP_FRAMES:,}.")
+
+
+def _check_duration(seconds: float) -> None:
+    if seconds > limits.MAX_CLIP_SECONDS:
+        raise BadMedia(f"is longer than the limit of {limits.MAX_CLIP_SECONDS / 3600:g} hours.")
+
+
+def _check_indices(indices: Sequence[int], count: int) -> None:
+    assert all(earlier <= later for earlier, later in pairwise([0, *indices, count - 1])), (indices, count)

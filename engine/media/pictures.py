@@ -1,28 +1,136 @@
-"""Reads a picture. Its pixels are those that a viewer shows on a white page."""
+"""Reads a picture. Its pixels are those that a viewer shows on a white page, and any fault in it is a `BadMedia`."""
 
 import hashlib
 import io
+import re
+from importlib import import_module
+from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
 from engine.errors import BadMedia
+from engine.media import limits
+from engine.media.colours import on_white
+from engine.media.limits import check_bytes, check_size, refusing
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+UNKNOWN = "isn't a picture in a format that we read (JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF)."
+DAMAGED = "is a picture that is damaged or cut short."
+
+# Readers are called directly: `Image.open` has a pixel limit of its own, which only a global can lift.
+READERS = {
+    "image/jpeg": (rb"\xff\xd8\xff", "PIL.JpegImagePlugin", "JpegImageFile"),  # of an MPO, the first picture
+    "image/png": (rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin", "PngImageFile"),
+    "image/webp": (rb"RIFF....WEBP", "PIL.WebPImagePlugin", "WebPImageFile"),
+    "image/gif": (rb"GIF8[79]a", "PIL.GifImagePlugin", "GifImageFile"),
+    "image/bmp": (rb"BM.{13}\0\0\0", "PIL.BmpImagePlugin", "BmpImageFile"),
+    "image/tiff": (rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin", "TiffImageFile"),
+    "image/avif": (rb"....ftyp(avi[fs]|m[is]f1(....){1,6}avi[fs])", "PIL.AvifImagePlugin", "AvifImageFile"),
+    "image/heic": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif", "HeifImageFile"),
+}
+TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+MAX_SCANS = 100  # of the largest progressive JPEG; each is a pass over all pixels, and encoders write about ten
 
 
 class Picture:
+    """Of a file, only the header is read at first, so `decode` can still raise `BadMedia`."""
+
+    digest: str
+    size: tuple[int, int]  # as shown
+    mime_type: str
+
     def __init__(self, source: bytes | Image.Image) -> None:
-        try:
-            image = Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
-            self._image = ImageOps.exif_transpose(image).convert("RGBA")
-        except Exception as error:
-            raise BadMedia("isn't a picture in a format that we read.") from error
-        self.size = self._image.size
-        content = source if isinstance(source, bytes) else repr(self.size).encode() + self._image.tobytes()
-        self.digest = hashlib.sha256(content).hexdigest()
-        self.mime_type = Image.MIME.get(image.format or "", "image/png")
+        self._source: bytes | Image.Image
+        with refusing(DAMAGED):
+            if isinstance(source, Image.Image):
+                check_size(source.size, limits.MAX_PICTURE_PIXELS)
+                source.load()
+                shown = _shown(source.copy() if source.mode == "RGB" else source, _orientation(source))
+                self._source, self.size = shown, shown.size
+                self.digest = hashlib.sha256(b"%d %d " % shown.size + shown.tobytes()).hexdigest()
+                self.mime_type = "image/png"  # what would hold these pixels
+            else:
+                check_bytes(len(source), limits.MAX_PICTURE_BYTES)
+                if (mime_type := picture_type(source)) is None:
+                    raise BadMedia(UNKNOWN)
+                image = _open(source, mime_type)
+                self._source, self.size = source, turned_size(image.size, _orientation(image))
+                self.digest = hashlib.sha256(source).hexdigest()
+                self.mime_type = mime_type
 
     def decode(self) -> Image.Image:
-        page = Image.new("RGB", self.size, "white")
-        page.paste(self._image, mask=self._image)
-        return page
+        """A new 8-bit RGB image of `size`, without metadata."""
+        if isinstance(self._source, Image.Image):
+            return self._source.copy()
+        with refusing(DAMAGED):
+            image = _open(self._source, self.mime_type)
+            orientation = _orientation(image)  # loading may find another, too late for `size`
+            image.load()
+            shown = _shown(image, orientation)
+        if shown.size != self.size:
+            raise BadMedia(DAMAGED)
+        return shown
+
+
+def picture_type(content: bytes) -> str | None:
+    return next((name for name, (start, *_) in READERS.items() if re.match(start, content, re.DOTALL)), None)
+
+
+def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return (size[1], size[0]) if orientation >= 5 else size
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(TURNS[orientation]) if orientation in TURNS else image
+
+
+def _open(content: bytes, mime_type: str) -> ImageFile.ImageFile:
+    _, module, reader = READERS[mime_type]
+    limit = limits.MAX_GIF_OR_TIFF_PIXELS if mime_type in ("image/gif", "image/tiff") else limits.MAX_PICTURE_PIXELS
+    try:
+        image = getattr(import_module(module), reader)(io.BytesIO(content))
+    except Image.DecompressionBombError as error:
+        raise BadMedia(f"has more pixels than the limit of {limit:,}.") from error
+    check_size(image.size, limit)
+    if image.format == "JPEG" and image.info.get("progressive"):
+        if content.count(b"\xff\xda") * image.width * image.height > MAX_SCANS * limit:
+            raise BadMedia("is a progressive JPEG with too many scans.")
+    elif image.format == "PNG" and "transparency" in image.info:
+        image.info["transparency"] = _eight_bit_key(image.info["transparency"], image.tile[0].args)
+    elif image.format == "TIFF":
+        check_size((image.tag_v2.get(ExifTags.Base.TileWidth, 1), image.tag_v2.get(ExifTags.Base.TileLength, 1)), limit)
+    if image.format in ("TIFF", "AVIF"):
+        image.info.pop("xmp", None)  # these state their own orientation, and a copy in XMP may be stale
+    return image
+
+
+def _eight_bit_key(key: Any, layout: str) -> Any:
+    """Pillow scales a PNG's samples to 8 bits, but not its transparent colour."""
+    if layout == "RGB;16B":
+        return tuple(sample >> 8 for sample in key)
+    return key * {"L;2": 85, "L;4": 17}.get(layout, 1)
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format in ("TIFF", "HEIF"):
+        return 1  # their readers turn them
+    try:
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method would decode
+        return int(orientation) if orientation in TURNS else 1
+    except Exception:
+        return 1  # a viewer ignores garbage
+
+
+def _shown(image: Image.Image, orientation: int) -> Image.Image:
+    # A plain image on the same pixels: a reader would keep the file, and its EXIF would turn the picture again.
+    upright = turned(on_white(image), orientation)
+    shown = upright._new(upright.im)
+    shown.info = {}
+    return shown

@@ -1,28 +1,65 @@
-"""Gets the bytes that a URL stands for."""
+"""Gets the bytes that a URL stands for. Only data: and http(s): are read, and any fault is a `BadMedia`."""
 
 import base64
-from dataclasses import dataclass
-from ipaddress import IPv4Network, IPv6Network, ip_address
+import binascii
+import re
+from urllib.parse import unquote_to_bytes
 
 from engine.errors import BadMedia
+from engine.media.limits import check_bytes
+from engine.media.rule import FetchRule
+
+__all__ = ["FetchRule", "read_url"]
+
+URL_SAFE = bytes.maketrans(b"-_", b"+/")
+WHITESPACE = b" \t\r\n\f\v"
+BARE_BASE64 = re.compile(r"[\w+/=\r\n-]{40,}", re.ASCII)
+PIECE = 2**20
+PUBLIC_ONLY = FetchRule()
 
 
-@dataclass(frozen=True)
-class FetchRule:
-    allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()
-    max_bytes: int = 256 * 2**20
-    seconds: float = 30.0
-    redirects: int = 5
+def read_url(url: str, rule: FetchRule = PUBLIC_ONLY) -> bytes:
+    url = url.strip()
+    start = url[:256].lower()
+    if start.startswith("data:"):
+        return _read_data(url, rule.max_bytes)
+    if start.startswith(("http://", "https://")):
+        from engine.media.download import download
 
-    def permits(self, address: str) -> bool:
-        parsed = ip_address(address)
-        return parsed.is_global or any(parsed in network for network in self.allowed_networks)
+        return download(url, rule)
+    if BARE_BASE64.fullmatch(start):
+        raise BadMedia('looks like bare base64. Put its type before it, as in "data:image/jpeg;base64,".')
+    raise BadMedia("must be a data:, http:// or https:// URL.")
 
 
-def read_url(url: str, rule: FetchRule = FetchRule()) -> bytes:  # noqa: B008
-    if not url.startswith("data:"):
-        raise BadMedia("must be a data: URL.")
-    try:
-        return base64.b64decode(url.partition(",")[2])
-    except ValueError as error:
-        raise BadMedia("is a data URL whose base64 is broken.") from error
+def _read_data(url: str, max_bytes: int) -> bytes:
+    """The stated type is ignored: it is often wrong, and the bytes tell."""
+    head, comma, text = url.partition(",")
+    if not comma:
+        raise BadMedia('is a data URL without a comma. It must begin as "data:image/jpeg;base64," does.')
+    check_bytes(len(text) // 5, max_bytes)  # no encoding is more wasteful than percent-encoded base64
+    content = _unquoted(text.encode(errors="replace"))
+    if re.search(r"\bbase64\s*(;|$)", head, re.IGNORECASE):
+        digits = content.translate(URL_SAFE, WHITESPACE).rstrip(b"=")
+        check_bytes(len(digits) * 3 // 4, max_bytes)
+        try:
+            content = base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        except binascii.Error as error:
+            raise BadMedia("is a data URL whose base64 is broken.") from error
+    elif text.isascii() and BARE_BASE64.fullmatch(text):
+        raise BadMedia('is a data URL that seems to hold base64. Put ";base64" before the comma.')
+    check_bytes(len(content), max_bytes)
+    if not content:
+        raise BadMedia("is a data URL with nothing in it.")
+    return content
+
+
+def _unquoted(text: bytes) -> bytes:
+    """In pieces, since `unquote_to_bytes` makes an object of every escape."""
+    pieces, start = [], 0
+    while start < len(text):
+        stop = text.find(b"%", start + PIECE)
+        stop = len(text) if stop < 0 else stop
+        pieces.append(unquote_to_bytes(text[start:stop]))
+        start = stop
+    return b"".join(pieces)

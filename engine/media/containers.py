@@ -1,0 +1,98 @@
+"""Opens a clip's container and decoder. FFmpeg gets one demuxer of our choice, a few decoders and no way out."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from engine.errors import BadMedia
+from engine.media import limits
+from engine.media.pictures import picture_type
+
+if TYPE_CHECKING:
+    from av import Packet, VideoStream
+
+UNKNOWN = "isn't a clip in a format that we read (MP4, MOV, WebM, Matroska or GIF)."
+DAMAGED = "is a clip that is damaged or cut short."
+
+CONTAINERS = {  # the first match counts
+    "video/quicktime": (rb"....(ftypqt  |moov|mdat|wide|free|skip)", "mov"),
+    "video/mp4": (rb"....ftyp", "mov"),
+    "video/webm": (rb"\x1a\x45\xdf\xa3.{,64}webm", "matroska"),
+    "video/x-matroska": (rb"\x1a\x45\xdf\xa3", "matroska"),
+    "image/gif": (rb"GIF8[79]a", "gif"),
+}
+DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "h263", "mjpeg", "prores", "gif")
+MAX_STREAMS = 32
+SAMPLE_COUNT = re.compile(rb"stsz(?=.{8}(.{4}))", re.DOTALL)
+COMPRESSED_TABLES = b"dcomzlib"
+SEGMENT = b"\x18\x53\x80\x67"  # Matroska's outermost element
+
+
+def clip_type(content: bytes) -> str:
+    if picture_type(content) not in (None, "image/gif"):  # HEIC and AVIF begin as MP4 does
+        raise BadMedia("is a picture, not a clip. Send it as an image.")
+    for mime_type, (start, _) in CONTAINERS.items():
+        if re.match(start, content, re.DOTALL):
+            return mime_type
+    raise BadMedia(UNKNOWN)
+
+
+@contextmanager
+def video_stream(content: bytes, threads: int = 1) -> Iterator["VideoStream"]:
+    import av
+
+    _, demuxer = CONTAINERS[clip_type(content)]
+    if demuxer == "matroska" and _segment_end(content) > len(content):
+        raise BadMedia(DAMAGED)  # FFmpeg would just stop early
+    if demuxer == "mov" and _claimed_samples(content) > len(content):
+        raise BadMedia(DAMAGED)  # FFmpeg would index them all first: gigabytes, for a tiny file
+    decoder = {"max_pixels": str(limits.MAX_FRAME_PIXELS * 9 // 8)}  # decoders count their padding
+    confined = {"protocol_whitelist": "none", "codec_whitelist": ",".join(DECODERS), "max_streams": str(MAX_STREAMS)}
+    with av.open(io.BytesIO(content), "r", demuxer, decoder, confined, metadata_errors="ignore") as container:
+        kinds = av.stream.Disposition
+        videos = [stream for stream in container.streams.video if not stream.disposition & kinds.attached_pic]
+        if not videos:
+            raise BadMedia("has no video track.")
+        video = max(videos, key=lambda stream: bool(stream.disposition & kinds.default))
+        if video.codec_context is None or video.codec_context.name not in DECODERS:
+            raise BadMedia("uses a video codec that we don't read. Use H.264, HEVC, VP8, VP9 or AV1.")
+        for stream in container.streams:
+            if stream is not video:
+                stream.discard = av.stream.Discard.all
+        video.codec_context.options = decoder
+        video.thread_type, video.thread_count = "AUTO", threads
+        yield video
+
+
+def packets(stream: "VideoStream") -> Iterator["Packet[VideoStream]"]:
+    """In decoding order, without the empty one that would end the decoder."""
+    return (packet for packet in stream.container.demux(stream) if packet.size)  # type: ignore[attr-defined]
+
+
+def _claimed_samples(content: bytes) -> int:
+    """Over all tracks of an MP4. Its tables are searched for, since FFmpeg finds them in any box but the data's."""
+    total = start = 0
+    boxes_left = 2 * limits.MAX_CLIP_FRAMES  # at most, a table and its data for each frame
+    while start < len(content):
+        size, kind = int.from_bytes(content[start : start + 4]), content[start + 4 : start + 8]
+        size = int.from_bytes(content[start + 8 : start + 16]) if size == 1 else size
+        stop = min(start + size, len(content)) if size >= 8 else len(content)
+        if kind != b"mdat":
+            total += sum(int.from_bytes(table[1]) for table in SAMPLE_COUNT.finditer(content, start, stop))
+            if content.find(COMPRESSED_TABLES, start, stop) >= 0:
+                raise BadMedia("is a QuickTime file with a compressed header. Save it as MP4.")
+        start, boxes_left = stop, boxes_left - 1
+        if boxes_left < 0:
+            raise BadMedia(DAMAGED)
+    return total
+
+
+def _segment_end(content: bytes) -> int:
+    """0 if it isn't stated, as in a live recording."""
+    start = content.index(SEGMENT) + len(SEGMENT)
+    length = 9 - content[start].bit_length()  # leading zeros tell a number's length
+    unknown = 2 ** (7 * length) - 1
+    size = int.from_bytes(content[start : start + length]) & unknown
+    return 0 if size == unknown else start + length + size

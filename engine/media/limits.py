@@ -1,0 +1,44 @@
+"""The stated limits on media, and the errors for what breaks them. Each is checked before the work that it bounds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engine.errors import BadMedia
+
+MIB = 2**20
+
+MAX_SIDE = 65_535
+MAX_PICTURE_BYTES = 64 * MIB
+MAX_PICTURE_PIXELS = 128_000_000  # a phone's 108-megapixel mode fits
+MAX_GIF_OR_TIFF_PIXELS = 80_000_000  # not far above, Pillow's readers of these two warn of a bomb
+
+MAX_CLIP_BYTES = 256 * MIB
+MAX_CLIP_SECONDS = 4 * 3600
+MAX_CLIP_FRAMES = 500_000  # four hours at 30 a second
+MAX_FRAME_PIXELS = 8192 * 4320
+MAX_DECODED_PIXELS = 100_000_000_000  # for one sampling of a clip: 48,000 frames of 1080p
+
+
+def check_bytes(count: int, limit: int) -> None:
+    if count > limit:
+        stated = f"{limit:,} bytes" if limit % MIB else f"{limit // MIB} MiB"
+        raise BadMedia(f"is larger than the limit of {stated}.")
+
+
+def check_size(size: tuple[int, int], limit: int) -> None:
+    width, height = size
+    if min(size) < 1:
+        raise BadMedia("has no pixels.")
+    if width * height > limit or max(size) > MAX_SIDE:
+        raise BadMedia(f"is {width} by {height} pixels; the limit is {limit:,} in all and {MAX_SIDE:,} a side.")
+
+
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Given broken bytes, decoders raise errors of every type."""
+    try:
+        yield
+    except (BadMedia, ImportError):
+        raise
+    except Exception as error:
+        raise BadMedia(message) from error

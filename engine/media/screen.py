@@ -1,0 +1,58 @@
+"""Shows decoded frames as a player does. All come out in RGB and in the size at which the first is shown."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from engine.media import limits
+from engine.media.hdr import HLG, PQ, tone_map
+from engine.media.pictures import turned, turned_size
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+KNOWN_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # as ITU-T H.273 numbers them; FFmpeg refuses the others, mostly mistakes
+
+
+@dataclass(frozen=True)
+class Screen:
+    stored: tuple[int, int]
+    stretched: tuple[int, int]  # to square pixels
+    orientation: int  # as in EXIF
+
+    @classmethod
+    def for_frame(cls, frame: "VideoFrame", pixel_aspect: Fraction | None) -> Self:
+        stored = (frame.width, frame.height)
+        stretched = (max(1, round(frame.width * (pixel_aspect or 1))), frame.height)
+        for size in (stored, stretched):
+            limits.check_size(size, limits.MAX_FRAME_PIXELS)
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        return cls(stored, stretched, 1 if matrix is None else _orientation(bytes(matrix)))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return turned_size(self.stretched, self.orientation)
+
+    def show(self, frame: "VideoFrame") -> Image.Image:
+        matrix = None if frame.colorspace in KNOWN_MATRICES or frame.format.is_rgb else "ITU601"
+        image = Image.fromarray(frame.to_ndarray(format="rgb24", src_colorspace=matrix, threads=1))
+        if frame.color_trc in (PQ, HLG):
+            image = image.filter(tone_map(frame.color_trc))
+        image = fitted(image, self.stored)
+        return turned(image.resize(self.stretched, Image.Resampling.BICUBIC), self.orientation)
+
+
+def fitted(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """A frame of another shape gets black bars."""
+    return image if image.size == size else ImageOps.pad(image, size)
+
+
+def _orientation(display_matrix: bytes) -> int:
+    """The nearest of the eight. The matrix takes (x, y) to (ax + cy, bx + dy)."""
+    a, b, _, c, d = np.frombuffer(display_matrix, np.int32)[:5].tolist()
+    if abs(a) + abs(d) >= abs(b) + abs(c):
+        return {(False, False): 1, (True, False): 2, (True, True): 3, (False, True): 4}[a < 0, d < 0]
+    return {(False, False): 5, (True, False): 6, (True, True): 7, (False, True): 8}[c < 0, b < 0]

@@ -1,0 +1,73 @@
+"""When a clip's frames are shown, and which packets each needs. Frames count as shown, packets as stored."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+USUAL_FPS = 25  # for a clip that gives no hint
+
+
+@dataclass(frozen=True)
+class Timing:
+    fps: float
+    duration: float
+    times: np.ndarray | None = None  # seconds, by frame; None at a constant rate
+
+    def seconds(self, index: int) -> float:
+        return index / self.fps if self.times is None else float(self.times[index])
+
+
+def find_timing(ticks: np.ndarray, last_ticks: int, tick: Fraction, stated_rate: Fraction | None) -> Timing:
+    """`ticks` are the frames' rising times in units of `tick` seconds. The last frame stays for `last_ticks`."""
+    count, times = len(ticks), (ticks - ticks[0]) * float(tick)
+    span = float(times[-1])
+    if not span:
+        fps = float(stated_rate if stated_rate and stated_rate < 1000 else USUAL_FPS)  # 1000 is Matroska's clock
+        return Timing(fps, count / fps)
+    whole = round((count - 1) / span)
+    for fps in (float(stated_rate or 0), float(whole), whole / 1.001):
+        # Times are rounded to ticks. Where a tick is as long as a frame, that mustn't excuse a missing one.
+        if fps > 0 and np.abs(times - np.arange(count) / fps).max() <= min(1.5 * float(tick), 0.25 / fps):
+            return Timing(fps, count / fps)
+    duration = span + (float(last_ticks * tick) if last_ticks > 1 else float(np.median(np.diff(np.unique(times)))))
+    return Timing(count / duration, duration, times)
+
+
+@dataclass
+class Run:
+    """Packets that are decoded in a row from a keyframe, and the frames wanted of them."""
+
+    start: int
+    stop: int
+    indices: list[int]
+
+
+class Order:
+    """`ticks`, `keys` and `shown` are by packet. Decoding can begin at the first packet, or at a keyframe."""
+
+    def __init__(self, ticks: np.ndarray, keys: np.ndarray, shown: np.ndarray) -> None:
+        places = np.flatnonzero(shown)
+        self.places = places[np.argsort(ticks[places], kind="stable")]  # by frame, its packet
+        self.indices = np.full(len(ticks), -1)  # by packet, its frame
+        self.indices[self.places] = np.arange(len(places))
+        self._ticks = ticks
+        self._keys = np.flatnonzero(keys)
+
+    def runs(self, indices: Iterable[int]) -> Sequence[Run]:
+        runs: list[Run] = []
+        for index in indices:
+            place = int(self.places[index])
+            run = Run(self._start(place), place + 1, [index])
+            while runs and run.start < runs[-1].stop:
+                earlier = runs.pop()
+                earlier.indices += run.indices
+                run = Run(min(earlier.start, run.start), max(earlier.stop, run.stop), earlier.indices)
+            runs.append(run)
+        return runs
+
+    def _start(self, place: int) -> int:
+        # A frame that is stored after a keyframe but shown before it may lean on the frames before that.
+        before = self._keys[: np.searchsorted(self._keys, place, side="right")][-4:]
+        return next((int(key) for key in before[::-1] if self._ticks[key] <= self._ticks[place]), 0)
