@@ -1,6 +1,7 @@
-"""A checkpoint's folder and its small files: config, generation defaults, tokenizer and chat template."""
+"""A checkpoint's folder and its small files: configs, generation defaults, tokenizer and chat template."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,13 +45,21 @@ class Checkpoint:
             raise UnsupportedModel(f"generation_config.json: {error}") from error
         return defaults
 
-    def eos_token_ids(self, tokenizer: Tokenizer) -> tuple[int, ...]:
+    def eos_token_ids(self, tokenizer: Tokenizer, vocab_size: int, unlisted: Iterable[str] = ()) -> tuple[int, ...]:
         """Checkpoints spread these over three files, and often name the end of a turn in only one."""
-        ids = {tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))}
-        for source in (self.config, self._read_json("generation_config.json")):
+        ids = set(map(tokenizer.token_to_id, [self.named_tokens.get("eos_token", ""), *unlisted]))
+        for source in (self.config, self.config.get("text_config") or {}, self._read_json("generation_config.json")):
             given = source.get("eos_token_id")
             ids.update(given if isinstance(given, list) else [given])
-        return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < self.config["vocab_size"]))
+        return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size))
+
+    def preprocessing(self, modality: str) -> dict[str, Any]:
+        """How pictures or clips are prepared. Newer checkpoints keep both in one file, and the oldest have only one."""
+        own = self._read_json("video_preprocessor_config.json") if modality == "video" else None
+        joint = self._read_json("processor_config.json")
+        given = joint.get(f"{modality}_processor") or own or joint.get("image_processor")
+        given = given or self._read_json("preprocessor_config.json")
+        return {name: value for name, value in given.items() if value is not None}
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -63,7 +72,7 @@ class Checkpoint:
     def chat_template(self) -> str | None:
         if (path := self.folder / "chat_template.jinja").is_file():
             return path.read_text(encoding="utf-8-sig")
-        given = self._tokenizer_config.get("chat_template")
+        given = self._read_json("chat_template.json").get("chat_template", self._tokenizer_config.get("chat_template"))
         if isinstance(given, list):
             return next((entry["template"] for entry in given if entry["name"] == "default"), None)
         return given

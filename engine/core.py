@@ -4,6 +4,7 @@ from array import array
 
 from engine.config import EngineConfig
 from engine.errors import InvalidRequest
+from engine.execution.encoder import Encoder
 from engine.hub import Progress
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
 from engine.messages import Delta, Logprob, Request, TokenLogprobs
@@ -27,10 +28,11 @@ class Engine:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every request, without final deltas, and the prefix cache."""
+        """Forget every request, without final deltas, and all that is cached."""
         pool = BlockPool(self._model.runner.blocks, BLOCK_SIZE, caching=self._config.enable_prefix_caching)
         limits = self._model.runner.limits
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
+        self.encoder = Encoder(self._model.tower, self._model.runner.step_flops)
         self._unfinished: dict[str, dict[Sequence, Answer]] = {}
         self._deltas: list[Delta] = []
         self._in_flight: Samples | None = None
@@ -50,11 +52,17 @@ class Engine:
         for delivered in resume:
             self.info.check_ids("resume", delivered or ())
         assert params.max_tokens is not None
-        prompt = array("i", request.prompt.token_ids)
-        for index, delivered in enumerate(resume):
-            if delivered is not None:
-                tokens, lengths = prompt + array("i", delivered), (len(prompt), len(prompt) + params.max_tokens)
-                self._start(Sequence(request.id, index, params, tokens, *lengths, request.cache_salt, request.group))
+        prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
+        shared = (len(prompt), len(prompt) + params.max_tokens, request.cache_salt, request.group, media)
+        sequences = [
+            Sequence(request.id, index, params, prompt + array("i", delivered), *shared)
+            for index, delivered in enumerate(resume)
+            if delivered is not None
+        ]
+        if media and sequences:
+            self.encoder.add(request, sequences)
+        for sequence in sequences:
+            self._start(sequence)
 
     def abort(self, request_id: str) -> None:
         """The final deltas come from the next step. A request that has ended is left alone."""
@@ -62,6 +70,10 @@ class Engine:
             self._emit(sequence, answer.length, (), answer.cut_short("abort"))
 
     def step(self) -> list[Delta]:
+        # Features that wait for a place take memory, so no more are made until these have one.
+        if self.encoder.jobs and not any(sequence.media for sequence in self.scheduler.waiting):
+            for sequence in self.encoder.advance():
+                self.scheduler.add(sequence)
         chunks = self.scheduler.schedule()
         ready = self._model.runner.launch(chunks) if chunks else None
         if self._model.overlaps:  # read the step before this one, while the device works on this one
@@ -74,7 +86,8 @@ class Engine:
     def _start(self, sequence: Sequence) -> None:
         answer = Answer(sequence.params, self._model.vocabulary, self.info.eos_token_ids)
         self._unfinished.setdefault(sequence.request_id, {})[sequence] = answer
-        self.scheduler.add(sequence)
+        if not sequence.media:
+            self.scheduler.add(sequence)
         for token in sequence.tokens[sequence.prompt_length :]:
             if (piece := answer.push(token)).finish_reason:
                 self._emit(sequence, answer.length, (), piece._replace(text=""))
@@ -106,7 +119,8 @@ class Engine:
             Delta(request_id, sequence.index, offset, tokens, text, logprobs, reason, stop, cached, error)
         )
         if reason is not None:
-            self.scheduler.remove(sequence)
+            if not self.encoder.withdraw(sequence):
+                self.scheduler.remove(sequence)
             del self._unfinished[request_id][sequence]
             if not self._unfinished[request_id]:
                 del self._unfinished[request_id]

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from engine.errors import InvalidRequest
@@ -17,24 +17,23 @@ class ModelInfo:
     family: str
     device: str
     vocab_size: int
+    added_tokens: int = 0  # ids past the vocabulary, which a prompt may hold
     max_model_len: int
     max_num_seqs: int
     kv_cache_tokens: int
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]  # a value for every key of `params.NEUTRAL`
+    media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
 
     def admit(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
         """The settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to what the context leaves.
 
         Raises `InvalidRequest` unless the engine can run the request. Admitting the result again changes nothing.
         """
-        length = len(prompt.token_ids)
-        if length == 0:
+        if not prompt.token_ids:
             raise InvalidRequest(f"{prompt_field} is empty: give at least one token.", prompt_field)
-        room = self.max_model_len - length
-        if room < 1:
-            raise self.too_long(f"{length} tokens", prompt_field)
-        self.check_ids(prompt_field, prompt.token_ids)
+        room = self.room_after(prompt, prompt_field)
+        self.check_ids(prompt_field, prompt.token_ids, self.added_tokens)
         unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
         params = replace(params, **unset)
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -45,15 +44,24 @@ class ModelInfo:
         seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive any JSON reader
         return replace(params, seed=int(seed), max_tokens=min(params.max_tokens or room, room))
 
-    def too_long(self, size: str, prompt_field: str) -> InvalidRequest:
+    def room_after(self, prompt: Prompt, prompt_field: str) -> int:
+        """How long an answer can be. A long clip may take up more positions than it has tokens."""
+        length = len(prompt.token_ids) + max(prompt.position_shift, 0)
+        if length >= self.max_model_len:
+            raise self.too_long(f"{length} tokens", prompt_field, media=bool(prompt.media))
+        return self.max_model_len - length
+
+    def too_long(self, size: str, prompt_field: str, *, media: bool = False) -> InvalidRequest:
+        advice = ", or its media with mm_processor_kwargs or a low detail" if media else ""
         message = (
             f"The prompt has {size}, and this model's maximum context length is {self.max_model_len} tokens, "
-            "including at least one for the answer. Shorten the prompt."
+            f"including at least one for the answer. Shorten the prompt{advice}."
         )
         return InvalidRequest(message, prompt_field, "context_length_exceeded")
 
-    def check_ids(self, field: str, token_ids: Iterable[int]) -> None:
+    def check_ids(self, name: str, token_ids: Iterable[int], added: int = 0) -> None:
+        last = self.vocab_size + added - 1
         for token in token_ids:
-            if not 0 <= token < self.vocab_size:
-                message = f"{field} holds the token id {token}; this model's ids run from 0 to {self.vocab_size - 1}."
-                raise InvalidRequest(message, field)
+            if not 0 <= token <= last:
+                message = f"{name} holds the token id {token}; this model's ids run from 0 to {last}."
+                raise InvalidRequest(message, name)

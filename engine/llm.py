@@ -3,6 +3,7 @@
 import os
 import random
 import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import count
@@ -16,22 +17,34 @@ from engine.config import EngineConfig, read_template
 from engine.core import Engine
 from engine.errors import InvalidConfig, InvalidRequest
 from engine.inputs.chat import Message
+from engine.inputs.media import Draft
+from engine.inputs.parts import offline_parts
 from engine.inputs.prompts import PromptBuilder
-from engine.messages import Delta, Prompt, Request
+from engine.messages import Delta, Request
 from engine.params import SamplingParams
 from engine.results import CompletionOutput, RequestOutput
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
 
+PROMPT_FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
+MEDIA_AHEAD = 16  # requests whose pixels are made before the engine has encoded them
 NO_EFFECT = ("disable_log_stats", "enable_chunked_prefill", "swap_space")  # vLLM's, and no answer depends on them
 
 _check = Check(InvalidRequest)
 
 
 class LLM:
-    def __init__(self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        seed: int | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
         """Takes the fields of `EngineConfig`. `seed` makes the requests that have no seed of their own repeatable."""
+        self._media_options = mm_processor_kwargs or {}
         settings = {name: value for name, value in settings.items() if value is not None and name not in NO_EFFECT}
         if unknown := settings.keys() - {field.name for field in fields(EngineConfig)}:
             raise InvalidConfig(f"The setting {min(unknown)} is not supported.", min(unknown))
@@ -49,7 +62,7 @@ class LLM:
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Settings = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. Results keep their order."""
+        """A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`. Results keep their order."""
         given: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if given and isinstance(given[0], Integral):
             given = [given]
@@ -62,14 +75,16 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template: str | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """One conversation or a list of them. Also takes `tools`, `add_generation_prompt`, `chat_template_kwargs`."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
-        prompts = [builder.from_chat(conversation, **template_options) for conversation in conversations]
-        return self._run(prompts, sampling_params, use_tqdm)
+        options = {**template_options, "mm_processor_kwargs": {**self._media_options, **(mm_processor_kwargs or {})}}
+        drafts = [builder.draft_chat(conversation, **options) for conversation in conversations]
+        return self._run(drafts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for this checkpoint, for the script's own use."""
@@ -77,46 +92,50 @@ class LLM:
 
         return AutoTokenizer.from_pretrained(self.engine.info.folder, trust_remote_code=False)
 
-    def _build(self, prompt: Any) -> Prompt:
-        if isinstance(prompt, Mapping):
-            for name, value in prompt.items():
-                if name not in ("prompt", "prompt_token_ids") and value:
-                    raise InvalidRequest(f"A prompt's {name} is not supported.", name)
-            prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    def _build(self, prompt: Any) -> Draft:
+        given = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        for name, value in given.items():
+            if name not in PROMPT_FIELDS and value:
+                raise InvalidRequest(f"A prompt's {name} is not supported.", name)
+        prompt, parts = given.get("prompt_token_ids", given.get("prompt")), offline_parts(given.get("multi_modal_data"))
         if isinstance(prompt, str):
-            return self._prompts.from_text(prompt)
-        if not isinstance(prompt, list | tuple):
-            _check.refuse("prompt", prompt, "text or a list of token ids")
-        return self._prompts.from_ids(prompt)
+            options = {**self._media_options, **(given.get("mm_processor_kwargs") or {})}
+            return self._prompts.draft_text(prompt, parts=parts, mm_processor_kwargs=options)
+        if parts or not isinstance(prompt, list | tuple):
+            _check.refuse(
+                "prompt", prompt, "text, with its media's markers" if parts else "text or a list of token ids"
+            )
+        return Draft(self._prompts.from_ids(prompt))
 
-    def _run(self, prompts: list[Prompt], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, drafts: list[Draft], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
         if not isinstance(settings, Sequence):
-            settings = [settings or SamplingParams()] * len(prompts)
-        if len(settings) != len(prompts):
-            message = f"There are {len(prompts)} prompts and {len(settings)} sampling_params."
+            settings = [settings or SamplingParams()] * len(drafts)
+        if len(settings) != len(drafts):
+            message = f"There are {len(drafts)} prompts and {len(settings)} sampling_params."
             raise InvalidRequest(message, "sampling_params")
         # All are checked before any is added, so a bad one leaves nothing behind.
-        requests = [self._request(prompt, params) for prompt, params in zip(prompts, settings, strict=True)]
+        requests = [self._request(draft, params) for draft, params in zip(drafts, settings, strict=True)]
         with self._turn, tqdm(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
             try:
-                return self._drain(requests, bar)
+                return self._drain(requests, drafts, bar)
             except BaseException:  # such as Ctrl-C in a notebook, in the middle of a step
                 self.engine.reset()
                 raise
 
-    def _request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def _request(self, draft: Draft, params: SamplingParams) -> Request:
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
-        return Request(str(next(self._ids)), prompt, self.engine.info.admit(prompt, params))
+        return Request(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))
 
-    def _drain(self, requests: list[Request], bar: tqdm) -> list[RequestOutput]:
+    def _drain(self, requests: list[Request], drafts: list[Draft], bar: tqdm) -> list[RequestOutput]:
         results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
         choices = {request.id: request.params.n for request in requests}
         growing: dict[tuple[str, int], list[Delta]] = {}
-        tokens = 0
-        for request in requests:
-            self.engine.add(request)
-        while self.engine.has_work:
+        tokens, unsent = 0, deque(zip(requests, drafts, strict=True))
+        while unsent or self.engine.has_work:
+            while unsent and len(self.engine.encoder.jobs) < MEDIA_AHEAD:
+                request, draft = unsent.popleft()
+                self.engine.add(replace(request, prompt=draft.complete()))
             for delta in self.engine.step():
                 key, result = (delta.request_id, delta.index), results[delta.request_id]
                 growing.setdefault(key, []).append(delta)

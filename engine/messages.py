@@ -1,6 +1,6 @@
 """What goes into an engine and what comes out: frozen values that can cross a process boundary."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from engine.params import SamplingParams
@@ -9,9 +9,70 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True, slots=True)
+class Pixels:
+    """[height, width, 3]. The model sees (value - mean) / spread, for each colour."""
+
+    data: bytes
+    dtype: str
+    height: int
+    width: int
+    mean: tuple[float, ...]
+    spread: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """What a tower encodes in one go: a picture, a part of one, or frames that it merges."""
+
+    frames: tuple[Pixels, ...]
+    facts: tuple[int, ...] = ()  # whatever else the family's tower must know
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """Consecutive tokens whose positions are a time, a row and a column, each counted from the first token's."""
+
+    times: tuple[int, ...]
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.times) * self.rows * self.columns
+
+    @property
+    def extent(self) -> int:
+        """How many positions it takes up."""
+        return max(self.times[-1] + 1, self.rows, self.columns)
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """A picture or clip in a prompt, from its first placeholder to its last."""
+
+    modality: str
+    digest: str  # of the content and of how it was prepared
+    offset: int
+    length: int
+    slots: tuple[int, ...] = ()  # for each feature of each tile, the token that it goes to; -1 if to none
+    grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
+    tiles: tuple[Tile, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     token_ids: tuple[int, ...]
-    text: str | None = None  # as rendered; None when the caller gave ids
+    text: str | None = None  # as rendered, with one marker for each picture or clip; None when the caller gave ids
+    media: tuple[Media, ...] = ()
+
+    @property
+    def position_shift(self) -> int:
+        """What to add to a token's index for its position, once the grids are behind it."""
+        return sum(grid.extent - grid.tokens for item in self.media for _, grid in item.grids)
+
+    def outline(self) -> "Prompt":
+        """Enough to show where the media stand, and too little to run."""
+        return replace(self, media=tuple(replace(item, slots=(), grids=(), tiles=()) for item in self.media))
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The memory that a model will need, from its config alone: no torch, and no weights are fetched."""
+"""The memory that a model will need, from its configs alone: no weights are fetched."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from engine.errors import LoadError
 from engine.kernels.interface import BLOCK_SIZE
 from engine.models.spec import read_spec
 from engine.models.tensors import count_values, tensor_shapes
+from engine.models.vision import open_vision
 
 GIB = 2**30
 OLDEST_GPU = 8  # the compute capability of Ampere, which Triton and bfloat16 need
@@ -27,6 +28,7 @@ class Context:
     tokens: int
     block_bytes: int
     advice: str  # how to make more room
+    tower_bytes: int = 0  # an estimate of what encoding the largest tile that it can hold takes beside it
 
     @property
     def cache_bytes(self) -> int:
@@ -60,4 +62,7 @@ def gpu_needs(config: EngineConfig, checkpoint: Checkpoint) -> Needs:
     row = 3 * spec.width + 2 * heads.qkv_width + 3 * spec.mlp_width
     step = (config.max_num_batched_tokens or GPU_TOKEN_BUDGET) * row * item + context * heads.size * 4
     sampling = (config.max_num_seqs or GPU_SEQUENCES) * spec.vocab_size * SAMPLING_BYTES
+    if (vision := open_vision(checkpoint, spec.family, config.limit_mm_per_prompt)) and vision.processor.limits:
+        tower = vision.survey(spec.width, context)
+        weights, step = weights + count_values(tower.shapes) * item, step + tower.working_values * item
     return Needs(weights, weights + step + sampling + CUDA_BYTES + LATER_BYTES + SLACK_BYTES, cache)

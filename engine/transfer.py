@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
+_NUMPY_TYPES = {torch.uint8: np.uint8, torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 
 
 def stage(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

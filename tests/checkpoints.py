@@ -38,20 +38,26 @@ def make_tokenizer():
     return tokenizer
 
 
-def make_checkpoint(folder: Path, family="llama", *, dtype="float32", seed=0, shard_size="1GB", **config):
+def randomise(model, seed=0):
     """Every parameter is random, norms and biases too, so that leaving one out changes the logprobs."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            scale = 1.5 * parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2
+            parameter.copy_(noise * scale + ("norm" in name or "ln_" in name))
+    return model
+
+
+def make_checkpoint(folder: Path, family="llama", *, dtype="float32", seed=0, shard_size="1GB", **config):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = make_tokenizer()
     settings = AutoConfig.for_model(family, **{**SHAPE, "vocab_size": tokenizer.get_vocab_size(), **config})
-    model = AutoModelForCausalLM.from_config(settings)
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.2
-            parameter.copy_(noise * scale + ("norm" in name))
+    model = randomise(AutoModelForCausalLM.from_config(settings), seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer.save(str(folder / "tokenizer.json"))
     tokenizer_config = {"chat_template": CHATML, "bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}

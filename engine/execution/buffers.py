@@ -62,7 +62,8 @@ class StepBuffer:
                 token_ids.append(0)
                 sources.append(sampled_rows[sequence])
                 in_flight = True
-            positions.extend(range(start, end))
+            position = sequence.inlay.position(start) if sequence.inlay else start
+            positions.extend(range(position, position + end - start))
             slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
             if chunk.samples:
                 sample_rows.append(len(token_ids) - 1)

@@ -1,5 +1,7 @@
 """The CPU as a device: its kernels, its defaults, and how much of its memory the KV cache may take."""
 
+from collections.abc import Callable
+
 import torch
 
 from engine import machine
@@ -40,11 +42,11 @@ class Cpu:
     def ladder(self, max_sequences: int) -> list[int]:
         return []  # a padding row costs as much as a real one
 
-    def warm_up(self, runner: Runner) -> None:
+    def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
         """The kernels were compiled when they were made."""
 
     def check_fit(self, weight_bytes: int, context: Context) -> None:
-        needed, available = weight_bytes + HEADROOM_BYTES, machine.available_memory()
+        needed, available = weight_bytes + HEADROOM_BYTES + context.tower_bytes, machine.available_memory()
         if needed > available:
             raise LoadError(
                 f"The model needs {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is available."
@@ -52,9 +54,9 @@ class Cpu:
         # A margin, so that the length which the error suggests still fits once the weights are loaded.
         context.check_fit(self._config.kv_cache_memory_bytes or int(0.9 * (available - needed)))
 
-    def cache_bytes(self, runner: Runner, context: Context) -> int:
+    def cache_bytes(self, runner: Runner, context: Context, encode: Callable[[], None]) -> int:
         """Enough for one whole context if it can be had, and otherwise a modest share: other models may follow."""
-        available = max(0, machine.available_memory() - HEADROOM_BYTES)
+        available = max(0, machine.available_memory() - HEADROOM_BYTES - context.tower_bytes)
         if (asked := self._config.kv_cache_memory_bytes) is None:
             return min(available, max(context.cache_bytes, min(USUAL_CACHE_BYTES, available // 2)))
         if asked > available:

@@ -1,6 +1,7 @@
 """What differs between devices at start-up: kernels, defaults, and how memory is shared out."""
 
 import logging
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -32,10 +33,10 @@ class Device(Protocol):
     def check_fit(self, weight_bytes: int, context: Context) -> None:
         """Raise `LoadError` before loading what can't fit."""
 
-    def cache_bytes(self, runner: Runner, context: Context) -> int:
-        """The memory for the KV cache."""
+    def cache_bytes(self, runner: Runner, context: Context, encode: Callable[[], None]) -> int:
+        """The memory for the KV cache. `encode` runs a vision model's worst case."""
 
-    def warm_up(self, runner: Runner) -> None: ...
+    def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None: ...
 
 
 def open_device(config: EngineConfig, spec: DecoderSpec) -> Device:

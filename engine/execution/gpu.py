@@ -1,6 +1,7 @@
 """An NVIDIA GPU as a device. The KV cache takes what is left of the engine's share once a worst-case step has run."""
 
 import gc
+from collections.abc import Callable
 
 import torch
 
@@ -56,10 +57,11 @@ class Gpu:
                 f"{free / GIB:.1f} GiB free, and gpu_memory_utilization allows {self._share_bytes / GIB:.1f} GiB."
             )
 
-    def cache_bytes(self, runner: Runner, context: Context) -> int:
+    def cache_bytes(self, runner: Runner, context: Context, encode: Callable[[], None]) -> int:
         torch.cuda.empty_cache()  # of what loading left behind
         runner.allocate_cache(1)
         runner.launch(worst_case(runner)).read()
+        encode()
         # Torch keeps what the step needed, so what it holds now is our peak, and the rest of the card is really free.
         used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES
         free = torch.cuda.mem_get_info()[0] - LATER_BYTES
@@ -69,7 +71,8 @@ class Gpu:
             raise LoadError(f"kv_cache_memory_bytes is {asked}, and only {max(free, 0)} bytes are free on the GPU.")
         return asked
 
-    def warm_up(self, runner: Runner) -> None:
+    def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
         """Compile what the first requests will need, and take back the memory that capturing made torch release."""
         for chunks in each_kind_of_step(runner):
             runner.launch(chunks).read()
+        encode()

@@ -2,8 +2,12 @@
 
 from array import array
 
+from engine.execution.inlays import Inlay
 from engine.execution.runner import Runner
+from engine.inputs.processor import TileShape
 from engine.kernels.interface import BLOCK_SIZE
+from engine.messages import Grid, Media, Pixels, Prompt, Tile
+from engine.models.vision.tower import Tower
 from engine.params import MAX_LOGPROBS, SamplingParams
 from engine.scheduling.sequence import Chunk, Sequence
 
@@ -15,11 +19,30 @@ def worst_case(runner: Runner) -> list[Chunk]:
     return [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
 
 
+def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) -> None:
+    """The largest tile, with a worst-case step in its first pause: a paused tower keeps its activations."""
+    if tower is None:
+        return
+    frames, (width, height), facts = shape
+    pixels = Pixels(bytes(3 * width * height), "uint8", height, width, (0,) * 3, (1,) * 3)
+    for pause, _ in enumerate(tower.encode(Tile((pixels,) * frames, facts))):
+        if pause == 0:
+            runner.launch(_with_features(worst_case(runner), tower)).read()
+
+
 def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:
     """Decoding and prompts, few and many: attention is compiled apart for each."""
     limits = runner.limits
     decoding = [_chunk(1) for _ in range(limits.max_sequences)]
     return [decoding[:1], decoding, [_chunk(min(2, limits.token_budget, limits.context))], worst_case(runner)]
+
+
+def _with_features(chunks: list[Chunk], tower: Tower) -> list[Chunk]:
+    for chunk in chunks:
+        item = Media("image", "", 0, chunk.end, tuple(range(chunk.end)), ((0, Grid((0,), 1, chunk.end)),))
+        features = tower.new_features(chunk.end).zero_()
+        chunk.sequence.inlay = Inlay(Prompt((), media=(item,)), [features], adds=tower.adds)
+    return chunks
 
 
 def _chunk(length: int) -> Chunk:

@@ -8,8 +8,10 @@ from functools import partial
 import torch
 
 from engine.execution.buffers import Shape, StepBuffer
+from engine.execution.inlays import lay_in, reaches_media
 from engine.kernels.interface import BLOCK_SIZE, LayerCache
 from engine.models.decoder import Activations, Decoder
+from engine.models.tensors import count_values, tensor_shapes
 from engine.sampling.sampler import Sampler, Samples
 from engine.scheduling.sequence import Chunk
 
@@ -31,6 +33,7 @@ class Runner:
         span_rows = kernels.span_rows(spec.heads)
         self.decoder = decoder
         self.limits = limits
+        self.step_flops = 2 * count_values(tensor_shapes(spec)) * limits.token_budget  # roughly, of a full step
         self.blocks = 0
         self._cache: list[LayerCache] = []
         self._buffer = StepBuffer(
@@ -63,7 +66,9 @@ class Runner:
     def launch(self, chunks: list[Chunk]) -> Samples:
         shape = self._buffer.shape_of(chunks)
         rungs = [size for size in self._ladder if size >= shape.rows == len(chunks)]
-        if rungs:
+        if any(map(reaches_media, chunks)):
+            work: Callable[[], None] = partial(self._forward_with_media, shape, chunks)
+        elif rungs:
             shape, work = Shape(*[min(rungs)] * 3), self._ladder[min(rungs)]
         else:
             work = self._captured(shape) if self._captures_any_shape else self._forward(shape)
@@ -74,6 +79,13 @@ class Runner:
 
     def _forward(self, shape: Shape) -> Callable[[], None]:
         return partial(self.decoder.forward, self._buffer.view(shape), self._cache, self._activations, self._logits)
+
+    def _forward_with_media(self, shape: Shape, chunks: list[Chunk]) -> None:
+        step, x = self._buffer.view(shape), self._activations.first(shape.rows)
+        self.decoder.embed(step, x)
+        extras = lay_in(chunks, self.decoder, x)
+        work = partial(self.decoder.run_layers, step, self._cache, x, self._logits, extras)
+        (self.decoder.kernels.capture(work) if self._captures_any_shape else work)()
 
     def _captured(self, shape: Shape) -> Callable[[], None]:
         if shape not in self._recent:

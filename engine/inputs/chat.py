@@ -1,8 +1,6 @@
-"""OpenAI's chat messages: their shape, and the plain form that chat templates expect."""
+"""The shape of OpenAI's chat messages."""
 
-import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 from engine.checks import Check
@@ -38,21 +36,6 @@ def check_messages(messages: Any) -> None:
             _check.refuse(f"{field}.tool_calls", calls, "a list of function calls")
 
 
-def for_template(messages: Sequence[Message], *, knows_developer: bool) -> list[dict[str, Any]]:
-    """Checked messages with string content, no null fields, and only roles that the template knows."""
-    plain = []
-    for message in messages:
-        fields = {name: value for name, value in message.items() if value is not None}
-        content = fields.get("content", "")
-        fields["content"] = content if isinstance(content, str) else "\n".join(p[p["type"]] for p in content)
-        if fields["role"] == "developer" and not knows_developer:
-            fields["role"] = "system"
-        if calls := fields.pop("tool_calls", None):
-            fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        plain.append(fields)
-    return plain
-
-
 def _check_part(field: str, part: Any) -> None:
     if not isinstance(part, Mapping):
         _check.refuse(field, part, "an object with a type")
@@ -65,10 +48,3 @@ def _check_part(field: str, part: Any) -> None:
 
 def _is_call(call: Any) -> bool:
     return isinstance(call, Mapping) and isinstance(call.get("function"), Mapping)
-
-
-def _with_parsed_arguments(call: Message) -> Message:
-    """Clients send arguments as JSON text, and templates expect the object. Text that isn't JSON stays as it is."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"].get("arguments"))}}
-    return call

@@ -1,4 +1,4 @@
-"""The pictures and clips in a conversation, whatever the model."""
+"""The pictures and clips in a conversation or beside a raw prompt, whatever the model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _check = Check(InvalidRequest)
 class MediaPart:
     field: str  # what an error calls it, as in messages[0].content[1]
     modality: str
-    source: Any  # a URL; offline, also a PIL image or a file's bytes
+    source: Any  # a URL; offline, also a file's bytes, a PIL image, or frames
     detail: str = "auto"
 
 
@@ -44,3 +44,21 @@ def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
         for place, part in enumerate(content if isinstance(content, list | tuple) else ()):
             if part["type"] in MODALITIES:
                 yield read_part(f"messages[{position}].content[{place}]", part)
+
+
+def offline_parts(given: Any) -> list[MediaPart]:
+    """vLLM's `multi_modal_data`: for each modality, one item or a list of them."""
+    if not isinstance(given := given or {}, Mapping) or not given.keys() <= set(MODALITIES.values()):
+        _check.refuse("multi_modal_data", given, 'an object with "image", "video" or both')
+    parts = []
+    for modality, items in given.items():
+        is_frames = modality == "video" and isinstance(items, list) and items and _is_frame(items[0])
+        for i, item in enumerate(
+            [] if items is None else items if isinstance(items, list) and not is_frames else [items]
+        ):
+            parts.append(MediaPart(f"multi_modal_data.{modality}[{i}]", modality, item))
+    return parts
+
+
+def _is_frame(value: Any) -> bool:
+    return hasattr(value, "getbands") or getattr(value, "ndim", None) == 3

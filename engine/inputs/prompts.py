@@ -9,10 +9,14 @@ from engine.checkpoint import Checkpoint
 from engine.checks import Check
 from engine.errors import InvalidRequest
 from engine.info import ModelInfo
-from engine.inputs.chat import Message, check_messages, for_template
-from engine.inputs.literals import Literals, encode
-from engine.inputs.template import compile_template
+from engine.inputs.chat import Message, check_messages
+from engine.inputs.dialect import Dialect
+from engine.inputs.literals import Literals
+from engine.inputs.media import Draft, MediaLayout, Reader, check_counts, read_source
+from engine.inputs.parts import MediaPart, media_parts
+from engine.inputs.processor import Options, Processor
 from engine.messages import Prompt
+from engine.models.vision import open_vision
 
 _check = Check(InvalidRequest)
 
@@ -20,14 +24,16 @@ _check = Check(InvalidRequest)
 class PromptBuilder:
     def __init__(self, info: ModelInfo, chat_template: str | None = None) -> None:
         checkpoint = Checkpoint(Path(info.folder))
+        tokenizer = checkpoint.load_tokenizer()
+        vision = open_vision(checkpoint, info.family, {"image": 0, "video": 0} | info.media_limits)
         self._info = info
-        self._tokenizer = checkpoint.load_tokenizer()
-        self._literals = Literals(self._tokenizer)
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()), default=0)
-        self._named_tokens = checkpoint.named_tokens
-        source = chat_template or checkpoint.chat_template
-        self._template = compile_template(source) if source else None
-        self._knows_developer = "developer" in (source or "")
+        self._processor = vision.processor if vision else Processor(checkpoint, {})
+        self._literals = Literals(tokenizer, self._processor.markers)
+        self._layout = MediaLayout(self._processor, self._literals)
+        self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
+        source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
+        variables = {**checkpoint.named_tokens, **defaults}
+        self._dialect = Dialect(source, variables, self._processor.placeholders, self._literals) if source else None
 
     def from_ids(self, token_ids: Iterable[int]) -> Prompt:
         ids = tuple(token_ids)
@@ -35,38 +41,63 @@ class PromptBuilder:
             _check.refuse("prompt", ids, "a list of integer token ids")
         return Prompt(tuple(map(int, ids)))
 
-    def from_text(self, text: str, *, add_special_tokens: bool = True) -> Prompt:
-        """The text is the caller's own template, so control tokens in it are parsed."""
-        self._check_text(text, "prompt")
-        return Prompt(tuple(encode(self._tokenizer, text, add_special_tokens=add_special_tokens)), text)
+    def from_text(self, text: str, **options: Any) -> Prompt:
+        return self.draft_text(text, **options).complete()
 
-    def from_chat(
+    def from_chat(self, messages: Sequence[Message], **options: Any) -> Prompt:
+        return self.draft_chat(messages, **options).complete()
+
+    def draft_text(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        parts: Sequence[MediaPart] = (),
+        mm_processor_kwargs: Options | None = None,
+    ) -> Draft:
+        """The text is the caller's own template, so control tokens in it are parsed, and media markers found."""
+        check_counts(parts, self._info.media_limits)
+        return self._draft(text, parts, mm_processor_kwargs, read_source, "", "prompt", add_special_tokens)
+
+    def draft_chat(
         self,
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Prompt:
+        mm_processor_kwargs: Options | None = None,
+        read: Reader = read_source,
+        cache_salt: str = "",
+    ) -> Draft:
+        """`read` is called once for each part, in order, and only after every check that needs no media."""
         check_messages(messages)
-        if self._template is None:
+        check_counts(parts := list(media_parts(messages)), self._info.media_limits)
+        if self._dialect is None:
             message = "This model has no chat template. Send it completions, or give it one with --chat-template."
             raise InvalidRequest(message, "messages")
-        own = {
-            "messages": for_template(messages, knows_developer=self._knows_developer),
-            "tools": tools or None,
-            "add_generation_prompt": add_generation_prompt,
-        }
-        if taken := own.keys() & (chat_template_kwargs or {}):
+        own = {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        if taken := {"messages", *own} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
-        try:
-            variables = self._literals.hide({**(chat_template_kwargs or {}), **own})
-            rendered = self._template.render(self._named_tokens | variables)
-        except Exception as error:  # a template is a program, and odd messages can fail it in any way
-            raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
-        text = self._literals.reveal(rendered)
-        self._check_text(text, "messages")
-        return Prompt(tuple(self._literals.encode(rendered)), text)
+        rendered = self._processor.before_chat + self._dialect.render(messages, {**(chat_template_kwargs or {}), **own})
+        add_special = self._processor.chat_adds_special_tokens
+        return self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
+
+    def _draft(
+        self, rendered: str, parts: Sequence[MediaPart], given: Any, read: Reader, salt: str, field: str, special: bool
+    ) -> Draft:
+        options, text = self._processor.read_options(given), self._literals.reveal(rendered)
+        self._check_text(text, field)
+        arranged = self._layout.arrange(rendered, parts, options, read, field)
+        if special and not text.startswith(self._processor.first_token):
+            arranged.insert(0, self._processor.first_token)
+        most = self._info.max_model_len
+        if (slots := sum(one[1].slots for one in arranged if not isinstance(one, str))) > 8 * most:
+            raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)  # too many to lay out
+        draft = self._layout.draft(arranged, text, salt, add_special=special)
+        if parts:
+            self._info.room_after(draft.prompt, field)
+        return draft
 
     def _check_text(self, text: str, field: str) -> None:
         if not self._longest_token:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
     import torch
@@ -13,6 +13,8 @@ if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
 BLOCK_SIZE = 32  # tokens in a KV block
 NO_SLOT = -1  # a padding row, which is stored nowhere
 NO_TOKEN = -1  # sampled from logits that hold no finite candidate
+
+Gelu = Literal["exact", "tanh", "quick"]
 
 
 class Span(NamedTuple):
@@ -81,6 +83,7 @@ class Matrix:
 class Norm:
     weight: Tensor
     eps: float
+    bias: Tensor | None = None  # a layer norm has one, and an RMS norm none
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class LayerCache:
 
 
 class Kernels(Protocol):
-    """Every tensor passed in is contiguous, and activations are [rows, width] of `dtype`."""
+    """Activations are [rows, width] of `dtype`, and contiguous unless an operation says otherwise."""
 
     device: torch.device
     dtype: torch.dtype  # of activations, norm weights and the KV cache
@@ -118,6 +121,8 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
 
+    def add(self, addend: Tensor, residual: Tensor) -> None: ...
+
     def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         """Add into `residual`, then normalise it into `out`."""
 
@@ -133,6 +138,20 @@ class Kernels(Protocol):
 
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
         """Each row attends to its sequence up to itself. What a padding row gets is undefined."""
+
+    def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None: ...
+
+    def gelu(self, x: Tensor, kind: Gelu) -> None:
+        """In place."""
+
+    def rotate(self, heads: Tensor, rotations: Tensor) -> None:
+        """Rope, in place, on whole heads that may be some columns of a wider buffer."""
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
+        """Attention with no cache. The rows form equal groups, and a query sees every key of its group.
+
+        Heads are `size` wide, and each input may be some columns of a wider buffer.
+        """
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         """Both are float32."""

@@ -11,6 +11,7 @@ from engine.kernels.interface import (
     NO_SLOT,
     NO_TOKEN,
     Draw,
+    Gelu,
     Heads,
     LayerCache,
     Matrix,
@@ -57,6 +58,9 @@ class ReferenceKernels:
         else:
             torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
 
+    def add(self, addend: Tensor, residual: Tensor) -> None:
+        residual += addend
+
     def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         if addend is not None:
             residual += addend
@@ -70,10 +74,8 @@ class ReferenceKernels:
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
     ) -> None:
         queries, keys, values = _split_heads(qkv, cache.heads)
-        cos, sin = rotations[:, None].chunk(2, dim=-1)
         for heads, norm in zip((queries, keys), norms or (None, None), strict=True):
-            low, high = (_rms_norm(heads, norm) if norm else heads.float()).chunk(2, dim=-1)
-            heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+            heads.copy_(_rotated(_rms_norm(heads, norm) if norm else heads, rotations))
         stored = step.slots != NO_SLOT
         blocks, offsets = step.slots[stored] // BLOCK_SIZE, step.slots[stored] % BLOCK_SIZE
         cache.keys[blocks, :, offsets] = keys[stored]
@@ -95,6 +97,26 @@ class ReferenceKernels:
             scores.masked_fill_((age < 0) | (age >= (reach.window or len(seen))), -torch.inf)
             out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1), values).flatten(1)
 
+    def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        if addend is not None:
+            residual += addend
+        out.copy_(functional.layer_norm(residual, residual.shape[1:], norm.weight, norm.bias, norm.eps))
+
+    def gelu(self, x: Tensor, kind: Gelu) -> None:
+        if kind == "quick":
+            x *= (1.702 * x).sigmoid()
+        else:
+            x.copy_(functional.gelu(x, approximate="tanh" if kind == "tanh" else "none"))
+
+    def rotate(self, heads: Tensor, rotations: Tensor) -> None:
+        heads.copy_(_rotated(heads.unflatten(1, (-1, rotations.shape[1])), rotations).flatten(1))
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
+        def by_head(x: Tensor) -> Tensor:
+            return x.unflatten(1, (-1, size)).unflatten(0, (groups, -1)).transpose(1, 2)
+
+        by_head(out).copy_(functional.scaled_dot_product_attention(by_head(queries), by_head(keys), by_head(values)))
+
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         torch.log_softmax(logits, -1, out=out)
 
@@ -105,6 +127,11 @@ class ReferenceKernels:
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return tuple(qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1))
+
+
+def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:
+    (low, high), (cos, sin) = heads.float().chunk(2, dim=-1), rotations[:, None].chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

@@ -20,6 +20,7 @@ class Layer:
     mlp_norm: Norm
     gate_up: Matrix
     down: Matrix
+    update_norms: tuple[Norm, Norm] | None  # on what attention and the MLP add to the residual
 
 
 @dataclass(frozen=True)
@@ -61,25 +62,42 @@ class Decoder:
     kernels: Kernels
     embedding: Matrix
     rotations: Tensor  # [positions, head size]
+    axes: Tensor  # [head size]: which of a token's time, row and column each of those follows
     layers: tuple[Layer, ...]
     norm: Norm
     head: Matrix
 
     def forward(self, step: Step, cache: Sequence[LayerCache], buffers: Activations, logits: Tensor) -> None:
         """Store every row's keys and values, and write the logits of the rows that sample."""
-        kernels, x = self.kernels, buffers.first(len(step.token_ids))
-        kernels.embed(step.token_ids, self.embedding, x.residual)
-        kernels.gather(self.rotations, step.positions, x.rotations)
+        x = buffers.first(len(step.token_ids))
+        self.embed(step, x)
+        self.run_layers(step, cache, x, logits)
+
+    def embed(self, step: Step, x: Activations) -> None:
+        self.kernels.embed(step.token_ids, self.embedding, x.residual)
+        self.kernels.gather(self.rotations, step.positions, x.rotations)
+
+    def run_layers(
+        self, step: Step, cache: Sequence[LayerCache], x: Activations, logits: Tensor, extras: Sequence[Tensor] = ()
+    ) -> None:
+        """Each of `extras` is added to the output of one of the first layers."""
+        kernels = self.kernels
         for index, layer in enumerate(self.layers):
             kernels.add_rms_norm(x.update if index else None, x.residual, layer.attention_norm, x.normed)
             kernels.linear(x.normed, layer.qkv, x.qkv)
             kernels.rope_and_store(x.qkv, x.rotations, layer.qk_norms, step, cache[index])
             kernels.attention(x.qkv, step, cache[index], layer.reach, x.attended)
             kernels.linear(x.attended, layer.attention_out, x.update)
+            if layer.update_norms:
+                kernels.add_rms_norm(None, x.update, layer.update_norms[0], x.update)
             kernels.add_rms_norm(x.update, x.residual, layer.mlp_norm, x.normed)
             kernels.linear(x.normed, layer.gate_up, x.gate_up)
             kernels.gated_silu(x.gate_up, x.gated)
             kernels.linear(x.gated, layer.down, x.update)
+            if layer.update_norms:
+                kernels.add_rms_norm(None, x.update, layer.update_norms[1], x.update)
+            if index < len(extras):
+                kernels.add(extras[index], x.residual)
         if samples := len(step.sample_rows):
             kernels.add_rms_norm(x.update, x.residual, self.norm, x.normed)
             kernels.gather(x.normed, step.sample_rows, x.update[:samples])

@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.checks import Check
 from engine.errors import InvalidValue
+from engine.models.families import Family
 
 logger = logging.getLogger(__name__)
 
@@ -29,15 +30,20 @@ class Rope:
     settings: Mapping[str, Any]  # always with rope_theta
     trained: int  # the context before scaling
     context: int
+    axes: tuple[int, ...]  # for each pair of channels that turns, whether it follows a token's time, row or column
 
 
-def read_rope(config: Mapping[str, Any], head_size: int, context: int) -> Rope:
+def read_rope(config: Mapping[str, Any], family: Family, head_size: int, context: int) -> Rope:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
         _check.refuse("rope_parameters", given, "one set of settings for all layers")
-    _check.choice("rope_type", scaling := given.get("rope_type", given.get("type", "default")), SCALINGS)
-    if (partial := given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+    scaling = given.get("rope_type", given.get("type", "default"))
+    scaling = "default" if scaling == "mrope" and family.rope_sections else scaling
+    _check.choice("rope_type", scaling, SCALINGS)
+    partial = given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    if partial != 1 and not (partial == 0.5 and family.pairs_adjacent):
         _check.refuse("partial_rotary_factor", partial, "1")
+    axes = _axes(given.get("mrope_section"), family, pairs=int(head_size * partial) // 2)
     original = "original_max_position_embeddings"
     _check.integer(original, trained := config.get(original) or given.get(original) or context, 2, 2**24)
     settings = {"rope_theta": config.get("rope_theta", 10000.0), **given}
@@ -55,4 +61,15 @@ def read_rope(config: Mapping[str, Any], head_size: int, context: int) -> Rope:
             # Past that length the model changes the angles of tokens that are already cached.
             logger.warning("This model's longrope changes with the length, so its context is %d tokens.", trained)
             context = trained
-    return Rope(scaling, settings, trained, context)
+    return Rope(scaling, settings, trained, context, axes)
+
+
+def _axes(given: Any, family: Family, pairs: int) -> tuple[int, ...]:
+    if not family.rope_sections:
+        return (0,) * pairs
+    sections = given or list(family.rope_sections)
+    if not isinstance(sections, list) or list(map(type, sections)) != [int] * 3 or sum(sections) != pairs:
+        _check.refuse("mrope_section", sections, f"three integers that add up to {pairs}")
+    if family.sections_interleave:
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    return tuple(axis for axis, count in enumerate(sections) for _ in range(count))

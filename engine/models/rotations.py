@@ -14,11 +14,13 @@ Scaled = tuple[Tensor, float]  # each pair of channels' radians per position, an
 
 
 def rotation_table(rope: Rope, head_size: int, length: int) -> Tensor:
-    """[length, head size]: each position's cosines, then its sines."""
-    periods = rope.settings["rope_theta"] ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    """[length, head size]: each position's cosines, then its sines. Pairs that don't turn come last."""
+    turning = 2 * len(rope.axes)
+    periods = rope.settings["rope_theta"] ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
     frequencies, magnitude = _SCALINGS[rope.scaling](periods, rope)
     angles = torch.arange(length, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * magnitude
+    still = torch.zeros(length, (head_size - turning) // 2)
+    return torch.cat([angles.cos() * magnitude, still + 1, angles.sin() * magnitude, still], dim=1)
 
 
 def _unscaled(periods: Tensor, rope: Rope) -> Scaled:

@@ -9,6 +9,7 @@ from engine.errors import InvalidValue, UnsupportedModel
 from engine.kernels.interface import Heads
 from engine.models.families import FAMILIES, Family
 from engine.models.rope import Rope, read_rope
+from engine.models.vision.families import VISION_FAMILIES
 
 _check = Check(InvalidValue)
 
@@ -16,14 +17,15 @@ _check = Check(InvalidValue)
 @dataclass(frozen=True)
 class DecoderSpec:
     family: str
+    traits: Family
     vocab_size: int
+    added_tokens: int  # ids past the vocabulary, which a prompt may hold
     width: int
     mlp_width: int
     heads: Heads
     windows: tuple[int | None, ...]  # one for each layer
     norm_eps: float
     biased: frozenset[str]
-    qk_norm: bool
     tied_head: bool
     rope: Rope
     dtype: str  # what the config says that the weights are stored in
@@ -35,13 +37,13 @@ class DecoderSpec:
 
 def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
     name = config.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES:
+    if not isinstance(name, str) or name not in FAMILIES | VISION_FAMILIES:
         raise UnsupportedModel(
             f"The model type {name!r} ({config.get('architectures')}) is not supported. "
-            f"These are: {', '.join(FAMILIES)}."
+            f"These are: {', '.join(FAMILIES | VISION_FAMILIES)}."
         )
-    family = FAMILIES[name]
     try:
+        family, config = VISION_FAMILIES[name].decoder(config) if name in VISION_FAMILIES else (FAMILIES[name], config)
         return _read(name, family, {**family.defaults, **config})
     except InvalidValue as error:
         raise UnsupportedModel(f"config.json: {error}") from error
@@ -66,16 +68,17 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
     optional_biases = (names for key, names in family.biased_if.items() if config.get(key))
     return DecoderSpec(
         family=name,
+        traits=family,
         vocab_size=size("vocab_size"),
+        added_tokens=size("additional_vocab_size") if family.names.added_embedding else 0,
         width=width,
         mlp_width=size("intermediate_size"),
         heads=heads,
         windows=_windows(config, size("num_hidden_layers", limit=1024), window),
         norm_eps=norm_eps,
         biased=frozenset(family.biased).union(*optional_biases),
-        qk_norm=family.qk_norm,
         tied_head=bool(config.get("tie_word_embeddings")),
-        rope=read_rope(config, heads.size, size("max_position_embeddings")),
+        rope=read_rope(config, family, heads.size, size("max_position_embeddings")),
         dtype=stored if stored in ("float32", "float16") else "bfloat16",
     )
 

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,12 +15,19 @@ from engine.checkpoint import Checkpoint
 from engine.errors import LoadError, UnsupportedModel
 from engine.models.tensors import Shapes, count_values
 
-HARMLESS = re.compile(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)|lm_head\.weight")
+HARMLESS = re.compile(r".*\.rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)|(llm\.)?lm_head\.weight")
 ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
+class Entry(NamedTuple):
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class Weights(Protocol):
-    def __contains__(self, name: str) -> bool: ...
+    shapes: Shapes
 
     def bytes_as(self, dtype: torch.dtype | None) -> int:
         """The memory that the tensors take in that type, or as they are stored."""
@@ -30,63 +37,66 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, checkpoint: Checkpoint, shapes: Shapes) -> None:
-        self._files: dict[str, Path] = {}
-        self._shapes = shapes
-        self._bytes = 0
-        for file in checkpoint.weight_files:
-            self._survey(checkpoint.folder / file, shapes)
-        if missing := shapes.keys() - self._files.keys():
-            raise UnsupportedModel(f"The checkpoint lacks tensors that its config calls for: {_some(missing)}.")
-        if extra := [name for name in self._files.keys() - shapes.keys() if not HARMLESS.fullmatch(name)]:
-            raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {_some(extra)}.")
+    """Only headers are read at first. Nothing else may be used until `expect` has accounted for every tensor."""
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+    def __init__(self, checkpoint: Checkpoint, other_prefixes: Collection[tuple[str, str]] = ()) -> None:
+        self._other_prefixes = other_prefixes
+        self._entries: dict[str, Entry] = {}
+        for file in checkpoint.weight_files:
+            self._survey(checkpoint.folder / file)
+        self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
+        self._used: list[Entry] = []
+
+    def expect(self, shapes: Shapes) -> None:
+        for name in sorted(self._entries.keys() & shapes.keys()):
+            _, stored_name, shape, dtype = self._entries[name]
+            if shape != shapes[name]:
+                raise UnsupportedModel(f"{stored_name} has the shape {shape}, and the config calls for {shapes[name]}.")
+            if dtype not in ITEM_BYTES:
+                raise UnsupportedModel(f"{stored_name} is stored as {dtype}. These are read: {', '.join(ITEM_BYTES)}.")
+        if missing := shapes.keys() - self._entries.keys():
+            raise UnsupportedModel(f"The checkpoint lacks tensors that its config calls for: {_some(missing)}.")
+        if extra := [name for name in self._entries.keys() - shapes.keys() if not HARMLESS.fullmatch(name)]:
+            raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {_some(extra)}.")
+        self._used = [self._entries[name] for name in shapes]
 
     def bytes_as(self, dtype: torch.dtype | None) -> int:
-        return count_values(self._shapes) * dtype.itemsize if dtype else self._bytes
+        return sum(math.prod(e.shape) * (dtype.itemsize if dtype else ITEM_BYTES[e.dtype]) for e in self._used)
 
     def read(self, name: str) -> Tensor:
         # Opened anew for each tensor, so the file's pages leave our memory as soon as they are copied.
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+        with safe_open(self._entries[name].path, "pt") as file:
+            return file.get_tensor(self._entries[name].name)
 
-    def _survey(self, path: Path, shapes: Shapes) -> None:
+    def _survey(self, path: Path) -> None:
         if not path.is_file():
             raise UnsupportedModel(f"The checkpoint has no {path.name}. Only safetensors weights are read.")
         try:
             with safe_open(path, "pt") as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a mapping)
-                found = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+                for name in file.keys():  # noqa: SIM118 (not a mapping)
+                    part = file.get_slice(name)
+                    self._entries[self._respell(name)] = Entry(path, name, tuple(part.get_shape()), part.get_dtype())
         except (SafetensorError, OSError) as error:
             raise LoadError(f"{path.name} is damaged or incomplete ({error}). Download it again.") from error
-        self._files |= dict.fromkeys(found, path)
-        for name in sorted(found.keys() & shapes.keys()):
-            shape, dtype = found[name]
-            if shape != shapes[name]:
-                raise UnsupportedModel(f"{name} has the shape {shape}, and the config calls for {shapes[name]}.")
-            if dtype not in ITEM_BYTES:
-                raise UnsupportedModel(f"{name} is stored as {dtype}. These are read: {', '.join(ITEM_BYTES)}.")
-            self._bytes += math.prod(shape) * ITEM_BYTES[dtype]
+
+    def _respell(self, name: str) -> str:
+        respelled = (ours + name.removeprefix(other) for other, ours in self._other_prefixes if name.startswith(other))
+        return next(respelled, name)
 
 
 class RandomWeights:
     """For measuring a shape without its weights. The same name always gives the same values on one device."""
 
     def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
-        self._shapes = shapes
+        self.shapes = shapes
         self._dtype = dtype
         self._device = device
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._shapes
-
     def bytes_as(self, dtype: torch.dtype | None) -> int:
-        return count_values(self._shapes) * (dtype or self._dtype).itemsize
+        return count_values(self.shapes) * (dtype or self._dtype).itemsize
 
     def read(self, name: str) -> Tensor:
-        shape = self._shapes[name]
+        shape = self.shapes[name]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         middle, spread = float("norm" in name), shape[-1] ** -0.5
         values = torch.empty(shape, dtype=self._dtype, device=self._device)

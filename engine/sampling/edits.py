@@ -42,8 +42,12 @@ class Penalties:
         if not rows:
             return
         device, width = logits.device, logits.shape[1]
-        known = [np.array(sequences[row].tokens, np.int64) + row * width for row in rows]
-        in_answer = [np.arange(len(sequences[row].tokens)) >= sequences[row].prompt_length for row in rows]
+        known, in_answer = [], []
+        for row in rows:
+            tokens = np.array(sequences[row].tokens, np.int64)
+            (scored,) = np.nonzero(tokens < width)  # a placeholder may have an embedding and no logit
+            known.append(tokens[scored] + row * width)
+            in_answer.append(scored >= sequences[row].prompt_length)
         places = upload(np.concatenate(known), torch.int64, device)
         weights = upload(np.concatenate(in_answer), torch.float32, device)
         if unread := [(row * width, sampled_rows[sequences[row]]) for row in rows if sequences[row].in_flight > 1]:

@@ -84,10 +84,12 @@ class BlockPool:
         return prefix
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Covers the salt and every token up to the block's end."""
+        """Covers the salt, every token up to the block's end, and every picture or clip that has begun by then."""
         digests = sequence.digests
         while len(digests) <= index:
             parent = digests[-1] if digests else hashlib.sha256(sequence.cache_salt.encode()).digest()
             start = len(digests) * self.block_size
-            digests.append(hashlib.sha256(parent + sequence.tokens[start : start + self.block_size].tobytes()).digest())
+            end = start + self.block_size
+            media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if start <= item.offset < end)
+            digests.append(hashlib.sha256(parent + sequence.tokens[start:end].tobytes() + media.encode()).digest())
         return digests[index]

@@ -2,8 +2,13 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from engine.messages import Media
 from engine.params import SamplingParams
+
+if TYPE_CHECKING:
+    from engine.execution.inlays import Inlay
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +21,8 @@ class Sequence:
     max_length: int
     cache_salt: str = ""
     group: str = ""
+    media: tuple[Media, ...] = ()  # in outline
+    inlay: "Inlay | None" = None  # their features, from before it is first scheduled
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
     blocks: list[int] = field(default_factory=list)

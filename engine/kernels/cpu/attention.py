@@ -57,8 +57,8 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
     scores = at(sums, rows * width)
     peaks = at(scores, rows * SCORE_STRIDE)
     totals = at(peaks, rows)
-    _fill(zeros, 0, BLOCK_SIZE, 0.0)
-    _fill(sums, 0, rows * width, 0.0)
+    fill(zeros, 0, BLOCK_SIZE, 0.0)
+    fill(sums, 0, rows * width, 0.0)
     for row in range(rows):
         source = ((first_row + row // group) * (query_heads + 2 * kv_heads) + head * group + row % group) * size
         scale(at(qkv, source), 1 / np.sqrt(size), at(queries, row * width), size)
@@ -78,9 +78,9 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
             mine = at(scores, row * SCORE_STRIDE)
             if op[13]:
                 _cap(at(mine, low - segment), high - low, from_bits(op[13]))
-            _fill(mine, low - segment, min(seen - window, SEGMENT), -np.inf)
-            _fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
-            _weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
+            fill(mine, low - segment, min(seen - window, SEGMENT), -np.inf)
+            fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
+            weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
         for start in range(low, high, BLOCK_SIZE):
             block, weights = table[start // BLOCK_SIZE] * block_stride, at(scores, start - segment)
             following = table[min(start + SEGMENT, end - 1) // BLOCK_SIZE] * block_stride
@@ -112,7 +112,7 @@ def _cap(scores: Pointer, count: int, cap: Real) -> None:
 
 
 @compiled
-def _weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
+def weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
     """Turn one row's scores into weights, and bring what it has summed so far to their scale."""
     count = (count + LANES - 1) // LANES * LANES
     highest = max(largest(scores, count), peak[0], np.float32(-1e30))  # finite even while the row has seen nothing
@@ -127,6 +127,6 @@ def _weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Poi
 
 
 @compiled
-def _fill(values: Pointer, start: int, end: int, value: float) -> None:
+def fill(values: Pointer, start: int, end: int, value: float) -> None:
     for i in range(start, end):
         values[i] = value

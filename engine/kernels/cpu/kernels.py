@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, linear, sampling
+from engine.kernels.cpu import attention, linear, sampling, towers
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
-from engine.kernels.interface import BLOCK_SIZE, Heads, LayerCache, Matrix, Norm, Reach, Step
+from engine.kernels.interface import BLOCK_SIZE, Gelu, Heads, LayerCache, Matrix, Norm, Reach, Step
 
 Argument = Tensor | int | float | None
 NO_WINDOW = 2**31
+GELU_SHAPES = {"exact": (0.0, 0.0), "tanh": (1.5957691216057308, 0.07135481627260025), "quick": (1.702, 0.0)}
 
 
 @dataclass
@@ -91,6 +92,9 @@ class CpuKernels:
         arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form)
         self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, rows * width)
 
+    def add(self, addend: Tensor, residual: Tensor) -> None:
+        self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])
+
     def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         self._by_rows(Op.ADD_RMS_NORM, out, addend, residual, norm.weight, float(norm.eps), out, out.shape[1])
 
@@ -107,6 +111,26 @@ class CpuKernels:
         spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0))
         arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits)
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
+
+    def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        arguments = (addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias)
+        self._by_rows(Op.ADD_LAYER_NORM, out, *arguments)
+
+    def gelu(self, x: Tensor, kind: Gelu) -> None:
+        self._by_rows(Op.GELU, x, x, x.shape[1], *GELU_SHAPES[kind])
+
+    def rotate(self, heads: Tensor, rotations: Tensor) -> None:
+        size = rotations.shape[1]
+        self._by_rows(Op.ROTATE, heads, heads, heads.stride(0), rotations, heads.shape[1] // size, size)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
+        heads, asking, count = out.shape[1] // size, len(queries) // groups, len(keys) // groups
+        width, slots = attention.padded(size), attention.padded(count)
+        packed = torch.from_numpy(zeros(groups * heads * slots * (size + width), np.float32))
+        layout = (packed, heads, size, width, count, slots)
+        self._by_rows(Op.PACK_KEYS, keys, *layout, keys, keys.stride(0), values, values.stride(0))
+        tasks, arguments = groups * heads * -(-asking // towers.TASK_QUERIES), (queries, queries.stride(0), out, asking)
+        self._emit(Op.ATTEND, tasks, len(out), (*layout, *arguments), towers.scratch_floats(size))
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         rows, width = logits.shape

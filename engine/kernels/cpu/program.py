@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import njit, types
 
 from engine.kernels import interface
-from engine.kernels.cpu import attention, linear, rowwise, sampling
+from engine.kernels.cpu import attention, linear, rowwise, sampling, towers
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
 OP_WORDS = 17  # the kind, the number of tasks, the rows, and then the kernel's own arguments
@@ -28,11 +28,17 @@ class Op(IntEnum):
     ATTENTION = 1
     SAMPLE = 2
     LOG_SOFTMAX = 3
-    EMBED = 4  # this one and those after it take TASK_ROWS rows to a task
-    GATHER = 5
-    ADD_RMS_NORM = 6
-    GATED_SILU = 7
-    ROPE_AND_STORE = 8
+    ATTEND = 4
+    EMBED = 5  # this one and those after it take TASK_ROWS rows to a task
+    GATHER = 6
+    ADD_RMS_NORM = 7
+    GATED_SILU = 8
+    ROPE_AND_STORE = 9
+    ADD = 10
+    ADD_LAYER_NORM = 11
+    GELU = 12
+    ROTATE = 13
+    PACK_KEYS = 14
 
 
 _words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
@@ -65,6 +71,8 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
         sampling.sample(task, op, scratch)
     elif kind == Op.LOG_SOFTMAX:
         sampling.log_softmax(task, op, scratch)
+    elif kind == Op.ATTEND:
+        towers.attend(task, op, scratch)
     else:
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
             if kind == Op.EMBED:
@@ -75,8 +83,18 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 rowwise.add_rms_norm(row, op)
             elif kind == Op.GATED_SILU:
                 rowwise.gated_silu(row, op)
-            else:
+            elif kind == Op.ROPE_AND_STORE:
                 rowwise.rope_and_store(row, op)
+            elif kind == Op.ADD:
+                rowwise.add(row, op)
+            elif kind == Op.ADD_LAYER_NORM:
+                towers.add_layer_norm(row, op)
+            elif kind == Op.GELU:
+                towers.gelu(row, op)
+            elif kind == Op.ROTATE:
+                towers.rotate(row, op)
+            else:
+                towers.pack_keys(row, op)
 
 
 @compiled

@@ -30,12 +30,16 @@ def gather(row: int, op: Pointer) -> None:
 
 
 @compiled
+def add(row: int, op: Pointer) -> None:
+    accumulate(at(floats(op[0]), row * op[2]), at(floats(op[1]), row * op[2]), op[2])
+
+
+@compiled
 def add_rms_norm(row: int, op: Pointer) -> None:
     width = op[5]
-    addend, residual = at(floats(op[0]), row * width), at(floats(op[1]), row * width)
+    residual = at(floats(op[1]), row * width)
     if op[0]:
-        for i in range(0, width, LANES):
-            store_until(residual, i, width, load_until(residual, i, width, 0.0) + load_until(addend, i, width, 0.0))
+        accumulate(at(floats(op[0]), row * width), residual, width)
     _rms_norm(residual, floats(op[2]), from_bits(op[3]), at(floats(op[4]), row * width), width)
 
 
@@ -59,7 +63,7 @@ def rope_and_store(row: int, op: Pointer) -> None:
         channels = at(qkv, head * size)
         if op[10]:
             _rms_norm(channels, floats(op[10] if head < queries else op[11]), from_bits(op[12]), channels, size)
-        _rotate(channels, rotations, size // 2)
+        rotate_pairs(channels, rotations, size // 2)
     if slot == NO_SLOT:
         return
     offset = slot % BLOCK_SIZE
@@ -75,6 +79,12 @@ def rope_and_store(row: int, op: Pointer) -> None:
 
 
 @compiled
+def accumulate(addend: Pointer, total: Pointer, width: int) -> None:
+    for i in range(0, width, LANES):
+        store_until(total, i, width, load_until(total, i, width, 0.0) + load_until(addend, i, width, 0.0))
+
+
+@compiled
 def _rms_norm(x: Pointer, weight: Pointer, eps: Real, out: Pointer, width: int) -> None:
     squares = splat(0.0)
     for i in range(0, width, LANES):
@@ -86,7 +96,7 @@ def _rms_norm(x: Pointer, weight: Pointer, eps: Real, out: Pointer, width: int) 
 
 
 @compiled
-def _rotate(lows: Pointer, cosines: Pointer, half: int) -> None:
+def rotate_pairs(lows: Pointer, cosines: Pointer, half: int) -> None:
     highs, sines = at(lows, half), at(cosines, half)
     for i in range(0, half, LANES):
         low, high = load_until(lows, i, half, 0.0), load_until(highs, i, half, 0.0)

@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 class GpuKernels(ReferenceKernels):
-    """Matrix products, look-ups and log-softmax are torch's, and the cache is laid out as the reference's is.
+    """Matrix products, look-ups, log-softmax and the towers' own operations are torch's, as is the cache's layout.
 
     On a CPU device this runs only under Triton's interpreter.
     """

@@ -57,7 +57,7 @@ def test_a_typed_control_token_adds_no_space_where_the_tokenizer_adds_one_only_a
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens(["<s>"])
     literals = Literals(tokenizer)
-    assert literals.encode(f"a<s>a{literals.hide('<s>')}a") == [1, 2, 0, 2, 3, 4, 5, 2]
+    assert literals.encode([f"a<s>a{literals.hide('<s>')}a", "<s>"], [1]) == ([1, 2, 0, 2, 3, 4, 5, 2, 0], [8])
 
 
 def test_a_raw_prompt_is_the_callers_own_template_and_only_it_gets_the_tokenizers_bos(info):

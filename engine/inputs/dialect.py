@@ -1,0 +1,78 @@
+"""Gives one chat template its messages in the form that it expects, which templates don't declare.
+
+Some want content as a string, some as a list of parts, and some write the markers of only some media. A few trial
+renderings at start show which.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from engine.errors import InvalidRequest
+from engine.inputs.chat import Message
+from engine.inputs.literals import Literals
+from engine.inputs.parts import MODALITIES
+from engine.inputs.template import compile_template
+
+TRIAL = "It's a\ntrial"  # no repr of a list holds this
+
+
+class Dialect:
+    def __init__(
+        self, source: str, variables: Mapping[str, Any], placeholders: Mapping[str, str], literals: Literals
+    ) -> None:
+        self._template = compile_template(source)
+        self._variables = variables
+        self._placeholders = placeholders
+        self._literals = literals
+        self._knows_developer = "developer" in source
+        self._own_markers = {m for m, text in placeholders.items() if text and self._shows([{"type": m}], text)}
+        self._takes_parts = bool(self._own_markers) and self._shows([{"type": "text", "text": TRIAL}], TRIAL)
+        self._needs_parts = self._takes_parts and not self._shows(TRIAL, TRIAL)
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Of checked messages. Whatever the caller typed is hidden in the result."""
+        try:
+            given = {**self._literals.hide(variables), "messages": [self._plain(message) for message in messages]}
+            return self._template.render({**self._variables, **given})
+        except Exception as error:  # a template is a program, and odd messages can fail it in any way
+            raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
+
+    def _shows(self, content: Any, expected: str) -> bool:
+        with suppress(Exception):
+            return expected in self._template.render(self._variables, messages=[{"role": "user", "content": content}])
+        return False
+
+    def _plain(self, message: Message) -> dict[str, Any]:
+        """With no null fields, and only roles that the template knows."""
+        fields = {name: value for name, value in message.items() if value is not None}
+        content = self._content(fields.pop("content", ""), fields["role"])
+        if fields["role"] == "developer" and not self._knows_developer:
+            fields["role"] = "system"
+        if calls := fields.pop("tool_calls", None):
+            fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        return {**self._literals.hide(fields), "content": content}
+
+    def _content(self, content: str | Sequence[Mapping[str, Any]], role: str) -> Any:
+        given = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        has_media = any(part["type"] in MODALITIES for part in given)
+        listed = self._needs_parts or (self._takes_parts and (has_media or role == "user") and given is content)
+        parts: list[dict[str, str]] = []
+        for modality, run in groupby(given, lambda part: MODALITIES.get(part["type"])):
+            if modality is None:  # joined before it is hidden, or two parts could spell a control token together
+                text = ("" if listed else "\n").join(part[part["type"]] for part in run)
+                parts.append({"type": "text", "text": self._literals.hide(text)})
+            elif listed and modality in self._own_markers:
+                parts += [{"type": modality} for _ in run]
+            elif self._placeholders[modality]:
+                parts += [{"type": "text", "text": self._placeholders[modality]} for _ in run]
+        return (parts or [{"type": "text", "text": ""}]) if listed else "\n".join(part["text"] for part in parts)
+
+
+def _with_parsed_arguments(call: Message) -> Message:
+    """Clients send arguments as JSON text, and templates expect the object. Text that isn't JSON stays as it is."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"].get("arguments"))}}
+    return call

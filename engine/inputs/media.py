@@ -1,0 +1,146 @@
+"""Lays pictures and clips out in a prompt. The whole text is tokenized once, and where each placeholder lands is
+noted from the text as it is built: no id is ever searched for.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine.cache import Cache
+from engine.errors import BadMedia, InvalidRequest
+from engine.inputs.literals import Literals
+from engine.inputs.parts import MediaPart
+from engine.inputs.processor import Item, Options, Plan, Processor, Slots
+from engine.media.clips import Clip, Frames
+from engine.media.pictures import Picture
+from engine.media.urls import read_url
+from engine.messages import Grid, Media, Prompt, Tile
+
+CACHE_BYTES = 2**27
+USUAL_FPS = 2  # of frames that come with no metadata
+NOUNS = {"image": "a picture", "video": "a clip"}
+
+Reader = Callable[[MediaPart], Any]  # gives a part's bytes
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt that is whole but for its pixels, which are large and slow to make."""
+
+    prompt: Prompt
+    cutters: Sequence[Callable[[], tuple[Tile, ...]]] = ()
+
+    def complete(self) -> Prompt:
+        media = zip(self.prompt.media, self.cutters, strict=True)
+        return replace(self.prompt, media=tuple(replace(item, tiles=cut()) for item, cut in media))
+
+
+def read_source(part: MediaPart) -> Any:
+    return read_url(part.source) if isinstance(part.source, str) else part.source
+
+
+def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
+    counts: Counter[str] = Counter()
+    for part in parts:
+        counts[part.modality] += 1
+        if counts[part.modality] > (limit := limits.get(part.modality, 0)):
+            allowed = f"at most {limit} in a prompt" if limit else "none" if limits else "only text"
+            raise InvalidRequest(f"{part.field} is {NOUNS[part.modality]}, and this model takes {allowed}.", part.field)
+
+
+class MediaLayout:
+    def __init__(self, processor: Processor, literals: Literals) -> None:
+        self.processor = processor
+        self._literals = literals
+        self._tiles: Cache[tuple[Tile, ...]] = Cache(CACHE_BYTES)
+
+    def arrange(
+        self, text: str, parts: Sequence[MediaPart], options: Options, read: Reader, field: str
+    ) -> list[str | tuple[Item, Plan]]:
+        """The text between the items, and each item with its plan."""
+        items = [Item(part, _open(part, read)) for part in parts]
+        arranged: list[str | tuple[Item, Plan]] = []
+        pictures = 0
+        for piece in self.processor.place(text, items, options, field) if items else [text]:
+            if isinstance(piece, str):
+                arranged.append(piece)
+                continue
+            own = {**options, **self.processor.cheapest} if piece.part.detail == "low" else options
+            with _naming(piece.part):
+                if piece.part.modality == "video":
+                    arranged.append((piece, self.processor.plan_video(piece.source, own)))
+                else:
+                    arranged.append((piece, self.processor.plan_image(piece.source, own, pictures)))
+                    pictures += 1
+        return arranged
+
+    def draft(self, arranged: Sequence[str | tuple[Item, Plan]], text: str, salt: str, *, add_special: bool) -> Draft:
+        pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one[1].pieces)]
+        ids, starts = self._tokenize(pieces, add_special)
+        planned = [one for one in arranged if not isinstance(one, str)]
+        media = [_describe(item, plan, starts) for item, plan in planned]
+        cutters = [self._cutter(*one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
+        return Draft(Prompt(tuple(ids), text, tuple(media)), cutters)
+
+    def _tokenize(self, pieces: Sequence[str | Slots], add_special: bool) -> tuple[list[int], Iterator[int]]:
+        """The ids, and where each run of slots starts. A run is tokenized as one token, and then repeated."""
+        runs = {i: piece for i, piece in enumerate(pieces) if isinstance(piece, Slots)}
+        texts = [piece if isinstance(piece, str) else piece.token for piece in pieces]
+        short, places = self._literals.encode(texts, runs, add_special_tokens=add_special)
+        ids: list[int] = []
+        starts, done = [], 0
+        for place, run in zip(places, runs.values(), strict=True):
+            ids += short[done:place]
+            starts.append(len(ids))
+            ids += [short[place]] * run.length
+            done = place + 1
+        return ids + short[done:], iter(starts)
+
+    def _cutter(self, item: Item, plan: Plan, key: tuple[str, str]) -> Callable[[], tuple[Tile, ...]]:
+        def cut() -> tuple[Tile, ...]:
+            if (tiles := self._tiles.get(key)) is None:
+                with _naming(item.part):
+                    tiles = tuple(plan.cut(item.source))
+                self._tiles.put(key, tiles, sum(len(frame.data) for tile in tiles for frame in tile.frames))
+            return tiles
+
+        return cut
+
+
+def _open(part: MediaPart, read: Reader) -> Any:
+    with _naming(part):
+        source = read(part)
+        if part.modality == "image":
+            return Picture(source)
+        if isinstance(source, bytes):
+            return Clip(source)
+        frames, metadata = source if isinstance(source, tuple) and len(source) == 2 else (source, {})
+        return Frames(frames, _rate(len(frames), metadata))
+
+
+def _rate(frames: int, metadata: Mapping[str, Any]) -> float:
+    """Frames that were picked from a longer clip still span its duration."""
+    return frames / metadata["duration"] if metadata.get("duration") else metadata.get("fps") or USUAL_FPS
+
+
+def _describe(item: Item, plan: Plan, starts: Iterator[int]) -> Media:
+    slots: list[int] = []
+    grids: list[tuple[int, Grid]] = []
+    for run in plan.pieces:
+        if isinstance(run, Slots):
+            start = next(starts)
+            slots += range(start, start + run.length)
+            grids += [(start, run.grid)] if run.grid else []
+    ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
+    length = slots[-1] + 1 - slots[0]
+    return Media(item.part.modality, plan.digest(item.source), slots[0], length, tuple(ordered), tuple(grids))
+
+
+@contextmanager
+def _naming(part: MediaPart) -> Iterator[None]:
+    try:
+        yield
+    except BadMedia as error:
+        raise InvalidRequest(f"{part.field} {error}", part.field) from error

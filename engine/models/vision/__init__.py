@@ -1,0 +1,22 @@
+"""Vision models: one small adapter for each family, over one input pipeline, one transformer and our decoder.
+
+This package loads torch only once a vision model is opened.
+"""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from engine.checkpoint import Checkpoint
+from engine.models.vision.families import VISION_FAMILIES
+
+if TYPE_CHECKING:
+    from engine.models.vision.adapter import Vision
+
+
+def open_vision(checkpoint: Checkpoint, family: str, limits: Mapping[str, int] | None) -> "Vision | None":
+    """None for a text model. `limits` are the operator's, by modality."""
+    if family not in VISION_FAMILIES:
+        return None
+    adapter = import_module(f"{__name__}.{VISION_FAMILIES[family].adapter}")
+    return import_module(f"{__name__}.adapter").Vision(checkpoint, adapter, limits or {})

@@ -1,0 +1,131 @@
+"""The vision families: where each keeps its decoder's config and tensors, and the module of its adapter."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from engine.checks import Check
+from engine.errors import InvalidValue
+from engine.models.families import ATTENTION, FAMILIES, Family, Names
+
+Config = Mapping[str, Any]
+
+MINICPM_DECODERS = {"2.5": "llama", "2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
+NESTED = (("model.language_model.", "model."), ("model.visual.", "visual."))
+FROM_THE_TOP = ("architectures", "quantization_config", "dtype", "torch_dtype")
+
+_check = Check(InvalidValue)
+
+
+@dataclass(frozen=True)
+class VisionFamily:
+    adapter: str  # a module beside this one
+    decoder: Callable[[Config], tuple[Family, Config]]
+
+
+def minicpm_version(config: Config) -> str:
+    version = str(config.get("version"))
+    _check.choice("version", version := "4.0" if version == "4" else version, MINICPM_DECODERS)
+    return version
+
+
+def _text(config: Config) -> dict[str, Any]:
+    """Configs are flat or nested, and some nested ones still say at the top how the weights are stored."""
+    if not isinstance(text := config.get("text_config") or config, Mapping):
+        _check.refuse("text_config", text, "an object")
+    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return {**text, **{name: config.get(name) for name in FROM_THE_TOP}, "tie_word_embeddings": tied}
+
+
+def _smolvlm(config: Config) -> tuple[Family, Config]:
+    text = _text(config)
+    _check.choice("text_config.model_type", text.get("model_type", "llama"), ("llama",))
+    family = replace(FAMILIES["llama"], architecture="ForConditionalGeneration", names=Names(body="model.text_model"))
+    return family, text
+
+
+def _minicpm(config: Config) -> tuple[Family, Config]:
+    family = FAMILIES[MINICPM_DECODERS[minicpm_version(config)]]
+    names = replace(family.names, body="llm.model", head="llm.lm_head")
+    return replace(family, architecture="MiniCPMV", names=names), config
+
+
+def _molmo(config: Config) -> tuple[Family, Config]:
+    """Qwen2 under other names. The Molmo models on OLMo's decoder differ in these settings."""
+    for name in ("attention_layer_norm", "norm_after", "clip_qkv", "weight_tying"):
+        if config.get(name):
+            _check.refuse(name, config[name], "off, as in Molmo-7B-D")
+    _check.choice("layer_norm_type", config.get("layer_norm_type", "rms"), ("rms",))
+    _check.integer("intermediate_size", config.get("intermediate_size"), 2, 2**24)
+    names = Names(
+        body="model.transformer",
+        head="model.transformer.ff_out",
+        embedding="wte.embedding",
+        added_embedding="wte.new_embedding",
+        norm="ln_f",
+        layers="blocks",
+        attention_norm="attn_norm",
+        qkv=("att_proj",),
+        attention_out="attn_out",
+        mlp_norm="ff_norm",
+        gate_up=("ff_proj",),
+        up_comes_first=True,
+        down="ff_out",
+    )
+    translated = {
+        "vocab_size": config.get("embedding_size") or config.get("vocab_size"),
+        "additional_vocab_size": 128,
+        "intermediate_size": config["intermediate_size"] // 2,
+        "rms_norm_eps": config.get("layer_norm_eps", 1e-5),
+    }
+    family = Family("MolmoForCausalLM", {}, biased_if={"qkv_bias": names.qkv}, names=names, slides=False)
+    return family, {**config, **translated}
+
+
+def _qwen(base: str, architecture: str, defaults: Config, **rope: Any) -> Callable[[Config], tuple[Family, Config]]:
+    family = FAMILIES[base]
+    names, defaults = replace(family.names, other_prefixes=NESTED), {**family.defaults, **defaults}
+    family = replace(family, architecture=architecture, defaults=defaults, names=names, **rope)
+    return lambda config: (family, _text(config))
+
+
+GLM = Family(
+    "Glm4vForConditionalGeneration",
+    {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5},
+    biased=ATTENTION[:3],
+    names=Names(
+        gate_up=("mlp.gate_up_proj",),
+        update_norms=("post_self_attn_layernorm", "post_mlp_layernorm"),
+        other_prefixes=NESTED,
+    ),
+    slides=False,
+    pairs_adjacent=True,
+    rope_sections=(8, 12, 12),
+)
+
+VISION_FAMILIES = {
+    "smolvlm": VisionFamily("smolvlm", _smolvlm),
+    "idefics3": VisionFamily("smolvlm", _smolvlm),
+    "molmo": VisionFamily("molmo", _molmo),
+    "minicpmv": VisionFamily("minicpm", _minicpm),
+    "glm4v": VisionFamily("glm", lambda config: (GLM, _text(config))),
+    "qwen2_5_vl": VisionFamily(
+        "qwen2",
+        _qwen(
+            "qwen2",
+            "Qwen2_5_VLForConditionalGeneration",
+            {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+            rope_sections=(16, 24, 24),
+        ),
+    ),
+    "qwen3_vl": VisionFamily(
+        "qwen3",
+        _qwen(
+            "qwen3",
+            "Qwen3VLForConditionalGeneration",
+            {"rope_theta": 5e5},
+            rope_sections=(24, 20, 20),
+            sections_interleave=True,
+        ),
+    ),
+}

@@ -1,0 +1,101 @@
+"""GLM-4.1V: each pair of a clip's frames stands as a picture, followed by its time in whole seconds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from engine.inputs.processor import Options, Slots
+from engine.inputs.resizing import CLIP
+from engine.messages import Tile
+from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
+from engine.models.vision.parts import Loader
+from engine.models.vision.tower import Block, Stack, Work, each_stretch
+
+START, END, IMAGE, VIDEO = "<|begin_of_image|>", "<|end_of_image|>", "<|image|>", "<|video|>"
+DEFAULTS = {
+    "depth": 24,
+    "hidden_size": 1536,
+    "hidden_act": "silu",
+    "intermediate_size": 13696,
+    "num_heads": 12,
+    "image_size": 336,
+    "patch_size": 14,
+    "rms_norm_eps": 1e-5,
+    "attention_bias": False,
+}
+
+
+class GlmProcessor(GridProcessor):
+    placeholders = {"image": START + IMAGE + END, "video": f"<|begin_of_video|>{VIDEO}<|end_of_video|>"}
+    markers = {IMAGE: "image", VIDEO: "video"}
+    slot_tokens = (IMAGE,)
+    budgets = {
+        "image": Budget(112 * 112, 28 * 28 * 15000, CLIP, counts_frames=True),
+        "video": Budget(112 * 112, 28 * 28 * 2 * 30000, CLIP, counts_frames=True),
+    }
+
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
+        """At a steady rate, unless that gives too many frames."""
+        rate = options.get("fps", self.sampling.get("fps", 2))
+        longest = min(self.sampling.get("max_duration", 300), options.get("num_frames", MAX_FRAMES) / rate)
+        if clip.duration <= longest:
+            places = [i * clip.fps / rate for i in range(max(math.floor(clip.duration * rate), 1))]
+        else:
+            places = (np.linspace(0, clip.duration, max(round(longest * rate), 1)) * clip.fps).tolist()
+        return sorted({min(math.ceil(place), clip.frame_count - 1) for place in places})
+
+    def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]:
+        slots = grid_slots(IMAGE, (0,), rows, columns)
+        return [
+            piece for index in indices[:: self.group] for piece in (START, slots, f"{END}{int(clip.seconds(index))}")
+        ]
+
+
+class GlmTower(GridTower):
+    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
+        super().__init__(config, width, load)
+        config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
+        self.load_patches(config, load, bias=True)
+        own, eps, gated = config["hidden_size"], config["rms_norm_eps"], "gate_proj up_proj down_proj"
+        self._first_norm, self._last_norm = (
+            load.rms_norm(n, own, eps) for n in ("post_conv_layernorm", "post_layernorm")
+        )
+        side = config["image_size"] // self.patch
+        self._positions = load.tensor("embeddings.position_embedding.weight", side**2, own)
+        blocks = [
+            Block(
+                layer.rms_norm("norm1", own, eps),
+                layer.linear("attn.qkv", 3 * own, own, bias=config["attention_bias"]),
+                layer.linear("attn.proj", own, own, bias=False),
+                layer.rms_norm("norm2", own, eps),
+                layer.under("mlp").mlp(gated, (own, width, own), config["hidden_act"], bias=False),
+            )
+            for layer in (load.under(f"blocks.{i}") for i in range(config["depth"]))
+        ]
+        self.stack = Stack(blocks, own, own // config["num_heads"])
+        square = load.read("downsample.weight", width, own, self.merge, self.merge).permute(0, 2, 3, 1)
+        self._downsample = load.pack(square, load.read("downsample.bias", width))
+        load = load.under("merger")
+        self._mix = load.linear("proj", width, width, bias=False)
+        self._mixed_norm = load.layer_norm("post_projection_norm", width, 1e-5)
+        self._project = load.mlp(gated, (width, config["intermediate_size"], width), config["hidden_act"], bias=False)
+
+    def encode(self, tile: Tile) -> Work[Tensor]:
+        x, tokens = self.embed(tile)
+        x = self._first_norm(x)
+        self.kernels.add(self.stretched(self._positions, tokens, mode="bicubic", align_corners=False), x)
+        x = self.pick(x, tokens.ravel())
+        yield from self.stack.run(x, rotations=self.rotations(tokens.ravel(), tokens))
+        flops = self._downsample.flops + self._mix.flops + self._project.flops
+        return (yield from each_stretch(self._last_norm(x).view(len(x) // self.merge**2, -1), self._merge, flops))
+
+    def _merge(self, squares: Tensor) -> Tensor:
+        x = self._mixed_norm(self._mix(self._downsample(squares)))
+        self.kernels.gelu(x, "exact")
+        return self._project(x)
+
+
+PROCESSOR, TOWER = GlmProcessor, GlmTower

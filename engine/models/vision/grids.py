@@ -1,0 +1,178 @@
+"""What Qwen-VL and GLM share: a picture is one tile at nearly its own size, and a clip is one for each pair of frames.
+
+Patches know their row and column by rope, and squares of them merge into tokens, which have positions on three axes.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from engine.checkpoint import Checkpoint
+from engine.errors import BadMedia
+from engine.inputs.processor import (
+    MAX_ASPECT,
+    Options,
+    Plan,
+    Processor,
+    Slots,
+    TileShape,
+    check_aspect,
+    flattened,
+    frame_options,
+    integer,
+)
+from engine.inputs.resizing import Colours, Look
+from engine.messages import Grid, Tile
+from engine.models.vision.parts import Loader
+from engine.models.vision.tower import Tower
+from engine.transfer import upload
+
+MAX_FRAMES = 768
+LOW_DETAIL_TOKENS = 256
+PIXELS = integer(1, 2**28)
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A modality's settings when the checkpoint has none, and what its bounds on pixels count."""
+
+    fewest: int
+    most: int
+    colours: tuple[Colours, Colours]
+    counts_frames: bool  # every frame of the item together, rather than each alone
+
+
+class GridProcessor(Processor, ABC):
+    options = {
+        **dict.fromkeys(("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge"), PIXELS),
+        **frame_options(MAX_FRAMES),
+    }
+    cheapest = {"low": True}
+    budgets: Mapping[str, Budget]
+    usual_patch = 14
+
+    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
+        super().__init__(checkpoint, limits)
+        vision = checkpoint.config["vision_config"]
+        self.unit = vision.get("patch_size", self.usual_patch) * vision.get("spatial_merge_size", 2)  # a token's side
+        self.group = vision.get("temporal_patch_size", 2)
+        self.sampling = checkpoint.preprocessing("video")
+        self._looks, self._bounds = {}, {}
+        for modality, budget in self.budgets.items():
+            given = checkpoint.preprocessing(modality)
+            self._looks[modality] = Look.read(given, 3, budget.colours)
+            self._bounds[modality] = _bounds(flattened(given), budget.fewest, budget.most)
+        tokens = max((self._bounds[m][1] // self._token_pixels(m, self.group) for m in self.limits), default=1)
+        self._most_tokens = tokens + math.isqrt(MAX_ASPECT * tokens) + 2  # rounding a thin picture up adds a row
+
+    @abstractmethod
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
+        """At least one frame."""
+
+    @abstractmethod
+    def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]: ...
+
+    def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
+        size = self._resized("image", picture.size, self.group, options)
+        slots = grid_slots(self.slot_tokens[0], (0,), size[1] // self.unit, size[0] // self.unit)
+        return Plan([slots], partial(self._cut_picture, size))
+
+    def plan_video(self, clip: Any, options: Options) -> Plan:
+        indices = list(self.sample(clip, options))
+        indices += indices[-1:] * (-len(indices) % self.group)
+        size = self._resized("video", clip.size, len(indices), options)
+        pieces = self.video_pieces(clip, indices, size[1] // self.unit, size[0] // self.unit)
+        return Plan(pieces, partial(self._cut_clip, size, indices))
+
+    def largest_tile(self, context: int) -> TileShape:
+        tokens = min(self._most_tokens, context)
+        rows = math.isqrt(tokens)
+        return TileShape(self.group, (-(-tokens // rows) * self.unit, rows * self.unit))
+
+    def _token_pixels(self, modality: str, frames: int) -> int:
+        return self.unit**2 * (frames if self.budgets[modality].counts_frames else 1)
+
+    def _resized(self, modality: str, size: Size, frames: int, options: Options) -> Size:
+        """In whole tokens, as near to its own size and shape as the bounds on pixels allow."""
+        check_aspect(size)
+        unit, (fewest, most) = self.unit, _bounds(options, *self._bounds[modality])
+        if options.get("low"):
+            most = min(most // 4, LOW_DETAIL_TOKENS * self._token_pixels(modality, frames))
+        if not self.budgets[modality].counts_frames:
+            frames = 1
+        elif min(size) < unit:
+            size = int(size[0] * (unit / min(size))), int(size[1] * (unit / min(size)))
+        tokens, area = [round(side / unit) for side in size], frames * size[0] * size[1]
+        if (rounded := frames * math.prod(tokens) * unit**2) > most:
+            tokens = [max(math.floor(side / math.sqrt(area / most) / unit), 1) for side in size]
+        elif rounded < min(fewest, most):
+            tokens = [math.ceil(side * math.sqrt(min(fewest, most) / area) / unit) for side in size]
+        if math.prod(tokens) > self._most_tokens:
+            limit = f"at most {self._most_tokens} are encoded at once"
+            raise BadMedia(f"would be {math.prod(tokens)} tokens in one piece, and {limit}. Ask for fewer pixels.")
+        return tokens[0] * unit, tokens[1] * unit
+
+    def _cut_picture(self, size: Size, picture: Any) -> Iterator[Tile]:
+        look = self._looks["image"]
+        yield Tile((look.pixels(look.resize(picture.decode(), size)),))
+
+    def _cut_clip(self, size: Size, indices: list[int], clip: Any) -> Iterator[Tile]:
+        look = self._looks["video"]
+        frames = (look.pixels(look.resize(frame, size)) for frame in clip.frames(indices))
+        while group := tuple(islice(frames, self.group)):
+            yield Tile(group)
+
+
+def grid_slots(token: str, times: tuple[int, ...], rows: int, columns: int) -> Slots:
+    grid = Grid(times, rows, columns)
+    return Slots(token, grid.tokens, grid)
+
+
+def _bounds(given: Options, fewest: int, most: int) -> tuple[int, int]:
+    fewest, most = given.get("size.shortest_edge", fewest), given.get("size.longest_edge", most)
+    return int(given.get("min_pixels", fewest)), int(given.get("max_pixels", most))
+
+
+class GridTower(Tower):
+    """Rows are in the order of the tokens, with each token's patches together."""
+
+    def load_patches(self, config: Mapping[str, Any], load: Loader, *, bias: bool) -> None:
+        self.patch, self.frames_per_patch = config["patch_size"], config.get("temporal_patch_size", 2)
+        self.merge = config.get("spatial_merge_size", 2)
+        shape = (config["hidden_size"], 3, self.frames_per_patch, self.patch, self.patch)
+        self._embed = load.linear("patch_embed.proj", *shape, bias=bias)
+        self._theta = (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)
+
+    def embed(self, tile: Tile) -> tuple[Tensor, NDArray[np.int64]]:
+        """The patches' embeddings in reading order, and each token's patches: [rows, columns, patches of a token]."""
+        frames = [self.patches(frame) for frame in tile.frames] * (self.frames_per_patch // len(tile.frames))
+        rows, columns = (side // self.merge for side in frames[0].shape[:2])
+        numbers = np.arange(rows * columns * self.merge**2).reshape(rows, self.merge, columns, self.merge)
+        x = self._embed(torch.stack(frames, dim=3).flatten(0, 1).flatten(1))
+        return x, numbers.transpose(0, 2, 1, 3).reshape(rows, columns, -1)
+
+    def rotations(self, order: NDArray[np.int64], tokens: NDArray[np.int64]) -> Tensor:
+        """For the patches in this order. Half of a head's pairs follow the row, and half the column."""
+        half, (rows, columns) = self.stack.head_size // 2, (side * self.merge for side in tokens.shape[:2])
+        rates = 1 / self._theta ** (np.arange(0, half, 2, dtype=np.float32) / half)
+        angles = np.arange(max(rows, columns), dtype=np.float32)[:, None] * rates
+        cos, sin = upload([np.cos(angles), np.sin(angles)], torch.float32, self.kernels.device)
+        return torch.cat([self.pick(table, along) for table in (cos, sin) for along in divmod(order, columns)], dim=1)
+
+    def stretched(self, table: Tensor, tokens: NDArray[np.int64], **how: Any) -> Tensor:
+        """A square table of learned positions, resized to the picture, in reading order."""
+        side, size = math.isqrt(len(table)), [count * self.merge for count in tokens.shape[:2]]
+        planes = functional.interpolate(table.float().view(1, side, side, -1).permute(0, 3, 1, 2), size, **how)
+        return planes[0].flatten(1).T.to(table.dtype).contiguous()

@@ -1,0 +1,155 @@
+"""Molmo-7B-D: an overview and overlapping crops through CLIP, pooled two by two, and added to the embeddings.
+
+A tile's facts say of each patch whether it is picture, padding or partly both.
+"""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import count, product, takewhile
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.checkpoint import Checkpoint
+from engine.inputs.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
+from engine.inputs.resizing import CLIP, Array, Look
+from engine.messages import Tile
+from engine.models.vision.parts import Loader
+from engine.models.vision.tower import Block, Stack, Tower, Work
+
+CROP, PATCH, HEAD_SIZE, EPS = 336, 14, 64, 1e-5
+PATCHES, TOKENS = CROP // PATCH, CROP // PATCH // 2  # along a crop's side
+TOKEN = 2 * PATCH  # in pixels
+PICTURE, PADDING, PARTLY = range(3)
+PUBLISHED = (4096, 1024), 23  # the MLP's shape and the stored blocks, which the config leaves out
+
+
+class MolmoProcessor(Processor):
+    placeholders = {"image": ""}  # it comes first, wherever it is in the chat
+    markers = {"<|image|>": "image"}
+    slot_tokens = ("<im_patch>",)
+    options = {"max_crops": integer(1, 36)}
+    cheapest = {"max_crops": 1}
+    most = {"image": 1}
+    first_token = "<|endoftext|>"
+    before_chat = " "
+    chat_adds_special_tokens = True
+
+    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
+        super().__init__(checkpoint, limits)
+        given = checkpoint.preprocessing("image")
+        self._look = Look.read({}, 2, CLIP)
+        self._most_crops = given.get("max_crops", 12)
+        self._before, self._after = (patches // 2 for patches in given.get("overlap_margins", (4, 4)))  # in tokens
+        self._overlap = self._before + self._after
+        self._stride = TOKENS - self._overlap
+
+    def place(self, text: str, items: list[Item], options: Options, field: str) -> list[str | Item]:
+        return [*items, text.replace("<|image|>", "")]
+
+    def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
+        rows, columns = self._tiling(picture.size, options.get("max_crops", self._most_crops))
+        down, across = self._kept(rows), self._kept(columns)
+        height, width = (crops * self._stride + self._overlap for crops in (rows, columns))
+        order = list(range(TOKENS**2))
+        for ys, xs in product(down, across):
+            order += [TOKENS**2 + y * width + x if min(y, x) >= 0 else -1 for y, x in product(ys, xs)]
+        return Plan(_block(TOKENS, TOKENS) + _block(height, width), partial(self._cut, rows, columns), order)
+
+    def largest_tile(self, context: int) -> TileShape:
+        return TileShape(1, (CROP, CROP), (PICTURE,) * PATCHES**2)
+
+    def _tiling(self, size: tuple[int, int], most: int) -> tuple[int, int]:
+        """The crops that enlarge the picture least, or failing that shrink it least. Fewer win a tie."""
+        tilings = [(rows, n // rows) for n in range(1, most + 1) for rows in range(1, n + 1) if n % rows == 0]
+        inside = np.array(size[::-1], np.float32) - self._overlap * TOKEN
+        with np.errstate(divide="ignore"):
+            scales = (np.array(tilings, np.float32) * self._stride * TOKEN / inside).min(axis=1)
+        return tilings[scales.argmax() if scales.max() < 1 else np.where(scales < 1, 1e10, scales).argmin()]
+
+    def _kept(self, crops: int) -> list[list[int]]:
+        """Along one side, where each crop's tokens go. Those in a margin that a neighbour covers go nowhere."""
+        kept = [range(self._before * (i > 0), TOKENS - self._after * (i < crops - 1)) for i in range(crops)]
+        return [[i * self._stride + j if j in kept[i] else -1 for j in range(TOKENS)] for i in range(crops)]
+
+    def _cut(self, rows: int, columns: int, picture: Any) -> Iterator[Tile]:
+        image, step, overlap = np.asarray(picture.decode(), np.float32), self._stride * TOKEN, self._overlap * TOKEN
+        whole, mask = self._letterbox(image, rows * step + overlap, columns * step + overlap)
+        crops = [np.s_[y * step : y * step + CROP, x * step : x * step + CROP] for y, x in np.ndindex(rows, columns)]
+        shown = [mask[crop].reshape(PATCHES, PATCH, PATCHES, PATCH).sum((1, 3)).ravel() for crop in crops]
+        kinds = [np.select([area == PATCH**2, area == 0], [PICTURE, PADDING], PARTLY).tolist() for area in shown]
+        # As in training: the overview comes first, yet the filler that stands for its padding comes last.
+        pixels = [self._letterbox(image, CROP, CROP)[0], *(whole[crop] for crop in crops)]
+        for part, facts in zip(pixels, [*kinds, [PARTLY] * PATCHES**2], strict=True):
+            yield Tile((self._look.pixels(part),), tuple(facts))
+
+    def _letterbox(self, image: Array, height: int, width: int) -> tuple[Array, Array]:
+        """The picture centred on black, and where it lies. The rounding is float32's, as in training."""
+        own = np.array(image.shape[:2], np.float32)
+        tall, wide = (max(int(side), 1) for side in own * (np.array([height, width], np.float32) / own).min())
+        top, left = (height - tall) // 2, (width - wide) // 2
+        boxed, mask = np.zeros((height, width, 3), np.float32), np.zeros((height, width), bool)
+        boxed[top : top + tall, left : left + wide] = self._look.resize(image, (wide, tall)).clip(0, 255)
+        mask[top : top + tall, left : left + wide] = True
+        return boxed, mask
+
+
+def _block(rows: int, columns: int) -> list[str | Slots]:
+    row: list[str | Slots] = [Slots("<im_patch>", columns), "<im_col>"]
+    return ["<im_start>", *row * rows, "<im_end>"]
+
+
+class MolmoTower(Tower):
+    adds = True
+    patch = PATCH
+
+    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
+        super().__init__(config, width, load)
+        load = load.under("model.vision_backbone")
+        own = self._load_clip(load.under("image_vit"))
+        self._pads = torch.nn.functional.pad(load.tensor("pad_embed", 2, 2 * own), (0, 0, 1, 0))  # by a patch's kind
+        pooling = load.under("image_pooling_2d")
+        self._to_query, self._to_keys = pooling.linear("wq", own, 2 * own), pooling.linear("wk wv", own, 2 * own)
+        self._pooled = pooling.linear("wo", own, own)
+        sizes = (own, config["intermediate_size"] // 2, width)
+        self._project = load.under("image_projector").mlp("w1 w3 w2", sizes, "silu", bias=False)
+
+    def _load_clip(self, load: Loader) -> int:
+        layers = (load.under(f"transformer.resblocks.{i}") for i in count())
+        shapes = list(takewhile(bool, (layer.stored_shape("feed_forward.w1.weight") for layer in layers)))
+        (middle, width), depth = (shapes[0], len(shapes)) if shapes and shapes[0] else PUBLISHED
+        self._embed = load.linear("patch_embedding", width, 3 * PATCH**2, bias=False)
+        self._class_token = load.tensor("class_embedding", width)
+        self._positions = load.tensor("positional_embedding", PATCHES**2 + 1, width)
+        self._norm = load.layer_norm("pre_ln", width, EPS)
+        blocks = [
+            Block(
+                layer.layer_norm("attention_norm", width, EPS),
+                layer.under("attention").linear("wq wk wv", width, width),
+                layer.linear("attention.wo", width, width),
+                layer.layer_norm("ffn_norm", width, EPS),
+                layer.under("feed_forward").mlp("w1 w2", (width, middle, width), "quick_gelu"),
+            )
+            for layer in (load.under(f"transformer.resblocks.{i}") for i in range(depth))
+        ]
+        self.stack = Stack(blocks, width, HEAD_SIZE)
+        return width
+
+    def encode(self, tile: Tile) -> Work[Tensor]:
+        patches = self.patches(tile.frames[0]).permute(0, 1, 3, 4, 2).reshape(PATCHES**2, -1)
+        x = self._norm(torch.cat([self._class_token[None], self._embed(patches)]), self._positions)
+        yield from self.stack.run(x, slice(-8))
+        earlier = x.clone()
+        yield from self.stack.run(x, slice(-8, -1))
+        features = torch.cat([x[1:], earlier[1:]], dim=1) + self.pick(self._pads, tile.facts)
+
+        squares = features.view(TOKENS, 2, TOKENS, 2, -1).transpose(1, 2).reshape(TOKENS**2, 4, -1)
+        queries = self._to_query(sum(squares.unbind(1), torch.zeros_like(squares[:, 0])) / 4)
+        keys, values = self._to_keys(squares.flatten(0, 1)).chunk(2, dim=1)
+        self.kernels.attend(queries, keys, values, HEAD_SIZE, TOKENS**2, pooled := torch.empty_like(queries))
+        return self._project(self._pooled(pooled))
+
+
+PROCESSOR, TOWER = MolmoProcessor, MolmoTower

@@ -1,0 +1,96 @@
+"""Qwen3-VL: a clip's frames are timed in text, and some tower layers also feed the decoder's first layers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.inputs.processor import Options, Slots
+from engine.inputs.resizing import CLIP, HALVES
+from engine.messages import Tile
+from engine.models.vision.grids import Budget, GridTower, grid_slots
+from engine.models.vision.parts import Loader, Mlp, Normalise
+from engine.models.vision.qwen2 import END, EPS, IMAGE, START, VIDEO, QwenProcessor
+from engine.models.vision.tower import Block, Stack, Work, each_stretch
+
+DEFAULTS = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "hidden_act": "gelu_pytorch_tanh",
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "num_position_embeddings": 2304,
+    "deepstack_visual_indexes": (8, 16, 24),
+}
+
+
+class Qwen3Processor(QwenProcessor):
+    markers = {IMAGE: "image", VIDEO: "video", START + VIDEO + END: "video"}  # each pair of frames has its own fences
+    usual_patch = 16
+    budgets = {
+        "image": Budget(56 * 56, 28 * 28 * 1280, CLIP, counts_frames=False),
+        "video": Budget(32 * 32 * 128, 32 * 32 * 768, HALVES, counts_frames=True),
+    }
+
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
+        return np.linspace(0, clip.frame_count - 1, self.frame_count(clip, options)).round().astype(int).tolist()
+
+    def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]:
+        pieces: list[str | Slots] = []
+        for first, last in zip(indices[:: self.group], indices[self.group - 1 :: self.group], strict=True):
+            middle = (clip.seconds(first) + clip.seconds(last)) / 2
+            pieces += [f"<{middle:.1f} seconds>{START}", grid_slots(VIDEO, (0,), rows, columns), END]
+        return pieces
+
+
+class Qwen3Tower(GridTower):
+    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
+        super().__init__(config, width, load)
+        config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
+        self.load_patches(config, load, bias=True)
+        own = config["hidden_size"]
+        self._positions = load.tensor("pos_embed.weight", config["num_position_embeddings"], own)
+        blocks = [
+            Block(
+                layer.layer_norm("norm1", own, EPS),
+                layer.linear("attn.qkv", 3 * own, own),
+                layer.linear("attn.proj", own, own),
+                layer.layer_norm("norm2", own, EPS),
+                layer.under("mlp").mlp(
+                    "linear_fc1 linear_fc2", (own, config["intermediate_size"], own), config["hidden_act"]
+                ),
+            )
+            for layer in (load.under(f"blocks.{i}") for i in range(config["depth"]))
+        ]
+        self.stack = Stack(blocks, own, own // config["num_heads"])
+        merged = own * self.merge**2
+
+        def merger(module: str, norm_width: int) -> tuple[Normalise, Mlp]:
+            mlp = load.under(module).mlp("linear_fc1 linear_fc2", (merged, merged, width), "gelu")
+            return load.layer_norm(f"{module}.norm", norm_width, EPS), mlp
+
+        tapped = enumerate(config["deepstack_visual_indexes"])
+        taps = {layer + 1: merger(f"deepstack_merger_list.{i}", merged) for i, layer in tapped}
+        # Each merger, with how many blocks run before it.
+        self._mergers = [(end, taps[end]) for end in sorted(taps) if end <= len(blocks)]
+        self._mergers.append((len(blocks), merger("merger", own)))
+        self.levels = len(self._mergers)
+
+    def encode(self, tile: Tile) -> Work[Tensor]:
+        x, tokens = self.embed(tile)
+        self.kernels.add(self.stretched(self._positions, tokens, mode="bilinear", align_corners=True), x)
+        x, rotations = self.pick(x, tokens.ravel()), self.rotations(tokens.ravel(), tokens)
+        levels, done = [], 0
+        for end, (norm, project) in self._mergers:
+            yield from self.stack.run(x, slice(done, end), rotations)
+            merged = norm(x.view(-1, len(norm.norm.weight))).view(math.prod(tokens.shape[:2]), -1)
+            levels.append((yield from each_stretch(merged, project, project.flops)))
+            done = end
+        return torch.cat([levels[-1], *levels[:-1]], dim=1)
+
+
+PROCESSOR, TOWER = Qwen3Processor, Qwen3Tower

@@ -1,0 +1,43 @@
+"""SigLIP's vision transformer, on which SmolVLM and MiniCPM-V are built."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.models.vision.parts import Loader
+from engine.models.vision.tower import Block, Stack, Tower, Work
+
+DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+
+
+class SiglipTower(Tower):
+    def load_siglip(self, config: Mapping[str, Any], load: Loader) -> None:
+        config = {**DEFAULTS, **config}
+        width, eps, self.patch = config["hidden_size"], config["layer_norm_eps"], config["patch_size"]
+        sizes = (width, config["intermediate_size"], width)
+        self.side = config["image_size"] // self.patch  # of the grid of learned positions
+        self._embed = load.linear("embeddings.patch_embedding", width, 3, self.patch, self.patch)
+        self._positions = load.tensor("embeddings.position_embedding.weight", self.side**2, width)
+        blocks = [
+            Block(
+                layer.layer_norm("layer_norm1", width, eps),
+                layer.under("self_attn").linear("q_proj k_proj v_proj", width, width),
+                layer.linear("self_attn.out_proj", width, width),
+                layer.layer_norm("layer_norm2", width, eps),
+                layer.mlp("mlp.fc1 mlp.fc2", sizes, config["hidden_act"]),
+            )
+            for layer in (load.under(f"encoder.layers.{i}") for i in range(config["num_hidden_layers"]))
+        ]
+        self.stack = Stack(blocks, width, width // config["num_attention_heads"])
+        self._norm = load.layer_norm("post_layernorm", width, eps)
+
+    def run_siglip(self, patches: Tensor, down: Tensor, across: Tensor) -> Work[Tensor]:
+        """`down` and `across` say how far along the picture each row and column of patches lies, from 0 to 1."""
+        edges = torch.arange(1 / self.side, 1.0, 1 / self.side)
+        rows, columns = (torch.bucketize(shares, edges, right=True) for shares in (down, across))
+        x = self._embed(patches)
+        self.kernels.add(self.pick(self._positions, (rows[:, None] * self.side + columns).flatten().numpy()), x)
+        yield from self.stack.run(x)
+        return self._norm(x)

@@ -1,0 +1,122 @@
+"""The transformer that every tower shares, and what a tower must provide.
+
+Towers are generators that pause every few thousand rows, and yield the arithmetic that they have done since the last
+pause. So even one huge picture never holds up a step for long.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import Kernels
+from engine.messages import Pixels, Tile
+from engine.models.vision.parts import Linear, Loader, Mlp, Normalise
+from engine.transfer import upload
+
+T = TypeVar("T")
+Work = Generator[int, None, T]
+Windows = Sequence[tuple[int, int]]  # runs of equal windows that together cover the rows: how many, and how long
+
+ROWS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Normalise
+    qkv: Linear
+    attention_out: Linear
+    mlp_norm: Normalise
+    mlp: Mlp
+
+
+@dataclass(frozen=True)
+class Stack:
+    blocks: Sequence[Block]
+    width: int
+    head_size: int
+
+    def run(
+        self, x: Tensor, layers: slice = slice(None), rotations: Tensor | None = None, windows: Windows = ()
+    ) -> Work[None]:
+        """In place. A row sees every row of its window, and without windows every row."""
+        qkv, attended = x.new_empty(len(x), 3 * self.width), torch.empty_like(x)
+        queries, keys, values = qkv.chunk(3, dim=1)
+        for block in self.blocks[layers]:
+            kernels = block.qkv.kernels
+            for rows in stretches(x):
+                block.qkv(block.attention_norm(x[rows]), out=qkv[rows])
+                if rotations is not None:
+                    kernels.rotate(qkv[rows, : 2 * self.width], rotations[rows])
+                yield len(x[rows]) * block.qkv.flops
+            for rows, seen, groups in _attention_pieces(x, windows or [(1, len(x))]):
+                kernels.attend(queries[rows], keys[seen], values[seen], self.head_size, groups, attended[rows])
+                yield 4 * self.width * len(x[rows]) * len(x[seen]) // groups
+            for rows in stretches(x):
+                kernels.add(block.mlp(block.mlp_norm(x[rows], block.attention_out(attended[rows]))), x[rows])
+                yield len(x[rows]) * (block.attention_out.flops + block.mlp.flops)
+
+
+class Tower(ABC):
+    adds = False  # whether features are added to their placeholders' embeddings
+    levels = 1  # features for each token: its embedding, then one for each early layer of the decoder that takes one
+    frames_per_patch = 1
+    patch: int  # a side, in pixels
+    stack: Stack
+
+    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
+        self.width = width  # the decoder's
+        self.kernels: Kernels = load.kernels
+
+    @abstractmethod
+    def encode(self, tile: Tile) -> Work[Tensor]:
+        """[features, levels * width]"""
+
+    def new_features(self, count: int) -> Tensor:
+        """On the host, in memory that the device can copy to and from without waiting."""
+        pinned = self.kernels.device.type == "cuda"
+        return torch.empty(count, self.levels, self.width, dtype=self.kernels.dtype, pin_memory=pinned)
+
+    def patches(self, pixels: Pixels) -> Tensor:
+        """[rows, columns, 3, patch, patch], normalised. Pixels past the last whole patch are dropped."""
+        device, rows, columns = self.kernels.device, pixels.height // self.patch, pixels.width // self.patch
+        values = np.frombuffer(pixels.data, pixels.dtype).reshape(pixels.height, pixels.width, 3)
+        cut = values[: rows * self.patch, : columns * self.patch].reshape(rows, self.patch, columns, self.patch, 3)
+        grid = upload(cut.transpose(0, 2, 4, 1, 3).copy(), getattr(torch, pixels.dtype), device).float()
+        mean, spread = upload([pixels.mean, pixels.spread], torch.float32, device)[:, :, None, None]
+        return grid.sub_(mean).div_(spread).to(self.kernels.dtype)
+
+    def pick(self, table: Tensor, rows: Any) -> Tensor:
+        return table.index_select(0, upload(rows, torch.int64, table.device))
+
+
+def stretches(x: Tensor, start: int = 0, count: int | None = None, unit: int = 1) -> Iterator[slice]:
+    """Even parts of `count` units of rows, each as large as the device takes at once."""
+    count = len(x) // unit if count is None else count
+    parts = -(-count // max(ROWS_AT_ONCE[x.device.type] // unit, 1))
+    for part in range(parts):
+        yield slice(start + count * part // parts * unit, start + count * (part + 1) // parts * unit)
+
+
+def each_stretch(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int) -> Work[Tensor]:
+    results = []
+    for rows in stretches(x):
+        results.append(function(x[rows]))
+        yield len(x[rows]) * row_flops
+    return torch.cat(results)
+
+
+def _attention_pieces(x: Tensor, windows: Windows) -> Iterator[tuple[slice, slice, int]]:
+    """Queries, the keys that they see, and how many windows those are."""
+    start = 0
+    for count, length in windows:
+        for seen in stretches(x, start, count, unit=length):
+            if (groups := (seen.stop - seen.start) // length) > 1:
+                yield seen, seen, groups
+            else:
+                yield from ((rows, seen, 1) for rows in stretches(x, seen.start, length))
+        start += count * length

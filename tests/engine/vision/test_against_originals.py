@@ -1,0 +1,108 @@
+"""Prompt ids must be equal, and logprobs close, to what each family's own code gives."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from PIL import Image
+
+from engine import LLM, SamplingParams
+from engine.hub import fetch_weights, find_checkpoint
+from tests.media import clip, picture
+from tests.vision import FIXTURES, REMOTE, SMOLVLM2, STOCK, Stock, part, user
+
+SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True)
+CASES = [
+    (family, case)
+    for family in REMOTE
+    for path in sorted((FIXTURES / family).glob("*cases.json"))
+    for case in json.loads(path.read_text())
+]
+QUESTIONS = {
+    "text": lambda: ["What is this?"],
+    "a picture": lambda: [picture(330, 250), "What is this?"],
+    "a picture too large for one stretch": lambda: ["What is this?", picture(1000, 700)],
+    "two pictures": lambda: ["One", picture(90, 200), picture(300, 5, seed=1), "and two?"],
+    "a tiny picture": lambda: [picture(1, 1), "What is this?"],
+    "a clip": lambda: [clip(47, (120, 80), fps=10), "What happens?"],
+    "a long clip": lambda: ["What happens?", clip(65, (64, 96), fps=5, format="webm")],
+}
+
+
+@pytest.fixture(scope="module")
+def stock_of(folder_of):
+    return cache(lambda family: Stock(folder_of(family)))
+
+
+def ask(llm, content, **options):
+    """The answer holds no placeholder, for which transformers would want features."""
+    size = llm.engine.info.vocab_size
+    params = replace(SCORED, logit_bias=dict.fromkeys(range(size - 6, size), -100))
+    return llm.chat([user(*content)], params, use_tqdm=False, mm_processor_kwargs=options)[0]
+
+
+@pytest.mark.parametrize(("family", "case"), CASES, ids=[f"{family} {case['name']}" for family, case in CASES])
+def test_families_that_ship_their_own_code(llm_of, family, case):
+    def loaded(given):
+        return given if given["type"] == "text" else part(Image.open(FIXTURES / given["image_url"]["url"]))
+
+    messages = [m if isinstance(m["content"], str) else user(*map(loaded, m["content"])) for m in case["messages"]]
+    options = {name: case.get(name) for name in ("mm_processor_kwargs", "chat_template_kwargs")}
+    (result,) = llm_of(family).chat(messages, SCORED, use_tqdm=False, **options)
+    assert result.prompt_token_ids == case["prompt_token_ids"]
+    assert result.outputs[0].token_ids == case["output_token_ids"]
+    for ours, theirs in zip(result.outputs[0].logprobs, case["logprobs"], strict=True):
+        assert {token: ours[token].logprob for token, _ in theirs} == pytest.approx(dict(theirs), abs=1e-4)
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+@pytest.mark.parametrize("family", STOCK)
+def test_families_that_transformers_implements(llm_of, stock_of, family, question):
+    content, stock = QUESTIONS[question](), stock_of(family)
+    sampling = {"fps": 2} if family == "qwen2_5_vl" and "clip" in question else {}  # it has no default of its own
+    assert stock.worst_error(stock.inputs(content, **sampling), ask(llm_of(family), content)) < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "question", "options"),
+    [
+        ("idefics3", "two pictures", {}),
+        ("smolvlm", "a picture", {"do_image_splitting": False}),
+        ("smolvlm", "a picture", {"size": {"longest_edge": 150}}),
+        ("smolvlm", "a clip", {"fps": 3, "num_frames": 9}),
+        ("qwen2_5_vl", "a picture", {"size": {"shortest_edge": 200_000, "longest_edge": 300_000}}),
+        ("qwen2_5_vl", "a long clip", {"fps": 0.7}),
+        ("qwen3_vl", "a long clip", {"fps": 0.6}),
+        ("glm4v", "a picture", {"size": {"shortest_edge": 100, "longest_edge": 40_000}}),
+        ("glm4v", "a long clip", {"fps": 0.6}),
+    ],
+)
+def test_options_mean_what_they_mean_to_transformers(llm_of, stock_of, family, question, options):
+    content, stock = QUESTIONS[question](), stock_of(family)
+    assert stock.worst_error(stock.inputs(content, **options), ask(llm_of(family), content, **options)) < 2e-4
+
+
+@pytest.mark.parametrize("family", STOCK)
+def test_the_reference_kernels_which_a_gpu_uses_for_towers(folder_of, stock_of, family):
+    llm, stock = LLM(folder_of(family), device="cpu", kernels="reference"), stock_of(family)
+    content = QUESTIONS["two pictures"]()
+    assert stock.worst_error(stock.inputs(content), ask(llm, content)) < 2e-4
+
+
+def test_a_picture_and_a_clip_in_one_prompt(llm_of, stock_of):
+    content, stock = [clip(30, (96, 64)), "and", picture(200, 130), "differ how?"], stock_of("qwen3_vl")
+    assert stock.worst_error(stock.inputs(content), ask(llm_of("qwen3_vl"), content)) < 2e-4
+
+
+def test_smolvlm2_on_its_published_weights():
+    """With few tiles, since each takes transformers seconds."""
+    checkpoint = find_checkpoint(SMOLVLM2)
+    fetch_weights(SMOLVLM2, checkpoint)
+    llm, stock = LLM(checkpoint.folder, device="cpu"), Stock(checkpoint.folder)
+    for content, options in [
+        ([picture(640, 300), "What is this?"], {"size": {"longest_edge": 1024}}),
+        ([picture(320, 240), picture(200, 300, seed=1), "How do they differ?"], {"do_image_splitting": False}),
+        ([clip(21, (160, 120), fps=10), "What happens?"], {}),
+    ]:
+        assert stock.worst_error(stock.inputs(content, **options), ask(llm, content, **options)) < 2e-3

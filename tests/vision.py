@@ -1,0 +1,189 @@
+"""Tiny random vision checkpoints, written by transformers itself, and transformers' own answers on them."""
+
+import io
+from pathlib import Path
+
+from tests.checkpoints import SHAPE, make_tokenizer, randomise
+from tests.media import data_url, encoded
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+STOCK = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v"]
+REMOTE = ["molmo-7b-d", "minicpm-v-2.5", "minicpm-v-2.6", "minicpm-v-4", "minicpm-v-4.5"]
+
+TEXT = {**SHAPE, "num_hidden_layers": 3, "max_position_embeddings": 4096}
+TOWER = {"depth": 3, "hidden_size": 48, "num_heads": 2, "intermediate_size": 40, "out_hidden_size": 64}
+QWEN_TOKENS = {
+    "image_token_id": "<|image_pad|>",
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+QWEN_MARKERS = ("<|vision_start|><|image_pad|><|vision_end|>", "<|vision_start|><|video_pad|><|vision_end|>")
+GLM_TOKENS = {
+    "image_token_id": "<|image|>",
+    "video_token_id": "<|video|>",
+    "image_start_token_id": "<|begin_of_image|>",
+    "image_end_token_id": "<|end_of_image|>",
+    "video_start_token_id": "<|begin_of_video|>",
+    "video_end_token_id": "<|end_of_video|>",
+}
+
+
+def template(image, video):
+    return (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ {'image': '"
+        + image
+        + "', 'video': '"
+        + video
+        + "'}.get(part.type, part.text) }}"
+        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    )
+
+
+def _tokenizer(tokens):
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens(list(tokens))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+
+
+def _bounds(fewest, most):
+    return {"size": {"shortest_edge": fewest, "longest_edge": most}}
+
+
+def _smolvlm(t, family):
+    tokenizer = _tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "<row_1_col_1>"])
+    tower = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = t.AutoConfig.for_model(
+        family,
+        text_config={**TEXT, "model_type": "llama", "vocab_size": len(tokenizer), "pad_token_id": 0},
+        vision_config={**tower, "image_size": 90, "patch_size": 14},
+        scale_factor=3,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    sizes = {"size": {"longest_edge": 270}, "max_image_size": {"longest_edge": 90}}
+    given = {"tokenizer": tokenizer, "image_seq_len": 4, "chat_template": template("<image>", "<video>")}
+    if family == "idefics3":
+        return config, t.Idefics3Processor(t.Idefics3ImageProcessor(**sizes), **given)
+    video = t.SmolVLMVideoProcessor(**sizes, video_sampling={"fps": 1, "max_frames": 6})
+    return config, t.SmolVLMProcessor(t.SmolVLMImageProcessor(**sizes), video_processor=video, **given)
+
+
+def _grid_config(t, family, tokens, rope, **tower):
+    tokenizer = _tokenizer(tokens.values())
+    rope = {"rope_type": "default", "rope_theta": 100.0, **rope}
+    config = t.AutoConfig.for_model(
+        family,
+        text_config={**TEXT, "vocab_size": len(tokenizer), "rope_parameters": rope},
+        vision_config={**TOWER, **tower},
+        **{name: tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
+    )
+    return config, tokenizer
+
+
+def _qwen2(t, family):
+    tower = {"fullatt_block_indexes": [1], "tokens_per_second": 2}
+    config, tokenizer = _grid_config(t, family, QWEN_TOKENS, {"mrope_section": [2, 3, 3]}, **tower)
+    image, video = t.Qwen2VLImageProcessor(**_bounds(3136, 313600)), t.Qwen2VLVideoProcessor(**_bounds(3136, 25088))
+    return config, t.Qwen2_5_VLProcessor(image, tokenizer, video, chat_template=template(*QWEN_MARKERS))
+
+
+def _qwen3(t, family):
+    tower = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
+    config, tokenizer = _grid_config(t, family, QWEN_TOKENS, {"mrope_section": [4, 2, 2]}, **tower)
+    image = t.Qwen2VLImageProcessor(patch_size=16, **_bounds(4096, 409600))
+    video = t.Qwen3VLVideoProcessor(**_bounds(4096, 122880))
+    return config, t.Qwen3VLProcessor(image, tokenizer, video, chat_template=template(*QWEN_MARKERS))
+
+
+def _glm(t, family):
+    rope = {"mrope_section": [1, 2, 1], "partial_rotary_factor": 0.5}
+    config, tokenizer = _grid_config(t, family, GLM_TOKENS, rope, image_size=70)
+    image, video = t.Glm4vImageProcessor(**_bounds(6272, 627200)), t.Glm4vVideoProcessor(**_bounds(6272, 940800))
+    markers = ("<|begin_of_image|><|image|><|end_of_image|>", "<|begin_of_video|><|video|><|end_of_video|>")
+    return config, t.Glm4vProcessor(image, tokenizer, video, chat_template=template(*markers))
+
+
+def make_vision_checkpoint(folder, family):
+    import transformers
+
+    build = {"smolvlm": _smolvlm, "idefics3": _smolvlm, "qwen2_5_vl": _qwen2, "qwen3_vl": _qwen3, "glm4v": _glm}
+    config, processor = build[family](transformers, family)
+    randomise(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def user(*content):
+    """A message of texts, PIL images, clips as bytes, and ready-made parts."""
+    return {"role": "user", "content": [part(item) for item in content]}
+
+
+def part(item, **fields):
+    if isinstance(item, str):
+        return {"type": "text", "text": item}
+    if isinstance(item, bytes):
+        return {"type": "video_url", "video_url": {"url": data_url(item, "video/mp4"), **fields}}
+    return (
+        item
+        if isinstance(item, dict)
+        else {"type": "image_url", "image_url": {"url": data_url(encoded(item)), **fields}}
+    )
+
+
+class Stock:
+    """transformers' processor and model, in float32."""
+
+    def __init__(self, folder):
+        import torch
+        from transformers import AutoModelForImageTextToText, AutoProcessor
+
+        self.processor = AutoProcessor.from_pretrained(folder)
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+
+    def inputs(self, content, **options):
+        """For one user message of texts, PIL images and clips."""
+        kinds = {str: "text", bytes: "video"}
+        parts = [
+            {"type": kinds.get(type(item), "image"), "text": item if isinstance(item, str) else ""} for item in content
+        ]
+        text = self.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+        if images := [item for item in content if type(item) not in kinds]:
+            options["images"] = [images]
+        if clips := [_decode(item) for item in content if isinstance(item, bytes)]:
+            videos, metadata = map(list, zip(*clips, strict=True))
+            options |= {"videos": videos, "video_metadata": metadata, "do_sample_frames": True}
+        return self.processor(text=[text], return_tensors="pt", **options)
+
+    def worst_error(self, inputs, result):
+        """Of the logprobs that we reported, on the tokens that we chose."""
+        import torch
+
+        assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
+        output, inputs = result.outputs[0], dict(inputs)
+        answer = torch.tensor([output.token_ids[:-1]], dtype=torch.int64)
+        for name, more in {
+            "input_ids": answer,
+            "attention_mask": answer * 0 + 1,
+            "mm_token_type_ids": answer * 0,
+        }.items():
+            if name in inputs:
+                inputs[name] = torch.cat([inputs[name], more], dim=1)
+        with torch.no_grad():
+            expected = self.model(**inputs, logits_to_keep=len(output.token_ids)).logits[0].log_softmax(-1)
+        pairs = zip(expected, output.logprobs, strict=True)
+        return torch.tensor([row[i] - one.logprob for row, top in pairs for i, one in top.items()]).abs().max().item()
+
+
+def _decode(clip):
+    import av
+    import numpy as np
+    from transformers.video_utils import VideoMetadata
+
+    with av.open(io.BytesIO(clip)) as file:
+        fps = float(file.streams.video[0].average_rate)
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
+    return frames, VideoMetadata(len(frames), fps=fps, duration=len(frames) / fps)
