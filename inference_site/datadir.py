@@ -23,6 +23,10 @@ class DataDir:
         return self.path / "db.sqlite3"
 
     @property
+    def media(self) -> Path:
+        return self.path / "media"
+
+    @property
     def run(self) -> Path:
         """Holds what is true only while processes run."""
         return self.path / "run"

@@ -30,4 +30,5 @@ class ApiError(Exception):
 
 INTERNAL = Failure(500, "internal_error", "The server failed on this request. Its log says why.")
 NO_DATABASE = Failure(503, "database_unavailable", "The service can't use its database. Try again shortly.")
+NO_STORAGE = Failure(503, "storage_unavailable", "The service's file storage is full or failing. Try again later.")
 NO_SUCH_REQUEST = Failure(404, "request_not_found", "This key has no stored request with that id.")

@@ -1,5 +1,7 @@
 """Django's settings, all from the environment. The defaults are safe, and loading them writes nothing."""
 
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,11 +28,21 @@ def url(name: str, *schemes: str) -> str:
     return value
 
 
+def networks(name: str) -> tuple[IPv4Network | IPv6Network, ...]:
+    try:
+        return tuple(map(ip_network, env.str(name, "").replace(",", " ").split()))
+    except ValueError as error:
+        raise ImproperlyConfigured(f"{name} must list networks, as in 10.0.0.0/8,127.0.0.1: {error}.") from None
+
+
 DATA_DIR = DataDir.locate()
 PUBLIC_URL = url("INFERENCE_PUBLIC_URL", "https", "http").rstrip("/")
 SHARED_REDIS_URL = url("REDIS_URL", "redis", "rediss", "unix")
 REDIS_URL = SHARED_REDIS_URL or f"unix://{DATA_DIR.redis_socket}"
-MAX_BODY_BYTES = positive("INFERENCE_MAX_BODY_BYTES", 8 * 2**20)
+MAX_BODY_BYTES = positive("INFERENCE_MAX_BODY_BYTES", 100 * 2**20)
+MAX_TEXT_BYTES = min(positive("INFERENCE_MAX_TEXT_BYTES", 8 * 2**20), MAX_BODY_BYTES)  # of a body, without its media
+MAX_MEDIA_BYTES = positive("INFERENCE_MAX_MEDIA_BYTES", 128 * 2**20)
+MEDIA_NETWORKS = networks("INFERENCE_MEDIA_NETWORKS")
 MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
 REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
 DRAIN_SECONDS = positive("INFERENCE_DRAIN_SECONDS", 30)
@@ -43,7 +55,8 @@ CSRF_TRUSTED_ORIGINS = ["{0.scheme}://{0.netloc}".format(urlsplit(PUBLIC_URL))] 
 CSRF_COOKIE_SECURE = SESSION_COOKIE_SECURE = PUBLIC_URL.startswith("https:")
 CSRF_COOKIE_NAME = "inference_csrf"  # cookies ignore ports, so Django's names would clash with other local sites
 SESSION_COOKIE_NAME = "inference_session"
-DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_BODY_BYTES
+DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_TEXT_BYTES
+FILE_UPLOAD_MAX_MEMORY_SIZE = 2**18  # a larger body waits on disk
 AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
 
 database_url = url("DATABASE_URL", "postgres", "postgresql", "sqlite")
@@ -61,6 +74,10 @@ else:
 DATABASES = {"default": {**database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
+MEDIA_ROOT = Path(env.str("INFERENCE_MEDIA_DIR", "") or DATA_DIR.media).expanduser().resolve()  # the default storage
+FILE_UPLOAD_PERMISSIONS = 0o600
+FILE_UPLOAD_DIRECTORY_PERMISSIONS = 0o700
+
 INSTALLED_APPS = [
     "unfold",
     "django.contrib.admin",
@@ -72,6 +89,7 @@ INSTALLED_APPS = [
     "inference_site.accounts",
     "inference_site.registry",
     "inference_site.jobs",
+    "inference_site.media",
     "workers",
 ]
 # The admin's alone: `asgi.py` runs the API without any.

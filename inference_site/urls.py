@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.urls import path, re_path
 from django.views.generic import RedirectView
 
-from inference_site.api import catalog, generation, health, stored, wire
+from inference_site.api import catalog, generation, health, media, stored, wire
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
 
@@ -16,6 +16,7 @@ urlpatterns = [
     path("v1/requests", stored.RequestList.as_view()),
     re_path(rf"{REQUEST}\Z", stored.RequestDetail.as_view()),
     re_path(rf"{REQUEST}/cancel\Z", stored.RequestCancel.as_view()),
+    re_path(r"^v1/media/(?P<digest>\w+)\Z", media.MediaContent.as_view()),
     path("health", health.health),
     path("ready", health.ready),
     path("admin/", admin.site.urls),

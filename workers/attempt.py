@@ -1,15 +1,21 @@
 """One attempt at one request: its prompts for the engine, and its answers so far. It ends once."""
 
 import threading
+from collections.abc import Sequence
+from dataclasses import replace
 
 from django.utils import timezone
 
 from engine import messages
 from inference_site.errors import Failure
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Candidate, Choice, Piece, Position
+from inference_site.jobs.values import Candidate, Choice, Input, Piece, Position
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON doesn't have
+
+
+class AttemptOver(Exception):
+    """It was cancelled, or has lost its claim, before it reached the engine."""
 
 
 class Attempt:
@@ -21,19 +27,23 @@ class Attempt:
         self.first_choice: dict[str, int] = {}  # for each of its engine requests, where its choices start
         self._open = 0
 
-    def begin(self, cache_salt: str) -> list[messages.Request]:
+    def go_on(self) -> None:
+        if self.ended.is_set():
+            raise AttemptOver
+
+    def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[messages.Request]:
         """One engine request for each prompt that has a choice left to finish."""
         row, requests = self.row, []
-        n = row.inputs[0].params.n
-        row.output = row.output or [Choice() for _ in range(len(row.inputs) * n)]
+        n = inputs[0].params.n
+        row.output = row.output or [Choice() for _ in range(len(inputs) * n)]
         self._open = sum(choice.finish_reason is None for choice in row.output)
-        for position, item in enumerate(row.inputs):
+        for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
             if any(ids is not None for ids in resume):
                 request_id = f"{row.id}/{row.attempt}/{position}"
                 self.first_choice[request_id] = position * n
-                prompt = messages.Prompt(item.prompt.token_ids)
+                prompt = replace(item.prompt, text=None)
                 requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume, group=row.id))
         return requests
 

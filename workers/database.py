@@ -20,7 +20,7 @@ class Database:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "database")
 
-    def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Waits out a database that is down or full, since an answer that was computed shouldn't be lost."""
 
         def persist() -> T:

@@ -3,7 +3,7 @@
 import subprocess
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 
@@ -26,7 +26,11 @@ class EngineHost:
 
     def send(self, message: Command | Load) -> None:
         """What is sent to a dead engine is dropped: `reports` is where its death shows."""
-        self._sender.submit(self._connection.send_bytes, msgpack.encode(message))
+        self.send_encoded(msgpack.encode(message))
+
+    def send_encoded(self, message: bytes) -> Future[None]:
+        """The future is done once the engine has read it."""
+        return self._sender.submit(self._connection.send_bytes, message)
 
     def reports(self) -> Iterator[Report]:
         """Ends when the engine does."""

@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2
 PROGRESS_SECONDS = 5
-RESERVE = 16  # requests held beyond what the engine runs, so that one is always at hand when another ends
 
 
 class Worker:
@@ -119,7 +118,7 @@ class Worker:
         except (LoadError, InvalidConfig) as error:  # the tokenizer or the chat template
             self._fail(str(error), failed=True)
             return
-        self._consumer = Consumer(self._replica.model_id, info.max_num_seqs + RESERVE, self._tasks.generate)
+        self._consumer = Consumer(self._replica.model_id, self._tasks.window, self._tasks.generate)
         self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()

@@ -12,12 +12,16 @@ WRONG = Failure(401, "invalid_api_key", "This API key is unknown or revoked.")
 
 class BearerKey(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[None, ApiKey]:
-        scheme, _, secret = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
-        if scheme.lower() != "bearer" or not secret.strip():
-            raise ApiError(MISSING)
-        if key := ApiKey.find(secret.strip()):
-            return None, key
-        raise ApiError(WRONG)
+        return None, find_key(request.META.get("HTTP_AUTHORIZATION", ""))
+
+
+def find_key(authorization: str) -> ApiKey:
+    scheme, _, secret = authorization.partition(" ")
+    if scheme.lower() != "bearer" or not secret.strip():
+        raise ApiError(MISSING)
+    if key := ApiKey.find(secret.strip()):
+        return key
+    raise ApiError(WRONG)
 
 
 def caller(request: Request) -> ApiKey:

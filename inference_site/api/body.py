@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from django.conf import settings
+
 from engine import InvalidRequest
 from inference_site.errors import ApiError, Failure
 
@@ -15,11 +17,11 @@ def read_body(raw: bytes) -> dict[str, Any]:
     try:
         body = json.loads(raw, parse_int=_integer)
     except RecursionError:
-        raise _malformed(f"The body is nested more than {MAX_DEPTH} deep.") from None
+        raise malformed(f"The body is nested more than {MAX_DEPTH} deep.") from None
     except ValueError as error:
-        raise _malformed(f"The body isn't valid JSON: {error}.") from None
+        raise malformed(f"The body isn't valid JSON: {error}.") from None
     if not isinstance(body, dict) or len(body) > MAX_FIELDS:
-        raise _malformed(f"The body must be a JSON object of at most {MAX_FIELDS} fields.")
+        raise malformed(f"The body must be a JSON object of at most {MAX_FIELDS} fields.")
     for name, value in body.items():
         if problem := _problem(name, value):
             param = name[:100].encode(errors="backslashreplace").decode()
@@ -54,5 +56,14 @@ def _problem(name: str, value: Any) -> str | None:
     return None
 
 
-def _malformed(message: str) -> ApiError:
+def malformed(message: str) -> ApiError:
     return ApiError(Failure(400, "invalid_json", message))
+
+
+def too_large(limit: int, scope: str = "") -> ApiError:
+    message = f"The body is larger than this server's limit of {limit} bytes{scope}."
+    return ApiError(Failure(413, "request_too_large", message))
+
+
+def too_much_text() -> ApiError:
+    return too_large(settings.MAX_TEXT_BYTES, " for everything but a chat's pictures and clips")

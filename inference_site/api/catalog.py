@@ -24,6 +24,7 @@ class ModelDetail(APIView):
 
 def _model_object(model: ServedModel) -> dict[str, Any]:
     replica = model.replicas.ready().first()
+    limits = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
     return {
         "id": model.name,
         "object": "model",
@@ -31,4 +32,6 @@ def _model_object(model: ServedModel) -> dict[str, Any]:
         "owned_by": "inference-site",
         "ready": replica is not None,
         "max_model_len": replica.info.max_model_len if replica else model.max_model_len,
+        "input_modalities": ["text", *limits] if replica else None,
+        "media_limits": limits if replica else None,
     }

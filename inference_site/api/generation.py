@@ -1,11 +1,13 @@
 """Chat and text completions. No header is sent until a worker has accepted the prompt, so a refusal is a real 4xx."""
 
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from asgiref.sync import sync_to_async
+from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, StreamingHttpResponse
 from rest_framework.request import Request as HttpRequest
@@ -15,17 +17,21 @@ from inference_site.accounts.models import digest
 from inference_site.api.auth import caller
 from inference_site.api.body import read_body
 from inference_site.api.formats import Chunks, event, request_object, response_object
+from inference_site.api.intake import Intake
 from inference_site.api.parsing import Order, parse
+from inference_site.api.uploads import Upload
 from inference_site.api.views import AsyncPostView
 from inference_site.api.wire import explain, json_response, large_json_response
 from inference_site.jobs import dispatch
 from inference_site.jobs.call import Call
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Ended, Piece
+from inference_site.media.models import Link
 
 KEEP_ALIVE_SECONDS = 5
 WRITE_BYTES = 2**14
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
+DATA_URL = re.compile(rb'"data:(image|video)')
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -34,12 +40,15 @@ class Generation(AsyncPostView):
     id_prefix: str
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
-        order, new = await sync_to_async(self._read)(request)
+        scope = cast(ASGIRequest, request).scope
+        intake = await scope["cleanup"].enter_async_context(Intake(caller(request).pk, scope["upload"].threads))
+        body, order = await self._read(scope["upload"], intake)
+        new = self._new_request(request, body, order)
         if order.background:
-            stored = await sync_to_async(dispatch.submit)(new)
+            stored = await sync_to_async(dispatch.submit)(new, intake.links)
             self.headers["X-Request-Id"] = stored.id
             return json_response(request_object(stored), 202)
-        call = await self._submit(cast(ASGIRequest, request).scope, order, new)
+        call = await self._submit(scope, order, new, intake.links)
         self.headers["X-Request-Id"] = call.request.id
         pieces: list[Piece] = []
         while call.result is None and not (order.stream and call.accepted):
@@ -50,14 +59,26 @@ class Generation(AsyncPostView):
         assert call.result is not None
         return await large_json_response(response_object, call.result)
 
-    def _read(self, request: HttpRequest) -> tuple[Order, Request]:
-        body = read_body(request.body)
-        order = parse(body, chat=self.kind == Kind.CHAT)
+    async def _read(self, upload: Upload, intake: Intake) -> tuple[dict[str, Any], Order]:
+        plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
+        read = plain or await intake.read(upload.file)
+        upload.close()
+        return read
+
+    def _read_plain(self, file: IO[bytes]) -> tuple[dict[str, Any], Order] | None:
+        """None if it may have media, which would keep this shared thread too long."""
+        raw, chat = file.read(), self.kind == Kind.CHAT
+        if chat and DATA_URL.search(raw):
+            return None
+        order = parse(body := read_body(raw), chat=chat)
+        return None if order.media else (body, order)
+
+    def _new_request(self, request: HttpRequest, body: dict[str, Any], order: Order) -> Request:
         once = request.META.get("HTTP_IDEMPOTENCY_KEY")
         if once and (not order.store or len(once) > MAX_IDEMPOTENCY_KEY_LENGTH):
             message = f"An Idempotency-Key has at most {MAX_IDEMPOTENCY_KEY_LENGTH} characters, and needs store true."
             raise InvalidRequest(message, "Idempotency-Key")
-        return order, Request(
+        return Request(
             id=f"{self.id_prefix}-{secrets.token_hex(16)}",
             kind=self.kind,
             key=caller(request),
@@ -65,17 +86,18 @@ class Generation(AsyncPostView):
             stream=order.stream,
             background=order.background,
             store=order.store,
+            has_media=bool(order.media),
             idempotency_key=digest(once) if once else None,
             ignored_fields=order.ignored,
             body=body,
         )
 
-    async def _submit(self, scope: Mapping[str, Any], order: Order, new: Request) -> Call:
+    async def _submit(self, scope: Mapping[str, Any], order: Order, new: Request, links: list[Link]) -> Call:
         """The call opens before the row exists, so it misses no message, and a hang-up at any moment cancels."""
         relay, cleanup = scope["relay"], scope["cleanup"]
         new.listener = relay.listener
         call = await cleanup.enter_async_context(relay.follow(new, order.choices, owner=True))
-        stored = await sync_to_async(dispatch.submit)(new)
+        stored = await sync_to_async(dispatch.submit)(new, links)
         if stored is not new:
             call = await cleanup.enter_async_context(relay.follow(stored, order.choices, owner=False))
             if stored.finished:

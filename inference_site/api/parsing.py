@@ -5,13 +5,16 @@ Each field is honoured, refused by name, or listed as ignored. An explicit null 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from engine import InvalidRequest, SamplingParams
 from engine.checks import Check
 from engine.inputs.chat import check_messages
+from engine.inputs.parts import MediaPart, media_parts
 from engine.params import MAX_COUNT, MAX_LOGPROBS
 from inference_site.api.unsupported import UNSUPPORTED, refuse_unless
+from inference_site.media.limits import MAX_PARTS
 
 MAX_TOTAL_CHOICES = 1024  # prompts times n
 MAX_SALT_LENGTH = 256
@@ -40,6 +43,7 @@ class Conversation:
     messages: list[dict[str, Any]]
     add_generation_prompt: bool
     chat_template_kwargs: dict[str, Any]
+    mm_processor_kwargs: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ Source = Conversation | RawText | list[int]
 class Order:
     model: str
     sources: list[Source]  # one for each prompt
+    media: list[MediaPart]  # only a conversation has any
     params: SamplingParams
     cache_salt: str
     stream: bool
@@ -115,6 +120,7 @@ def parse(body: Mapping[str, Any], *, chat: bool) -> Order:
     order = Order(
         model=model,
         sources=sources,
+        media=_media(body["messages"]) if chat else [],
         params=params,
         cache_salt=salt,
         stream=fields.flag("stream"),
@@ -133,10 +139,20 @@ def parse(body: Mapping[str, Any], *, chat: bool) -> Order:
 def _conversation(fields: Fields) -> list[Source]:
     check_messages(messages := fields.take("messages"))
     refuse_unless("add_special_tokens", fields.take("add_special_tokens"), (False,))
-    return [Conversation(messages, fields.flag("add_generation_prompt", True), fields.mapping("chat_template_kwargs"))]
+    variables, options = fields.mapping("chat_template_kwargs"), fields.mapping("mm_processor_kwargs")
+    return [Conversation(messages, fields.flag("add_generation_prompt", True), variables, options)]
+
+
+def _media(messages: list[dict[str, Any]]) -> list[MediaPart]:
+    parts = list(islice(media_parts(messages), MAX_PARTS + 1))
+    if len(parts) > MAX_PARTS:
+        field = parts[-1].field
+        raise InvalidRequest(f"{field} is one too many: a request has at most {MAX_PARTS} pictures and clips.", field)
+    return parts
 
 
 def _prompts(fields: Fields) -> list[Source]:
+    refuse_unless("mm_processor_kwargs", fields.take("mm_processor_kwargs"), ({},))
     given = fields.take("prompt")
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given if several else [given]

@@ -29,7 +29,6 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "audio": (),
     "web_search_options": (),
     "moderation": (),
-    "mm_processor_kwargs": ({},),
     "prompt_embeds": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),

@@ -6,14 +6,20 @@ from typing import Any
 
 import msgspec
 from django.contrib import admin
+from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
-from django.http import HttpRequest
-from django.template.loader import render_to_string
+from django.http import Http404, HttpRequest, HttpResponseBase
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern, path
 from unfold.admin import ModelAdmin
 from unfold.decorators import display
 
+from inference_site.errors import ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
+from inference_site.jobs.transcript import conversation, render, text_block
+from inference_site.media.download import file_response
+from inference_site.media.models import MediaFile
 
 COLOURS = {"completed": "success", "failed": "danger", "running": "info", "cancelled": "warning"}
 CONTENT = ("body", "inputs", "output", "error", "ignored_fields")
@@ -44,6 +50,25 @@ class RequestAdmin(ModelAdmin):
         return False
 
     has_change_permission = has_add_permission
+
+    def delete_model(self, request: HttpRequest, obj: Request) -> None:
+        dispatch.delete(obj)
+
+    def delete_queryset(self, request: HttpRequest, queryset: QuerySet[Request]) -> None:
+        for row in queryset:
+            dispatch.delete(row)
+
+    def get_urls(self) -> list[URLPattern]:
+        view = self.admin_site.admin_view(self.media_view)
+        return [path("media/<slug:digest>/content", view, name="jobs_request_media"), *super().get_urls()]
+
+    def media_view(self, request: HttpRequest, digest: str) -> HttpResponseBase:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        try:
+            return file_response(get_object_or_404(MediaFile, digest=digest))
+        except ApiError as error:
+            raise Http404 from error
 
     @admin.action(description="Cancel selected requests", permissions=["delete"])
     def cancel(self, request: HttpRequest, selected: Any) -> None:
@@ -83,7 +108,7 @@ class RequestAdmin(ModelAdmin):
         if row.body is None:
             return "Not stored, as the client asked."
         if row.kind == "chat":
-            return _blocks((message["role"], _message_text(message)) for message in row.body["messages"])
+            return render(conversation(row.body["messages"], row.links.by_source()))
         return _blocks([("", row.body["prompt"])])
 
     @display(description="Output")
@@ -107,11 +132,5 @@ class RequestAdmin(ModelAdmin):
         return _blocks([("", row.body)] if row.body else [])
 
 
-def _message_text(message: dict[str, Any]) -> Any:
-    content = message.get("content")
-    return "\n".join(part[part["type"]] for part in content) if isinstance(content, list) else content or message
-
-
 def _blocks(blocks: Iterable[tuple[str, Any]]) -> str:
-    shown = [(label, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for label, v in blocks]
-    return render_to_string("jobs/blocks.html", {"blocks": [(label, v.replace("\0", "␀")) for label, v in shown]})
+    return render(text_block(label, value) for label, value in blocks)

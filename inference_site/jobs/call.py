@@ -93,10 +93,9 @@ class Call:
             self.events.put_nowait(Ended(self.request.id))
 
     def _fetch(self) -> Request | None:
-        row = Request.objects.filter(pk=self.request.pk)
-        result = row.defer("body", "inputs").first()
+        result = Request.objects.filter(pk=self.request.pk).defer("body", "inputs").first()
         if not self.request.store:
-            row.erase()
+            dispatch.erase(self.request)
         return result
 
     def _conclude(self, result: Request | None) -> list[Piece]:

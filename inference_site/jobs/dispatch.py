@@ -1,21 +1,25 @@
 """What callers do to requests. Each changes the row first, and only then tells a worker."""
 
+from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime
 
 from django.conf import settings
-from django.db import IntegrityError
+from django.db import DatabaseError, IntegrityError
 
 from inference_site.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Stop
+from inference_site.media import store
+from inference_site.media.models import Link
 from inference_site.registry.models import ServedModel
 
 BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin shows an operator why.", "model")
 
 
-def submit(request: Request) -> Request:
-    """Store and queue a new request, or return the earlier one that it repeats."""
+def submit(request: Request, links: Collection[Link] = ()) -> Request:
+    """Store and queue a new request with the held links to its media, or return the earlier one that it repeats."""
     if earlier := _repeated(request):
         return earlier
     model = request.model = find_model(request.model_name)
@@ -25,7 +29,7 @@ def submit(request: Request) -> Request:
         message = f"{settings.MAX_QUEUE} requests are already waiting for this model. Try again shortly."
         raise ApiError(Failure(429, "queue_full", message))
     try:
-        request.save(force_insert=True)
+        request.insert(links)
     except IntegrityError:  # a twin got in first, or the model was just deleted
         if earlier := _repeated(request):
             return earlier
@@ -49,7 +53,13 @@ def cancel(request: Request, *, hung_up: bool = False) -> None:
 
 def delete(request: Request) -> None:
     cancel(request)
-    Request.objects.filter(pk=request.pk).delete()
+    request.remove()
+    _sweep(request)
+
+
+def erase(request: Request) -> None:
+    Request.objects.filter(pk=request.pk).erase()
+    _sweep(request)
 
 
 def rewind(request: Request, sent: list[Choice], first_token_at: datetime | None) -> bool:
@@ -59,6 +69,12 @@ def rewind(request: Request, sent: list[Choice], first_token_at: datetime | None
     assert request.model_id is not None
     broker().enqueue(request.id, request.model_id)
     return True
+
+
+def _sweep(request: Request) -> None:
+    if request.has_media:
+        with suppress(DatabaseError):  # the reaper sweeps too
+            store.sweep()
 
 
 def _stop_attempt(request: Request) -> None:

@@ -4,6 +4,7 @@ Every change of state is one conditional UPDATE, so a request ends exactly once.
 attempt, so one that has lost its claim changes nothing.
 """
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -12,12 +13,15 @@ from django.db.models import F, Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import Failure
+from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.jobs.values import Choice, Input
+from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 
 MAX_ATTEMPTS = 5
+PASSED_OVER = timedelta(seconds=10)
+ERASE_ROWS = 5000  # in one go
 UNDELIVERED_LIFE = timedelta(minutes=1)  # of content that wasn't to be stored, if its web process died
 
 
@@ -47,12 +51,19 @@ class RequestQuerySet(models.QuerySet["Request"]):
     def unfinished(self) -> "RequestQuerySet":
         return self.filter(status__in=UNFINISHED)
 
+    def claimable(self, replica: Replica) -> "RequestQuerySet":
+        return self.queued().filter(model=replica.model_id, cancel_requested=False, attempt__lt=MAX_ATTEMPTS)
+
     def orphaned(self) -> "RequestQuerySet":
         return self.running().exclude(replica__in=Replica.objects.live())
 
     def due_for_erasing(self) -> "RequestQuerySet":
         abandoned = Q(listener="") | Q(finished_at__lt=timezone.now() - UNDELIVERED_LIFE)
         return self.filter(abandoned, store=False, erased=False, finished_at__isnull=False)
+
+    def pass_over(self) -> int:
+        """Leave waiting requests out of Redis for a while: the worker that had no room for them will come back."""
+        return self.queued().update(queued_at=timezone.now() + PASSED_OVER)
 
     def requeue(self, **changes: Any) -> int:
         return self.unfinished().update(status=Status.QUEUED, replica=None, queued_at=timezone.now(), **changes)
@@ -62,8 +73,13 @@ class RequestQuerySet(models.QuerySet["Request"]):
             changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
         return self.unfinished().update(status=status, error=error, finished_at=timezone.now(), **changes)
 
+    @transaction.atomic
     def erase(self) -> int:
-        return self.update(erased=True, body=None, inputs=None, output=None, error=None, ignored_fields=None)
+        ids = list(self.values_list("pk", flat=True)[:ERASE_ROWS])
+        rows = Request.objects.filter(pk__in=ids)
+        count = rows.update(erased=True, body=None, inputs=None, output=None, error=None, ignored_fields=None)
+        Link.objects.filter(request__in=ids).release()
+        return count
 
 
 class Request(models.Model):
@@ -78,6 +94,7 @@ class Request(models.Model):
     stream = models.BooleanField(default=False)
     background = models.BooleanField(default=False)
     store = models.BooleanField(default=True)
+    has_media = models.BooleanField(default=False)
     erased = models.BooleanField(default=False)
     idempotency_key = models.CharField(max_length=64, null=True)  # a digest of the header
 
@@ -106,6 +123,7 @@ class Request(models.Model):
     output = JSONText(list[Choice])  # until the request ends: what its client has been sent, if it was interrupted
 
     objects = RequestQuerySet.as_manager()
+    _inserting = False
 
     class Meta:
         indexes = [
@@ -130,19 +148,44 @@ class Request(models.Model):
 
     @property
     def is_stored(self) -> bool:
-        return not self._state.adding
+        """Whether other threads can see the row."""
+        return not (self._state.adding or self._inserting)
+
+    @property
+    def links(self) -> LinkQuerySet:
+        return Link.objects.filter(request=self.pk)
+
+    def insert(self, links: Collection[Link]) -> None:
+        """Store the new request, which takes over the held links to its media."""
+        self._inserting = True
+        with transaction.atomic():
+            self.save(force_insert=True)
+            if links and Link.objects.among(links).attach(self.pk) < len(links):
+                raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
+        self._inserting = False
 
     @classmethod
     @transaction.atomic
-    def claim(cls, request_id: str, replica: Replica) -> "Request | None":
+    def claim(cls, request_id: str, replica: Replica, *, text_only: bool = False) -> "Request | None":
         """Start the next attempt. None if the request isn't waiting: a message may come twice, or late."""
         row = cls.objects.filter(pk=request_id)
-        waiting = row.queued().filter(model=replica.model_id, cancel_requested=False, attempt__lt=MAX_ATTEMPTS)
+        waiting = row.claimable(replica).filter(has_media=False) if text_only else row.claimable(replica)
         return row.get() if waiting.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1) else None
 
+    @transaction.atomic
+    def attach(self, link: Link) -> bool:
+        """Record what a URL gave, for every later attempt. False, letting it go, if this attempt shouldn't go on."""
+        held = Link.objects.among([link]).held()
+        if self._claimed().filter(cancel_requested=False).update(has_media=True):  # which also locks the row
+            if not held.attach(self.pk):
+                raise ApiError(NO_STORAGE)
+            return True
+        held.release()
+        return False
+
     def accept(self, inputs: list[Input], checkpoint: str) -> bool:
-        """Record what the engine is about to get. False if the attempt shouldn't go on."""
-        self.inputs = inputs
+        """Record what the engine is about to get, without any pixels. False if the attempt shouldn't go on."""
+        self.inputs = inputs = [Input(item.prompt.outline(), item.params) for item in inputs]
         self.prompt_tokens = sum(len(item.prompt.token_ids) for item in inputs)
         row = self._claimed().filter(cancel_requested=False)
         started_at = self.started_at or timezone.now()
@@ -150,6 +193,7 @@ class Request(models.Model):
             row.update(inputs=inputs, checkpoint=checkpoint, prompt_tokens=self.prompt_tokens, started_at=started_at)
         )
 
+    @transaction.atomic
     def finish(self, status: Status, error: Failure | None = None) -> bool:
         """Commit `output` and `first_token_at` as the result. False if the attempt has lost its claim."""
         choices = self.output or []
@@ -160,7 +204,10 @@ class Request(models.Model):
             "completion_tokens": sum(len(choice.token_ids) for choice in choices),
             "cached_tokens": self._count_cached(),
         }
-        return bool(self._claimed().end(status, error, **results))
+        ended = bool(self._claimed().end(status, error, **results))
+        if ended and self.has_media and error and error.status < 500:
+            self.links.release()  # a refused request keeps no media
+        return ended
 
     @transaction.atomic
     def rewind(self, sent: list[Choice], first_token_at: datetime | None) -> bool:
@@ -184,6 +231,11 @@ class Request(models.Model):
         if running := row.running().values_list("attempt", "replica").first():
             self.attempt, self.replica_id = running
         return running is not None
+
+    @transaction.atomic
+    def remove(self) -> None:
+        self._row().update(cancel_requested=True)  # locks the row before its links, as every other change does
+        self._row().only("pk").delete()
 
     def _count_cached(self) -> int:
         """A prompt's choices reuse each other's blocks, so the one that found the fewest tells what was cached."""

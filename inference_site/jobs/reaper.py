@@ -18,6 +18,7 @@ from inference_site.errors import Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.dispatch import BROKEN
 from inference_site.jobs.models import MAX_ATTEMPTS, Request, RequestQuerySet, Status
+from inference_site.media import store
 from inference_site.registry.models import Replica, ServedModel
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Reaper:
         self._down_since = {pk: since for pk, since in self._down_since.items() if pk in model_ids}
         for model_id in model_ids:
             self._tend_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
+        store.sweep()
 
     def _run(self, stopped: threading.Event) -> None:
         while not stopped.wait(ROUND_SECONDS):

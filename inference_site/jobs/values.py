@@ -7,7 +7,7 @@ from engine.params import SamplingParams
 
 
 class Input(Struct, frozen=True):
-    """One prompt as the engine gets it. Every attempt reuses it, seed included."""
+    """One prompt as the engine gets it, or as it is stored: its outline. Every attempt reuses it, seed included."""
 
     prompt: Prompt
     params: SamplingParams

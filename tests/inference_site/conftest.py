@@ -61,3 +61,10 @@ def new_request(model):
         return Request.objects.create(id=f"cmpl-{secrets.token_hex(4)}", **given | fields)
 
     return create
+
+
+@pytest.fixture
+def files(settings, tmp_path):
+    """Gives the contents of the media folder."""
+    settings.MEDIA_ROOT = tmp_path / "media"
+    return lambda: [path.read_bytes() for path in settings.MEDIA_ROOT.rglob("*") if path.is_file()]

@@ -16,6 +16,7 @@ from tests.e2e.service import ROOT
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 TEXT = {"model": "m", "prompt": "Hi"}
+PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
 FIELDS = sorted({*ChatFields.__annotations__, *TextFields.__annotations__, *AS_IN_THE_ENGINE, *UNSUPPORTED})
 ODD = [None, True, False, 0, 1, -1, 2, 0.5, 1e308, 2**63, 10**200, float("nan"), "", "1", "\0", "\ud800", "é", "user"]
 
@@ -43,7 +44,10 @@ def nested(depth):
         (TEXT | {"prompt_logprobs": 0}, "prompt_logprobs"),
         (TEXT | {"suffix": "end"}, "suffix"),
         (CHAT | {"messages": []}, "messages"),
-        (CHAT | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (CHAT | {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].type"),
+        (CHAT | {"messages": [{"role": "user", "content": [PICTURE] * 257}]}, "messages[0].content[256]"),
+        (CHAT | {"mm_processor_kwargs": 1}, "mm_processor_kwargs"),
+        (TEXT | {"mm_processor_kwargs": {"max_slice_nums": 1}}, "mm_processor_kwargs"),
         (CHAT | {"max_tokens": 0}, "max_tokens"),
         (CHAT | {"max_completion_tokens": "9"}, "max_completion_tokens"),
         (CHAT | {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

@@ -13,7 +13,7 @@ def attempt_at(prompts, n, output=None):
 def test_a_later_attempt_asks_only_for_the_choices_that_are_unfinished():
     done = Choice([5], "a", finish_reason="stop")
     attempt = attempt_at(2, 2, [done, done, done, Choice([7, 8], "b")])
-    (request,) = attempt.begin("salt")
+    (request,) = attempt.begin(attempt.row.inputs, "salt")
     assert request.resume == (None, (7, 8))
     piece = attempt.take(Delta(request.id, 1, 2, (9,), "c"))
     assert (piece.index, piece.offset, attempt.row.output[3]) == (3, 2, Choice([7, 8, 9], "bc"))
@@ -21,7 +21,7 @@ def test_a_later_attempt_asks_only_for_the_choices_that_are_unfinished():
 
 def test_only_the_last_piece_of_a_request_waits_for_the_commit():
     attempt = attempt_at(1, 2)
-    (request,) = attempt.begin("")
+    (request,) = attempt.begin(attempt.row.inputs, "")
     assert attempt.take(Delta(request.id, 1, 0, (5,), "a", finish_reason="stop")) is not None
     assert not attempt.ended.is_set()
     assert attempt.take(Delta(request.id, 0, 0, (6,), "b", finish_reason="length")) is None
@@ -30,7 +30,7 @@ def test_only_the_last_piece_of_a_request_waits_for_the_commit():
 
 def test_one_failed_choice_fails_its_request_rather_than_shortening_it():
     attempt = attempt_at(1, 2)
-    (request,) = attempt.begin("")
+    (request,) = attempt.begin(attempt.row.inputs, "")
     assert attempt.take(Delta(request.id, 0, 0, (), "", finish_reason="error", error="not finite")) is None
     assert (attempt.status, attempt.error.status) == ("failed", 500)
     assert "not finite" in attempt.error.message
@@ -38,7 +38,7 @@ def test_one_failed_choice_fails_its_request_rather_than_shortening_it():
 
 def test_an_impossible_token_has_a_finite_logprob():
     attempt = attempt_at(1, 1)
-    (request,) = attempt.begin("")
+    (request,) = attempt.begin(attempt.row.inputs, "")
     logprobs = TokenLogprobs(Logprob(5, -0.5, 1, b"a"), (Logprob(6, float("-inf"), 2, b"b"),))
     (position,) = attempt.take(Delta(request.id, 0, 0, (5,), "a", (logprobs,))).added.logprobs
     assert (position.chosen.logprob, position.top[0].logprob) == (-0.5, -9999)

@@ -38,6 +38,7 @@ class Migration(migrations.Migration):
                 ("stream", models.BooleanField(default=False)),
                 ("background", models.BooleanField(default=False)),
                 ("store", models.BooleanField(default=True)),
+                ("has_media", models.BooleanField(default=False)),
                 ("erased", models.BooleanField(default=False)),
                 ("idempotency_key", models.CharField(max_length=64, null=True)),
                 ("listener", models.CharField(blank=True, max_length=32)),

@@ -1,0 +1,33 @@
+"""What one request may bring in pictures and clips, however they come."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from django.conf import settings
+
+from engine.errors import BadMedia, InvalidRequest
+from engine.inputs.parts import MediaPart
+
+MAX_PARTS = 256
+MAX_URL_LENGTH = 8192  # of one to be fetched
+FETCH_SECONDS = 60  # for all of a request's URLs together
+
+
+class Allowance:
+    """Counts a request's media bytes. A file that is given twice counts twice."""
+
+    def __init__(self) -> None:
+        self.left: int = settings.MAX_MEDIA_BYTES
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise BadMedia(f"takes this request's media past the limit of {settings.MAX_MEDIA_BYTES} bytes.")
+
+
+@contextmanager
+def blaming(part: MediaPart) -> Iterator[None]:
+    try:
+        yield
+    except BadMedia as error:
+        raise InvalidRequest(f"{part.field} {error}", part.field) from error

@@ -1,0 +1,107 @@
+"""Moves bytes into and out of the file storage, in step with their rows. No transaction waits for the storage."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, ParamSpec, Protocol, TypeVar
+
+from django.core.files.base import ContentFile
+from django.core.files.storage import default_storage as storage
+
+from engine.media.clips import Clip
+from engine.media.pictures import Picture
+from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.media.models import Link, MediaFile
+
+logger = logging.getLogger(__name__)
+
+SWEEP_FILES = 256  # in one go
+LOST = Failure(500, "media_lost", "A stored picture or clip is missing or damaged. Send its bytes again.")
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Run(Protocol):
+    """Calls a function where its process may query the database."""
+
+    def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+
+def here(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    return function(*args, **kwargs)
+
+
+def keep(content: bytes, modality: str, key_id: int, url: str | None = None, run: Run = here) -> Link:
+    """Check the header, and return a held link to these bytes, for a body that names them by `url` or by reference.
+
+    They are written even if another key has them, so that neither the time taken nor a full disk gives that away.
+    Raises `BadMedia` and `ApiError`.
+    """
+    mime_type = (Clip if modality == "video" else Picture)(content).mime_type
+    digest = hashlib.sha256(content).hexdigest()
+    url = url or MediaFile(digest=digest).reference
+    if (known := run(MediaFile.objects.filter(digest=digest).first)) and not _is_whole(known):
+        run(MediaFile.objects.filter(pk=known.pk).unlist)
+    if link := run(Link.to_own, key_id, digest, url):
+        return link
+    draft = run(Link.to_draft, key_id, digest, url, mime_type, len(content))
+    try:
+        with _storing():
+            storage.save(draft.file.name, ContentFile(content))
+            if link := run(draft.publish, digest):
+                return link
+            storage.delete(draft.file.name)  # its row may have been swept before it was written
+            raise ApiError(NO_STORAGE)
+    except ApiError:
+        run(Link.objects.among([draft]).release)
+        raise
+
+
+def open_file(file: MediaFile) -> IO[bytes]:
+    with _storing():
+        try:
+            return storage.open(file.name)
+        except FileNotFoundError:
+            logger.error("The media file %s is missing. Do all machines share one media folder?", file.name)
+            raise ApiError(LOST) from None
+
+
+def read(file: MediaFile) -> bytes:
+    with _storing(), open_file(file) as stream:
+        content = stream.read()
+    if len(content) != file.size:
+        raise ApiError(LOST)
+    return content
+
+
+def sweep() -> None:
+    """Remove the files that no request uses any more. Any number of processes may do so at once."""
+    for pk in set(Link.objects.loose().values_list("file", flat=True)[:SWEEP_FILES]):
+        if file := MediaFile.discard_if_unused(pk):
+            try:
+                storage.delete(file.name)
+            except OSError as error:
+                logger.warning("A media file will be removed later: %s", error)
+                Link.objects.filter(file=file).postpone()
+            else:
+                file.delete()
+
+
+def _is_whole(file: MediaFile) -> bool:
+    """A power cut, or a restored database, can leave a row without its bytes."""
+    with _storing():
+        try:
+            return storage.size(file.name) == file.size
+        except FileNotFoundError:
+            return False
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        logger.warning("A request couldn't use the media storage: %s", error)
+        raise ApiError(NO_STORAGE) from error

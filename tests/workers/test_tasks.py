@@ -1,0 +1,143 @@
+"""How requests with media take turns in a worker, with a stand-in for the engine and for the slow work on pixels."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from queue import Empty, SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+from msgspec import msgpack
+
+from engine.inputs.parts import media_parts
+from engine.messages import Delta, Prompt
+from engine.params import NEUTRAL
+from inference_site.errors import INTERNAL
+from inference_site.jobs.models import Request
+from inference_site.jobs.values import Stop
+from inference_site.media import store
+from tests.e2e.service import PATIENCE, wait_for
+from tests.inference_site.conftest import INFO, files, model, new_request, replica  # noqa: F401
+from tests.media import LOOPBACK, Reply, encoded, picture, serving
+from workers import tasks as tasks_module
+from workers.backlog import Backlog
+from workers.database import Database
+from workers.protocol import Add
+from workers.tasks import PREPARING_THREADS, TEXT_PLACES, Tasks
+
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("files")]
+PNG = encoded(picture(20, 10))
+
+
+class Bench:
+    """A worker's tasks. Its builder waits at `gate`, and its engine only notes what it is sent."""
+
+    def __init__(self, create, threads):
+        self.gate, self.preparing, self.added = threading.Event(), [], SimpleQueue()
+        self.database, self._create, self._threads = Database(), create, threads
+
+    def from_chat(self, messages, *, read, **_):
+        if contents := [read(part) for part in media_parts(messages)]:
+            self.preparing.append(contents)
+            self.gate.wait(PATIENCE)
+        return Prompt((1, 2))
+
+    def send(self, _abort):
+        pass
+
+    def send_encoded(self, command):
+        self.added.put(msgpack.decode(command, type=Add).request.id)
+        (sent := Future()).set_result(None)
+        return sent
+
+    def ask(self, url=None, *, stored=False):
+        content = [{"type": "image_url", "image_url": {"url": url}}] if url else "Hi"
+        body = {"model": "m", "messages": [{"role": "user", "content": content}]}
+        row = self.database.run(self._create, kind="chat", body=body, has_media=bool(url))
+        if stored:
+            link = store.keep(PNG, "image", row.key_id, url, self.database.run)
+            self.database.run(type(link).objects.among([link]).attach, row.id)
+        return SimpleNamespace(id=row.id, task=self._threads.submit(self.tasks.generate, row.id))
+
+    def ask_about_a_picture(self):
+        return self.ask("/v1/media/stored", stored=True)
+
+    def next_added(self, seconds=PATIENCE):
+        return self.added.get(timeout=seconds).split("/")[0]
+
+    def row(self, asked):
+        return self.database.run(Request.objects.get, pk=asked.id)
+
+    def cancel(self, asked):
+        wait_for(lambda: self.row(asked).status == "running")
+        self.tasks.stop(Stop(asked.id, 1))
+        wait_for(lambda: self.row(asked).status == "cancelled")
+
+
+@pytest.fixture
+def bench(new_request, replica, monkeypatch):  # noqa: F811
+    with ThreadPoolExecutor(32) as threads:
+        bench = Bench(new_request, threads)
+        monkeypatch.setattr("workers.prompts.PromptBuilder", lambda *_: bench)
+        monkeypatch.setattr(tasks_module, "Backlog", lambda: Backlog(limit=1))
+        bench.tasks = Tasks(replica, replace(INFO, sampling_defaults=NEUTRAL), bench, bench.database)
+        yield bench
+        bench.tasks.accepting = False
+        bench.database.run(bench.tasks.fail_all, INTERNAL)
+        bench.gate.set()
+
+
+def test_few_requests_prepare_media_at_once_and_neither_text_nor_a_cancel_waits_for_them(bench):
+    asked = [bench.ask_about_a_picture() for _ in range(PREPARING_THREADS + 1)]
+    wait_for(lambda: len(bench.preparing) == PREPARING_THREADS)
+    assert bench.ask().id == bench.next_added()
+    for request in asked:
+        bench.cancel(request)
+    bench.gate.set()
+    assert bench.ask_about_a_picture().id == bench.next_added()
+    assert bench.preparing == [[PNG]] * (PREPARING_THREADS + 1) and bench.added.empty()
+
+
+def test_pixels_wait_until_the_engine_has_answered_those_before_them(bench):
+    bench.gate.set()
+    first = bench.ask_about_a_picture()
+    assert bench.next_added() == first.id
+    second = bench.ask_about_a_picture()
+    assert bench.ask().id == bench.next_added()
+    with pytest.raises(Empty):
+        bench.next_added(0.2)
+    bench.tasks.on_step([Delta(f"{first.id}/1/0", 0, 0, (5,), "a")])
+    assert bench.next_added() == second.id
+    third = bench.ask_about_a_picture()
+    bench.cancel(second)
+    assert bench.next_added() == third.id
+
+
+def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_one(bench):
+    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.window - TEXT_PLACES)]
+    wait_for(lambda: all(bench.row(request).status == "running" for request in held))
+    older, newer = bench.ask_about_a_picture(), bench.ask_about_a_picture()
+    assert [request.task.result(PATIENCE) or bench.row(request).attempt for request in (older, newer)] == [0, 0]
+    assert bench.ask().id == bench.next_added()
+    bench.cancel(held[-1])
+    wait_for(lambda: bench.row(older).status == "running")
+    assert bench.row(newer).status == "queued"
+
+
+def test_slow_servers_hold_up_neither_other_media_nor_a_cancel(bench, settings):
+    settings.MEDIA_NETWORKS = LOOPBACK
+    bench.gate.set()
+    with serving({"/slow": Reply(PNG, body_pause=1)}) as site:
+        slow = [bench.ask(site.url("/slow")) for _ in range(PREPARING_THREADS)]
+        wait_for(lambda: site.hits["/slow"] == len(slow))
+        assert bench.ask_about_a_picture().id == bench.next_added()
+        for request in slow:
+            bench.cancel(request)
+
+
+def test_a_url_on_this_machine_is_refused_unless_the_operator_allows_it(bench):
+    with serving({"/a": PNG}) as site:
+        refused = bench.ask(site.url("/a"))
+        refused.task.result(PATIENCE)
+    error = bench.row(refused).error
+    assert (error.status, error.param, site.hits) == (400, "messages[0].content[0]", {})
