@@ -4,38 +4,22 @@ import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.e2e.service import PASSWORD, PATIENCE, wait_for
-
-MARKUP = '<img src=x onerror="document.title=1"> & {{ 7 }}'
+from tests.e2e.browser import MARKUP, logged_in, watched_page
+from tests.e2e.service import wait_for
 
 
 @pytest.fixture(scope="module")
 def context(shared_service):
-    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    assert chromium, "these tests need Chromium on PATH"
-    with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=chromium).new_context(base_url=shared_service.url)
-        context.set_default_timeout(PATIENCE * 1000)
-        page = context.new_page()
-        page.goto("/")
-        page.get_by_label("Username").fill("admin")
-        page.get_by_label("Password").fill(PASSWORD)
-        page.get_by_role("button", name="Log in").click()
-        page.wait_for_url("/admin/")
+    with logged_in(shared_service) as context:
         yield context
 
 
 @pytest.fixture
 def page(context, service):
-    page, problems = context.new_page(), []
-    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-    page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.url.startswith(service.url) or problems.append(request.url))
-    yield page
-    page.close()
-    assert problems == []
+    with watched_page(context, service) as page:
+        yield page
 
 
 def save(page):

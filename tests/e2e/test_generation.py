@@ -53,6 +53,7 @@ def test_responses_fit_the_types_of_the_sdk(service):
 def test_models_are_listed_with_their_context(service):
     assert "tiny" in [model.id for model in service.sdk.models.list()]
     assert service.sdk.models.retrieve("tiny").max_model_len == CONTEXT
+    assert service.sdk.models.retrieve("tiny").input_modalities == ["text"]
 
 
 def test_a_chat_is_its_rendered_template(service):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.e2e.conftest import ENDLESS
 from tests.e2e.service import CREDENTIALS, Service, events, frozen, postgres_server, redis_server, wait_for
+from tests.media import data_url, encoded, picture
 
 TEXT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
 QUEUE = 8
@@ -57,6 +58,16 @@ def test_twins_under_one_idempotency_key_run_once(service):
     with ThreadPoolExecutor(6) as pool:
         answers = pool.map(lambda _: create(service, TEXT, headers={"Idempotency-Key": "twins"}).json(), range(6))
     assert len({answer["id"] for answer in answers}) == 1
+
+
+def test_one_picture_that_is_sent_and_let_go_by_many_at_once_is_never_an_error_and_never_left(service):
+    part = {"type": "image_url", "image_url": {"url": data_url(encoded(picture(20, 10)))}}
+    body = {"model": "tiny", "messages": [{"role": "user", "content": [part]}], "store": False}
+    with ThreadPoolExecutor(3) as pool:
+        errors = pool.map(lambda _: service.http.post("/v1/chat/completions", json=body).json()["error"], range(30))
+    assert {(error["code"], "only text" in error["message"]) for error in errors} == {("invalid_value", True)}
+    wait_for(lambda: sql(service, "SELECT count(*) FROM media_mediafile") == [(0,)], "the picture to go")
+    assert list((service.data_dir / "media").glob("*/*")) == []
 
 
 def test_a_full_queue_is_told_when_to_retry_and_takes_requests_again_once_it_has_room(service):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.e2e.conftest import CONTEXT, ENDLESS
 from tests.e2e.service import events
+from tests.media import data_url, encoded, picture, serving
 
 TEXT = {"model": "tiny", "prompt": "Hello"}
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}]}
@@ -58,8 +59,24 @@ def test_an_oversized_body_is_refused_whether_or_not_it_declares_its_length(serv
     assert refusal(service.http.post("/v1/completions", content=iter(megabytes))) == (413, None)
 
 
+def test_only_media_with_a_good_key_may_make_a_chat_larger(service):
+    large = json.dumps(CHAT | {"user": "data:" + "x" * 9 * 2**20})
+    assert refusal(service.http.post("/v1/chat/completions", content=large)) == (413, None)
+    assert refusal(service.client("sk-wrong").post("/v1/chat/completions", content=large)) == (401, None)
+    assert refusal(service.http.post("/v1/chat/completions", content=iter([b" " * 2**20] * 101))) == (413, None)
+
+
 def test_a_large_body_within_the_limit_is_served(service):
     assert service.http.post("/v1/completions", json=TEXT | {"user": "x" * 2**22}).status_code == 200
+
+
+def test_a_text_model_refuses_media_by_name_and_fetches_none(service):
+    with serving({}) as site:
+        for url in (data_url(encoded(picture(20, 10))), site.url("/a.png")):
+            messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+            response = service.http.post("/v1/chat/completions", json=CHAT | {"messages": messages})
+            assert refusal(response) == (400, "messages[0].content[0]")
+    assert not site.hits
 
 
 @pytest.mark.parametrize("key", [None, "sk-wrong"])

@@ -1,0 +1,239 @@
+"""Pictures and clips through the whole service, on a MiniCPM-V 4 checkpoint started with a vLLM user's flags."""
+
+import base64
+import hashlib
+import os
+import shlex
+import sqlite3
+from contextlib import closing
+
+import httpx
+import psutil
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+import engine
+from tests.e2e.browser import MARKUP, logged_in, watched_page
+from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
+from tests.media import Reply, clip, data_url, encoded, picture, serving
+from tests.vision import FIXTURES
+
+CHECKPOINT = FIXTURES / "minicpm-v-4"
+FLAGS = """
+    --trust-remote-code --served-model-name MiniCPM-V-4 --gpu-memory-utilization 0.75 --max-model-len 4096
+    --max-num-batched-tokens 4096 --limit-mm-per-prompt '{"video": 1, "image": 1}'
+"""
+ASK = {"model": "MiniCPM-V-4", "temperature": 0, "max_tokens": 12}
+ROUTE = "/v1/chat/completions"
+PART = "messages[0].content[0]"
+
+
+@pytest.fixture(scope="module")
+def vision_service(tmp_path_factory):
+    env = CREDENTIALS | {"INFERENCE_MEDIA_NETWORKS": "127.0.0.1"}
+    with Service(tmp_path_factory.mktemp("media") / "data", "--model", CHECKPOINT, *shlex.split(FLAGS), **env) as it:
+        yield it
+
+
+@pytest.fixture
+def service(vision_service):
+    start = len(vision_service.log)
+    yield vision_service.wait_until_ready()
+    assert "Traceback" not in vision_service.log[start:]
+
+
+@pytest.fixture(scope="module")
+def offline(vision_service):
+    return engine.LLM(str(CHECKPOINT), max_model_len=4096)
+
+
+def png(seed):
+    return encoded(picture(120, 90, seed))
+
+
+def image(source):
+    return {"type": "image_url", "image_url": {"url": source if isinstance(source, str) else data_url(source)}}
+
+
+def video(content):
+    return {"type": "video_url", "video_url": {"url": data_url(content, "video/mp4")}}
+
+
+def question(*parts, text="What is this?"):
+    return ASK | {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]}
+
+
+def reference(content):
+    return f"/v1/media/{hashlib.sha256(content).hexdigest()}"
+
+
+def copies(service, content):
+    return list((service.data_dir / "media").glob(f"*/{hashlib.sha256(content).hexdigest()}*"))
+
+
+def answer(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"]
+
+
+def refusal(response):
+    return response.status_code, response.json()["error"]["param"]
+
+
+@pytest.mark.parametrize("part", [lambda: image(png(0)), lambda: video(clip(12))], ids=["picture", "clip"])
+def test_the_answer_is_the_offline_one_streamed_or_not(service, offline, part):
+    body = question(part())
+    (expected,) = offline.chat(body["messages"], engine.SamplingParams(temperature=0, max_tokens=12, logprobs=0))
+    (output,) = expected.outputs
+    whole = service.sdk.chat.completions.create(**body, logprobs=True)
+    assert (whole.choices[0].message.content, whole.usage.prompt_tokens) == (
+        output.text,
+        len(expected.prompt_token_ids),
+    )
+    logprobs = [position[token].logprob for token, position in zip(output.token_ids, output.logprobs, strict=True)]
+    assert [token.logprob for token in whole.choices[0].logprobs.content] == pytest.approx(logprobs, abs=1e-5)
+    chunks = service.sdk.chat.completions.create(**body, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == output.text
+
+
+def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch(service):
+    model = service.sdk.models.retrieve("MiniCPM-V-4")
+    assert (model.input_modalities, model.media_limits) == (["text", "image", "video"], {"image": 1, "video": 1})
+    assert answer(service.http.post(ROUTE, json=question(image(png(0)), video(clip(3)))))
+    assert not any("libtorch" in area.path for area in psutil.Process(service.find("web").pid).memory_maps())
+
+
+def test_options_reach_the_model(service):
+    body = question(image(encoded(picture(900, 700), "JPEG")))
+    responses = [service.http.post(ROUTE, json=body | {"mm_processor_kwargs": {"max_slice_nums": n}}) for n in (1, 2)]
+    one, two = (response.json()["usage"]["prompt_tokens"] for response in responses)
+    assert one < two
+
+
+def test_bad_media_is_refused_by_name_and_leaves_no_file_and_the_engine_up(service):
+    pid, good = service.find("engine").pid, png(1)
+    alone = service.http.post(ROUTE, json=question(text="x" * 10) | {"max_tokens": 1}).json()["usage"]["prompt_tokens"]
+    with serving({"/page": b"<html>", "/huge": Reply(headers={"Content-Length": 2**31})}) as site:
+        for body, param in [
+            (question(image(b"no picture")), PART),
+            (question(image(good[: len(good) // 2])), PART),
+            (question(video(good)), PART),
+            (question(image("data:image/png;base64,a")), PART),
+            (question(image("file:///picture.png")), PART),
+            *((question(image(site.url(path))), PART) for path in ("/absent", "/page", "/huge")),
+            (question(image(good), image(site.url("/second"))), "messages[0].content[1]"),
+            (question(image(good)) | {"mm_processor_kwargs": {"colour": 1}}, "mm_processor_kwargs"),
+            (question(image(good)) | {"mm_processor_kwargs": {"max_slice_nums": 0}}, "mm_processor_kwargs"),
+            (question(image(good), text="x" * (4094 + 10 - alone)), "messages"),
+        ]:
+            status, named = refusal(service.http.post(ROUTE, json=body | {"stream": True}))
+            assert (status, named.startswith(param)) == (400, True), (param, named)
+    assert "/second" not in site.hits
+    wait_for(lambda: not copies(service, good), "the refused picture to go")
+    assert service.find("engine").pid == pid
+
+
+def test_a_large_picture_is_stored_once_and_nothing_of_it_is_in_the_row(service):
+    noise = encoded(Image.frombytes("RGB", (1700, 1500), os.urandom(1700 * 1500 * 3)), "BMP")
+    body = question(image(noise)) | {"mm_processor_kwargs": {"max_slice_nums": 1}}
+    first, second = (service.http.post(ROUTE, json=body).json() for _ in range(2))
+    assert first["choices"] == second["choices"]
+    assert service.stored(first["id"])["request"] == body | question(image(reference(noise)))
+    (file,) = copies(service, noise)
+    assert file.read_bytes() == noise
+    assert not any(path.stat().st_mode & 0o077 for path in (file, *file.parents[:2]))
+    with closing(sqlite3.connect(service.data_dir / "db.sqlite3")) as database:
+        (row,) = map(str, database.execute("SELECT * FROM jobs_request WHERE id = ?", [first["id"]]))
+    assert len(row) < 5000 and base64.b64encode(noise)[-40:].decode() not in row
+
+
+def test_media_is_only_its_owners_to_read_and_to_send_again_and_goes_with_its_last_request(service):
+    content, stranger = png(2), service.new_client()
+    again = question(image(reference(content)))
+
+    def probe():
+        responses = stranger.get(reference(content)), stranger.post(ROUTE, json=again)
+        return [(response.status_code, response.json()) for response in responses]
+
+    unknown = probe()
+    first = service.http.post(ROUTE, json=question(image(data_url(content, "text/html"))))
+    assert probe() == unknown and [status for status, _ in unknown] == [404, 400]
+    assert service.client().get(reference(content)).status_code == 401
+    ours = service.http.get(reference(content))
+    assert (ours.content, ours.headers["content-type"]) == (content, "image/png")
+    assert ours.headers["x-content-type-options"] == "nosniff" and "sandbox" in ours.headers["content-security-policy"]
+
+    second, theirs = service.http.post(ROUTE, json=again), stranger.post(ROUTE, json=question(image(content)))
+    assert answer(first) == answer(second) == answer(theirs)
+    for response in (first, second):
+        assert service.http.get(reference(content)).status_code == 200
+        service.http.delete(f"/v1/requests/{response.json()['id']}")
+    assert service.http.get(reference(content)).status_code == 404
+    assert stranger.get(reference(content)).content == content
+    stranger.delete(f"/v1/requests/{theirs.json()['id']}")
+    wait_for(lambda: not copies(service, content), "the file to go")
+
+
+def test_media_that_is_not_to_be_stored_is_gone_with_the_answer(service):
+    with serving({"/a.png": png(3)}) as site:
+        body = question(image(site.url("/a.png")), video(clip(2, seed=3))) | {"store": False}
+        assert answer(service.http.post(ROUTE, json=body))
+    assert copies(service, png(3)) == copies(service, clip(2, seed=3)) == []
+
+
+def test_an_idempotency_key_tells_pictures_apart(service):
+    first, repeat, other = (
+        service.http.post(ROUTE, json=question(image(png(seed))), headers={"Idempotency-Key": "pictures"})
+        for seed in (4, 4, 5)
+    )
+    assert (repeat.json(), other.status_code) == (first.json(), 422)
+    wait_for(lambda: not copies(service, png(5)), "the refused picture to go")
+
+
+def test_a_hang_up_during_a_fetch_cancels_the_request(service):
+    with serving({"/slow": Reply(png(6), body_pause=1)}) as site:
+        with pytest.raises(httpx.ReadTimeout):
+            service.http.post(ROUTE, json=question(image(site.url("/slow"))), timeout=1)
+        newest = service.http.get("/v1/requests?limit=1").json()["first_id"]
+        assert service.wait_until_finished(newest)["status"] == "cancelled"
+
+
+def test_the_admin_shows_stored_media_to_admins_only_and_text_as_text(service):
+    with serving({"/a.png": png(7)}) as site:
+        body = question(image(site.url("/a.png")), video(clip(3, format="webm")), text=MARKUP)
+        request_id = service.http.post(ROUTE, json=body).json()["id"]
+    with logged_in(service) as context, watched_page(context, service) as page:
+        page.goto(f"/admin/jobs/request/{request_id}/change/")
+        expect(page.get_by_text(MARKUP, exact=True)).to_be_visible()
+        expect(page.locator("#content img")).to_have_js_property("naturalWidth", 120)
+        expect(page.locator("#content video")).to_have_js_property("videoWidth", 64)
+        assert service.http.get(page.locator("#content img").get_attribute("src")).status_code == 302
+        page.goto(f"/admin/jobs/request/{request_id}/delete/")
+        with page.expect_navigation():
+            page.get_by_role("button", name="Yes").click()
+    assert copies(service, png(7)) == []
+
+
+def test_a_url_is_fetched_once_and_the_stream_is_the_same_though_the_engine_is_killed(service):
+    long = {"max_tokens": 1500, "ignore_eos": True, "temperature": 1, "logprobs": True}
+    victim = service.find("engine")
+    with serving({"/a.png": png(8)}) as site:
+        body = question(image(site.url("/a.png"))) | long
+        with service.http.stream("POST", ROUTE, json=body | {"stream": True}) as response:
+            chunks = events(response)
+            first = next(chunks)
+            with frozen(victim):
+                site.routes["/a.png"] = png(9)
+                victim.kill()
+            *rest, done = chunks
+    stored = service.stored(first["id"])
+    assert (done, site.hits, stored["attempts"] > 1, stored["request"]["messages"]) == (
+        "[DONE]",
+        {"/a.png": 1},
+        True,
+        body["messages"],
+    )
+    calm = answer(service.http.post(ROUTE, json=question(image(png(8))) | long | {"seed": stored["seeds"][0]}))
+    assert stored["response"]["choices"] == calm
+    assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in [first, *rest]) == calm[0]["message"]["content"]
