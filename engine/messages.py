@@ -85,6 +85,7 @@ class Request:
     # still held back. None marks a choice that has ended, and gets no delta.
     resume: tuple[tuple[int, ...] | None, ...] = ()
     group: str = ""  # a group with many choices waiting takes turns with the rest; without one, order of arrival holds
+    patient: bool = False  # it gives way to requests that aren't, but is never starved
 
 
 @dataclass(frozen=True, slots=True)

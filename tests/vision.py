@@ -150,7 +150,9 @@ class Stock:
         parts = [
             {"type": kinds.get(type(item), "image"), "text": item if isinstance(item, str) else ""} for item in content
         ]
-        text = self.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+        own = self.processor.chat_template  # SmolVLM's processor swaps in another for clips, unless it is given one
+        message, source = {"role": "user", "content": parts}, own if "video" in own else None
+        text = self.processor.apply_chat_template([message], source, add_generation_prompt=True)
         if images := [item for item in content if type(item) not in kinds]:
             options["images"] = [images]
         if clips := [_decode(item) for item in content if isinstance(item, bytes)]:

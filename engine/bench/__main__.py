@@ -38,6 +38,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model")
         command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
         command.add_argument("--seed", type=int, help="picks the prompts' words (default: new ones for each run)")
+    vision = commands.add_parser("vision", help="a picture's first token, beside transformers in float32")
+    vision.add_argument("model")
+    vision.add_argument("--device", choices=DEVICES, default="auto")
+    vision.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
+    vision.set_defaults(run=_vision)
     gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under eight minutes")
     gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
@@ -56,9 +61,16 @@ def _http(options: argparse.Namespace) -> None:
 
 
 def _offline(options: argparse.Namespace) -> None:
-    from engine.bench.local import LocalEngine  # only this command needs torch
+    from engine.bench.local import LocalEngine  # `http` needs no torch
 
     _measure(LocalEngine(EngineConfig(model=options.model, device=options.device)).run, options)
+
+
+def _vision(options: argparse.Namespace) -> None:
+    from engine.bench.vision import measure
+
+    for result in measure(options.model, options.device, options.rounds):
+        print(json.dumps(result), flush=True)
 
 
 def _measure(run: Callable[[Workload], list[Outcome]], options: argparse.Namespace) -> None:
