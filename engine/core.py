@@ -55,7 +55,7 @@ class Engine:
         prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
         shared = (len(prompt), len(prompt) + params.max_tokens, request.cache_salt, request.group, media)
         sequences = [
-            Sequence(request.id, index, params, prompt + array("i", delivered), *shared)
+            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, request.patient)
             for index, delivered in enumerate(resume)
             if delivered is not None
         ]
@@ -70,8 +70,7 @@ class Engine:
             self._emit(sequence, answer.length, (), answer.cut_short("abort"))
 
     def step(self) -> list[Delta]:
-        # Features that wait for a place take memory, so no more are made until these have one.
-        if self.encoder.jobs and not any(sequence.media for sequence in self.scheduler.waiting):
+        if self.encoder.jobs and self._may_encode():
             for sequence in self.encoder.advance():
                 self.scheduler.add(sequence)
         chunks = self.scheduler.schedule()
@@ -82,6 +81,11 @@ class Engine:
             self._accept(sample)
         deltas, self._deltas = self._deltas, []
         return deltas
+
+    def _may_encode(self) -> bool:
+        """Features that wait for a place take memory, so until they have one, only more urgent ones are made."""
+        waiting = [sequence.patient for sequence in self.scheduler.waiting if sequence.media]
+        return not waiting or (all(waiting) and any(not job.sequences[0].patient for job in self.encoder.jobs.values()))
 
     def _start(self, sequence: Sequence) -> None:
         answer = Answer(sequence.params, self._model.vocabulary, self.info.eos_token_ids)

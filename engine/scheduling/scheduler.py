@@ -1,45 +1,81 @@
-"""Shares each step's token budget: running sequences first, oldest first, then those that wait.
+"""Shares each step's token budget: live sequences before patient ones, and in each lane the running before the waiting.
 
 There is no prefill or decode phase. Chunking, a cache hit, preemption and resuming all come down to computing a
 sequence's tokens from `computed` on. The pool holds at least one whole context, so the oldest sequence always advances.
 """
 
-from collections import OrderedDict
-from itertools import takewhile
-
 from engine.scheduling.blocks import BlockPool
+from engine.scheduling.lane import Lane
 from engine.scheduling.sequence import Chunk, Sequence
 
-TURN = 16  # sequences of one group that start in a row while others wait
+PATIENT_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
+PATIENCE = 32  # steps that pass patient sequences by before one of them counts as live
 
 
 class Scheduler:
     def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
         self.pool = pool
-        self.running: list[Sequence] = []
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.preemptions = 0
+        self._live, self._patient = Lane(), Lane()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
-        self._turn = ("", 0)  # the group that last started a sequence, and how many it has started in a row
+        self._promoted: Sequence | None = None
+        self._passed_by = 0
+
+    @property
+    def running(self) -> list[Sequence]:
+        return self._live.running + self._patient.running
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [*self._live.waiting, *self._patient.waiting]
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
+        self._lane(sequence).wait(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        else:
-            self.running.remove(sequence)
-            self.pool.release(sequence)
+        self._lane(sequence).remove(sequence)
+        self.pool.release(sequence)
+        if sequence is self._promoted:
+            self._promoted = None
 
     def schedule(self) -> list[Chunk]:
         """Plan a step, and count its tokens as computed. The step must then run, before any later one."""
+        if self._passed_by >= PATIENCE and self._promoted is None:
+            self._promote()
+        chunks = self._serve(self._live, self._token_budget)
+        left = self._token_budget - sum(chunk.end - chunk.start for chunk in chunks)
+        if any(not chunk.sequence.patient for chunk in chunks):
+            left = min(left, max(1, int(self._token_budget * PATIENT_SHARE)))
+        chunks += self._serve(self._patient, left)
+        passed = (self._patient.running or self._patient.waiting) and not any(c.sequence.patient for c in chunks)
+        self._passed_by = self._passed_by + 1 if passed else 0
+        return chunks
+
+    def record(self, sequence: Sequence, token: int) -> None:
+        """Take in the oldest of the sequence's tokens in flight."""
+        sequence.in_flight -= 1
+        sequence.tokens.append(token)
+        self.pool.publish(sequence)
+
+    def _lane(self, sequence: Sequence) -> Lane:
+        return self._patient if sequence.patient and sequence is not self._promoted else self._live
+
+    def _promote(self) -> None:
+        if self._patient.running:
+            self._promoted = self._patient.running.pop(0)
+            self._live.running.append(self._promoted)
+        elif self._patient.waiting:
+            self._promoted, _ = self._patient.waiting.popitem(last=False)
+            self._live.wait(self._promoted, first=True)
+
+    def _serve(self, lane: Lane, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
-        budget, preemptions, place = self._token_budget, self.preemptions, 0
-        # A step that had to preempt admits no one: it would only take back what it has just freed.
-        while budget and (place < len(self.running) or (preemptions == self.preemptions and self._admit())):
-            sequence = self.running[place]
+        place, running = 0, len(lane.running)
+        # A lane that has just lost a sequence admits no one: it would only take back what it has freed.
+        while budget and (place < len(lane.running) or (len(lane.running) == running and self._admit(lane))):
+            running = max(running, len(lane.running))
+            sequence = lane.running[place]
             place += 1
             if sequence.length == sequence.max_length:  # its last token is in flight
                 continue
@@ -49,41 +85,37 @@ class Scheduler:
                 chunks.append(self._advance(sequence, end))
         return chunks
 
-    def record(self, sequence: Sequence, token: int) -> None:
-        """Take in the oldest of the sequence's tokens in flight."""
-        sequence.in_flight -= 1
-        sequence.tokens.append(token)
-        self.pool.publish(sequence)
-
-    def _admit(self) -> bool:
-        sequence = next(iter(self.waiting), None)
-        if sequence is None or len(self.running) == self._max_sequences or not self.pool.start(sequence):
+    def _admit(self, lane: Lane) -> bool:
+        if not lane.waiting or (lane is self._patient and self._live.waiting):
             return False
+        sequence = next(iter(lane.waiting))
+        while not (self._has_seat() and self.pool.start(sequence)):
+            if lane is self._patient or not self._patient.running:
+                return False
+            self._preempt()
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        del self.waiting[sequence]
-        self.running.append(sequence)
-        self._take_turns(sequence.group)
+        lane.start(sequence)
         return True
 
-    def _take_turns(self, group: str) -> None:
-        started = self._turn[1] + 1 if group == self._turn[0] else 1
-        self._turn = group, started % TURN
-        if group and started == TURN:
-            for sequence in list(takewhile(lambda waiter: waiter.group == group, self.waiting)):
-                self.waiting.move_to_end(sequence)
+    def _has_seat(self) -> bool:
+        return len(self._live.running) + len(self._patient.running) < self._max_sequences
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempt the youngest sequences, none of which is in this step yet, and at worst this one."""
+        """Preempt others, and at worst this one."""
         while not self.pool.extend(sequence, length):
-            victim = self.running.pop()
-            self.pool.release(victim)
-            self.waiting[victim] = None
-            self.waiting.move_to_end(victim, last=False)
-            self.preemptions += 1
-            if victim is sequence:
+            if self._preempt() is sequence:
                 return False
         return True
+
+    def _preempt(self) -> Sequence:
+        """The one that is served last, which therefore isn't in this step yet."""
+        lane = self._patient if self._patient.running else self._live
+        victim = lane.running.pop()
+        self.pool.release(victim)
+        lane.wait(victim, first=True)
+        self.preemptions += 1
+        return victim
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
         chunk = Chunk(sequence, sequence.computed, end, samples=end == sequence.length)

@@ -22,6 +22,7 @@ class Sequence:
     cache_salt: str = ""
     group: str = ""
     media: tuple[Media, ...] = ()  # in outline
+    patient: bool = False
     inlay: "Inlay | None" = None  # their features, from before it is first scheduled
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
