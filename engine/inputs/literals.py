@@ -52,7 +52,8 @@ class Literals:
         run = tokenizer.encode_batch if marked else tokenizer.encode_batch_fast
         (encoding,) = run(["".join(pieces)], add_special_tokens=add_special_tokens)
         starts = [0, *accumulate(map(len, pieces))]
-        return [true_ids.get(i, i) for i in encoding.ids], [encoding.char_to_token(starts[i]) for i in marked]
+        places: list[Any] = [encoding.char_to_token(starts[i]) for i in marked]  # each is within a token
+        return [true_ids.get(i, i) for i in encoding.ids], places
 
     def _new_name(self, token_id: int) -> str:
         return f"<{token_id}:{self._secret}>"

@@ -4,7 +4,7 @@ A plan is made from a header alone, so a prompt's length is known before any pix
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ class Item:
 @dataclass(frozen=True)
 class Plan:
     pieces: Sequence[str | Slots]  # what stands in the marker's place
-    cut: "partial[Iterable[Tile]]"  # takes the source; its tiles must depend on nothing but that and its arguments
+    cut: "partial[Iterator[Tile]]"  # takes the source; its tiles must depend on nothing but that and its arguments
     order: Sequence[int] | None = None  # each feature's place among the slots, or -1; None if they are in order
 
     @property

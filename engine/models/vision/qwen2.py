@@ -1,6 +1,5 @@
 """Qwen2.5-VL: most of the tower's layers attend within windows, and a clip's positions count real time."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -88,8 +87,9 @@ class Qwen2Tower(GridTower):
 
     def encode(self, tile: Tile) -> Work[Tensor]:
         x, tokens = self.embed(tile)
-        numbers, side = np.arange(math.prod(tokens.shape[:2])).reshape(tokens.shape[:2]), self._window
-        corners = [(top, left) for top in range(0, len(numbers), side) for left in range(0, numbers.shape[1], side)]
+        (rows, columns, _), side = tokens.shape, self._window
+        numbers = np.arange(rows * columns).reshape(rows, columns)
+        corners = [(top, left) for top in range(0, rows, side) for left in range(0, columns, side)]
         # Windows at the edges are smaller. Sorted by size, they form a few runs that can each be one batch.
         squares = sorted((numbers[top : top + side, left : left + side].ravel() for top, left in corners), key=len)
         windows = [(count, length * self.merge**2) for length, count in Counter(map(len, squares)).items()]
