@@ -92,7 +92,9 @@ class EngineConfig:
         if self.limit_mm_per_prompt is not None:
             if not isinstance(self.limit_mm_per_prompt, Mapping):
                 check.refuse("limit_mm_per_prompt", self.limit_mm_per_prompt, 'an object such as {"image": 1}')
-            for count in self.limit_mm_per_prompt.values():
+            for modality, count in self.limit_mm_per_prompt.items():
+                if modality not in ("image", "video", "audio"):  # vLLM scripts turn audio off, and no model takes it
+                    check.refuse("limit_mm_per_prompt", modality, 'keyed by "image" and "video"')
                 check.integer("limit_mm_per_prompt", count, 0, 1024)
         if self.tensor_parallel_size != 1:
             check.refuse("tensor_parallel_size", self.tensor_parallel_size, "1 (a model runs on one device)")

@@ -19,6 +19,7 @@ from engine.errors import InvalidConfig, InvalidRequest
 from engine.inputs.chat import Message
 from engine.inputs.media import Draft
 from engine.inputs.parts import offline_parts
+from engine.inputs.processor import given_options
 from engine.inputs.prompts import PromptBuilder
 from engine.messages import Delta, Request
 from engine.params import SamplingParams
@@ -44,7 +45,7 @@ class LLM:
         **settings: Any,
     ) -> None:
         """Takes the fields of `EngineConfig`. `seed` makes the requests that have no seed of their own repeatable."""
-        self._media_options = mm_processor_kwargs or {}
+        self._media_options = given_options(mm_processor_kwargs)
         settings = {name: value for name, value in settings.items() if value is not None and name not in NO_EFFECT}
         if unknown := settings.keys() - {field.name for field in fields(EngineConfig)}:
             raise InvalidConfig(f"The setting {min(unknown)} is not supported.", min(unknown))
@@ -82,7 +83,10 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
-        options = {**template_options, "mm_processor_kwargs": {**self._media_options, **(mm_processor_kwargs or {})}}
+        options = {
+            **template_options,
+            "mm_processor_kwargs": {**self._media_options, **given_options(mm_processor_kwargs)},
+        }
         drafts = [builder.draft_chat(conversation, **options) for conversation in conversations]
         return self._run(drafts, sampling_params, use_tqdm)
 
@@ -93,18 +97,20 @@ class LLM:
         return AutoTokenizer.from_pretrained(self.engine.info.folder, trust_remote_code=False)
 
     def _build(self, prompt: Any) -> Draft:
-        given = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        given = (
+            {k: v for k, v in prompt.items() if v is not None} if isinstance(prompt, Mapping) else {"prompt": prompt}
+        )
         for name, value in given.items():
             if name not in PROMPT_FIELDS and value:
                 raise InvalidRequest(f"A prompt's {name} is not supported.", name)
         prompt, parts = given.get("prompt_token_ids", given.get("prompt")), offline_parts(given.get("multi_modal_data"))
         if isinstance(prompt, str):
-            options = {**self._media_options, **(given.get("mm_processor_kwargs") or {})}
+            options = {**self._media_options, **given_options(given.get("mm_processor_kwargs"))}
             return self._prompts.draft_text(prompt, parts=parts, mm_processor_kwargs=options)
-        if parts or not isinstance(prompt, list | tuple):
-            _check.refuse(
-                "prompt", prompt, "text, with its media's markers" if parts else "text or a list of token ids"
-            )
+        if parts:
+            _check.refuse("prompt", prompt, "text, with its media's markers")
+        if not isinstance(prompt, list | tuple):
+            _check.refuse("prompt", prompt, "text or a list of token ids")
         return Draft(self._prompts.from_ids(prompt))
 
     def _run(self, drafts: list[Draft], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:

@@ -1,41 +1,48 @@
 """Turns requests' pixels into features, a little in each step, before their sequences reach the scheduler.
 
 A step gives the tower about as much arithmetic as the decoder may have, so streams keep flowing beside a large picture.
+Only one tile is ever in progress, since start-up measures the memory of one.
 """
 
-from collections import OrderedDict
+from collections.abc import Generator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from engine.cache import Cache
 from engine.execution.inlays import Inlay
-from engine.messages import Media, Prompt, Request
+from engine.messages import Request, Tile
 from engine.models.vision.tower import Tower, Work
 from engine.scheduling.sequence import Sequence
 
 CACHE_BYTES = 2**28
+PATIENCE = 7  # live tiles that may pass a patient one
+
+Turns = Generator[int | None, None, Inlay]  # a tower's work, with None between tiles
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
+    request_id: str
     sequences: list[Sequence]
-    work: Work[Inlay]  # it holds the pixels, which therefore go when it ends
+    work: Turns  # it holds the pixels, which therefore go when it ends
+    patient: bool
+    cached: bool  # wholly, when it came
 
 
 class Encoder:
     def __init__(self, tower: Tower | None, step_flops: int) -> None:
-        self.jobs: OrderedDict[str, Job] = OrderedDict()
+        self.jobs: dict[str, Job] = {}  # in order of arrival
         self.encoded_tiles = 0
         self._tower = tower
         self._step_flops = step_flops
         self._cache: Cache[Tensor] = Cache(CACHE_BYTES)
+        self._in_progress: Job | None = None
+        self._passed = 0
 
     def add(self, request: Request, sequences: list[Sequence]) -> None:
-        """Requests are encoded in order of arrival, except that one with nothing new to encode goes first."""
-        self.jobs[request.id] = Job(list(sequences), self.encode(request.prompt, request.cache_salt))
-        if all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media):
-            self.jobs.move_to_end(request.id, last=False)
+        cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
+        self.jobs[request.id] = Job(request.id, list(sequences), self._encode(request), request.patient, cached)
 
     def withdraw(self, sequence: Sequence) -> bool:
         """False unless the sequence was still here."""
@@ -43,37 +50,66 @@ class Encoder:
             return False
         job.sequences.remove(sequence)
         if not job.sequences:
-            del self.jobs[sequence.request_id]
+            self._drop(job)
         return True
 
     def advance(self) -> list[Sequence]:
         """One step's work. Returns the sequences that now have all their features."""
-        ready, budget = [], self._step_flops
+        ready: list[Sequence] = []
+        for job in [job for job in self.jobs.values() if job.cached]:  # first, so nothing can have been evicted
+            self._resume(job, ready)
+        budget = self._step_flops
         while self.jobs and budget > 0:
-            try:
-                budget -= next(next(iter(self.jobs.values())).work)
-            except StopIteration as done:
-                for sequence in self.jobs.popitem(last=False)[1].sequences:
-                    sequence.inlay = done.value
-                    ready.append(sequence)
+            self._in_progress = self._in_progress or self._next_turn()
+            if (flops := self._resume(self._in_progress, ready)) is None:
+                self._in_progress = None
+            budget -= flops or 0
         return ready
 
-    def encode(self, prompt: Prompt, salt: str) -> Work[Inlay]:
-        assert self._tower is not None
-        features = []
-        for item in prompt.media:
-            if (rows := self._cache.get((salt, item.digest))) is None:
-                rows = yield from self._encode_item(self._tower, item)
-                self._cache.put((salt, item.digest), rows, rows.nbytes)
-            features.append(rows)
-        return Inlay(prompt, features, adds=self._tower.adds)
+    def _next_turn(self) -> Job:
+        """Whose tile is next: the oldest live request's, and now and then the oldest patient one's."""
+        live = next((job for job in self.jobs.values() if not job.patient), None)
+        patient = next((job for job in self.jobs.values() if job.patient), None)
+        passes = live is not None and patient is not None and self._passed < PATIENCE
+        self._passed = self._passed + 1 if passes else 0
+        job = live if passes else patient or live
+        assert job is not None
+        return job
 
-    def _encode_item(self, tower: Tower, item: Media) -> Work[Tensor]:
-        features, done = tower.new_features(len(item.slots)), 0
-        for tile in item.tiles:
-            rows = yield from tower.encode(tile)
-            features[done : done + len(rows)].copy_(rows.unflatten(1, features.shape[1:]), non_blocking=True)
-            done += len(rows)
-            self.encoded_tiles += 1
-        assert done == len(features)
-        return features
+    def _resume(self, job: Job, ready: list[Sequence]) -> int | None:
+        try:
+            return next(job.work)
+        except StopIteration as done:
+            for sequence in job.sequences:
+                sequence.inlay = done.value
+            ready += job.sequences
+            self._drop(job)
+            return None
+
+    def _drop(self, job: Job) -> None:
+        del self.jobs[job.request_id]
+        if job is self._in_progress:
+            self._in_progress = None
+
+    def _encode(self, request: Request) -> Turns:
+        assert self._tower is not None
+        features, first = [], True
+        for item in request.prompt.media:
+            if (rows := self._cache.get(key := (request.cache_salt, item.digest))) is None:
+                rows, done = self._tower.new_features(len(item.slots)), 0
+                for tile in item.tiles:
+                    if not first:
+                        yield None
+                    first = False
+                    done += yield from self._encode_tile(self._tower, tile, rows[done:])
+                assert done == len(rows)
+                self._cache.put(key, rows, rows.nbytes)
+            features.append(rows)
+        return Inlay(request.prompt, features, adds=self._tower.adds)
+
+    def _encode_tile(self, tower: Tower, tile: Tile, out: Tensor) -> Work[int]:
+        """Returns how many features it wrote. Their copy on the device is gone before the next tile begins."""
+        rows = yield from tower.encode(tile)
+        out[: len(rows)].copy_(rows.unflatten(1, out.shape[1:]), non_blocking=True)
+        self.encoded_tiles += 1
+        return len(rows)

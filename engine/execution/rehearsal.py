@@ -2,6 +2,8 @@
 
 from array import array
 
+import torch
+
 from engine.execution.inlays import Inlay
 from engine.execution.runner import Runner
 from engine.inputs.processor import TileShape
@@ -20,14 +22,16 @@ def worst_case(runner: Runner) -> list[Chunk]:
 
 
 def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) -> None:
-    """The largest tile, with a worst-case step in its first pause: a paused tower keeps its activations."""
+    """The largest tile. A paused tower keeps its activations, so a worst-case step runs whenever it holds the most."""
     if tower is None:
         return
     frames, (width, height), facts = shape
     pixels = Pixels(bytes(3 * width * height), "uint8", height, width, (0,) * 3, (1,) * 3)
-    for pause, _ in enumerate(tower.encode(Tile((pixels,) * frames, facts))):
-        if pause == 0:
+    most = -1
+    for _ in tower.encode(Tile((pixels,) * frames, facts)):
+        if torch.cuda.memory_allocated() > most:
             runner.launch(_with_features(worst_case(runner), tower)).read()
+            most = torch.cuda.memory_allocated()
 
 
 def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:

@@ -3,23 +3,23 @@ noted from the text as it is built: no id is ever searched for.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.cache import Cache
-from engine.errors import BadMedia, InvalidRequest
+from engine.errors import InvalidRequest
 from engine.inputs.literals import Literals
-from engine.inputs.parts import MediaPart
+from engine.inputs.parts import MediaPart, blaming
 from engine.inputs.processor import Item, Options, Plan, Processor, Slots
-from engine.media.clips import Clip, Frames
+from engine.media.clips import Clip
+from engine.media.frames import USUAL_FPS, Frames, is_frame
+from engine.media.limits import MAX_CLIP_BYTES, MAX_PICTURE_BYTES
 from engine.media.pictures import Picture
-from engine.media.urls import read_url
+from engine.media.urls import FetchRule, read_url
 from engine.messages import Grid, Media, Prompt, Tile
 
 CACHE_BYTES = 2**27
-USUAL_FPS = 2  # of frames that come with no metadata
 NOUNS = {"image": "a picture", "video": "a clip"}
 
 Reader = Callable[[MediaPart], Any]  # gives a part's bytes
@@ -38,7 +38,8 @@ class Draft:
 
 
 def read_source(part: MediaPart) -> Any:
-    return read_url(part.source) if isinstance(part.source, str) else part.source
+    rule = FetchRule(max_bytes=MAX_CLIP_BYTES if part.modality == "video" else MAX_PICTURE_BYTES)
+    return read_url(part.source, rule) if isinstance(part.source, str) else part.source
 
 
 def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
@@ -60,7 +61,7 @@ class MediaLayout:
         self, text: str, parts: Sequence[MediaPart], options: Options, read: Reader, field: str
     ) -> list[str | tuple[Item, Plan]]:
         """The text between the items, and each item with its plan."""
-        items = [Item(part, _open(part, read)) for part in parts]
+        items = [Item(part, _open(part, read, options)) for part in parts]
         arranged: list[str | tuple[Item, Plan]] = []
         pictures = 0
         for piece in self.processor.place(text, items, options, field) if items else [text]:
@@ -68,7 +69,7 @@ class MediaLayout:
                 arranged.append(piece)
                 continue
             own = {**options, **self.processor.cheapest} if piece.part.detail == "low" else options
-            with _naming(piece.part):
+            with blaming(piece.part):
                 if piece.part.modality == "video":
                     arranged.append((piece, self.processor.plan_video(piece.source, own)))
                 else:
@@ -101,7 +102,7 @@ class MediaLayout:
     def _cutter(self, item: Item, plan: Plan, key: tuple[str, str]) -> Callable[[], tuple[Tile, ...]]:
         def cut() -> tuple[Tile, ...]:
             if (tiles := self._tiles.get(key)) is None:
-                with _naming(item.part):
+                with blaming(item.part):
                     tiles = tuple(plan.cut(item.source))
                 self._tiles.put(key, tiles, sum(len(frame.data) for tile in tiles for frame in tile.frames))
             return tiles
@@ -109,20 +110,16 @@ class MediaLayout:
         return cut
 
 
-def _open(part: MediaPart, read: Reader) -> Any:
-    with _naming(part):
+def _open(part: MediaPart, read: Reader, options: Options) -> Any:
+    with blaming(part):
         source = read(part)
         if part.modality == "image":
             return Picture(source)
         if isinstance(source, bytes):
             return Clip(source)
-        frames, metadata = source if isinstance(source, tuple) and len(source) == 2 else (source, {})
-        return Frames(frames, _rate(len(frames), metadata))
-
-
-def _rate(frames: int, metadata: Mapping[str, Any]) -> float:
-    """Frames that were picked from a longer clip still span its duration."""
-    return frames / metadata["duration"] if metadata.get("duration") else metadata.get("fps") or USUAL_FPS
+        paired = isinstance(source, tuple) and len(source) == 2 and not is_frame(source[0])
+        frames, metadata = source if paired else (source, None)
+        return Frames(frames, metadata, options.get("fps", USUAL_FPS))
 
 
 def _describe(item: Item, plan: Plan, starts: Iterator[int]) -> Media:
@@ -136,11 +133,3 @@ def _describe(item: Item, plan: Plan, starts: Iterator[int]) -> Media:
     ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
     length = slots[-1] + 1 - slots[0]
     return Media(item.part.modality, plan.digest(item.source), slots[0], length, tuple(ordered), tuple(grids))
-
-
-@contextmanager
-def _naming(part: MediaPart) -> Iterator[None]:
-    try:
-        yield
-    except BadMedia as error:
-        raise InvalidRequest(f"{part.field} {error}", part.field) from error

@@ -1,11 +1,12 @@
 """The pictures and clips in a conversation or beside a raw prompt, whatever the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from engine.checks import Check
-from engine.errors import InvalidRequest
+from engine.errors import BadMedia, InvalidRequest
 
 MODALITIES = {"image_url": "image", "video_url": "video", "image_pil": "image"}  # by the type of a part
 DETAILS = ("auto", "low", "high", "original")
@@ -17,8 +18,16 @@ _check = Check(InvalidRequest)
 class MediaPart:
     field: str  # what an error calls it, as in messages[0].content[1]
     modality: str
-    source: Any  # a URL; offline, also a file's bytes, a PIL image, or frames
+    source: Any  # a URL; offline, also a file's bytes, a PIL image, an array, or frames
     detail: str = "auto"
+
+
+@contextmanager
+def blaming(part: MediaPart) -> Iterator[None]:
+    try:
+        yield
+    except BadMedia as error:
+        raise InvalidRequest(f"{part.field} {error}", part.field) from error
 
 
 def read_part(field: str, part: Mapping[str, Any]) -> MediaPart:
@@ -48,17 +57,25 @@ def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
 
 def offline_parts(given: Any) -> list[MediaPart]:
     """vLLM's `multi_modal_data`: for each modality, one item or a list of them."""
-    if not isinstance(given := given or {}, Mapping) or not given.keys() <= set(MODALITIES.values()):
+    if given is None:
+        return []
+    if not isinstance(given, Mapping) or not given.keys() <= set(MODALITIES.values()):
         _check.refuse("multi_modal_data", given, 'an object with "image", "video" or both')
-    parts = []
-    for modality, items in given.items():
-        is_frames = modality == "video" and isinstance(items, list) and items and _is_frame(items[0])
-        for i, item in enumerate(
-            [] if items is None else items if isinstance(items, list) and not is_frames else [items]
-        ):
-            parts.append(MediaPart(f"multi_modal_data.{modality}[{i}]", modality, item))
-    return parts
+    return [
+        MediaPart(f"multi_modal_data.{modality}[{i}]", modality, item)
+        for modality, items in given.items()
+        for i, item in enumerate(_listed(modality, items))
+    ]
 
 
-def _is_frame(value: Any) -> bool:
-    return hasattr(value, "getbands") or getattr(value, "ndim", None) == 3
+def _listed(modality: str, given: Any) -> Iterable[Any]:
+    """A list of frames is one clip, and so is a pair of frames and metadata. Arrays may be stacked."""
+    if given is None:
+        return []
+    if modality == "image":
+        several = isinstance(given, list | tuple) or getattr(given, "ndim", None) == 4
+    elif isinstance(given, list):
+        several = not given or not (hasattr(given[0], "getbands") or getattr(given[0], "ndim", None) == 3)
+    else:
+        several = getattr(given, "ndim", None) == 5
+    return given if several else [given]

@@ -71,6 +71,7 @@ class Processor:
     options: Mapping[str, OptionCheck] = {}  # those of an inner object are named as in size.longest_edge
     cheapest: Options = {}  # for a low detail
     most: Mapping[str, int] = {}  # items in one prompt, whatever the operator allows
+    most_frames = 0  # of one clip, that the model sees
     template_defaults: Options = {}
     eos_tokens: tuple[str, ...] = ()  # that the checkpoint's files leave out
     first_token = ""  # a BOS that the tokenizer doesn't add by itself
@@ -90,6 +91,18 @@ class Processor:
     def plan_video(self, clip: Any, options: Options) -> Plan:
         raise BadMedia("is a clip, and this model takes none.")
 
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
+        """The frames that the family's own code would take: at least one."""
+        raise BadMedia("is a clip, and this model takes none.")
+
+    def frames_of(self, clip: Any, options: Options) -> list[int]:
+        """Frames that the caller has already picked are all kept, unless an option asks for a number of them."""
+        if not clip.sampled or "num_frames" in options:
+            return list(self.sample(clip, options))
+        if clip.frame_count > self.most_frames:
+            raise BadMedia(f"has {clip.frame_count} frames, and this model takes {self.most_frames}. Set num_frames.")
+        return list(range(clip.frame_count))
+
     def largest_tile(self, context: int) -> TileShape:
         """No request under these limits and this context has a tile that is costlier to encode."""
         return TileShape(0, (0, 0))
@@ -100,9 +113,7 @@ class Processor:
             raise UnsupportedModel(f"The tokenizer lacks {min(missing)}, the placeholder for this family's media.")
 
     def read_options(self, given: Any) -> Options:
-        if not isinstance(given, Mapping | None):
-            check.refuse("mm_processor_kwargs", given, "an object")
-        options = flattened(given or {})
+        options = given_options(given)
         for name, value in options.items():
             if name not in self.options:
                 known = ", ".join(self.options) or "none"
@@ -124,6 +135,12 @@ class Processor:
             for place, item in zip(places, own, strict=True):
                 placed[place] = item
         return placed
+
+
+def given_options(given: Any) -> Options:
+    if not isinstance(given, Mapping | None):
+        check.refuse("mm_processor_kwargs", given, "an object")
+    return flattened(given or {})
 
 
 def flattened(given: Options) -> Options:

@@ -40,7 +40,7 @@ class Look:
 
     def resize(self, image: Any, size: tuple[int, int]) -> Array:
         """With torch's filters, as transformers does. Pillow's round differently, which is enough to move logprobs."""
-        array = np.array(image)
+        array = np.require(image, requirements="W")  # as torch wants, and an array of floats is too large to copy
         if array.shape[1::-1] == size:
             return array
         planes = torch.from_numpy(array)[None].permute(0, 3, 1, 2)

@@ -5,9 +5,8 @@ import math
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -15,16 +14,13 @@ from PIL import Image
 from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.containers import DAMAGED, clip_type, packets, video_stream
-from engine.media.limits import check_bytes, check_size, refusing
-from engine.media.pictures import Picture
-from engine.media.screen import Screen, fitted
+from engine.media.limits import check_bytes, check_duration, check_frame_count, check_size, refusing
+from engine.media.screen import Screen
 from engine.media.timeline import Order, Run, find_timing
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
 
-NO_FRAMES = "has no frames."
-NOT_FRAMES = "must be a list of PIL images, or a uint8 array of shape [frames, height, width, 3]."
 TOO_COSTLY = "needs too much decoding. Shorten it, scale it down, or give it more keyframes."
 DECODER_THREADS = 4
 MAX_REPLAYS = 8  # an MP4's tables can name the same bytes again and again
@@ -32,6 +28,8 @@ MAX_REPLAYS = 8  # an MP4's tables can name the same bytes again and again
 
 class Clip:
     """At first the packets are only listed and the first frame decoded, so `frames` can still raise `BadMedia`."""
+
+    sampled = False
 
     def __init__(self, source: bytes) -> None:
         check_bytes(len(source), limits.MAX_CLIP_BYTES)
@@ -43,7 +41,7 @@ class Clip:
                 check_size((stream.width, stream.height), limits.MAX_FRAME_PIXELS)
             ticks, lengths, keys, shown = _list_packets(stream, len(source))
             assert stream.time_base
-            _check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
+            check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
             first, self._screen = self._first_frame(int(keys.argmax()))
             # A clip that was cut out of another may begin with frames that lean on what is gone.
             shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= keys.argmax())
@@ -53,7 +51,7 @@ class Clip:
         self.size = self._screen.size
         self.frame_count = len(places)
         self.fps, self.duration = self._timing.fps, self._timing.duration
-        _check_duration(self.duration)
+        check_duration(self.duration)
 
     def seconds(self, index: int) -> float:
         return self._timing.seconds(index)
@@ -78,51 +76,6 @@ class Clip:
                 assert frame.pts is not None
                 return frame.pts, Screen.for_frame(frame, stream.sample_aspect_ratio)
         raise BadMedia(DAMAGED)
-
-
-class Frames:
-    """A clip that an offline caller has decoded. The frames aren't copied, and mustn't change while in use."""
-
-    mime_type = "video/raw"
-    size: tuple[int, int]
-    frame_count: int
-
-    def __init__(self, frames: Any, fps: float) -> None:
-        if (
-            isinstance(fps, bool)
-            or not isinstance(fps, int | float | np.number | Fraction)
-            or not 0 < float(fps) < math.inf
-        ):
-            raise BadMedia("must have an fps above 0.")
-        self._frames: Any = frames
-        self.fps: float = float(fps)
-        with refusing(NOT_FRAMES):
-            self.frame_count = len(frames)
-            _check_count(self.frame_count)
-            self.duration = self.frame_count / self.fps
-            _check_duration(self.duration)
-            self.size = self._picture(0).size
-            digests = " ".join(self._picture(index).digest for index in range(self.frame_count))
-        self.digest = hashlib.sha256(f"{self.fps} {digests}".encode()).hexdigest()
-
-    def seconds(self, index: int) -> float:
-        return index / self.fps
-
-    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        _check_indices(indices, self.frame_count)
-        for index in indices:
-            with refusing(NOT_FRAMES):
-                yield fitted(self._picture(index).decode(), self.size)
-
-    def _picture(self, index: int) -> Picture:
-        frame = self._frames[index]
-        if not isinstance(frame, Image.Image):
-            pixels = np.asarray(frame)
-            if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
-                raise BadMedia(NOT_FRAMES)
-            frame = Image.fromarray(pixels)
-        check_size(frame.size, limits.MAX_FRAME_PIXELS)
-        return Picture(frame)
 
 
 class _Reader:
@@ -169,10 +122,10 @@ def _pick(frames: Iterable["VideoFrame"], indices: Sequence[int]) -> Iterator["V
 def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """By packet: its time and length in ticks, whether it is a keyframe, and whether it is shown."""
     if stream.frames:
-        _check_count(stream.frames)
+        check_frame_count(stream.frames)
     rows, read, vp8 = array("q"), 0, stream.codec_context.name == "vp8"
     for count, packet in enumerate(packets(stream), 1):
-        _check_count(count)
+        check_frame_count(count)
         read += packet.size
         if packet.is_corrupt or read > MAX_REPLAYS * file_bytes:
             raise BadMedia(DAMAGED)
@@ -181,25 +134,13 @@ def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, n
     ticks, lengths, keys, shown_flags = np.array(rows).reshape(-1, 4).T
     if any(entry.pos + entry.size > file_bytes for entry in stream.index_entries[-1:]):
         raise BadMedia(DAMAGED)
-    _check_count(int(shown_flags.sum()))
+    check_frame_count(int(shown_flags.sum()))
     return ticks.copy(), lengths, keys.astype(bool), shown_flags.astype(bool)
 
 
 def _is_hidden_vp8(packet: "Packet[VideoStream]") -> bool:
     """VP8 alone gives a packet of its own to a frame that only serves as a reference."""
     return not memoryview(packet)[0] & 0x10
-
-
-def _check_count(frames: int) -> None:
-    if not frames:
-        raise BadMedia(NO_FRAMES)
-    if frames > limits.MAX_CLIP_FRAMES:
-        raise BadMedia(f"has more frames than the limit of {limits.MAX_CLIP_FRAMES:,}.")
-
-
-def _check_duration(seconds: float) -> None:
-    if seconds > limits.MAX_CLIP_SECONDS:
-        raise BadMedia(f"is longer than the limit of {limits.MAX_CLIP_SECONDS / 3600:g} hours.")
 
 
 def _check_indices(indices: Sequence[int], count: int) -> None:

@@ -33,6 +33,18 @@ def check_size(size: tuple[int, int], limit: int) -> None:
         raise BadMedia(f"is {width} by {height} pixels; the limit is {limit:,} in all and {MAX_SIDE:,} a side.")
 
 
+def check_frame_count(frames: int) -> None:
+    if not frames:
+        raise BadMedia("has no frames.")
+    if frames > MAX_CLIP_FRAMES:
+        raise BadMedia(f"has more frames than the limit of {MAX_CLIP_FRAMES:,}.")
+
+
+def check_duration(seconds: float) -> None:
+    if seconds > MAX_CLIP_SECONDS:
+        raise BadMedia(f"is longer than the limit of {MAX_CLIP_SECONDS / 3600:g} hours.")
+
+
 @contextmanager
 def refusing(message: str) -> Iterator[None]:
     """Given broken bytes, decoders raise errors of every type."""

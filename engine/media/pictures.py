@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from engine.errors import BadMedia
 from engine.media import limits
+from engine.media.arrays import as_image
 from engine.media.colours import on_white
 from engine.media.limits import check_bytes, check_size, refusing
 
@@ -40,20 +41,21 @@ MAX_SCANS = 100  # of the largest progressive JPEG; each is a pass over all pixe
 
 
 class Picture:
-    """Of a file, only the header is read at first, so `decode` can still raise `BadMedia`."""
+    """Of a file, only the header is read at first, so `decode` can still raise `BadMedia`.
+
+    No pixels are kept: a PIL image or an array isn't copied, and mustn't change while in use.
+    """
 
     digest: str
     size: tuple[int, int]  # as shown
     mime_type: str
 
-    def __init__(self, source: bytes | Image.Image) -> None:
-        self._source: bytes | Image.Image
+    def __init__(self, source: Any) -> None:
+        self._source = source
         with refusing(DAMAGED):
-            if isinstance(source, Image.Image):
-                check_size(source.size, limits.MAX_PICTURE_PIXELS)
-                source.load()
-                shown = _shown(source.copy() if source.mode == "RGB" else source, _orientation(source))
-                self._source, self.size = shown, shown.size
+            if not isinstance(source, bytes):
+                shown = self.decode()
+                self.size = shown.size
                 self.digest = hashlib.sha256(b"%d %d " % shown.size + shown.tobytes()).hexdigest()
                 self.mime_type = "image/png"  # what would hold these pixels
             else:
@@ -61,14 +63,17 @@ class Picture:
                 if (mime_type := picture_type(source)) is None:
                     raise BadMedia(UNKNOWN)
                 image = _open(source, mime_type)
-                self._source, self.size = source, turned_size(image.size, _orientation(image))
+                self.size = turned_size(image.size, _orientation(image))
                 self.digest = hashlib.sha256(source).hexdigest()
                 self.mime_type = mime_type
 
     def decode(self) -> Image.Image:
         """A new 8-bit RGB image of `size`, without metadata."""
-        if isinstance(self._source, Image.Image):
-            return self._source.copy()
+        if not isinstance(self._source, bytes):
+            held = as_image(self._source)
+            check_size(held.size, limits.MAX_PICTURE_PIXELS)
+            held.load()
+            return _shown(held.copy() if held.mode == "RGB" else held, _orientation(held))
         with refusing(DAMAGED):
             image = _open(self._source, self.mime_type)
             orientation = _orientation(image)  # loading may find another, too late for `size`

@@ -5,7 +5,7 @@ Patches know their row and column by rope, and squares of them merge into tokens
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -59,6 +59,7 @@ class GridProcessor(Processor, ABC):
         **dict.fromkeys(("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge"), PIXELS),
         **frame_options(MAX_FRAMES),
     }
+    most_frames = MAX_FRAMES
     cheapest = {"low": True}
     budgets: Mapping[str, Budget]
     usual_patch = 14
@@ -78,10 +79,6 @@ class GridProcessor(Processor, ABC):
         self._most_tokens = tokens + math.isqrt(MAX_ASPECT * tokens) + 2  # rounding a thin picture up adds a row
 
     @abstractmethod
-    def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """At least one frame."""
-
-    @abstractmethod
     def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]: ...
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
@@ -90,7 +87,7 @@ class GridProcessor(Processor, ABC):
         return Plan([slots], partial(self._cut_picture, size))
 
     def plan_video(self, clip: Any, options: Options) -> Plan:
-        indices = list(self.sample(clip, options))
+        indices = self.frames_of(clip, options)
         indices += indices[-1:] * (-len(indices) % self.group)
         size = self._resized("video", clip.size, len(indices), options)
         pieces = self.video_pieces(clip, indices, size[1] // self.unit, size[0] // self.unit)

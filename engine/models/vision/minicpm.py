@@ -69,7 +69,8 @@ class MiniCpmProcessor(Processor):
     placeholders = {"image": "(<image>./</image>)", "video": "(<video>./</video>)"}
     markers = {text: modality for modality, text in placeholders.items()}
     slot_tokens = ("<unk>",)
-    options = {"max_slice_nums": integer(1, MAX_SLICES), "use_image_id": check.boolean, **frame_options(540)}
+    most_frames = USUAL_GROUP * MOST_GROUPS
+    options = {"max_slice_nums": integer(1, MAX_SLICES), "use_image_id": check.boolean, **frame_options(most_frames)}
     cheapest = {"max_slice_nums": 1}
     template_defaults = {"enable_thinking": False}
     eos_tokens = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>")
@@ -114,7 +115,7 @@ class MiniCpmProcessor(Processor):
         return Plan(pieces, partial(self._cut_pictures, slicings, group.times))
 
     def plan_video(self, clip: Any, options: Options) -> Plan:
-        indices = self._sample(clip, options)
+        indices = self.frames_of(clip, options)
         size = -(-len(indices) // MOST_GROUPS) if self._pools else 1
         times = [round(10 * clip.seconds(index)) if self._pools else -1 for index in indices]
         groups = [times[start : start + size] for start in range(0, len(times), size)]
@@ -128,14 +129,11 @@ class MiniCpmProcessor(Processor):
         size, frames = (self._patch * -(-side * 5 // 4), self._patch * side), MAX_GROUP if self._pools else 1
         return TileShape(frames, size, (size[0] * size[1] // self._patch**2 * self._oldest, *[0] * frames))
 
-    def _sample(self, clip: Any, options: Options) -> list[int]:
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
         """As the model cards do: 4.5 takes three frames a second and pools a long clip's, and the others take one."""
         if self._pools:
             wanted = max(round(clip.duration * options.get("fps", 3)), 1)
-            candidates, most = (
-                range(clip.frame_count),
-                min(wanted, options.get("num_frames", USUAL_GROUP * MOST_GROUPS)),
-            )
+            candidates, most = range(clip.frame_count), min(wanted, options.get("num_frames", self.most_frames))
         else:
             step = max(round(clip.fps / options.get("fps", 1)), 1)
             candidates, most = range(0, clip.frame_count, step), options.get("num_frames", 64)

@@ -47,7 +47,8 @@ class MolmoProcessor(Processor):
         self._stride = TOKENS - self._overlap
 
     def place(self, text: str, items: list[Item], options: Options, field: str) -> list[str | Item]:
-        return [*items, text.replace("<|image|>", "")]
+        start = self.first_token if text.startswith(self.first_token) else ""  # a raw prompt may have its own
+        return [start, *items, text.removeprefix(start).replace("<|image|>", "")]
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
         rows, columns = self._tiling(picture.size, options.get("max_crops", self._most_crops))

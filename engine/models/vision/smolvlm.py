@@ -1,6 +1,6 @@
 """SmolVLM and Idefics3: square tiles and then an overview, each through SigLIP, with neighbouring patches merged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -35,7 +35,12 @@ class SmolProcessor(Processor):
     placeholders = {"image": SLOT, "video": "<video>"}
     markers = {SLOT: "image", "<video>": "video"}
     slot_tokens = (SLOT,)
-    options = {"do_image_splitting": check.boolean, "size.longest_edge": integer(1, LONGEST_EDGE), **frame_options(256)}
+    most_frames = 256
+    options = {
+        "do_image_splitting": check.boolean,
+        "size.longest_edge": integer(1, LONGEST_EDGE),
+        **frame_options(most_frames),
+    }
     cheapest = {"do_image_splitting": False}
 
     def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
@@ -46,7 +51,7 @@ class SmolProcessor(Processor):
         self._splits = image.get("do_image_splitting", True)
         self._edge, self._frame_edge = (min(given["size"]["longest_edge"], LONGEST_EDGE) for given in (image, video))
         sampling = video.get("video_sampling", {"fps": video.get("fps", 1), "max_frames": video.get("num_frames", 64)})
-        self._fps, self._most_frames = sampling["fps"], sampling["max_frames"]
+        self._fps, self._usual_frames = sampling["fps"], sampling["max_frames"]
         patches = self._side // {**DEFAULTS, **checkpoint.config["vision_config"]}["patch_size"]
         self._slots = Slots(SLOT, (patches // checkpoint.config.get("scale_factor", 2)) ** 2)
         self._whole: list[str | Slots] = [FENCE + OVERVIEW, self._slots, FENCE]
@@ -66,7 +71,7 @@ class SmolProcessor(Processor):
     def plan_video(self, clip: Any, options: Options) -> Plan:
         from num2words import num2words  # only clips need it
 
-        indices = _sample(clip, options.get("fps", self._fps), options.get("num_frames", self._most_frames))
+        indices = self.frames_of(clip, options)
         count, length = num2words(len(indices)), timedelta(seconds=int(clip.duration))
         pieces: list[str | Slots] = [
             f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
@@ -74,6 +79,15 @@ class SmolProcessor(Processor):
         for index in indices:
             pieces += ["\nFrame from {:02d}:{:02d}:".format(*divmod(int(clip.seconds(index)), 60)), *self._whole]
         return Plan([*pieces, "\n\n"], partial(self._cut_clip, _fitted(clip.size, self._frame_edge), indices))
+
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
+        """Evenly, leaving out the first and the last second of a long clip."""
+        fps, most = options.get("fps", self._fps), options.get("num_frames", self._usual_frames)
+        first, last = 0, clip.frame_count - 1
+        if clip.duration - 2 > most * fps:
+            first, last = int(clip.fps), min(int(clip.frame_count - clip.fps), last)
+        count = max(min(round(fps * clip.duration), most), 1)
+        return np.unique(np.linspace(first, last, count, dtype=int)).tolist()
 
     def largest_tile(self, context: int) -> TileShape:
         return TileShape(1, (self._side, self._side))
@@ -105,15 +119,6 @@ def _fitted(size: Size, edge: int) -> Size:
     shorter = int(edge / aspect if aspect >= 1 else edge * aspect)
     shorter = max(shorter + shorter % 2, 1)
     return (edge, shorter) if aspect >= 1 else (shorter, edge)
-
-
-def _sample(clip: Any, fps: float, most: int) -> list[int]:
-    """Evenly, leaving out the first and the last second of a long clip."""
-    first, last = 0, clip.frame_count - 1
-    if clip.duration - 2 > most * fps:
-        first, last = int(clip.fps), min(int(clip.frame_count - clip.fps), last)
-    count = max(min(round(fps * clip.duration), most), 1)
-    return np.unique(np.linspace(first, last, count, dtype=int)).tolist()
 
 
 class SmolTower(SiglipTower):

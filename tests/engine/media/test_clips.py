@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from engine.errors import BadMedia
 from engine.media import limits
-from engine.media.clips import Clip, Frames
+from engine.media.clips import Clip
 from tests.engine.media.mutations import mutated
 from tests.media import clip, encoded, filmed, picture
 
@@ -321,34 +321,3 @@ def test_a_mutated_file_is_read_or_refused(kind):
         except BadMedia:
             refused += 1
     assert 0 < refused < 50
-
-
-def test_decoded_frames_are_a_clip_too():
-    from_images, from_array = Frames(IMAGES, 2), Frames(np.stack(IMAGES), np.float32(2))
-    for read in (from_images, from_array):
-        assert (read.size, read.frame_count, read.fps, read.duration, read.seconds(1)) == ((64, 48), 3, 2, 1.5, 0.5)
-        assert [image.tobytes() for image in read.frames([0, 2, 2])] == [IMAGES[i].tobytes() for i in (0, 2, 2)]
-    assert from_images.digest == from_array.digest
-    assert len({from_images.digest, Frames(IMAGES, 3).digest, Frames(IMAGES[::-1], 2).digest}) == 3
-
-
-def test_decoded_frames_are_treated_as_pictures():
-    clear, larger = Frames([Image.new("RGBA", (4, 3)), Image.new("L", (8, 6), 9)], 1).frames([0, 1])
-    assert (clear.getcolors(), larger.getcolors()) == ([(12, (255, 255, 255))], [(12, (9, 9, 9))])
-
-
-@pytest.mark.parametrize(
-    "frames, fps, message",
-    [
-        ([], 1, "has no frames"),
-        (None, 1, "must be a list"),
-        ("clip.mp4", 1, "must be a list"),
-        (np.zeros((2, 4, 4, 3)), 1, "uint8"),
-        (np.zeros((2, 3, 4, 4), np.uint8), 1, "must be a list"),
-        (np.zeros((4, 4, 3), np.uint8), 1, "must be a list"),
-        *((IMAGES, fps, "fps above 0") for fps in (0, -1, float("nan"), float("inf"), "2", None)),
-    ],
-)
-def test_what_isnt_frames_is_refused(frames, fps, message):
-    with pytest.raises(BadMedia, match=message):
-        Frames(frames, fps)

@@ -212,9 +212,8 @@ def test_a_callers_image_is_neither_changed_nor_shared():
     image.info["note"] = "kept"
     read = Picture(image)
     assert image.info == {"note": "kept"}
-    image.paste("red", (0, 0, 48, 32))
     read.decode().paste("blue", (0, 0, 48, 32))
-    assert read.decode().tobytes() == PHOTO.tobytes()
+    assert read.decode().tobytes() == image.tobytes() == PHOTO.tobytes()
 
 
 def test_an_images_digest_is_of_what_is_seen():
