@@ -25,6 +25,8 @@ FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 FLOAT32, BFLOAT16, FLOAT16 = range(len(FORMATS))
 WIDENS_FLOAT16 = bool(FEATURES & {"f16c", "fp-armv8"})
 TASK_PANELS = 2
+MANY_ROWS = 64  # from here on, arithmetic takes far longer than fetching the weights
+MOST_WORDS_AHEAD = 2**15  # a quarter of a small second-level cache
 
 
 def pack_panels(weight: Tensor, panels: Tensor) -> None:
@@ -50,7 +52,9 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
     target, target_stride = (scratch, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
     panel_stride = inputs * (PANEL if form == FLOAT32 else PANEL // 2)
     panels, right = (width + PANEL - 1) // PANEL, at(weight, task * TASK_PANELS * panel_stride)
-    lookahead = TASK_PANELS * panel_stride
+    lookahead = TASK_PANELS * panel_stride  # the next task's weights
+    if rows > MANY_ROWS and lookahead > MOST_WORDS_AHEAD:
+        lookahead = 0  # they would evict this task's, which every tile of rows reads again
     given = (rows, panels, inputs, x, inputs, right, panel_stride, at(bias, first), 0, target, target_stride, lookahead)
     if form == BFLOAT16:
         product_bfloat16(*given)
