@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     vision.add_argument("--device", choices=DEVICES, default="auto")
     vision.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     vision.set_defaults(run=_vision)
-    gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under eight minutes")
+    gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under nine minutes")
     gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
     gpu.add_argument("--rehearse", action="store_true", help="try the command on the CPU, at a toy size")

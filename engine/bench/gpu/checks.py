@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ ATTENTION_CASES = [
 ]
 
 
-def _verdict(name: str, error: float, tolerance: float) -> Result:
+def verdict(name: str, error: float, tolerance: float) -> Result:
     return {"check": name, "error": float(f"{error:.3g}"), "tolerance": tolerance, "passed": error <= tolerance}
 
 
@@ -53,7 +54,7 @@ def kernels(plan: Plan) -> Iterator[Result]:
         for name, run in runs.items():
             got, expected = run(ours), run(reference)
             error = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-            yield _verdict(f"{name}, {dtype}", error, KERNEL_TOLERANCE[dtype])
+            yield verdict(f"{name}, {dtype}", error, KERNEL_TOLERANCE[dtype])
     yield from _sampling(plan, ours, reference)
 
 
@@ -63,9 +64,9 @@ def _sampling(plan: Plan, ours: Kernels, reference: Kernels) -> Iterator[Result]
     pairs = zip(cases.sample(ours, logits, draws), cases.sample(reference, logits, draws), strict=True)
     wrong = [row for row, (got, expected) in enumerate(pairs) if got != expected]
     narrow = [row for row in wrong if row < 2 or draws[row].temperature == 0 or draws[row].top_k in (1, 4)]
-    yield _verdict("sample: rows with few candidates or none that differ", len(narrow), 0)
+    yield verdict("sample: rows with few candidates or none that differ", len(narrow), 0)
     # Float32 sums over a large vocabulary may now and then land on the neighbour of the token that float64 picks.
-    yield _verdict("sample: share of all rows that differ", len(wrong) / len(draws), 0.01)
+    yield verdict("sample: share of all rows that differ", len(wrong) / len(draws), 0.01)
 
 
 def model(plan: Plan) -> Iterator[Result]:
@@ -76,7 +77,7 @@ def model(plan: Plan) -> Iterator[Result]:
         runs += [{"dtype": plan.dtypes[0], "kernels": "reference"}]
         for settings in runs:
             error = _worst_error(reference, _generate(plan, folder, **settings))
-            yield _verdict(f"logprobs against transformers, {settings}", error, LOGPROB_TOLERANCE[settings["dtype"]])
+            yield verdict(f"logprobs against transformers, {settings}", error, LOGPROB_TOLERANCE[settings["dtype"]])
 
 
 def graphs(plan: Plan) -> Iterator[Result]:
@@ -90,7 +91,7 @@ def graphs(plan: Plan) -> Iterator[Result]:
         for first, second in zip(a.outputs[0].logprobs or (), b.outputs[0].logprobs or (), strict=True)
         for token in first
     ]
-    yield _verdict("graphs and overlap against the plain eager loop", float(torch.tensor(errors).max()), 1e-3)
+    yield verdict("graphs and overlap against the plain eager loop", float(torch.tensor(errors).max()), 1e-3)
 
 
 def _write_random_checkpoint(folder: Path) -> Any:
@@ -118,11 +119,17 @@ def _generate(plan: Plan, folder: Path, **settings: Any) -> list[RequestOutput]:
         {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 1, "logit_bias": {5: 2}},
     ]
     params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 3]) for i in range(len(prompts))]
-    strict = plan.device == "cuda" and settings.get("kernels") != "reference"
-    if strict:  # any call that makes the host wait by accident now raises; waiting for a step's event does not
+    with no_accidental_waits(plan.device == "cuda" and settings.get("kernels") != "reference"):
+        return llm.generate(prompts, params, use_tqdm=False)
+
+
+@contextmanager
+def no_accidental_waits(strict: bool) -> Iterator[None]:
+    """Any call that makes the host wait by accident raises. Waiting for a step's event does not."""
+    if strict:
         torch.cuda.set_sync_debug_mode("error")
     try:
-        return llm.generate(prompts, params, use_tqdm=False)
+        yield
     finally:
         if strict:
             torch.cuda.set_sync_debug_mode("default")

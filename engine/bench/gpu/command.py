@@ -11,12 +11,13 @@ from pathlib import Path
 
 from engine.bench.gpu.plan import FULL, REHEARSAL, Result
 
-# A part's function, and its seconds. Time that one leaves unused goes to the next, and all end within eight minutes.
+# A part's function, and its seconds. Time that one leaves unused goes to the next, and all end within nine minutes.
 PARTS = {
     "card": ("card.describe", 30),
     "kernels": ("checks.kernels", 90),
     "graphs": ("checks.graphs", 60),
     "model": ("checks.model", 70),
+    "vision": ("vision.families", 60),
     "attention": ("speeds.attention", 25),
     "large": ("speeds.large_model", 75),
     "throughput": ("speeds.throughput", 120),

@@ -1,0 +1,112 @@
+"""Each vision adapter on the card, against the reference kernels in float32 on the CPU, with small random weights."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from engine.bench.gpu.checks import LOGPROB_TOLERANCE, no_accidental_waits, verdict
+from engine.bench.gpu.plan import Plan, Result, folder_with, shape
+from engine.checkpoint import Checkpoint
+from engine.inputs.processor import Processor
+from engine.llm import LLM
+from engine.models.spec import read_spec
+from engine.models.tensors import Shapes, tensor_shapes
+from engine.models.vision import open_vision
+from engine.params import SamplingParams
+from engine.results import RequestOutput
+
+CONTEXT = 1024
+FORCED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, logit_bias={5: 100})  # so every run has one answer
+PIXELS = {"size": {"shortest_edge": 3136, "longest_edge": 200_000}}
+SIGLIP = {"hidden_size": 144, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+GRID = {"hidden_size": 160, "intermediate_size": 108, "depth": 2, "num_heads": 2}
+MOLMO_MLP = "model.vision_backbone.image_vit.transformer.resblocks.{}.feed_forward.w1.weight"
+
+
+@dataclass(frozen=True)
+class Case:
+    config: Mapping[str, Any]
+    preprocessing: Mapping[str, Any]
+    stored: Shapes = field(default_factory=dict)  # sizes that the family reads from its tensors
+    clips: bool = True
+
+
+def _sections(*sections: int) -> dict[str, Any]:
+    return {"rope_scaling": {"type": "default", "mrope_section": sections}}
+
+
+CASES = {
+    "smolvlm": Case(
+        {"text_config": shape("llama", 2, 256, 4, 2, 64, 192, 300), "vision_config": SIGLIP},
+        {"size": {"longest_edge": 448}, "max_image_size": {"longest_edge": 192}, "resample": 3},
+        clips=False,  # they need num2words, and are only more pictures to the tower
+    ),
+    "molmo": Case({}, {"max_crops": 1}, {MOLMO_MLP.format(i): (40, 128) for i in range(9)}, clips=False),
+    "minicpmv": Case(
+        {"version": 4.5, "query_num": 16, "vision_config": {**SIGLIP, "image_size": 140, "patch_size": 14}},
+        {"scale_resolution": 168},
+    ),
+    "glm4v": Case({"vision_config": GRID, "partial_rotary_factor": 0.5, **_sections(4, 6, 6)}, PIXELS),
+    "qwen2_5_vl": Case({"vision_config": {**GRID, "fullatt_block_indexes": [1]}, **_sections(8, 12, 12)}, PIXELS),
+    "qwen3_vl": Case({"vision_config": {**GRID, "deepstack_visual_indexes": [0]}, **_sections(12, 10, 10)}, PIXELS),
+}
+
+
+def families(plan: Plan) -> Iterator[Result]:
+    for family, case in CASES.items():
+        with folder_with({**shape(family, 2, 256, 4, 2, 64, 192, 300), **case.config}) as folder:
+            prompts = _prompts(_write_checkpoint(folder, case), case)
+            expected = _generate(folder, prompts, device="cpu", kernels="reference")
+            for dtype in plan.dtypes if plan.device == "cpu" else ("float32", plan.dtypes[0]):
+                error = _worst_error(expected, _generate(folder, prompts, device=plan.device, dtype=dtype))
+                yield verdict(f"{family} against the CPU, {dtype}", error, LOGPROB_TOLERANCE[dtype])
+
+
+def _write_checkpoint(folder: Path, case: Case) -> Processor:
+    (folder / "preprocessor_config.json").write_text(json.dumps(case.preprocessing))
+    spec = read_spec((checkpoint := Checkpoint(folder)).config)
+    vision = open_vision(checkpoint, spec.family, None)
+    assert vision is not None
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.add_special_tokens([*vision.processor.slot_tokens, "<im_col>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    tensors, generator = {}, torch.Generator().manual_seed(0)
+    for name, size in {**tensor_shapes(spec), **vision.survey(spec.width, CONTEXT, case.stored).shapes}.items():
+        noise = torch.randn(size, generator=generator) * (math.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.2)
+        is_gain = len(size) == 1 and name.endswith("weight")
+        tensors[name] = (noise + is_gain).bfloat16()  # so that every dtype runs the same weights
+    save_file(tensors, folder / "model.safetensors")
+    return vision.processor
+
+
+def _prompts(processor: Processor, case: Case) -> list[dict[str, Any]]:
+    """Text, a picture and a clip, which share their steps."""
+    frames = np.random.default_rng(0).integers(0, 256, (3, 6, 10, 3), np.uint8).repeat(33, axis=1).repeat(31, axis=2)
+    media = {"image": frames[0], **({"video": frames} if case.clips else {})}
+    asked = [{"prompt": f"See {processor.placeholders[m]}?", "multi_modal_data": {m: media[m]}} for m in media]
+    return [{"prompt": "Only text"}, *asked]
+
+
+def _generate(folder: Path, prompts: list[dict[str, Any]], **settings: Any) -> list[RequestOutput]:
+    llm = LLM(folder, max_model_len=CONTEXT, max_num_batched_tokens=100, kv_cache_memory_bytes=2**24, **settings)
+    with no_accidental_waits(settings["device"] == "cuda"):
+        return llm.generate(prompts, FORCED, use_tqdm=False)
+
+
+def _worst_error(expected: list[RequestOutput], got: list[RequestOutput]) -> float:
+    errors = [
+        first[token].logprob - second[token].logprob
+        for a, b in zip(expected, got, strict=True)
+        for first, second in zip(a.outputs[0].logprobs or (), b.outputs[0].logprobs or (), strict=True)
+        for token in first.keys() & second.keys()
+    ]
+    return float(torch.tensor(errors).abs().max())
