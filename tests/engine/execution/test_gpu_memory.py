@@ -9,10 +9,15 @@ import torch
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.bench.gpu.plan import LLAMA_8B, folder_with
 from engine.checkpoint import Checkpoint
+from engine.execution.rehearsal import encode_beside_a_step
 from engine.execution.runner import Runner
+from engine.inputs.processor import TileShape
 from engine.kernels.reference import ReferenceKernels
+from engine.models.vision.glm import GlmTower
 from engine.sizing import CUDA_BYTES, GIB, LATER_BYTES, gpu_needs
 from tests.engine.driving import generate
+from tests.media import picture
+from tests.vision import FIXTURES, REMOTE, make_vision_checkpoint, part, user
 
 MIB = 2**20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # the tiny checkpoint's layers, keys and values, heads, channels, bfloat16
@@ -39,11 +44,16 @@ def card(monkeypatch):
         memory_reserved=lambda: card.reserved,
         mem_get_info=lambda: (card.free - card.reserved, card.total_memory),
     )
-    pretended = SimpleNamespace(cuda=cuda, device=lambda *_: torch.device("cpu"), bfloat16=torch.bfloat16, dtype=object)
+    dtypes = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "dtype")}
+    pretended = SimpleNamespace(cuda=cuda, device=lambda *_: torch.device("cpu"), **dtypes)
+    monkeypatch.setattr("engine.execution.gpu.gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.setattr("engine.execution.gpu.torch", pretended)
     monkeypatch.setattr("engine.execution.device.torch", pretended)
     monkeypatch.setattr(Runner, "launch", measured_launch)
-    return card
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # beside other tests, its threads would mostly wait for each other
+    yield card
+    torch.set_num_threads(threads)
 
 
 def start(tiny, **settings):
@@ -93,3 +103,83 @@ def test_needs_are_estimated_from_a_config_alone():
         needs = gpu_needs(EngineConfig(model=str(folder), max_model_len=8192), Checkpoint(folder))
     assert (needs.weight_bytes, needs.cache_bytes) == (2 * 8_030_261_248, GIB)
     assert 17 < needs.fixed_bytes / GIB < 19
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    """A picture is up to 400 tokens, and two frames of a clip up to 600."""
+    return make_vision_checkpoint(tmp_path_factory.mktemp("glm"), "glm4v")
+
+
+@pytest.fixture
+def tiles(card, monkeypatch):
+    """The tokens of each tile that is encoded, which takes a KiB of the card for each."""
+    tiles, encode, launch = [], GlmTower.encode, Runner.launch
+
+    def noted(tower, tile):
+        tiles.append(tile.frames[0].width * tile.frames[0].height // 28**2)
+        return encode(tower, tile)
+
+    def beside_the_tile(runner, chunks):
+        samples = launch(runner, chunks)
+        card.reserved += 1024 * tiles[0] if any(chunk.sequence.inlay for chunk in chunks) else 0
+        return samples
+
+    monkeypatch.setattr(GlmTower, "encode", noted)
+    monkeypatch.setattr(Runner, "launch", beside_the_tile)
+    return tiles
+
+
+@pytest.mark.parametrize(
+    ("limits", "context", "fewest", "most"),
+    [
+        (None, 4096, 600, 1000),
+        ({"image": 0, "video": 1}, 4096, 600, 1000),
+        ({"image": 1, "video": 0}, 4096, 400, 720),
+        ({"image": 1, "video": 1}, 64, 63, 64),
+        ({"image": 1, "video": 1}, 2, 1, 2),
+    ],
+)
+def test_the_largest_tile_that_the_limits_allow_is_measured_beside_a_step(glm, tiles, limits, context, fewest, most):
+    llm = start(glm, gpu_memory_utilization=0.75, limit_mm_per_prompt=limits, max_model_len=context, dtype="float32")
+    assert fewest <= tiles[0] <= most
+    room = 1536 * MIB - STEP_BYTES - 1024 * tiles[0] - CUDA_BYTES - LATER_BYTES
+    assert llm.engine.info.kv_cache_tokens == room // (TOKEN_BYTES * 3) // 32 * 32  # three layers of float32
+
+
+def test_with_media_turned_off_no_memory_goes_to_a_tower(glm, tiles):
+    off = {"image": 0, "video": 0}
+    start(glm, limit_mm_per_prompt=off)
+    assert not tiles
+    configs = [EngineConfig(model=str(glm), limit_mm_per_prompt=limits) for limits in (off, {"video": 0}, None)]
+    blind, pictures, both = (gpu_needs(config, Checkpoint(glm)) for config in configs)
+    assert blind.weight_bytes < pictures.weight_bytes == both.weight_bytes
+    assert pictures.fixed_bytes < both.fixed_bytes
+
+
+def test_a_step_is_measured_in_each_pause_in_which_the_tower_holds_more_than_before(glm, card, monkeypatch):
+    model, held = start(glm, device="cpu").engine._model, []
+
+    def encode(tile):
+        for size in (5, 5, 9, 2, 9, 12, 1):
+            held.append(size)
+            yield 0
+
+    monkeypatch.setattr(model.tower, "encode", encode)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: held[-1])
+    card.steps.clear()
+    encode_beside_a_step(model.runner, model.tower, TileShape(2, (28, 28)))
+    assert card.steps == [(100, 7)] * 3
+
+
+@pytest.mark.parametrize(
+    "family", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5"]
+)
+def test_every_tower_is_measured_at_start_and_then_answers_in_bfloat16(card, tmp_path, family):
+    folder = FIXTURES / family if family in REMOTE else make_vision_checkpoint(tmp_path, family)
+    chat, params = [user(part(picture(60, 40), detail="low"))], SamplingParams(max_tokens=1, temperature=0, logprobs=20)
+    llms = start(folder, max_model_len=512), start(folder, max_model_len=512, device="cpu")
+    assert card.steps[:2] == [(100, 7)] * 2
+    got, expected = (llm.chat(chat, params, use_tqdm=False)[0].outputs[0].logprobs[0] for llm in llms)
+    likeliest = list(expected)[:3]
+    assert [got[i].logprob for i in likeliest] == pytest.approx([expected[i].logprob for i in likeliest], abs=0.25)
