@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.config import EngineConfig
 from engine.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
 from engine.params import SamplingParams
+from engine.structured import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from engine.core import Engine
@@ -18,12 +19,16 @@ __all__ = [
     "LLM",
     "Engine",
     "EngineConfig",
+    "GuidedDecodingParams",
     "InvalidConfig",
     "InvalidRequest",
     "LoadError",
     "SamplingParams",
+    "StructuredOutputsParams",
     "UnsupportedModel",
 ]
+
+GuidedDecodingParams = StructuredOutputsParams
 
 _LAZY = {"LLM": "engine.llm", "Engine": "engine.core"}
 

@@ -1,21 +1,27 @@
 """The engine: add requests, abort them, and step. Every choice that is added gets exactly one final delta."""
 
 from array import array
+from concurrent import futures
 
 from engine.config import EngineConfig
 from engine.errors import InvalidRequest
 from engine.execution.encoder import Encoder
 from engine.hub import Progress
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
-from engine.messages import Delta, Logprob, Request, TokenLogprobs
-from engine.outputs.answer import Answer, Piece
-from engine.sampling.sampler import Sample, Samples, Scores
+from engine.messages import Delta, Request, TokenLogprobs
+from engine.outputs.answer import Answer
+from engine.outputs.choice import Choice
+from engine.params import SamplingParams
+from engine.replies.grammar import is_constrained
+from engine.sampling.guides import Guides
+from engine.sampling.sampler import Sample, Samples
+from engine.sampling.scores import Scores
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 from engine.startup import load_model
 
-NO_FINITE_LOGITS = "No token could be drawn: the model's output isn't finite, or every token is forbidden."
+IDLE_SECONDS = 0.005  # that a step with nothing to run waits for a grammar
 
 
 class Engine:
@@ -25,6 +31,7 @@ class Engine:
         self._config = config
         self._model = load_model(config, on_progress)
         self.info = self._model.info
+        self.guides = Guides(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
         self.reset()
 
     def reset(self) -> None:
@@ -33,7 +40,8 @@ class Engine:
         limits = self._model.runner.limits
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self.encoder = Encoder(self._model.tower, self._model.runner.step_flops)
-        self._unfinished: dict[str, dict[Sequence, Answer]] = {}
+        self._unfinished: dict[str, dict[Sequence, Choice]] = {}
+        self._held: dict[Sequence, Choice] = {}  # until their grammar has compiled, or a sibling has scored the prompt
         self._deltas: list[Delta] = []
         self._in_flight: Samples | None = None
 
@@ -42,95 +50,127 @@ class Engine:
         return bool(self._unfinished or self._deltas or self._in_flight)
 
     def add(self, request: Request) -> None:
-        """Raises `InvalidRequest`, and then nothing was added."""
+        """Raises `InvalidRequest`, and then nothing was added. A grammar that can't be compiled ends in an error."""
         params = self.info.admit(request.prompt, request.params)
-        resume = request.resume or ((),) * params.n
         if request.id in self._unfinished:
             raise InvalidRequest(f"The request id {request.id} is in use.", "id")
+        if not (sequences := self._sequences(request, params)):
+            return
+        if is_constrained(params.structured_outputs, request.prompt.reply):
+            delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
+            guides = self.guides.start(params.structured_outputs, request.prompt.reply, delivered)
+            for sequence, guide in zip(sequences, guides, strict=True):
+                sequence.guide = guide
+        self._unfinished[request.id] = choices = self._choices(request, sequences)
+        if request.prompt.media:
+            self.encoder.add(request, sequences)
+        else:
+            self._held |= choices
+        for sequence, choice in list(choices.items()):
+            if ending := choice.replay():
+                self._emit(sequence, ending)
+
+    def abort(self, request_id: str) -> None:
+        """The final deltas come from the next step. A request that has ended is left alone."""
+        for sequence, choice in list(self._unfinished.get(request_id, {}).items()):
+            self._emit(sequence, choice.cut_short("abort"))
+
+    def step(self) -> list[Delta]:
+        if self.encoder.jobs and self._may_encode():
+            self._held |= {one: self._unfinished[one.request_id][one] for one in self.encoder.advance()}
+        self._release()
+        runner, chunks = self._model.runner, self.scheduler.schedule()
+        launched = None
+        if chunks:
+            runner.run(chunks)
+            if any(chunk.sequence.guide for chunk in chunks):  # a mask follows from the token before it
+                self._read()
+            launched = runner.sample(chunks)
+        elif compiling := [sequence.guide.compiled for sequence in self._held if sequence.guide]:
+            futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
+        self._read()  # the step before this one, while the device works on this one
+        self._in_flight = launched
+        if not self._model.overlaps:
+            self._read()
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def _sequences(self, request: Request, params: SamplingParams) -> list[Sequence]:
+        resume = request.resume or ((),) * params.n
         if len(resume) != params.n:
             raise InvalidRequest(f"resume must have an entry for each of the {params.n} choices.", "resume")
         for delivered in resume:
             self.info.check_ids("resume", delivered or ())
-        assert params.max_tokens is not None
         prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
-        shared = (len(prompt), len(prompt) + params.max_tokens, request.cache_salt, request.group, media)
-        sequences = [
-            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, request.patient)
+        longest = len(prompt) + (params.max_tokens or 1)  # with max_tokens 0, one token is drawn and dropped
+        shared = (len(prompt), longest, request.cache_salt, request.group, media, request.patient)
+        return [
+            Sequence(request.id, index, params, prompt + array("i", delivered), *shared)
             for index, delivered in enumerate(resume)
             if delivered is not None
         ]
-        if media and sequences:
-            self.encoder.add(request, sequences)
+
+    def _choices(self, request: Request, sequences: list[Sequence]) -> dict[Sequence, Choice]:
+        params, vocabulary = sequences[0].params, self._model.vocabulary
+        scoring = [one for one in sequences if params.prompt_logprobs is not None and not one.generated]
+        prompt_logprobs: list[TokenLogprobs] = []
+        choices = {}
         for sequence in sequences:
-            self._start(sequence)
-
-    def abort(self, request_id: str) -> None:
-        """The final deltas come from the next step. A request that has ended is left alone."""
-        for sequence, answer in list(self._unfinished.get(request_id, {}).items()):
-            self._emit(sequence, answer.length, (), answer.cut_short("abort"))
-
-    def step(self) -> list[Delta]:
-        if self.encoder.jobs and self._may_encode():
-            for sequence in self.encoder.advance():
-                self.scheduler.add(sequence)
-        chunks = self.scheduler.schedule()
-        ready = self._model.runner.launch(chunks) if chunks else None
-        if self._model.overlaps:  # read the step before this one, while the device works on this one
-            ready, self._in_flight = self._in_flight, ready
-        for sample in ready.read() if ready else ():
-            self._accept(sample)
-        deltas, self._deltas = self._deltas, []
-        return deltas
+            answer = Answer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
+            choices[sequence] = Choice(sequence, answer, vocabulary, prompt_logprobs if sequence in scoring else None)
+        if scoring:
+            scoring[0].unscored = range(scoring[0].prompt_length - 1)
+            choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))
+        return choices
 
     def _may_encode(self) -> bool:
         """Features that wait for a place take memory, so until they have one, only more urgent ones are made."""
         waiting = [sequence.patient for sequence in self.scheduler.waiting if sequence.media]
         return not waiting or (all(waiting) and any(not job.sequences[0].patient for job in self.encoder.jobs.values()))
 
-    def _start(self, sequence: Sequence) -> None:
-        answer = Answer(sequence.params, self._model.vocabulary, self.info.eos_token_ids)
-        self._unfinished.setdefault(sequence.request_id, {})[sequence] = answer
-        if not sequence.media:
-            self.scheduler.add(sequence)
-        for token in sequence.tokens[sequence.prompt_length :]:
-            if (piece := answer.push(token)).finish_reason:
-                self._emit(sequence, answer.length, (), piece._replace(text=""))
-                break
+    def _release(self) -> None:
+        for sequence, choice in list(self._held.items()):
+            if (guide := sequence.guide) and not guide.compiled.done():
+                continue
+            if guide and guide.error:
+                self._emit(sequence, choice.cut_short("error", guide.error))
+            elif sequence.unscored or not choice.awaits_prompt_logprobs:
+                del self._held[sequence]
+                self.scheduler.add(sequence)
 
-    def _accept(self, sample: Sample) -> None:
-        sequence, token, scores = sample
-        if (answer := self._unfinished.get(sequence.request_id, {}).get(sequence)) is None:
-            return  # it ended while this step was in flight
-        offset = answer.length
-        if token == NO_TOKEN:
-            self._emit(sequence, offset, (), answer.cut_short("error"))
+    def _read(self) -> None:
+        samples, self._in_flight = self._in_flight, None
+        if samples is None:
             return
+        for sequence, scores in samples.read_prompts():
+            if choice := self._choice(sequence):
+                choice.score_prompt(scores)
+        for sample in samples.read():
+            if choice := self._choice(sample.sequence):
+                self._emit(sample.sequence, self._accept(sample, choice))
+
+    def _choice(self, sequence: Sequence) -> Choice | None:
+        """None if it ended while a step was in flight."""
+        return self._unfinished.get(sequence.request_id, {}).get(sequence)
+
+    def _accept(self, sample: Sample, choice: Choice) -> Delta:
+        sequence, token, scores = sample
+        if sequence.params.max_tokens == 0:
+            return choice.cut_short("length")
+        error = sequence.guide.error if sequence.guide else None
+        if error or token == NO_TOKEN:
+            return choice.cut_short("error", error)
+        if sequence.guide:
+            sequence.guide.advance(token)
         self.scheduler.record(sequence, token)
-        logprobs = (self._describe(token, scores, sequence.params.logprobs or 0),) if scores else ()
-        self._emit(sequence, offset, (token,), answer.push(token), logprobs)
+        return choice.push(token, scores)
 
-    def _emit(
-        self,
-        sequence: Sequence,
-        offset: int,
-        tokens: tuple[int, ...],
-        piece: Piece,
-        logprobs: tuple[TokenLogprobs, ...] = (),
-    ) -> None:
-        request_id, (text, reason, stop) = sequence.request_id, piece
-        cached, error = sequence.cached_tokens or 0, NO_FINITE_LOGITS if reason == "error" else None
-        self._deltas.append(
-            Delta(request_id, sequence.index, offset, tokens, text, logprobs, reason, stop, cached, error)
-        )
-        if reason is not None:
-            if not self.encoder.withdraw(sequence):
-                self.scheduler.remove(sequence)
-            del self._unfinished[request_id][sequence]
-            if not self._unfinished[request_id]:
-                del self._unfinished[request_id]
-
-    def _describe(self, token: int, scores: Scores, count: int) -> TokenLogprobs:
-        spell = self._model.vocabulary.spell
-        ranked = enumerate(zip(scores.top_tokens[:count], scores.top_logprobs, strict=False), start=1)
-        top = tuple(Logprob(other, logprob, rank, spell(other)) for rank, (other, logprob) in ranked)
-        return TokenLogprobs(Logprob(token, scores.logprob, scores.rank, spell(token)), top)
+    def _emit(self, sequence: Sequence, delta: Delta) -> None:
+        self._deltas.append(delta)
+        if delta.finish_reason is None:
+            return
+        if not self._held.pop(sequence, None) and not self.encoder.withdraw(sequence):
+            self.scheduler.remove(sequence)
+        del self._unfinished[sequence.request_id][sequence]
+        if not self._unfinished[sequence.request_id]:
+            del self._unfinished[sequence.request_id]

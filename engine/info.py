@@ -32,7 +32,7 @@ class ModelInfo:
         """
         if not prompt.token_ids:
             raise InvalidRequest(f"{prompt_field} is empty: give at least one token.", prompt_field)
-        room = self.room_after(prompt, prompt_field)
+        room = self.room_after(prompt, prompt_field, least=params.max_tokens != 0)
         self.check_ids(prompt_field, prompt.token_ids, self.added_tokens)
         unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
         params = replace(params, **unset)
@@ -42,12 +42,13 @@ class ModelInfo:
             message = f"min_tokens is {params.min_tokens}, but the prompt leaves room for only {room} tokens."
             raise InvalidRequest(message, "min_tokens")
         seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive any JSON reader
-        return replace(params, seed=int(seed), max_tokens=min(params.max_tokens or room, room))
+        asked = room if params.max_tokens is None else params.max_tokens
+        return replace(params, seed=int(seed), max_tokens=min(asked, room))
 
-    def room_after(self, prompt: Prompt, prompt_field: str) -> int:
+    def room_after(self, prompt: Prompt, prompt_field: str, least: int = 1) -> int:
         """How long an answer can be. A long clip may take up more positions than it has tokens."""
         length = len(prompt.token_ids) + max(prompt.position_shift, 0)
-        if length >= self.max_model_len:
+        if length + least > self.max_model_len:
             raise self.too_long(f"{length} tokens", prompt_field, media=bool(prompt.media))
         return self.max_model_len - length
 

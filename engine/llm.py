@@ -23,7 +23,8 @@ from engine.inputs.processor import given_options
 from engine.inputs.prompts import PromptBuilder
 from engine.messages import Delta, Request
 from engine.params import SamplingParams
-from engine.results import CompletionOutput, RequestOutput
+from engine.replies.trial import GrammarTrials
+from engine.results import RequestOutput
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
@@ -56,6 +57,7 @@ class LLM:
         config = EngineConfig(model=os.fspath(model), **settings)
         self.engine = Engine(config)
         self._prompts = PromptBuilder(self.engine.info, config.chat_template)
+        self._grammars = GrammarTrials()
         self._seeds = random.Random(seed)
         self._ids = count()
         self._turn = threading.Lock()
@@ -77,9 +79,13 @@ class LLM:
         use_tqdm: bool = True,
         chat_template: str | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        parse_reply: bool = False,
         **template_options: Any,
     ) -> list[RequestOutput]:
-        """One conversation or a list of them. Also takes `tools`, `add_generation_prompt`, `chat_template_kwargs`."""
+        """One conversation or a list of them. Also takes the options of `PromptBuilder.draft_chat`, such as `tools`.
+
+        The text is all that the model wrote, as in vLLM. `parse_reply`, or a `tool_choice`, takes it apart instead.
+        """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
@@ -87,7 +93,8 @@ class LLM:
             **template_options,
             "mm_processor_kwargs": {**self._media_options, **given_options(mm_processor_kwargs)},
         }
-        drafts = [builder.draft_chat(conversation, **options) for conversation in conversations]
+        parsed = parse_reply or options.get("tool_choice") is not None
+        drafts = [builder.draft_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
         return self._run(drafts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -121,6 +128,8 @@ class LLM:
             raise InvalidRequest(message, "sampling_params")
         # All are checked before any is added, so a bad one leaves nothing behind.
         requests = [self._request(draft, params) for draft, params in zip(drafts, settings, strict=True)]
+        for structure, reply in {(request.params.structured_outputs, request.prompt.reply) for request in requests}:
+            self._grammars.check(structure, reply)
         with self._turn, tqdm(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
             try:
                 return self._drain(requests, drafts, bar)
@@ -138,9 +147,10 @@ class LLM:
         choices = {request.id: request.params.n for request in requests}
         growing: dict[tuple[str, int], list[Delta]] = {}
         tokens, unsent = 0, deque(zip(requests, drafts, strict=True))
+        places = 4 * self.engine.info.max_num_seqs  # a request that waits in the engine may hold a compiled grammar
         while unsent or self.engine.has_work:
-            while unsent and len(self.engine.encoder.jobs) < MEDIA_AHEAD:
-                request, draft = unsent.popleft()
+            while unsent and places and len(self.engine.encoder.jobs) < MEDIA_AHEAD:
+                (request, draft), places = unsent.popleft(), places - 1
                 self.engine.add(replace(request, prompt=draft.complete()))
             for delta in self.engine.step():
                 key, result = (delta.request_id, delta.index), results[delta.request_id]
@@ -148,11 +158,11 @@ class LLM:
                 tokens += len(delta.token_ids)
                 if delta.finish_reason is None:
                     continue
-                result.outputs.append(CompletionOutput.join(growing.pop(key)))
-                if delta.index == 0:
-                    result.num_cached_tokens = delta.cached_tokens
+                if delta.error_param:
+                    raise InvalidRequest(delta.error or "", delta.error_param)
+                result.add(growing.pop(key))
                 if len(result.outputs) == choices[delta.request_id]:
-                    result.outputs.sort(key=lambda output: output.index)
+                    places += 1
                     bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
                     bar.update()
         return list(results.values())

@@ -60,10 +60,31 @@ class Media:
 
 
 @dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    field: str  # what an error calls it
+    schema: str | None  # the JSON schema that its arguments are held to; None allows any
+    text_keys: tuple[str, ...] = ()  # where arguments are tagged, those that are written unquoted
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The form of a chat's answer, if it can be more than content."""
+
+    thinking: tuple[str, str] | None  # the marks between which it may think first
+    thinking_open: bool  # the prompt has written the first of them
+    call_format: str
+    functions: tuple[Function, ...] = ()
+    must_call: bool = False
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     token_ids: tuple[int, ...]
     text: str | None = None  # as rendered, with one marker for each picture or clip; None when the caller gave ids
     media: tuple[Media, ...] = ()
+    reply: Reply | None = None
 
     @property
     def position_shift(self) -> int:
@@ -94,7 +115,7 @@ class Logprob:
 
     token_id: int
     logprob: float
-    rank: int  # 1 is the likeliest
+    rank: int  # 1 is the likeliest. A prompt's first token has 0, and no logprob to speak of.
     token_bytes: bytes  # may be part of a character
 
     @property
@@ -109,6 +130,15 @@ class TokenLogprobs:
 
 
 @dataclass(frozen=True, slots=True)
+class CallPiece:
+    """A tool call, or what a step added to one."""
+
+    index: int
+    name: str | None  # only in its first piece
+    arguments: str  # JSON, once the pieces are joined
+
+
+@dataclass(frozen=True, slots=True)
 class Delta:
     """What one step added to one choice. Each choice gets exactly one delta with a finish reason, its last."""
 
@@ -116,9 +146,14 @@ class Delta:
     index: int
     offset: int  # how many tokens the choice had before these
     token_ids: tuple[int, ...]
-    text: str
+    text: str  # the content: with a `Reply`, neither thinking nor calls
     logprobs: tuple[TokenLogprobs, ...] = ()  # one per token, when asked for
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the caller's stop token or stop string; None for EOS
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     error: str | None = None  # why the reason is "error"
+    error_param: str | None = None  # the caller's field that is to blame for it, if one is
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # how many of `token_ids` were thinking
+    calls: tuple[CallPiece, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # when asked for: one per prompt token, in the delta at offset 0

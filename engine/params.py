@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from engine.checks import Check
 from engine.errors import InvalidRequest
+from engine.structured import StructuredOutputsParams
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -38,19 +39,26 @@ class SamplingParams:
     repetition_penalty: float | None = None  # this one counts the prompt too
     logit_bias: Mapping[int, float] | None = None
     min_tokens: int = 0
-    max_tokens: int | None = 16  # None runs to the end of the context
+    max_tokens: int | None = 16  # None runs to the end of the context, and 0 only reads the prompt
     ignore_eos: bool = False
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    prompt_logprobs: int | None = None  # the same for each token of the prompt
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # its older name
 
     def __post_init__(self) -> None:
         self._check_sampling()
         self._check_ending()
-        if self.logprobs is not None:
-            _check.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(self, name)) is not None:
+                _check.integer(name, count, 0, MAX_LOGPROBS)
+        self.structured_outputs, self.guided_decoding = self.structured_outputs or self.guided_decoding, None
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            _check.refuse("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")
         for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
             _check.boolean(name, getattr(self, name))
 
@@ -83,8 +91,8 @@ class SamplingParams:
 
     def _check_ending(self) -> None:
         if self.max_tokens is not None:
-            _check.integer("max_tokens", self.max_tokens, 1, 2**63 - 1)
-        _check.integer("min_tokens", self.min_tokens, 0, self.max_tokens or MAX_COUNT)
+            _check.integer("max_tokens", self.max_tokens, 0, 2**63 - 1)
+        _check.integer("min_tokens", self.min_tokens, 0, MAX_COUNT if self.max_tokens is None else self.max_tokens)
         if not isinstance(self.stop, str | list | tuple | None) or len(self.stop_strings) > MAX_STOPS:
             _check.refuse("stop", self.stop, f"a string or a list of at most {MAX_STOPS} strings")
         for stop in self.stop_strings:

@@ -1,8 +1,8 @@
 """Runs steps on a device, in order. Launching one returns a handle, and only reading that waits for the device."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,9 +13,12 @@ from engine.kernels.interface import BLOCK_SIZE, LayerCache
 from engine.models.decoder import Activations, Decoder
 from engine.models.tensors import count_values, tensor_shapes
 from engine.sampling.sampler import Sampler, Samples
-from engine.scheduling.sequence import Chunk
+from engine.sampling.scores import score
+from engine.scheduling.sequence import Chunk, Sequence
+from engine.transfer import Download, upload
 
 RECENT_CAPTURES = 128
+FEWEST_LOGIT_ROWS = 16  # a prompt is scored as many rows at a time as there is room for
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class Runner:
             span_rows=span_rows,
         )
         self._activations = Activations.allocate(spec, kernels, limits.token_budget)
-        self._logits = torch.empty(seats, spec.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        logit_rows = max(seats, FEWEST_LOGIT_ROWS)
+        self._logits = torch.empty(logit_rows, spec.vocab_size, dtype=kernels.dtype, device=kernels.device)
         self._sampler = Sampler(kernels, seats, spec.vocab_size, eos_token_ids)
         self._captures_any_shape = captures_any_shape
         self._ladder: dict[int, Callable[[], None]] = {}
@@ -64,6 +68,11 @@ class Runner:
             self._ladder[size] = self.decoder.kernels.capture(self._forward(shape))
 
     def launch(self, chunks: list[Chunk]) -> Samples:
+        self.run(chunks)
+        return self.sample(chunks)
+
+    def run(self, chunks: list[Chunk]) -> None:
+        """Start the forward pass. `sample` must follow before the next one."""
         shape = self._buffer.shape_of(chunks)
         rungs = [size for size in self._ladder if size >= shape.rows == len(chunks)]
         if any(map(reaches_media, chunks)):
@@ -74,8 +83,26 @@ class Runner:
             work = self._captured(shape) if self._captures_any_shape else self._forward(shape)
         self._buffer.fill(chunks, shape, self._sampler.tokens, self._sampler.rows)
         work()
+
+    def sample(self, chunks: list[Chunk]) -> Samples:
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        return self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
+        samples = self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
+        return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
+
+    def _score_prompts(self, chunks: list[Chunk]) -> Iterator[tuple[Sequence, Download]]:
+        """In the buffer that sampling has just finished with."""
+        kernels, row = self.decoder.kernels, 0
+        for chunk in chunks:
+            sequence = chunk.sequence
+            while sequence.unscored and (start := sequence.unscored.start) < chunk.end:
+                count = min(len(sequence.unscored), chunk.end - start, len(self._logits))
+                first, logits = row + start - chunk.start, self._logits[:count]
+                self.decoder.project(self._activations.normed[first : first + count], logits)
+                kernels.log_softmax(logprobs := logits.float(), logprobs)
+                tokens = upload(sequence.tokens[start + 1 : start + 1 + count], torch.int64, kernels.device)
+                sequence.unscored = sequence.unscored[count:]
+                yield sequence, Download(score(logprobs, tokens))
+            row += chunk.end - chunk.start
 
     def _forward(self, shape: Shape) -> Callable[[], None]:
         return partial(self.decoder.forward, self._buffer.view(shape), self._cache, self._activations, self._logits)

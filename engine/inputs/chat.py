@@ -1,6 +1,6 @@
 """The shape of OpenAI's chat messages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.checks import Check
@@ -34,6 +34,15 @@ def check_messages(messages: Any) -> None:
         calls = message.get("tool_calls")
         if calls is not None and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
             _check.refuse(f"{field}.tool_calls", calls, "a list of function calls")
+
+
+def final_text(messages: Sequence[Message]) -> str:
+    """What a model would be continuing, if it carried on with the last of these checked messages."""
+    content = messages[-1].get("content")
+    text = content[-1].get("text") if isinstance(content, list | tuple) and content else content
+    if not isinstance(text, str) or messages[-1].get("tool_calls"):
+        raise InvalidRequest("The final message must end in text to be continued.", "continue_final_message")
+    return text
 
 
 def _check_part(field: str, part: Any) -> None:

@@ -5,6 +5,7 @@ renderings at start show which.
 """
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -40,6 +41,22 @@ class Dialect:
         except Exception as error:  # a template is a program, and odd messages can fail it in any way
             raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
 
+    def render_plainly(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return self._literals.reveal(self.render(messages, {"add_generation_prompt": True, **variables}))
+
+    def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Up to the end of the last message's text. Space there is kept, unless the template would have trimmed it."""
+        *earlier, last = messages
+        mark, content = secrets.token_hex(12), last["content"]
+        if isinstance(content, str):
+            content = f"{content}{mark} "
+        else:
+            content = [*content[:-1], {"type": "text", "text": f"{content[-1]['text']}{mark} "}]
+        before, found, after = self.render([*earlier, {**last, "content": content}], variables).partition(mark)
+        if not found:
+            raise InvalidRequest("The model's chat template leaves out the final message.", "continue_final_message")
+        return before if after.startswith(" ") else before.rstrip()
+
     def _shows(self, content: Any, expected: str) -> bool:
         with suppress(Exception):
             return expected in self._template.render(self._variables, messages=[{"role": "user", "content": content}])
@@ -51,6 +68,8 @@ class Dialect:
         content = self._content(fields.pop("content", ""), fields["role"])
         if fields["role"] == "developer" and not self._knows_developer:
             fields["role"] = "system"
+        if "reasoning" in fields:  # what we call it in an answer, and what most templates call it
+            fields.setdefault("reasoning_content", fields["reasoning"])
         if calls := fields.pop("tool_calls", None):
             fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
         return {**self._literals.hide(fields), "content": content}
@@ -73,6 +92,7 @@ class Dialect:
 
 def _with_parsed_arguments(call: Message) -> Message:
     """Clients send arguments as JSON text, and templates expect the object. Text that isn't JSON stays as it is."""
+    arguments = call["function"].get("arguments") or "{}"
     with suppress(TypeError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"].get("arguments"))}}
+        return {**call, "function": {**call["function"], "arguments": json.loads(arguments)}}
     return call

@@ -1,6 +1,7 @@
 """Builds prompts from text, ids or a conversation. Nothing is ever cut to fit. Safe to share between threads."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from engine.checkpoint import Checkpoint
 from engine.checks import Check
 from engine.errors import InvalidRequest
 from engine.info import ModelInfo
-from engine.inputs.chat import Message, check_messages
+from engine.inputs.chat import Message, check_messages, final_text
 from engine.inputs.dialect import Dialect
 from engine.inputs.literals import Literals
 from engine.inputs.media import Draft, MediaLayout, Reader, check_counts, read_source
@@ -17,6 +18,10 @@ from engine.inputs.parts import MediaPart, media_parts
 from engine.inputs.processor import Options, Processor
 from engine.messages import Prompt
 from engine.models.vision import open_vision
+from engine.replies.manner import Manner
+from engine.replies.tools import read_tools
+
+ALWAYS_THINKING = ("glm4v",)  # families whose template doesn't show it
 
 _check = Check(InvalidRequest)
 
@@ -27,13 +32,25 @@ class PromptBuilder:
         tokenizer = checkpoint.load_tokenizer()
         vision = open_vision(checkpoint, info.family, {"image": 0, "video": 0} | info.media_limits)
         self._info = info
+        self._tokenizer = tokenizer
         self._processor = vision.processor if vision else Processor(checkpoint, {})
         self._literals = Literals(tokenizer, self._processor.markers)
         self._layout = MediaLayout(self._processor, self._literals)
         self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
         source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
         variables = {**checkpoint.named_tokens, **defaults}
-        self._dialect = Dialect(source, variables, self._processor.placeholders, self._literals) if source else None
+        self._chat: tuple[Dialect, Manner] | None = None
+        if source:
+            dialect = Dialect(source, variables, self._processor.placeholders, self._literals)
+            self._chat = dialect, Manner(source, dialect.render_plainly, always_thinks=info.family in ALWAYS_THINKING)
+
+    def to_text(self, token_ids: Sequence[int], field: str = "tokens") -> str:
+        self._info.check_ids(field, token_ids, self._info.added_tokens)
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def to_pieces(self, token_ids: Iterable[int]) -> list[str]:
+        """As the vocabulary writes them."""
+        return [self._tokenizer.id_to_token(token) or "" for token in token_ids]
 
     def from_ids(self, token_ids: Iterable[int]) -> Prompt:
         ids = tuple(token_ids)
@@ -64,24 +81,37 @@ class PromptBuilder:
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        parse_reply: bool = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Options | None = None,
         read: Reader = read_source,
         cache_salt: str = "",
     ) -> Draft:
-        """`read` is called once for each part, in order, and only after every check that needs no media."""
+        """`read` is called once for each part, in order, and only after every check that needs no media.
+
+        `continue_final_message` overrides `add_generation_prompt`.
+        """
         check_messages(messages)
         check_counts(parts := list(media_parts(messages)), self._info.media_limits)
-        if self._dialect is None:
+        if self._chat is None:
             message = "This model has no chat template. Send it completions, or give it one with --chat-template."
             raise InvalidRequest(message, "messages")
-        own = {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        (dialect, manner), toolset = self._chat, read_tools(tools, tool_choice, parallel_tool_calls)
+        begun = final_text(messages) if continue_final_message else None
+        messages, shown = manner.present(messages, toolset, parsed=parse_reply)
+        own = {"tools": shown, "add_generation_prompt": add_generation_prompt and not continue_final_message}
         if taken := {"messages", *own} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
-        rendered = self._processor.before_chat + self._dialect.render(messages, {**(chat_template_kwargs or {}), **own})
+        render = dialect.render_unfinished if continue_final_message else dialect.render
+        rendered = self._processor.before_chat + render(messages, {**(chat_template_kwargs or {}), **own})
         add_special = self._processor.chat_adds_special_tokens
-        return self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
+        draft = self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
+        reply = manner.reply(draft.prompt.text or "", begun, toolset) if parse_reply else None
+        return replace(draft, prompt=replace(draft.prompt, reply=reply))
 
     def _draft(
         self, rendered: str, parts: Sequence[MediaPart], given: Any, read: Reader, salt: str, field: str, special: bool

@@ -156,5 +156,8 @@ class Kernels(Protocol):
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         """Both are float32."""
 
+    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+        """Forbid each token whose bit is clear in its row of `allowed`, which is int32 with the lowest bit first."""
+
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         """Pick an int32 token from each row of float32 logits; `draws` is float32 [rows, len(Draw)]."""

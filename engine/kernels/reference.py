@@ -120,6 +120,11 @@ class ReferenceKernels:
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         torch.log_softmax(logits, -1, out=out)
 
+    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+        shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
+        bits = (allowed.view(torch.uint8)[:, :, None] >> shifts).bitwise_and_(1)
+        logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         for row, draw in enumerate(map(Draw._make, draws.tolist())):
             out[row] = _sample(logits[row].double(), draw)

@@ -68,7 +68,7 @@ class Decoder:
     head: Matrix
 
     def forward(self, step: Step, cache: Sequence[LayerCache], buffers: Activations, logits: Tensor) -> None:
-        """Store every row's keys and values, and write the logits of the rows that sample."""
+        """Store every row's keys and values, and write the logits of the rows that sample. `project` gives others'."""
         x = buffers.first(len(step.token_ids))
         self.embed(step, x)
         self.run_layers(step, cache, x, logits)
@@ -98,7 +98,10 @@ class Decoder:
                 kernels.add_rms_norm(None, x.update, layer.update_norms[1], x.update)
             if index < len(extras):
                 kernels.add(extras[index], x.residual)
+        kernels.add_rms_norm(x.update, x.residual, self.norm, x.normed)
         if samples := len(step.sample_rows):
-            kernels.add_rms_norm(x.update, x.residual, self.norm, x.normed)
             kernels.gather(x.normed, step.sample_rows, x.update[:samples])
-            kernels.linear(x.update[:samples], self.head, logits[:samples])
+            self.project(x.update[:samples], logits[:samples])
+
+    def project(self, normed: Tensor, logits: Tensor) -> None:
+        self.kernels.linear(normed, self.head, logits)

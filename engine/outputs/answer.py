@@ -4,22 +4,31 @@ import codecs
 from collections.abc import Collection
 from typing import NamedTuple
 
-from engine.messages import FinishReason
+from engine.messages import CallPiece, FinishReason, Reply
 from engine.outputs.stops import StopStrings
 from engine.outputs.vocabulary import Vocabulary
 from engine.params import SamplingParams
+from engine.replies.parser import Parts, ReplyParser
 
 
 class Piece(NamedTuple):
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    reasoning: str = ""
+    calls: tuple[CallPiece, ...] = ()
+    thought: bool = False  # the token was part of the thinking
 
 
 class Answer:
-    """The pieces depend on the tokens alone, so pushing an earlier attempt's tokens rebuilds its state."""
+    """The pieces depend on the tokens alone, so pushing an earlier attempt's tokens rebuilds its state.
 
-    def __init__(self, params: SamplingParams, vocabulary: Vocabulary, eos_token_ids: Collection[int]) -> None:
+    Stop strings are looked for in the content, and never cut thinking or a tool call.
+    """
+
+    def __init__(
+        self, params: SamplingParams, vocabulary: Vocabulary, eos_token_ids: Collection[int], reply: Reply | None = None
+    ) -> None:
         self.length = 0
         self._params = params
         self._vocabulary = vocabulary
@@ -27,6 +36,8 @@ class Answer:
         self._stop_token_ids = frozenset(params.stop_token_ids or ())
         self._stops = StopStrings(params.stop_strings, keep_stop=params.include_stop_str_in_output)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._parser = ReplyParser(reply, structured=bool(params.structured_outputs)) if reply else None
+        self._marks = vocabulary.mark_ids if reply or params.structured_outputs else ()
 
     def push(self, token: int) -> Piece:
         self.length += 1
@@ -36,16 +47,26 @@ class Answer:
         armed, spelling = self.length > params.min_tokens and not stopping, self._vocabulary.spell(token)
         if stopping:
             shown = params.include_stop_str_in_output
-        elif params.skip_special_tokens and token in self._vocabulary.special_ids:
+        elif params.skip_special_tokens and token in self._vocabulary.special_ids and token not in self._marks:
             shown = armed and spelling.decode(errors="replace") in params.stop_strings  # callers stop on these by name
         else:
             shown = True
-        text, stop = self._stops.feed(self._utf8.decode(spelling if shown else b"", final=last), armed=armed)
+        thought = self._is_thinking()
+        content, reasoning, calls = self._parse(self._utf8.decode(spelling if shown else b"", final=last), final=last)
+        text, stop = self._stops.feed(content, armed=armed)
         if stop is not None:
-            return Piece(text, "stop", stop)
-        if stopping:
-            return Piece(text + self._stops.release(), "stop", token if token in self._stop_token_ids else None)
-        return Piece(text + self._stops.release(), "length") if last else Piece(text)
+            return Piece(text, "stop", stop, reasoning)
+        text += self._stops.release() if last or calls else ""
+        reason: FinishReason | None = "stop" if stopping else "length" if last else None
+        named = token if token in self._stop_token_ids else None
+        return Piece(text, reason, named, reasoning, calls, thought or self._is_thinking())
 
     def cut_short(self, reason: FinishReason) -> Piece:
-        return Piece(self._stops.release(), reason)
+        content, reasoning, calls = self._parse("", final=True)
+        return Piece(self._stops.release() + content, reason, None, reasoning, calls)
+
+    def _parse(self, text: str, *, final: bool) -> Parts:
+        return self._parser.feed(text, final=final) if self._parser else Parts(text)
+
+    def _is_thinking(self) -> bool:
+        return self._parser is not None and self._parser.is_thinking

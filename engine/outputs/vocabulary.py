@@ -4,6 +4,8 @@ import re
 
 from tokenizers import Tokenizer
 
+from engine.replies.formats import MARKS
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
@@ -14,11 +16,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + i): byte for 
 
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.mark_ids = frozenset(i for i, token in self._added.items() if token.content in MARKS)
         self._spellings: dict[int, bytes] = {}  # bounded by the vocabulary
-        self._byte_level = self._decode("Ġ") == " "
+        self.is_byte_level = self._decode("Ġ") == " "
 
     def spell(self, token_id: int) -> bytes:
         """As the token reads in the middle of a text. Ids that only pad the embedding matrix spell nothing."""
@@ -27,8 +30,8 @@ class Vocabulary:
         return self._spellings[token_id]
 
     def _look_up(self, token_id: int) -> bytes:
-        piece = self._tokenizer.id_to_token(token_id) or ""
-        if self._byte_level:
+        piece = self.tokenizer.id_to_token(token_id) or ""
+        if self.is_byte_level:
             is_encoded = token_id not in self._added and all(letter in _BYTE_OF for letter in piece)
             return bytes(_BYTE_OF[letter] for letter in piece) if is_encoded else piece.encode()
         if byte := _BYTE_TOKEN.fullmatch(piece):
@@ -37,5 +40,5 @@ class Vocabulary:
 
     def _decode(self, piece: str) -> str:
         # Decoders drop the space that starts a text, so the piece must not come first.
-        decoder = self._tokenizer.decoder
+        decoder = self.tokenizer.decoder
         return decoder.decode(["a", piece])[1:] if decoder else piece

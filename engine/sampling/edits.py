@@ -6,8 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.kernels.interface import Kernels
 from engine.scheduling.sequence import Sequence
 from engine.transfer import upload
+
+
+def apply_grammars(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> None:
+    """Every token that these sequences have sampled must have been read, and given to their guides."""
+    if not any(sequence.guide for sequence in sequences):
+        return
+    allowed = np.full((len(sequences), -(-logits.shape[1] // 32)), -1, np.int32)
+    for sequence, words in zip(sequences, allowed, strict=True):
+        if sequence.guide:
+            sequence.guide.write_mask(words)
+    kernels.mask(logits, upload(allowed, torch.int32, logits.device))
 
 
 def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Collection[int]) -> None:
@@ -17,7 +29,8 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Colle
     for row, sequence in enumerate(sequences):
         params = sequence.params
         biases = params.logit_bias or {}
-        if sequence.generated <= params.min_tokens:  # the count includes the token being drawn
+        # The count includes the token being drawn. A grammar that has nothing more to allow ends the answer anyway.
+        if sequence.generated <= params.min_tokens and not (sequence.guide and sequence.guide.is_complete):
             endings = [*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)]
             biases = {**biases, **dict.fromkeys(endings, -np.inf)}
         if biases:

@@ -10,20 +10,12 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Draw, Kernels
-from engine.params import MAX_LOGPROBS
-from engine.sampling.edits import Penalties, apply_biases
+from engine.sampling.edits import Penalties, apply_biases, apply_grammars
+from engine.sampling.scores import Scores, read_scores, score
 from engine.scheduling.sequence import Sequence
 from engine.transfer import Download, upload
 
 COLDEST = 1e-5  # a lower temperature is greedy
-LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-class Scores(NamedTuple):
-    logprob: float
-    rank: int
-    top_tokens: list[int]
-    top_logprobs: list[float]
 
 
 class Sample(NamedTuple):
@@ -39,10 +31,15 @@ class Samples:
     sequences: list[Sequence]
     scored_rows: list[int]
     download: Download
+    prompt_scores: tuple[tuple[Sequence, Download], ...] = ()
+
+    def read_prompts(self) -> list[tuple[Sequence, Scores]]:
+        """For each sequence, of the next tokens of its prompt."""
+        return [(sequence, one) for sequence, columns in self.prompt_scores for one in read_scores(columns.wait())]
 
     def read(self) -> list[Sample]:
         tokens, *columns = self.download.wait()
-        scores = dict(zip(self.scored_rows, map(Scores._make, zip(*columns, strict=True)), strict=True))
+        scores = dict(zip(self.scored_rows, read_scores(columns), strict=True))
         return [Sample(sequence, tokens[row], scores.get(row)) for row, sequence in enumerate(self.sequences)]
 
 
@@ -63,12 +60,13 @@ class Sampler:
             logprobs = logits.index_select(0, scored_rows)
             self._kernels.log_softmax(logprobs, logprobs)
         if sequences:
+            apply_grammars(logits, sequences, self._kernels)
             apply_biases(logits, sequences, self._eos_token_ids)
             self._penalties.apply(logits, sequences, self.tokens, self.rows)
             draws = [_draw(sequence, logits.shape[1]) for sequence in sequences]
             self._kernels.sample(logits, upload(draws, torch.float32, device), tokens)
         self.rows = {sequence: row for row, sequence in enumerate(sequences)}
-        scores = _score(logprobs, tokens[scored_rows]) if scored else []
+        scores = score(logprobs, tokens[scored_rows]) if scored else []
         return Samples(sequences, scored, Download([tokens, *scores]))
 
 
@@ -80,11 +78,3 @@ def _draw(sequence: Sequence, vocab_size: int) -> Draw:
     digest = hashlib.blake2b(struct.pack("<3q", params.seed, sequence.index, sequence.length), digest_size=3).digest()
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     return Draw(params.temperature, params.min_p or 0, top_k, params.top_p, int.from_bytes(digest) / 2**24)
-
-
-def _score(logprobs: Tensor, tokens: Tensor) -> list[Tensor]:
-    """The columns of `Scores`. The top is always as long, or its order among ties would depend on the batch."""
-    chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
-    top = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]))
-    ranks = (logprobs > chosen).sum(1) + 1
-    return [chosen[:, 0].clamp(min=LOWEST_LOGPROB), ranks, top.indices, top.values.clamp(min=LOWEST_LOGPROB)]

@@ -77,7 +77,8 @@ class BlockPool:
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         prefix: list[int] = []
-        for index in range((len(sequence.tokens) - 1) // self.block_size):  # the last token must run, for its logits
+        first_with_logits = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        for index in range(first_with_logits // self.block_size):
             if (block := self._by_digest.get(self._digest(sequence, index))) is None:
                 break
             prefix.append(block)

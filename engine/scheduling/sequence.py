@@ -9,6 +9,7 @@ from engine.params import SamplingParams
 
 if TYPE_CHECKING:
     from engine.execution.inlays import Inlay
+    from engine.sampling.guides import Guide
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +25,8 @@ class Sequence:
     media: tuple[Media, ...] = ()  # in outline
     patient: bool = False
     inlay: "Inlay | None" = None  # their features, from before it is first scheduled
+    guide: "Guide | None" = None
+    unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
     blocks: list[int] = field(default_factory=list)

@@ -71,7 +71,7 @@ def test_an_interrupted_call_leaves_no_block_that_was_never_computed(llm, monkey
 
     prompt = list(range(100, 200))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm.engine._model.runner, "launch", interrupt)
+        patch.setattr(llm.engine._model.runner, "run", interrupt)
         generate(llm, prompt, GREEDY)
     assert not llm.engine.has_work
     assert generate(llm, prompt, GREEDY)[0].num_cached_tokens == 0

@@ -136,6 +136,9 @@ class CpuKernels:
         rows, width = logits.shape
         self._emit(Op.LOG_SOFTMAX, rows, rows, (logits, out, width), sampling.scratch_floats(width))
 
+    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+        self._by_rows(Op.MASK, logits, logits, logits.shape[1], allowed, allowed.shape[1])
+
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape
         self._emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))

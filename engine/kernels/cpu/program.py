@@ -39,6 +39,7 @@ class Op(IntEnum):
     GELU = 12
     ROTATE = 13
     PACK_KEYS = 14
+    MASK = 15
 
 
 _words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
@@ -91,6 +92,8 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 towers.add_layer_norm(row, op)
             elif kind == Op.GELU:
                 towers.gelu(row, op)
+            elif kind == Op.MASK:
+                sampling.mask(row, op)
             elif kind == Op.ROTATE:
                 towers.rotate(row, op)
             else:

@@ -11,6 +11,7 @@ from engine.kernels.cpu.vectors import (
     exp,
     floats,
     from_bits,
+    if_bit,
     if_less,
     ints,
     lane_maximum,
@@ -40,6 +41,15 @@ def log_softmax(row: int, op: Pointer, weights: Pointer) -> None:
     log_total = splat(np.log(_mass(weights, _exponentiate(logits, width, peak, 1.0, weights), 0.0, False)))
     for i in range(0, width, LANES):
         store_until(out, i, width, load_until(logits, i, width, 0.0) - splat(peak) - log_total)
+
+
+@compiled
+def mask(row: int, op: Pointer) -> None:
+    width, words = op[1], ints(op[2] + 4 * row * op[3])
+    logits = at(floats(op[0]), row * width)
+    for i in range(0, width, LANES):
+        kept = if_bit(words[i // 32] >> i % 32, load_until(logits, i, width, 0.0), splat(-np.inf))
+        store_until(logits, i, width, kept)
 
 
 @compiled

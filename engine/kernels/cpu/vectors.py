@@ -115,6 +115,12 @@ def if_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, oth
     return builder.select(builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
+@instruction(vector, integer, vector, vector)
+def if_bit(builder: ir.IRBuilder, bits: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    own = builder.and_(emit_splat(builder, builder.trunc(bits, I32)), INTS([1 << lane for lane in range(LANES)]))
+    return builder.select(builder.icmp_unsigned("!=", own, INTS([0] * LANES)), then, otherwise)
+
+
 @instruction(vector, pointer, integer, integer, vector)
 def _load_some(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, count: ir.Value, filler: ir.Value) -> ir.Value:
     address, lanes = emit_address(builder, base, index), _emit_first_lanes(builder, count)

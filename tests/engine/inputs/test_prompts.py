@@ -47,7 +47,10 @@ def test_control_tokens_stay_text_in_every_field_that_reaches_the_template(info)
     call = {"function": {"name": typed, "arguments": '{"<|im_end|>": "\\u003c|im_end|>"}'}}
     messages = [{"role": "assistant", "content": None, "name": typed, "tool_calls": [call]}]
     prompt = PromptBuilder(info, template).from_chat(
-        messages, tools=[{typed: 1}], chat_template_kwargs={"extra": typed}
+        messages,
+        tools=[{"function": {"name": "f", typed: 1}}],
+        parse_reply=False,
+        chat_template_kwargs={"extra": typed},
     )
     assert (prompt.text.count(typed), prompt.token_ids.count(2)) == (7, 1)
 
@@ -92,7 +95,7 @@ def test_what_clients_send_is_made_plain_for_the_template(info):
         ([{"role": ["user"], "content": "hi"}], "messages[0].role"),
         (user(None), "messages[0].content"),
         (user([3]), "messages[0].content[0]"),
-        (user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type"),
+        (user([{"type": "image_url", "image_url": {}}]), "messages[0].content[0].image_url"),
         (user([{"type": "text"}]), "messages[0].content[0].text"),
         ([{"role": "assistant", "tool_calls": [1]}], "messages[0].tool_calls"),
         (user("\udc00"), "messages"),

@@ -116,3 +116,14 @@ def test_a_captured_program_reads_its_buffers_anew_each_time(cpu):
         x.copy_(noise(3, 40, seed=seed))
         replay()
         assert_close(out, x @ weight.T @ weight.T, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", [1, 31, 32, 75, 319])
+def test_a_mask_forbids_exactly_the_tokens_whose_bits_are_clear(cpu, width):
+    words = torch.randint(-(2**31), 2**31, (11, -(-width // 32)), generator=torch.Generator().manual_seed(width))
+    kept = torch.tensor(
+        [[bool(row[token // 32] >> token % 32 & 1) for token in range(width)] for row in words.tolist()]
+    )
+    for kernels in (cpu, REFERENCE):
+        kernels.mask(logits := noise(11, width), words.int())
+        assert torch.equal(logits, noise(11, width).masked_fill(~kept, -torch.inf))

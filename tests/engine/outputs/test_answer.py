@@ -64,7 +64,7 @@ KEEP = {"include_stop_str_in_output": True}
 )
 def test_how_an_answer_ends(written, settings, text, tokens, reason, stop_reason):
     pieces = run(written, **settings)
-    assert (joined(pieces), len(pieces), *pieces[-1][1:]) == (text, tokens, reason, stop_reason)
+    assert (joined(pieces), len(pieces), *pieces[-1][1:3]) == (text, tokens, reason, stop_reason)
 
 
 def test_only_text_that_could_begin_a_stop_is_held_and_it_is_released_when_the_match_fails():
@@ -74,7 +74,7 @@ def test_only_text_that_could_begin_a_stop_is_held_and_it_is_released_when_the_m
 
 def test_several_stops_give_one_result_in_any_order():
     for stops in itertools.permutations(["nan", "ana", "an", "banana!"]):
-        assert run(" banana", stop=list(stops))[-1] == (" b", "stop", "an")
+        assert run(" banana", stop=list(stops))[-1][:3] == (" b", "stop", "an")
 
 
 def test_an_emoji_split_over_byte_tokens_arrives_whole():

@@ -114,7 +114,7 @@ def test_the_generation_config_gives_defaults_and_more_eos_ids(llm, tiny, tmp_pa
         "repetition_penalty": [0],
         "logit_bias": [{319: 1}, {-1: 1}, {"1": 1}, {1: 101}, [1]],
         "min_tokens": [-1, 17],
-        "max_tokens": [0],
+        "max_tokens": [-1],
         "stop": ["", [1], ["x"] * 65, "x" * 1025, 5],
         "stop_token_ids": [[319], [-1], 5],
         "logprobs": [21, -1, True],

@@ -1,0 +1,70 @@
+"""One choice's deltas: its tokens as text, thinking and calls, with their logprobs and those of its prompt."""
+
+from engine.errors import InvalidRequest
+from engine.messages import Delta, FinishReason, Logprob, TokenLogprobs
+from engine.outputs.answer import Answer, Piece
+from engine.outputs.vocabulary import Vocabulary
+from engine.sampling.scores import Scores
+from engine.scheduling.sequence import Sequence
+
+NO_FINITE_LOGITS = "No token could be drawn: the model's output isn't finite, or every token is forbidden."
+
+
+class Choice:
+    def __init__(
+        self, sequence: Sequence, answer: Answer, vocabulary: Vocabulary, prompt_logprobs: list[TokenLogprobs] | None
+    ) -> None:
+        """The choices of a request share `prompt_logprobs`, which the first of them fills."""
+        self._sequence = sequence
+        self._answer = answer
+        self._vocabulary = vocabulary
+        self._prompt_logprobs = prompt_logprobs
+
+    @property
+    def awaits_prompt_logprobs(self) -> bool:
+        return self._prompt_logprobs is not None and len(self._prompt_logprobs) < self._sequence.prompt_length
+
+    def replay(self) -> Delta | None:
+        """Go through what an earlier attempt delivered. If that was the whole answer, only its end is left to say."""
+        for token in self._sequence.tokens[self._sequence.prompt_length :]:
+            if (piece := self._answer.push(token)).finish_reason:
+                return self._delta(Piece("", piece.finish_reason, piece.stop_reason))
+        return None
+
+    def score_prompt(self, scores: Scores) -> None:
+        scored = self._prompt_logprobs
+        assert scored is not None
+        token, count = self._sequence.tokens[len(scored)], self._sequence.params.prompt_logprobs
+        scored.append(self._describe(token, scores, count))
+
+    def push(self, token: int, scores: Scores | None) -> Delta:
+        logprobs = (self._describe(token, scores, self._sequence.params.logprobs),) if scores else ()
+        return self._delta(self._answer.push(token), (token,), logprobs)
+
+    def cut_short(self, reason: FinishReason, error: InvalidRequest | None = None) -> Delta:
+        return self._delta(self._answer.cut_short(reason), error=error)
+
+    def _delta(
+        self,
+        piece: Piece,
+        tokens: tuple[int, ...] = (),
+        logprobs: tuple[TokenLogprobs, ...] = (),
+        error: InvalidRequest | None = None,
+    ) -> Delta:
+        sequence, offset = self._sequence, self._answer.length - len(tokens)
+        return Delta(
+            *(sequence.request_id, sequence.index, offset, tokens, piece.text, logprobs),
+            *(piece.finish_reason, piece.stop_reason, sequence.cached_tokens or 0),
+            error=error.message if error else NO_FINITE_LOGITS if piece.finish_reason == "error" else None,
+            error_param=error.param if error else None,
+            reasoning=piece.reasoning,
+            reasoning_tokens=int(piece.thought),
+            calls=piece.calls,
+            prompt_logprobs=() if offset or self.awaits_prompt_logprobs else tuple(self._prompt_logprobs or ()),
+        )
+
+    def _describe(self, token: int, scores: Scores, count: int | None) -> TokenLogprobs:
+        spell = self._vocabulary.spell
+        ranked = enumerate(zip(scores.top_tokens[: count or 0], scores.top_logprobs, strict=False), start=1)
+        top = tuple(Logprob(other, logprob, rank, spell(other)) for rank, (other, logprob) in ranked)
+        return TokenLogprobs(Logprob(token, scores.logprob, scores.rank, spell(token)), top)

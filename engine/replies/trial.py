@@ -1,0 +1,60 @@
+"""Finds out whether a request's grammar can be enforced, at no risk to the process that asks.
+
+llguidance's compiler recurses along chains of rules with no limit, and can't be interrupted. So a grammar that could
+overflow the stack, or take long, is tried in a process of its own.
+"""
+
+import hashlib
+import subprocess
+import sys
+from dataclasses import replace
+
+from engine.cache import Cache
+from engine.messages import Reply
+from engine.replies import compiler
+from engine.replies.grammar import refusal, write_grammar
+from engine.structured import FIELD, StructuredOutputsParams
+
+SAFE_CHARACTERS = 4096  # of a grammar whose rules we wrote ourselves
+MAX_SECONDS = 10
+REMEMBERED_BYTES = 2**22
+
+
+class GrammarTrials:
+    """Safe to share between threads."""
+
+    def __init__(self) -> None:
+        self._objections: Cache[str] = Cache(REMEMBERED_BYTES)
+
+    def check(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> None:
+        """Raises `InvalidRequest`. No engine should be given a grammar that hasn't passed."""
+        if structure and (objection := self._objection(structure, None)):
+            raise refusal(FIELD, objection)
+        if not reply or not reply.functions or not (objection := self._objection(structure, reply)):
+            return
+        suspects = reply.functions
+        while len(suspects) > 1:
+            first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            suspects = first if self._objection(None, replace(reply, functions=first)) else second
+        if own := self._objection(None, replace(reply, functions=suspects)):
+            raise refusal(f"{suspects[0].field}.parameters", own)
+        raise refusal("tools", objection)
+
+    def _objection(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+        grammar = write_grammar(structure, reply)
+        key = hashlib.sha256(grammar.encode()).digest()
+        if (objection := self._objections.get(key)) is None:
+            safe = len(grammar) <= SAFE_CHARACTERS and not (structure and structure.grammar)
+            try:
+                objection = compiler.objection_to(grammar) if safe else _compile_apart(grammar)
+            except subprocess.TimeoutExpired as error:
+                reason = f"compiling it takes more than {MAX_SECONDS} seconds"
+                raise refusal("tools" if reply else FIELD, reason) from error
+            self._objections.put(key, objection, len(objection))
+        return objection
+
+
+def _compile_apart(grammar: str) -> str:
+    command = [sys.executable, "-P", compiler.__file__]
+    child = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=MAX_SECONDS)
+    return child.stdout.decode() if child.returncode == 0 else "its rules or references are nested too deeply"

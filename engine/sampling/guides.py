@@ -1,0 +1,133 @@
+"""Holds sequences to their grammars. Grammars compile on other threads, while the step loop goes on."""
+
+import json
+import threading
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer, pre_tokenizers
+
+from engine.errors import InvalidRequest
+from engine.messages import Reply
+from engine.outputs.vocabulary import Vocabulary
+from engine.replies.compiler import STACK_BYTES
+from engine.replies.grammar import refusal, write_grammar
+from engine.structured import FIELD, StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+THREADS = 2
+
+
+class Guide:
+    """One sequence's place in its grammar. It depends on the tokens alone, so preemption doesn't touch it."""
+
+    def __init__(self, compiled: "Future[list[LLMatcher]]", place: int, field: str) -> None:
+        self.compiled = compiled
+        self._place = place
+        self._field = field
+
+    @property
+    def error(self) -> InvalidRequest | None:
+        """The grammar can't be compiled, or has turned out too complex to follow."""
+        if isinstance(error := self.compiled.exception(), InvalidRequest):
+            return error
+        if error is not None:
+            return refusal(self._field, str(error))
+        return refusal(self._field, self._matcher.get_error()) if self._matcher.is_error() else None
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but EOS may follow. Known once the mask has been written."""
+        return self._matcher.is_stopped()
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def write_mask(self, words: NDArray[np.int32]) -> None:
+        """Set a bit for each token that may come next."""
+        self._matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
+
+    @property
+    def _matcher(self) -> "LLMatcher":
+        return self.compiled.result()[self._place]
+
+
+class Guides:
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
+        self._eos_token_ids = list(eos_token_ids)
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammars")
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def start(
+        self, structure: StructuredOutputsParams | None, reply: Reply | None, delivered: Sequence[Sequence[int]]
+    ) -> list[Guide]:
+        """A guide for each choice, placed after the tokens that it has delivered."""
+        field = FIELD if structure else "tools"
+        if not self._eos_token_ids:
+            raise refusal(field, "this checkpoint names no EOS token to end the answer with")
+        usual = threading.stack_size(2 * STACK_BYTES)  # for a thread that this starts
+        try:
+            compiled = self._threads.submit(self._compile, structure, reply, delivered)
+        finally:
+            threading.stack_size(usual)
+        return [Guide(compiled, place, field) for place in range(len(delivered))]
+
+    def prepare(self) -> "LLTokenizer | None":
+        """Index the vocabulary, which is done once, and holds the GIL for a few tenths of a second."""
+        from llguidance import LLTokenizer
+
+        with self._lock:
+            if self._tokenizer is None and self._eos_token_ids:
+                spelling: Any = _Spelling(self._vocabulary, self._vocab_size, self._eos_token_ids)
+                self._tokenizer = LLTokenizer(spelling, eos_token=self._eos_token_ids)
+            return self._tokenizer
+
+    def _compile(
+        self, structure: StructuredOutputsParams | None, reply: Reply | None, delivered: Sequence[Sequence[int]]
+    ) -> "list[LLMatcher]":
+        from llguidance import LLMatcher, LLParserLimits
+
+        tokenizer, limits = self.prepare(), LLParserLimits(verbose_errors=False)
+        assert tokenizer is not None
+        first = LLMatcher(tokenizer, write_grammar(structure, reply), log_level=0, limits=limits)
+        first.compute_bitmask()  # the first mask is the slowest, and finds a grammar that allows nothing
+        matchers = [first, *(first.deep_copy() for _ in delivered[1:])]
+        for matcher, tokens in zip(matchers, delivered, strict=True):
+            for token in tokens:  # one call each, so that the GIL changes hands
+                matcher.consume_token(token)
+        return matchers
+
+
+class _Spelling:
+    """Our vocabulary as llguidance reads one, so that a grammar sees the very bytes that the answer will have."""
+
+    is_tokenizer_wrapper = True
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary, size: int, eos_token_ids: list[int]) -> None:
+        self.tokens = [vocabulary.spell(token) for token in range(size)]
+        self.eos_token_id = eos_token_ids[0]
+        self.special_token_ids = sorted({*(vocabulary.special_ids - vocabulary.mark_ids), *eos_token_ids})
+        self._bytes = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
+        described = json.loads(vocabulary.tokenizer.to_str())
+        for added in described["added_tokens"]:
+            added["special"] = added["id"] in self.special_token_ids
+        self._tokenizer = Tokenizer.from_str(json.dumps(described | {"normalizer": None}))
+        self._tokenizer.encode_special_tokens = True
+        if not vocabulary.is_byte_level:
+            self._tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
+
+    def __call__(self, text: str) -> list[int]:
+        """Text that a grammar forces is written in the tokens that the model would have chosen for it."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        if max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[i] for i in ids) == text.encode():
+            return ids
+        return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]

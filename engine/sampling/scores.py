@@ -1,0 +1,33 @@
+"""The model's own log-probabilities of tokens: those that it sampled, and those of a prompt."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.params import MAX_LOGPROBS
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Scores(NamedTuple):
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+def score(logprobs: "Tensor", tokens: "Tensor") -> "list[Tensor]":
+    """The columns of `Scores`. The top is always as long, or its order among ties would depend on the batch."""
+    width, tokens = logprobs.shape[1], tokens.long()[:, None]
+    # A placeholder may have an embedding and no logit.
+    chosen = logprobs.gather(1, tokens.clamp(0, width - 1)).masked_fill_(tokens >= width, LOWEST_LOGPROB)
+    top = logprobs.topk(min(MAX_LOGPROBS, width))
+    ranks = (logprobs > chosen).sum(1) + 1
+    finite = [values.nan_to_num(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB) for values in (chosen[:, 0], top.values)]
+    return [finite[0], ranks, top.indices, finite[1]]
+
+
+def read_scores(columns: list[list]) -> Iterator[Scores]:
+    return map(Scores._make, zip(*columns, strict=True))

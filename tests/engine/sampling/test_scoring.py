@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from engine import LLM, InvalidRequest, SamplingParams
+from engine.messages import Prompt, Request
+from tests.engine.driving import LOOPS, cramped, drain, generate, load_reference, random_prompts
+
+SCORED = SamplingParams(prompt_logprobs=3, max_tokens=40, temperature=0, ignore_eos=True)
+
+
+def test_a_prompts_logprobs_are_transformers_with_a_warm_cache_too(tiny):
+    llm, prompts = LLM(tiny, max_num_batched_tokens=50, max_num_seqs=4), random_prompts([1, 2, 33, 150])
+    generate(llm, prompts, SamplingParams(max_tokens=1))
+    for prompt, result in zip(prompts, generate(llm, prompts, SCORED), strict=True):
+        with torch.no_grad():
+            expected = load_reference(tiny)(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        assert len(result.prompt_logprobs) == len(prompt) and result.prompt_logprobs[0] is None
+        for token, row, reported in zip(prompt[1:], expected, result.prompt_logprobs[1:], strict=False):
+            assert reported.keys() == {token, *row.topk(3).indices.tolist()}
+            assert reported[token].rank == (row > row[token]).sum() + 1
+            assert all(abs(row[other] - entry.logprob) < 1e-4 for other, entry in reported.items())
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_they_are_the_same_in_a_crowd_under_preemption(tiny, llm, loop):
+    prompts = random_prompts([60, 62, 90, 31, 64, 100])
+    alone = [generate(llm, [prompt], SCORED)[0] for prompt in prompts]
+    crowded = cramped(tiny, tokens=192, max_num_batched_tokens=7, **LOOPS[loop])
+    together = generate(crowded, prompts, SCORED)
+    assert [(r.prompt_logprobs, r.outputs) for r in together] == [(r.prompt_logprobs, r.outputs) for r in alone]
+    assert crowded.engine.scheduler.preemptions
+
+
+def test_every_fresh_choice_gets_them_and_only_one_computes_them(llm):
+    params = SamplingParams(n=3, prompt_logprobs=0, max_tokens=2, ignore_eos=True)
+    llm.engine.add(Request("r", Prompt(tuple(random_prompts([70], seed=5)[0])), params, resume=((7,), (), ())))
+    deltas = drain(llm.engine)
+    assert sorted((d.index, d.offset, len(d.prompt_logprobs)) for d in deltas if d.prompt_logprobs) == [
+        (1, 0, 70),
+        (2, 0, 70),
+    ]
+    assert {delta.cached_tokens for delta in deltas if delta.index == 2} == {64}
+
+
+def test_with_no_tokens_asked_for_a_prompt_may_fill_the_context(llm):
+    full = random_prompts([llm.engine.info.max_model_len])
+    (result,) = generate(llm, full, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    (output,) = result.outputs
+    assert (output.token_ids, output.text, output.finish_reason) == ([], "", "length")
+    assert len(result.prompt_logprobs) == len(full[0])
+    with pytest.raises(InvalidRequest, match="maximum context"):
+        generate(llm, [[*full[0], 5]], SamplingParams(max_tokens=0))
