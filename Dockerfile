@@ -12,7 +12,7 @@ RUN pip install --no-cache-dir -r requirements.txt
 COPY . ./
 RUN pip install --no-cache-dir --no-deps . \
     && useradd --uid 1000 --home-dir /data --no-create-home inference \
-    && install -d -m 700 -o inference -g inference /data
+    && install -d -m 700 -o inference -g inference /data /storage /models
 
 # The volume is also the home folder, so downloaded models and compiled kernels outlive the container.
 USER 1000

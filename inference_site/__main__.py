@@ -1,6 +1,10 @@
-"""`python -m inference_site`, which is how the service starts its own processes."""
+"""How the service starts its own processes."""
 
-from inference_site.cli import main
+import signal
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # one that is stopped while it starts has nothing to say about it
+
+    from inference_site.cli import main
+
     main()

@@ -19,11 +19,14 @@ from django.core.handlers.exception import convert_exception_to_response
 from django.db import DatabaseError, InterfaceError
 from django.urls import get_resolver
 
+from inference_site import retention
 from inference_site.api.uploads import Upload, Uploads
 from inference_site.api.wire import error_response, explain
+from inference_site.batches import clerk
 from inference_site.errors import NO_STORAGE, ApiError
-from inference_site.jobs.reaper import Reaper
+from inference_site.jobs import reaper
 from inference_site.jobs.relay import Relay
+from inference_site.rounds import repeating
 
 THREADS = 4  # for the API, and as many for the admin
 ADMIN_PREFIXES = ("/admin/", "/static/")
@@ -60,7 +63,11 @@ class Application:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        with Reaper().running():
+        with (
+            repeating("reaper", reaper.Reaper().reap, reaper.ROUND_SECONDS),
+            repeating("sweeper", retention.sweep, retention.ROUND_SECONDS),
+            repeating("clerk", clerk.Clerk(after=clerk.STANDBY).work, clerk.STANDBY_ROUND_SECONDS),
+        ):
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self.relay.read()), group.create_task(self.relay.watch())]
                 yield

@@ -12,7 +12,7 @@ from django.db import DatabaseError
 
 from inference_site.datadir import DataDir
 
-READ_ONLY = {"help", "version", "status", "check", "makemigrations"}
+READ_ONLY = {"help", "version", "status", "batch", "check", "makemigrations"}
 
 
 def main() -> None:

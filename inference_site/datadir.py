@@ -23,8 +23,8 @@ class DataDir:
         return self.path / "db.sqlite3"
 
     @property
-    def media(self) -> Path:
-        return self.path / "media"
+    def storage(self) -> Path:
+        return self.path / "storage"
 
     @property
     def run(self) -> Path:

@@ -1,5 +1,6 @@
 """Django's settings, all from the environment. The defaults are safe, and loading them writes nothing."""
 
+from datetime import timedelta
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from django.urls import reverse_lazy
 
 from inference_site.datadir import DataDir
 
+MAX_DAYS = 36_500
+
 env = environ.Env()
 
 
@@ -19,6 +22,13 @@ def positive(name: str, default: int) -> int:
     if not value.isdecimal() or not 0 < int(value) < 2**31:
         raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {2**31 - 1}, not {value!r}.")
     return int(value)
+
+
+def days(name: str, default: int) -> timedelta:
+    value = env.str(name, "") or str(default)
+    if not value.replace(".", "", 1).isdecimal() or not 0 < float(value) <= MAX_DAYS:
+        raise ImproperlyConfigured(f"{name} must be a number of days above 0 and up to {MAX_DAYS}, not {value!r}.")
+    return timedelta(days=float(value))
 
 
 def url(name: str, *schemes: str) -> str:
@@ -42,6 +52,9 @@ REDIS_URL = SHARED_REDIS_URL or f"unix://{DATA_DIR.redis_socket}"
 MAX_BODY_BYTES = positive("INFERENCE_MAX_BODY_BYTES", 100 * 2**20)
 MAX_TEXT_BYTES = min(positive("INFERENCE_MAX_TEXT_BYTES", 8 * 2**20), MAX_BODY_BYTES)  # of a body, without its media
 MAX_MEDIA_BYTES = positive("INFERENCE_MAX_MEDIA_BYTES", 128 * 2**20)
+MAX_FILE_BYTES = positive("INFERENCE_MAX_FILE_BYTES", 200 * 2**20)
+MAX_BATCH_ROWS = positive("INFERENCE_MAX_BATCH_ROWS", 50_000)
+RETENTION = days("INFERENCE_RETENTION_DAYS", 30)
 MEDIA_NETWORKS = networks("INFERENCE_MEDIA_NETWORKS")
 MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
 REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
@@ -62,7 +75,12 @@ AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.Mi
 database_url = url("DATABASE_URL", "postgres", "postgresql", "sqlite")
 database: dict[str, Any] = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
 if database_url.startswith("postgres"):
-    database["OPTIONS"] = {"connect_timeout": 5, **database.get("OPTIONS", {})}
+    database["OPTIONS"] = {
+        "connect_timeout": 5,
+        "tcp_user_timeout": 20_000,
+        "options": "-c idle_in_transaction_session_timeout=10s",  # so that a frozen machine lets go of its locks
+        **database.get("OPTIONS", {}),
+    }
 else:
     database["ENGINE"] = "django.db.backends.sqlite3"
     database["OPTIONS"] = {
@@ -74,7 +92,16 @@ else:
 DATABASES = {"default": {**database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
-MEDIA_ROOT = Path(env.str("INFERENCE_MEDIA_DIR", "") or DATA_DIR.media).expanduser().resolve()  # the default storage
+MEDIA_ROOT = Path(env.str("INFERENCE_STORAGE_DIR", "") or DATA_DIR.storage).expanduser().resolve()
+if bucket_url := url("INFERENCE_STORAGE_URL", "s3"):  # boto3 reads the endpoint and the credentials from AWS_*
+    bucket, _, prefix = bucket_url.removeprefix("s3://").partition("/")
+    STORAGES = {
+        "default": {
+            "BACKEND": "inference_site.s3.Bucket",
+            "OPTIONS": {"bucket_name": bucket, "location": prefix.strip("/")},
+        },
+        "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+    }
 FILE_UPLOAD_PERMISSIONS = 0o600
 FILE_UPLOAD_DIRECTORY_PERMISSIONS = 0o700
 
@@ -90,6 +117,8 @@ INSTALLED_APPS = [
     "inference_site.registry",
     "inference_site.jobs",
     "inference_site.media",
+    "inference_site.files",
+    "inference_site.batches",
     "workers",
 ]
 # The admin's alone: `asgi.py` runs the API without any.
@@ -147,6 +176,7 @@ UNFOLD = {
                     for title, icon, table in [
                         ("Models", "deployed_code", "registry_servedmodel"),
                         ("Requests", "forum", "jobs_request"),
+                        ("Batches", "stacks", "batches_batch"),
                         ("API keys", "key", "accounts_apikey"),
                         ("Users", "person", "auth_user"),
                     ]

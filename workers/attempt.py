@@ -1,6 +1,7 @@
 """One attempt at one request: its prompts for the engine, and its answers so far. It ends once."""
 
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,10 +9,12 @@ from django.utils import timezone
 
 from engine import messages
 from inference_site.errors import Failure
-from inference_site.jobs.models import Request, Status
+from inference_site.jobs.models import SUSPECT_AT, Request, Status
 from inference_site.jobs.values import Candidate, Choice, Input, Piece, Position
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON doesn't have
+TRIAL_SECONDS = 0.1  # twice what an engine may have generated and not yet reported
+TRIAL_GROWTH, TRIAL_STEPS = 4, 3  # with each further death, for a fault that takes its time
 
 
 class AttemptOver(Exception):
@@ -21,11 +24,16 @@ class AttemptOver(Exception):
 class Attempt:
     def __init__(self, row: Request) -> None:
         self.row = row
+        self.patient = row.batch_id is not None
+        self.acquitted = False  # whether it was a suspect, and has passed its trial
+        self.died_with = 0  # how many attempts its engine held, if that died under it
         self.ended = threading.Event()
         self.status = Status.RUNNING
         self.error: Failure | None = None
         self.first_choice: dict[str, int] = {}  # for each of its engine requests, where its choices start
         self._open = 0
+        self._unheard: set[int] = set()  # the open choices that this attempt has added nothing to
+        self._all_heard_at = float("inf")
 
     def go_on(self) -> None:
         if self.ended.is_set():
@@ -36,7 +44,8 @@ class Attempt:
         row, requests = self.row, []
         n = inputs[0].params.n
         row.output = row.output or [Choice() for _ in range(len(inputs) * n)]
-        self._open = sum(choice.finish_reason is None for choice in row.output)
+        self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
+        self._open = len(self._unheard)
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
@@ -44,7 +53,8 @@ class Attempt:
                 request_id = f"{row.id}/{row.attempt}/{position}"
                 self.first_choice[request_id] = position * n
                 prompt = replace(item.prompt, text=None)
-                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume, group=row.id))
+                settings = (item.params, cache_salt, resume)
+                requests.append(messages.Request(request_id, prompt, *settings, group=row.id, patient=self.patient))
         return requests
 
     def take(self, delta: messages.Delta) -> Piece | None:
@@ -63,15 +73,29 @@ class Attempt:
         if self._open == 0:
             self.end(Status.COMPLETED)
             return None
+        if self.row.suspect:
+            self._stand_trial(index)
         return Piece(index, delta.offset, added)
 
     def end(self, status: Status, error: Failure | None = None) -> None:
+        """`Status.QUEUED` hands it back, for a later attempt to carry on."""
         if self.ended.is_set():
             return
         self.status, self.error = status, error
-        for choice in self.row.output or ():
-            choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
+        if status != Status.QUEUED:
+            for choice in self.row.output or ():
+                choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
         self.ended.set()
+
+    def _stand_trial(self, index: int) -> None:
+        """A suspect carries on from where the engine died, so it is acquitted once it is clearly past that point."""
+        self._unheard.discard(index)
+        if not self._unheard:
+            self._all_heard_at = min(self._all_heard_at, now := time.monotonic())
+            growth = TRIAL_GROWTH ** min(self.row.engine_deaths - SUSPECT_AT, TRIAL_STEPS)
+            if now - self._all_heard_at >= TRIAL_SECONDS * growth:
+                self.acquitted = True
+                self.end(Status.QUEUED)
 
 
 def _candidate(logprob: messages.Logprob) -> Candidate:

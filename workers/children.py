@@ -11,10 +11,14 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import psutil
+from django.conf import settings
+
 from workers import roster
 
 # A shell that waits on a pipe from the parent. However the parent ends, the pipe closes and the group is killed.
 GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+WATCH_SECONDS = 0.1
 
 
 def python(module: str, *arguments: str) -> list[str]:
@@ -47,16 +51,23 @@ class Child:
     def alive(self) -> bool:
         return self._process.poll() is None and self._guard.poll() is None
 
-    def terminate(self) -> None:
-        self._process.terminate()
+    @property
+    def frozen(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
 
     def close(self, grace_seconds: float = 0) -> int:
         """Wait that long for it to exit, kill whatever is left of its group, and return its exit status."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
-        with suppress(ProcessLookupError):
-            os.killpg(self._guard.pid, signal.SIGKILL)
-        self._guard.communicate()
+        if self._guard.stdin and not self._guard.stdin.closed:  # the group's id may be another's by a second call
+            with suppress(ProcessLookupError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._guard.communicate()
         return self._process.wait()
 
 
@@ -79,14 +90,22 @@ class Backoff:
 
 
 class Alarm:
-    """A main loop's sleep, cut short when a child exits, a thread rings, or the process is told to stop."""
+    """A main loop's sleep, cut short when a child exits, a thread rings, or the process is told to stop.
+
+    SIGTERM leaves time to drain. Ctrl-C, or a second signal, leaves none.
+    """
 
     def __init__(self) -> None:
         self.stopping = False
+        self._deadline = float("inf")
         self._rings: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to use from a signal handler
         signal.signal(signal.SIGCHLD, self.ring)
         signal.signal(signal.SIGINT, self._stop)
         signal.signal(signal.SIGTERM, self._stop)
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() >= self._deadline
 
     def ring(self, *_: Any) -> None:
         self._rings.put(None)
@@ -95,6 +114,20 @@ class Alarm:
         with suppress(Empty):
             self._rings.get(timeout=seconds)
 
-    def _stop(self, *_: Any) -> None:
-        self.stopping = True
+    def stop_children(self, children: Sequence[Child], grace_seconds: float) -> None:
+        """Let them drain for the time that is left, then tell them to hurry, and kill those that outlast the grace."""
+        if self.stopping and not self.out_of_time:
+            for child in children:
+                child.send_signal(signal.SIGTERM)
+            while not self.out_of_time and any(child.alive for child in children):
+                self.sleep(WATCH_SECONDS)
+        for child in children:
+            child.send_signal(signal.SIGINT)
+        deadline = time.monotonic() + grace_seconds
+        for child in children:
+            child.close(max(0, deadline - time.monotonic()))
+
+    def _stop(self, number: int, _frame: Any) -> None:
+        drains = number == signal.SIGTERM and not self.stopping
+        self.stopping, self._deadline = True, time.monotonic() + (settings.DRAIN_SECONDS if drains else 0)
         self.ring()

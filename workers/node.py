@@ -1,18 +1,21 @@
 """A node keeps the replicas of every enabled model running on its machine, with the settings that it has now."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from django.db import DatabaseError, InterfaceError, connection
 
+from inference_site.batches import clerk
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.rounds import repeating
 from workers.children import Alarm, Backoff, Child, describe_exit, python
 
 logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1
-STOP_SECONDS = 3
+STOP_SECONDS = 5
 RELOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
 LONGEST_BACKOFF_SECONDS = 600
 
@@ -33,24 +36,25 @@ class Node:
 
     def run(self) -> None:
         alarm = Alarm()
-        while not alarm.stopping:
-            try:
-                self.reconcile()
-            except (DatabaseError, InterfaceError) as error:
-                logger.warning("The node can't use the database: %s", error)
-                connection.close()
-            alarm.sleep(ROUND_SECONDS)
-        children = [slot.worker[0] for slot in self._slots.values() if slot.worker]
-        for child in children:
-            child.terminate()
-        for child in children:
-            child.close(STOP_SECONDS)
-        Replica.objects.filter(node=self._name).end()
+        with repeating("clerk", clerk.Clerk().work, clerk.ROUND_SECONDS):
+            while not alarm.stopping:
+                try:
+                    self.reconcile()
+                except (DatabaseError, InterfaceError) as error:
+                    logger.warning("The node can't use the database: %s", error)
+                    connection.close()
+                alarm.sleep(ROUND_SECONDS)
+        alarm.stop_children([slot.worker[0] for slot in self._slots.values() if slot.worker], STOP_SECONDS)
+        with suppress(DatabaseError, InterfaceError):  # their heartbeats will be missed
+            Replica.objects.filter(node=self._name).end()
 
     def reconcile(self) -> None:
         models = ServedModel.objects.filter(enabled=True)
         wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
         live = dict(Replica.objects.filter(node=self._name).live().values_list("pk", "state"))
+        for pk in Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True):
+            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._slots.values()):
+                live.pop(pk, None)  # it may hold SQLite's lock, and then no reaper can end it
         for key, slot in list(self._slots.items()):
             self._tend(slot, wanted.get(key), live)
             if slot.worker is None and key not in wanted:

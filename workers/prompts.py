@@ -47,12 +47,11 @@ class Prompts:
         stored = row.inputs if row.checkpoint == self.checkpoint else None
         if stored and not order.media:
             return stored
-        begun = any(choice.token_ids for choice in row.output or ())
-        if begun and not stored:
-            raise ApiError(REPLACED)
         prompts = self._build(row, order, read)
-        if begun and stored and [p.token_ids for p in prompts] != [item.prompt.token_ids for item in stored]:
-            raise ApiError(REPLACED)
+        if [prompt.token_ids for prompt in prompts] != [item.prompt.token_ids for item in stored or ()]:
+            if row.stream and any(choice.token_ids for choice in row.output or ()):
+                raise ApiError(REPLACED)
+            row.output = None  # no one has seen what another model began
         params = stored[0].params if stored else order.params
         field = "messages" if row.kind == Kind.CHAT else "prompt"
         return [Input(prompt, self._info.admit(prompt, params, field)) for prompt in prompts]

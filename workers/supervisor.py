@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1
 STEADY_SECONDS = 5  # a process that lasted this long is restarted at once
-STOP_SECONDS = 10
+STOP_SECONDS = 8
 LONGEST_BACKOFF_SECONDS = 10
 
 
@@ -40,13 +40,12 @@ class Supervisor:
             for program in self._programs:
                 self._tend(program)
             self._alarm.sleep(ROUND_SECONDS)
-        logger.info("Stopping.")
+        logger.info("Stopping." if self._alarm.out_of_time else "Finishing running requests. Signal again to stop now.")
 
     def close(self) -> None:
         for program in reversed(self._programs):
             if program.child:
-                program.child.terminate()
-                program.child.close(STOP_SECONDS)
+                self._alarm.stop_children([program.child], STOP_SECONDS)
 
     def _tend(self, program: Program) -> None:
         if (child := program.child) and not child.alive:

@@ -4,7 +4,7 @@ Tasks wait in threads of their own and share the engine's one running batch. Tok
 reads the engine passes each step on as one message for each web process.
 
 A request with media is started by two small pools instead, one that fetches and one that prepares pixels. Its task
-only waits, so a cancel ends it at once, and a text request meets neither pool.
+only waits, so a cancel ends it at once, and a text request meets neither pool. Rows of batches have pools of their own.
 """
 
 import logging
@@ -21,13 +21,14 @@ from engine import InvalidRequest
 from engine.info import ModelInfo
 from engine.messages import Delta
 from inference_site.api.parsing import Order, parse
-from inference_site.errors import INTERNAL, ApiError, Failure
+from inference_site.errors import INTERNAL, NO_STORAGE, ApiError, Failure
 from inference_site.jobs.broker import broker
-from inference_site.jobs.models import Kind, Request, Status
+from inference_site.jobs.models import Kind, Status
 from inference_site.jobs.values import Ended, Input, Stop, Update
 from inference_site.registry.models import Replica
 from workers.attempt import Attempt, AttemptOver
 from workers.backlog import Backlog
+from workers.claims import MAX_PASSES, Claims
 from workers.database import Database
 from workers.engine_host import EngineHost
 from workers.media import AttemptMedia
@@ -36,43 +37,64 @@ from workers.protocol import Abort, Add, Refused
 
 logger = logging.getLogger(__name__)
 
-RESERVE = 16  # requests held beyond what the engine runs, so that one is always at hand when another ends
-TEXT_PLACES = 8  # of those, the ones that no request with media takes
 FETCHING_THREADS = 8
 PREPARING_THREADS = 2
+ROW_BACKLOG_BYTES = 2**26
+STORAGE_RETRY_SECONDS = 5
+
+
+class Lane:
+    """The way to the engine for requests with media."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self.fetching = ThreadPoolExecutor(FETCHING_THREADS, "fetching")
+        self.preparing = ThreadPoolExecutor(PREPARING_THREADS, "preparing")
+        self.backlog = backlog
 
 
 class Tasks:
     def __init__(self, replica: Replica, info: ModelInfo, engine: EngineHost, database: Database) -> None:
-        self.accepting = True
-        self.window = info.max_num_seqs + RESERVE
-        self._replica = replica
+        self.claims = Claims(replica, info.max_num_seqs)
+        self.open = threading.Event()  # set unless suspects have the engine
+        self._model_id = replica.model_id
         self._prompts = Prompts(replica, info)
         self._engine = engine
         self._database = database
-        self._lock = threading.Lock()  # over the two tables, and every change to an attempt in them
-        self._claimed: dict[Stop, Attempt] = {}  # changed only on the database thread, in step with the rows
+        self._lock = threading.Lock()  # over `_in_engine`, and every change to an attempt
         self._in_engine: dict[str, Attempt] = {}
         self._busy_since = 0.0
-        self._fetching = ThreadPoolExecutor(FETCHING_THREADS, "fetching")
-        self._preparing = ThreadPoolExecutor(PREPARING_THREADS, "preparing")
-        self._backlog = Backlog()
-        self._passed_over = False  # whether requests with media may be waiting for a place; the database thread's
-
-    @property
-    def idle(self) -> bool:
-        return not self._claimed
+        self._lanes = {False: Lane(Backlog()), True: Lane(Backlog(ROW_BACKLOG_BYTES))}  # by whether they are patient
 
     @property
     def stalled_seconds(self) -> float:
         """How long the engine has had work and said nothing."""
         return time.monotonic() - max(self._busy_since, self._engine.heard_at) if self._in_engine else 0
 
-    def generate(self, request_id: str) -> None:
-        attempt = self._database.run(self._claim, request_id)
+    def generate(self, request_id: str, passes: int = 0) -> None:
+        self.open.wait()
+        if not self.claims.accepting or self._database.run(self.claims.should_pass_on, passes):
+            if passes < MAX_PASSES:
+                broker().enqueue(request_id, self._model_id, passes + 1)
+            return
+        attempt = self._database.run(self.claims.take, request_id)
         while attempt:
-            self._answer(attempt)
-            attempt = self._database.run(self._claim_passed_over) if attempt.row.has_media else None
+            self.answer(attempt)
+            attempt = self._database.run(self.claims.take_passed_over) if attempt.row.has_media else None
+
+    def answer(self, attempt: Attempt) -> None:
+        self._try(self._start, attempt)
+        attempt.ended.wait()
+        self._withdraw(attempt)
+        if not self._database.run(self.claims.commit, attempt) or attempt.patient:
+            return
+        row = attempt.row
+        if attempt.status != Status.QUEUED:
+            if row.listener:
+                broker().tell_listener(row.listener, [Ended(row.id)])
+            tokens = sum(len(choice.token_ids) for choice in row.output or ())
+            logger.info("%s %s: %d tokens in, %d out", row.id, attempt.status, row.prompt_tokens, tokens)
+        else:
+            broker().enqueue(row.id, self._model_id)
 
     def on_step(self, deltas: list[Delta]) -> None:
         updates = defaultdict(list)
@@ -80,7 +102,7 @@ class Tasks:
             for delta in deltas:
                 attempt = self._in_engine.get(delta.request_id)
                 if attempt and attempt.row.has_media:
-                    self._backlog.leave(attempt)
+                    self._lanes[attempt.patient].backlog.leave(attempt)
                 if attempt and not attempt.ended.is_set() and (piece := attempt.take(delta)):
                     row = attempt.row
                     if row.stream and row.listener:
@@ -94,54 +116,25 @@ class Tasks:
 
     def stop(self, which: Stop) -> None:
         """If the attempt has lost its claim, its commit will change nothing, so this too ends as a cancel."""
-        if attempt := self._claimed.get(which):
+        if attempt := self.claims.held.get(which):
             self._end(attempt, Status.CANCELLED)
 
-    def fail_all(self, failure: Failure) -> None:
-        for attempt in list(self._claimed.values()):
-            self._end(attempt, Status.FAILED, failure)
+    def hand_back(self, failure: Failure | None = None) -> None:
+        """End every attempt, keeping what it has generated for the next. With `failure`, single requests fail."""
+        for attempt in list(self.claims.held.values()):
+            if failure and not attempt.patient:
+                self._end(attempt, Status.FAILED, failure)
+            else:
+                self._end(attempt, Status.QUEUED)
 
-    def reconcile(self) -> None:
-        """Make the attempts and the rows agree, in case a message or a reply was lost. On the database thread."""
-        ours = Request.objects.running().filter(replica=self._replica)
-        rows = ours.values_list("id", "attempt", "cancel_requested")
-        cancelled = {Stop(request_id, attempt): asked for request_id, attempt, asked in rows}
-        for which in self._claimed:
-            if cancelled.get(which, True):
-                self.stop(which)
-        for which in cancelled.keys() - self._claimed.keys():
-            ours.filter(pk=which.request_id).requeue()
-
-    def _claim(self, request_id: str) -> Attempt | None:
-        if not self.accepting:
-            return None
-        full = sum(attempt.row.has_media for attempt in self._claimed.values()) >= self.window - TEXT_PLACES
-        if (row := Request.claim(request_id, self._replica, text_only=full)) is None:
-            if full and Request.objects.filter(pk=request_id, has_media=True).pass_over():
-                self._passed_over = True
-            return None
-        attempt = self._claimed[Stop(row.id, row.attempt)] = Attempt(row)
-        return attempt
-
-    def _claim_passed_over(self) -> Attempt | None:
-        """The place that a request with media leaves goes to the oldest that found none."""
-        if not self._passed_over:
-            return None
-        waiting = Request.objects.claimable(self._replica).filter(has_media=True)
-        oldest = waiting.order_by("created_at").values_list("pk", flat=True).first()
-        self._passed_over = oldest is not None
-        return self._claim(oldest) if oldest else None
-
-    def _answer(self, attempt: Attempt) -> None:
-        self._try(self._start, attempt)
-        attempt.ended.wait()
-        self._withdraw(attempt)
-        if self._database.run(self._commit, attempt):
-            row = attempt.row
-            if row.listener:
-                broker().tell_listener(row.listener, [Ended(row.id)])
-            tokens = sum(len(choice.token_ids) for choice in row.output or ())
-            logger.info("%s %s: %d tokens in, %d out", row.id, attempt.status, row.prompt_tokens, tokens)
+    def on_engine_death(self) -> None:
+        with self._lock:
+            self.claims.accepting = False
+            present = set(self._in_engine.values())
+            for attempt in present:
+                if not attempt.ended.is_set():
+                    attempt.died_with = len(present)
+                    attempt.end(Status.QUEUED)
 
     def _try(self, stage: Callable[..., None], attempt: Attempt, *args: Any) -> None:
         """Run a stage on the way to the engine. Whatever stops it ends the attempt."""
@@ -153,7 +146,11 @@ class Tasks:
         except InvalidRequest as error:
             self._end(attempt, Status.FAILED, Failure.of(error))
         except ApiError as error:
-            self._end(attempt, Status.FAILED, error.failure)
+            if error.failure == NO_STORAGE and attempt.row.background:  # no one is kept waiting, so it can wait
+                attempt.ended.wait(STORAGE_RETRY_SECONDS)
+                self._end(attempt, Status.QUEUED)
+            else:
+                self._end(attempt, Status.FAILED, error.failure)
         except Exception:
             logger.exception("%s couldn't be started.", attempt.row.id)
             self._end(attempt, Status.FAILED, INTERNAL)
@@ -166,17 +163,18 @@ class Tasks:
             return
         self._prompts.check_media(row, order)
         media = AttemptMedia(attempt, order.media, self._database)
-        pool, stage = (self._preparing, self._prepare) if media.complete else (self._fetching, self._fetch)
+        lane = self._lanes[attempt.patient]
+        pool, stage = (lane.preparing, self._prepare) if media.complete else (lane.fetching, self._fetch)
         pool.submit(self._try, stage, attempt, order, media)
 
     def _fetch(self, attempt: Attempt, order: Order, media: AttemptMedia) -> None:
         media.fetch()
-        self._preparing.submit(self._try, self._prepare, attempt, order, media)
+        self._lanes[attempt.patient].preparing.submit(self._try, self._prepare, attempt, order, media)
 
     def _prepare(self, attempt: Attempt, order: Order, media: AttemptMedia) -> None:
         """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
         commands = self._accept(attempt, order, self._prompts.inputs(attempt.row, order, media.read))
-        self._backlog.enter(attempt, sum(map(len, commands.values())))
+        self._lanes[attempt.patient].backlog.enter(attempt, sum(map(len, commands.values())))
         wait(self._send(attempt, commands))
 
     def _accept(self, attempt: Attempt, order: Order, inputs: list[Input]) -> dict[str, bytes]:
@@ -208,9 +206,4 @@ class Tasks:
             for request_id in attempt.first_choice:
                 if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:
                     self._engine.send(Abort(request_id))
-        self._backlog.leave(attempt)
-
-    def _commit(self, attempt: Attempt) -> bool:
-        committed = attempt.row.finish(attempt.status, attempt.error)
-        del self._claimed[Stop(attempt.row.id, attempt.row.attempt)]
-        return committed
+        self._lanes[attempt.patient].backlog.leave(attempt)

@@ -2,15 +2,20 @@
 
 import asyncio
 import gc
+import resource
+import signal
 import socket
+from types import FrameType
 
 import uvicorn
 import uvloop
+from django.conf import settings
 
 from inference_site.asgi import Application
 from inference_site.jobs.broker import broker
 
-DRAIN_SECONDS = 3
+FAREWELL_SECONDS = 2  # for dismissed calls to be told so
+OPEN_FILES = 10_000  # every open stream is one, and many systems start at 1,024 or fewer
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that we never close one as it is reused
 
 
@@ -26,7 +31,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+            timeout_graceful_shutdown=settings.DRAIN_SECONDS + FAREWELL_SECONDS,
         )
         super().__init__(config)
         self._application = application
@@ -35,12 +40,22 @@ class Server(uvicorn.Server):
         async with self._application.running():
             await super().serve(sockets)
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(DRAIN_SECONDS, self._application.relay.dismiss)
-        await super().shutdown(sockets)
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM leaves open calls time to finish. Ctrl-C, or a second signal, leaves none."""
+        seconds = settings.DRAIN_SECONDS if sig == signal.SIGTERM and not self.should_exit else 0
+        self.should_exit = True
+        loop = asyncio.get_running_loop()
+        loop.call_soon_threadsafe(loop.call_later, seconds, self._dismiss)
+
+    def _dismiss(self) -> None:
+        self._application.relay.dismiss()
+        asyncio.get_running_loop().call_later(FAREWELL_SECONDS, setattr, self, "force_exit", True)
 
 
 def run_web(listener: socket.socket) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))
     server = Server(Application())
     broker().celery.amqp.router  # noqa: B018 (sets Celery up now, not during the first request)
     gc.freeze()

@@ -1,7 +1,7 @@
 """A worker's life: start an engine, serve its model's queue, and beat while all is well.
 
-It repairs nothing. When any part of it fails it records why and exits; the reaper requeues its rows, and its node
-starts another.
+It repairs nothing. When any part of it fails it hands its requests back, records why and exits, and its node starts
+another.
 """
 
 import logging
@@ -22,6 +22,7 @@ from workers.children import Alarm
 from workers.consumer import Consumer, listen_for_stops
 from workers.database import Database
 from workers.engine_host import EngineHost
+from workers.feeder import Feeder
 from workers.placement import place
 from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stepped
 from workers.tasks import Tasks
@@ -29,6 +30,8 @@ from workers.tasks import Tasks
 logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2
+DRAINING_BEAT_SECONDS = 0.2
+HAND_BACK_SECONDS = 4
 PROGRESS_SECONDS = 5
 
 
@@ -41,14 +44,15 @@ class Worker:
         self._engine = EngineHost(self._name)
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
-        self._drain_deadline = float("inf")
+        self._drain_deadline: float | None = None
         self._next_progress_line = 0.0
         self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
 
     def run(self) -> None:
         self._spawn(self._read_engine)
-        while not self._alarm.stopping and not self._faults and self._beat():
-            self._alarm.sleep(BEAT_SECONDS)
+        while not self._faults and not self._alarm.out_of_time and self._beat():
+            self._alarm.sleep(BEAT_SECONDS if self._drain_deadline is None else DRAINING_BEAT_SECONDS)
+        self._hand_back()
         error, failed = self._faults[0] if self._faults else ("", False)
         if error:
             logger.error("%s %s: %s", self._name, "can't be loaded" if failed else "stopped", error)
@@ -57,23 +61,35 @@ class Worker:
 
     def _beat(self) -> bool:
         """False when it is time to stop."""
+        if self._alarm.stopping:
+            self._database.run(self._replica.drain)
         state = self._database.run(self._replica.beat)
         if (tasks := self._tasks) is None or self._consumer is None:
             return state in Replica.STARTING
-        self._database.run(tasks.reconcile)
+        for which in self._database.run(tasks.claims.reconcile):
+            tasks.stop(which)
         if tasks.stalled_seconds > settings.STALL_SECONDS:
-            self._fail(f"The engine made no progress for {settings.STALL_SECONDS} seconds.")
-        if state == Replica.State.DRAINING:
-            if tasks.accepting:
-                tasks.accepting = False
-                self._consumer.stop_taking()
-                self._drain_deadline = time.monotonic() + settings.DRAIN_SECONDS
-            if time.monotonic() >= self._drain_deadline:
-                if self._database.run(self._replica.has_successor):
-                    return False
-                tasks.fail_all(WITHDRAWN)  # no one will carry them on, so what they have is stored now
-            return not tasks.idle
-        return state is not None
+            self._lose_engine(f"The engine made no progress for {settings.STALL_SECONDS} seconds.")
+        if state != Replica.State.DRAINING:
+            return state is not None
+        if self._drain_deadline is None:
+            self._drain_deadline = time.monotonic() + settings.DRAIN_SECONDS
+            self._database.run(tasks.claims.close)
+            self._consumer.stop_taking()
+        if time.monotonic() < self._drain_deadline:
+            return bool(tasks.claims.held)
+        if not self._database.run(self._replica.has_successor):
+            tasks.hand_back(WITHDRAWN)  # no one will carry them on, so what they have is stored now
+        return False
+
+    def _hand_back(self) -> None:
+        """What can't be committed in time is queued again by the reaper, and loses only its progress."""
+        if tasks := self._tasks:
+            self._database.run(tasks.claims.close)
+            tasks.hand_back()
+            deadline = time.monotonic() + HAND_BACK_SECONDS
+            while tasks.claims.held and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def _plan(self) -> Load:
         config = self._replica.config
@@ -103,8 +119,8 @@ class Worker:
                 case LoadFailed(message):
                     self._fail(message, failed=True)
                 case Crashed(message):
-                    self._fail(f"The engine failed: {message}")
-        self._fail(self._engine.cause_of_death())
+                    self._lose_engine(f"The engine failed: {message}")
+        self._lose_engine(self._engine.cause_of_death())
 
     def _note_download(self, done: int, total: int) -> None:
         self._database.run(self._replica.report_download, done, total)
@@ -118,11 +134,12 @@ class Worker:
         except (LoadError, InvalidConfig) as error:  # the tokenizer or the chat template
             self._fail(str(error), failed=True)
             return
-        self._consumer = Consumer(self._replica.model_id, self._tasks.window, self._tasks.generate)
+        self._consumer = Consumer(self._replica.model_id, self._tasks.claims.window, self._tasks.generate)
         self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)
+        self._spawn(Feeder(self._tasks, self._database).run)
         logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
 
     def _spawn(self, target: Callable[..., None], *args: Any) -> None:
@@ -136,6 +153,12 @@ class Worker:
             self._fail("Its worker failed. The log says why.")
 
         threading.Thread(target=run, daemon=True).start()
+
+    def _lose_engine(self, error: str) -> None:
+        """A stop signal that was sent to every process is no request's fault."""
+        if self._tasks and not self._alarm.stopping:
+            self._tasks.on_engine_death()
+        self._fail(error)
 
     def _fail(self, error: str, *, failed: bool = False) -> None:
         self._faults.append((error, failed))

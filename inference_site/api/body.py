@@ -65,5 +65,9 @@ def too_large(limit: int, scope: str = "") -> ApiError:
     return ApiError(Failure(413, "request_too_large", message))
 
 
+def too_large_a_file() -> ApiError:
+    return too_large(settings.MAX_FILE_BYTES, " for a file")
+
+
 def too_much_text() -> ApiError:
     return too_large(settings.MAX_TEXT_BYTES, " for everything but a chat's pictures and clips")

@@ -8,7 +8,7 @@ import binascii
 import json
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -30,15 +30,16 @@ class ChatBody:
         stem = f"data:{secrets.token_hex(8)}"
         self._cuts = {f"{stem}{number}": span for number, span in enumerate(self._find())}  # by stand-in
 
-    def read(self) -> tuple[dict[str, Any], Order]:
+    def read(self, rewrite: Callable[[dict[str, Any]], None] = lambda _: None) -> tuple[dict[str, Any], Order]:
         """The URL of a media part may be a stand-in, which `content` reads. Everything else is as it was sent."""
         body = read_body(self._text())
+        rewrite(body)
         order = parse(body, chat=True)
         used = {part.source for part in order.media}
         if self._cuts.keys() <= used:
             return body, order
         self._cuts = {name: span for name, span in self._cuts.items() if name in used}  # the others are just text
-        return self.read()
+        return self.read(rewrite)
 
     def content(self, given: str) -> bytes:
         """The bytes of a data URL. The usual kind is decoded a piece at a time, so that other threads keep running."""

@@ -33,6 +33,8 @@ def request_object(request: Request) -> Json:
         "object": "request",
         "model": request.model_name,
         "status": request.status,
+        "batch_id": request.batch_id,
+        "custom_id": request.custom_id,
         "request": request.body,
         "response": response_object(request) if request.finished and request.output else None,
         "error": request.error and request.error.as_openai(),
@@ -48,12 +50,15 @@ def request_object(request: Request) -> Json:
 
 
 def event(content: Json) -> bytes:
+    return b"data: " + one_line(msgspec.json.encode(content)) + b"\n\n"
+
+
+def one_line(data: bytes) -> bytes:
     """Some clients split lines at every Unicode line break, so the three that JSON allows raw are escaped too."""
-    data = msgspec.json.encode(content)
     if not data.isascii():
         for character in "\x85\u2028\u2029":
             data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: " + data + b"\n\n"
+    return data
 
 
 class Chunks:

@@ -1,7 +1,6 @@
 """Chat and text completions. No header is sent until a worker has accepted the prompt, so a refusal is a real 4xx."""
 
 import re
-import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import IO, Any, cast
@@ -17,10 +16,11 @@ from inference_site.accounts.models import digest
 from inference_site.api.auth import caller
 from inference_site.api.body import read_body
 from inference_site.api.formats import Chunks, event, request_object, response_object
-from inference_site.api.intake import Intake
+from inference_site.api.intake import file_parts
 from inference_site.api.parsing import Order, parse
+from inference_site.api.reception import Reception
 from inference_site.api.uploads import Upload
-from inference_site.api.views import AsyncPostView
+from inference_site.api.views import AsyncView
 from inference_site.api.wire import explain, json_response, large_json_response
 from inference_site.jobs import dispatch
 from inference_site.jobs.call import Call
@@ -35,13 +35,12 @@ DATA_URL = re.compile(rb'"data:(image|video)')
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class Generation(AsyncPostView):
+class Generation(AsyncView):
     kind: Kind
-    id_prefix: str
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
         scope = cast(ASGIRequest, request).scope
-        intake = await scope["cleanup"].enter_async_context(Intake(caller(request).pk, scope["upload"].threads))
+        intake = await scope["cleanup"].enter_async_context(Reception(caller(request).pk, scope["upload"].threads))
         body, order = await self._read(scope["upload"], intake)
         new = self._new_request(request, body, order)
         if order.background:
@@ -59,7 +58,7 @@ class Generation(AsyncPostView):
         assert call.result is not None
         return await large_json_response(response_object, call.result)
 
-    async def _read(self, upload: Upload, intake: Intake) -> tuple[dict[str, Any], Order]:
+    async def _read(self, upload: Upload, intake: Reception) -> tuple[dict[str, Any], Order]:
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
         read = plain or await intake.read(upload.file)
         upload.close()
@@ -70,7 +69,10 @@ class Generation(AsyncPostView):
         raw, chat = file.read(), self.kind == Kind.CHAT
         if chat and DATA_URL.search(raw):
             return None
-        order = parse(body := read_body(raw), chat=chat)
+        body = read_body(raw)
+        if chat and any(file_parts(body)):
+            return None
+        order = parse(body, chat=chat)
         return None if order.media else (body, order)
 
     def _new_request(self, request: HttpRequest, body: dict[str, Any], order: Order) -> Request:
@@ -79,7 +81,7 @@ class Generation(AsyncPostView):
             message = f"An Idempotency-Key has at most {MAX_IDEMPOTENCY_KEY_LENGTH} characters, and needs store true."
             raise InvalidRequest(message, "Idempotency-Key")
         return Request(
-            id=f"{self.id_prefix}-{secrets.token_hex(16)}",
+            id=self.kind.new_id(),
             kind=self.kind,
             key=caller(request),
             model_name=order.model,
@@ -107,12 +109,10 @@ class Generation(AsyncPostView):
 
 class ChatCompletions(Generation):
     kind = Kind.CHAT
-    id_prefix = "chatcmpl"
 
 
 class Completions(Generation):
     kind = Kind.COMPLETION
-    id_prefix = "cmpl"
 
 
 async def _stream(call: Call, chunks: Chunks, pieces: list[Piece]) -> AsyncIterator[bytes]:

@@ -1,70 +1,81 @@
-"""Takes the pictures and clips out of a chat: their bytes go to the file storage, and references take their place.
+"""Reads a body and takes its pictures and clips out: their bytes go to the media store, and references stay behind."""
 
-It runs on the upload threads, so only as many large bodies are in memory as there are of those. The rest wait on disk.
-"""
-
-import asyncio
 import re
-from concurrent.futures import Executor, Future
-from contextlib import suppress
-from typing import IO, Any
+from collections.abc import Iterator
+from typing import Any
 
-from django.db import DatabaseError, InterfaceError, close_old_connections
+from django.conf import settings
 
-from engine.errors import BadMedia
+from engine.errors import BadMedia, InvalidRequest
 from engine.inputs.parts import MODALITIES, MediaPart
+from inference_site.api.body import read_body, too_much_text
 from inference_site.api.data_urls import ChatBody
 from inference_site.api.parsing import Order, parse
-from inference_site.jobs.threads import on_database_thread
+from inference_site.files import store as files
+from inference_site.files.models import File
+from inference_site.jobs.models import Kind
 from inference_site.media import store
-from inference_site.media.limits import MAX_URL_LENGTH, Allowance, blaming
-from inference_site.media.models import REFERENCE_PREFIX, Link
+from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, Allowance, blaming
+from inference_site.media.models import REFERENCE_PREFIX, Link, MediaFile
+from inference_site.storage import storing
 
 REFERENCE = re.compile(rf"{REFERENCE_PREFIX}([0-9a-f]{{64}})")
 NO_URL = f'must have a URL that begins "https://", "http://", "{REFERENCE_PREFIX}" or, say, "data:image/jpeg;base64,".'
 
 
+def file_parts(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The parts that name an uploaded file, each with its field. The body hasn't been checked yet."""
+    messages = body.get("messages")
+    for position, message in enumerate(messages if isinstance(messages, list) else ()):
+        content = message.get("content") if isinstance(message, dict) else None
+        for place, part in enumerate(content if isinstance(content, list) else ()):
+            if isinstance(part, dict) and part.get("type") == "file":
+                yield f"messages[{position}].content[{place}]", part
+
+
 class Intake:
-    """On leaving it, the links that no stored request has taken over are let go."""
+    """For one body. Whoever made it lets go of the `links` that no stored request takes over."""
 
-    def __init__(self, key_id: int, threads: Executor) -> None:
+    def __init__(self, key_id: int) -> None:
         self.links: list[Link] = []
+        self.abandoned = False
         self._key_id = key_id
-        self._threads = threads
         self._allowance = Allowance()
-        self._work: Future[tuple[dict[str, Any], Order]] | None = None
-        self._abandoned = False
+        self._files: dict[str, File] = {}  # by the field of their part
 
-    async def __aenter__(self) -> "Intake":
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self._abandoned = True
-        if self._work and not self._work.done():  # the client hung up
-            await asyncio.gather(asyncio.wrap_future(self._work), return_exceptions=True)
-        if self.links:
-            with suppress(DatabaseError, InterfaceError):  # the holds run out by themselves
-                await on_database_thread(Link.objects.among(self.links).held().release)
-
-    async def read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
-        self._work = self._threads.submit(self._read, file)
-        return await asyncio.wrap_future(self._work)
-
-    def _read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
-        close_old_connections()
-        file.seek(0)
-        chat = ChatBody(file.read())
-        body, order = chat.read()
+    def read(self, raw: bytes, kind: Kind) -> tuple[dict[str, Any], Order]:
+        if kind == Kind.COMPLETION:
+            if len(raw) > settings.MAX_TEXT_BYTES:
+                raise too_much_text()
+            return (body := read_body(raw)), parse(body, chat=False)
+        chat = ChatBody(raw)
+        body, order = chat.read(self._find_files)
+        if not order.media:
+            return body, order
         contents = (message["content"] for message in body["messages"] if isinstance(message.get("content"), list))
         entries = [entry for content in contents for entry in content if entry["type"] in MODALITIES]
         for part, entry in zip(order.media, entries, strict=True):
-            if self._abandoned:
+            if self.abandoned:
                 break
             with blaming(part):
                 url = self._take(part, chat)
             given = entry[entry["type"]]
             entry[entry["type"]] = {**given, "url": url} if isinstance(given, dict) else url
         return body, parse(body, chat=True)
+
+    def _find_files(self, body: dict[str, Any]) -> None:
+        """Make each file part the picture or clip that it names."""
+        for count, (field, part) in enumerate(file_parts(body)):
+            if count == MAX_PARTS:
+                raise InvalidRequest(f"A request has at most {MAX_PARTS} pictures and clips.", field)
+            file_id = part["file"].get("file_id") if isinstance(part.get("file"), dict) else None
+            file = File.objects.owned_by(self._key_id).named(file_id) if isinstance(file_id, str) else None
+            if file is None:
+                raise InvalidRequest(f"{field}.file.file_id must name a picture or clip that this key uploaded.", field)
+            self._files[field] = file
+            part.clear()
+            kind = "image_url" if file.is_picture else "video_url"
+            part.update({"type": kind, kind: {"url": MediaFile(digest=file.digest).reference}})
 
     def _take(self, part: MediaPart, chat: ChatBody) -> str:
         """Returns the URL to store."""
@@ -74,7 +85,10 @@ class Intake:
             if len(url) > MAX_URL_LENGTH:
                 raise BadMedia(f"has a URL of {len(url)} characters, and the limit is {MAX_URL_LENGTH}.")
             return url  # a worker fetches it
-        if scheme.startswith("data:"):
+        if file := self._files.get(part.field):
+            self._allowance.spend(file.size)
+            self.links.append(link := Link.to_own(self._key_id, file.digest, url) or self._copy(file, part.modality))
+        elif scheme.startswith("data:"):
             content = chat.content(url)
             self._allowance.spend(len(content))
             self.links.append(link := store.keep(content, part.modality, self._key_id))
@@ -86,3 +100,11 @@ class Intake:
         else:
             raise BadMedia(NO_URL)
         return link.file.reference
+
+    def _copy(self, file: File, modality: str) -> Link:
+        """Into the media store, so that the request doesn't depend on the file's life."""
+        try:
+            with storing(), files.open_file(file) as stream:
+                return store.keep(stream.read(), modality, self._key_id)
+        except BadMedia as error:
+            raise BadMedia(f"names a file that can't be used as a picture or a clip: it {error}") from error

@@ -34,6 +34,7 @@ AS_IN_THE_ENGINE = (
     "include_stop_str_in_output",
     "skip_special_tokens",
 )
+INTEGERS = ("n", "top_k", "seed", "min_tokens", "max_tokens", "max_completion_tokens", "logprobs", "top_logprobs")
 
 _check = Check(InvalidRequest)
 
@@ -82,7 +83,10 @@ class Fields:
         self._prefix = prefix
 
     def take(self, name: str, default: Any = None) -> Any:
-        return self._left.pop(name, default)
+        """A table with gaps in a column is exported with 4.0 for 4, which means the same as long as it is exact."""
+        value = self._left.pop(name, default)
+        whole = name in INTEGERS and isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        return int(value) if whole else value
 
     def flag(self, name: str, default: bool = False) -> bool:
         _check.boolean(self._prefix + name, value := self.take(name, default))

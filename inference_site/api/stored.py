@@ -2,26 +2,22 @@
 
 import asyncio
 from itertools import accumulate
-from typing import Any
 
 from asgiref.sync import sync_to_async
-from django.db.models import Q
 from django.db.models.functions import Coalesce, Length
 from django.http import HttpResponse
 from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
-from engine import InvalidRequest
 from inference_site.api.auth import caller
 from inference_site.api.formats import request_object
-from inference_site.api.views import AsyncPostView
+from inference_site.api.pages import after_cursor, page_limit, page_response
+from inference_site.api.views import AsyncView
 from inference_site.api.wire import json_response, large_json_response
 from inference_site.errors import NO_SUCH_REQUEST, ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
 
-DEFAULT_LIMIT = 20
-MAX_LIMIT = 100
 PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
 STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0)
 CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker to store what it had
@@ -29,24 +25,12 @@ CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker t
 
 class RequestList(APIView):
     def get(self, request: HttpRequest) -> HttpResponse:
-        given = request.query_params.get("limit", str(DEFAULT_LIMIT))
-        if not (given.isdecimal() and len(given) < 10 and 1 <= (limit := int(given)) <= MAX_LIMIT):
-            raise InvalidRequest(f"limit must be an integer from 1 to {MAX_LIMIT}.", "limit")
-        rows = caller(request).requests.order_by("-created_at", "-id")
-        if after := request.query_params.get("after"):
-            last = rows.filter(pk=after).only("key", "created_at").first() if after.isprintable() else None
-            if last is None:
-                raise InvalidRequest("after must be the id of one of this key's requests.", "after")
-            rows = rows.filter(Q(created_at__lt=last.created_at) | Q(created_at=last.created_at, id__lt=last.id))
+        limit, rows = page_limit(request), after_cursor(request, caller(request).requests.all(), "requests")
         sizes = list(rows.annotate(size=STORED_SIZE).values_list("id", "size")[: limit + 1])
         before = accumulate((size for _, size in sizes[:limit]), initial=0)
         page = [pk for (pk, _), so_far in zip(sizes[:limit], before, strict=False) if so_far < PAGE_CHARACTERS]
         data = [request_object(row) for row in rows.filter(pk__in=page)]
-        ends: dict[str, Any] = {
-            "first_id": data[0]["id"] if data else None,
-            "last_id": data[-1]["id"] if data else None,
-        }
-        return json_response({"object": "list", "data": data, "has_more": len(sizes) > len(page), **ends})
+        return page_response(data, has_more=len(sizes) > len(page))
 
 
 class RequestDetail(APIView):
@@ -58,7 +42,7 @@ class RequestDetail(APIView):
         return json_response({"id": request_id, "object": "request.deleted", "deleted": True})
 
 
-class RequestCancel(AsyncPostView):
+class RequestCancel(AsyncView):
     async def post(self, request: HttpRequest, request_id: str) -> HttpResponse:
         row = await sync_to_async(_find)(request, request_id)
         await sync_to_async(dispatch.cancel)(row)

@@ -7,20 +7,19 @@ from rest_framework.exceptions import MethodNotAllowed
 from rest_framework.views import APIView
 
 
-class AsyncPostView(APIView):
-    """Subclasses define `async def post`, which runs only once the caller is authenticated."""
+class AsyncView(APIView):
+    """Subclasses define a coroutine for each of their methods, which runs only once the caller is authenticated."""
 
     http_method_names = ["post"]
-    post: Any
 
     async def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         self.request = request = self.initialize_request(request, *args, **kwargs)
-        self.headers = {"Allow": "POST"}
+        self.headers = {"Allow": ", ".join(self.http_method_names).upper()}
         try:
             await sync_to_async(self.initial)(request, *args, **kwargs)
-            if request.method != "POST":
+            if (method := request.method.lower()) not in self.http_method_names:
                 raise MethodNotAllowed(request.method)
-            response = await self.post(request, *args, **kwargs)
+            response = await getattr(self, method)(request, *args, **kwargs)
         except Exception as error:
             response = self.handle_exception(error)
         return self.finalize_response(request, response, *args, **kwargs)

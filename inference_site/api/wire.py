@@ -15,14 +15,16 @@ from rest_framework.negotiation import BaseContentNegotiation
 
 from engine import InvalidRequest
 from inference_site.errors import INTERNAL, NO_DATABASE, ApiError, Failure
+from inference_site.jobs.models import CRASHED
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+NO_RETRY = {"x-should-retry": "false"}  # or the SDK would run again a request that was cancelled, or that kills engines
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
-    409: {"x-should-retry": "false"},  # or the SDK would run a cancelled request again
+    409: NO_RETRY,
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
@@ -47,7 +49,8 @@ async def large_json_response(build: Callable[[T], Any], source: T) -> HttpRespo
 
 
 def error_response(failure: Failure) -> HttpResponse:
-    return json_response({"error": failure.as_openai()}, failure.status, HEADERS.get(failure.status))
+    headers = NO_RETRY if failure == CRASHED else HEADERS.get(failure.status)
+    return json_response({"error": failure.as_openai()}, failure.status, headers)
 
 
 def explain(error: Exception) -> Failure:

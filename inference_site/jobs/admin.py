@@ -18,8 +18,8 @@ from inference_site.errors import ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
 from inference_site.jobs.transcript import conversation, render, text_block
-from inference_site.media.download import file_response
 from inference_site.media.models import MediaFile
+from inference_site.media.store import file_response
 
 COLOURS = {"completed": "success", "failed": "danger", "running": "info", "cancelled": "warning"}
 CONTENT = ("body", "inputs", "output", "error", "ignored_fields")
@@ -50,6 +50,9 @@ class RequestAdmin(ModelAdmin):
         return False
 
     has_change_permission = has_add_permission
+
+    def has_delete_permission(self, request: HttpRequest, obj: Request | None = None) -> bool:
+        return super().has_delete_permission(request, obj) and not (obj and obj.is_awaited_by_batch)
 
     def delete_model(self, request: HttpRequest, obj: Request) -> None:
         dispatch.delete(obj)
@@ -106,7 +109,7 @@ class RequestAdmin(ModelAdmin):
     @display(description="Input")
     def question(self, row: Request) -> str:
         if row.body is None:
-            return "Not stored, as the client asked."
+            return "Not stored, as the client asked." if row.erased else f"Refused at line {row.line} of its batch."
         if row.kind == "chat":
             return render(conversation(row.body["messages"], row.links.by_source()))
         return _blocks([("", row.body["prompt"])])

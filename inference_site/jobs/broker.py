@@ -47,10 +47,11 @@ class Broker:
             return bool(self.redis.ping())
         return False
 
-    def enqueue(self, request_id: str, model_id: int) -> None:
+    def enqueue(self, request_id: str, model_id: int, passes: int = 0) -> None:
+        """`passes` counts the workers that have passed it on to a freer one."""
         try:
             queue = queue_name(model_id)
-            self.celery.send_task(GENERATE, [request_id], task_id=request_id, queue=queue, ignore_result=True)
+            self.celery.send_task(GENERATE, [request_id, passes], task_id=request_id, queue=queue, ignore_result=True)
         except (OperationalError, RedisError) as error:
             logger.warning("%s will be queued when Redis is back: %s", request_id, error)
 

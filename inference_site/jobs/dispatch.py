@@ -16,6 +16,7 @@ from inference_site.media.models import Link
 from inference_site.registry.models import ServedModel
 
 BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin shows an operator why.", "model")
+IN_A_BATCH = Failure(409, "batch_unfinished", "This request is a row of an unfinished batch. Cancel the batch first.")
 
 
 def submit(request: Request, links: Collection[Link] = ()) -> Request:
@@ -25,7 +26,7 @@ def submit(request: Request, links: Collection[Link] = ()) -> Request:
     model = request.model = find_model(request.model_name)
     if model.is_broken():
         raise ApiError(BROKEN)
-    if model.requests.queued().count() >= settings.MAX_QUEUE:
+    if Request.objects.single().queued().filter(model=model).count() >= settings.MAX_QUEUE:
         message = f"{settings.MAX_QUEUE} requests are already waiting for this model. Try again shortly."
         raise ApiError(Failure(429, "queue_full", message))
     try:
@@ -52,6 +53,8 @@ def cancel(request: Request, *, hung_up: bool = False) -> None:
 
 
 def delete(request: Request) -> None:
+    if request.is_awaited_by_batch:
+        raise ApiError(IN_A_BATCH)
     cancel(request)
     request.remove()
     _sweep(request)

@@ -5,7 +5,7 @@ attempt, so one that has lost its claim changes nothing.
 """
 
 from collections.abc import Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
 from django.db import models, transaction
@@ -15,71 +15,14 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
+from inference_site.jobs.queries import UNFINISHED, Kind, RequestQuerySet, Status
 from inference_site.jobs.values import Choice, Input
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 
-MAX_ATTEMPTS = 5
-PASSED_OVER = timedelta(seconds=10)
-ERASE_ROWS = 5000  # in one go
-UNDELIVERED_LIFE = timedelta(minutes=1)  # of content that wasn't to be stored, if its web process died
-
-
-class Status(models.TextChoices):
-    QUEUED = "queued"
-    RUNNING = "running"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-
-
-class Kind(models.TextChoices):
-    CHAT = "chat"
-    COMPLETION = "completion"
-
-
-UNFINISHED = (Status.QUEUED, Status.RUNNING)
-
-
-class RequestQuerySet(models.QuerySet["Request"]):
-    def queued(self) -> "RequestQuerySet":
-        return self.filter(status=Status.QUEUED)
-
-    def running(self) -> "RequestQuerySet":
-        return self.filter(status=Status.RUNNING)
-
-    def unfinished(self) -> "RequestQuerySet":
-        return self.filter(status__in=UNFINISHED)
-
-    def claimable(self, replica: Replica) -> "RequestQuerySet":
-        return self.queued().filter(model=replica.model_id, cancel_requested=False, attempt__lt=MAX_ATTEMPTS)
-
-    def orphaned(self) -> "RequestQuerySet":
-        return self.running().exclude(replica__in=Replica.objects.live())
-
-    def due_for_erasing(self) -> "RequestQuerySet":
-        abandoned = Q(listener="") | Q(finished_at__lt=timezone.now() - UNDELIVERED_LIFE)
-        return self.filter(abandoned, store=False, erased=False, finished_at__isnull=False)
-
-    def pass_over(self) -> int:
-        """Leave waiting requests out of Redis for a while: the worker that had no room for them will come back."""
-        return self.queued().update(queued_at=timezone.now() + PASSED_OVER)
-
-    def requeue(self, **changes: Any) -> int:
-        return self.unfinished().update(status=Status.QUEUED, replica=None, queued_at=timezone.now(), **changes)
-
-    def end(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
-        if error and error.status >= 500:
-            changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
-        return self.unfinished().update(status=status, error=error, finished_at=timezone.now(), **changes)
-
-    @transaction.atomic
-    def erase(self) -> int:
-        ids = list(self.values_list("pk", flat=True)[:ERASE_ROWS])
-        rows = Request.objects.filter(pk__in=ids)
-        count = rows.update(erased=True, body=None, inputs=None, output=None, error=None, ignored_fields=None)
-        Link.objects.filter(request__in=ids).release()
-        return count
+SUSPECT_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and trials cost everyone a pause
+MAX_CRASHES = 3  # of engines that it had to itself
+CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
 
 
 class Request(models.Model):
@@ -89,6 +32,9 @@ class Request(models.Model):
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="requests", db_index=False)
     model = models.ForeignKey(ServedModel, models.SET_NULL, null=True, related_name="requests", db_index=False)
     model_name = models.CharField("model", max_length=1024)
+    batch = models.ForeignKey("batches.Batch", models.PROTECT, null=True, related_name="rows", db_index=False)
+    line = models.IntegerField(null=True)  # in the batch's file, as an editor counts
+    custom_id = JSONText(str)
     checkpoint = models.TextField(blank=True)  # the source and revision that answered
 
     stream = models.BooleanField(default=False)
@@ -104,6 +50,9 @@ class Request(models.Model):
     )
     attempt = models.IntegerField("attempts", default=0)
     cancel_requested = models.BooleanField(default=False)
+    engine_deaths = models.IntegerField(default=0)  # that it was present at
+    crashes = models.IntegerField(default=0)  # those of them at which it ran alone
+    suspect = models.BooleanField(default=False)  # its next attempt must have an engine to itself
 
     created_at = models.DateTimeField("created", default=timezone.now)
     queued_at = models.DateTimeField(default=timezone.now)  # for the next attempt
@@ -120,23 +69,27 @@ class Request(models.Model):
     ignored_fields = JSONText(list[str])
     body = JSONText(dict[str, Any])
     inputs = JSONText(list[Input])
-    output = JSONText(list[Choice])  # until the request ends: what its client has been sent, if it was interrupted
+    output = JSONText(list[Choice])  # until the request ends: where the next attempt carries on from
 
     objects = RequestQuerySet.as_manager()
     _inserting = False
 
     class Meta:
         indexes = [
-            models.Index(name="request_by_status", fields=["status", "model"]),
+            models.Index(name="request_by_status", fields=["status", "batch", "model", "queued_at"]),
             models.Index(name="request_by_time", fields=["created_at"]),
             models.Index(name="request_by_key", fields=["key", "created_at"]),
             models.Index(name="request_by_model", fields=["model", "created_at"]),
-            models.Index(name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False)),
+            models.Index(name="request_on_trial", fields=["model", "crashes"], condition=Q(suspect=True)),
+            models.Index(
+                name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False, batch=None)
+            ),
         ]
         constraints = [
             models.UniqueConstraint(
                 name="request_once", fields=["key", "idempotency_key"], condition=Q(idempotency_key__isnull=False)
-            )
+            ),
+            models.UniqueConstraint(name="row_once", fields=["batch", "line"], condition=Q(batch__isnull=False)),
         ]
 
     def __str__(self) -> str:
@@ -150,6 +103,10 @@ class Request(models.Model):
     def is_stored(self) -> bool:
         """Whether other threads can see the row."""
         return not (self._state.adding or self._inserting)
+
+    @property
+    def is_awaited_by_batch(self) -> bool:
+        return self.batch is not None and not self.batch.finished
 
     @property
     def links(self) -> LinkQuerySet:
@@ -169,7 +126,7 @@ class Request(models.Model):
     def claim(cls, request_id: str, replica: Replica, *, text_only: bool = False) -> "Request | None":
         """Start the next attempt. None if the request isn't waiting: a message may come twice, or late."""
         row = cls.objects.filter(pk=request_id)
-        waiting = row.claimable(replica).filter(has_media=False) if text_only else row.claimable(replica)
+        waiting = row.claimable(replica).filter(cancel_requested=False, **({"has_media": False} if text_only else {}))
         return row.get() if waiting.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1) else None
 
     @transaction.atomic
@@ -188,10 +145,8 @@ class Request(models.Model):
         self.inputs = inputs = [Input(item.prompt.outline(), item.params) for item in inputs]
         self.prompt_tokens = sum(len(item.prompt.token_ids) for item in inputs)
         row = self._claimed().filter(cancel_requested=False)
-        started_at = self.started_at or timezone.now()
-        return bool(
-            row.update(inputs=inputs, checkpoint=checkpoint, prompt_tokens=self.prompt_tokens, started_at=started_at)
-        )
+        facts = {"checkpoint": checkpoint, "prompt_tokens": self.prompt_tokens, "output": self.output}
+        return bool(row.update(inputs=inputs, started_at=self.started_at or timezone.now(), **facts))
 
     @transaction.atomic
     def finish(self, status: Status, error: Failure | None = None) -> bool:
@@ -208,6 +163,23 @@ class Request(models.Model):
         if ended and self.has_media and error and error.status < 500:
             self.links.release()  # a refused request keeps no media
         return ended
+
+    def hand_back(self, **changes: Any) -> bool:
+        """Queue it again, to carry on from `output`. False if the attempt has lost its claim."""
+        tokens = sum(len(choice.token_ids) for choice in self.output or ())
+        progress = {"output": self.output, "completion_tokens": tokens, "first_token_at": self.first_token_at}
+        return bool(self._claimed().requeue(**progress, **changes))
+
+    @transaction.atomic
+    def outlive_engine(self, *, alone: bool) -> bool:
+        """Hand it back, or fail it if it keeps killing engines. False if the attempt has lost its claim."""
+        deaths, crashes = self.engine_deaths + 1, self.crashes + alone
+        if crashes < MAX_CRASHES:
+            return self.hand_back(engine_deaths=deaths, crashes=crashes, suspect=deaths >= SUSPECT_AT)
+        for choice in self.output or ():
+            choice.finish_reason = choice.finish_reason or "error"
+        self._claimed().update(engine_deaths=deaths, crashes=crashes)
+        return self.finish(Status.FAILED, CRASHED)
 
     @transaction.atomic
     def rewind(self, sent: list[Choice], first_token_at: datetime | None) -> bool:

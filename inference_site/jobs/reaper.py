@@ -4,72 +4,59 @@ Every web process runs one. Each step is conditional, so they need no leader, an
 """
 
 import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError, close_old_connections
+from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
 from redis import RedisError
 
 from inference_site.errors import Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.dispatch import BROKEN
-from inference_site.jobs.models import MAX_ATTEMPTS, Request, RequestQuerySet, Status
-from inference_site.media import store
+from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.registry.models import Replica, ServedModel
 
 logger = logging.getLogger(__name__)
 
-ROUND_SECONDS = 2
+ROUND_SECONDS = 1
+RECOVERY_SECONDS = 5  # after the database was down, for workers to be heard again
 IN_TRANSIT = timedelta(seconds=1)  # how long a row may be queued before its message is missed
 WITHDRAWN = Failure(503, "model_unavailable", "The model was disabled or removed before it could answer.", "model")
-GAVE_UP = Failure(500, "too_many_attempts", f"The request was interrupted {MAX_ATTEMPTS} times, and was given up.")
 
 
 class Reaper:
     def __init__(self) -> None:
         self._down_since: dict[int, datetime] = {}  # for the models that have requests waiting
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        stopped = threading.Event()
-        threading.Thread(target=self._run, args=[stopped], name="reaper", daemon=True).start()
-        try:
-            yield
-        finally:
-            stopped.set()
+        self._not_before = 0.0
 
     def reap(self) -> None:
+        if time.monotonic() < self._not_before:
+            return
+        try:
+            self._reap()
+        except (DatabaseError, InterfaceError):  # then no heartbeat could be written, and no request claimed
+            self._down_since, self._not_before = {}, time.monotonic() + RECOVERY_SECONDS
+            raise
+
+    def _reap(self) -> None:
         if (silent := Replica.objects.silent()).exists():
             silent.end("Its worker stopped sending heartbeats.")
         if (orphans := Request.objects.orphaned()).exists():
             logger.warning("Queued %d interrupted requests again.", orphans.requeue())
         if (delivered := Request.objects.due_for_erasing()).exists():
             delivered.erase()
-        waiting = Request.objects.queued()
+        waiting = Request.objects.single().queued()
         model_ids = set(waiting.values_list("model", flat=True).distinct())
         self._down_since = {pk: since for pk, since in self._down_since.items() if pk in model_ids}
         for model_id in model_ids:
             self._tend_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
-        store.sweep()
-
-    def _run(self, stopped: threading.Event) -> None:
-        while not stopped.wait(ROUND_SECONDS):
-            try:
-                close_old_connections()
-                self.reap()
-            except (DatabaseError, InterfaceError) as error:
-                logger.warning("The reaper can't use the database: %s", error)
-            except Exception:
-                logger.exception("The reaper failed, and will try again.")
 
     def _tend_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
         now = timezone.now()
         waiting.filter(cancel_requested=True).end(Status.CANCELLED)
-        waiting.filter(attempt__gte=MAX_ATTEMPTS).end(Status.FAILED, GAVE_UP)
         if model is None or not model.enabled:
             waiting.end(Status.FAILED, WITHDRAWN)
             return
@@ -81,7 +68,7 @@ class Reaper:
         else:
             self._give_up_waiting(model, with_callers, now)
         with suppress(RedisError):
-            overdue = waiting.filter(queued_at__lt=now - IN_TRANSIT).order_by("created_at")
+            overdue = waiting.filter(suspect=False, queued_at__lt=now - IN_TRANSIT).order_by("queued_at")
             if request_ids := list(overdue.values_list("id", flat=True)):
                 enqueued = broker().enqueued(model.pk)
                 for request_id in request_ids:

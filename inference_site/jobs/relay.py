@@ -100,7 +100,7 @@ class Relay:
 
 def _look_up(request_ids: Collection[str]) -> dict[str, Event]:
     events: dict[str, Event] = {request_id: Ended(request_id) for request_id in request_ids}
-    rows = Request.objects.filter(pk__in=request_ids).unfinished().values_list("id", "status", "prompt_tokens")
-    for request_id, status, prompt_tokens in rows:
+    rows = Request.objects.single().unfinished().filter(pk__in=request_ids)
+    for request_id, status, prompt_tokens in rows.values_list("id", "status", "prompt_tokens"):
         events[request_id] = Quiet(queued=status == Status.QUEUED, accepted=prompt_tokens > 0)
     return events

@@ -110,7 +110,7 @@ class Link(models.Model):
     @transaction.atomic
     def to_draft(cls, key_id: int, file_digest: str, url: str, mime_type: str, size: int) -> "Link":
         """Hold a new file, whose bytes are yet to be written."""
-        name = f"{file_digest[:2]}/{file_digest}.{secrets.token_hex(8)}"
+        name = f"media/{file_digest[:2]}/{file_digest}.{secrets.token_hex(8)}"
         return cls._hold(MediaFile.objects.create(name=name, mime_type=mime_type, size=size), key_id, digest(url))
 
     def publish(self, file_digest: str) -> "Link | None":

@@ -1,20 +1,18 @@
 """Moves bytes into and out of the file storage, in step with their rows. No transaction waits for the storage."""
 
 import hashlib
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import IO, ParamSpec, Protocol, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec, Protocol, TypeVar
 
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage as storage
+from django.http import StreamingHttpResponse
 
 from engine.media.clips import Clip
 from engine.media.pictures import Picture
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.media.models import Link, MediaFile
-
-logger = logging.getLogger(__name__)
+from inference_site.storage import download, open_stored, remove_stored, storing
 
 SWEEP_FILES = 256  # in one go
 LOST = Failure(500, "media_lost", "A stored picture or clip is missing or damaged. Send its bytes again.")
@@ -48,7 +46,7 @@ def keep(content: bytes, modality: str, key_id: int, url: str | None = None, run
         return link
     draft = run(Link.to_draft, key_id, digest, url, mime_type, len(content))
     try:
-        with _storing():
+        with storing():
             storage.save(draft.file.name, ContentFile(content))
             if link := run(draft.publish, digest):
                 return link
@@ -59,17 +57,12 @@ def keep(content: bytes, modality: str, key_id: int, url: str | None = None, run
         raise
 
 
-def open_file(file: MediaFile) -> IO[bytes]:
-    with _storing():
-        try:
-            return storage.open(file.name)
-        except FileNotFoundError:
-            logger.error("The media file %s is missing. Do all machines share one media folder?", file.name)
-            raise ApiError(LOST) from None
+def file_response(file: MediaFile) -> StreamingHttpResponse:
+    return download(open_stored(file.name, LOST), file.size, file.mime_type)
 
 
 def read(file: MediaFile) -> bytes:
-    with _storing(), open_file(file) as stream:
+    with storing(), open_stored(file.name, LOST) as stream:
         content = stream.read()
     if len(content) != file.size:
         raise ApiError(LOST)
@@ -80,28 +73,16 @@ def sweep() -> None:
     """Remove the files that no request uses any more. Any number of processes may do so at once."""
     for pk in set(Link.objects.loose().values_list("file", flat=True)[:SWEEP_FILES]):
         if file := MediaFile.discard_if_unused(pk):
-            try:
-                storage.delete(file.name)
-            except OSError as error:
-                logger.warning("A media file will be removed later: %s", error)
+            if not remove_stored(file.name):
                 Link.objects.filter(file=file).postpone()
-            else:
-                file.delete()
+                return  # each further failure might take a timeout
+            file.delete()
 
 
 def _is_whole(file: MediaFile) -> bool:
     """A power cut, or a restored database, can leave a row without its bytes."""
-    with _storing():
+    with storing():
         try:
             return storage.size(file.name) == file.size
         except FileNotFoundError:
             return False
-
-
-@contextmanager
-def _storing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        logger.warning("A request couldn't use the media storage: %s", error)
-        raise ApiError(NO_STORAGE) from error

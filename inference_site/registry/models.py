@@ -20,7 +20,8 @@ from engine.info import ModelInfo
 from engine.inputs.template import compile_template
 from inference_site.fields import JSONText
 
-HEARTBEAT_TIMEOUT = timedelta(seconds=15)
+HEARTBEAT_TIMEOUT = timedelta(seconds=10)
+STARTING_TIMEOUT = timedelta(seconds=60)  # its machine is busy loading, and it holds no request
 MAX_ERROR_LENGTH = 2000
 MAX_REPLICAS = 64
 ENGINE_SETTINGS = (
@@ -153,7 +154,9 @@ class ReplicaQuerySet(models.QuerySet["Replica"]):
         return self.filter(state__in=Replica.ENDED)
 
     def silent(self) -> "ReplicaQuerySet":
-        return self.live().filter(heartbeat_at__lt=timezone.now() - HEARTBEAT_TIMEOUT)
+        now = timezone.now()
+        late = self.live().filter(heartbeat_at__lt=now - HEARTBEAT_TIMEOUT)
+        return late.exclude(state__in=Replica.STARTING, heartbeat_at__gte=now - STARTING_TIMEOUT)
 
     def ready(self) -> "ReplicaQuerySet":
         return self.filter(state=Replica.State.READY, heartbeat_at__gte=timezone.now() - HEARTBEAT_TIMEOUT)

@@ -5,16 +5,18 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import openai
 import psutil
+import psycopg
 from django.test import override_settings
 
 from inference_site.datadir import DataDir
@@ -41,7 +43,7 @@ def free_port():
 
 
 def environment(**changes):
-    ours = ("INFERENCE_", "DATABASE_URL", "REDIS_URL", "DJANGO_")
+    ours = ("INFERENCE_", "DATABASE_URL", "REDIS_URL", "DJANGO_", "AWS_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     one_thread = {"OMP_NUM_THREADS": "1"}  # a tiny model on a busy machine is faster so
     return inherited | one_thread | changes
@@ -69,10 +71,23 @@ class Service:
     def __init__(self, data_dir, *flags, program=ROOT / "manage.py", cwd=None, **env):
         self.data_dir, self.env = data_dir, env
         self._log = tempfile.NamedTemporaryFile("a", suffix=".log")  # noqa: SIM115
-        command = [sys.executable, program, "serve", "--port", "0", "--data-dir", data_dir, *flags]
-        self.process = subprocess.Popen(
-            command, env=environment(**env), cwd=cwd, stdout=self._log, stderr=subprocess.STDOUT
+        self._command, self._cwd = (
+            [sys.executable, program, "serve", "--port", "0", "--data-dir", data_dir, *flags],
+            cwd,
         )
+        self.process = self._spawn(self._command)
+
+    def _spawn(self, command):
+        return subprocess.Popen(command, env=environment(**self.env), cwd=self._cwd, stdout=self._log, stderr=self._log)
+
+    def start_again(self):
+        """On the same port, once it has exited and taken its processes along."""
+        self.process.wait(PATIENCE)
+        wait_for(lambda: not self.roster(), "its processes to end")
+        banners = self.log.count("curl ")
+        self.process = self._spawn([*self._command, "--port", self.url.rpartition(":")[2]])
+        wait_for(lambda: self.log.count("curl ") > banners or self.process.poll() is not None, "the banner")
+        assert self.process.poll() is None, self.log
 
     def __enter__(self):
         try:
@@ -81,7 +96,10 @@ class Service:
         except BaseException:
             self.process.kill()
             raise
-        self.url = self.printed("API").removesuffix("/v1")
+        return self._connect(self.printed("API").removesuffix("/v1"))
+
+    def _connect(self, url):
+        self.url = url
         self.key = self.env.get("INFERENCE_API_KEY") or self.printed("API key")
         self.http = self.client(self.key)
         plain = openai.DefaultHttpxClient(trust_env=False)
@@ -132,10 +150,22 @@ class Service:
     def processes(self):
         return json.loads(self.manage("status", "--json"))["processes"]
 
+    def roster(self, data_dir=None):
+        """What `status` prints, without starting it."""
+        with override_settings(DATA_DIR=DataDir(data_dir or self.data_dir)):
+            return roster.running()
+
     def find(self, role, model=None):
-        with override_settings(DATA_DIR=DataDir(self.data_dir)):  # what `status` prints, without starting it
-            (entry,) = (p for p in roster.running() if p["role"] == role and model in (None, p["model"]))
+        (entry,) = (p for p in self.roster() if p["role"] == role and model in (None, p["model"]))
         return psutil.Process(entry["pid"])
+
+    def sql(self, statement):
+        if url := self.env.get("DATABASE_URL"):
+            connection = psycopg.connect(url, autocommit=True)
+        else:
+            connection = sqlite3.connect(self.data_dir / "db.sqlite3", timeout=PATIENCE, isolation_level=None)
+        with closing(connection):
+            return connection.execute(statement).fetchall()
 
     def stored(self, request_id):
         return self.http.get(f"/v1/requests/{request_id}").json()
@@ -163,19 +193,40 @@ def _server(command, stop_signal, **options):
             process.send_signal(stop_signal)
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def redis_at(port):
+    """The command that runs one, and its URL."""
+    program = shutil.which("redis-server") or "valkey-server"
+    command = [program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", "--requirepass", "for-tests"]
+    return command, f"redis://:for-tests@127.0.0.1:{port}/3"
+
+
 @contextmanager
 def redis_server():
-    port = str(free_port())
-    program = shutil.which("redis-server") or "valkey-server"
-    command = [program, "--port", port, "--bind", "127.0.0.1", "--save", "", "--requirepass", "for-tests"]
-
-    def listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", int(port))) == 0
-
+    command, url = redis_at(port := free_port())
     with _server(command, signal.SIGTERM):
-        wait_for(listening, "Redis")
-        yield f"redis://:for-tests@127.0.0.1:{port}/3"
+        wait_for(lambda: is_listening(port), "Redis")
+        yield url
+
+
+@contextmanager
+def s3_server():
+    """Yields the variables that name a bucket on it."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    with _server([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], signal.SIGKILL):
+        wait_for(lambda: is_listening(port), "the S3 server")
+        httpx.put(f"{url}/bucket", trust_env=False, timeout=PATIENCE).raise_for_status()
+        yield s3_variables(url)
+
+
+def s3_variables(url):
+    keys = {"AWS_ACCESS_KEY_ID": "tests", "AWS_SECRET_ACCESS_KEY": "tests", "AWS_DEFAULT_REGION": "us-east-1"}
+    local = {"AWS_ENDPOINT_URL": url, "AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}
+    return {"INFERENCE_STORAGE_URL": "s3://bucket/a prefix", **keys, **local}
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import engine
+from tests.batch_files import choices, ended, jsonl, results, submit
 from tests.e2e.browser import MARKUP, logged_in, watched_page
 from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
 from tests.media import Reply, clip, data_url, encoded, picture, serving
@@ -69,7 +70,7 @@ def reference(content):
 
 
 def copies(service, content):
-    return list((service.data_dir / "media").glob(f"*/{hashlib.sha256(content).hexdigest()}*"))
+    return list((service.data_dir / "storage").glob(f"media/*/{hashlib.sha256(content).hexdigest()}*"))
 
 
 def answer(response):
@@ -95,6 +96,19 @@ def test_the_answer_is_the_offline_one_streamed_or_not(service, offline, part):
     assert [token.logprob for token in whole.choices[0].logprobs.content] == pytest.approx(logprobs, abs=1e-5)
     chunks = service.sdk.chat.completions.create(**body, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == output.text
+
+
+def test_rows_of_a_batch_have_pictures_and_clips_inline_or_as_uploaded_files(service):
+    def uploaded(content):
+        file = service.sdk.files.create(file=("any name", content), purpose="vision")
+        return {"type": "file", "file": {"file_id": file.id}}
+
+    photo, film = png(40), clip(5)
+    bodies = [question(part) for part in (uploaded(photo), image(photo), uploaded(film), image(b"no picture"))]
+    batch = ended(service.sdk, submit(service.sdk, jsonl(bodies, ROUTE), ROUTE))
+    singles = [answer(service.http.post(ROUTE, json=body)) for body in (bodies[1], bodies[0], question(video(film)))]
+    assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == singles
+    assert [r["response"]["body"]["error"]["param"] for r in results(service.sdk, batch.error_file_id)] == [PART]
 
 
 def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch(service):

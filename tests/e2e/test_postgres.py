@@ -2,14 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import psycopg
 import pytest
 
 from tests.e2e.conftest import ENDLESS
 from tests.e2e.service import CREDENTIALS, Service, events, frozen, postgres_server, redis_server, wait_for
+from tests.e2e.test_stored_requests import *  # noqa: F403 (they run here too)
 from tests.media import data_url, encoded, picture
 
-TEXT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
+SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
 QUEUE = 8
 LIMITS = {"INFERENCE_MAX_QUEUE": str(QUEUE), "INFERENCE_REPLICA_WAIT_SECONDS": "3", "INFERENCE_STALL_SECONDS": "10"}
 
@@ -23,29 +23,24 @@ def shared_service(checkpoint, tmp_path_factory):
             yield service
 
 
-def sql(service, statement):
-    with psycopg.connect(service.env["DATABASE_URL"]) as connection:
-        return connection.execute(statement).fetchall()
-
-
-def create(service, body, **options):
+def post(service, body, **options):
     return service.http.post("/v1/completions", json=body, **options)
 
 
 def test_nul_survives_in_the_prompt_the_answer_and_the_stored_request(service, tokenizer):
     (nul,) = tokenizer.encode("\0").ids
-    body = TEXT | {"prompt": "a\0b 😀", "logit_bias": {str(nul): 100}, "logprobs": 1, "z\0": {"b": 1, "a": 2}}
-    answer = create(service, body).json()
+    body = SHORT | {"prompt": "a\0b 😀", "logit_bias": {str(nul): 100}, "logprobs": 1, "z\0": {"b": 1, "a": 2}}
+    answer = post(service, body).json()
     stored = service.stored(answer["id"])
     assert (answer["choices"][0]["text"], answer["usage"]["completion_tokens"]) == ("\0" * 8, 8)
     assert (stored["request"], stored["response"], stored["ignored_fields"]) == (body, answer, ["z\0"])
     assert list(stored["request"]["z\0"]) == ["b", "a"]
-    assert sql(service, "SELECT count(*) FROM jobs_request") != [(0,)]
+    assert service.sql("SELECT count(*) FROM jobs_request") != [(0,)]
 
 
 def test_nul_in_a_name_and_half_a_character_anywhere_are_plain_refusals(service):
     responses = [
-        create(service, TEXT | {"model": "ti\0ny"}),
+        post(service, SHORT | {"model": "ti\0ny"}),
         service.http.get("/v1/models/ti%00ny"),
         service.http.get("/v1/requests/a%00b"),
         service.http.get("/v1/requests?after=a%00b"),
@@ -56,7 +51,7 @@ def test_nul_in_a_name_and_half_a_character_anywhere_are_plain_refusals(service)
 
 def test_twins_under_one_idempotency_key_run_once(service):
     with ThreadPoolExecutor(6) as pool:
-        answers = pool.map(lambda _: create(service, TEXT, headers={"Idempotency-Key": "twins"}).json(), range(6))
+        answers = pool.map(lambda _: post(service, SHORT, headers={"Idempotency-Key": "twins"}).json(), range(6))
     assert len({answer["id"] for answer in answers}) == 1
 
 
@@ -66,13 +61,13 @@ def test_one_picture_that_is_sent_and_let_go_by_many_at_once_is_never_an_error_a
     with ThreadPoolExecutor(3) as pool:
         errors = pool.map(lambda _: service.http.post("/v1/chat/completions", json=body).json()["error"], range(30))
     assert {(error["code"], "only text" in error["message"]) for error in errors} == {("invalid_value", True)}
-    wait_for(lambda: sql(service, "SELECT count(*) FROM media_mediafile") == [(0,)], "the picture to go")
-    assert list((service.data_dir / "media").glob("*/*")) == []
+    wait_for(lambda: service.sql("SELECT count(*) FROM media_mediafile") == [(0,)], "the picture to go")
+    assert list((service.data_dir / "storage").glob("media/*/*")) == []
 
 
 def test_a_full_queue_is_told_when_to_retry_and_takes_requests_again_once_it_has_room(service):
     accepted = []
-    while (response := create(service, ENDLESS | {"background": True})).status_code == 202:
+    while (response := post(service, ENDLESS | {"background": True})).status_code == 202:
         accepted.append(response.json()["id"])
         assert len(accepted) < 100
     assert (response.status_code, response.headers["retry-after"]) == (429, "1")
@@ -81,7 +76,7 @@ def test_a_full_queue_is_told_when_to_retry_and_takes_requests_again_once_it_has
     for request_id in reversed(accepted):
         service.http.post(f"/v1/requests/{request_id}/cancel")
     assert {service.wait_until_finished(request_id)["status"] for request_id in accepted} == {"cancelled"}
-    assert create(service, TEXT).status_code == 200
+    assert post(service, SHORT).status_code == 200
 
 
 def test_a_stream_outlives_the_loss_of_every_database_connection(service):
@@ -92,7 +87,7 @@ def test_a_stream_outlives_the_loss_of_every_database_connection(service):
         next(chunks)
         with frozen(engine):
             others = "backend_type = 'client backend' AND pid != pg_backend_pid()"
-            assert sql(service, f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
+            assert service.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
         assert list(chunks)[-1] == "[DONE]"
 
 
@@ -106,8 +101,8 @@ def test_with_no_replica_callers_get_a_503_while_background_requests_wait_for_on
         next(chunks)
         engine.kill()
         wait_for(lambda: not service.is_ready())
-        background = create(service, TEXT | {"background": True}).json()
-        refused = create(service, TEXT | {"stream": True})
+        background = post(service, SHORT | {"background": True}).json()
+        refused = post(service, SHORT | {"stream": True})
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "model_unavailable")
         assert list(chunks)[-1]["error"]["code"] == "model_unavailable"
         assert service.stored(background["id"])["status"] == "queued"
@@ -116,7 +111,7 @@ def test_with_no_replica_callers_get_a_503_while_background_requests_wait_for_on
 
 def test_an_engine_that_makes_no_progress_is_replaced(service):
     with frozen(service.find("engine")):
-        request = create(service, TEXT | {"background": True}).json()
+        request = post(service, SHORT | {"background": True}).json()
         stored = service.wait_until_finished(request["id"])
     assert (stored["status"], stored["attempts"]) == ("completed", 2)
     assert "made no progress" in service.log
@@ -129,7 +124,7 @@ def test_a_change_of_settings_lets_running_requests_finish_and_then_takes_effect
         chunks = events(response)
         first = next(chunks)
         with frozen(engine):
-            sql(service, "UPDATE registry_servedmodel SET max_model_len = 2000 RETURNING id")
+            service.sql("UPDATE registry_servedmodel SET max_model_len = 2000 RETURNING id")
             wait_for(lambda: not service.is_ready(), "the replica to drain")
         assert list(chunks)[-1] == "[DONE]"
     assert service.stored(first["id"])["attempts"] == 1

@@ -1,5 +1,6 @@
 """Any process may be killed under load: it comes back, and no caller is left hanging or told half an answer."""
 
+import signal
 from contextlib import ExitStack
 
 import httpx
@@ -75,7 +76,7 @@ def test_a_stopping_web_process_says_where_the_answer_will_be_and_cancels_nothin
     with ExitStack() as stack:
         streams = open_streams(service, stack)
         with frozen(engine):
-            web.terminate()
+            web.send_signal(signal.SIGINT)
             for first, rest in streams:
                 assert first["id"] in list(rest)[-1]["error"]["message"]
     assert [service.wait_until_finished(first["id"])["status"] for first, _ in streams] == ["completed"] * 3

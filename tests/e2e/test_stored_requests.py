@@ -2,9 +2,8 @@
 
 import json
 import socket
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from tests.e2e.conftest import ENDLESS
@@ -126,9 +125,8 @@ def test_content_that_is_not_to_be_stored_is_erased_and_its_usage_kept(service):
     with service.http.stream("POST", "/v1/completions", json=ENDLESS | private | {"stream": True}) as response:
         abandoned = next(events(response))["id"]
     wait_for(lambda: service.stored(abandoned)["request"] is None)
-    with closing(sqlite3.connect(service.data_dir / "db.sqlite3")) as database:
-        rows = database.execute("SELECT * FROM jobs_request WHERE id IN (?, ?)", [delivered["id"], abandoned])
-        assert "a private matter" not in repr(rows.fetchall()) + service.log
+    rows = service.sql(f"SELECT * FROM jobs_request WHERE id IN ('{delivered['id']}', '{abandoned}')")
+    assert len(rows) == 2 and "a private matter" not in repr(rows) + service.log
 
 
 def test_repeats_under_one_idempotency_key_get_one_answer(service):

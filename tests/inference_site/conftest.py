@@ -1,13 +1,20 @@
+import io
 import secrets
+from datetime import timedelta
 
 import pytest
 from django.conf import settings
+from django.utils import timezone
 
 from engine.info import ModelInfo
 from inference_site.accounts.models import ApiKey
+from inference_site.batches.clerk import Clerk
+from inference_site.batches.models import Batch
+from inference_site.files import store
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Request
 from inference_site.registry.models import Replica, ServedModel
+from tests.batch_files import COMPLETIONS
 from tests.e2e.service import redis_server
 
 INFO = ModelInfo(
@@ -52,13 +59,43 @@ def replica(model):
 
 
 @pytest.fixture
-def new_request(model):
+def app_key(db):
     key = ApiKey(name="an app")
     key.issue()
+    return key
 
+
+@pytest.fixture
+def new_request(model, app_key):
     def create(**fields):
-        given = {"kind": "completion", "key": key, "model": model, "model_name": "m", "body": {"prompt": "a"}}
+        given = {"kind": "completion", "key": app_key, "model": model, "model_name": "m", "body": {"prompt": "a"}}
         return Request.objects.create(id=f"cmpl-{secrets.token_hex(4)}", **given | fields)
+
+    return create
+
+
+def upload(content, key, purpose="batch"):
+    file = store.draft(io.BytesIO(content), key.pk, purpose, "a file")
+    assert file.publish(None)
+    return file
+
+
+def do_paperwork():
+    for _ in range(2):  # a batch's second stage may follow its first at once
+        clerk = Clerk()
+        while clerk.work():
+            pass
+
+
+@pytest.fixture
+def new_batch(model, app_key, files):
+    def create(content, endpoint=COMPLETIONS, *, loaded=True):
+        batch = Batch(key=app_key, endpoint=endpoint, expires_at=timezone.now() + timedelta(days=1))
+        batch.input_file_id = upload(content, app_key).id
+        batch.submit()
+        if loaded:
+            do_paperwork()
+        return Batch.objects.get(pk=batch.pk)
 
     return create
 

@@ -8,7 +8,7 @@ from inference_site.jobs.call import Call, Quiet
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Choice, Ended, Piece, Update
 
-pytestmark = pytest.mark.usefixtures("redis")
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("redis")]
 
 
 def spelling(text, finish_reason=None):

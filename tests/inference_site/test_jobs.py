@@ -1,17 +1,19 @@
 """Claims, fences and the reaper."""
 
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
+from django.db import OperationalError
 from django.utils import timezone
 
 from inference_site.errors import INTERNAL
 from inference_site.jobs import dispatch
 from inference_site.jobs.broker import broker, queue_name
-from inference_site.jobs.models import MAX_ATTEMPTS, Request, Status
+from inference_site.jobs.models import Request, Status
 from inference_site.jobs.reaper import Reaper
 from inference_site.jobs.values import Choice
-from inference_site.registry.models import Replica
+from inference_site.registry.models import Replica, ReplicaQuerySet
 
 pytestmark = pytest.mark.usefixtures("redis")
 LONG_AGO = timezone.now() - timedelta(hours=1)
@@ -59,14 +61,25 @@ def test_only_the_messages_that_redis_lost_are_sent_again(new_request, replica, 
     assert redis.llen(queue_name(replica.model_id)) == 2
 
 
-def test_a_request_that_is_interrupted_again_and_again_is_given_up(new_request, replica):
-    request = new_request()
-    for _ in range(MAX_ATTEMPTS):
-        assert after_reaping(request).status == "queued"
+def test_the_deaths_of_workers_never_count_against_a_request(new_request, model):
+    request = new_request(background=True)
+    for _ in range(12):
+        replica = Replica.begin(model, "a node")
         assert Request.claim(request.id, replica)
-        Request.objects.requeue()
-    assert Request.claim(request.id, replica) is None
-    assert after_reaping(request).error.code == "too_many_attempts"
+        replica.end()
+        request = after_reaping(request)
+        assert (request.status, request.crashes, request.suspect) == ("queued", 0, False)
+
+
+def test_workers_get_time_to_be_heard_after_the_database_was_down(new_request, replica, monkeypatch):
+    request, reaper = Request.claim(new_request().id, replica), Reaper()
+    Replica.objects.update(heartbeat_at=LONG_AGO)
+    with monkeypatch.context() as outage, pytest.raises(OperationalError):
+        outage.setattr(ReplicaQuerySet, "end", Mock(side_effect=OperationalError))
+        reaper.reap()
+    reaper.reap()
+    assert replica.beat() == "ready"
+    assert after_reaping(request).status == "running"
 
 
 def test_a_cancel_outlives_the_worker_that_was_to_obey_it(new_request, replica):

@@ -105,11 +105,13 @@ def test_twins_that_are_written_together_end_as_one_file(send, files, monkeypatc
 def test_what_a_dead_process_held_is_removed_when_the_hold_runs_out(key, files):
     link = store.keep(PNG, "image", key.pk)
     Reaper().reap()
+    store.sweep()
     assert files() == [PNG]
     Link.objects.update(held_until=timezone.now())
     with pytest.raises(ApiError):
         Request(id="late", key=key).insert([link])
     Reaper().reap()
+    store.sweep()
     assert (files(), Request.objects.filter(pk="late").count()) == ([], 0)
 
 
@@ -144,6 +146,7 @@ def test_a_lost_file_is_reported_and_can_be_sent_again(send):
 def test_media_that_was_not_to_be_stored_goes_even_if_no_one_collects_the_answer(send, files):
     send(store=False, status="cancelled", finished_at=timezone.now())
     Reaper().reap()
+    store.sweep()
     assert files() == []
 
 

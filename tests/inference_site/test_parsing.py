@@ -143,3 +143,8 @@ def test_an_event_is_one_line_however_lines_are_split():
     content = {"text": "a\n\r\x0b\x0c\x1c\x85\u2028\u2029b"}
     line, blank = event(content).decode().splitlines()
     assert (json.loads(line.removeprefix("data: ")), blank) == (content, "")
+
+
+def test_a_whole_number_may_be_written_with_a_point():
+    params = parse(CHAT | {"max_tokens": 4.0, "seed": 12.0, "n": 2.0}, chat=True).params
+    assert repr((params.max_tokens, params.seed, params.n)) == "(4, 12, 2)"

@@ -13,7 +13,7 @@ from asgiref.sync import async_to_sync
 from engine import InvalidRequest
 from inference_site.api import uploads
 from inference_site.api.data_urls import PIECE, ChatBody
-from inference_site.api.intake import Intake
+from inference_site.api.reception import Reception
 from inference_site.api.uploads import MEDIA_ROUTE, Upload, Uploads
 from inference_site.errors import ApiError
 from inference_site.media import store
@@ -112,7 +112,7 @@ def test_a_refused_body_leaves_no_files(new_request, files, settings, url, said)
     settings.MAX_MEDIA_BYTES = len(PNG) + 1
 
     async def take(key_id, threads):
-        async with Intake(key_id, threads) as intake:
+        async with Reception(key_id, threads) as intake:
             await intake.read(io.BytesIO(json.dumps(chat(data_url(PNG), url)).encode()))
 
     with ThreadPoolExecutor(1) as threads, pytest.raises(InvalidRequest, match=said) as raised:
@@ -132,7 +132,7 @@ def test_a_hang_up_while_media_is_being_stored_stops_it_and_leaves_no_files(new_
         return kept[-1]
 
     async def take(key_id, threads):
-        async with Intake(key_id, threads) as intake:
+        async with Reception(key_id, threads) as intake:
             reading = asyncio.create_task(intake.read(io.BytesIO(json.dumps(chat(*[data_url(PNG)] * 3)).encode())))
             await asyncio.to_thread(begun.wait, 60)
             reading.cancel()

@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from types import SimpleNamespace
 
 import pytest
+from django.db import connections
 from msgspec import msgpack
 
 from engine.inputs.parts import media_parts
@@ -17,13 +18,14 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import Stop
 from inference_site.media import store
 from tests.e2e.service import PATIENCE, wait_for
-from tests.inference_site.conftest import INFO, files, model, new_request, replica  # noqa: F401
+from tests.inference_site.conftest import INFO, app_key, files, model, new_request, replica  # noqa: F401
 from tests.media import LOOPBACK, Reply, encoded, picture, serving
 from workers import tasks as tasks_module
 from workers.backlog import Backlog
+from workers.claims import TEXT_PLACES
 from workers.database import Database
 from workers.protocol import Add
-from workers.tasks import PREPARING_THREADS, TEXT_PLACES, Tasks
+from workers.tasks import PREPARING_THREADS, Tasks
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("files")]
 PNG = encoded(picture(20, 10))
@@ -75,16 +77,18 @@ class Bench:
 
 
 @pytest.fixture
-def bench(new_request, replica, monkeypatch):  # noqa: F811
+def bench(new_request, replica, monkeypatch):
     with ThreadPoolExecutor(32) as threads:
         bench = Bench(new_request, threads)
         monkeypatch.setattr("workers.prompts.PromptBuilder", lambda *_: bench)
-        monkeypatch.setattr(tasks_module, "Backlog", lambda: Backlog(limit=1))
+        monkeypatch.setattr(tasks_module, "Backlog", lambda *_: Backlog(limit=1))
         bench.tasks = Tasks(replica, replace(INFO, sampling_defaults=NEUTRAL), bench, bench.database)
+        bench.tasks.open.set()
         yield bench
-        bench.tasks.accepting = False
-        bench.database.run(bench.tasks.fail_all, INTERNAL)
+        bench.database.run(bench.tasks.claims.close)
+        bench.tasks.hand_back(INTERNAL)
         bench.gate.set()
+    bench.database.run(connections.close_all)
 
 
 def test_few_requests_prepare_media_at_once_and_neither_text_nor_a_cancel_waits_for_them(bench):
@@ -114,7 +118,7 @@ def test_pixels_wait_until_the_engine_has_answered_those_before_them(bench):
 
 
 def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_one(bench):
-    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.window - TEXT_PLACES)]
+    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_PLACES)]
     wait_for(lambda: all(bench.row(request).status == "running" for request in held))
     older, newer = bench.ask_about_a_picture(), bench.ask_about_a_picture()
     assert [request.task.result(PATIENCE) or bench.row(request).attempt for request in (older, newer)] == [0, 0]

@@ -10,6 +10,7 @@ class Migration(migrations.Migration):
 
     dependencies = [
         ("accounts", "0001_initial"),
+        ("batches", "0001_initial"),
         ("registry", "0001_initial"),
     ]
 
@@ -34,6 +35,8 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("model_name", models.CharField(max_length=1024, verbose_name="model")),
+                ("line", models.IntegerField(null=True)),
+                ("custom_id", inference_site.fields.JSONText(editable=False, null=True)),
                 ("checkpoint", models.TextField(blank=True)),
                 ("stream", models.BooleanField(default=False)),
                 ("background", models.BooleanField(default=False)),
@@ -44,6 +47,9 @@ class Migration(migrations.Migration):
                 ("listener", models.CharField(blank=True, max_length=32)),
                 ("attempt", models.IntegerField(default=0, verbose_name="attempts")),
                 ("cancel_requested", models.BooleanField(default=False)),
+                ("engine_deaths", models.IntegerField(default=0)),
+                ("crashes", models.IntegerField(default=0)),
+                ("suspect", models.BooleanField(default=False)),
                 ("created_at", models.DateTimeField(default=django.utils.timezone.now, verbose_name="created")),
                 ("queued_at", models.DateTimeField(default=django.utils.timezone.now)),
                 ("started_at", models.DateTimeField(null=True, verbose_name="started")),
@@ -58,6 +64,16 @@ class Migration(migrations.Migration):
                 ("body", inference_site.fields.JSONText(editable=False, null=True)),
                 ("inputs", inference_site.fields.JSONText(editable=False, null=True)),
                 ("output", inference_site.fields.JSONText(editable=False, null=True)),
+                (
+                    "batch",
+                    models.ForeignKey(
+                        db_index=False,
+                        null=True,
+                        on_delete=django.db.models.deletion.PROTECT,
+                        related_name="rows",
+                        to="batches.batch",
+                    ),
+                ),
                 (
                     "key",
                     models.ForeignKey(
@@ -91,12 +107,15 @@ class Migration(migrations.Migration):
             ],
             options={
                 "indexes": [
-                    models.Index(fields=["status", "model"], name="request_by_status"),
+                    models.Index(fields=["status", "batch", "model", "queued_at"], name="request_by_status"),
                     models.Index(fields=["created_at"], name="request_by_time"),
                     models.Index(fields=["key", "created_at"], name="request_by_key"),
                     models.Index(fields=["model", "created_at"], name="request_by_model"),
                     models.Index(
-                        condition=models.Q(("erased", False), ("store", False)),
+                        condition=models.Q(("suspect", True)), fields=["model", "crashes"], name="request_on_trial"
+                    ),
+                    models.Index(
+                        condition=models.Q(("batch", None), ("erased", False), ("store", False)),
                         fields=["finished_at"],
                         name="request_to_erase",
                     ),
@@ -106,7 +125,10 @@ class Migration(migrations.Migration):
                         condition=models.Q(("idempotency_key__isnull", False)),
                         fields=("key", "idempotency_key"),
                         name="request_once",
-                    )
+                    ),
+                    models.UniqueConstraint(
+                        condition=models.Q(("batch__isnull", False)), fields=("batch", "line"), name="row_once"
+                    ),
                 ],
             },
         ),

@@ -1,31 +1,25 @@
 """`serve`: the whole service on one machine. Whatever can be refused is refused before anything is changed."""
 
 import fcntl
-import os
-import re
-import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from django.conf import settings
-from django.core.exceptions import ValidationError
-from django.core.management import CommandError, CommandParser, call_command
+from django.core.management import CommandError, CommandParser
 from django.db import DatabaseError, InterfaceError, close_old_connections
 from redis import RedisError
 
 from inference_site import cli
-from inference_site.accounts.credentials import ensure_admin, ensure_first_key
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import Replica, ServedModel
 from workers.address import add_address_flags, listen, local_url
 from workers.banner import banner
 from workers.children import python
-from workers.model_flags import add_model_flags, flag, read_model_flags
+from workers.installation import Installation
+from workers.model_flags import add_model_flags
 from workers.private_redis import private_redis
 from workers.supervisor import Program, Supervisor
-
-OPEN_FILES = 10_000  # every open stream is one, and many systems start at 1,024 or fewer
 
 
 class Command(cli.Command):
@@ -36,17 +30,12 @@ class Command(cli.Command):
         add_model_flags(parser)
 
     def handle(self, *, host: str, port: int, **options: Any) -> None:
-        sources, flags = read_model_flags(options)
-        given_key = os.environ.get("INFERENCE_API_KEY", "").strip()
-        if not re.fullmatch(r"[!-~]*", given_key):
-            raise CommandError("INFERENCE_API_KEY must be ASCII with no spaces, since it is sent in a header.")
-        _allow_open_files()
+        installation = Installation(options)
         with ExitStack() as stack:
             stack.enter_context(_sole_use_of_data())
             listener = stack.enter_context(listen(host, port))
             redis_command = _find_redis(stack)
-            call_command("migrate", verbosity=0, skip_checks=True)
-            _register(sources, flags)
+            installation.prepare()
             _forget_replicas()
 
             supervisor = stack.enter_context(closing(Supervisor()))
@@ -55,14 +44,15 @@ class Command(cli.Command):
             node = python("inference_site", "worker", "--name", settings.DATA_DIR.node_name)
             supervisor.start(Program("node", node, after_exit=_forget_replicas))
             # Hashing a password is slow, so the models have been given a head start.
-            key, password = ensure_first_key(given_key), ensure_admin(os.environ.get("INFERENCE_ADMIN_PASSWORD"))
+            key, password = installation.ensure_credentials()
             fd = listener.fileno()
             supervisor.start(Program("web", python("inference_site", "web", "--fd", str(fd)), fds=[fd]))
 
             enabled = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
-            model = next(iter(sources), None) or enabled.first()
+            model = next(iter(installation.sources), None) or enabled.first()
             print(banner(settings.PUBLIC_URL or local_url(listener), model, key, password), flush=True)
             supervisor.run()
+            listener.close()  # so that new clients are refused, not left waiting, while the rest drains
 
 
 @contextmanager
@@ -78,12 +68,6 @@ def _sole_use_of_data() -> Iterator[None]:
         yield
 
 
-def _allow_open_files() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < OPEN_FILES:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))
-
-
 def _find_redis(stack: ExitStack) -> list[str] | None:
     """The command for a private Redis, or None if the shared one answers."""
     if not settings.SHARED_REDIS_URL:
@@ -93,15 +77,6 @@ def _find_redis(stack: ExitStack) -> list[str] | None:
     except (RedisError, ValueError) as error:
         raise CommandError(f"Can't reach the Redis at REDIS_URL: {error}") from error
     return None
-
-
-def _register(sources: dict[str, str], flags: dict[str, Any]) -> None:
-    try:
-        if sources:
-            ServedModel.adopt(sources, flags)
-    except ValidationError as error:
-        field, messages = next(iter(error.message_dict.items()))
-        raise CommandError(f"{flag(field)}: {messages[0]}") from error
 
 
 def _forget_replicas() -> None:

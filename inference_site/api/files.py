@@ -1,0 +1,133 @@
+"""OpenAI's Files API. Every query starts from the caller's key, so another's id is simply not found."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, cast
+
+from asgiref.sync import sync_to_async
+from django.conf import settings
+from django.core.files.uploadhandler import TemporaryFileUploadHandler
+from django.core.handlers.asgi import ASGIRequest
+from django.db import close_old_connections
+from django.http import HttpResponse, HttpResponseBase
+from django.http.multipartparser import MultiPartParser, MultiPartParserError
+from rest_framework.request import Request
+from rest_framework.views import APIView
+
+from engine import InvalidRequest
+from engine.checks import Check
+from inference_site.api.auth import caller
+from inference_site.api.body import too_large_a_file
+from inference_site.api.pages import after_cursor, page_limit, page_response
+from inference_site.api.uploads import Upload
+from inference_site.api.views import AsyncView
+from inference_site.api.wire import json_response
+from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.files import store
+from inference_site.files.models import File, FileQuerySet, Purpose
+from inference_site.storage import storing
+
+PAGE = 10_000
+UPLOADED = (Purpose.BATCH.value, Purpose.VISION.value, Purpose.USER_DATA.value)
+SHORTEST_LIFE, LONGEST_LIFE = 3600, 30 * 86400
+NO_SUCH_FILE = Failure(404, "file_not_found", "This key has no file with that id.")
+FORM = "Send multipart/form-data with the fields file and purpose."
+
+_check = Check(InvalidRequest)
+
+
+class FileList(AsyncView):
+    http_method_names = ["get", "post"]
+
+    async def get(self, request: Request) -> HttpResponse:
+        return await sync_to_async(_list)(request)
+
+    async def post(self, request: Request) -> HttpResponse:
+        upload = cast(ASGIRequest, request).scope["upload"]
+        work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
+        return json_response(file_object(await asyncio.wrap_future(work)))
+
+
+class FileDetail(APIView):
+    def get(self, request: Request, file_id: str) -> HttpResponse:
+        return json_response(file_object(_find(request, file_id)))
+
+    def delete(self, request: Request, file_id: str) -> HttpResponse:
+        if not _own(request).filter(pk=file_id).discard():
+            raise ApiError(NO_SUCH_FILE)
+        return json_response({"id": file_id, "object": "file", "deleted": True})
+
+
+class FileContent(AsyncView):
+    http_method_names = ["get"]
+
+    async def get(self, request: Request, file_id: str) -> HttpResponseBase:
+        return await asyncio.to_thread(store.file_response, await sync_to_async(_find)(request, file_id))
+
+
+def file_object(file: File) -> dict[str, Any]:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.size,
+        "created_at": int(file.created_at.timestamp()),
+        "expires_at": int(file.kept_until.timestamp()),
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+        "status_details": None,
+    }
+
+
+def life_seconds(name: str, policy: Mapping[str, Any]) -> int | None:
+    """Reads an `expires_after`."""
+    if not policy:
+        return None
+    _check.choice(f"{name}.anchor", policy.get("anchor"), ("created_at",))
+    _check.integer(f"{name}.seconds", policy.get("seconds"), SHORTEST_LIFE, LONGEST_LIFE)
+    return policy["seconds"]
+
+
+def _own(request: Request) -> FileQuerySet:
+    return File.objects.owned_by(caller(request).pk)
+
+
+def _find(request: Request, file_id: str) -> File:
+    if file := _own(request).named(file_id):
+        return file
+    raise ApiError(NO_SUCH_FILE)
+
+
+def _list(request: Request) -> HttpResponse:
+    """The cursor may be a file that was just deleted, as when a client deletes what it lists."""
+    _check.choice("order", order := request.query_params.get("order", "desc"), ("asc", "desc"))
+    limit, key_id = page_limit(request, PAGE, PAGE), caller(request).pk
+    files = after_cursor(request, File.objects.filter(key=key_id), "files", ascending=order == "asc").owned_by(key_id)
+    if purpose := request.query_params.get("purpose"):
+        files = files.filter(purpose=purpose) if purpose in Purpose.values else files.none()
+    page = list(files[: limit + 1])
+    return page_response([file_object(file) for file in page[:limit]], has_more=len(page) > limit)
+
+
+def _receive(upload: Upload, content_type: str, key_id: int) -> File:
+    close_old_connections()
+    headers = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": upload.size}  # a chunked body declares none
+    try:
+        with storing():
+            form, files = MultiPartParser(headers, cast(Any, upload.file), [TemporaryFileUploadHandler()]).parse()
+    except (MultiPartParserError, ValueError) as error:
+        raise InvalidRequest(f"The body isn't a form. {FORM}", "file") from error
+    upload.file.close()
+    if len(given := files.getlist("file")) != 1:
+        raise InvalidRequest(f"The form must have one file, with a name. {FORM}", "file")
+    with given[0] as content:
+        _check.choice("purpose", purpose := form.get("purpose", ""), UPLOADED)
+        fields = {name: value for name in ("anchor", "seconds") if (value := form.get(f"expires_after[{name}]"))}
+        policy = {name: int(text) if text.isdecimal() and len(text) < 10 else text for name, text in fields.items()}
+        life = life_seconds("expires_after", policy)
+        if (content.size or 0) > settings.MAX_FILE_BYTES:
+            raise too_large_a_file()
+        file = store.draft(content, key_id, purpose, content.name or "")
+    if not file.publish(life):
+        raise ApiError(NO_STORAGE)
+    return file

@@ -1,0 +1,1 @@
+"""Batches: a file of requests in, and files of results out."""

@@ -1,0 +1,88 @@
+"""Does a batch's paperwork, before and after its rows run. Batches take turns, a step each.
+
+Every node runs a clerk, since the work would slow a web process's streams. A web process's stands by for when no node
+does it. A lease keeps clerks from repeating each other's work, and runs out if one dies.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from django.db import DatabaseError, InterfaceError
+
+from inference_site.batches.loading import load
+from inference_site.batches.models import LEASE, Batch, Stage
+from inference_site.batches.results import stop_rows, write_results
+from inference_site.errors import ApiError, Failure
+from inference_site.jobs.models import Status
+
+logger = logging.getLogger(__name__)
+
+ROUND_SECONDS = 0.25
+STANDBY = timedelta(seconds=10)
+STANDBY_ROUND_SECONDS = 2
+AT_ONCE = 16
+REMOVED = Failure(404, "model_not_found", "The model was removed before it could answer.", "model")
+
+
+class Clerk:
+    def __init__(self, after: timedelta = timedelta()) -> None:
+        """It takes up a batch that has needed a clerk for `after`."""
+        self._after = after
+        self._steps: dict[str, Iterator[None]] = {}
+        self._next_look = 0.0
+
+    def work(self) -> bool:
+        """One step for each batch in hand. True if there are more."""
+        if not self._steps or time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + ROUND_SECONDS
+            self._look()
+        for pk, steps in list(self._steps.items()):
+            del self._steps[pk]  # after any failure, the work is taken up again once its lease has run out
+            try:
+                next(steps)
+            except StopIteration:
+                pass
+            except ApiError as error:
+                logger.warning("%s will be tried again: %s", pk, error)
+            except (DatabaseError, InterfaceError):
+                raise
+            except Exception:
+                logger.exception("%s will be tried again.", pk)
+            else:
+                self._steps[pk] = steps
+        return bool(self._steps)
+
+    def _look(self) -> None:
+        if not Batch.objects.filter(finished_at=None).exists():
+            return
+        for batch in Batch.objects.waiting_for(None):
+            batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
+        for batch in Batch.objects.over():
+            batch.finalize()
+        due = Batch.objects.due(self._after).exclude(pk__in=list(self._steps)).order_by("due_at")
+        for batch in due[: AT_ONCE - len(self._steps)]:
+            if batch.lease():
+                self._steps[batch.pk] = _leased(batch, _paperwork(batch))
+
+
+def _paperwork(batch: Batch) -> Iterator[None]:
+    batch.refresh_from_db()
+    if batch.source_id:
+        yield from load(batch)
+    elif batch.status in (Stage.FINALIZING, Stage.CANCELLING):
+        stop_rows(batch)
+        if batch.requests.unfinished().exists():
+            batch.release()
+        else:
+            yield from write_results(batch)
+
+
+def _leased(batch: Batch, steps: Iterator[None]) -> Iterator[None]:
+    renewed = time.monotonic()
+    for _ in steps:
+        if time.monotonic() - renewed > LEASE.total_seconds() / 4:
+            renewed = time.monotonic()
+            batch.lease(renew=True)
+        yield

@@ -1,0 +1,120 @@
+"""A client of the Files and Batches APIs. It keeps no state: a batch is found again by its file's digest."""
+
+import hashlib
+import heapq
+import json
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from http.client import HTTPException, HTTPResponse
+from itertools import chain
+from pathlib import Path
+from shutil import copyfileobj
+from tempfile import TemporaryFile
+from typing import IO, Any
+from urllib.error import HTTPError
+from urllib.parse import quote
+from urllib.request import Request, urlopen
+
+TIMEOUT_SECONDS = 120
+READ_BYTES = 2**18
+DIGEST = "input_sha256"  # in a batch's metadata
+
+Json = dict[str, Any]
+
+
+class Refused(Exception):
+    """The service said no, and would say so again."""
+
+
+class Unavailable(Exception):
+    """It can be tried again."""
+
+
+class BatchClient:
+    def __init__(self, url: str, key: str) -> None:
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._key = key
+
+    def find(self, digest: str) -> Json | None:
+        """The newest batch of the file with this digest."""
+        page: Json = {"has_more": True, "last_id": ""}
+        while page["has_more"]:
+            page = self._json(f"/batches?limit=100&after={page['last_id']}")
+            for batch in page["data"]:
+                if (batch["metadata"] or {}).get(DIGEST) == digest:
+                    return batch
+        return None
+
+    def create(self, path: Path, digest: str, endpoint: str, window: str) -> Json:
+        order = {"input_file_id": self._upload(path), "endpoint": endpoint, "completion_window": window}
+        body = json.dumps(order | {"metadata": {DIGEST: digest}}).encode()
+        return self._json("/batches", body, {"Content-Type": "application/json"})
+
+    def retrieve(self, batch_id: str) -> Json:
+        return self._json(f"/batches/{batch_id}")
+
+    def save_results(self, batch: Json, target: IO[bytes]) -> None:
+        """Answers and errors together, in the order of the input."""
+        with ExitStack() as stack:
+            copies = []
+            for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
+                copies.append(copy := stack.enter_context(TemporaryFile()))
+                self._download(file_id, copy)
+            target.writelines(heapq.merge(*copies, key=lambda line: json.loads(line)["id"]))
+
+    def _upload(self, path: Path) -> str:
+        boundary = secrets.token_hex(16)
+        field = f"--{boundary}\r\nContent-Disposition: form-data; name="
+        name = quote(path.name, errors="replace")
+        head = f"{field}purpose\r\n\r\nbatch\r\n{field}file; filename*=UTF-8''{name}\r\n\r\n".encode()
+        tail = f"\r\n--{boundary}--\r\n".encode()
+        headers = {
+            "Content-Type": f"multipart/form-data; boundary={boundary}",
+            "Content-Length": str(len(head) + path.stat().st_size + len(tail)),
+        }
+        return self._json("/files", chain([head], _chunks(path), [tail]), headers)["id"]
+
+    def _download(self, file_id: str, copy: IO[bytes]) -> None:
+        with self._open(f"/files/{file_id}/content") as response:
+            with suppress(HTTPException, ConnectionError, TimeoutError):
+                copyfileobj(response, copy)
+            if response.length:
+                raise Unavailable("a download was cut short")
+        copy.seek(0)
+
+    def _json(self, route: str, body: Iterable[bytes] | bytes | None = None, headers: Json | None = None) -> Json:
+        with self._open(route, body, headers) as response:
+            try:
+                return json.load(response)
+            except (OSError, HTTPException) as error:
+                raise Unavailable(str(error)) from error
+            except ValueError as error:
+                raise Refused(f"{self._url} doesn't answer as the API does. Check --url.") from error
+
+    def _open(
+        self, route: str, body: Iterable[bytes] | bytes | None = None, headers: Json | None = None
+    ) -> HTTPResponse:
+        try:
+            request = Request(self._url + route, body, headers or {})
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+            return urlopen(request, timeout=TIMEOUT_SECONDS)
+        except HTTPError as error:
+            message = f"{self._url} answered {error.code}."
+            with error, suppress(ValueError, LookupError, TypeError, OSError):
+                message = json.load(error)["error"]["message"]
+            raise (Unavailable if error.code == 429 or error.code > 500 else Refused)(message) from error
+        except (OSError, HTTPException) as error:
+            raise Unavailable(f"{self._url} can't be reached: {getattr(error, 'reason', error)}") from error
+        except ValueError as error:
+            raise Refused("--url must begin with http:// or https://, and the key must be one line.") from error
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(READ_BYTES), b"")

@@ -1,0 +1,126 @@
+"""Turns a batch's file into its rows: one pass checks every line, and a second stores them a few at a time.
+
+A clerk that takes over carries on after the rows that are stored.
+"""
+
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+from django.utils import timezone
+
+from engine import InvalidRequest
+from inference_site.api.intake import Intake
+from inference_site.api.parsing import Order
+from inference_site.batches.lines import Line, Problem, read_lines
+from inference_site.batches.models import ENDPOINTS, Batch
+from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.files import store
+from inference_site.jobs.dispatch import find_model
+from inference_site.jobs.models import Request, Status
+from inference_site.media.models import Link
+from inference_site.storage import storing
+
+MAX_PROBLEMS = 100
+STEP_ROWS = 250
+STEP_BYTES = 4 * 2**20
+STEP_SECONDS = 0.25
+MODEL_NAMES = 64  # remembered
+
+
+def load(batch: Batch) -> Iterator[None]:
+    """Yields between steps."""
+    try:
+        problems: list[Problem] = []
+        for count, item in enumerate(_lines(batch), start=1):
+            if isinstance(item, Problem):
+                problems.append(item)
+            if len(problems) == MAX_PROBLEMS:
+                break
+            if count % STEP_ROWS == 0:
+                yield
+        if problems:
+            batch.reject(problems)
+        else:
+            yield from _Loader(batch).run()
+    except ApiError as error:
+        if error.failure != store.LOST:
+            raise
+        batch.reject([Problem(store.LOST.code, store.LOST.message)])
+
+
+def _lines(batch: Batch) -> Iterator[Line | Problem]:
+    assert batch.source is not None
+    with storing(), store.open_file(batch.source) as stream:
+        yield from read_lines(stream, (batch.endpoint,))
+
+
+class _Loader:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._kind = ENDPOINTS[batch.endpoint]
+        self._find_model = lru_cache(MODEL_NAMES)(find_model)
+
+    def run(self) -> Iterator[None]:
+        lines = islice(_lines(self._batch), self._batch.total, None)
+        while True:
+            links: dict[str, list[Link]] = {}
+            try:
+                if not (rows := self._next_rows(lines, links)):
+                    break
+                if not self._batch.add(rows, {row.id: links[row.id] for row in rows if row.has_media}):
+                    return
+            finally:
+                if held := [link for some in links.values() for link in some]:
+                    Link.objects.among(held).held().release()
+            yield
+        self._batch.start()
+
+    def _next_rows(self, lines: Iterator[Line | Problem], links: dict[str, list[Link]]) -> list[Request]:
+        rows, size, deadline = [], 0, time.monotonic() + STEP_SECONDS
+        for line in islice(lines, STEP_ROWS):
+            if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
+                raise ApiError(store.LOST)
+            intake, row = Intake(self._batch.key_id), self._new_row(line)
+            links[row.id] = intake.links
+            self._fill(row, line, intake)
+            rows.append(row)
+            if (size := size + len(line.body)) > STEP_BYTES or time.monotonic() > deadline:
+                break
+        return rows
+
+    def _new_row(self, line: Line) -> Request:
+        batch = self._batch
+        return Request(
+            id=self._kind.new_id(),
+            kind=self._kind,
+            key_id=batch.key_id,
+            batch_id=batch.pk,
+            line=line.number,
+            custom_id=line.custom_id,
+            background=True,
+            queued_at=batch.created_at + timedelta(microseconds=line.number),  # so they start in the file's order
+        )
+
+    def _fill(self, row: Request, line: Line, intake: Intake) -> None:
+        """A body that would be refused as a single request makes a row that has failed already."""
+        try:
+            self._accept(row, *intake.read(line.body, self._kind))
+        except InvalidRequest as error:
+            row.error = Failure.of(error)
+        except ApiError as error:
+            if error.failure == NO_STORAGE:
+                raise
+            row.error = error.failure
+        if row.error:
+            row.status, row.finished_at = Status.FAILED, timezone.now()
+
+    def _accept(self, row: Request, body: dict[str, Any], order: Order) -> None:
+        row.body, row.store, row.ignored_fields = body, order.store, order.ignored
+        if order.stream:
+            raise InvalidRequest("A row of a batch can't be streamed. Leave stream out.", "stream")
+        row.model = self._find_model(order.model)
+        row.model_name, row.has_media = order.model, bool(order.media)

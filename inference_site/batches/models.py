@@ -1,0 +1,220 @@
+"""A batch. Its rows are ordinary requests, so they are claimed, recovered and counted like any other.
+
+Every change of state is conditional, so two clerks that work on one batch at once waste time and break nothing.
+"""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from django.db import models, transaction
+from django.db.models import Count, Exists, OuterRef, Q, Sum
+from django.utils import timezone
+
+from inference_site.accounts.models import ApiKey
+from inference_site.batches.lines import Problem
+from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.fields import JSONText
+from inference_site.files.models import File, Purpose
+from inference_site.jobs.models import Kind, Request, RequestQuerySet, Status
+from inference_site.media.models import Link
+
+ENDPOINTS = {"/v1/chat/completions": Kind.CHAT, "/v1/completions": Kind.COMPLETION}
+MAX_UNFINISHED = 1000  # of one key
+LEASE = timedelta(seconds=8)
+TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+NO_INPUT = Failure(
+    400, "invalid_value", 'input_file_id must name a file of this key with the purpose "batch".', "input_file_id"
+)
+TOO_MANY = Failure(429, "too_many_batches", f"This key has {MAX_UNFINISHED} unfinished batches. Wait for one to end.")
+
+
+class Stage(models.TextChoices):
+    VALIDATING = "validating"
+    IN_PROGRESS = "in_progress"
+    FINALIZING = "finalizing"
+    CANCELLING = "cancelling"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+
+def new_batch_id() -> str:
+    return f"batch_{secrets.token_hex(16)}"
+
+
+def _rows() -> RequestQuerySet:
+    return Request.objects.filter(batch=OuterRef("pk"))
+
+
+class BatchQuerySet(models.QuerySet["Batch"]):
+    def in_progress(self) -> "BatchQuerySet":
+        return self.filter(status=Stage.IN_PROGRESS)
+
+    def waiting_for(self, model_id: int | None) -> "BatchQuerySet":
+        return self.in_progress().filter(Exists(_rows().queued().filter(model=model_id, suspect=False)))
+
+    def over(self) -> "BatchQuerySet":
+        return self.in_progress().filter(Q(expires_at__lte=timezone.now()) | ~Exists(_rows().unfinished()))
+
+    def due(self, after: timedelta) -> "BatchQuerySet":
+        """Those that have needed a clerk for so long."""
+        stages = (Stage.VALIDATING, Stage.FINALIZING, Stage.CANCELLING)
+        return self.filter(status__in=stages, due_at__lte=timezone.now() - after)
+
+
+class Batch(models.Model):
+    id = models.CharField(primary_key=True, max_length=48, default=new_batch_id)
+    key = models.ForeignKey(ApiKey, models.PROTECT, related_name="batches", db_index=False)
+    status = models.CharField(max_length=16, choices=Stage, default=Stage.VALIDATING)
+    endpoint = models.CharField(max_length=64)
+    completion_window = models.CharField(max_length=16)
+    model_name = models.CharField("model", max_length=1024, blank=True)  # of its first row that can run
+    metadata = JSONText(dict[str, str])
+    errors = JSONText(list[Problem])  # of its file
+
+    # Plain ids, since a batch outlives its files. `source` keeps the input's bytes until they have become rows.
+    input_file_id = models.CharField(max_length=48)
+    output_file_id = models.CharField(max_length=48, null=True)
+    error_file_id = models.CharField(max_length=48, null=True)
+    source = models.ForeignKey(File, models.PROTECT, null=True, related_name="readers")
+    output_life_seconds = models.IntegerField(null=True)
+
+    total = models.IntegerField("rows", default=0)  # stored so far
+    # These are written when it ends. Until then, `tally` counts the rows.
+    completed = models.IntegerField(default=0)
+    failed = models.IntegerField(default=0)
+    prompt_tokens = models.BigIntegerField(default=0)
+    cached_tokens = models.BigIntegerField(default=0)
+    completion_tokens = models.BigIntegerField(default=0)
+
+    created_at = models.DateTimeField("created", default=timezone.now)
+    expires_at = models.DateTimeField("expires")
+    in_progress_at = models.DateTimeField("started", null=True)
+    finalizing_at = models.DateTimeField(null=True)
+    cancelling_at = models.DateTimeField(null=True)
+    finished_at = models.DateTimeField("finished", null=True)
+    due_at = models.DateTimeField(default=timezone.now)  # until then, other clerks leave it alone
+
+    objects = BatchQuerySet.as_manager()
+
+    class Meta:
+        verbose_name_plural = "batches"
+        indexes = [
+            models.Index(name="batch_by_status", fields=["status"]),
+            models.Index(name="batch_by_key", fields=["key", "created_at"]),
+            models.Index(name="batch_by_end", fields=["finished_at"]),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def requests(self) -> RequestQuerySet:
+        return Request.objects.filter(batch=self.pk)
+
+    @transaction.atomic
+    def submit(self) -> None:
+        """Store the new batch. Raises `ApiError`."""
+        inputs = File.objects.owned_by(self.key_id).filter(purpose=Purpose.BATCH).select_for_update()
+        if (source := inputs.named(self.input_file_id)) is None:
+            raise ApiError(NO_INPUT)
+        if Batch.objects.filter(key=self.key_id, finished_at=None).count() >= MAX_UNFINISHED:
+            raise ApiError(TOO_MANY)
+        self.source = source
+        self.save(force_insert=True)
+
+    @staticmethod
+    def tally(batches: Sequence["Batch"]) -> None:
+        """Bring `completed` and `failed` up to date, with one query that reads only an index."""
+        if running := {batch.pk: batch for batch in batches if not batch.finished}:
+            ended = Request.objects.filter(status__in=(Status.COMPLETED, Status.FAILED), batch__in=list(running))
+            for status, pk, count in ended.values_list("status", "batch").annotate(count=Count("*")):
+                setattr(running[pk], status, count)
+
+    def cancel(self) -> None:
+        now = timezone.now()
+        cancellable = self._row().filter(status__in=(Stage.VALIDATING, Stage.IN_PROGRESS))
+        cancellable.update(status=Stage.CANCELLING, cancelling_at=now, due_at=now)
+
+    def lease(self, *, renew: bool = False) -> bool:
+        now = timezone.now()
+        row = self._row() if renew else self._row().filter(due_at__lte=now)
+        return bool(row.update(due_at=now + LEASE))
+
+    def release(self) -> None:
+        self._row().update(due_at=timezone.now())
+
+    def reject(self, problems: list[Problem]) -> None:
+        now = timezone.now()
+        if (
+            self._row()
+            .filter(source__isnull=False, total=0)
+            .update(status=Stage.FAILED, errors=problems, source=None, finished_at=now)
+        ):
+            return
+        # Its file was lost after some rows were stored. They never run.
+        self._row().filter(source__isnull=False).update(
+            status=Stage.FINALIZING, errors=problems, source=None, finalizing_at=now, due_at=now
+        )
+
+    @transaction.atomic
+    def add(self, rows: Sequence[Request], links: Mapping[str, Sequence[Link]]) -> bool:
+        """Store the next rows, which take over the held links to their media. False if another clerk was quicker."""
+        name = self.model_name or next((row.model_name for row in rows if row.model_id), "")
+        unchanged = self._row().filter(source__isnull=False, total=self.total)
+        if not unchanged.update(total=self.total + len(rows), model_name=name):
+            return False
+        Request.objects.bulk_create(rows)
+        for request_id, held in links.items():
+            if Link.objects.among(held).attach(request_id) < len(held):
+                raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
+        self.total, self.model_name = self.total + len(rows), name
+        return True
+
+    @transaction.atomic
+    def start(self) -> None:
+        now = timezone.now()
+        self._row().update(source=None, due_at=now)
+        self._row().filter(status=Stage.VALIDATING).update(status=Stage.IN_PROGRESS, in_progress_at=now)
+
+    def finalize(self) -> None:
+        now = timezone.now()
+        self._row().in_progress().update(status=Stage.FINALIZING, finalizing_at=now, due_at=now)
+
+    def outcome(self) -> Stage:
+        """How it ends, once none of its rows is unfinished."""
+        if self.errors:
+            return Stage.FAILED
+        if self.cancelling_at:
+            return Stage.CANCELLED
+        late = self.finalizing_at is not None and self.finalizing_at >= self.expires_at
+        return Stage.EXPIRED if late and self.requests.filter(status=Status.CANCELLED).exists() else Stage.COMPLETED
+
+    def finish(self, outcome: Stage, output: File | None, errors: File | None) -> bool:
+        """End it and list its written drafts, all at once. False if another clerk got there first."""
+        Batch.tally([self])
+        results: dict[str, Any] = {
+            **self.requests.aggregate(**{name: Sum(name, default=0) for name in TOKENS}),
+            "completed": self.completed,
+            "failed": self.total - self.completed,
+            "output_file_id": output and output.pk,
+            "error_file_id": errors and errors.pk,
+        }
+        with transaction.atomic():
+            if not self._row().filter(finished_at=None).update(status=outcome, finished_at=timezone.now(), **results):
+                return False
+            if not all(file.publish(self.output_life_seconds) for file in (output, errors) if file):
+                raise ApiError(NO_STORAGE)
+            while self.requests.filter(store=False, erased=False).erase():  # the files have delivered them
+                pass
+        return True
+
+    def _row(self) -> BatchQuerySet:
+        return Batch.objects.filter(pk=self.pk)

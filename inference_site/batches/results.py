@@ -1,0 +1,75 @@
+"""Ends a batch: stops the rows that are left, and writes one line for every row, in the order of the input."""
+
+from bisect import bisect
+from collections.abc import Iterator
+from itertools import accumulate
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import msgspec
+
+from inference_site.api.formats import one_line, response_object
+from inference_site.batches.models import Batch, Stage
+from inference_site.files import store
+from inference_site.files.models import File, Purpose
+from inference_site.jobs.models import Request, Status
+from inference_site.storage import storing
+
+STEP_ROWS = 500
+STEP_TOKENS = 20_000  # with their logprobs, a few tens of megabytes
+NEVER_RAN = {
+    Stage.CANCELLED: ("batch_cancelled", "The batch was cancelled before this request was answered."),
+    Stage.EXPIRED: ("batch_expired", "The batch's completion window ended before this request was answered."),
+    Stage.FAILED: ("batch_failed", "The batch failed before this request was answered."),
+    Stage.COMPLETED: ("request_cancelled", "This request was cancelled before it was answered."),
+}
+
+
+def stop_rows(batch: Batch) -> None:
+    """Cancel those that wait, and ask for the rest. Workers see that at their next heartbeat."""
+    batch.requests.queued().end(Status.CANCELLED)
+    batch.requests.running().filter(cancel_requested=False).update(cancel_requested=True)
+
+
+def write_results(batch: Batch) -> Iterator[None]:
+    """Yields between steps. Every row must have ended."""
+    outcome = batch.outcome()
+    with storing(), TemporaryFile() as output, TemporaryFile() as errors:
+        for page in _pages(batch):
+            for row in page:
+                line = one_line(msgspec.json.encode(_result(batch, row, outcome)))
+                (output if row.status == Status.COMPLETED else errors).write(line + b"\n")
+            yield
+        drafts = _draft(batch, output, "output"), _draft(batch, errors, "error")
+    if not batch.finish(outcome, *drafts):
+        File.objects.filter(pk__in=[file.pk for file in drafts if file]).discard()
+
+
+def _pages(batch: Batch) -> Iterator[list[Request]]:
+    last = 0
+    while True:
+        rest = batch.requests.filter(line__gt=last).order_by("line")
+        if not (sizes := list(rest.values_list("line", "completion_tokens")[:STEP_ROWS])):
+            return
+        fitting = bisect(list(accumulate(tokens for _, tokens in sizes)), STEP_TOKENS)
+        last = sizes[max(fitting - 1, 0)][0] or 0
+        yield list(rest.filter(line__lte=last).defer("body", "inputs", "ignored_fields"))
+
+
+def _result(batch: Batch, row: Request, outcome: Stage) -> dict[str, Any]:
+    """Ids sort as the input does, so that a client can merge the two files."""
+    response = error = None
+    if row.status == Status.COMPLETED:
+        response = {"status_code": 200, "request_id": row.id, "body": response_object(row)}
+    elif row.error:
+        response = {"status_code": row.error.status, "request_id": row.id, "body": {"error": row.error.as_openai()}}
+    else:
+        error = dict(zip(("code", "message"), NEVER_RAN[outcome], strict=True))
+    result_id = f"batch_req_{batch.id.removeprefix('batch_')}_{row.line:010}"
+    return {"id": result_id, "custom_id": row.custom_id, "response": response, "error": error}
+
+
+def _draft(batch: Batch, content: IO[bytes], role: str) -> File | None:
+    if not content.tell():
+        return None
+    return store.draft(content, batch.key_id, Purpose.BATCH_OUTPUT, f"{batch.id}_{role}.jsonl")

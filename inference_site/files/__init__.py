@@ -1,0 +1,1 @@
+"""Files that keys upload, and those that batches write."""

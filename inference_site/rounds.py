@@ -1,0 +1,36 @@
+"""A chore that a process repeats on a thread of its own, whatever went wrong the last time."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from django.db import DatabaseError, InterfaceError, close_old_connections
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 2
+
+
+@contextmanager
+def repeating(name: str, chore: Callable[[], bool | None], seconds: float) -> Iterator[None]:
+    """A round that returns True has more to do, and is followed by the next at once."""
+    stopped = threading.Event()
+
+    def run() -> None:
+        pause = seconds
+        while not stopped.wait(pause):
+            pause = max(seconds, RETRY_SECONDS)
+            try:
+                close_old_connections()
+                pause = 0 if chore() else seconds
+            except (DatabaseError, InterfaceError) as error:
+                logger.warning("The %s can't use the database: %s", name, error)
+            except Exception:
+                logger.exception("The %s failed, and will try again.", name)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()

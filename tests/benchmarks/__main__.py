@@ -1,0 +1,32 @@
+"""`python -m tests.benchmarks NAME`. Each starts a service of its own, and prints its results as lines of JSON."""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from tests.benchmarks import batches, streams
+from tests.checkpoints import SMOLLM2
+
+os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
+parser = argparse.ArgumentParser(prog="python -m tests.benchmarks")
+commands = parser.add_subparsers(required=True)
+
+command = commands.add_parser("throughput", help="a batch beside the offline engine, and first tokens during one")
+command.add_argument("--model", default=SMOLLM2)
+command.add_argument("--rows", type=int, default=256)
+command.set_defaults(run=batches.throughput)
+
+command = commands.add_parser("rows", help="time and memory for batches of several sizes, on a tiny model")
+command.add_argument("--sizes", type=int, nargs="+", default=[5000, 50_000])
+command.set_defaults(run=batches.scaling)
+
+command = commands.add_parser("streams", help="many open streams, on a tiny model")
+command.add_argument("--count", type=int, default=500)
+command.set_defaults(run=streams.hold)
+
+options = vars(parser.parse_args())
+with tempfile.TemporaryDirectory() as folder:
+    for result in options.pop("run")(Path(folder), **options):
+        print(json.dumps(result), flush=True)

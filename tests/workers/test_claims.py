@@ -1,0 +1,96 @@
+"""What a worker takes: rows within a window and in fair shares, single requests by its room, and suspects alone."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from inference_site.jobs.models import Request, Status
+from inference_site.registry.models import Replica
+from tests.batch_files import jsonl
+from tests.inference_site.conftest import INFO, app_key, files, model, new_batch, new_request, replica  # noqa: F401
+from workers import claims as claims_module
+from workers.claims import Claims
+
+ROW = {"model": "m", "prompt": "a"}
+
+
+@pytest.fixture
+def claims(replica):
+    return Claims(replica, INFO.max_num_seqs)
+
+
+def ready_replica(model, sequences=INFO.max_num_seqs):
+    other = Replica.begin(model, "another node")
+    other.become_ready(replace(INFO, max_num_seqs=sequences))
+    return Claims(other, sequences)
+
+
+def finish(claims, attempts):
+    for attempt in attempts:
+        attempt.end(Status.COMPLETED)
+        assert claims.commit(attempt)
+
+
+def test_rows_are_taken_in_order_within_a_window_that_leaves_single_requests_theirs(
+    claims, model, new_batch, new_request
+):
+    new_batch(jsonl([ROW] * 30))
+    first, larger = claims.take_rows(), ready_replica(model, 8).take_rows()
+    assert [[attempt.row.line for attempt in taken] for taken in (first, larger)] == [[*range(1, 7)], [*range(7, 17)]]
+    assert claims.take_rows() == [] and all(attempt.patient for attempt in first)
+    assert not claims.take(new_request().id).patient
+    finish(claims, first[:2])
+    first[2].end(Status.QUEUED)
+    claims.commit(first[2])
+    assert [attempt.row.line for attempt in claims.take_rows()] == [3, 17, 18]
+
+
+def test_a_small_batch_gets_the_next_places_from_a_huge_one(claims, new_batch):
+    new_batch(jsonl([ROW] * 50))
+    held = claims.take_rows()
+    small = new_batch(jsonl([ROW] * 3))
+    finish(claims, held[:3])
+    assert [attempt.row.batch_id for attempt in claims.take_rows()] == [small.pk] * 3
+
+
+def test_more_batches_than_places_take_turns(claims, new_batch):
+    batches, served = [new_batch(jsonl([ROW] * 5)) for _ in range(claims.row_window + 3)], Counter()
+    for _ in range(3):
+        taken = claims.take_rows()
+        served.update(attempt.row.batch_id for attempt in taken)
+        finish(claims, taken)
+    assert served == dict.fromkeys([batch.pk for batch in batches], 2)
+
+
+def test_a_request_is_passed_on_only_to_a_replica_that_would_be_less_full(claims, model, new_request):
+    assert not claims.should_pass_on(0)
+    large = ready_replica(model, 8)
+    for _ in range(6):
+        taker = large if claims.should_pass_on(0) else claims
+        assert not taker.should_pass_on(0) and taker.take(new_request().id)
+    assert (len(claims.held), len(large.held)) == (2, 4)
+    assert claims.should_pass_on(1) and not claims.should_pass_on(2)
+
+
+def test_a_busy_engine_is_cleared_for_a_suspect_only_if_no_other_will_take_it(claims, model, new_request, monkeypatch):
+    assert claims.take(new_request().id)
+    suspect = new_request(suspect=True)
+    assert claims.take(suspect.id) is None and not claims.begin_trials()
+    monkeypatch.setattr(claims_module, "FRESH_ENGINE_SECONDS", 0)
+    starting = Replica.begin(model, "another node")
+    assert not claims.begin_trials()
+    starting.end()
+    assert claims.begin_trials() and claims.take(new_request().id) is None
+    assert claims.take_suspect().row == suspect and claims.take_suspect() is None
+
+
+def test_an_attempt_that_lost_its_claim_neither_ends_its_row_nor_blames_it(claims, model, new_batch):
+    new_batch(jsonl([ROW] * 2))
+    finished, blamed = claims.take_rows()
+    Request.objects.requeue()
+    assert len(ready_replica(model).take_rows()) == len(claims.reconcile()) == 2
+    finished.end(Status.COMPLETED)
+    blamed.died_with = 1
+    assert not claims.commit(finished) and not claims.commit(blamed)
+    assert set(Request.objects.values_list("status", "attempt", "crashes")) == {("running", 2, 0)}
