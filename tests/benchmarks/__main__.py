@@ -20,6 +20,7 @@ command.set_defaults(run=batches.throughput)
 
 command = commands.add_parser("rows", help="time and memory for batches of several sizes, on a tiny model")
 command.add_argument("--sizes", type=int, nargs="+", default=[5000, 50_000])
+command.add_argument("--kv-cache-memory-bytes", help="a small one is full at once, so that it hides no growth")
 command.set_defaults(run=batches.scaling)
 
 command = commands.add_parser("streams", help="many open streams, on a tiny model")

@@ -88,10 +88,11 @@ def throughput(folder, model, rows):
         }
 
 
-def scaling(folder, sizes):
+def scaling(folder, sizes, kv_cache_memory_bytes):
+    flags = ["--kv-cache-memory-bytes", kv_cache_memory_bytes] if kv_cache_memory_bytes else []
     model = make_checkpoint(folder / "tiny")
     for size in sizes:
-        with serving(folder / str(size), model) as service:
+        with serving(folder / str(size), model, *flags) as service:
             batch, _, seconds = run(service, chats(size, 1, (4, 12)))
             processes = {role: service.find(role) for role in ROLES}
             yield {
