@@ -20,6 +20,8 @@ DTYPES = {
 DEVICES = ("auto", "cpu", "cuda")
 KERNELS = ("auto", "reference")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+QUANTIZATIONS = ("int8",)
+MOST_GUESSES = 32
 LIMITS = {
     "max_model_len": 2**24,
     "max_num_seqs": 1024,
@@ -40,6 +42,37 @@ def read_template(given: str | os.PathLike[str]) -> str:
         return Path(given).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidConfig(f"chat_template is neither Jinja nor a UTF-8 file: {error}", "chat_template") from error
+
+
+@dataclass(frozen=True)
+class Speculation:
+    tokens: int
+    shortest_match: int
+    longest_match: int
+    most_sequences: int
+
+    @classmethod
+    def read(cls, given: Any) -> "Speculation":
+        """From vLLM's `speculative_config`."""
+        check, field = Check(InvalidConfig), "speculative_config"
+        if not isinstance(given, Mapping):
+            check.refuse(field, given, 'an object such as {"method": "ngram", "num_speculative_tokens": 5}')
+        rest = {name: value for name, value in given.items() if value is not None}
+        if {str(rest.pop(name)).strip("[]") for name in ("method", "model") if name in rest} != {"ngram"}:
+            check.refuse(field, given, 'an object with "method": "ngram", the only kind of speculation here')
+
+        def take(name: str, default: int, low: int, high: int) -> int:
+            if type(value := rest.pop(name, default)) is not int or not low <= value <= high:
+                raise InvalidConfig(f"{field}'s {name} must be an integer from {low} to {high}, not {value!r}.", field)
+            return value
+
+        shortest = take("prompt_lookup_min", 1 if rest.get("prompt_lookup_max") == 1 else 2, 1, MOST_GUESSES)
+        longest = take("prompt_lookup_max", max(shortest, 5), shortest, MOST_GUESSES)
+        tokens = take("num_speculative_tokens", 5, 1, MOST_GUESSES)
+        most_sequences = take("disable_by_batch_size", LIMITS["max_num_seqs"], 1, LIMITS["max_num_seqs"])
+        if rest:
+            raise InvalidConfig(f"{field}'s {min(map(str, rest))} is not supported.", field)
+        return cls(tokens, shortest, longest, most_sequences)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +98,7 @@ class EngineConfig:
     limit_mm_per_prompt: Mapping[str, int] | None = None  # text models take no media, so they meet any limit
     trust_remote_code: bool = False  # changes nothing: a checkpoint's code is never run
     tensor_parallel_size: int = 1
-    quantization: str | None = None
+    quantization: str | None = None  # of the decoder's matrices, as they are loaded
     speculative_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -98,6 +131,9 @@ class EngineConfig:
                 check.integer("limit_mm_per_prompt", count, 0, 1024)
         if self.tensor_parallel_size != 1:
             check.refuse("tensor_parallel_size", self.tensor_parallel_size, "1 (a model runs on one device)")
-        for name in ("quantization", "speculative_config"):
-            if getattr(self, name) is not None:
-                raise InvalidConfig(f"{name} is not supported: leave it unset.", name)
+        if self.quantization is not None:
+            check.choice("quantization", self.quantization, QUANTIZATIONS)
+        if self.speculative_config is not None:
+            Speculation.read(self.speculative_config)
+            if self.async_scheduling:
+                check.refuse("async_scheduling", True, "off with speculative_config, whose guesses need the last token")

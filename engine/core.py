@@ -3,7 +3,7 @@
 from array import array
 from concurrent import futures
 
-from engine.config import EngineConfig
+from engine.config import EngineConfig, Speculation
 from engine.errors import InvalidRequest
 from engine.execution.encoder import Encoder
 from engine.hub import Progress
@@ -16,6 +16,7 @@ from engine.replies.grammar import is_constrained
 from engine.sampling.guides import Guides
 from engine.sampling.sampler import Sample, Samples
 from engine.sampling.scores import Scores
+from engine.sampling.speculation import Speculator
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
@@ -40,6 +41,8 @@ class Engine:
         limits = self._model.runner.limits
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self.encoder = Encoder(self._model.tower, self._model.runner.step_flops)
+        guessing = self._config.speculative_config
+        self.speculator = Speculator(Speculation.read(guessing), pool, self._model.cheap_rows) if guessing else None
         self._unfinished: dict[str, dict[Sequence, Choice]] = {}
         self._held: dict[Sequence, Choice] = {}  # until their grammar has compiled, or a sibling has scored the prompt
         self._deltas: list[Delta] = []
@@ -82,6 +85,7 @@ class Engine:
         runner, chunks = self._model.runner, self.scheduler.schedule()
         launched = None
         if chunks:
+            chunks = self.speculator.extend(chunks) if self.speculator else chunks
             runner.run(chunks)
             if any(chunk.sequence.guide for chunk in chunks):  # a mask follows from the token before it
                 self._read()
@@ -145,7 +149,7 @@ class Engine:
         for sequence, scores in samples.read_prompts():
             if choice := self._choice(sequence):
                 choice.score_prompt(scores)
-        for sample in samples.read():
+        for sample in self.speculator.confirm(samples.read()) if self.speculator else samples.read():
             if choice := self._choice(sample.sequence):
                 self._emit(sample.sequence, self._accept(sample, choice))
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from engine.checkpoint import Checkpoint
 from engine.config import DTYPES, EngineConfig
 from engine.errors import LoadError
-from engine.kernels.interface import BLOCK_SIZE
-from engine.models.spec import read_spec
-from engine.models.tensors import count_values, tensor_shapes
+from engine.kernels.interface import BLOCK_SIZE, GROUP
+from engine.models.spec import DecoderSpec, read_spec
+from engine.models.tensors import Shapes, count_values, tensor_shapes
 from engine.models.vision import open_vision
 
 GIB = 2**30
@@ -53,10 +53,16 @@ class Needs:
     cache_bytes: int  # for one whole context, or the size that was asked for
 
 
+def weight_bytes(config: EngineConfig, spec: DecoderSpec, shapes: Shapes, item_bytes: int) -> int:
+    """Of these tensors, which include the decoder's."""
+    narrowed = count_values(tensor_shapes(spec)) if config.quantization else 0
+    return (count_values(shapes) - narrowed) * item_bytes + narrowed * (GROUP + 2) // GROUP
+
+
 def gpu_needs(config: EngineConfig, checkpoint: Checkpoint) -> Needs:
     spec = read_spec(checkpoint.config)
     heads, item = spec.heads, 4 if DTYPES[config.dtype] == "float32" else 2
-    weights = count_values(tensor_shapes(spec)) * item
+    weights = weight_bytes(config, spec, tensor_shapes(spec), item)
     context = config.max_model_len or spec.rope.context
     cache = config.kv_cache_memory_bytes or context * spec.layers * 2 * heads.kv * heads.size * item
     row = 3 * spec.width + 2 * heads.qkv_width + 3 * spec.mlp_width

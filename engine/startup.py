@@ -19,13 +19,13 @@ from engine.inputs.template import compile_template
 from engine.kernels.interface import BLOCK_SIZE
 from engine.models.loading import has_own_head, load_decoder
 from engine.models.spec import DecoderSpec, read_spec
-from engine.models.tensors import Shapes, count_values, tensor_shapes
+from engine.models.tensors import Shapes, tensor_shapes
 from engine.models.vision import open_vision
 from engine.models.vision.adapter import Survey
 from engine.models.vision.tower import Tower
 from engine.models.weights import RandomWeights, StoredWeights, Weights
 from engine.outputs.vocabulary import Vocabulary
-from engine.sizing import Context
+from engine.sizing import Context, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class LoadedModel:
     tower: Tower | None
     vocabulary: Vocabulary
     overlaps: bool
+    cheap_rows: int
 
 
 def load_model(config: EngineConfig, on_progress: Progress | None = None) -> LoadedModel:
@@ -62,17 +63,18 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     foreseen, surveyed = device.narrow_to or getattr(torch, spec.dtype), survey({})
     whole = replace(whole, tower_bytes=surveyed.working_values * device.kernels.dtype.itemsize)
     shapes = {**tensor_shapes(spec), **surveyed.shapes}
-    device.check_fit(count_values(shapes) * foreseen.itemsize, whole)
+    device.check_fit(weight_bytes(config, spec, shapes, foreseen.itemsize), whole)
     if config.load_format == "dummy":
         weights: Weights = RandomWeights(shapes, getattr(torch, spec.dtype), device.kernels.device)
     else:
         fetch_weights(config.model, checkpoint, on_progress)
         spec, weights = _open_weights(checkpoint, spec, survey)
-    device.check_fit(weights.bytes_as(device.narrow_to), whole)  # a config can be wrong about its dtype
+    if not config.quantization:
+        device.check_fit(weights.bytes_as(device.narrow_to), whole)  # a config can be wrong about its dtype
     token_budget = config.max_num_batched_tokens or max(device.token_budget, config.max_num_seqs or 0)
     limits = Limits(token_budget, min(config.max_num_seqs or device.max_sequences, token_budget), context)
     try:
-        decoder = load_decoder(spec, weights, device.kernels, context, device.narrow_to)
+        decoder = load_decoder(spec, weights, device.kernels, context, device.narrow_to, int8=bool(config.quantization))
         runner = Runner(decoder, limits, eos_token_ids, captures_any_shape=device.captures_any_shape)
         tower = vision.load(spec.width, weights, device.kernels, device.narrow_to) if vision else None
         encode = partial(encode_beside_a_step, runner, tower, processor.largest_tile(context))
@@ -99,7 +101,9 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
         media_limits=processor.limits,
     )
     overlaps = device.overlaps if config.async_scheduling is None else config.async_scheduling
-    return LoadedModel(info, runner, tower, Vocabulary(tokenizer), overlaps)
+    overlaps = overlaps and config.speculative_config is None
+    cheap_rows = min(device.cheap_rows, runner.logit_rows, limits.token_budget)
+    return LoadedModel(info, runner, tower, Vocabulary(tokenizer), overlaps, cheap_rows)
 
 
 def _context(config: EngineConfig, own: int) -> int:

@@ -4,13 +4,13 @@ import argparse
 import json
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from engine.bench.gpu.command import PARTS, run_parts
 from engine.bench.remote import Server
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
-from engine.config import DEVICES, EngineConfig
+from engine.config import DEVICES, QUANTIZATIONS, EngineConfig
 from engine.errors import InvalidValue, LoadError
 
 NAMES = ("single", "mixed", "prefix")
@@ -20,19 +20,20 @@ def main(arguments: list[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
         options.run(options)
-    except (BenchmarkError, InvalidValue, LoadError) as error:
+    except (BenchmarkError, InvalidValue, LoadError, UnicodeDecodeError) as error:
         raise SystemExit(str(error)) from error
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m engine.bench")
-    commands = parser.add_subparsers(required=True)
+    commands = parser.add_subparsers(required=True, dest="command")
     http = commands.add_parser("http", help="the standard workloads against any OpenAI-compatible server")
     http.add_argument("url")
     http.add_argument("--key", default="none")
     http.set_defaults(run=_http)
     offline = commands.add_parser("offline", help="the same workloads on the engine alone")
     offline.add_argument("--device", choices=DEVICES, default="auto")
+    offline.add_argument("--quantization", choices=QUANTIZATIONS)
     offline.set_defaults(run=_offline)
     for command in (http, offline):
         command.add_argument("model")
@@ -43,6 +44,18 @@ def _parser() -> argparse.ArgumentParser:
     vision.add_argument("--device", choices=DEVICES, default="auto")
     vision.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     vision.set_defaults(run=_vision)
+    cpu = commands.add_parser("cpu", help="Llama-3.2-1B's shape, as a share of this machine's measured limits")
+    cpu.add_argument("--prompts", nargs="*", type=int, choices=range(1, 8192), default=[512, 8000], metavar="TOKENS")
+    cpu.set_defaults(run=_cpu)
+    perplexity = commands.add_parser("perplexity", help="of a text, with 16-bit and with int8 weights")
+    speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
+    structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
+    for command in (perplexity, speculation, structure):
+        command.add_argument("model")
+        command.add_argument("--device", choices=DEVICES, default="auto")
+        command.set_defaults(run=_option)
+    perplexity.add_argument("text", type=argparse.FileType(encoding="utf-8-sig"))
+    perplexity.add_argument("--tokens", type=int, default=8192, help="how much of the text to score")
     gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under nine minutes")
     gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
@@ -63,13 +76,31 @@ def _http(options: argparse.Namespace) -> None:
 def _offline(options: argparse.Namespace) -> None:
     from engine.bench.local import LocalEngine  # `http` needs no torch
 
-    _measure(LocalEngine(EngineConfig(model=options.model, device=options.device)).run, options)
+    config = EngineConfig(model=options.model, device=options.device, quantization=options.quantization)
+    _measure(LocalEngine(config).run, options)
+
+
+def _cpu(options: argparse.Namespace) -> None:
+    from engine.bench.cpu.large import measure
+
+    _print(measure(prompts=options.prompts))
+
+
+def _option(given: argparse.Namespace) -> None:
+    from engine.bench import options
+
+    more = (given.text.read(), given.tokens) if given.command == "perplexity" else ()
+    _print(getattr(options, given.command)(given.model, given.device, *more))
 
 
 def _vision(options: argparse.Namespace) -> None:
     from engine.bench.vision import measure
 
-    for result in measure(options.model, options.device, options.rounds):
+    _print(measure(options.model, options.device, options.rounds))
+
+
+def _print(results: Iterable[object]) -> None:
+    for result in results:
         print(json.dumps(result), flush=True)
 
 

@@ -32,6 +32,24 @@ def empty(kernels: Kernels, *shape: int) -> Tensor:
     return placed(kernels, torch.full(shape, torch.nan))
 
 
+def linear_int8(kernels: Kernels, rows: int, outputs: int, inputs: int, *, biased: bool = True) -> Tensor:
+    """The product, beside as many embeddings from the same matrix."""
+    weight = noise(outputs, inputs) * noise(outputs, inputs, seed=3).exp() / inputs**0.5
+    matrix = kernels.pack(weight, noise(outputs, seed=1) if biased else None, int8=True)
+    product, embedded = empty(kernels, rows, outputs), empty(kernels, rows, inputs)
+    kernels.linear(placed(kernels, noise(rows, inputs, seed=2)), matrix, product)
+    kernels.embed(ints(kernels, [-7 * row % outputs for row in range(rows)]), matrix, embedded)
+    return torch.cat([product, embedded], dim=1).float().cpu()
+
+
+def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:
+    """The logits that it left, and those that it should have."""
+    words = torch.randint(-(2**31), 2**31, (rows, -(-width // 32)), generator=torch.Generator().manual_seed(width))
+    logits, tokens = noise(rows, width).to(kernels.device), torch.arange(width)
+    kernels.mask(logits, words.to(kernels.device, torch.int32))
+    return logits.cpu(), noise(rows, width).masked_fill(words[:, tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
+
+
 def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool) -> Tensor:
     residual, out = placed(kernels, noise(rows, width)), empty(kernels, rows, width)
     addend = placed(kernels, noise(rows, width, seed=1)) if adding else None

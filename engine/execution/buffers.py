@@ -43,7 +43,7 @@ class StepBuffer:
     def shape_of(self, chunks: list[Chunk]) -> Shape:
         lengths = [chunk.end - chunk.start for chunk in chunks]
         spans = sum(-(-length // self._span_rows) for length in lengths)
-        return Shape(sum(lengths), sum(chunk.samples for chunk in chunks), spans)
+        return Shape(sum(lengths), sum(chunk.samples + len(chunk.guesses) for chunk in chunks), spans)
 
     def view(self, shape: Shape) -> Step:
         token_ids, _, positions, slots, sample_rows, spans = self._sections(shape)
@@ -56,9 +56,10 @@ class StepBuffer:
         in_flight = False
         for chunk in chunks:
             sequence, start, end, row = chunk.sequence, chunk.start, chunk.end, len(token_ids)
-            token_ids += sequence.tokens[start:end]
+            tokens = (chunk.guesses[-1] if chunk.guesses else sequence).tokens
+            token_ids += tokens[start:end]
             sources.extend([KNOWN] * (len(token_ids) - row))
-            if end > len(sequence.tokens):
+            if end > len(tokens):
                 token_ids.append(0)
                 sources.append(sampled_rows[sequence])
                 in_flight = True
@@ -66,7 +67,7 @@ class StepBuffer:
             positions.extend(range(position, position + end - start))
             slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
             if chunk.samples:
-                sample_rows.append(len(token_ids) - 1)
+                sample_rows.extend(range(len(token_ids) - 1 - len(chunk.guesses), len(token_ids)))
             for first in range(start, end, self._span_rows):
                 spans.extend(Span(row + first - start, min(self._span_rows, end - first), first, len(tables)))
             tables.fromlist(sequence.blocks)

@@ -19,6 +19,7 @@ HEADROOM_BYTES = GIB // 4
 class Cpu:
     token_budget = 256  # running streams pause for a whole step
     max_sequences = 64
+    cheap_rows = 12
     overlaps = False  # the host is the device
     captures_any_shape = True
     memory_advice = "give the process more memory"

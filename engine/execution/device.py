@@ -23,6 +23,7 @@ class Device(Protocol):
     narrow_to: torch.dtype | None  # what the weights are converted to; None keeps them as they are stored
     token_budget: int
     max_sequences: int
+    cheap_rows: int  # a step of so many takes little longer than a step of one
     overlaps: bool
     captures_any_shape: bool
     memory_advice: str  # how to make room for a longer context

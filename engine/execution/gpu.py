@@ -19,6 +19,7 @@ LARGEST_GRAPH = 512
 
 class Gpu:
     max_sequences = GPU_SEQUENCES
+    cheap_rows = 128
     overlaps = True
     captures_any_shape = False
     memory_advice = "raise gpu_memory_utilization"

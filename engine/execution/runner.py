@@ -18,7 +18,7 @@ from engine.scheduling.sequence import Chunk, Sequence
 from engine.transfer import Download, upload
 
 RECENT_CAPTURES = 128
-FEWEST_LOGIT_ROWS = 16  # a prompt is scored as many rows at a time as there is room for
+FEWEST_LOGIT_ROWS = 16  # for guesses, and for scoring a prompt, when there are few seats
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class Runner:
         self.decoder = decoder
         self.limits = limits
         self.step_flops = 2 * count_values(tensor_shapes(spec)) * limits.token_budget  # roughly, of a full step
+        self.logit_rows = max(seats, FEWEST_LOGIT_ROWS)
         self.blocks = 0
         self._cache: list[LayerCache] = []
         self._buffer = StepBuffer(
             kernels.device,
-            largest=Shape(limits.token_budget, seats, seats + limits.token_budget // span_rows),
+            largest=Shape(limits.token_budget, self.logit_rows, seats + limits.token_budget // span_rows),
             max_blocks=seats * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
         self._activations = Activations.allocate(spec, kernels, limits.token_budget)
-        logit_rows = max(seats, FEWEST_LOGIT_ROWS)
-        self._logits = torch.empty(logit_rows, spec.vocab_size, dtype=kernels.dtype, device=kernels.device)
-        self._sampler = Sampler(kernels, seats, spec.vocab_size, eos_token_ids)
+        self._logits = torch.empty(self.logit_rows, spec.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        self._sampler = Sampler(kernels, self.logit_rows, spec.vocab_size, eos_token_ids)
         self._captures_any_shape = captures_any_shape
         self._ladder: dict[int, Callable[[], None]] = {}
         self._recent: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
@@ -85,7 +85,7 @@ class Runner:
         work()
 
     def sample(self, chunks: list[Chunk]) -> Samples:
-        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+        sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.guesses)]
         samples = self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
         return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
 

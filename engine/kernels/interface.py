@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
     from torch import Tensor
 
 BLOCK_SIZE = 32  # tokens in a KV block
+GROUP = 32  # inputs whose 8-bit weights share a scale
 NO_SLOT = -1  # a padding row, which is stored nowhere
 NO_TOKEN = -1  # sampled from logits that hold no finite candidate
 
@@ -77,6 +78,7 @@ class Matrix:
 
     weight: Tensor
     bias: Tensor | None
+    scales: Tensor | None = None  # of 8-bit weights, unless they lie among them
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Kernels(Protocol):
     def span_rows(self, heads: Heads) -> int:
         """The most rows that a span may have."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
         """Copy a checkpoint's [outputs, inputs] matrix to the device."""
 
     def block_bytes(self, layers: int, heads: Heads) -> int:

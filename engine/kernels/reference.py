@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from engine.kernels.interface import (
     BLOCK_SIZE,
+    GROUP,
     NO_SLOT,
     NO_TOKEN,
     Draw,
@@ -20,6 +21,7 @@ from engine.kernels.interface import (
     Span,
     Step,
 )
+from engine.kernels.quantization import dequantize, quantize
 
 
 class ReferenceKernels:
@@ -30,11 +32,18 @@ class ReferenceKernels:
     def span_rows(self, heads: Heads) -> int:
         return 256
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self.device, self.dtype, copy=True)
 
-        return Matrix(place(weight), None if bias is None else place(bias))
+        bias = None if bias is None else place(bias)
+        if not int8:
+            return Matrix(place(weight), bias)
+        scales = torch.empty(len(weight), -(-weight.shape[1] // GROUP), dtype=torch.bfloat16, device=self.device)
+        integers = torch.empty(*scales.shape, GROUP, dtype=torch.int8, device=self.device)
+        for rows, *stretch in quantize(weight, self.device):
+            integers[rows], scales[rows] = stretch
+        return Matrix(integers, bias, scales)
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
         return layers * 2 * heads.kv * BLOCK_SIZE * heads.size * self.dtype.itemsize
@@ -47,16 +56,23 @@ class ReferenceKernels:
         return work
 
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self.gather(matrix.weight, token_ids, out)
+        if matrix.scales is None:
+            self.gather(matrix.weight, token_ids, out)
+        else:
+            rows = (table.index_select(0, token_ids) for table in (matrix.weight, matrix.scales))
+            out.copy_(dequantize(next(rows), next(rows), out.shape[1]))
 
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(table, 0, rows, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        weight = matrix.weight
+        if matrix.scales is not None:
+            weight = dequantize(weight, matrix.scales, x.shape[1]).to(self.dtype)
         if matrix.bias is None:
-            torch.mm(x, matrix.weight.T, out=out)
+            torch.mm(x, weight.T, out=out)
         else:
-            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+            torch.addmm(matrix.bias, x, weight.T, out=out)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         residual += addend

@@ -15,7 +15,7 @@ from engine.models.weights import Weights
 
 
 def load_decoder(
-    spec: DecoderSpec, weights: Weights, kernels: Kernels, context: int, narrow_to: torch.dtype | None
+    spec: DecoderSpec, weights: Weights, kernels: Kernels, context: int, narrow_to: torch.dtype | None, *, int8: bool
 ) -> Decoder:
     names = spec.traits.names
     qkv_order = _halves_from_neighbours(spec) if spec.traits.pairs_adjacent else None
@@ -30,7 +30,7 @@ def load_decoder(
     def matrix(*modules: str, order: Tensor | None = None) -> Matrix:
         biased = f"{modules[0]}.bias" in weights.shapes
         bias = read(*(f"{module}.bias" for module in modules), order=order) if biased else None
-        return kernels.pack(read(*(f"{module}.weight" for module in modules), order=order), bias)
+        return kernels.pack(read(*(f"{module}.weight" for module in modules), order=order), bias, int8=int8)
 
     def norm(module: str) -> Norm:
         return Norm(read(f"{module}.weight").to(kernels.device, kernels.dtype, copy=True), spec.norm_eps)
@@ -51,7 +51,7 @@ def load_decoder(
             update_norms=two_norms(prefix, names.update_norms),
         )
 
-    embedding = kernels.pack(read(*embedding_shapes(spec)))
+    embedding = kernels.pack(read(*embedding_shapes(spec)), int8=int8)
     head = embedding if spec.tied_head else matrix(names.head)
     layers = tuple(layer(f"{names.body}.{names.layers}.{i}.", window) for i, window in enumerate(spec.windows))
     rotations = rotation_table(spec.rope, spec.heads.size, context).to(kernels.device)

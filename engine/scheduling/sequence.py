@@ -51,3 +51,4 @@ class Chunk:
     start: int
     end: int
     samples: bool
+    guesses: tuple[Sequence, ...] = ()  # its last rows, each as what the sequence would be by then. They sample too.

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from engine.bench.__main__ import main
+from engine.bench.cpu import large
 from engine.bench.gpu.command import PARTS
+from engine.bench.gpu.plan import TOY
 from tests.checkpoints import make_checkpoint
 
 
@@ -15,6 +17,15 @@ def test_the_offline_benchmark_generates_every_token_of_a_workload(tmp_path, cap
     main(["offline", str(make_checkpoint(tmp_path, max_position_embeddings=2048)), "--only", "single", "mixed"])
     results = lines(capsys.readouterr().out)
     assert [(result["workload"], result["output_tokens"]) for result in results] == [("single", 384), ("mixed", 2575)]
+
+
+def test_the_cpu_benchmark_gives_shares_of_the_measured_limits(monkeypatch):
+    monkeypatch.setattr("engine.bench.cpu.limits.BYTES", 2**20)
+    monkeypatch.setattr("engine.bench.cpu.limits.ROUNDS", 2**16)
+    monkeypatch.setattr("engine.bench.cpu.large._apart", large._peak_of_loading)
+    loading, decoding, prefill = large.measure([40], TOY)
+    assert loading["peak_mb"] >= loading["idle_mb"] > 0
+    assert decoding["tokens_per_s"] > 0 and decoding["machine_gb_per_s"] > 0 and prefill["machine_gflops"] > 0
 
 
 @pytest.mark.triton

@@ -20,7 +20,7 @@ from engine.params import SamplingParams
 from engine.results import RequestOutput
 
 KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
-LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
+LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "int8": 0.35}
 ATTENTION_CASES = [
     (Heads(32, 8, 128), Reach()),
     (Heads(9, 3, 64), Reach()),
@@ -42,6 +42,8 @@ def kernels(plan: Plan) -> Iterator[Result]:
             "add_rms_norm": partial(cases.add_rms_norm, rows=9, width=4096, adding=True),
             "rms_norm": partial(cases.add_rms_norm, rows=9, width=576, adding=False),
             "gated_silu": partial(cases.gated_silu, rows=9, width=1408),
+            "int8, few rows": partial(cases.linear_int8, rows=3, outputs=plan.sized(4099), inputs=plan.sized(4096)),
+            "int8, many rows": partial(cases.linear_int8, rows=130, outputs=200, inputs=300, biased=False),
         }
         for heads, reach in ATTENTION_CASES if dtype == plan.dtypes[0] and plan.shrink == 1 else ATTENTION_CASES[1:2]:
             attend = partial(cases.attend, heads=heads, reach=reach, normed=heads.size > 64, padding=2)
@@ -59,6 +61,8 @@ def kernels(plan: Plan) -> Iterator[Result]:
 
 
 def _sampling(plan: Plan, ours: Kernels, reference: Kernels) -> Iterator[Result]:
+    masked, expected = cases.mask(ours, 9, plan.small["vocab_size"])
+    yield verdict("grammar mask: logits that differ", int((masked != expected).sum()), 0)
     logits, draws = cases.varied_draws(plan.sized(400), plan.small["vocab_size"])
     logits[0, -1], logits[1] = torch.nan, -torch.inf
     pairs = zip(cases.sample(ours, logits, draws), cases.sample(reference, logits, draws), strict=True)
@@ -75,9 +79,12 @@ def model(plan: Plan) -> Iterator[Result]:
         reference = _write_random_checkpoint(folder).to(plan.device)
         runs: list[dict[str, Any]] = [{"dtype": dtype} for dtype in ("float32", *plan.dtypes)]
         runs += [{"dtype": plan.dtypes[0], "kernels": "reference"}]
+        runs += [{"dtype": "float32", "speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}]
+        runs += [{"dtype": plan.dtypes[0], "quantization": "int8"}]
         for settings in runs:
+            tolerance = LOGPROB_TOLERANCE[settings.get("quantization", settings["dtype"])]
             error = _worst_error(reference, _generate(plan, folder, **settings))
-            yield verdict(f"logprobs against transformers, {settings}", error, LOGPROB_TOLERANCE[settings["dtype"]])
+            yield verdict(f"logprobs against transformers, {settings}", error, tolerance)
 
 
 def graphs(plan: Plan) -> Iterator[Result]:
@@ -117,8 +124,9 @@ def _generate(plan: Plan, folder: Path, **settings: Any) -> list[RequestOutput]:
         {"temperature": 0},
         {"top_k": 5, "top_p": 0.9, "min_tokens": 3, "stop_token_ids": [7]},
         {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 1, "logit_bias": {5: 2}},
+        {"temperature": 0, "logit_bias": {5: 100}, "prompt_logprobs": 0},  # it repeats itself, so guesses are right
     ]
-    params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 3]) for i in range(len(prompts))]
+    params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 4]) for i in range(len(prompts))]
     with no_accidental_waits(plan.device == "cuda" and settings.get("kernels") != "reference"):
         return llm.generate(prompts, params, use_tqdm=False)
 
@@ -141,6 +149,9 @@ def _worst_error(reference: Any, results: list[RequestOutput]) -> float:
     for result in results:
         tokens, reported = result.outputs[0].token_ids, result.outputs[0].logprobs or ()
         ids = torch.tensor([result.prompt_token_ids + tokens[:-1]], device=reference.device)
-        expected = reference(ids, logits_to_keep=len(tokens)).logits[0].log_softmax(-1).cpu()
-        errors += [float(expected[i, token]) - reported[i][token].logprob for i, token in enumerate(tokens)]
+        scored = [entry for entry in (*(result.prompt_logprobs or ()), *reported) if entry]
+        expected = reference(ids, logits_to_keep=len(scored)).logits[0].log_softmax(-1).cpu()
+        errors += [
+            float(expected[i, token]) - one.logprob for i, row in enumerate(scored) for token, one in row.items()
+        ]
     return float(torch.tensor(errors).abs().max())

@@ -13,7 +13,7 @@ from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
-from engine.kernels.interface import BLOCK_SIZE, Gelu, Heads, LayerCache, Matrix, Norm, Reach, Step
+from engine.kernels.interface import BLOCK_SIZE, GROUP, Gelu, Heads, LayerCache, Matrix, Norm, Reach, Step
 
 Argument = Tensor | int | float | None
 NO_WINDOW = 2**31
@@ -47,11 +47,16 @@ class CpuKernels:
     def span_rows(self, heads: Heads) -> int:
         return attention.SPAN_ROWS
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
         outputs, inputs = weight.shape
-        stored = torch.float32 if weight.dtype == torch.float16 and not linear.WIDENS_FLOAT16 else weight.dtype
-        panels = self._arena.take((attention.padded(outputs) // PANEL, inputs, PANEL), stored)
-        linear.pack_panels(weight, panels)
+        count = attention.padded(outputs) // PANEL
+        if int8:
+            linear.pack_groups(
+                weight, panels := self._arena.take((count, -(-inputs // GROUP), GROUP + 2, PANEL), torch.int8)
+            )
+        else:
+            stored = torch.float32 if weight.dtype == torch.float16 and not linear.WIDENS_FLOAT16 else weight.dtype
+            linear.pack_panels(weight, panels := self._arena.take((count, inputs, PANEL), stored))
         starts = self._arena.take((attention.padded(outputs),), torch.float32)  # every sum starts from its bias
         if bias is not None:
             starts[:outputs] = bias
@@ -90,7 +95,7 @@ class CpuKernels:
         (rows, inputs), outputs, width = x.shape, out.shape[1], linear.TASK_PANELS * PANEL
         form = linear.FORMATS.index(matrix.weight.dtype)
         arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form)
-        self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, rows * width)
+        self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, (linear.STRETCH + rows) * width)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])

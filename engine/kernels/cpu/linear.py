@@ -3,12 +3,23 @@
 import torch
 from llvmlite import ir
 from torch import Tensor
+from torch.nn import functional
 
-from engine.kernels.cpu.tiles import PANEL, product_bfloat16, product_float16, product_float32
+from engine.kernels.cpu.tiles import (
+    GROUP_WORDS,
+    MOST_ROWS,
+    PANEL,
+    product_bfloat16,
+    product_float16,
+    product_float32,
+    product_int8,
+    widen_groups,
+)
 from engine.kernels.cpu.vectors import (
     FEATURES,
     LANES,
     Pointer,
+    Real,
     at,
     compiled,
     floats,
@@ -20,20 +31,20 @@ from engine.kernels.cpu.vectors import (
     real,
     scale,
 )
+from engine.kernels.interface import GROUP
+from engine.kernels.quantization import quantize
 
-FORMATS = (torch.float32, torch.bfloat16, torch.float16)
-FLOAT32, BFLOAT16, FLOAT16 = range(len(FORMATS))
+FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
 WIDENS_FLOAT16 = bool(FEATURES & {"f16c", "fp-armv8"})
 TASK_PANELS = 2
-MANY_ROWS = 64  # from here on, arithmetic takes far longer than fetching the weights
-MOST_WORDS_AHEAD = 2**15  # a quarter of a small second-level cache
+STRETCH = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 
 
 def pack_panels(weight: Tensor, panels: Tensor) -> None:
-    """Fill zeroed [panels, inputs, PANEL] from [outputs, inputs]."""
+    """Fill [panels, inputs, PANEL] from [outputs, inputs]."""
     whole = len(weight) // PANEL
-    rest = torch.zeros(PANEL * (len(panels) - whole), weight.shape[1], dtype=weight.dtype)
-    rest[: len(weight) % PANEL] = weight[whole * PANEL :]
+    rest = functional.pad(weight[whole * PANEL :], (0, 0, 0, -len(weight) % PANEL))
     for source, target in ((weight[: whole * PANEL], panels[:whole]), (rest, panels[whole:])):
         if panels.dtype == torch.bfloat16:
             target.unflatten(2, (LANES, 2)).copy_(source.unflatten(0, (len(target), 2, LANES)).permute(0, 3, 2, 1))
@@ -41,30 +52,60 @@ def pack_panels(weight: Tensor, panels: Tensor) -> None:
             target.copy_(source.unflatten(0, (len(target), PANEL)).transpose(1, 2))
 
 
+def pack_groups(weight: Tensor, panels: Tensor) -> None:
+    """Fill int8 [panels, groups, 2 + GROUP, PANEL], where a group's first two rows are its scales."""
+    for rows, integers, scales in quantize(weight, panels.device):
+        target = panels[rows.start // PANEL : -(-rows.stop // PANEL)]
+        pack_panels(scales, target[:, :, :2].flatten(2).view(torch.bfloat16))
+        padded = functional.pad(integers, (0, 0, 0, 0, 0, -len(integers) % PANEL))
+        target[:, :, 2:] = padded.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1)
+
+
+@compiled
+def _words(form: int, inputs: int) -> int:
+    """That so many inputs take in a panel."""
+    if form == INT8:
+        return (inputs + GROUP - 1) // GROUP * GROUP_WORDS
+    return inputs * (PANEL if form == FLOAT32 else PANEL // 2)
+
+
 @compiled
 def linear(task: int, op: Pointer, scratch: Pointer) -> None:
-    """A task is TASK_PANELS panels, for every row."""
+    """A task is TASK_PANELS panels, for every row. A sum that pauses between stretches is still one chain."""
     x, weight, bias, out = floats(op[0]), floats(op[1]), floats(op[2]), floats(op[3])
     rows, inputs, outputs, form = op[4], op[5], op[6], op[7]
     first = task * TASK_PANELS * PANEL
     width = min(TASK_PANELS * PANEL, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
-    target, target_stride = (scratch, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
-    panel_stride = inputs * (PANEL if form == FLOAT32 else PANEL // 2)
-    panels, right = (width + PANEL - 1) // PANEL, at(weight, task * TASK_PANELS * panel_stride)
-    lookahead = TASK_PANELS * panel_stride  # the next task's weights
-    if rows > MANY_ROWS and lookahead > MOST_WORDS_AHEAD:
-        lookahead = 0  # they would evict this task's, which every tile of rows reads again
-    given = (rows, panels, inputs, x, inputs, right, panel_stride, at(bias, first), 0, target, target_stride, lookahead)
-    if form == BFLOAT16:
-        product_bfloat16(*given)
-    elif form == FLOAT32:
-        product_float32(*given)
-    elif WIDENS_FLOAT16:
-        product_float16(*given)
+    widened, spare = scratch, at(scratch, STRETCH * TASK_PANELS * PANEL)
+    target, stride = (spare, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
+    panels, panel_stride = (width + PANEL - 1) // PANEL, _words(form, inputs)
+    start, start_stride = at(bias, first), 0
+    for done in range(0, inputs, STRETCH):
+        depth, left = min(STRETCH, inputs - done), at(x, done)
+        right = at(weight, task * TASK_PANELS * panel_stride + _words(form, done))
+        following = done + depth < inputs  # prefetch the next stretch, or the next task's first
+        ahead = _words(form, depth) if following else TASK_PANELS * panel_stride - _words(form, done)
+        given = (rows, panels, depth, left, inputs, right, panel_stride, start, start_stride, target, stride, ahead)
+        if form == BFLOAT16:
+            product_bfloat16(*given)
+        elif form == FLOAT32:
+            product_float32(*given)
+        elif form == INT8 and rows <= MOST_ROWS:
+            product_int8(*given)
+        elif form == INT8:  # widened once, instead of once for each tile of rows
+            for panel in range(panels):
+                source = at(right, panel * panel_stride)
+                widen_groups(source, depth, at(widened, panel * depth * PANEL), at(source, ahead))
+            product_float32(
+                rows, panels, depth, left, inputs, widened, depth * PANEL, start, start_stride, target, stride, 0
+            )
+        elif WIDENS_FLOAT16:
+            product_float16(*given)
+        start, start_stride = target, stride
     if ragged:
         for row in range(rows):
-            scale(at(scratch, row * target_stride), 1.0, at(out, row * outputs + first), width)
+            scale(at(spare, row * stride), 1.0, at(out, row * outputs + first), width)
 
 
 @instruction(real, pointer, integer)
@@ -75,17 +116,31 @@ def _read_float16(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> ir.
     return builder.fpext(builder.load(builder.gep(halves, [index])), ir.FloatType())
 
 
+@instruction(real, pointer, integer)
+def _read_int8(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> ir.Value:
+    integers = builder.bitcast(base, ir.IntType(8).as_pointer())
+    return builder.sitofp(builder.load(builder.gep(integers, [index])), ir.FloatType())
+
+
+@compiled
+def _read_bfloat16(row: int, column: int) -> Real:
+    word = ints(row)[column % LANES]
+    return from_bits(word << 16 if column < LANES else word & -(2**16))
+
+
 @compiled
 def embed(row: int, op: Pointer) -> None:
     """Reads a packed matrix, so that a tied head needs no second copy."""
-    token, weight, words, width, form = ints(op[0])[row], floats(op[1]), ints(op[1]), op[3], op[4]
+    token, width, form = ints(op[0])[row], op[3], op[4]
     out = at(floats(op[2]), row * width)
-    first, column = token // PANEL * width, token % PANEL
+    panel, column = op[1] + 4 * (token // PANEL) * _words(form, width), token % PANEL
     for i in range(width):
         if form == BFLOAT16:
-            word = words[(first + i) * LANES + column % LANES]
-            out[i] = from_bits(word << 16 if column < LANES else word & -(2**16))
+            out[i] = _read_bfloat16(panel + 2 * PANEL * i, column)
         elif form == FLOAT32:
-            out[i] = weight[(first + i) * PANEL + column]
+            out[i] = floats(panel)[i * PANEL + column]
+        elif form == INT8:
+            group = panel + 4 * (i // GROUP) * GROUP_WORDS
+            out[i] = _read_int8(floats(group), (2 + i % GROUP) * PANEL + column) * _read_bfloat16(group, column)
         else:
-            out[i] = _read_float16(weight, (first + i) * PANEL + column)
+            out[i] = _read_float16(floats(panel), i * PANEL + column)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.gpu import attention, rowwise, sampling
+from engine.kernels.gpu import attention, linear, rowwise, sampling
 from engine.kernels.gpu.graphs import Graphs
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Heads, LayerCache, Norm, Reach, Step
+from engine.kernels.interface import BLOCK_SIZE, GROUP, NO_TOKEN, Heads, LayerCache, Matrix, Norm, Reach, Step
 from engine.kernels.reference import ReferenceKernels
 
 MAX_SHARES = 32
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 
 class GpuKernels(ReferenceKernels):
-    """Matrix products, look-ups, log-softmax and the towers' own operations are torch's, as is the cache's layout.
+    """16-bit products, look-ups, log-softmax and the towers' own operations are torch's, as is the cache's layout.
 
     On a CPU device this runs only under Triton's interpreter.
     """
@@ -50,6 +50,20 @@ class GpuKernels(ReferenceKernels):
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(work) if self._graphs else work
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if matrix.scales is None:
+            super().linear(x, matrix, out)
+            return
+        (rows, inputs), outputs = x.shape, out.shape[1]
+        # Few rows only stream the weights, which takes many programs with deep tiles.
+        tile = (SMALLEST_TILE, 32, 8) if rows <= 4 * SMALLEST_TILE else (128, 128, 2)
+        tile = (SMALLEST_TILE, 32, 1) if self.dtype == torch.float32 else tile
+        linear.linear_int8[cdiv(rows, tile[0]), cdiv(outputs, tile[1])](
+            *(x, matrix.weight, matrix.scales, matrix.bias, out, rows, inputs, outputs, GROUP, *tile),
+            num_warps=4 if tile[0] == SMALLEST_TILE else 8,
+            num_stages=3,
+        )
 
     def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         rows, width = out.shape

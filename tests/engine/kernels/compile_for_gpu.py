@@ -44,6 +44,8 @@ def main():
     cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=Reach(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)
+    cases.linear_int8(large, 1, 64, 4096)
+    cases.linear_int8(large, 200, 256, 4096, biased=False)
     cases.gated_silu(large, 2, 14336)
     cases.sample(large, *cases.varied_draws(2, 151936))
     for binary in compiled.values():

@@ -4,7 +4,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.bench.cases import add_rms_norm, attend, empty, gated_silu, ints, noise, sample, varied_draws
+from engine.bench.cases import (
+    add_rms_norm,
+    attend,
+    empty,
+    gated_silu,
+    ints,
+    linear_int8,
+    mask,
+    noise,
+    sample,
+    varied_draws,
+)
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.interface import NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
@@ -25,7 +36,7 @@ def cpu():
 
 
 @pytest.mark.parametrize("stored", STORED)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 7), (33, 64), (80, 50), (319, 129)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 7), (33, 64), (80, 50), (319, 129), (21, 1100)])
 def test_a_matrix_product_matches_the_reference_for_any_number_of_rows(cpu, stored, outputs, inputs):
     weight, bias = noise(outputs, inputs).to(stored), noise(outputs, seed=1).to(stored)
     for rows in (*range(1, 15), 37):
@@ -120,10 +131,15 @@ def test_a_captured_program_reads_its_buffers_anew_each_time(cpu):
 
 @pytest.mark.parametrize("width", [1, 31, 32, 75, 319])
 def test_a_mask_forbids_exactly_the_tokens_whose_bits_are_clear(cpu, width):
-    words = torch.randint(-(2**31), 2**31, (11, -(-width // 32)), generator=torch.Generator().manual_seed(width))
-    kept = torch.tensor(
-        [[bool(row[token // 32] >> token % 32 & 1) for token in range(width)] for row in words.tolist()]
-    )
-    for kernels in (cpu, REFERENCE):
-        kernels.mask(logits := noise(11, width), words.int())
-        assert torch.equal(logits, noise(11, width).masked_fill(~kept, -torch.inf))
+    assert torch.equal(*mask(cpu, 11, width)) and torch.equal(*mask(REFERENCE, 11, width))
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 32), (33, 70), (530, 64), (40, 2100)])
+def test_int8_products_and_embeddings_match_the_reference_and_are_the_same_in_any_batch(cpu, outputs, inputs):
+    whole = linear_int8(cpu, 37, outputs, inputs)
+    assert_close(whole, linear_int8(REFERENCE, 37, outputs, inputs), atol=1e-4, rtol=1e-5)
+    matrix, x = cpu.pack(noise(outputs, inputs), int8=True), noise(37, inputs, seed=1)
+    cpu.linear(x, matrix, together := empty(cpu, 37, outputs))
+    for rows in range(1, 9):
+        cpu.linear(x[:rows], matrix, few := empty(cpu, rows, outputs))
+        assert torch.equal(few, together[:rows])

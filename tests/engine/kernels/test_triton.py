@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from engine import LLM, SamplingParams
-from engine.bench.cases import add_rms_norm, attend, gated_silu, noise, sample, varied_draws
+from engine.bench.cases import add_rms_norm, attend, gated_silu, linear_int8, noise, sample, varied_draws
 from engine.execution.cpu import Cpu
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
@@ -63,6 +63,13 @@ def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(
     case = {"lengths": [1, 32, 33, 131], "cuts": [-3, -1], "reach": reach, "normed": heads.size > 64}
     ours, reference = both(dtype, processors=(6 if dtype == torch.float32 else 10) * heads.kv)
     assert_close(attend(ours, heads, padding=1, **case), attend(reference, heads, **case), **TOLERANCES[dtype])
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 33, 300), (17, 64, 256), (131, 130, 70)])
+def test_an_int8_product_matches_the_reference(dtype, rows, outputs, inputs):
+    products = (linear_int8(kernels, rows, outputs, inputs, biased=rows != 17) for kernels in both(dtype))
+    assert_close(*products, **TOLERANCES[dtype])
 
 
 def test_a_full_decode_batch_is_not_shared_out_and_padding_rows_write_nowhere():
@@ -117,8 +124,8 @@ def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capabi
     run = subprocess.run(script, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     compiled = [json.loads(line) for line in run.stdout.splitlines()]
-    names = {"attend", "merge_shares", "rope_and_store", "add_rms_norm", "gated_silu", "sample"}
+    names = {"attend", "merge_shares", "rope_and_store", "add_rms_norm", "gated_silu", "sample", "linear_int8"}
     assert {kernel["name"] for kernel in compiled} == names
     for kernel in compiled:
         assert kernel["cubin_bytes"] > 0 and kernel["shared_bytes"] <= shared_kib * 1024, kernel
-        assert kernel["uses_tensor_cores"] == (kernel["name"] == "attend"), kernel
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in ("attend", "linear_int8")), kernel

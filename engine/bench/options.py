@@ -1,0 +1,93 @@
+"""What an option gains or costs on a real model, beside the same engine without it in the same run."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from engine.bench.workloads import BenchmarkError
+from engine.llm import LLM
+from engine.params import SamplingParams
+from engine.results import RequestOutput
+from engine.structured import StructuredOutputsParams
+
+Result = dict[str, Any]
+
+ROUNDS = 3
+WINDOW = 512
+NGRAM = {"method": "ngram", "num_speculative_tokens": 5}
+CODE = """def summarise(orders):
+    totals = {}
+    for order in orders:
+        if order.status == "cancelled":
+            continue
+        price = sum(line.price * line.quantity for line in order.lines)
+        totals[order.customer] = totals.get(order.customer, 0) + price
+    ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
+    return [f"{customer}: {total:.2f}" for customer, total in ranked]
+"""
+QUESTIONS = {
+    "copying": [f"```python\n{CODE}```\nRename the function to `report`, and show the whole code."],
+    "not copying": ["Why is the sky blue?", "Write a story about a lighthouse.", "How do I bake bread?"],
+}
+PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}
+PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": PERSON, "required": list(PERSON), "type": "object"}}
+
+
+def perplexity(model: str, device: str, text: str, most_tokens: int) -> Iterator[Result]:
+    figures = {}
+    for name, quantization in (("16-bit", None), ("int8", "int8")):
+        llm = LLM(model, device=device, quantization=quantization)
+        ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)[:most_tokens]
+        if len(ids) < 2:
+            raise BenchmarkError("The text is too short to score.")
+        windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
+        results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
+        scored = [entry for result in results for entry in result.prompt_logprobs or () if entry]
+        figures[name] = math.exp(-statistics.fmean(one.logprob for entry in scored for one in entry.values()))
+        del llm
+    ratio = figures["int8"] / figures["16-bit"]
+    yield {"perplexity": {k: round(v, 3) for k, v in figures.items()}, "tokens": len(ids), "ratio": round(ratio, 4)}
+
+
+def speculation(model: str, device: str) -> Iterator[Result]:
+    """One sequence at a time. Prompts are cached by the first run, so the figures are mostly of decoding."""
+    plain, guessing = (_llm(model, device, speculative_config=config) for config in (None, NGRAM))
+    params = SamplingParams(temperature=0, max_tokens=128)
+    for name, questions in QUESTIONS.items():
+
+        def answer(llm: LLM, questions: list[str] = questions) -> list[RequestOutput]:
+            return [llm.chat(_chat(question), params, use_tqdm=False)[0] for question in questions]
+
+        yield {"speculation": name} | _compare(lambda: answer(plain), lambda: answer(guessing))
+
+
+def structure(model: str, device: str) -> Iterator[Result]:
+    """16 requests of 64 tokens each. The schema asks for more than that, so the two batches stay equally full."""
+    llm, chats = _llm(model, device), [_chat(f"List {50 + i} people as JSON.") for i in range(16)]
+
+    def answer(held: StructuredOutputsParams | None) -> list[RequestOutput]:
+        params = SamplingParams(temperature=1, max_tokens=64, ignore_eos=True, structured_outputs=held)
+        return llm.chat(chats, params, use_tqdm=False)
+
+    people = StructuredOutputsParams(json=PEOPLE)
+    yield {"structure": "a JSON schema"} | _compare(lambda: answer(None), lambda: answer(people))
+
+
+def _llm(model: str, device: str, **settings: Any) -> LLM:
+    return LLM(model, device=device, gpu_memory_utilization=0.4, seed=0, **settings)
+
+
+def _chat(question: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": question}]
+
+
+def _compare(*sides: Callable[[], list[RequestOutput]]) -> Result:
+    def rate(run: Callable[[], list[RequestOutput]]) -> float:
+        start = time.perf_counter()
+        return sum(len(result.outputs[0].token_ids) for result in run()) / (time.perf_counter() - start)
+
+    rounds = [list(map(rate, sides)) for _ in range(ROUNDS + 1)][1:]
+    without, with_it = map(statistics.median, zip(*rounds, strict=True))
+    return {"tokens_per_s_without": round(without, 1), "with": round(with_it, 1), "ratio": round(with_it / without, 3)}

@@ -1,0 +1,91 @@
+"""Guesses a sequence's next tokens from an earlier place where it ended the same way, and runs them in the same step.
+
+A token is drawn after each guess just as it would be without guessing, and is kept only if all before it were right.
+So guessing changes no output.
+"""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from engine.config import Speculation
+from engine.sampling.sampler import Sample
+from engine.scheduling.blocks import BlockPool
+from engine.scheduling.sequence import Chunk, Sequence
+
+FIRST_GUESSES = 2
+LONGEST_REST = 16  # steps
+
+
+@dataclass
+class Luck:
+    allowed: int = FIRST_GUESSES
+    misses: int = 0  # in a row, of a step's first guess
+    rest: int = 0  # steps to go without guessing
+
+    def learn(self, guessed: int, right: int) -> None:
+        self.allowed = max(self.allowed, 2 * right + 1) if right == guessed else max(right, 1)
+        self.misses = 0 if right else self.misses + 1
+        self.rest = min(2**self.misses - 1, LONGEST_REST)
+
+
+class Speculator:
+    def __init__(self, settings: Speculation, pool: BlockPool, most_rows: int) -> None:
+        """`most_rows` is the size up to which a step takes hardly longer than one for a single row."""
+        self.guessed = self.accepted = 0
+        self._settings = settings
+        self._pool = pool
+        self._most_rows = most_rows
+        self._luck: dict[Sequence, Luck] = {}
+        self._pending: dict[Sequence, tuple[Sequence, ...]] = {}
+
+    def extend(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Add guesses to a scheduled step. The step before it must have been read."""
+        self._luck = {chunk.sequence: self._luck.get(chunk.sequence) or Luck() for chunk in chunks}
+        spare = self._most_rows - sum(chunk.end - chunk.start for chunk in chunks)
+        extended = []
+        for chunk in chunks:
+            guesses = self._guess(chunk, spare) if len(chunks) <= self._settings.most_sequences else ()
+            extended.append(replace(chunk, end=chunk.end + len(guesses), guesses=guesses))
+            spare -= len(guesses)
+        self._pending = {chunk.sequence: chunk.guesses for chunk in extended if chunk.guesses}
+        return extended
+
+    def confirm(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Those that stand, as samples of the real sequences. Each must be recorded before the next is asked for."""
+        rest = iter(samples)
+        for sample in rest:
+            yield sample
+            sequence, right = sample.sequence, 0
+            for guess, following in zip(guesses := self._pending.get(sequence, ()), rest, strict=False):
+                if len(guess.tokens) == len(sequence.tokens) and guess.tokens[-1] == sequence.tokens[-1]:
+                    sequence.computed += 1
+                    sequence.in_flight += 1
+                    right += 1
+                    yield following._replace(sequence=sequence)
+            if guesses:
+                self._luck[sequence].learn(len(guesses), right)
+                self.guessed, self.accepted = self.guessed + len(guesses), self.accepted + right
+
+    def _guess(self, chunk: Chunk, spare: int) -> tuple[Sequence, ...]:
+        sequence, luck = chunk.sequence, self._luck[chunk.sequence]
+        count = min(spare, luck.allowed, self._settings.tokens, sequence.max_length - sequence.length)
+        luck.rest -= 1
+        if count <= 0 or luck.rest >= 0 or not chunk.samples or sequence.guide:
+            return ()
+        tokens = look_up(sequence.tokens, self._settings.shortest_match, self._settings.longest_match, count)
+        if not self._pool.extend(sequence, chunk.end + len(tokens)):
+            return ()
+        return tuple(replace(sequence, tokens=sequence.tokens + tokens[: i + 1]) for i in range(len(tokens)))
+
+
+def look_up(tokens: "array[int]", shortest: int, longest: int, count: int) -> "array[int]":
+    """What followed the latest earlier occurrence of the longest ending that has one."""
+    text, size = tokens.tobytes(), tokens.itemsize
+    for length in range(min(longest, len(tokens) - 1), shortest - 1, -1):
+        ending, end = text[-length * size :], len(text) - size
+        while (start := text.rfind(ending, 0, end)) % size and start >= 0:  # it matched across tokens
+            end = start + len(ending) - 1
+        if start >= 0:
+            return (tokens[start // size + length :][:count] * count)[:count]  # a loop carries on as one
+    return tokens[:0]
