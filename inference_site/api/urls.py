@@ -1,0 +1,28 @@
+"""The routes that apps call."""
+
+from django.urls import path, re_path
+
+from inference_site.api import batches, catalog, files, generation, health, media, stored
+
+REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
+FILE = r"^v1/files/(?P<file_id>[\w-]+)"
+BATCH = r"^v1/batches/(?P<batch_id>[\w-]+)"
+
+urlpatterns = [
+    path("v1/chat/completions", generation.ChatCompletions.as_view()),
+    path("v1/completions", generation.Completions.as_view()),
+    path("v1/models", catalog.ModelList.as_view()),
+    path("v1/models/<path:name>", catalog.ModelDetail.as_view()),
+    path("v1/requests", stored.RequestList.as_view()),
+    re_path(rf"{REQUEST}\Z", stored.RequestDetail.as_view()),
+    re_path(rf"{REQUEST}/cancel\Z", stored.RequestCancel.as_view()),
+    re_path(r"^v1/media/(?P<digest>\w+)\Z", media.MediaContent.as_view()),
+    path("v1/files", files.FileList.as_view()),
+    re_path(rf"{FILE}\Z", files.FileDetail.as_view()),
+    re_path(rf"{FILE}/content\Z", files.FileContent.as_view()),
+    path("v1/batches", batches.BatchList.as_view()),
+    re_path(rf"{BATCH}\Z", batches.BatchDetail.as_view()),
+    re_path(rf"{BATCH}/cancel\Z", batches.BatchCancel.as_view()),
+    path("health", health.health),
+    path("ready", health.ready),
+]
