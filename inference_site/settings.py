@@ -1,5 +1,6 @@
 """Django's settings, all from the environment. The defaults are safe, and loading them writes nothing."""
 
+import re
 from datetime import timedelta
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
@@ -45,6 +46,15 @@ def networks(name: str) -> tuple[IPv4Network | IPv6Network, ...]:
         raise ImproperlyConfigured(f"{name} must list networks, as in 10.0.0.0/8,127.0.0.1: {error}.") from None
 
 
+def origins(name: str) -> tuple[str, ...]:
+    """As browsers send them: in lower case, with no path and no default port."""
+    given = env.str(name, "").replace(",", " ").lower().split()
+    for origin in given:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?", origin):
+            raise ImproperlyConfigured(f"{name} must be * or list origins, as in https://app.example, not {origin!r}.")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.rstrip("/")) for origin in given)
+
+
 DATA_DIR = DataDir.locate()
 PUBLIC_URL = url("INFERENCE_PUBLIC_URL", "https", "http").rstrip("/")
 SHARED_REDIS_URL = url("REDIS_URL", "redis", "rediss", "unix")
@@ -56,6 +66,7 @@ MAX_FILE_BYTES = positive("INFERENCE_MAX_FILE_BYTES", 200 * 2**20)
 MAX_BATCH_ROWS = positive("INFERENCE_MAX_BATCH_ROWS", 50_000)
 RETENTION = days("INFERENCE_RETENTION_DAYS", 30)
 MEDIA_NETWORKS = networks("INFERENCE_MEDIA_NETWORKS")
+CORS_ORIGINS = origins("INFERENCE_CORS_ORIGINS")
 MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
 REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
 DRAIN_SECONDS = positive("INFERENCE_DRAIN_SECONDS", 30)
@@ -113,6 +124,8 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
     "inference_site.accounts",
     "inference_site.registry",
     "inference_site.jobs",
@@ -158,6 +171,7 @@ REST_FRAMEWORK = {
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.wire.AnyMediaType",
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_PARSER_CLASSES": [],
+    "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
     "EXCEPTION_HANDLER": "inference_site.api.wire.handle_exception",
     "UNAUTHENTICATED_USER": None,
 }

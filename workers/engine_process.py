@@ -76,6 +76,7 @@ class EngineLoop:
             os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
         if (core := self._load(load.config)) is None:
             return
+        core.guides.prepare()  # or the first structured request would hold up every other
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
         outbox = Outbox(self._send)

@@ -12,7 +12,7 @@ from engine.config import read_template
 from inference_site.registry.models import ENGINE_SETTINGS
 
 FLAG_NAMES = {"source": "model", "name": "served-model-name", "replica_count": "replicas"}
-ONLY_CHECKED = ("trust_remote_code", "tensor_parallel_size", "quantization", "speculative_config")
+ONLY_CHECKED = ("trust_remote_code", "tensor_parallel_size")
 
 
 def add_model_flags(parser: CommandParser) -> None:
@@ -36,8 +36,8 @@ def add_model_flags(parser: CommandParser) -> None:
     add("--chat-template", type=_template, metavar="FILE_OR_JINJA", help="in place of the checkpoint's")
     add("--trust-remote-code", action="store_true", help="changes nothing: a checkpoint's code is never run")
     add("--tensor-parallel-size", type=int, metavar="N", help="only 1")
-    add("--quantization", help="not supported")
-    add("--speculative-config", type=_json, metavar="JSON", help="not supported")
+    add("--quantization", help="int8: less memory and faster tokens, with slightly different logprobs")
+    add("--speculative-config", type=_json, metavar="JSON", help='as in {"method": "ngram"}')
 
 
 def read_model_flags(options: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:

@@ -15,7 +15,7 @@ from django.db import models, transaction
 from django.utils import timezone
 
 from engine import EngineConfig, InvalidConfig
-from engine.config import DEVICES, DTYPES, KERNELS, LOAD_FORMATS
+from engine.config import DEVICES, DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS
 from engine.info import ModelInfo
 from engine.inputs.template import compile_template
 from inference_site.fields import JSONText
@@ -27,6 +27,7 @@ MAX_REPLICAS = 64
 ENGINE_SETTINGS = (
     "revision",
     "dtype",
+    "quantization",
     "device",
     "kernels",
     "load_format",
@@ -37,6 +38,7 @@ ENGINE_SETTINGS = (
     "gpu_memory_utilization",
     "enable_prefix_caching",
     "enforce_eager",
+    "speculative_config",
     "limit_mm_per_prompt",
     "chat_template",
 )
@@ -64,6 +66,12 @@ class ServedModel(models.Model):
     )
     revision = models.CharField(max_length=255, blank=True, help_text="A branch, tag or commit on the hub.")
     dtype = _choice(DTYPES, "How weights are kept. “auto” is as the checkpoint has them.")
+    quantization = models.CharField(
+        max_length=16,
+        blank=True,
+        choices=[(name, name) for name in QUANTIZATIONS],
+        help_text="“int8” takes less memory and gives faster tokens, with slightly different logprobs.",
+    )
     device = _choice(DEVICES, "Where the model runs.")
     kernels = _choice(KERNELS, "“reference” is plain torch: slow, for ruling our kernels out.")
     load_format = _choice(LOAD_FORMATS, "“dummy” gives random weights.")
@@ -76,6 +84,12 @@ class ServedModel(models.Model):
     )
     enable_prefix_caching = models.BooleanField("prefix caching", default=True)
     enforce_eager = models.BooleanField(default=False, help_text="Never use CUDA graphs.")
+    speculative_config = models.JSONField(
+        "speculation",
+        null=True,
+        blank=True,
+        help_text='Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}.',
+    )
     limit_mm_per_prompt = models.JSONField("media per prompt", null=True, blank=True, help_text='As in {"image": 1}.')
     chat_template = models.TextField(blank=True, help_text="Jinja, in place of the checkpoint's own.")
     serve_flags = JSONText(list[str])  # the settings that `serve` was given for it; None unless `serve` names it

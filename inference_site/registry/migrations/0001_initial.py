@@ -65,6 +65,15 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
+                    "quantization",
+                    models.CharField(
+                        blank=True,
+                        choices=[("int8", "int8")],
+                        help_text="“int8” takes less memory and gives faster tokens, with slightly different logprobs.",
+                        max_length=16,
+                    ),
+                ),
+                (
                     "device",
                     models.CharField(
                         choices=[("auto", "auto"), ("cpu", "cpu"), ("cuda", "cuda")],
@@ -135,6 +144,15 @@ class Migration(migrations.Migration):
                 ),
                 ("enable_prefix_caching", models.BooleanField(default=True, verbose_name="prefix caching")),
                 ("enforce_eager", models.BooleanField(default=False, help_text="Never use CUDA graphs.")),
+                (
+                    "speculative_config",
+                    models.JSONField(
+                        blank=True,
+                        help_text='Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}.',
+                        null=True,
+                        verbose_name="speculation",
+                    ),
+                ),
                 (
                     "limit_mm_per_prompt",
                     models.JSONField(
