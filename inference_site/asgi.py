@@ -1,8 +1,8 @@
 """The web application. However many streams are open, it has a fixed number of threads and database connections.
 
-A view finds three things in its scope: the process's `relay`, its own `upload`, and a `cleanup` stack that unwinds
-when the exchange is over, whichever way it ended. A generator's `finally` can't promise that, since it may never be
-started.
+A view finds four things in its scope: the process's `relay` and `asker`, its own `upload`, and a `cleanup` stack that
+unwinds when the exchange is over, whichever way it ended. A generator's `finally` can't promise that, since it may
+never be started.
 """
 
 import asyncio
@@ -20,11 +20,13 @@ from django.db import DatabaseError, InterfaceError
 from django.urls import get_resolver
 
 from inference_site import retention
+from inference_site.api.headers import Stamp
 from inference_site.api.uploads import Upload, Uploads
 from inference_site.api.wire import error_response, explain
 from inference_site.batches import clerk
 from inference_site.errors import NO_STORAGE, ApiError
 from inference_site.jobs import reaper
+from inference_site.jobs.questions import Asker
 from inference_site.jobs.relay import Relay
 from inference_site.rounds import repeating
 
@@ -57,6 +59,7 @@ class Application:
         warnings.filterwarnings("ignore", "No directory at")
         get_resolver().url_patterns  # noqa: B018 (imports the views now, not during the first request)
         self.relay = Relay()
+        self._asker = Asker()
         self._uploads = Uploads()
         self._api = ApiHandler(), _threads("api")
         self._admin = ASGIHandler(), _threads("admin")
@@ -75,11 +78,20 @@ class Application:
                     task.cancel()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        handler, threads = self._admin if scope["path"].startswith(ADMIN_PREFIXES) else self._api
+        if scope["path"].startswith(ADMIN_PREFIXES):
+            await self._serve(*self._admin, scope, receive, send)
+        elif (stamp := Stamp(scope, send)).is_preflight:
+            await stamp.allow()
+        else:
+            await self._serve(*self._api, scope, receive, stamp)
+
+    async def _serve(
+        self, handler: ASGIHandler, threads: Iterator[ThreadPoolExecutor], scope: Any, receive: Any, send: Any
+    ) -> None:
         async with ThreadSensitiveContext(executor=next(threads)), AsyncExitStack() as cleanup:
             upload = Upload(self._uploads, scope, receive)
             cleanup.callback(upload.close)
-            scope.update(relay=self.relay, upload=upload, cleanup=cleanup)
+            scope.update(relay=self.relay, asker=self._asker, upload=upload, cleanup=cleanup)
             try:
                 await upload.begin()
                 await handler(scope, upload.receive, send)

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from django.utils import timezone
 
-from engine import messages
+from engine import InvalidRequest, messages
+from inference_site.api.structure import as_sent
 from inference_site.errors import Failure
 from inference_site.jobs.models import SUSPECT_AT, Request, Status
-from inference_site.jobs.values import Candidate, Choice, Input, Piece, Position
+from inference_site.jobs.values import Candidate, Choice, Echo, Input, Piece, Position, Preface
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON doesn't have
 TRIAL_SECONDS = 0.1  # twice what an engine may have generated and not yet reported
@@ -31,6 +32,7 @@ class Attempt:
         self.status = Status.RUNNING
         self.error: Failure | None = None
         self.first_choice: dict[str, int] = {}  # for each of its engine requests, where its choices start
+        self._echoes: dict[str, Echo] = {}  # for those of them that have one
         self._open = 0
         self._unheard: set[int] = set()  # the open choices that this attempt has added nothing to
         self._all_heard_at = float("inf")
@@ -52,6 +54,8 @@ class Attempt:
             if any(ids is not None for ids in resume):
                 request_id = f"{row.id}/{row.attempt}/{position}"
                 self.first_choice[request_id] = position * n
+                if item.echo:
+                    self._echoes[request_id] = item.echo
                 prompt = replace(item.prompt, text=None)
                 settings = (item.params, cache_salt, resume)
                 requests.append(messages.Request(request_id, prompt, *settings, group=row.id, patient=self.patient))
@@ -60,13 +64,22 @@ class Attempt:
     def take(self, delta: messages.Delta) -> Piece | None:
         """Returns what may be streamed. The request's last piece may not: it is read from the committed row."""
         if delta.finish_reason == "error":
-            self.end(Status.FAILED, Failure(500, "generation_failed", f"The engine failed: {delta.error}"))
+            self.end(Status.FAILED, self._failure(delta))
             return None
         index = self.first_choice[delta.request_id] + delta.index
-        logprobs = [Position(_candidate(p.chosen), tuple(map(_candidate, p.top))) for p in delta.logprobs]
         added = Choice(
-            list(delta.token_ids), delta.text, logprobs, delta.finish_reason, delta.stop_reason, delta.cached_tokens
+            list(delta.token_ids),
+            delta.text,
+            _positions(delta.logprobs),
+            delta.finish_reason,
+            delta.stop_reason,
+            delta.cached_tokens,
+            delta.reasoning,
+            delta.reasoning_tokens,
+            list(delta.calls),
         )
+        if delta.offset == 0 and (echo := self._echoes.get(delta.request_id)):
+            added.preface = _preface(echo, delta.prompt_logprobs)
         self.row.output[index].extend(added)
         self.row.first_token_at = self.row.first_token_at or timezone.now()
         self._open -= delta.finish_reason is not None
@@ -87,6 +100,11 @@ class Attempt:
                 choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
         self.ended.set()
 
+    def _failure(self, delta: messages.Delta) -> Failure:
+        if delta.error and delta.error_param:
+            return Failure.of(as_sent(InvalidRequest(delta.error, delta.error_param), self.row.body))
+        return Failure(500, "generation_failed", f"The engine failed: {delta.error}")
+
     def _stand_trial(self, index: int) -> None:
         """A suspect carries on from where the engine died, so it is acquitted once it is clearly past that point."""
         self._unheard.discard(index)
@@ -98,5 +116,15 @@ class Attempt:
                 self.end(Status.QUEUED)
 
 
-def _candidate(logprob: messages.Logprob) -> Candidate:
-    return Candidate(logprob.token_bytes, logprob.logprob if logprob.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB)
+def _preface(echo: Echo, scored: Sequence[messages.TokenLogprobs]) -> Preface:
+    inline, apart = ([] if top is None else _positions(scored, top) for top in (echo.logprobs, echo.prompt_logprobs))
+    return Preface(echo.text, inline, apart)
+
+
+def _positions(scored: Sequence[messages.TokenLogprobs], top: int | None = None) -> list[Position]:
+    return [Position(_candidate(one.chosen), tuple(map(_candidate, one.top[:top]))) for one in scored]
+
+
+def _candidate(given: messages.Logprob) -> Candidate:
+    logprob = given.logprob if given.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
+    return Candidate(given.token_bytes, logprob, given.token_id, given.rank)

@@ -5,13 +5,13 @@ import time
 from django.conf import settings
 
 from engine.errors import BadMedia
-from engine.inputs.parts import MediaPart
+from engine.inputs.parts import MediaPart, blaming
 from engine.media.limits import MAX_CLIP_BYTES, MAX_PICTURE_BYTES
 from engine.media.urls import FetchRule, read_url
 from inference_site.accounts.models import digest
 from inference_site.errors import ApiError
 from inference_site.media import store
-from inference_site.media.limits import FETCH_SECONDS, Allowance, blaming
+from inference_site.media.limits import FETCH_SECONDS, Allowance
 from inference_site.media.models import REFERENCE_PREFIX
 from workers.attempt import Attempt, AttemptOver
 from workers.database import Database

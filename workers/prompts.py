@@ -2,18 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from engine import InvalidRequest
 from engine.info import ModelInfo
 from engine.inputs.parts import MediaPart
 from engine.inputs.prompts import PromptBuilder
 from engine.messages import Prompt
-from inference_site.api.parsing import Conversation, Order, RawText, Source
+from engine.replies.trial import GrammarTrials
+from inference_site.api.parsing import Order
+from inference_site.api.sources import Conversation, RawText, Source
+from inference_site.api.structure import as_sent
 from inference_site.errors import ApiError, Failure
 from inference_site.jobs.models import Kind, Request
-from inference_site.jobs.values import Input
+from inference_site.jobs.values import Echo, Input
 from inference_site.registry.models import Replica
 
+MAX_ECHOED = 2**20  # tokens and their logprobs, over all of a request's choices
 REPLACED = Failure(503, "model_replaced", "The model was replaced in the middle of this answer.", "model")
 
 Read = Callable[[MediaPart], bytes]
@@ -36,6 +41,7 @@ class Prompts:
         self.checkpoint = replica.config.model + (f"@{info.revision}" if info.revision else "")
         self._info = info
         self._builder = PromptBuilder(info, replica.config.chat_template)
+        self._trials = GrammarTrials()
 
     def check_media(self, row: Request, order: Order) -> None:
         """Refuse what the model can't take before anything is fetched, or waits its turn."""
@@ -43,6 +49,22 @@ class Prompts:
             self._build(row, order, _unread)
 
     def inputs(self, row: Request, order: Order, read: Read = _unread) -> list[Input]:
+        inputs = self._admit(row, order, read)
+        if not order.echo and order.prompt_logprobs is None:
+            return inputs
+        _check_echoed(order, sum(len(item.prompt.token_ids) for item in inputs))
+        echoes = (Echo(self._echoed(one, order), order.echo_logprobs, order.prompt_logprobs) for one in order.sources)
+        return [Input(item.prompt, item.params, echo) for item, echo in zip(inputs, echoes, strict=True)]
+
+    def tokenize(self, source: Source, *, pieces: bool) -> dict[str, Any]:
+        ids = self._prompt(source, _unread, "").token_ids
+        strings = self._builder.to_pieces(ids) if pieces else None
+        return {"count": len(ids), "max_model_len": self._info.max_model_len, "tokens": ids, "token_strs": strings}
+
+    def detokenize(self, token_ids: list[int]) -> dict[str, Any]:
+        return {"prompt": self._builder.to_text(token_ids)}
+
+    def _admit(self, row: Request, order: Order, read: Read) -> list[Input]:
         """The row has no pixels, so prompts with media are built again for each attempt."""
         stored = row.inputs if row.checkpoint == self.checkpoint else None
         if stored and not order.media:
@@ -54,23 +76,39 @@ class Prompts:
             row.output = None  # no one has seen what another model began
         params = stored[0].params if stored else order.params
         field = "messages" if row.kind == Kind.CHAT else "prompt"
-        return [Input(prompt, self._info.admit(prompt, params, field)) for prompt in prompts]
+        inputs = [Input(prompt, self._info.admit(prompt, params, field)) for prompt in prompts]
+        try:
+            self._trials.check(params.structured_outputs, prompts[0].reply)  # only a chat has a reply, and one prompt
+        except InvalidRequest as error:
+            raise as_sent(error, row.body) from error
+        return inputs
+
+    def _echoed(self, source: Source, order: Order) -> str:
+        if not order.echo:
+            return ""
+        if isinstance(source, Conversation):
+            return source.begun_answer
+        return source.text if isinstance(source, RawText) else self._builder.to_text(source, "prompt")
 
     def _build(self, row: Request, order: Order, read: Read) -> list[Prompt]:
         return [self._prompt(source, read, cache_salt(row, order)) for source in order.sources]
 
     def _prompt(self, source: Source, read: Read, salt: str) -> Prompt:
         match source:
-            case Conversation(messages, add_generation_prompt, variables, options):
-                return self._builder.from_chat(
-                    messages,
-                    add_generation_prompt=add_generation_prompt,
-                    chat_template_kwargs=variables,
-                    mm_processor_kwargs=options,
-                    read=read,
-                    cache_salt=salt,
-                )
+            case Conversation():
+                return self._builder.from_chat(**vars(source), read=read, cache_salt=salt)
             case RawText(text, add_special_tokens):
                 return self._builder.from_text(text, add_special_tokens=add_special_tokens)
             case _:
                 return self._builder.from_ids(source)
+
+
+def _check_echoed(order: Order, prompt_tokens: int) -> None:
+    counts = [1 + top for top in (order.echo_logprobs, order.prompt_logprobs) if top is not None]
+    if (size := prompt_tokens * order.params.n * max(sum(counts), 1)) > MAX_ECHOED:
+        field = "echo" if order.prompt_logprobs is None else "prompt_logprobs"
+        message = (
+            f"{field} would give back {size} tokens and logprobs, and the limit is {MAX_ECHOED}. "
+            "Send fewer prompts, or ask for fewer choices or logprobs."
+        )
+        raise InvalidRequest(message, field)

@@ -34,6 +34,8 @@ def check_messages(messages: Any) -> None:
         calls = message.get("tool_calls")
         if calls is not None and not (isinstance(calls, list | tuple) and all(map(_is_call, calls))):
             _check.refuse(f"{field}.tool_calls", calls, "a list of function calls")
+        if message.get("function_call") is not None:
+            raise InvalidRequest(f"{field}.function_call is not supported. Use tool_calls.", f"{field}.function_call")
 
 
 def final_text(messages: Sequence[Message]) -> str:

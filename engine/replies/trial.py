@@ -7,6 +7,8 @@ overflow the stack, or take long, is tried in a process of its own.
 import hashlib
 import subprocess
 import sys
+import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 from engine.cache import Cache
@@ -17,6 +19,7 @@ from engine.structured import FIELD, StructuredOutputsParams
 
 SAFE_CHARACTERS = 4096  # of a grammar whose rules we wrote ourselves
 MAX_SECONDS = 10
+PROCESSES = 2
 REMEMBERED_BYTES = 2**22
 
 
@@ -25,6 +28,7 @@ class GrammarTrials:
 
     def __init__(self) -> None:
         self._objections: Cache[str] = Cache(REMEMBERED_BYTES)
+        self._processes = threading.Semaphore(PROCESSES)
 
     def check(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> None:
         """Raises `InvalidRequest`. No engine should be given a grammar that hasn't passed."""
@@ -43,14 +47,17 @@ class GrammarTrials:
     def _objection(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
         grammar = write_grammar(structure, reply)
         key = hashlib.sha256(grammar.encode()).digest()
-        if (objection := self._objections.get(key)) is None:
-            safe = len(grammar) <= SAFE_CHARACTERS and not (structure and structure.grammar)
-            try:
-                objection = compiler.objection_to(grammar) if safe else _compile_apart(grammar)
-            except subprocess.TimeoutExpired as error:
-                reason = f"compiling it takes more than {MAX_SECONDS} seconds"
-                raise refusal("tools" if reply else FIELD, reason) from error
-            self._objections.put(key, objection, len(objection))
+        if (objection := self._objections.get(key)) is not None:
+            return objection
+        safe = len(grammar) <= SAFE_CHARACTERS and not (structure and structure.grammar)
+        with nullcontext() if safe else self._processes:
+            if (objection := self._objections.get(key)) is None:  # the rows of a batch arrive together, with one schema
+                try:
+                    objection = compiler.objection_to(grammar) if safe else _compile_apart(grammar)
+                except subprocess.TimeoutExpired as error:
+                    reason = f"compiling it takes more than {MAX_SECONDS} seconds"
+                    raise refusal("tools" if reply and reply.functions else FIELD, reason) from error
+                self._objections.put(key, objection, len(objection))
         return objection
 
 

@@ -12,9 +12,9 @@ from engine import InvalidRequest
 from engine.checks import Check
 from inference_site.api.auth import caller
 from inference_site.api.body import read_body
+from inference_site.api.fields import Fields
 from inference_site.api.files import life_seconds
 from inference_site.api.pages import after_cursor, page_limit, page_response
-from inference_site.api.parsing import Fields
 from inference_site.api.wire import json_response
 from inference_site.batches.models import ENDPOINTS, Batch, Stage
 from inference_site.errors import ApiError, Failure

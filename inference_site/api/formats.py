@@ -1,14 +1,17 @@
 """Answers in OpenAI's shapes. A whole answer and its chunks are built by the same code, so they agree."""
 
+import hashlib
 from collections import Counter
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from engine.messages import CallPiece
+from inference_site.api.logprobs import chat_logprobs, completion_logprobs, prompt_logprobs, text_length
 from inference_site.api.parsing import Order
 from inference_site.jobs.models import Kind, Request
-from inference_site.jobs.values import Candidate, Choice, Piece, Position
+from inference_site.jobs.values import Choice, Piece
 
 Json = dict[str, Any]
 
@@ -17,14 +20,21 @@ def response_object(request: Request) -> Json:
     chat = request.kind == Kind.CHAT
     choices = []
     for index, choice in enumerate(request.output):
-        content = {"message": {"role": "assistant", "content": choice.text}} if chat else {"text": choice.text}
-        choices.append(_choice(index, choice, content, chat=chat))
-    return {**_head(request, "chat.completion"), "choices": choices, "usage": usage_object(request)}
+        content = (
+            {"message": _message(request.id, index, choice)} if chat else {"text": _text(choice), **_scores(choice)}
+        )
+        choices.append(_choice(index, choice, content, chat=chat, called=bool(choice.calls)))
+    scores = _scores(request.output[0]) if chat else {}
+    return {**_head(request, "chat.completion"), "choices": choices, **scores, "usage": usage_object(request)}
 
 
 def usage_object(request: Request) -> Json:
-    counts = _counts(request.prompt_tokens, request.completion_tokens)
-    return {**counts, "prompt_tokens_details": {"cached_tokens": request.cached_tokens}}
+    reasoning_tokens = sum(choice.reasoning_tokens for choice in request.output or ())
+    return {
+        **_counts(request.prompt_tokens, request.completion_tokens),
+        "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+    }
 
 
 def request_object(request: Request) -> Json:
@@ -71,22 +81,27 @@ class Chunks:
         if order.include_usage:
             self._head["usage"] = None
         self._begun: set[int] = set()
+        self._called: set[int] = set()
         self._text_offsets: Counter[int] = Counter()
         self._completion_tokens = 0
 
     def of(self, piece: Piece, prompt_tokens: int) -> bytes:
         index, added = piece.index, piece.added
         self._completion_tokens += len(added.token_ids)
-        if not (added.text or added.logprobs or added.finish_reason):
+        if not (added.text or added.logprobs or added.finish_reason or added.reasoning or added.calls or added.preface):
             return b""
-        content: Json = {"delta": {"content": added.text}} if self._chat else {"text": added.text}
-        if self._chat and index not in self._begun:
-            self._begun.add(index)
-            content["delta"]["role"] = "assistant"
-        choice = _choice(index, added, content, chat=self._chat, text_offset=self._text_offsets[index])
+        if added.calls:
+            self._called.add(index)
+        content = {"delta": self._delta(index, added)} if self._chat else {"text": _text(added), **_scores(added)}
+        called, offset = index in self._called, self._text_offsets[index]
+        chunk = {
+            **self._head,
+            "choices": [_choice(index, added, content, chat=self._chat, called=called, text_offset=offset)],
+        }
         if added.logprobs:
-            self._text_offsets[index] += sum(map(_characters, added.logprobs))
-        chunk = {**self._head, "choices": [choice]}
+            self._text_offsets[index] += text_length(added)
+        if added.preface and self._chat and index == 0:
+            chunk |= _scores(added)
         if self._order.continuous_usage:
             chunk["usage"] = _counts(prompt_tokens, self._completion_tokens)
         return event(chunk)
@@ -94,6 +109,20 @@ class Chunks:
     def end(self, result: Request) -> bytes:
         usage = {**self._head, "choices": [], "usage": usage_object(result)}
         return (event(usage) if self._order.include_usage else b"") + b"data: [DONE]\n\n"
+
+    def _delta(self, index: int, added: Choice) -> Json:
+        """Empty content is left out beside thinking and calls, where clients take it for the start of an answer."""
+        delta = _thinking(added)
+        if index not in self._begun:
+            self._begun.add(index)
+            delta["role"] = "assistant"
+        text = _text(added)
+        if text or (index not in self._called and (added.finish_reason or not added.reasoning)):
+            delta["content"] = text
+        if added.calls:
+            request_id = self._head["id"]
+            delta["tool_calls"] = [{"index": call.index, **_call(request_id, index, call)} for call in added.calls]
+        return delta
 
 
 def _head(request: Request, chat_object: str) -> Json:
@@ -105,47 +134,44 @@ def _head(request: Request, chat_object: str) -> Json:
     }
 
 
-def _choice(index: int, choice: Choice, content: Json, *, chat: bool, text_offset: int = 0) -> Json:
+def _choice(index: int, choice: Choice, content: Json, *, chat: bool, called: bool, text_offset: int = 0) -> Json:
+    """`called` is whether the whole answer has a call, of which `choice` may be only a stretch."""
     logprobs = None
-    if choice.logprobs:
-        logprobs = _chat_logprobs(choice.logprobs) if chat else _completion_logprobs(choice.logprobs, text_offset)
-    ending = {"finish_reason": choice.finish_reason, "stop_reason": choice.stop_reason}
-    return {"index": index, **content, "logprobs": logprobs, **ending}
+    if choice.logprobs or (choice.preface and choice.preface.logprobs):
+        logprobs = chat_logprobs(choice.logprobs) if chat else completion_logprobs(choice, text_offset)
+    reason = "tool_calls" if called and choice.finish_reason == "stop" else choice.finish_reason
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason, "stop_reason": choice.stop_reason}
 
 
-def _chat_logprobs(positions: list[Position]) -> Json:
-    def entry(candidate: Candidate) -> Json:
-        return {"token": _spell(candidate), "logprob": candidate.logprob, "bytes": list(candidate.token)}
-
-    # Encoded one by one: a million live dicts would keep the collector, and so every other request, waiting.
-    entries = ({**entry(p.chosen), "top_logprobs": list(map(entry, p.top))} for p in positions)
-    return {"content": [msgspec.Raw(msgspec.json.encode(position)) for position in entries]}
+def _text(choice: Choice) -> str:
+    return choice.preface.text + choice.text if choice.preface else choice.text
 
 
-def _completion_logprobs(positions: list[Position], text_offset: int) -> Json:
-    offsets = []
-    for position in positions:
-        offsets.append(text_offset)
-        text_offset += _characters(position)
-    return {
-        "tokens": [_spell(p.chosen) for p in positions],
-        "token_logprobs": [p.chosen.logprob for p in positions],
-        "top_logprobs": [{_spell(c): c.logprob for c in (*p.top, p.chosen)} for p in positions],
-        "text_offset": offsets,
-    }
+def _scores(choice: Choice) -> Json:
+    """vLLM puts these in each choice of a completion, and beside the choices of a chat."""
+    scored = choice.preface and choice.preface.prompt_logprobs
+    return {"prompt_logprobs": prompt_logprobs(scored)} if scored else {}
 
 
-def _spell(candidate: Candidate) -> str:
-    """A token that is only part of a character is spelled by its bytes, so that two of them never look alike."""
-    try:
-        return candidate.token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.token)
+def _thinking(choice: Choice) -> Json:
+    """Clients know it by one name or the other."""
+    return {"reasoning": choice.reasoning, "reasoning_content": choice.reasoning} if choice.reasoning else {}
 
 
-def _characters(position: Position) -> int:
-    """How many characters begin in the token."""
-    return sum(byte & 0xC0 != 0x80 for byte in position.chosen.token)
+def _message(request_id: str, index: int, choice: Choice) -> Json:
+    message = {"role": "assistant", "content": _text(choice), "refusal": None, **_thinking(choice)}
+    if choice.calls:
+        message["content"] = message["content"] or None
+        message["tool_calls"] = [_call(request_id, index, call) for call in choice.calls]
+    return message
+
+
+def _call(request_id: str, index: int, call: CallPiece) -> Json:
+    """Its id is the same whichever attempt made it, and whenever it is fetched."""
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    call_id = hashlib.sha256(f"{request_id}/{index}/{call.index}".encode()).hexdigest()[:24]
+    return {"id": f"call_{call_id}", "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _counts(prompt: int, completion: int) -> Json:

@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 
 from engine.errors import BadMedia, InvalidRequest
-from engine.inputs.parts import MODALITIES, MediaPart
+from engine.inputs.parts import MODALITIES, MediaPart, blaming
 from inference_site.api.body import read_body, too_much_text
 from inference_site.api.data_urls import ChatBody
 from inference_site.api.parsing import Order, parse
@@ -15,7 +15,7 @@ from inference_site.files import store as files
 from inference_site.files.models import File
 from inference_site.jobs.models import Kind
 from inference_site.media import store
-from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, Allowance, blaming
+from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, Allowance
 from inference_site.media.models import REFERENCE_PREFIX, Link, MediaFile
 from inference_site.storage import storing
 

@@ -8,19 +8,10 @@ from engine import InvalidRequest
 
 # Each with the values that ask for nothing, beside null.
 UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"}, {}),
-    "structured_outputs": ({},),
     "structural_tag": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": ([],),
-    "guided_grammar": (),
-    "tool_choice": ("auto", "none"),
+    "functions": ([],),
     "function_call": ("auto", "none"),
-    "echo": (False,),
-    "prompt_logprobs": (),
     "suffix": ("",),
-    "continue_final_message": (False,),
     "chat_template": (),
     "documents": ([],),
     "reasoning_effort": (),
@@ -39,7 +30,22 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "spaces_between_special_tokens": (True,),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
+    "return_prompt_text": (False,),
+    "logprob_token_ids": ([],),
+    "include_reasoning": (True,),
+    "thinking_token_budget": (-1,),
+    "repetition_detection": (),
+    "watermarking": (False,),
+    "media_io_kwargs": ({},),
+    "kv_transfer_params": ({},),
+    "ec_transfer_params": ({},),
+    "vllm_xargs": ({},),
     "priority": (0,),
+}
+INSTEAD = {
+    "functions": " Describe them in tools instead.",
+    "function_call": " Use tool_choice instead.",
+    "reasoning_effort": " A template's own settings for thinking go in chat_template_kwargs.",
 }
 
 
@@ -47,4 +53,5 @@ def refuse_unless(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
     if value is None or any(type(value) is type(option) and value == option for option in neutral):
         return
     advice = f", or send {json.dumps(neutral[0])}" if neutral else ""
-    raise InvalidRequest(f"This {name} is not supported. Leave it out{advice}.", name, "unsupported_parameter")
+    message = f"This {name} is not supported. Leave it out{advice}.{INSTEAD.get(name, '')}"
+    raise InvalidRequest(message, name, "unsupported_parameter")

@@ -2,7 +2,7 @@
 
 from django.urls import path, re_path
 
-from inference_site.api import batches, catalog, files, generation, health, media, stored
+from inference_site.api import batches, catalog, files, generation, health, media, stored, tokens
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
 FILE = r"^v1/files/(?P<file_id>[\w-]+)"
@@ -23,6 +23,8 @@ urlpatterns = [
     path("v1/batches", batches.BatchList.as_view()),
     re_path(rf"{BATCH}\Z", batches.BatchDetail.as_view()),
     re_path(rf"{BATCH}/cancel\Z", batches.BatchCancel.as_view()),
+    path("tokenize", tokens.Tokens.as_view()),
+    path("detokenize", tokens.Tokens.as_view(topic="detokenize")),
     path("health", health.health),
     path("ready", health.ready),
 ]

@@ -1,26 +1,48 @@
 """A request's prompts and answers, as they are stored, and the messages that carry them from a worker."""
 
+from dataclasses import replace
+
 from msgspec import Struct, field
 
-from engine.messages import Prompt
+from engine.messages import CallPiece, Prompt
 from engine.params import SamplingParams
+from engine.results import join_calls
 
 
-class Input(Struct, frozen=True):
+class Echo(Struct, frozen=True):
+    """What of its prompt a choice is to give back. Each count is of the likeliest tokens, and None asks for none."""
+
+    text: str = ""
+    logprobs: int | None = None  # before the answer's own
+    prompt_logprobs: int | None = None  # apart from them
+
+
+class Input(Struct, frozen=True, omit_defaults=True):
     """One prompt as the engine gets it, or as it is stored: its outline. Every attempt reuses it, seed included."""
 
     prompt: Prompt
     params: SamplingParams
+    echo: Echo | None = None  # not stored
 
 
 class Candidate(Struct, frozen=True, array_like=True, gc=False):
     token: bytes
     logprob: float
+    token_id: int = 0
+    rank: int = 1  # 0 for a prompt's first token, which has no logprob
 
 
 class Position(Struct, frozen=True, array_like=True, gc=False):
     chosen: Candidate
     top: tuple[Candidate, ...]
+
+
+class Preface(Struct, frozen=True):
+    """What an `Echo` asked for."""
+
+    text: str
+    logprobs: list[Position]
+    prompt_logprobs: list[Position]
 
 
 class Choice(Struct, omit_defaults=True):
@@ -32,6 +54,10 @@ class Choice(Struct, omit_defaults=True):
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     cached_tokens: int = 0
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    calls: list[CallPiece] = field(default_factory=list)  # one item for each call
+    preface: Preface | None = None  # only in the first stretch
 
     def extend(self, more: "Choice") -> None:
         self.token_ids += more.token_ids
@@ -39,14 +65,42 @@ class Choice(Struct, omit_defaults=True):
         self.logprobs += more.logprobs
         self.finish_reason, self.stop_reason = more.finish_reason, more.stop_reason
         self.cached_tokens = max(self.cached_tokens, more.cached_tokens)
+        self.reasoning += more.reasoning
+        self.reasoning_tokens += more.reasoning_tokens
+        if more.calls:
+            self.calls[-1:] = join_calls([*self.calls[-1:], *more.calls])
+        self.preface = self.preface or more.preface
 
     def after(self, start: "Choice") -> "Choice | None":
         """What follows `start`, or None if this answer doesn't begin that way."""
-        count = len(start.token_ids)
-        if self.token_ids[:count] != start.token_ids or not self.text.startswith(start.text):
+        count, calls = len(start.token_ids), _calls_after(self.calls, start.calls)
+        begins = self.text.startswith(start.text) and self.reasoning.startswith(start.reasoning)
+        if not begins or calls is None or self.token_ids[:count] != start.token_ids:
             return None
-        text = self.text[len(start.text) :]
-        return Choice(self.token_ids[count:], text, self.logprobs[count:], self.finish_reason, self.stop_reason)
+        return Choice(
+            self.token_ids[count:],
+            self.text[len(start.text) :],
+            self.logprobs[count:],
+            self.finish_reason,
+            self.stop_reason,
+            reasoning=self.reasoning[len(start.reasoning) :],
+            reasoning_tokens=self.reasoning_tokens - start.reasoning_tokens,
+            calls=calls,
+            preface=None if start.preface else self.preface,
+        )
+
+
+def _calls_after(calls: list[CallPiece], start: list[CallPiece]) -> list[CallPiece] | None:
+    if not start:
+        return list(calls)
+    *whole, begun = start
+    if len(calls) < len(start) or calls[: len(whole)] != whole:
+        return None
+    current, *later = calls[len(whole) :]
+    if current.name != begun.name or not current.arguments.startswith(begun.arguments):
+        return None
+    rest = current.arguments[len(begun.arguments) :]
+    return [replace(current, name=None, arguments=rest), *later] if rest else later
 
 
 class Piece(Struct, frozen=True, array_like=True):

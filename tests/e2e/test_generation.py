@@ -186,11 +186,11 @@ def test_an_unseeded_request_can_be_replayed_with_its_stored_seed(service):
     assert answer(service, TEXT | {"seed": None})["choices"] != first["choices"]
 
 
-def test_tools_and_unknown_fields_leave_a_chat_alone_and_are_noted(service):
+def test_unknown_fields_and_tools_that_may_not_be_called_leave_a_chat_alone(service):
     tool = {"type": "function", "function": {"name": "search"}}
-    noisy = answer(service, CHAT | {"tools": [tool], "tool_choice": "auto", "colour": "red", "echo": False})
+    noisy = answer(service, CHAT | {"tools": [tool], "tool_choice": "none", "colour": "red", "echo": False})
     assert noisy["choices"] == answer(service, CHAT)["choices"]
-    assert service.stored(noisy["id"])["ignored_fields"] == ["tools", "colour"]
+    assert service.stored(noisy["id"])["ignored_fields"] == ["colour"]
 
 
 @pytest.mark.parametrize("accept", ["text/event-stream", "application/binary"])

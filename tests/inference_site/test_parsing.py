@@ -25,6 +25,10 @@ def order_of(body):
     return parse(read_body(json.dumps(body).encode()), chat="messages" in body)
 
 
+def json_schema(described):
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else 1
 
@@ -40,15 +44,16 @@ def nested(depth):
         (TEXT | {"logprobs": 21}, "logprobs"),
         (TEXT | {"logprobs": True}, "logprobs"),
         (TEXT | {"best_of": 2}, "best_of"),
-        (TEXT | {"echo": True}, "echo"),
-        (TEXT | {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (TEXT | {"echo": 1}, "echo"),
+        (TEXT | {"prompt_logprobs": -1}, "prompt_logprobs"),
+        (TEXT | {"tool_choice": "required"}, "tool_choice"),
         (TEXT | {"suffix": "end"}, "suffix"),
         (CHAT | {"messages": []}, "messages"),
         (CHAT | {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content[0].type"),
         (CHAT | {"messages": [{"role": "user", "content": [PICTURE] * 257}]}, "messages[0].content[256]"),
         (CHAT | {"mm_processor_kwargs": 1}, "mm_processor_kwargs"),
         (TEXT | {"mm_processor_kwargs": {"max_slice_nums": 1}}, "mm_processor_kwargs"),
-        (CHAT | {"max_tokens": 0}, "max_tokens"),
+        (CHAT | {"max_tokens": -1}, "max_tokens"),
         (CHAT | {"max_completion_tokens": "9"}, "max_completion_tokens"),
         (CHAT | {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT | {"top_logprobs": 2}, "top_logprobs"),
@@ -56,7 +61,21 @@ def nested(depth):
         (CHAT | {"logit_bias": {"5": 101}}, "logit_bias"),
         (CHAT | {"tool_choice": "required"}, "tool_choice"),
         (CHAT | {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
-        (CHAT | {"guided_json": {}}, "guided_json"),
+        (CHAT | {"tools": [{"type": "custom"}]}, "tools[0].type"),
+        (CHAT | {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT | {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        (CHAT | {"messages": [{"role": "assistant"}], "continue_final_message": True}, "continue_final_message"),
+        (CHAT | {"guided_json": "{"}, "guided_json"),
+        (CHAT | {"guided_choice": [1]}, "guided_choice"),
+        (CHAT | {"guided_regex": "a", "guided_whitespace_pattern": 1}, "guided_whitespace_pattern"),
+        (CHAT | {"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
+        (CHAT | {"structured_outputs": {"regex": 1}}, "structured_outputs.regex"),
+        (CHAT | {"structured_outputs": {"regexp": "a"}}, "structured_outputs"),
+        (CHAT | {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        (CHAT | {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (CHAT | {"response_format": {"type": "json_object", "schema": {}}}, "response_format"),
+        (CHAT | json_schema({"type": "object"}), "response_format.json_schema"),
+        (CHAT | json_schema({"schema": [1]}), "response_format.json_schema.schema"),
         (CHAT | {"stream": "yes"}, "stream"),
         (CHAT | {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         (CHAT | {"background": True, "store": False}, "background"),
@@ -72,6 +91,14 @@ def test_a_mistake_is_refused_under_the_name_that_the_client_used(body, param):
     with pytest.raises(InvalidRequest) as raised:
         order_of(body)
     assert raised.value.param == param
+    assert "structured_outputs" in body or "structured_outputs" not in raised.value.message
+
+
+def test_every_spelling_of_a_structure_asks_for_the_same():
+    schema = {"type": "integer"}
+    spellings = [json_schema({"schema": schema}), {"structured_outputs": {"json": schema}}, {"guided_json": schema}]
+    spellings.append({"guided_json": json.dumps(schema), "response_format": {"type": "text"}})
+    assert {order_of(TEXT | one).params.structured_outputs.json for one in spellings} == {json.dumps(schema)}
 
 
 @pytest.mark.parametrize("base", [CHAT, TEXT])
@@ -79,12 +106,14 @@ def test_null_and_neutral_values_mean_not_set(base):
     chat = base is CHAT
     assert parse(dict.fromkeys(FIELDS) | base, chat=chat) == order_of(base)
     neutral = {name: values[0] for name, values in UNSUPPORTED.items() if values}
+    neutral |= {"response_format": {"type": "text"}, "structured_outputs": {}, "guided_choice": [], "echo": False}
     assert order_of(base | neutral | {"best_of": 1, "logit_bias": {}, "logprobs": False}) == order_of(base)
 
 
 def test_the_newer_token_limit_wins_and_only_completions_have_a_default():
     limits = [CHAT | {"max_tokens": 5, "max_completion_tokens": 7}, CHAT | {"max_tokens": 5}, CHAT, TEXT]
-    assert [order_of(body).params.max_tokens for body in limits] == [7, 5, None, 16]
+    limits.append(TEXT | {"max_tokens": 5, "max_completion_tokens": 0})
+    assert [order_of(body).params.max_tokens for body in limits] == [7, 5, None, 16, 0]
 
 
 def test_text_is_never_trimmed():

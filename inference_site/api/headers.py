@@ -1,0 +1,59 @@
+"""What every response of the API carries, however it came about: an id, and leave for a page to read it (CORS).
+
+A key travels in a header and never in a cookie, so no origin is ever allowed credentials.
+"""
+
+import logging
+import secrets
+from typing import Any
+
+from django.conf import settings
+
+logger = logging.getLogger(__name__)
+
+Headers = list[tuple[bytes, bytes]]
+
+EXPOSED = b"X-Request-Id, Retry-After, X-Should-Retry, Content-Disposition"
+PREFLIGHT = [(b"access-control-allow-methods", b"GET, POST, DELETE"), (b"access-control-max-age", b"600")]
+
+
+class Stamp:
+    """Stands for one exchange's `send`."""
+
+    def __init__(self, scope: Any, send: Any) -> None:
+        self._scope = scope
+        self._send = send
+        self._asked = dict(scope["headers"]) if settings.CORS_ORIGINS else {}
+        origin = self._asked.get(b"origin", b"")
+        allowed = "*" in settings.CORS_ORIGINS or origin.decode("latin1") in settings.CORS_ORIGINS
+        self._origin = origin if allowed else b""
+
+    @property
+    def is_preflight(self) -> bool:
+        """From an origin that is allowed. A browser sends no key with it."""
+        asks = b"access-control-request-method" in self._asked
+        return bool(self._origin) and asks and self._scope["method"] == "OPTIONS"
+
+    async def allow(self) -> None:
+        """Whatever headers were asked for, since each SDK has its own."""
+        wanted = (b"access-control-allow-headers", self._asked.get(b"access-control-request-headers", b""))
+        await self({"type": "http.response.start", "status": 204, "headers": [*PREFLIGHT, wanted]})
+        await self({"type": "http.response.body"})
+
+    async def __call__(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *self._id(message), *self._cors()]
+        await self._send(message)
+
+    def _id(self, message: Any) -> Headers:
+        """A completion has its own."""
+        if any(name.lower() == b"x-request-id" for name, _ in message["headers"]):
+            return []
+        request_id = f"req_{secrets.token_hex(12)}"
+        if message["status"] == 500:
+            logger.error("%s was a 500: %s %a", request_id, self._scope["method"], self._scope["path"][:200])
+        return [(b"x-request-id", request_id.encode())]
+
+    def _cors(self) -> Headers:
+        leave = [(b"access-control-allow-origin", self._origin), (b"access-control-expose-headers", EXPOSED)]
+        return [(b"vary", b"Origin"), *(leave if self._origin else ())] if settings.CORS_ORIGINS else []

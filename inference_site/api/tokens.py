@@ -1,0 +1,51 @@
+"""vLLM's /tokenize and /detokenize. This process has no tokenizer, so it checks the body and asks a worker."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+from asgiref.sync import sync_to_async
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpResponse
+from rest_framework.request import Request
+
+from engine import InvalidRequest
+from engine.checks import Check
+from inference_site.api.body import read_body
+from inference_site.api.fields import Fields
+from inference_site.api.sources import read_detokenize, read_tokenize
+from inference_site.api.views import AsyncView
+from inference_site.api.wire import json_response
+from inference_site.errors import ApiError
+from inference_site.jobs import dispatch
+from inference_site.jobs.questions import Topic
+from inference_site.registry.models import ServedModel
+
+READERS: dict[Topic, Callable[[Fields], Any]] = {"tokenize": read_tokenize, "detokenize": read_detokenize}
+
+_check = Check(InvalidRequest)
+
+
+class Tokens(AsyncView):
+    topic: Topic = "tokenize"
+
+    async def post(self, request: Request) -> HttpResponse:
+        model, body = await sync_to_async(self._read)(request)
+        asker = cast(ASGIRequest, request).scope["asker"]
+        return json_response(msgspec.Raw(await asker.ask(model.pk, self.topic, body)))
+
+    def _read(self, request: Request) -> tuple[ServedModel, bytes]:
+        fields = Fields(read_body(request.body))
+        READERS[self.topic](fields)
+        if (model := _find_model(fields.take("model"))).is_broken():
+            raise ApiError(dispatch.BROKEN)
+        return model, request.body
+
+
+def _find_model(name: Any) -> ServedModel:
+    """Clients of vLLM, which serves one model, may leave its name out."""
+    if name is None and len(models := list(ServedModel.objects.filter(enabled=True)[:2])) == 1:
+        return models[0]
+    if not isinstance(name, str) or not name:
+        _check.refuse("model", name, "the name of a served model")
+    return dispatch.find_model(name)
