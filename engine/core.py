@@ -37,10 +37,12 @@ class Engine:
 
     def reset(self) -> None:
         """Forget every request, without final deltas, and all that is cached."""
-        pool = BlockPool(self._model.runner.blocks, BLOCK_SIZE, caching=self._config.enable_prefix_caching)
-        limits = self._model.runner.limits
+        runner, limits = self._model.runner, self._model.runner.limits
+        pool = BlockPool(
+            runner.blocks, BLOCK_SIZE, caching=self._config.enable_prefix_caching and not runner.is_recurrent
+        )
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
-        self.encoder = Encoder(self._model.tower, self._model.runner.step_flops)
+        self.encoder = Encoder(self._model.tower, runner.step_flops)
         guessing = self._config.speculative_config
         self.speculator = Speculator(Speculation.read(guessing), pool, self._model.cheap_rows) if guessing else None
         self._unfinished: dict[str, dict[Sequence, Choice]] = {}
@@ -108,8 +110,9 @@ class Engine:
         prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
         longest = len(prompt) + (params.max_tokens or 1)  # with max_tokens 0, one token is drawn and dropped
         shared = (len(prompt), longest, request.cache_salt, request.group, media, request.patient)
+        unsplit = max((end for item in media for _, end in item.mutual), default=0)
         return [
-            Sequence(request.id, index, params, prompt + array("i", delivered), *shared)
+            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, unsplit=unsplit)
             for index, delivered in enumerate(resume)
             if delivered is not None
         ]

@@ -15,6 +15,7 @@ class ModelInfo:
     folder: str  # where the checkpoint's files are on this machine
     revision: str | None  # the hub commit; None for a folder
     family: str
+    route: str = "own"  # "general" is transformers' layers over our attention
     device: str
     vocab_size: int
     added_tokens: int = 0  # ids past the vocabulary, which a prompt may hold

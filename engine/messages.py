@@ -57,6 +57,7 @@ class Media:
     slots: tuple[int, ...] = ()  # for each feature of each tile, the token that it goes to; -1 if to none
     grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
     tiles: tuple[Tile, ...] = ()
+    mutual: tuple[tuple[int, int], ...] = ()  # ranges of tokens that see all such tokens of the prompt, even later ones
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from engine.checkpoint import Checkpoint
 from engine.config import DTYPES, EngineConfig
 from engine.errors import LoadError
 from engine.kernels.interface import BLOCK_SIZE, GROUP
-from engine.models.spec import DecoderSpec, read_spec
-from engine.models.tensors import Shapes, count_values, tensor_shapes
+from engine.models.blueprint import Blueprint, read_blueprint
+from engine.models.tensors import Shapes, count_values
 from engine.models.vision import open_vision
 
 GIB = 2**30
@@ -15,6 +15,9 @@ OLDEST_GPU = 8  # the compute capability of Ampere, which Triton and bfloat16 ne
 USUAL_GPU_SHARE = 0.9
 CUDA_BYTES = GIB // 2  # its context, which torch doesn't count
 LATER_BYTES = GIB // 2  # taken after the engine has measured: the graphs, and kernels that load on first use
+CPU_SEQUENCES = 64
+CPU_TOKEN_BUDGET = 256  # running streams pause for a whole step
+PROCESS_BYTES = GIB // 2  # torch and the compiled kernels
 GPU_SEQUENCES = 256
 GPU_TOKEN_BUDGET = 8192
 SAMPLING_BYTES = 28  # for each logit: itself, its float32 copy, a count, a logprob, and temporaries of the ranking
@@ -28,7 +31,7 @@ class Context:
     tokens: int
     block_bytes: int
     advice: str  # how to make more room
-    tower_bytes: int = 0  # an estimate of what encoding the largest tile that it can hold takes beside it
+    working_bytes: int = 0  # beside it: an estimate for encoding the largest tile, and the sequences' recurrent states
 
     @property
     def cache_bytes(self) -> int:
@@ -46,29 +49,48 @@ class Context:
 
 @dataclass(frozen=True)
 class Needs:
-    """An estimate, for choosing a GPU. The engine measures once it is there."""
+    """An estimate, for choosing a device. The engine measures once it is there."""
 
     weight_bytes: int
-    fixed_bytes: int  # the weights, a worst-case step and CUDA itself
+    fixed_bytes: int  # the weights, a worst-case step, and CUDA or the process itself
     cache_bytes: int  # for one whole context, or the size that was asked for
 
 
-def weight_bytes(config: EngineConfig, spec: DecoderSpec, shapes: Shapes, item_bytes: int) -> int:
+def weight_bytes(config: EngineConfig, blueprint: Blueprint, shapes: Shapes, item_bytes: int) -> int:
     """Of these tensors, which include the decoder's."""
-    narrowed = count_values(tensor_shapes(spec)) if config.quantization else 0
+    narrowed = count_values(blueprint.shapes) if config.quantization else 0
     return (count_values(shapes) - narrowed) * item_bytes + narrowed * (GROUP + 2) // GROUP
 
 
 def gpu_needs(config: EngineConfig, checkpoint: Checkpoint) -> Needs:
-    spec = read_spec(checkpoint.config)
-    heads, item = spec.heads, 4 if DTYPES[config.dtype] == "float32" else 2
-    weights = weight_bytes(config, spec, tensor_shapes(spec), item)
-    context = config.max_model_len or spec.rope.context
-    cache = config.kv_cache_memory_bytes or context * spec.layers * 2 * heads.kv * heads.size * item
-    row = 3 * spec.width + 2 * heads.qkv_width + 3 * spec.mlp_width
-    step = (config.max_num_batched_tokens or GPU_TOKEN_BUDGET) * row * item + context * heads.size * 4
-    sampling = (config.max_num_seqs or GPU_SEQUENCES) * spec.vocab_size * SAMPLING_BYTES
-    if (vision := open_vision(checkpoint, spec.family, config.limit_mm_per_prompt)) and vision.processor.limits:
-        tower = vision.survey(spec.width, context)
-        weights, step = weights + count_values(tower.shapes) * item, step + tower.working_values * item
-    return Needs(weights, weights + step + sampling + CUDA_BYTES + LATER_BYTES + SLACK_BYTES, cache)
+    item, beside = 4 if DTYPES[config.dtype] == "float32" else 2, CUDA_BYTES + LATER_BYTES + SLACK_BYTES
+    return _needs(
+        config, checkpoint, read_blueprint(checkpoint), (item, item), (GPU_TOKEN_BUDGET, GPU_SEQUENCES), beside
+    )
+
+
+def cpu_needs(config: EngineConfig, checkpoint: Checkpoint) -> Needs:
+    blueprint = read_blueprint(checkpoint)
+    stored = 4 if blueprint.dtype == "float32" and not DTYPES[config.dtype].endswith("16") else 2
+    return _needs(config, checkpoint, blueprint, (stored, 4), (CPU_TOKEN_BUDGET, CPU_SEQUENCES), PROCESS_BYTES)
+
+
+def _needs(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    model: Blueprint,
+    items: tuple[int, int],  # the bytes of a weight, and of any other value
+    usual: tuple[int, int],  # a step's tokens and sequences
+    beside: int,
+) -> Needs:
+    (stored, item), heads, context = items, model.heads, model.context_for(config.max_model_len)
+    weights = weight_bytes(config, model, model.shapes, stored)
+    cache = config.kv_cache_memory_bytes or context * model.cached_layers * 2 * heads.kv * heads.size * item
+    row = 3 * model.width + 2 * heads.qkv_width + 3 * model.mlp_width
+    step = (config.max_num_batched_tokens or usual[0]) * row * item + context * heads.size * 4
+    sampling = (config.max_num_seqs or usual[1]) * model.vocab_size * SAMPLING_BYTES
+    if (vision := open_vision(checkpoint, model.family, config.limit_mm_per_prompt)) and vision.processor.limits:
+        tower, unsplit = vision.survey(model.width, context), context * vision.processor.has_mutual_tokens
+        weights += count_values(tower.shapes) * stored
+        step += (tower.working_values + unsplit * row) * item
+    return Needs(weights, weights + step + sampling + beside, cache)

@@ -10,15 +10,15 @@ from engine.errors import LoadError
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.sizing import GIB, Context
+from engine.sizing import CPU_SEQUENCES, CPU_TOKEN_BUDGET, GIB, Context
 
 USUAL_CACHE_BYTES = 3 * GIB // 4
 HEADROOM_BYTES = GIB // 4
 
 
 class Cpu:
-    token_budget = 256  # running streams pause for a whole step
-    max_sequences = 64
+    token_budget = CPU_TOKEN_BUDGET
+    max_sequences = CPU_SEQUENCES
     cheap_rows = 12
     overlaps = False  # the host is the device
     captures_any_shape = True
@@ -47,7 +47,7 @@ class Cpu:
         """The kernels were compiled when they were made."""
 
     def check_fit(self, weight_bytes: int, context: Context) -> None:
-        needed, available = weight_bytes + HEADROOM_BYTES + context.tower_bytes, machine.available_memory()
+        needed, available = weight_bytes + HEADROOM_BYTES + context.working_bytes, machine.available_memory()
         if needed > available:
             raise LoadError(
                 f"The model needs {needed / GIB:.1f} GiB of memory, and {available / GIB:.1f} GiB is available."
@@ -57,7 +57,7 @@ class Cpu:
 
     def cache_bytes(self, runner: Runner, context: Context, encode: Callable[[], None]) -> int:
         """Enough for one whole context if it can be had, and otherwise a modest share: other models may follow."""
-        available = max(0, machine.available_memory() - HEADROOM_BYTES - context.tower_bytes)
+        available = max(0, machine.available_memory() - HEADROOM_BYTES - context.working_bytes)
         if (asked := self._config.kv_cache_memory_bytes) is None:
             return min(available, max(context.cache_bytes, min(USUAL_CACHE_BYTES, available // 2)))
         if asked > available:

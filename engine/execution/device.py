@@ -12,7 +12,6 @@ from engine.execution.cpu import Cpu
 from engine.execution.gpu import Gpu
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
-from engine.models.spec import DecoderSpec
 from engine.sizing import OLDEST_GPU, Context
 
 logger = logging.getLogger(__name__)
@@ -40,12 +39,12 @@ class Device(Protocol):
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None: ...
 
 
-def open_device(config: EngineConfig, spec: DecoderSpec) -> Device:
+def open_device(config: EngineConfig, stored_dtype: str) -> Device:
     if config.device == "cpu":
         return Cpu(config)
     present = torch.cuda.is_available()
     if present and torch.cuda.get_device_capability()[0] >= OLDEST_GPU:
-        return Gpu(config, spec)
+        return Gpu(config, stored_dtype)
     reason = "the GPU is older than Ampere" if present else "torch finds no usable NVIDIA GPU (check the driver)"
     if config.device == "cuda":
         raise InvalidConfig(f"The GPU can't be used: {reason}. Set device to cpu to run without it.", "device")

@@ -11,7 +11,6 @@ from engine.execution.rehearsal import each_kind_of_step, worst_case
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.models.spec import DecoderSpec
 from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES, USUAL_GPU_SHARE, Context
 
 LARGEST_GRAPH = 512
@@ -24,7 +23,7 @@ class Gpu:
     captures_any_shape = False
     memory_advice = "raise gpu_memory_utilization"
 
-    def __init__(self, config: EngineConfig, spec: DecoderSpec) -> None:
+    def __init__(self, config: EngineConfig, stored_dtype: str) -> None:
         self._config = config
         device = torch.device("cuda", torch.cuda.current_device())
         card = torch.cuda.get_device_properties(device)
@@ -35,7 +34,7 @@ class Gpu:
         self.token_budget = GPU_TOKEN_BUDGET // (1 if card.total_memory > 32 * GIB else 4)
 
         named = DTYPES[config.dtype]
-        dtype = getattr(torch, spec.dtype.replace("float32", "bfloat16") if named == "auto" else named)
+        dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
         self.narrow_to: torch.dtype | None = dtype
         self.kernels: Kernels
         if config.kernels == "reference":

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.messages import Prompt
-from engine.models.decoder import Activations, Decoder
+from engine.models.decoder import Decoder
 from engine.scheduling.sequence import Chunk
 from engine.transfer import upload
 
@@ -55,21 +55,32 @@ def reaches_media(chunk: Chunk) -> bool:
     return chunk.sequence.inlay is not None and chunk.start < chunk.sequence.inlay.end
 
 
-def lay_in(chunks: list[Chunk], decoder: Decoder, x: Activations) -> list[Tensor]:
+def lay_in(chunks: list[Chunk], embedded: Tensor) -> list[Tensor]:
     """Edit an embedded step. Returns what is to be added after its first layers, with zeros for text."""
     extras: list[Tensor] = []
-    device, row = x.residual.device, 0
-    for chunk in chunks:
-        first, row = row, row + chunk.end - chunk.start
-        if (inlay := chunk.sequence.inlay) is None or not reaches_media(chunk):
-            continue
-        if inlay.grids:
-            positions = upload(inlay.positions(chunk.start, chunk.end), torch.int64, device)
-            torch.gather(decoder.rotations, 0, positions[:, decoder.axes], out=x.rotations[first:row])
-        for tokens, features in inlay.features(chunk.start, chunk.end, device):
-            rows, (embeddings, *deeper) = upload(first + tokens, torch.int64, device), features.unbind(1)
-            (x.residual.index_add_ if inlay.adds else x.residual.index_copy_)(0, rows, embeddings)
-            extras = extras or [torch.zeros_like(x.residual) for _ in deeper]
+    for first, chunk, inlay in _with_media(chunks):
+        for tokens, features in inlay.features(chunk.start, chunk.end, embedded.device):
+            rows, (embeddings, *deeper) = upload(first + tokens, torch.int64, embedded.device), features.unbind(1)
+            (embedded.index_add_ if inlay.adds else embedded.index_copy_)(0, rows, embeddings)
+            extras = extras or [torch.zeros_like(embedded) for _ in deeper]
             for extra, level in zip(extras, deeper, strict=True):
                 extra.index_copy_(0, rows, level)
     return extras
+
+
+def turn_by_grids(chunks: list[Chunk], decoder: Decoder, rotations: Tensor) -> None:
+    for first, chunk, inlay in _with_media(chunks):
+        if inlay.grids:
+            positions = upload(inlay.positions(chunk.start, chunk.end), torch.int64, rotations.device)
+            torch.gather(
+                decoder.rotations, 0, positions[:, decoder.axes], out=rotations[first : first + len(positions)]
+            )
+
+
+def _with_media(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk, Inlay]]:
+    """Each with its first row in the step."""
+    row = 0
+    for chunk in chunks:
+        if chunk.sequence.inlay is not None and reaches_media(chunk):
+            yield row, chunk, chunk.sequence.inlay
+        row += chunk.end - chunk.start

@@ -18,7 +18,14 @@ def worst_case(runner: Runner) -> list[Chunk]:
     """As many rows and as many sequences as a step can have, each with the costliest sampling."""
     limits = runner.limits
     each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
-    return [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
+    chunks = [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
+    if limits.unsplit:
+        chunks[-1] = last = _chunk(limits.unsplit)
+        last.sequence.unsplit, last.sequence.media = (
+            last.end,
+            (Media("image", "", 0, last.end, mutual=((0, last.end),)),),
+        )
+    return chunks
 
 
 def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) -> None:

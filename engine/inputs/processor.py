@@ -72,6 +72,7 @@ class Processor:
     cheapest: Options = {}  # for a low detail
     most: Mapping[str, int] = {}  # items in one prompt, whatever the operator allows
     most_frames = 0  # of one clip, that the model sees
+    has_mutual_tokens = False  # see `Media.mutual`
     template_defaults: Options = {}
     eos_tokens: tuple[str, ...] = ()  # that the checkpoint's files leave out
     first_token = ""  # a BOS that the tokenizer doesn't add by itself

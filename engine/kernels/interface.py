@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
@@ -70,6 +70,7 @@ class Reach:
 
     window: int | None = None  # a row sees only this many tokens, itself included
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
+    sinks: Tensor | None = field(default=None, repr=False)  # float32 [queries]: a further score, of no value
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,10 @@ class ReferenceKernels:
                 scores = reach.soft_cap * (scores / reach.soft_cap).tanh()
             age = seen[span.first_position :, None] - seen
             scores.masked_fill_((age < 0) | (age >= (reach.window or len(seen))), -torch.inf)
-            out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1), values).flatten(1)
+            if reach.sinks is not None:
+                sinks = reach.sinks.to(self.device).view(heads.kv, heads.group, 1, 1).expand(-1, -1, span.rows, 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1)
 
     def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         if addend is not None:

@@ -11,7 +11,13 @@ from engine.models.families import FAMILIES, Family
 from engine.models.rope import Rope, read_rope
 from engine.models.vision.families import VISION_FAMILIES
 
+VARIANTS = ("hidden_act", "partial_rotary_factor", "rope_parameters")  # that transformers may implement
+
 _check = Check(InvalidValue)
+
+
+class Uncovered(UnsupportedModel):
+    """Our own decoder can't run this config."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +42,23 @@ class DecoderSpec:
 
 
 def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
-    name = config.get("model_type")
-    if not isinstance(name, str) or name not in FAMILIES | VISION_FAMILIES:
-        raise UnsupportedModel(
-            f"The model type {name!r} ({config.get('architectures')}) is not supported. "
-            f"These are: {', '.join(FAMILIES | VISION_FAMILIES)}."
-        )
+    """Raises `UnsupportedModel`, or `Uncovered` for what may still run by the general route."""
+    name = str(config.get("model_type"))
+    vision = VISION_FAMILIES.get(name)
     try:
-        family, config = VISION_FAMILIES[name].decoder(config) if name in VISION_FAMILIES else (FAMILIES[name], config)
+        if vision and vision.decoder:
+            family, config = vision.decoder(config)
+        elif (family := FAMILIES.get(name)) is None:  # type: ignore[assignment]
+            raise Uncovered(f"Our decoder doesn't cover the model type {name!r}.")
         return _read(name, family, {**family.defaults, **config})
     except InvalidValue as error:
-        raise UnsupportedModel(f"config.json: {error}") from error
+        kind = Uncovered if error.param in VARIANTS and not vision else UnsupportedModel
+        raise kind(f"config.json: {error}") from error
+
+
+def stored_dtype(config: Mapping[str, Any]) -> str:
+    stored = config.get("dtype") or config.get("torch_dtype")
+    return stored if stored in ("float32", "float16") else "bfloat16"
 
 
 def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
@@ -64,7 +76,6 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
         _check.refuse("head_dim", heads.size, "even")
     _check.number("rms_norm_eps", norm_eps := config.get("rms_norm_eps", 1e-6), 0, 1)
     window = size("sliding_window") if _has_window(family, config) else None
-    stored = config.get("dtype") or config.get("torch_dtype")
     optional_biases = (names for key, names in family.biased_if.items() if config.get(key))
     return DecoderSpec(
         family=name,
@@ -79,7 +90,7 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
         biased=frozenset(family.biased).union(*optional_biases),
         tied_head=bool(config.get("tie_word_embeddings")),
         rope=read_rope(config, family, heads.size, size("max_position_embeddings")),
-        dtype=stored if stored in ("float32", "float16") else "bfloat16",
+        dtype=stored_dtype(config),
     )
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -16,7 +17,7 @@ from engine.errors import LoadError, UnsupportedModel
 from engine.models.tensors import Shapes, count_values
 
 HARMLESS = re.compile(r".*\.rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)|(llm\.)?lm_head\.weight")
-ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Entry(NamedTuple):
@@ -47,21 +48,31 @@ class StoredWeights:
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
         self._used: list[Entry] = []
 
+    @property
+    def main_dtype(self) -> torch.dtype:
+        """That most of the values have."""
+        counts: Counter[str] = Counter()
+        for entry in self._entries.values():
+            counts[entry.dtype] += math.prod(entry.shape)
+        if (commonest := max(counts, key=counts.__getitem__, default="nothing")) not in DTYPES:
+            raise UnsupportedModel(f"The weights are stored as {commonest}. These are read: {', '.join(DTYPES)}.")
+        return DTYPES[commonest]
+
     def expect(self, shapes: Shapes) -> None:
         for name in sorted(self._entries.keys() & shapes.keys()):
             _, stored_name, shape, dtype = self._entries[name]
             if shape != shapes[name]:
                 raise UnsupportedModel(f"{stored_name} has the shape {shape}, and the config calls for {shapes[name]}.")
-            if dtype not in ITEM_BYTES:
-                raise UnsupportedModel(f"{stored_name} is stored as {dtype}. These are read: {', '.join(ITEM_BYTES)}.")
+            if dtype not in DTYPES:
+                raise UnsupportedModel(f"{stored_name} is stored as {dtype}. These are read: {', '.join(DTYPES)}.")
         if missing := shapes.keys() - self._entries.keys():
-            raise UnsupportedModel(f"The checkpoint lacks tensors that its config calls for: {_some(missing)}.")
+            raise UnsupportedModel(f"The checkpoint lacks tensors that its config calls for: {some_names(missing)}.")
         if extra := [name for name in self._entries.keys() - shapes.keys() if not HARMLESS.fullmatch(name)]:
-            raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {_some(extra)}.")
+            raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {some_names(extra)}.")
         self._used = [self._entries[name] for name in shapes]
 
     def bytes_as(self, dtype: torch.dtype | None) -> int:
-        return sum(math.prod(e.shape) * (dtype.itemsize if dtype else ITEM_BYTES[e.dtype]) for e in self._used)
+        return sum(math.prod(e.shape) * (dtype or DTYPES[e.dtype]).itemsize for e in self._used)
 
     def read(self, name: str) -> Tensor:
         # Opened anew for each tensor, so the file's pages leave our memory as soon as they are copied.
@@ -103,6 +114,6 @@ class RandomWeights:
         return values.uniform_(middle - spread, middle + spread, generator=generator)
 
 
-def _some(names: Collection[str]) -> str:
+def some_names(names: Collection[str]) -> str:
     listed = sorted(names)
     return ", ".join(listed[:8]) + (f" and {len(listed) - 8} more" if len(listed) > 8 else "")

@@ -65,7 +65,7 @@ class BlockPool:
                 self._idle[block] = None
             elif self._holders[block] == 0:
                 self._free.append(block)
-        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+        sequence.blocks, sequence.computed, sequence.published, sequence.state = [], 0, 0, None
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -82,15 +82,21 @@ class BlockPool:
             if (block := self._by_digest.get(self._digest(sequence, index))) is None:
                 break
             prefix.append(block)
-        return prefix
+        return prefix if len(prefix) * self.block_size >= sequence.unsplit else []
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Covers the salt, every token up to the block's end, and every picture or clip that has begun by then."""
         digests = sequence.digests
         while len(digests) <= index:
-            parent = digests[-1] if digests else hashlib.sha256(sequence.cache_salt.encode()).digest()
+            parent = digests[-1] if digests else self._root(sequence)
             start = len(digests) * self.block_size
             end = start + self.block_size
             media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if start <= item.offset < end)
             digests.append(hashlib.sha256(parent + sequence.tokens[start:end].tobytes() + media.encode()).digest())
         return digests[index]
+
+    def _root(self, sequence: Sequence) -> bytes:
+        """Where tokens see later ones, even the first block depends on all of them."""
+        media = "".join(item.digest for item in sequence.media if item.mutual)
+        salt = hashlib.sha256(sequence.cache_salt.encode()).digest()
+        return hashlib.sha256(salt + sequence.tokens[: sequence.unsplit].tobytes() + media.encode()).digest()

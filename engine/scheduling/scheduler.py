@@ -73,13 +73,13 @@ class Scheduler:
         chunks: list[Chunk] = []
         place, running = 0, len(lane.running)
         # A lane that has just lost a sequence admits no one: it would only take back what it has freed.
-        while budget and (place < len(lane.running) or (len(lane.running) == running and self._admit(lane))):
+        while budget > 0 and (place < len(lane.running) or (len(lane.running) == running and self._admit(lane))):
             running = max(running, len(lane.running))
             sequence = lane.running[place]
             place += 1
             if sequence.length == sequence.max_length:  # its last token is in flight
                 continue
-            end = min(sequence.length, sequence.computed + budget)
+            end = max(min(sequence.length, sequence.computed + budget), sequence.unsplit)
             if self._make_room(sequence, end):
                 budget -= end - sequence.computed
                 chunks.append(self._advance(sequence, end))

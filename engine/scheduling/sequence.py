@@ -2,7 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine.messages import Media
 from engine.params import SamplingParams
@@ -25,6 +25,8 @@ class Sequence:
     media: tuple[Media, ...] = ()  # in outline
     patient: bool = False
     inlay: "Inlay | None" = None  # their features, from before it is first scheduled
+    unsplit: int = 0  # so many leading tokens run in one chunk, since some of them see later ones
+    state: Any = None  # a recurrent model's, which covers the computed tokens
     guide: "Guide | None" = None
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run

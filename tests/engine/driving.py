@@ -28,8 +28,7 @@ def answers(results):
 
 def cramped(folder, *, tokens, **settings):
     """An engine whose KV cache holds only so many tokens, so that a crowd forces preemption."""
-    decoder = LLM(folder, max_model_len=tokens, **settings).engine._model.runner.decoder
-    block_bytes = decoder.kernels.block_bytes(decoder.spec.layers, decoder.spec.heads)
+    block_bytes = LLM(folder, max_model_len=tokens, **settings).engine._model.runner.block_bytes
     return LLM(folder, max_model_len=tokens, kv_cache_memory_bytes=tokens // BLOCK_SIZE * block_bytes, **settings)
 
 

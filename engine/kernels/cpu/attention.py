@@ -63,6 +63,8 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
         source = ((first_row + row // group) * (query_heads + 2 * kv_heads) + head * group + row % group) * size
         scale(at(qkv, source), 1 / np.sqrt(size), at(queries, row * width), size)
         peaks[row], totals[row] = -np.inf, 0.0
+        if op[14]:  # a sink counts as seen from the start
+            peaks[row], totals[row] = floats(op[14])[head * group + row % group], 1.0
 
     begin, end = max(0, first_position + 1 - window) // BLOCK_SIZE * BLOCK_SIZE, first_position + tokens
     for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):

@@ -114,7 +114,7 @@ class CpuKernels:
 
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
         spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0))
-        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits)
+        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, reach.sinks)
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
 
     def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:

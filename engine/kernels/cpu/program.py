@@ -18,7 +18,7 @@ from engine.kernels import interface
 from engine.kernels.cpu import attention, linear, rowwise, sampling, towers
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
-OP_WORDS = 17  # the kind, the number of tasks, the rows, and then the kernel's own arguments
+OP_WORDS = 18  # the kind, the number of tasks, the rows, and then the kernel's own arguments
 TASK_ROWS = 8
 SPINS_BEFORE_SLEEP = 20_000
 

@@ -18,6 +18,7 @@ def attend(
     values: tl.tensor,
     spans: tl.tensor,
     tables: tl.tensor,
+    sinks: tl.tensor,  # or None
     out: tl.tensor,  # [rows, QUERIES, shares, SIZE]
     log_totals: tl.tensor,  # [rows, QUERIES, shares], or None when there is one share
     QUERIES: tl.constexpr,
@@ -52,6 +53,9 @@ def attend(
 
     peaks = tl.full([TILE_ROWS], LOWEST, tl.float32)
     totals = tl.zeros([TILE_ROWS], tl.float32)
+    if sinks is not None:  # the first share has seen them from the start
+        peaks = tl.where(share == 0, tl.load(sinks + heads) * LOG2_E, peaks)
+        totals = tl.where(share == 0, 1.0, totals)
     sums = tl.zeros([TILE_ROWS, TILE_CHANNELS], tl.float32)
     for start in range(begin, end, TILE_POSITIONS):
         positions = start + tl.arange(0, TILE_POSITIONS)

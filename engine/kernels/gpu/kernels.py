@@ -95,7 +95,7 @@ class GpuKernels(ReferenceKernels):
             parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
             log_totals = qkv.new_empty((rows, heads.queries, shares), dtype=torch.float32)
         attention.attend[spans, heads.kv, shares](
-            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, parts, log_totals),
+            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, reach.sinks, parts, log_totals),
             *(heads.queries, heads.kv, heads.size, reach.window, reach.soft_cap, BLOCK_SIZE),
             *(tiling.rows, tiling.positions, channels),
             num_warps=tiling.warps,

@@ -20,7 +20,7 @@ _check = Check(InvalidValue)
 @dataclass(frozen=True)
 class VisionFamily:
     adapter: str  # a module beside this one
-    decoder: Callable[[Config], tuple[Family, Config]]
+    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None takes the general route
 
 
 def minicpm_version(config: Config) -> str:

@@ -64,7 +64,7 @@ def test_the_cache_takes_what_the_share_leaves_after_a_worst_case_step(tiny, car
     llm = start(tiny, gpu_memory_utilization=0.75)
     assert card.steps[0] == (100, 7)
     assert llm.engine.info.kv_cache_tokens == (1536 * MIB - STEP_BYTES - CUDA_BYTES - LATER_BYTES) // TOKEN_BYTES
-    assert isinstance(kernels := llm.engine._model.runner.decoder.kernels, ReferenceKernels)
+    assert isinstance(kernels := llm.engine._model.runner.kernels, ReferenceKernels)
     assert kernels.dtype == torch.bfloat16
     assert generate(llm, "one", SamplingParams(ignore_eos=True))[0].outputs[0].finish_reason == "length"
 
@@ -87,7 +87,7 @@ def test_weights_that_cannot_fit_are_refused(tiny, card):
 
 def test_a_card_that_is_too_old_is_passed_over_unless_it_was_asked_for(tiny, card, caplog):
     card.major = 7
-    assert start(tiny).engine._model.runner.decoder.kernels.dtype == torch.float32
+    assert start(tiny).engine._model.runner.kernels.dtype == torch.float32
     assert "runs on the CPU" in caplog.text
     with pytest.raises(InvalidConfig, match="older than Ampere"):
         start(tiny, device="cuda")

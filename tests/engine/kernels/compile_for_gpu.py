@@ -40,7 +40,7 @@ def main():
     small, large = (GpuKernels(torch.device("cpu"), torch.bfloat16, card) for card in cards)
     cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
     cases.attend(large, Heads(9, 3, 64), [3], [-1])
-    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=Reach(4096))
+    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=Reach(4096, sinks=torch.zeros(7)))
     cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=Reach(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)

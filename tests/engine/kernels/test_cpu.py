@@ -78,6 +78,11 @@ def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, he
     assert_close(attend(cpu, heads, padding=2, **case), attend(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4)
 
 
+def test_attention_with_sinks_matches_the_reference(cpu):
+    case = {"heads": Heads(6, 2, 40), "lengths": [1, 300], "cuts": [-1], "reach": Reach(20, sinks=3 * noise(6))}
+    assert_close(attend(cpu, **case), attend(REFERENCE, **case), atol=2e-5, rtol=1e-4)
+
+
 @pytest.mark.parametrize("window", [None, 45, 270])
 def test_attention_is_the_same_however_a_sequence_is_chunked(cpu, window):
     heads, chooser = Heads(6, 2, 40), random.Random(window)

@@ -49,7 +49,7 @@ def test_the_gate_matches_the_reference(dtype, width, size):
     ("dtype", "heads", "reach"),
     [
         (torch.float16, Heads(6, 2, 64), Reach()),
-        (torch.float16, Heads(7, 1, 80), Reach(20)),
+        (torch.float16, Heads(7, 1, 80), Reach(20, sinks=3 * noise(7))),
         (torch.float16, Heads(2, 2, 128), Reach(70, soft_cap=1.5)),
         (torch.float16, Heads(4, 1, 256), Reach(soft_cap=30.0)),
         (torch.float16, Heads(20, 1, 96), Reach(1)),

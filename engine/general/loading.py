@@ -1,0 +1,102 @@
+"""Loads a checkpoint through transformers, as it is stored, and hands its weights over to our kernels."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from engine.checkpoint import Checkpoint
+from engine.config import EngineConfig
+from engine.errors import UnsupportedModel
+from engine.general.model import StockModel
+from engine.general.outline import Outline, blaming_the_model
+from engine.general.probe import probe
+from engine.general.weights import Storage, adopt, settle
+from engine.kernels.interface import Kernels
+from engine.models.tensors import Shapes, count_values
+from engine.models.weights import StoredWeights, some_names
+
+
+class Stock(NamedTuple):
+    model: StockModel
+    others: "OtherWeights"
+    state_bytes: int  # of each running sequence
+
+
+class OtherWeights:
+    """Those outside the decoder, under transformers' names for them, for a vision tower to read."""
+
+    def __init__(self, whole: Any) -> None:
+        inside = set(map(id, whole.get_decoder().parameters()))
+        self._tensors = {name: one.data for name, one in whole.named_parameters() if id(one) not in inside}
+        self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def bytes_as(self, dtype: torch.dtype | None) -> int:
+        return count_values(self.shapes) * dtype.itemsize if dtype else sum(t.nbytes for t in self._tensors.values())
+
+    def read(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+
+def load_stock(
+    config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
+) -> Stock:
+    outline, on_cpu = Outline(checkpoint), kernels.device.type == "cpu"
+    # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
+    options = {"attn_implementation": "eager", "trust_remote_code": False}
+    options |= {"experts_implementation": "eager"} if on_cpu or config.quantization else {}
+    with blaming_the_model(outline.family, "to load"):
+        if config.load_format == "dummy":
+            whole = outline.auto.from_config(outline.config, dtype=getattr(torch, outline.blueprint.dtype), **options)
+        else:
+            whole = _read(outline, checkpoint, options)
+        _place_buffers(whole.eval(), outline, kernels)
+    others = OtherWeights(whole)
+    adopt(whole, Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization)), narrow_to)
+    with blaming_the_model(outline.family, "to run on packed rows"):
+        model = StockModel(whole, kernels, context)
+        state_bytes = probe(model, outline.blueprint.vocab_size, context)
+    settle(whole)
+    return Stock(model, others, state_bytes)
+
+
+def _read(outline: Outline, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    dtype = StoredWeights(checkpoint).main_dtype  # which also names a missing or damaged file
+    reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
+    whole, found = outline.auto.from_pretrained(
+        checkpoint.folder, dtype=dtype, output_loading_info=True, **reading, **options
+    )
+    complaints: dict[str, Collection[str]] = {
+        "has tensors of other shapes than its config calls for": [key[0] for key in found["mismatched_keys"]],
+        "lacks tensors that its config calls for": found["missing_keys"],
+        "has tensors that its config doesn't explain": [k for k in found["unexpected_keys"] if not _is_harmless(k)],
+    }
+    for complaint, names in complaints.items():
+        if names:
+            raise UnsupportedModel(f"The checkpoint {complaint}: {some_names(names)}.")
+    return whole
+
+
+def _is_harmless(name: str) -> bool:
+    """Masks and angles that older releases of transformers saved."""
+    return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))
+
+
+def _place_buffers(whole: nn.Module, outline: Outline, kernels: Kernels) -> None:
+    """Those that aren't stored are made again for the type that we compute in, which may be wider than the weights'."""
+
+    def without_memory(module: nn.Module, name: str, one: Tensor) -> Any:
+        return one if one.is_meta else nn.Parameter(one.to("meta"), requires_grad=False)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(without_memory)
+    try:
+        fresh = outline.auto.from_config(outline.config, dtype=kernels.dtype, attn_implementation="eager")
+    finally:
+        hook.remove()
+    stored = whole.state_dict().keys()
+    for path, buffer in list(whole.named_buffers(remove_duplicate=False)):
+        module, _, name = path.rpartition(".")
+        made = fresh.get_buffer(path)
+        value = buffer.to(made.dtype) if path in stored or made.is_meta else made
+        setattr(whole.get_submodule(module), name, value.to(kernels.device, copy=True))

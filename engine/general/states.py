@@ -1,0 +1,110 @@
+"""Layers that carry a state from token to token, such as linear attention. Each sequence has its own.
+
+A state covers all of a sequence's tokens at once, so none can be shared or taken back. Preemption discards it.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from engine.scheduling.sequence import Chunk
+
+LAYER_NAMES = ("linear_attn", "mamba", "conv")
+STATE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
+
+
+class States:
+    def __init__(self, body: Any) -> None:
+        self._config = body.config
+        self._chunks: list[Chunk] = []
+        self.layers = []
+        for path, module in body.named_modules():
+            arguments = inspect.signature(module.forward).parameters
+            if path.rpartition(".")[2] in LAYER_NAMES and (taken := [a for a in STATE_ARGUMENTS if a in arguments]):
+                self.layers.append(module)
+                self._take_over(module, taken[0])
+
+    @contextmanager
+    def of(self, chunks: list[Chunk]) -> Iterator[None]:
+        """Outside this, the layers are as transformers made them."""
+        for chunk in chunks if self.layers else ():
+            if chunk.start == 0:
+                chunk.sequence.state = DynamicCache(config=self._config)
+        self._chunks = chunks
+        try:
+            yield
+        finally:
+            self._chunks = []
+
+    def _take_over(self, layer: nn.Module, state_argument: str) -> None:
+        stock, shared = layer.forward, SharedProjections(layer)
+
+        def forward(hidden_states: Tensor, *positional: Any, **options: Any) -> Tensor:
+            if not self._chunks:
+                return stock(hidden_states, *positional, **options)
+            outputs = []
+            with shared.over(hidden_states):
+                for chunk in self._chunks:
+                    rows = shared.take(chunk.end - chunk.start)
+                    outputs.append(stock(rows, **{state_argument: chunk.sequence.state}))
+            return shared.finish(torch.cat(outputs, dim=1))
+
+        layer.forward = forward
+
+
+class SharedProjections:
+    """Lets a layer run sequence by sequence, while its first and last matrices are read only once for the step."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._whole: Tensor | None = None
+        self._part, self._rows = torch.empty(0), slice(0, 0)
+        self._results: dict[nn.Module, Tensor] = {}
+        self._last = getattr(layer, "out_proj", None)
+        for child in layer.children():
+            if isinstance(child, nn.Linear):
+                self._take_over(child)
+
+    @contextmanager
+    def over(self, whole: Tensor) -> Iterator[None]:
+        self._whole, self._rows = whole, slice(0, 0)
+        try:
+            yield
+        finally:
+            self._whole, self._part, self._results = None, torch.empty(0), {}
+
+    def take(self, count: int) -> Tensor:
+        assert self._whole is not None
+        self._rows = slice(self._rows.stop, self._rows.stop + count)
+        self._part = self._whole[:, self._rows]
+        return self._part
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        return self._last(outputs) if isinstance(self._last, nn.Linear) else outputs
+
+    def _take_over(self, child: nn.Linear) -> None:
+        stock = child.forward
+
+        def forward(x: Tensor) -> Tensor:
+            if self._whole is not None and child is self._last:
+                return x
+            if self._whole is None or x is not self._part:
+                return stock(x)
+            if child not in self._results:
+                self._results[child] = stock(self._whole)
+            return self._results[child][:, self._rows]
+
+        child.forward = forward  # type: ignore[method-assign, assignment]
+
+
+def state_bytes(state: Any) -> int:
+    """Of the tensors in transformers' cache, however a version lays them out."""
+    if isinstance(state, Tensor):
+        return state.untyped_storage().nbytes()
+    if isinstance(state, dict | list | tuple):
+        return sum(map(state_bytes, state.values() if isinstance(state, dict) else state))
+    return state_bytes(vars(state)) if type(state).__module__ == DynamicCache.__module__ else 0
