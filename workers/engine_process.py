@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from engine.core import Engine
 
 PROGRESS_SECONDS = 0.5
-HOLD_SECONDS = 0.05
+HOLD_SECONDS = 0.1
 
 
 class Outbox:

@@ -23,7 +23,7 @@ def reports_of(tokens, step_seconds):
 
 @pytest.mark.parametrize(
     ("step_seconds", "expected"),
-    [(0.015, [[0], [1, 2, 3], [4, 5]]), (0.03, [[0], [1], [2], [3], [4], [5]]), (0.001, [[0], [1, 2, 3, 4, 5]])],
+    [(0.03, [[0], [1, 2, 3], [4, 5]]), (0.06, [[0], [1], [2], [3], [4], [5]]), (0.001, [[0], [1, 2, 3, 4, 5]])],
 )
 def test_quick_steps_share_a_report_and_slow_ones_do_not(step_seconds, expected):
     assert reports_of(6, step_seconds) == expected
