@@ -13,7 +13,6 @@ logger = logging.getLogger(__name__)
 
 Headers = list[tuple[bytes, bytes]]
 
-EXPOSED = b"X-Request-Id, Retry-After, X-Should-Retry, Content-Disposition"
 PREFLIGHT = [(b"access-control-allow-methods", b"GET, POST, DELETE"), (b"access-control-max-age", b"600")]
 
 
@@ -55,5 +54,5 @@ class Stamp:
         return [(b"x-request-id", request_id.encode())]
 
     def _cors(self) -> Headers:
-        leave = [(b"access-control-allow-origin", self._origin), (b"access-control-expose-headers", EXPOSED)]
+        leave = [(b"access-control-allow-origin", self._origin), (b"access-control-expose-headers", b"*")]
         return [(b"vary", b"Origin"), *(leave if self._origin else ())] if settings.CORS_ORIGINS else []

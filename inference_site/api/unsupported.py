@@ -23,7 +23,7 @@ UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
-    "length_penalty": (1, 1.0),
+    "length_penalty": (1,),
     "allowed_token_ids": ([],),
     "bad_words": ([],),
     "logits_processors": ([],),
@@ -50,7 +50,7 @@ INSTEAD = {
 
 
 def refuse_unless(name: str, value: Any, neutral: tuple[Any, ...]) -> None:
-    if value is None or any(type(value) is type(option) and value == option for option in neutral):
+    if value is None or any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in neutral):
         return
     advice = f", or send {json.dumps(neutral[0])}" if neutral else ""
     message = f"This {name} is not supported. Leave it out{advice}.{INSTEAD.get(name, '')}"

@@ -3,6 +3,7 @@
 from django.urls import path, re_path
 
 from inference_site.api import batches, catalog, files, generation, health, media, stored, tokens
+from inference_site.api.schema import views as schema
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
 FILE = r"^v1/files/(?P<file_id>[\w-]+)"
@@ -25,6 +26,8 @@ urlpatterns = [
     re_path(rf"{BATCH}/cancel\Z", batches.BatchCancel.as_view()),
     path("tokenize", tokens.Tokens.as_view()),
     path("detokenize", tokens.Tokens.as_view(topic="detokenize")),
+    path("openapi.json", schema.schema),
+    path("docs", schema.page),
     path("health", health.health),
     path("ready", health.ready),
 ]

@@ -9,27 +9,12 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.checkpoints import EOS
+from tests.e2e.asking import answer, stream
 from tests.e2e.conftest import CONTEXT
-from tests.e2e.service import events
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = {"model": "tiny", "messages": HELLO, "max_tokens": 24, "seed": 1, "ignore_eos": True}
 TEXT = {"model": "tiny", "prompt": "Hello", "max_tokens": 24, "seed": 1, "ignore_eos": True}
-
-
-def answer(service, body):
-    response = service.http.post("/v1/chat/completions" if "messages" in body else "/v1/completions", json=body)
-    assert response.status_code == 200, response.text
-    return response.json()
-
-
-def stream(service, body, **options):
-    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    with service.http.stream("POST", route, json={**body, "stream": True, "stream_options": options}) as response:
-        assert response.headers["content-type"] == "text/event-stream"
-        *chunks, last = events(response)
-    assert last == "[DONE]"
-    return chunks
 
 
 def test_the_sdk_streams_the_answer_that_it_gets_unstreamed(service):

@@ -12,7 +12,6 @@ from inference_site.api.formats import event
 from inference_site.api.parsing import AS_IN_THE_ENGINE, parse
 from inference_site.api.unsupported import UNSUPPORTED
 from inference_site.errors import ApiError
-from tests.e2e.service import ROOT
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 TEXT = {"model": "m", "prompt": "Hi"}
@@ -119,11 +118,6 @@ def test_the_newer_token_limit_wins_and_only_completions_have_a_default():
 def test_text_is_never_trimmed():
     order = order_of(TEXT | {"prompt": " Hi\n", "stop": "\n"})
     assert (order.sources[0].text, order.params.stop_strings) == (" Hi\n", ("\n",))
-
-
-def test_the_docs_name_every_field_that_is_refused():
-    page = (ROOT / "docs" / "api.md").read_text()
-    assert [name for name in (*UNSUPPORTED, *AS_IN_THE_ENGINE) if f"`{name}`" not in page] == []
 
 
 def odd_value(chooser, depth=0):

@@ -1,5 +1,6 @@
 from engine import SamplingParams
 from engine.messages import Delta, Logprob, Prompt, TokenLogprobs
+from inference_site.errors import Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Input
 from workers.attempt import Attempt
@@ -42,3 +43,12 @@ def test_an_impossible_token_has_a_finite_logprob():
     logprobs = TokenLogprobs(Logprob(5, -0.5, 1, b"a"), (Logprob(6, float("-inf"), 2, b"b"),))
     (position,) = attempt.take(Delta(request.id, 0, 0, (5,), "a", (logprobs,))).added.logprobs
     assert (position.chosen.logprob, position.top[0].logprob) == (-0.5, -9999)
+
+
+def test_a_grammar_that_fails_in_the_engine_is_the_fault_of_the_field_that_the_caller_sent():
+    attempt = attempt_at(1, 1)
+    attempt.row.body = {"response_format": {"type": "json_object"}}
+    (request,) = attempt.begin(attempt.row.inputs, "")
+    error = {"error": "structured_outputs can't be enforced", "error_param": "structured_outputs"}
+    attempt.take(Delta(request.id, 0, 0, (), "", finish_reason="error", **error))
+    assert attempt.error == Failure(400, "invalid_value", "response_format can't be enforced", "response_format")
