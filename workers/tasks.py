@@ -57,7 +57,7 @@ class Tasks:
         self.claims = Claims(replica, info.max_num_seqs)
         self.open = threading.Event()  # set unless suspects have the engine
         self._model_id = replica.model_id
-        self._prompts = Prompts(replica, info)
+        self.prompts = Prompts(replica, info)
         self._engine = engine
         self._database = database
         self._lock = threading.Lock()  # over `_in_engine`, and every change to an attempt
@@ -159,9 +159,9 @@ class Tasks:
         row = attempt.row
         order = parse(row.body, chat=row.kind == Kind.CHAT)
         if not order.media:
-            self._send(attempt, self._accept(attempt, order, self._prompts.inputs(row, order)))
+            self._send(attempt, self._accept(attempt, order, self.prompts.inputs(row, order)))
             return
-        self._prompts.check_media(row, order)
+        self.prompts.check_media(row, order)
         media = AttemptMedia(attempt, order.media, self._database)
         lane = self._lanes[attempt.patient]
         pool, stage = (lane.preparing, self._prepare) if media.complete else (lane.fetching, self._fetch)
@@ -173,14 +173,14 @@ class Tasks:
 
     def _prepare(self, attempt: Attempt, order: Order, media: AttemptMedia) -> None:
         """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
-        commands = self._accept(attempt, order, self._prompts.inputs(attempt.row, order, media.read))
+        commands = self._accept(attempt, order, self.prompts.inputs(attempt.row, order, media.read))
         self._lanes[attempt.patient].backlog.enter(attempt, sum(map(len, commands.values())))
         wait(self._send(attempt, commands))
 
     def _accept(self, attempt: Attempt, order: Order, inputs: list[Input]) -> dict[str, bytes]:
         """Record the inputs, and return the commands that give them to the engine, by request id."""
         row = attempt.row
-        if not self._database.run(row.accept, inputs, self._prompts.checkpoint):
+        if not self._database.run(row.accept, inputs, self.prompts.checkpoint):
             raise AttemptOver
         if row.stream and row.listener:
             broker().tell_listener(row.listener, [Update(row.id, row.attempt, row.prompt_tokens)])

@@ -25,6 +25,7 @@ from workers.engine_host import EngineHost
 from workers.feeder import Feeder
 from workers.placement import place
 from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stepped
+from workers.questions import answer_questions
 from workers.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -136,6 +137,7 @@ class Worker:
             return
         self._consumer = Consumer(self._replica.model_id, self._tasks.claims.window, self._tasks.generate)
         self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
+        self._spawn(answer_questions, self._replica.model_id, self._tasks.prompts)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)

@@ -29,11 +29,10 @@ def response_object(request: Request) -> Json:
 
 
 def usage_object(request: Request) -> Json:
-    reasoning_tokens = sum(choice.reasoning_tokens for choice in request.output or ())
     return {
         **_counts(request.prompt_tokens, request.completion_tokens),
         "prompt_tokens_details": {"cached_tokens": request.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "completion_tokens_details": {"reasoning_tokens": request.reasoning_tokens},
     }
 
 

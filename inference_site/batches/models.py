@@ -23,7 +23,7 @@ from inference_site.media.models import Link
 ENDPOINTS = {"/v1/chat/completions": Kind.CHAT, "/v1/completions": Kind.COMPLETION}
 MAX_UNFINISHED = 1000  # of one key
 LEASE = timedelta(seconds=8)
-TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 NO_INPUT = Failure(
     400, "invalid_value", 'input_file_id must name a file of this key with the purpose "batch".', "input_file_id"
 )
@@ -89,6 +89,7 @@ class Batch(models.Model):
     prompt_tokens = models.BigIntegerField(default=0)
     cached_tokens = models.BigIntegerField(default=0)
     completion_tokens = models.BigIntegerField(default=0)
+    reasoning_tokens = models.BigIntegerField(default=0)
 
     created_at = models.DateTimeField("created", default=timezone.now)
     expires_at = models.DateTimeField("expires")

@@ -63,6 +63,7 @@ class Request(models.Model):
     prompt_tokens = models.IntegerField(default=0)
     cached_tokens = models.IntegerField(default=0)
     completion_tokens = models.IntegerField(default=0)
+    reasoning_tokens = models.IntegerField(default=0)
     finish_reason = models.CharField(max_length=16, blank=True)  # of the first choice
 
     error = JSONText(Failure)
@@ -157,6 +158,7 @@ class Request(models.Model):
             "first_token_at": self.first_token_at,
             "finish_reason": (choices[0].finish_reason or "") if choices else "",
             "completion_tokens": sum(len(choice.token_ids) for choice in choices),
+            "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
             "cached_tokens": self._count_cached(),
         }
         ended = bool(self._claimed().end(status, error, **results))

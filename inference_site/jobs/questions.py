@@ -44,7 +44,7 @@ class Asker:
             "socket_connect_timeout": REDIS_TIMEOUT_SECONDS,
             "socket_timeout": WAIT_SECONDS + REDIS_TIMEOUT_SECONDS,
         }
-        self._redis = Redis.from_url(settings.REDIS_URL, max_connections=MAX_WAITING, protocol=2, **timeouts)
+        self._redis: Any = Redis.from_url(settings.REDIS_URL, max_connections=MAX_WAITING, protocol=2, **timeouts)
         self._waiting: dict[str, int] = {}  # the size of each
 
     async def ask(self, model_id: int, topic: Topic, body: bytes) -> bytes:
@@ -70,14 +70,17 @@ class Asker:
 
 def next_question(model_id: int) -> Question | None:
     """Waits a little. Raises `RedisError`."""
-    found = broker().redis.blpop([_queue(model_id)], REDIS_TIMEOUT_SECONDS - 1)
+    found: Any = broker().redis.blpop([_queue(model_id)], REDIS_TIMEOUT_SECONDS - 1)
     return msgspec.msgpack.decode(found[1], type=Question) if found else None
 
 
 def send_answer(question: Question, answer: Answer) -> None:
     """Raises `RedisError`."""
     slot = _slot(question.id)
-    broker().redis.pipeline().rpush(slot, msgspec.msgpack.encode(answer)).expire(slot, WAIT_SECONDS).execute()
+    with broker().redis.pipeline() as pipeline:
+        pipeline.rpush(slot, msgspec.msgpack.encode(answer))
+        pipeline.expire(slot, WAIT_SECONDS)
+        pipeline.execute()
 
 
 def _queue(model_id: int) -> str:

@@ -58,6 +58,7 @@ class Migration(migrations.Migration):
                 ("prompt_tokens", models.IntegerField(default=0)),
                 ("cached_tokens", models.IntegerField(default=0)),
                 ("completion_tokens", models.IntegerField(default=0)),
+                ("reasoning_tokens", models.IntegerField(default=0)),
                 ("finish_reason", models.CharField(blank=True, max_length=16)),
                 ("error", inference_site.fields.JSONText(editable=False, null=True)),
                 ("ignored_fields", inference_site.fields.JSONText(editable=False, null=True)),
