@@ -11,12 +11,18 @@ MARKUP = '<img src=x onerror="document.title=1"> & {{ 7 }}'
 
 
 @contextmanager
-def logged_in(service):
+def browsing(service):
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     assert chromium, "these tests need Chromium on PATH"
     with sync_playwright() as playwright:
         context = playwright.chromium.launch(executable_path=chromium).new_context(base_url=service.url)
         context.set_default_timeout(PATIENCE * 1000)
+        yield context
+
+
+@contextmanager
+def logged_in(service):
+    with browsing(service) as context:
         page = context.new_page()
         page.goto("/")
         page.get_by_label("Username").fill("admin")

@@ -5,6 +5,7 @@ from tests.checkpoints import make_checkpoint
 from tests.e2e.service import CREDENTIALS, Service
 
 CONTEXT = 65536
+ALLOWED = "https://app.example"
 ENDLESS = {"model": "tiny", "prompt": "Hello", "max_tokens": CONTEXT - 100, "ignore_eos": True}
 
 
@@ -22,7 +23,8 @@ def tokenizer(checkpoint):
 @pytest.fixture(scope="package")
 def shared_service(checkpoint, tmp_path_factory):
     data_dir = tmp_path_factory.mktemp("service") / ("a folder with spaces, too long for a socket " + "x" * 100)
-    with Service(data_dir, "--model", checkpoint, "--served-model-name", "tiny", **CREDENTIALS) as service:
+    env = CREDENTIALS | {"INFERENCE_CORS_ORIGINS": ALLOWED}
+    with Service(data_dir, "--model", checkpoint, "--served-model-name", "tiny", **env) as service:
         yield service
 
 

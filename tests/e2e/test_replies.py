@@ -37,7 +37,7 @@ def following(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
-THINKING = {"chat_template_kwargs": {"enable_thinking": True}, **favouring("</think>", 3)}
+THINKING = {"chat_template_kwargs": {"enable_thinking": True}, "seed": 2, **favouring("</think>", 2)}
 
 
 class Pet(pydantic.BaseModel):
@@ -173,10 +173,9 @@ def test_thinking_is_set_apart_and_counted_and_a_schema_applies_after_it(service
     assert reasoning and reason == "stop"
     thought = [entry["token"] for entry in whole["choices"][0]["logprobs"]["content"]].index("</think>") + 1
     assert whole["usage"]["completion_tokens_details"] == {"reasoning_tokens": thought}
-    assert (
-        stream(service, body, include_usage=True)[-1]["usage"]["completion_tokens_details"]["reasoning_tokens"]
-        == thought
-    )
+    erased = stream(service, body | {"store": False}, include_usage=True)[-1]
+    for usage in (erased["usage"], service.stored(erased["id"])["usage"]):
+        assert usage["completion_tokens_details"] == {"reasoning_tokens": thought}
 
 
 def test_rows_of_a_batch_think_call_and_are_refused_as_single_requests_are(service):

@@ -5,11 +5,11 @@ import pytest
 from inference_site.api.schema.views import document
 from tests.batch_files import ended, jsonl, submit
 from tests.e2e.asking import fitting
-from tests.e2e.browser import logged_in, watched_page
+from tests.e2e.browser import browsing, watched_page
+from tests.e2e.conftest import ALLOWED
 from tests.e2e.service import KEY
 
 TEXT = {"model": "tiny", "prompt": "Hello", "max_tokens": 2}
-ALLOWED = "https://app.example"
 ASKING = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
 
 
@@ -30,7 +30,7 @@ def test_every_route_answers_as_the_schema_says(service):
 
 
 def test_the_page_loads_nothing_from_elsewhere_and_can_try_a_call(service):
-    with logged_in(service) as context, watched_page(context, service) as page:
+    with browsing(service) as context, watched_page(context, service) as page:
         page.goto("/docs")
         page.get_by_role("button", name="Authorize").first.click()
         page.locator(".modal-ux input").fill(KEY)

@@ -19,7 +19,7 @@ from tests.e2e.service import ROOT
 
 BASES = {
     "ChatRequest": {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "logprobs": True},
-    "CompletionRequest": {"model": "m", "prompt": "Hi", "max_tokens": 2**40},
+    "CompletionRequest": {"model": "m", "prompt": "Hi"},
 }
 
 

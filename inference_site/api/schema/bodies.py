@@ -43,6 +43,7 @@ def _part(kind: str, content: Schema) -> Schema:
 
 MODEL = noted({**TEXT, "minLength": 1}, "A name from /v1/models.")
 TOKEN = integer(0, params.MAX_COUNT)
+LIMIT = integer(0, 2**63 - 1)
 TOP = integer(0, params.MAX_LOGPROBS)
 IDS = array(TOKEN, minItems=1)
 STOP = {**TEXT, "minLength": 1, "maxLength": params.MAX_STOP_LENGTH}
@@ -62,9 +63,9 @@ CONVERSATION = {
     "mm_processor_kwargs": noted(OBJECT, "How pictures and clips are prepared."),
 }
 GENERATION = {
-    "max_tokens": noted(COUNT, "0 only reads the prompt. A chat has no limit by default, and a completion 16."),
-    "max_completion_tokens": noted(COUNT, "Wins over max_tokens."),
-    "min_tokens": noted(TOKEN, "No ending token comes before this many."),
+    "max_tokens": noted(LIMIT, "0 only reads the prompt. A chat has no limit by default, and a completion 16."),
+    "max_completion_tokens": noted(LIMIT, "Wins over max_tokens."),
+    "min_tokens": noted(COUNT, "No ending token comes before this many. At most max_tokens."),
     "ignore_eos": FLAG,
     "n": noted(integer(1, params.MAX_CHOICES), "Answers for each prompt.", default=1),
     "temperature": noted(number(0, 2), "0 is greedy. This and the next four default to the checkpoint's."),

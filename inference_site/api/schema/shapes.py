@@ -55,7 +55,7 @@ def accepted(required: Iterable[str] = (), /, **fields: Schema) -> Schema:
     """An object of a caller's. A field that may be left out may be null, and unknown ones are ignored."""
 
     def optional(schema: Schema) -> Schema:
-        notes = {name: schema[name] for name in ("description", "default") if name in schema}
+        notes: Schema = {name: schema[name] for name in ("description", "default") if name in schema}
         return {**maybe({name: value for name, value in schema.items() if name not in notes}), **notes}
 
     properties = {name: schema if name in required else optional(schema) for name, schema in fields.items()}
