@@ -67,12 +67,12 @@ class StockModel:
         finally:
             del self._body.forward
 
-    def stock_logits(self, token_ids: Sequence[int]) -> Tensor:
+    def stock_logits(self, token_ids: Sequence[int], **given: Tensor) -> Tensor:
         """As transformers computes them for one whole sequence, with its own attention and masks."""
         self._use("eager")
         try:
             with self._running():
-                return self._whole(input_ids=self._token.new_tensor([token_ids]), use_cache=False).logits[0]
+                return self._whole(input_ids=self._token.new_tensor([token_ids]), **given, use_cache=False).logits[0]
         finally:
             self._use(attention.NAME)
 

@@ -32,6 +32,8 @@ def blaming_the_model(family: str, doing: str) -> Iterator[None]:
         raise
     except Exception as error:  # transformers' code for hundreds of models can fail in any way
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        if "'Mask'" in reason:  # it took the stand-in for a mask to be a tensor
+            reason = "Its attention is its own, and doesn't go through transformers' attention interface."
         raise UnsupportedModel(f"This {family} model failed {doing}. {reason}") from error
 
 
@@ -82,9 +84,11 @@ class Outline:
 
     def _describe(self, model: Any, dtype: str) -> Blueprint:
         text = model.config.get_text_config()
+        stated = text.to_dict()
 
         def size(name: str, default: int) -> int:
-            return value if isinstance(value := getattr(text, name, None), int) and value > 0 else default
+            value = stated.get(name, stated.get(text.attribute_map.get(name)))  # of some layers, if they differ
+            return value if isinstance(value, int) and value > 0 else default
 
         width, queries = size("hidden_size", 1), size("num_attention_heads", 1)
         head = model.get_output_embeddings()

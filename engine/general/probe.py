@@ -23,6 +23,8 @@ NARROW_TOLERANCE = 0.08  # of the median row's: 16 bits round far more, and tip 
 def probe(model: StockModel, vocab_size: int, context: int) -> int:
     """Raises `UnsupportedModel`. Returns the bytes of a sequence's recurrent state."""
     exact = model.kernels.dtype == torch.float32
+    if exact:
+        _check_positions(model, vocab_size, context)
     for seed in range(TRIES):
         chooser = random.Random(seed)
         prompts = [chooser.choices(range(vocab_size), k=min(sum(sizes), context)) for sizes in CHUNKS]
@@ -41,6 +43,14 @@ def probe(model: StockModel, vocab_size: int, context: int) -> int:
         f"In a batch and in chunks, this model's logits differ from transformers' own by {error:.1%} of their spread. "
         "Its layers mix tokens in some way that we don't implement."
     )
+
+
+def _check_positions(model: StockModel, vocab_size: int, context: int) -> None:
+    """Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance."""
+    prompt = random.Random(0).choices(range(vocab_size), k=min(8, context))
+    from_zero = torch.arange(len(prompt), device=model.kernels.device)[None]
+    if not torch.allclose(model.stock_logits(prompt), model.stock_logits(prompt, position_ids=from_zero), 0, 1e-5):
+        raise UnsupportedModel("This model doesn't count its positions from zero.")
 
 
 def _packed(model: StockModel, sequences: list[Sequence]) -> Tensor:

@@ -25,7 +25,8 @@ class States:
         self.layers = []
         for path, module in body.named_modules():
             arguments = inspect.signature(module.forward).parameters
-            if path.rpartition(".")[2] in LAYER_NAMES and (taken := [a for a in STATE_ARGUMENTS if a in arguments]):
+            is_named = path.rpartition(".")[2] in LAYER_NAMES or type(module).__name__.endswith("Mixer")
+            if is_named and (taken := [a for a in STATE_ARGUMENTS if a in arguments]):
                 self.layers.append(module)
                 self._take_over(module, taken[0])
 

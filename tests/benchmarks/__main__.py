@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, streams
+from tests.benchmarks import batches, generate, streams
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -26,6 +26,10 @@ command.set_defaults(run=batches.scaling)
 command = commands.add_parser("streams", help="many open streams, on a tiny model")
 command.add_argument("--count", type=int, default=500)
 command.set_defaults(run=streams.hold)
+
+command = commands.add_parser("generate", help="the `mixed` workload, beside transformers' batched generate")
+command.add_argument("--model", default="openai-community/gpt2")
+command.set_defaults(run=generate.compare)
 
 options = vars(parser.parse_args())
 with tempfile.TemporaryDirectory() as folder:

@@ -2,7 +2,8 @@
 
     python -m tests.benchmarks.sweep [MODEL_TYPE ...]
 
-Lengths such as windows are shrunk too, so that the prompts reach past them. It fails if any type is served wrongly.
+Windows are shrunk to where the prompts reach past them and the engine's probe doesn't.
+It fails if any type is served wrongly.
 """
 
 import copy
@@ -39,15 +40,15 @@ SIZES = {
     2: "num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads "
     "num_global_key_value_heads",
     16: "head_dim kv_channels v_head_dim linear_key_head_dim linear_value_head_dim global_head_dim mamba_d_head "
-    "mamba_d_state mamba_chunk_size hidden_size_per_layer_input index_topk attention_head_dim",
+    "mamba_d_state mamba_chunk_size hidden_size_per_layer_input attention_head_dim index_head_dim",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads",
     1: "n_group topk_group first_k_dense_replace mamba_n_groups",
     0: "num_kv_shared_layers",
-    LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
-    24: "sliding_window window_size attention_chunk_size floor_scale attention_window_size",
+    48: "index_topk sliding_window window_size attention_chunk_size floor_scale attention_window_size",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
-SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers"
+SMALL = {name: size for size, names in [*SIZES.items(), (LAYERS, DEPTHS)] for name in names.split()}
 
 
 def shrink(config, variant):
@@ -58,6 +59,8 @@ def shrink(config, variant):
             given[name] = shrink(inner, variant).to_dict()
         elif name in SMALL and type(value) is int and value > 0:
             given[name] = SMALL[name]
+        elif name == "is_decoder":
+            given[name] = True
         elif name.endswith("token_id") and value is not None:
             given[name] = 0 if name.startswith("pad") else 2
         elif isinstance(value, list) and len(value) == layers:
@@ -67,6 +70,10 @@ def shrink(config, variant):
         given["num_key_value_heads"] = SMALL["num_attention_heads"]
     if variant == 2:
         given |= {name: SMALL[name] for name, value in config.to_dict().items() if name in SMALL and value is None}
+    if "attn_layer_indices" in vars(config):
+        given["attn_layer_indices"] = [1, 3]
+    if "attn_layer_period" in vars(config):
+        given |= {"attn_layer_period": 2, "attn_layer_offset": 1}
     if "qk_rope_head_dim" in given:
         given.pop("head_dim", None)
     return type(config)(**given)

@@ -27,6 +27,11 @@ ATTENTION_CASES = [
     (Heads(7, 1, 80), Reach(100)),
     (Heads(8, 4, 256), Reach(300, soft_cap=2.0)),
 ]
+GENERAL_FAMILIES: dict[str, dict[str, Any]] = {
+    "gemma2": {"sliding_window": 100},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16},
+}
 
 
 def verdict(name: str, error: float, tolerance: float) -> Result:
@@ -87,6 +92,16 @@ def model(plan: Plan) -> Iterator[Result]:
             yield verdict(f"logprobs against transformers, {settings}", error, tolerance)
 
 
+def general(plan: Plan) -> Iterator[Result]:
+    """Transformers' layers over our attention: with windows and caps, with experts, and with a recurrent state."""
+    for family, more in GENERAL_FAMILIES.items():
+        with folder_with({**plan.checked, "model_type": family, "num_hidden_layers": 2, **more}) as folder:
+            reference = _write_random_checkpoint(folder).to(plan.device)
+            for dtype in ("float32", plan.dtypes[0])[: 1 if "num_experts" in more else 2]:  # 16 bits tip their choice
+                error = _worst_error(reference, _generate(plan, folder, may_wait=True, dtype=dtype))
+                yield verdict(f"logprobs against transformers, {family}, {dtype}", error, LOGPROB_TOLERANCE[dtype])
+
+
 def graphs(plan: Plan) -> Iterator[Result]:
     with folder_with(plan.checked) as folder:
         _write_random_checkpoint(folder)
@@ -115,7 +130,7 @@ def _write_random_checkpoint(folder: Path) -> Any:
     return reference
 
 
-def _generate(plan: Plan, folder: Path, **settings: Any) -> list[RequestOutput]:
+def _generate(plan: Plan, folder: Path, *, may_wait: bool = False, **settings: Any) -> list[RequestOutput]:
     """Chunked prompts, answers that end at different steps, and every kind of sampling."""
     llm = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
     chooser, vocabulary = random.Random(0), range(plan.checked["vocab_size"])
@@ -127,7 +142,7 @@ def _generate(plan: Plan, folder: Path, **settings: Any) -> list[RequestOutput]:
         {"temperature": 0, "logit_bias": {5: 100}, "prompt_logprobs": 0},  # it repeats itself, so guesses are right
     ]
     params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 4]) for i in range(len(prompts))]
-    with no_accidental_waits(plan.device == "cuda" and settings.get("kernels") != "reference"):
+    with no_accidental_waits(plan.device == "cuda" and not may_wait and settings.get("kernels") != "reference"):
         return llm.generate(prompts, params, use_tqdm=False)
 
 

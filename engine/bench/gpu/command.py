@@ -15,12 +15,13 @@ from engine.bench.gpu.plan import FULL, REHEARSAL, Result
 PARTS = {
     "card": ("card.describe", 30),
     "kernels": ("checks.kernels", 90),
-    "graphs": ("checks.graphs", 60),
-    "model": ("checks.model", 70),
+    "graphs": ("checks.graphs", 45),
+    "model": ("checks.model", 60),
+    "general": ("checks.general", 45),
     "vision": ("vision.families", 60),
     "attention": ("speeds.attention", 25),
     "large": ("speeds.large_model", 75),
-    "throughput": ("speeds.throughput", 120),
+    "throughput": ("speeds.throughput", 105),
 }
 
 

@@ -56,6 +56,7 @@ def test_a_mask_that_departs_only_far_beyond_the_probe_is_refused(olmo, monkeypa
     ("family", "config", "reason"),
     [
         ("mamba", {}, "attention interface"),
+        ("roberta", {"is_decoder": True}, "from zero"),
         ("llama4_text", {"intermediate_size_mlp": 32}, "positions"),
     ],
 )
