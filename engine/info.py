@@ -55,9 +55,9 @@ class ModelInfo:
 
     def too_long(self, size: str, prompt_field: str, *, media: bool = False) -> InvalidRequest:
         advice = ", or its media with mm_processor_kwargs or a low detail" if media else ""
-        message = (
-            f"The prompt has {size}, and this model's maximum context length is {self.max_model_len} tokens, "
-            f"including at least one for the answer. Shorten the prompt{advice}."
+        message = (  # clients know this error by its words: LangChain by the first five, LiteLLM by the limit's name
+            f"The prompt is too long: it has {size}, and this model's maximum context length is "
+            f"{self.max_model_len} tokens, including at least one for the answer. Shorten the prompt{advice}."
         )
         return InvalidRequest(message, prompt_field, "context_length_exceeded")
 

@@ -89,6 +89,18 @@ class Chunks:
         self._completion_tokens += len(added.token_ids)
         if not (added.text or added.logprobs or added.finish_reason or added.reasoning or added.calls or added.preface):
             return b""
+        opening = b""
+        if self._chat and added.logprobs and index not in self._begun:
+            # The stream helper of OpenAI's Node SDK counts twice the logprobs in a choice's first chunk.
+            opening = self._chunk(index, Choice(preface=added.preface), prompt_tokens)
+            added = msgspec.structs.replace(added, preface=None)
+        return opening + self._chunk(index, added, prompt_tokens)
+
+    def end(self, result: Request) -> bytes:
+        usage = {**self._head, "choices": [], "usage": usage_object(result)}
+        return (event(usage) if self._order.include_usage else b"") + b"data: [DONE]\n\n"
+
+    def _chunk(self, index: int, added: Choice, prompt_tokens: int) -> bytes:
         if added.calls:
             self._called.add(index)
         content = {"delta": self._delta(index, added)} if self._chat else {"text": _text(added), **_scores(added)}
@@ -104,10 +116,6 @@ class Chunks:
         if self._order.continuous_usage:
             chunk["usage"] = _counts(prompt_tokens, self._completion_tokens)
         return event(chunk)
-
-    def end(self, result: Request) -> bytes:
-        usage = {**self._head, "choices": [], "usage": usage_object(result)}
-        return (event(usage) if self._order.include_usage else b"") + b"data: [DONE]\n\n"
 
     def _delta(self, index: int, added: Choice) -> Json:
         """Empty content is left out beside thinking and calls, where clients take it for the start of an answer."""

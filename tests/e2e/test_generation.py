@@ -143,7 +143,10 @@ def test_logprobs_are_finite_and_spell_the_answer_in_raw_bytes(service):
     for entry in entries:
         top = [other["logprob"] for other in entry["top_logprobs"]]
         assert len(top) == 5 and all(map(math.isfinite, top)) and top[0] == entry["logprob"] < 0
-    assert [e for chunk in stream(service, body) for e in chunk["choices"][0]["logprobs"]["content"]] == entries
+    opening, *rest = (chunk["choices"][0] for chunk in stream(service, body))
+    assert [entry for piece in rest for entry in piece["logprobs"]["content"]] == entries
+    assert opening["delta"] == {"role": "assistant", "content": ""}
+    assert opening["logprobs"] is None, "the Node SDK's stream helper would count them twice"
 
 
 def test_streamed_completion_logprobs_join_up_to_the_unstreamed_ones(service):

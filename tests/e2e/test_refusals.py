@@ -48,6 +48,8 @@ def test_a_prompt_over_the_context_is_told_both_numbers(service):
     with pytest.raises(openai.BadRequestError, match=f"{CONTEXT + 5} tokens.*{CONTEXT} tokens") as raised:
         service.sdk.post("/completions", body=TEXT | {"prompt": [5] * (CONTEXT + 5)}, cast_to=object)
     assert raised.value.code == "context_length_exceeded"
+    assert "prompt is too long" in raised.value.message, "LangChain looks for these words"
+    assert "model's maximum context length is" in raised.value.message, "and LiteLLM for these"
 
 
 @pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000], ids=lambda raw: raw[:4])
