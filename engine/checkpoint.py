@@ -53,10 +53,14 @@ class Checkpoint:
             ids.update(given if isinstance(given, list) else [given])
         return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size))
 
+    @property
+    def processor_config(self) -> dict[str, Any]:
+        return self._read_json("processor_config.json")
+
     def preprocessing(self, modality: str) -> dict[str, Any]:
         """How pictures or clips are prepared. Newer checkpoints keep both in one file, and the oldest have only one."""
         own = self._read_json("video_preprocessor_config.json") if modality == "video" else None
-        joint = self._read_json("processor_config.json")
+        joint = self.processor_config
         given = joint.get(f"{modality}_processor") or own or joint.get("image_processor")
         given = given or self._read_json("preprocessor_config.json")
         return {name: value for name, value in given.items() if value is not None}

@@ -110,9 +110,9 @@ class Engine:
         prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
         longest = len(prompt) + (params.max_tokens or 1)  # with max_tokens 0, one token is drawn and dropped
         shared = (len(prompt), longest, request.cache_salt, request.group, media, request.patient)
-        unsplit = max((end for item in media for _, end in item.mutual), default=0)
+        mutual = tuple(run for item in media for run in item.mutual)
         return [
-            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, unsplit=unsplit)
+            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, mutual=mutual)
             for index, delivered in enumerate(resume)
             if delivered is not None
         ]

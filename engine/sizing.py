@@ -31,7 +31,7 @@ class Context:
     tokens: int
     block_bytes: int
     advice: str  # how to make more room
-    working_bytes: int = 0  # beside it: an estimate for encoding the largest tile, and the sequences' recurrent states
+    working_bytes: int = 0  # beside it: estimates for the largest tile, for mutual tokens, and for recurrent states
 
     @property
     def cache_bytes(self) -> int:
@@ -62,6 +62,11 @@ def weight_bytes(config: EngineConfig, blueprint: Blueprint, shapes: Shapes, ite
     return (count_values(shapes) - narrowed) * item_bytes + narrowed * (GROUP + 2) // GROUP
 
 
+def row_values(model: Blueprint) -> int:
+    """The activations of one token in a step."""
+    return 3 * model.width + 2 * model.heads.qkv_width + 3 * model.mlp_width
+
+
 def gpu_needs(config: EngineConfig, checkpoint: Checkpoint) -> Needs:
     item, beside = 4 if DTYPES[config.dtype] == "float32" else 2, CUDA_BYTES + LATER_BYTES + SLACK_BYTES
     return _needs(
@@ -86,11 +91,10 @@ def _needs(
     (stored, item), heads, context = items, model.heads, model.context_for(config.max_model_len)
     weights = weight_bytes(config, model, model.shapes, stored)
     cache = config.kv_cache_memory_bytes or context * model.cached_layers * 2 * heads.kv * heads.size * item
-    row = 3 * model.width + 2 * heads.qkv_width + 3 * model.mlp_width
-    step = (config.max_num_batched_tokens or usual[0]) * row * item + context * heads.size * 4
+    step = (config.max_num_batched_tokens or usual[0]) * row_values(model) * item + context * heads.size * 4
     sampling = (config.max_num_seqs or usual[1]) * model.vocab_size * SAMPLING_BYTES
     if (vision := open_vision(checkpoint, model.family, config.limit_mm_per_prompt)) and vision.processor.limits:
-        tower, unsplit = vision.survey(model.width, context), context * vision.processor.has_mutual_tokens
+        tower = vision.survey(model.width, context)
         weights += count_values(tower.shapes) * stored
-        step += (tower.working_values + unsplit * row) * item
+        step += (tower.working_values + vision.processor.most_unsplit(context) * row_values(model)) * item
     return Needs(weights, weights + step + sampling + beside, cache)

@@ -22,7 +22,7 @@ from engine.models.vision.tower import Tower
 from engine.models.weights import RandomWeights, StoredWeights, Weights
 from engine.outputs.vocabulary import Vocabulary
 from engine.preflight import SmallFiles
-from engine.sizing import Context, weight_bytes
+from engine.sizing import Context, row_values, weight_bytes
 
 
 @dataclass(frozen=True)
@@ -71,18 +71,17 @@ class Startup:
         """Refuses what can't fit, before any weights are fetched."""
         self._config, self._files, blueprint = config, files, files.blueprint
         self.device: Device = open_device(config, blueprint.dtype)
-        device, tower = self.device, self._survey({})
+        device, tower, unsplit = self.device, self._survey({}), files.processor.most_unsplit(files.context)
         self._whole = Context(
             files.context,
             device.kernels.block_bytes(blueprint.cached_layers, blueprint.heads),
             "raise kv_cache_memory_bytes" if config.kv_cache_memory_bytes else device.memory_advice,
-            tower.working_values * device.kernels.dtype.itemsize,
+            (tower.working_values + unsplit * row_values(blueprint)) * device.kernels.dtype.itemsize,
         )
         self._shapes = {**blueprint.shapes, **tower.shapes}
         foreseen = device.narrow_to or getattr(torch, blueprint.dtype)
         device.check_fit(weight_bytes(config, blueprint, self._shapes, foreseen.itemsize), self._whole)
         budget = config.max_num_batched_tokens or max(device.token_budget, config.max_num_seqs or 0)
-        unsplit = files.context if files.processor.has_mutual_tokens and files.processor.limits else 0
         self._limits = Limits(budget, min(config.max_num_seqs or device.max_sequences, budget), files.context, unsplit)
 
     def load(self) -> tuple[Runner, Tower | None]:
@@ -119,15 +118,16 @@ class Startup:
         from engine.general.runner import StockRunner
 
         files, device = self._files, self.device
-        model, others, state_bytes = load_stock(
+        model, tower, state_bytes = load_stock(
             self._config, files.checkpoint, device.kernels, device.narrow_to, files.context
         )
+        tower.expect(self._survey(tower.shapes).shapes)
         if model.is_recurrent and self._config.speculative_config:
             message = "speculative_config must be unset for this model, whose recurrent state can't take a guess back."
             raise InvalidConfig(message, "speculative_config")
         states = self._limits.max_sequences * state_bytes
         self._whole = replace(self._whole, working_bytes=self._whole.working_bytes + states)
-        return StockRunner(model, files.blueprint, self._limits, files.eos_token_ids), others
+        return StockRunner(model, files.blueprint, self._limits, files.eos_token_ids), tower
 
     def _survey(self, stored: Shapes) -> Survey:
         files = self._files

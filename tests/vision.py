@@ -4,11 +4,13 @@ import io
 from pathlib import Path
 
 from tests.checkpoints import SHAPE, make_tokenizer, randomise
+from tests.engine.general.architectures import QWEN3_5
 from tests.media import data_url, encoded
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-STOCK = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v"]
+GENERAL = ["molmo2", "minicpmv4_6"]  # whose decoders take the general route
+STOCK = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v", *GENERAL]
 REMOTE = ["molmo-7b-d", "minicpm-v-2.5", "minicpm-v-2.6", "minicpm-v-4", "minicpm-v-4.5"]
 
 TEXT = {**SHAPE, "num_hidden_layers": 3, "max_position_embeddings": 4096}
@@ -28,6 +30,17 @@ GLM_TOKENS = {
     "video_start_token_id": "<|begin_of_video|>",
     "video_end_token_id": "<|end_of_video|>",
 }
+MOLMO2_TOKENS = "<im_start> <im_end> <im_patch> <im_col> <low_res_im_start> <im_low> <frame_start> <frame_end>"
+MINICPM_TOKENS = {
+    "image_start_token": "<image>",
+    "image_end_token": "</image>",
+    "slice_start_token": "<slice>",
+    "slice_end_token": "</slice>",
+    "image_id_start_token": "<image_id>",
+    "image_id_end_token": "</image_id>",
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+}
 
 
 def template(image, video):
@@ -42,12 +55,13 @@ def template(image, video):
     )
 
 
-def _tokenizer(tokens):
+def _tokenizer(tokens, **named):
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = make_tokenizer()
     tokenizer.add_special_tokens(list(tokens))
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    named |= {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named)
 
 
 def _bounds(fewest, most):
@@ -107,10 +121,47 @@ def _glm(t, family):
     return config, t.Glm4vProcessor(image, tokenizer, video, chat_template=template(*markers))
 
 
+def _molmo2(t, family):
+    """As published, crops are an odd number of patches apart, and the visual tokens lie past the vocabulary."""
+    tokenizer = _tokenizer([*MOLMO2_TOKENS.split(), "<|image|>", "<|video|>"])
+    heads = {"hidden_size": 48, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = t.AutoConfig.for_model(
+        family,
+        text_config={**TEXT, "vocab_size": len(tokenizer) - 10, "additional_vocab_size": 12},
+        vision_config={**heads, "head_dim": 24, "num_hidden_layers": 3, "image_size": [98, 98]},
+        adapter_config={**heads, "head_dim": 20, "vision_feature_layer": [2, 0], "text_hidden_size": 64},
+        image_patch_id=tokenizer.convert_tokens_to_ids("<im_patch>"),
+    )
+    size = {"height": 98, "width": 98}
+    image = t.Molmo2ImageProcessor(size=size, overlap_margins=[1, 1], max_crops=12)
+    video = t.Molmo2VideoProcessor(size=size, num_frames=12, do_rescale=True, do_normalize=True)
+    return config, t.Molmo2Processor(image, video, tokenizer, chat_template=template("<|image|>", "<|video|>"))
+
+
+def _minicpm(t, family):
+    tokenizer = _tokenizer(MINICPM_TOKENS.values(), extra_special_tokens=MINICPM_TOKENS)
+    text = {**TEXT, **QWEN3_5, "model_type": "qwen3_5_text", "num_hidden_layers": 2, "vocab_size": len(tokenizer)}
+    tower = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = t.AutoConfig.for_model(
+        family,
+        text_config=text,
+        vision_config={**tower, "image_size": 140, "patch_size": 14},
+        insert_layer_id=1,
+        image_token_id=tokenizer.image_token_id,
+        video_token_id=tokenizer.video_token_id,
+        tie_word_embeddings=True,
+    )
+    image = t.MiniCPMV4_6ImageProcessor(scale_resolution=224)
+    video = t.MiniCPMV4_6VideoProcessor(scale_resolution=100, max_num_frames=9)
+    markers = template("<|image_pad|>", "<|video_pad|>")
+    return config, t.MiniCPMV4_6Processor(image, video, tokenizer, chat_template=markers)
+
+
 def make_vision_checkpoint(folder, family):
     import transformers
 
     build = {"smolvlm": _smolvlm, "idefics3": _smolvlm, "qwen2_5_vl": _qwen2, "qwen3_vl": _qwen3, "glm4v": _glm}
+    build |= {"molmo2": _molmo2, "minicpmv4_6": _minicpm}
     config, processor = build[family](transformers, family)
     randomise(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -174,8 +225,10 @@ class Stock:
         }.items():
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], more], dim=1)
+        count = len(output.token_ids)
+        inputs.pop("video_metadata", None)
         with torch.no_grad():
-            expected = self.model(**inputs, logits_to_keep=len(output.token_ids)).logits[0].log_softmax(-1)
+            expected = self.model(**inputs, logits_to_keep=count).logits[0, -count:].log_softmax(-1)
         pairs = zip(expected, output.logprobs, strict=True)
         return torch.tensor([row[i] - one.logprob for row, top in pairs for i, one in top.items()]).abs().max().item()
 

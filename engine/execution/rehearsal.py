@@ -20,11 +20,8 @@ def worst_case(runner: Runner) -> list[Chunk]:
     each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
     chunks = [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
     if limits.unsplit:
-        chunks[-1] = last = _chunk(limits.unsplit)
-        last.sequence.unsplit, last.sequence.media = (
-            last.end,
-            (Media("image", "", 0, last.end, mutual=((0, last.end),)),),
-        )
+        chunks[-1] = _chunk(limits.unsplit)
+        chunks[-1].sequence.mutual = ((0, limits.unsplit),)
     return chunks
 
 

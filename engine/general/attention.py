@@ -16,14 +16,13 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from engine.errors import UnsupportedModel
+from engine.general.mutual import mutual_rows
 from engine.kernels.interface import Heads, Kernels, LayerCache, Reach, Step
 from engine.scheduling.sequence import Chunk
-from engine.transfer import upload
 
 NAME = "inference_site_rows"
 # None of these changes the result. The window is the mask's, as it is for transformers' eager attention.
 HARMLESS = {"dropout", "sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "deterministic"}
-MUTUAL_QUERIES = 512  # at a time, so that no mask is the square of a long clip
 MAX_HEAD_SIZE = 512
 
 Attend = Callable[..., Tensor]
@@ -113,14 +112,7 @@ class Paged:
         self._calls = iter(zip(layers, cache, strict=True))
         self._step = step
         self._unturned: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
-        self._mutual: list[tuple[int, Tensor]] = []
-        row = 0
-        for chunk in chunks:
-            if chunk.start < chunk.sequence.unsplit:
-                tokens = [i for item in chunk.sequence.media for span in item.mutual for i in range(*span)]
-                marked = torch.zeros(chunk.sequence.unsplit, dtype=torch.bool, device=kernels.device)
-                self._mutual.append((row, marked.index_fill_(0, upload(tokens, torch.int64, kernels.device), True)))
-            row += chunk.end - chunk.start
+        self._mutual = list(mutual_rows(kernels, step, chunks))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         (layer, cache), kernels, rows = next(self._calls), self._kernels, q.shape[2]
@@ -133,17 +125,6 @@ class Paged:
         out = qkv.new_empty(rows, heads.queries, size)
         kernels.rope_and_store(qkv, self._unturned[size], None, self._step, cache)
         kernels.attention(qkv, self._step, cache, layer.reach, out.view(rows, -1))
-        for first, marked in self._mutual:
-            queries, keys, values = (x[:, :, first : first + len(marked)] for x in parts)
-            _attend_mutually(queries, keys, values, marked, out[first:])
+        for mutual in self._mutual:
+            mutual.attend(qkv, cache, out)
         return out[None, :, :, : v.shape[3]].to(v.dtype).contiguous()
-
-
-def _attend_mutually(q: Tensor, k: Tensor, v: Tensor, marked: Tensor, out: Tensor) -> None:
-    """For the start of a sequence, in which the marked tokens also see those of them that come later."""
-    places = torch.arange(len(marked), device=q.device)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    for start in range(0, len(marked), MUTUAL_QUERIES):
-        rows = slice(start, min(start + MUTUAL_QUERIES, len(marked)))
-        visible = (places <= places[rows, None]) | (marked & marked[rows, None])
-        out[rows] = functional.scaled_dot_product_attention(q[:, :, rows], k, v, visible)[0].transpose(0, 1)

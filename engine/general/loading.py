@@ -15,22 +15,31 @@ from engine.general.probe import probe
 from engine.general.weights import Storage, adopt, settle
 from engine.kernels.interface import Kernels
 from engine.models.tensors import Shapes, count_values
+from engine.models.vision.families import VISION_FAMILIES
 from engine.models.weights import StoredWeights, some_names
 
 
 class Stock(NamedTuple):
     model: StockModel
-    others: "OtherWeights"
+    tower: "TowerWeights"
     state_bytes: int  # of each running sequence
 
 
-class OtherWeights:
-    """Those outside the decoder, under transformers' names for them, for a vision tower to read."""
+class TowerWeights:
+    """A vision model's tensors outside its decoder and head, under transformers' names. The model gives them up."""
 
-    def __init__(self, whole: Any) -> None:
-        inside = set(map(id, whole.get_decoder().parameters()))
-        self._tensors = {name: one.data for name, one in whole.named_parameters() if id(one) not in inside}
+    def __init__(self, whole: Any, *, has_tower: bool) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        if has_tower:
+            kept = {id(one) for part in (whole.get_decoder(), whole.lm_head) for one in part.parameters()}
+            for name, one in whole.named_parameters():
+                if id(one) not in kept:
+                    self._tensors[name], one.data = one.data, one.new_empty(0)
         self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def expect(self, shapes: Shapes) -> None:
+        if differing := {name for name, _ in self.shapes.items() ^ shapes.items()}:
+            raise UnsupportedModel(f"This vision tower is a variant that we don't implement: {some_names(differing)}.")
 
     def bytes_as(self, dtype: torch.dtype | None) -> int:
         return count_values(self.shapes) * dtype.itemsize if dtype else sum(t.nbytes for t in self._tensors.values())
@@ -52,13 +61,13 @@ def load_stock(
         else:
             whole = _read(outline, checkpoint, options)
         _place_buffers(whole.eval(), outline, kernels)
-    others = OtherWeights(whole)
+    tower = TowerWeights(whole, has_tower=outline.family in VISION_FAMILIES)
     adopt(whole, Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization)), narrow_to)
     with blaming_the_model(outline.family, "to run on packed rows"):
         model = StockModel(whole, kernels, context)
         state_bytes = probe(model, outline.blueprint.vocab_size, context)
     settle(whole)
-    return Stock(model, others, state_bytes)
+    return Stock(model, tower, state_bytes)
 
 
 def _read(outline: Outline, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:

@@ -3,7 +3,7 @@ noted from the text as it is built: no id is ever searched for.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,25 +63,24 @@ class MediaLayout:
         """The text between the items, and each item with its plan."""
         items = [Item(part, _open(part, read, options)) for part in parts]
         arranged: list[str | tuple[Item, Plan]] = []
-        pictures = 0
+        counts: Counter[str] = Counter()
         for piece in self.processor.place(text, items, options, field) if items else [text]:
             if isinstance(piece, str):
                 arranged.append(piece)
                 continue
             own = {**options, **self.processor.cheapest} if piece.part.detail == "low" else options
+            modality = piece.part.modality
+            plan = self.processor.plan_video if modality == "video" else self.processor.plan_image
             with blaming(piece.part):
-                if piece.part.modality == "video":
-                    arranged.append((piece, self.processor.plan_video(piece.source, own)))
-                else:
-                    arranged.append((piece, self.processor.plan_image(piece.source, own, pictures)))
-                    pictures += 1
+                arranged.append((piece, plan(piece.source, own, counts[modality])))
+            counts[modality] += 1
         return arranged
 
     def draft(self, arranged: Sequence[str | tuple[Item, Plan]], text: str, salt: str, *, add_special: bool) -> Draft:
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one[1].pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
-        media = [_describe(item, plan, starts) for item, plan in planned]
+        media = [_describe(item, plan, starts, self.processor.mutual_tokens) for item, plan in planned]
         cutters = [self._cutter(*one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
         return Draft(Prompt(tuple(ids), text, tuple(media)), cutters)
 
@@ -122,14 +121,19 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
         return Frames(frames, metadata, options.get("fps", USUAL_FPS))
 
 
-def _describe(item: Item, plan: Plan, starts: Iterator[int]) -> Media:
+def _describe(item: Item, plan: Plan, starts: Iterator[int], mutual_tokens: Collection[str]) -> Media:
     slots: list[int] = []
     grids: list[tuple[int, Grid]] = []
+    mutual: list[tuple[int, int]] = []
     for run in plan.pieces:
         if isinstance(run, Slots):
             start = next(starts)
             slots += range(start, start + run.length)
             grids += [(start, run.grid)] if run.grid else []
+            if run.token in mutual_tokens:
+                first = mutual.pop()[0] if mutual and mutual[-1][1] == start else start
+                mutual.append((first, start + run.length))
     ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
     length = slots[-1] + 1 - slots[0]
-    return Media(item.part.modality, plan.digest(item.source), slots[0], length, tuple(ordered), tuple(grids))
+    digest = plan.digest(item.source)
+    return Media(item.part.modality, digest, slots[0], length, tuple(ordered), tuple(grids), mutual=tuple(mutual))

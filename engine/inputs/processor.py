@@ -72,7 +72,7 @@ class Processor:
     cheapest: Options = {}  # for a low detail
     most: Mapping[str, int] = {}  # items in one prompt, whatever the operator allows
     most_frames = 0  # of one clip, that the model sees
-    has_mutual_tokens = False  # see `Media.mutual`
+    mutual_tokens: tuple[str, ...] = ()  # a prompt's slots of these all see each other
     template_defaults: Options = {}
     eos_tokens: tuple[str, ...] = ()  # that the checkpoint's files leave out
     first_token = ""  # a BOS that the tokenizer doesn't add by itself
@@ -86,10 +86,10 @@ class Processor:
         }
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
-        """`number` counts the prompt's pictures from 0. Raises `BadMedia` for one that the family can't take."""
+        """`number` counts the prompt's items of this modality from 0. Raises `BadMedia` if the family can't take it."""
         raise BadMedia("is a picture, and this model takes none.")
 
-    def plan_video(self, clip: Any, options: Options) -> Plan:
+    def plan_video(self, clip: Any, options: Options, number: int) -> Plan:
         raise BadMedia("is a clip, and this model takes none.")
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
@@ -108,10 +108,14 @@ class Processor:
         """No request under these limits and this context has a tile that is costlier to encode."""
         return TileShape(0, (0, 0))
 
+    def most_unsplit(self, context: int) -> int:
+        """The longest start of a prompt that must run in one step."""
+        return context if self.mutual_tokens and self.limits else 0
+
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         whole = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if missing := set(self.slot_tokens) - whole:
-            raise UnsupportedModel(f"The tokenizer lacks {min(missing)}, the placeholder for this family's media.")
+        if missing := {*self.slot_tokens, *self.mutual_tokens} - whole:
+            raise UnsupportedModel(f"The tokenizer lacks {min(missing)}, a placeholder for this family's media.")
 
     def read_options(self, given: Any) -> Options:
         options = given_options(given)

@@ -38,13 +38,14 @@ class Look:
         mean, spread = (tuple((np.broadcast_to(values, 3) / unit).tolist()) for values in (mean, spread))
         return cls(FILTERS[settings.get("resample", usual_filter)], mean, spread)
 
-    def resize(self, image: Any, size: tuple[int, int]) -> Array:
+    def resize(self, image: Any, size: tuple[int, int], *, antialias: bool = True) -> Array:
         """With torch's filters, as transformers does. Pillow's round differently, which is enough to move logprobs."""
         array = np.require(image, requirements="W")  # as torch wants, and an array of floats is too large to copy
         if array.shape[1::-1] == size:
             return array
         planes = torch.from_numpy(array)[None].permute(0, 3, 1, 2)
-        return functional.interpolate(planes, size[::-1], mode=self.filter, antialias=True)[0].permute(1, 2, 0).numpy()
+        resized = functional.interpolate(planes, size[::-1], mode=self.filter, antialias=antialias)
+        return resized[0].permute(1, 2, 0).numpy()
 
     def pixels(self, array: Array) -> Pixels:
         return Pixels(array.tobytes(), array.dtype.name, array.shape[0], array.shape[1], self.mean, self.spread)

@@ -25,7 +25,7 @@ class Sequence:
     media: tuple[Media, ...] = ()  # in outline
     patient: bool = False
     inlay: "Inlay | None" = None  # their features, from before it is first scheduled
-    unsplit: int = 0  # so many leading tokens run in one chunk, since some of them see later ones
+    mutual: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
     state: Any = None  # a recurrent model's, which covers the computed tokens
     guide: "Guide | None" = None
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
@@ -43,6 +43,15 @@ class Sequence:
     @property
     def generated(self) -> int:
         return self.length - self.prompt_length
+
+    @property
+    def unsplit(self) -> int:
+        """No chunk may end before this, since some of the tokens see later ones."""
+        return self.mutual[-1][1] if self.mutual else 0
+
+    def mutual_tail(self, block_size: int) -> int:
+        """Where the last mutual tokens begin to share a block with text. Only here may a chunk start among them."""
+        return max(self.mutual[-1][0], self.unsplit // block_size * block_size) if self.mutual else 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,8 @@ from engine.bench.gpu.plan import Plan, Result, folder_with, shape
 from engine.checkpoint import Checkpoint
 from engine.inputs.processor import Processor
 from engine.llm import LLM
-from engine.models.spec import read_spec
-from engine.models.tensors import Shapes, tensor_shapes
+from engine.models.blueprint import read_blueprint
+from engine.models.tensors import Shapes
 from engine.models.vision import open_vision
 from engine.params import SamplingParams
 from engine.results import RequestOutput
@@ -28,6 +28,8 @@ FORCED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, logit_bias={5:
 PIXELS = {"size": {"shortest_edge": 3136, "longest_edge": 200_000}}
 SIGLIP = {"hidden_size": 144, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
 GRID = {"hidden_size": 160, "intermediate_size": 108, "depth": 2, "num_heads": 2}
+POOLING = {"hidden_size": 144, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 2}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 MOLMO_MLP = "model.vision_backbone.image_vit.transformer.resblocks.{}.feed_forward.w1.weight"
 
 
@@ -54,6 +56,22 @@ CASES = {
         {"version": 4.5, "query_num": 16, "vision_config": {**SIGLIP, "image_size": 140, "patch_size": 14}},
         {"scale_resolution": 168},
     ),
+    "molmo2": Case(
+        {
+            "text_config": shape("molmo2_text", 2, 256, 4, 2, 64, 192, 300),
+            "vision_config": {**SIGLIP, "num_key_value_heads": 2, "image_size": [98, 98]},
+            "adapter_config": {**POOLING, "vision_feature_layer": [1, 0], "text_hidden_size": 256},
+        },
+        {"size": {"height": 98, "width": 98}, "overlap_margins": [1, 1], "max_crops": 2},
+    ),
+    "minicpmv4_6": Case(
+        {
+            "text_config": {**shape("qwen3_5_text", 2, 256, 4, 2, 64, 192, 300), **HYBRID},
+            "vision_config": {**SIGLIP, "image_size": 140, "patch_size": 14},
+            "insert_layer_id": 0,
+        },
+        {"scale_resolution": 168, "max_slice_nums": 2},
+    ),
     "glm4v": Case({"vision_config": GRID, "partial_rotary_factor": 0.5, **_sections(4, 6, 6)}, PIXELS),
     "qwen2_5_vl": Case({"vision_config": {**GRID, "fullatt_block_indexes": [1]}, **_sections(8, 12, 12)}, PIXELS),
     "qwen3_vl": Case({"vision_config": {**GRID, "deepstack_visual_indexes": [0]}, **_sections(12, 10, 10)}, PIXELS),
@@ -72,15 +90,15 @@ def families(plan: Plan) -> Iterator[Result]:
 
 def _write_checkpoint(folder: Path, case: Case) -> Processor:
     (folder / "preprocessor_config.json").write_text(json.dumps(case.preprocessing))
-    spec = read_spec((checkpoint := Checkpoint(folder)).config)
-    vision = open_vision(checkpoint, spec.family, None)
+    model = read_blueprint(checkpoint := Checkpoint(folder))
+    vision = open_vision(checkpoint, model.family, None)
     assert vision is not None
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.add_special_tokens([*vision.processor.slot_tokens, "<im_col>"])
+    tokenizer.add_special_tokens([*vision.processor.slot_tokens, *vision.processor.mutual_tokens, "<im_col>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     tensors, generator = {}, torch.Generator().manual_seed(0)
-    for name, size in {**tensor_shapes(spec), **vision.survey(spec.width, CONTEXT, case.stored).shapes}.items():
+    for name, size in {**model.shapes, **vision.survey(model.width, CONTEXT, case.stored).shapes}.items():
         noise = torch.randn(size, generator=generator) * (math.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.2)
         is_gain = len(size) == 1 and name.endswith("weight")
         tensors[name] = (noise + is_gain).bfloat16()  # so that every dtype runs the same weights
@@ -98,7 +116,7 @@ def _prompts(processor: Processor, case: Case) -> list[dict[str, Any]]:
 
 def _generate(folder: Path, prompts: list[dict[str, Any]], **settings: Any) -> list[RequestOutput]:
     llm = LLM(folder, max_model_len=CONTEXT, max_num_batched_tokens=100, kv_cache_memory_bytes=2**24, **settings)
-    with no_accidental_waits(settings["device"] == "cuda"):
+    with no_accidental_waits(settings["device"] == "cuda" and llm.engine.info.route == "own"):  # transformers' wait
         return llm.generate(prompts, FORCED, use_tqdm=False)
 
 

@@ -17,8 +17,6 @@ from engine.models.vision.parts import Loader
 from engine.models.vision.tower import Tower
 from engine.models.weights import Weights
 
-VALUES_PER_CHANNEL = 14  # of a patch: its residual, queries, keys and values, their packed copies, pixels and positions
-
 
 class Survey(NamedTuple):
     shapes: Shapes
@@ -47,7 +45,7 @@ class Vision:
             return Survey(shapes, 0)
         frames, (across, down) = self.processor.largest_tile(context)[:2]
         patches = frames * across * down // tower.patch**2 // tower.frames_per_patch
-        return Survey(shapes, patches * tower.stack.width * VALUES_PER_CHANNEL)
+        return Survey(shapes, patches * tower.stack.width * tower.values_per_channel)
 
     def load(self, width: int, weights: Weights, kernels: Kernels, narrow_to: torch.dtype | None) -> Tower | None:
         """None if the operator has turned every modality off."""

@@ -108,6 +108,8 @@ VISION_FAMILIES = {
     "idefics3": VisionFamily("smolvlm", _smolvlm),
     "molmo": VisionFamily("molmo", _molmo),
     "minicpmv": VisionFamily("minicpm", _minicpm),
+    "molmo2": VisionFamily("molmo2"),
+    "minicpmv4_6": VisionFamily("minicpm46"),
     "glm4v": VisionFamily("glm", lambda config: (GLM, _text(config))),
     "qwen2_5_vl": VisionFamily(
         "qwen2",

@@ -86,7 +86,7 @@ class GridProcessor(Processor, ABC):
         slots = grid_slots(self.slot_tokens[0], (0,), size[1] // self.unit, size[0] // self.unit)
         return Plan([slots], partial(self._cut_picture, size))
 
-    def plan_video(self, clip: Any, options: Options) -> Plan:
+    def plan_video(self, clip: Any, options: Options, number: int) -> Plan:
         indices = self.frames_of(clip, options)
         indices += indices[-1:] * (-len(indices) % self.group)
         size = self._resized("video", clip.size, len(indices), options)

@@ -1,48 +1,26 @@
 """MiniCPM-V 2.5 to 4.5: an overview and slices that keep their shape, each resampled to a fixed number of tokens."""
 
 import hashlib
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from engine.checkpoint import Checkpoint
 from engine.errors import BadMedia
-from engine.inputs.processor import (
-    Item,
-    Options,
-    Plan,
-    Processor,
-    Slots,
-    TileShape,
-    check,
-    check_aspect,
-    frame_options,
-    integer,
-)
+from engine.inputs.processor import Item, Options, Plan, Processor, Slots, TileShape, check, frame_options, integer
 from engine.inputs.resizing import HALVES, Look
 from engine.messages import Pixels, Tile
 from engine.models.vision.families import minicpm_version
 from engine.models.vision.resampler import ResamplerTower
+from engine.models.vision.slicing import MAX_SLICES, Pieces, Size, Slicing
 
-MAX_SLICES = 36
 MAX_GROUP = 6  # frames that 4.5 can pool
 USUAL_GROUP = 3
 MOST_GROUPS = 180
-
-Size = tuple[int, int]
-
-
-class Slicing(NamedTuple):
-    overview: Size
-    columns: int = 0
-    rows: int = 0
-    slice: Size = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -114,7 +92,7 @@ class MiniCpmProcessor(Processor):
         pieces = [f"<image_id>{number}</image_id>" if numbered else "", *self._pieces(slicings[0])]
         return Plan(pieces, partial(self._cut_pictures, slicings, group.times))
 
-    def plan_video(self, clip: Any, options: Options) -> Plan:
+    def plan_video(self, clip: Any, options: Options, number: int) -> Plan:
         indices = self.frames_of(clip, options)
         size = -(-len(indices) // MOST_GROUPS) if self._pools else 1
         times = [round(10 * clip.seconds(index)) if self._pools else -1 for index in indices]
@@ -141,26 +119,12 @@ class MiniCpmProcessor(Processor):
         return [candidates[int(i * gap + gap / 2)] for i in range(min(most, len(candidates)))]
 
     def _slicing(self, size: Size, most: int) -> Slicing:
-        check_aspect(size)
-        wanted = min(math.ceil(size[0] * size[1] / self._resolution**2), most)
-        if wanted <= 1:
-            return Slicing(self._fitted(*size))
-        counts = [count for count in (wanted - 1, wanted, wanted + 1) if 1 < count <= most]
-        grids = [(columns, n // columns) for n in counts for columns in range(1, n + 1) if n % columns == 0]
-        columns, rows = min(grids, key=lambda grid: abs(math.log(size[0] / size[1]) - math.log(grid[0] / grid[1])))
-        part = self._fitted(_multiple(size[0], columns) / columns, _multiple(size[1], rows) / rows)
-        return Slicing(self._fitted(*size), columns, rows, part)
+        return Slicing.of(size, most, self._resolution, self._patch)
 
-    def _fitted(self, width: float, height: float) -> Size:
-        """That shape in whole patches, with about the area of the training resolution."""
-        aspect = width / height
-        fitted = int(self._resolution / math.sqrt(aspect))
-        return _multiple(int(fitted * aspect), self._patch), _multiple(fitted, self._patch)
-
-    def _pieces(self, slicing: Slicing) -> list[str | Slots]:
-        whole: list[str | Slots] = ["<image>", self._slots, "</image>"]
-        part = whole if self._oldest else ["<slice>", self._slots, "</slice>"]
-        grid = [piece for _ in range(slicing.rows) for piece in ("\n", *part * slicing.columns)][1:]
+    def _pieces(self, slicing: Slicing) -> Pieces:
+        whole: Pieces = ["<image>", self._slots, "</image>"]
+        part: Pieces = whole if self._oldest else ["<slice>", self._slots, "</slice>"]
+        grid = slicing.grid_of(part)
         return [*whole, "<slice>", *grid, "</slice>"] if grid and self._oldest else whole + grid
 
     def _cut_pictures(self, slicings: list[Slicing], times: list[int], source: Any) -> Iterator[Tile]:
@@ -173,23 +137,14 @@ class MiniCpmProcessor(Processor):
             yield from self._tiles(islice(frames, len(times)), times)
 
     def _slices(self, image: Image.Image, slicing: Slicing) -> list[Pixels]:
-        overview, columns, rows, (width, height) = slicing
-        parts = [image.resize(overview, Image.Resampling.BICUBIC)]
-        if rows:
-            whole = image.resize((columns * width, rows * height), Image.Resampling.BICUBIC)
-            across, down = range(0, whole.width + 1, width), range(0, whole.height + 1, height)
-            parts += [whole.crop((x0, y0, x1, y1)) for y0, y1 in pairwise(down) for x0, x1 in pairwise(across)]
-        return [self._look.pixels(np.asarray(part)) for part in parts]
+        parts = slicing.cut(partial(image.resize, resample=Image.Resampling.BICUBIC))
+        return [self._look.pixels(part) for part in parts]
 
     def _tiles(self, frames: Iterable[list[Pixels]], times: list[int]) -> Iterator[Tile]:
         """A tile is the same slice of each frame."""
         tiles = list(zip(*frames, strict=True))
         longest = max(part.width * part.height for tile in tiles for part in tile) // self._patch**2
         return (Tile(tile, (longest * self._oldest, *times)) for tile in tiles)
-
-
-def _multiple(length: float, unit: int) -> int:
-    return max(round(length / unit), 1) * unit
 
 
 PROCESSOR, TOWER = MiniCpmProcessor, ResamplerTower

@@ -4,6 +4,7 @@ A tile's facts say of each patch whether it is picture, padding or partly both.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, product, takewhile
 from typing import Any
@@ -16,12 +17,13 @@ from engine.checkpoint import Checkpoint
 from engine.inputs.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
 from engine.inputs.resizing import CLIP, Array, Look
 from engine.messages import Tile
-from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Block, Stack, Tower, Work
+from engine.models.vision.parts import Linear, Loader, Mlp
+from engine.models.vision.tower import Block, Stack, Tower, Work, mean_of, squares
 
 CROP, PATCH, HEAD_SIZE, EPS = 336, 14, 64, 1e-5
 PATCHES, TOKENS = CROP // PATCH, CROP // PATCH // 2  # along a crop's side
 TOKEN = 2 * PATCH  # in pixels
+MAX_CROPS = 36
 PICTURE, PADDING, PARTLY = range(3)
 PUBLISHED = (4096, 1024), 23  # the MLP's shape and the stored blocks, which the config leaves out
 
@@ -30,7 +32,7 @@ class MolmoProcessor(Processor):
     placeholders = {"image": ""}  # it comes first, wherever it is in the chat
     markers = {"<|image|>": "image"}
     slot_tokens = ("<im_patch>",)
-    options = {"max_crops": integer(1, 36)}
+    options = {"max_crops": integer(1, MAX_CROPS)}
     cheapest = {"max_crops": 1}
     most = {"image": 1}
     first_token = "<|endoftext|>"
@@ -51,7 +53,8 @@ class MolmoProcessor(Processor):
         return [start, *items, text.removeprefix(start).replace("<|image|>", "")]
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
-        rows, columns = self._tiling(picture.size, options.get("max_crops", self._most_crops))
+        most = options.get("max_crops", self._most_crops)
+        rows, columns = tiling(picture.size, most, self._stride * TOKEN, self._overlap * TOKEN)
         down, across = self._kept(rows), self._kept(columns)
         height, width = (crops * self._stride + self._overlap for crops in (rows, columns))
         order = list(range(TOKENS**2))
@@ -61,14 +64,6 @@ class MolmoProcessor(Processor):
 
     def largest_tile(self, context: int) -> TileShape:
         return TileShape(1, (CROP, CROP), (PICTURE,) * PATCHES**2)
-
-    def _tiling(self, size: tuple[int, int], most: int) -> tuple[int, int]:
-        """The crops that enlarge the picture least, or failing that shrink it least. Fewer win a tie."""
-        tilings = [(rows, n // rows) for n in range(1, most + 1) for rows in range(1, n + 1) if n % rows == 0]
-        inside = np.array(size[::-1], np.float32) - self._overlap * TOKEN
-        with np.errstate(divide="ignore"):
-            scales = (np.array(tilings, np.float32) * self._stride * TOKEN / inside).min(axis=1)
-        return tilings[scales.argmax() if scales.max() < 1 else np.where(scales < 1, 1e10, scales).argmin()]
 
     def _kept(self, crops: int) -> list[list[int]]:
         """Along one side, where each crop's tokens go. Those in a margin that a neighbour covers go nowhere."""
@@ -97,9 +92,33 @@ class MolmoProcessor(Processor):
         return boxed, mask
 
 
+def tiling(size: tuple[int, int], most: int, stride: int, overlap: int) -> tuple[int, int]:
+    """The rows and columns of crops that enlarge a picture least, or failing that shrink it least. Fewer win a tie."""
+    tilings = [(rows, n // rows) for n in range(1, most + 1) for rows in range(1, n + 1) if n % rows == 0]
+    with np.errstate(divide="ignore"):
+        scales = (np.array(tilings, np.float32) * stride / (np.array(size[::-1], np.float32) - overlap)).min(axis=1)
+    return tilings[scales.argmax() if scales.max() < 1 else np.where(scales < 1, 1e10, scales).argmin()]
+
+
 def _block(rows: int, columns: int) -> list[str | Slots]:
     row: list[str | Slots] = [Slots("<im_patch>", columns), "<im_col>"]
     return ["<im_start>", *row * rows, "<im_end>"]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Makes a token of each group of patches, by attention from their mean."""
+
+    to_query: Linear
+    to_keys: Linear  # and values
+    out: Linear
+    project: Mlp
+    head_size: int
+
+    def __call__(self, groups: Tensor) -> Tensor:
+        queries, (keys, values) = self.to_query(mean_of(groups)), self.to_keys(groups.flatten(0, 1)).chunk(2, dim=1)
+        self.out.kernels.attend(queries, keys, values, self.head_size, len(groups), pooled := torch.empty_like(queries))
+        return self.project(self.out(pooled))
 
 
 class MolmoTower(Tower):
@@ -111,11 +130,14 @@ class MolmoTower(Tower):
         load = load.under("model.vision_backbone")
         own = self._load_clip(load.under("image_vit"))
         self._pads = torch.nn.functional.pad(load.tensor("pad_embed", 2, 2 * own), (0, 0, 1, 0))  # by a patch's kind
-        pooling = load.under("image_pooling_2d")
-        self._to_query, self._to_keys = pooling.linear("wq", own, 2 * own), pooling.linear("wk wv", own, 2 * own)
-        self._pooled = pooling.linear("wo", own, own)
-        sizes = (own, config["intermediate_size"] // 2, width)
-        self._project = load.under("image_projector").mlp("w1 w3 w2", sizes, "silu", bias=False)
+        pooling, sizes = load.under("image_pooling_2d"), (own, config["intermediate_size"] // 2, width)
+        self._pool = Pooling(
+            pooling.linear("wq", own, 2 * own),
+            pooling.linear("wk wv", own, 2 * own),
+            pooling.linear("wo", own, own),
+            load.under("image_projector").mlp("w1 w3 w2", sizes, "silu", bias=False),
+            HEAD_SIZE,
+        )
 
     def _load_clip(self, load: Loader) -> int:
         layers = (load.under(f"transformer.resblocks.{i}") for i in count())
@@ -145,12 +167,7 @@ class MolmoTower(Tower):
         earlier = x.clone()
         yield from self.stack.run(x, slice(-8, -1))
         features = torch.cat([x[1:], earlier[1:]], dim=1) + self.pick(self._pads, tile.facts)
-
-        squares = features.view(TOKENS, 2, TOKENS, 2, -1).transpose(1, 2).reshape(TOKENS**2, 4, -1)
-        queries = self._to_query(sum(squares.unbind(1), torch.zeros_like(squares[:, 0])) / 4)
-        keys, values = self._to_keys(squares.flatten(0, 1)).chunk(2, dim=1)
-        self.kernels.attend(queries, keys, values, HEAD_SIZE, TOKENS**2, pooled := torch.empty_like(queries))
-        return self._project(self._pooled(pooled))
+        return self._pool(squares(features.view(PATCHES, PATCHES, -1)))
 
 
 PROCESSOR, TOWER = MolmoProcessor, MolmoTower

@@ -1,4 +1,4 @@
-"""SigLIP's vision transformer, on which SmolVLM and MiniCPM-V are built."""
+"""SigLIP's vision transformer, on which SmolVLM, MiniCPM-V and Molmo2 are built."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,28 +16,35 @@ class SiglipTower(Tower):
     def load_siglip(self, config: Mapping[str, Any], load: Loader) -> None:
         config = {**DEFAULTS, **config}
         width, eps, self.patch = config["hidden_size"], config["layer_norm_eps"], config["patch_size"]
-        sizes = (width, config["intermediate_size"], width)
         self.side = config["image_size"] // self.patch  # of the grid of learned positions
         self._embed = load.linear("embeddings.patch_embedding", width, 3, self.patch, self.patch)
         self._positions = load.tensor("embeddings.position_embedding.weight", self.side**2, width)
-        blocks = [
-            Block(
-                layer.layer_norm("layer_norm1", width, eps),
-                layer.under("self_attn").linear("q_proj k_proj v_proj", width, width),
-                layer.linear("self_attn.out_proj", width, width),
-                layer.layer_norm("layer_norm2", width, eps),
-                layer.mlp("mlp.fc1 mlp.fc2", sizes, config["hidden_act"]),
-            )
-            for layer in (load.under(f"encoder.layers.{i}") for i in range(config["num_hidden_layers"]))
-        ]
-        self.stack = Stack(blocks, width, width // config["num_attention_heads"])
-        self._norm = load.layer_norm("post_layernorm", width, eps)
+        self.stack = siglip_stack(config, load.under("encoder"), "out_proj")
+        self.last_norm = load.layer_norm("post_layernorm", width, eps)
 
-    def run_siglip(self, patches: Tensor, down: Tensor, across: Tensor) -> Work[Tensor]:
+    def embed(self, patches: Tensor, down: Tensor, across: Tensor) -> Tensor:
         """`down` and `across` say how far along the picture each row and column of patches lies, from 0 to 1."""
         edges = torch.arange(1 / self.side, 1.0, 1 / self.side)
         rows, columns = (torch.bucketize(shares, edges, right=True) for shares in (down, across))
         x = self._embed(patches)
         self.kernels.add(self.pick(self._positions, (rows[:, None] * self.side + columns).flatten().numpy()), x)
-        yield from self.stack.run(x)
-        return self._norm(x)
+        return x
+
+    def run_siglip(self, patches: Tensor, down: Tensor, across: Tensor) -> Work[Tensor]:
+        yield from self.stack.run(x := self.embed(patches, down, across))
+        return self.last_norm(x)
+
+
+def siglip_stack(config: Mapping[str, Any], load: Loader, attention_out: str) -> Stack:
+    width, eps = config["hidden_size"], config["layer_norm_eps"]
+    blocks = [
+        Block(
+            layer.layer_norm("layer_norm1", width, eps),
+            layer.under("self_attn").linear("q_proj k_proj v_proj", width, width),
+            layer.under("self_attn").linear(attention_out, width, width),
+            layer.layer_norm("layer_norm2", width, eps),
+            layer.mlp("mlp.fc1 mlp.fc2", (width, config["intermediate_size"], width), config["hidden_act"]),
+        )
+        for layer in (load.under(f"layers.{i}") for i in range(config["num_hidden_layers"]))
+    ]
+    return Stack(blocks, width, width // config["num_attention_heads"])

@@ -68,7 +68,7 @@ class SmolProcessor(Processor):
             pieces.append("\n")
         return Plan(pieces + self._whole, partial(self._cut_picture, size, columns, rows))
 
-    def plan_video(self, clip: Any, options: Options) -> Plan:
+    def plan_video(self, clip: Any, options: Options, number: int) -> Plan:
         from num2words import num2words  # only clips need it
 
         indices = self.frames_of(clip, options)

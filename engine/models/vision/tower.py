@@ -65,6 +65,7 @@ class Tower(ABC):
     adds = False  # whether features are added to their placeholders' embeddings
     levels = 1  # features for each token: its embedding, then one for each early layer of the decoder that takes one
     frames_per_patch = 1
+    values_per_channel = 14  # of a patch: its residual, queries, keys, values, packed copies, pixels and positions
     patch: int  # a side, in pixels
     stack: Stack
 
@@ -108,6 +109,16 @@ def each_stretch(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int
         results.append(function(x[rows]))
         yield len(x[rows]) * row_flops
     return torch.cat(results)
+
+
+def squares(grid: Tensor) -> Tensor:
+    """From [rows, columns, width], each two by two of them as [squares, 4, width]."""
+    return grid.unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).transpose(1, 2).reshape(-1, 4, grid.shape[2])
+
+
+def mean_of(groups: Tensor) -> Tensor:
+    """Over the middle axis, in an order that no number of threads changes."""
+    return (sum(groups.float().unbind(1), torch.zeros_like(groups[:, 0])) / groups.shape[1]).to(groups.dtype)
 
 
 def _attention_pieces(x: Tensor, windows: Windows) -> Iterator[tuple[slice, slice, int]]:

@@ -17,7 +17,7 @@ from engine.models.vision.glm import GlmTower
 from engine.sizing import CUDA_BYTES, GIB, LATER_BYTES, gpu_needs
 from tests.engine.driving import generate
 from tests.media import picture
-from tests.vision import FIXTURES, REMOTE, make_vision_checkpoint, part, user
+from tests.vision import FIXTURES, GENERAL, REMOTE, make_vision_checkpoint, part, user
 
 MIB = 2**20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # the tiny checkpoint's layers, keys and values, heads, channels, bfloat16
@@ -173,13 +173,13 @@ def test_a_step_is_measured_in_each_pause_in_which_the_tower_holds_more_than_bef
 
 
 @pytest.mark.parametrize(
-    "family", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5"]
+    "family", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5", *GENERAL]
 )
 def test_every_tower_is_measured_at_start_and_then_answers_in_bfloat16(card, tmp_path, family):
     folder = FIXTURES / family if family in REMOTE else make_vision_checkpoint(tmp_path, family)
     chat, params = [user(part(picture(60, 40), detail="low"))], SamplingParams(max_tokens=1, temperature=0, logprobs=20)
     llms = start(folder, max_model_len=512), start(folder, max_model_len=512, device="cpu")
-    assert card.steps[:2] == [(100, 7)] * 2
+    assert card.steps[:2] == [(100 - 14 + 512 if family == "molmo2" else 100, 7)] * 2  # a whole context in one chunk
     got, expected = (llm.chat(chat, params, use_tqdm=False)[0].outputs[0].logprobs[0] for llm in llms)
     likeliest = list(expected)[:3]
     assert [got[i].logprob for i in likeliest] == pytest.approx([expected[i].logprob for i in likeliest], abs=0.25)

@@ -17,6 +17,8 @@ from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
+from tests.media import clip
+from tests.vision import Stock, make_vision_checkpoint, user
 
 gpu = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux")
 
@@ -30,6 +32,15 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 def both(dtype=torch.float32, processors=1):
     return gpu.GpuKernels(CPU, dtype, gpu.Card(processors, 9)), ReferenceKernels(CPU, dtype)
+
+
+def interpreted(dtype):
+    class Interpreted(Cpu):
+        def __init__(self, config, spec):
+            super().__init__(config)
+            self.kernels = both(dtype, processors=2)[0]
+
+    return Interpreted
 
 
 @each_dtype
@@ -104,16 +115,23 @@ def test_sampling_at_its_edges():
     [("qwen3", {"head_dim": 24}, torch.float32, 1e-4), ("mistral", {"sliding_window": 20}, torch.float16, 3e-2)],
 )
 def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatch, family, config, dtype, tolerance):
-    class Interpreted(Cpu):
-        def __init__(self, config, spec):
-            super().__init__(config)
-            self.kernels = both(dtype, processors=2)[0]
-
-    monkeypatch.setattr("engine.startup.open_device", Interpreted)
+    monkeypatch.setattr("engine.startup.open_device", interpreted(dtype))
     reference = load_reference(make_checkpoint(tmp_path, family, dtype="float16", **config))
     llm = LLM(tmp_path, max_num_batched_tokens=48, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])
     params = SamplingParams(seed=1, top_p=0.9, max_tokens=4, logprobs=10, ignore_eos=True)
     assert worst_logprob_error(reference, generate(llm, random_prompts([1, 30, 40]), params)) < tolerance
+
+
+def test_mutual_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.startup.open_device", interpreted(torch.float32))
+    monkeypatch.setattr("engine.general.loading.probe", lambda *given: 0)  # most of the time, in the interpreter
+    stock = Stock(make_vision_checkpoint(tmp_path, "molmo2"))
+    llm, cached = LLM(tmp_path, kv_cache_memory_bytes=2**20, max_model_len=128), []
+    for content in ([clip(2, fps=1), "What?"], [clip(2, fps=1), "Then?"]):
+        (result,) = llm.chat([user(*content)], SamplingParams(max_tokens=1, logprobs=10), use_tqdm=False)
+        assert stock.worst_error(stock.inputs(content), result) < 2e-4
+        cached.append(result.num_cached_tokens)
+    assert cached == [0, 32]
 
 
 @pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])

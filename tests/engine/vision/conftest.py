@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from engine import LLM
-from tests.vision import FIXTURES, REMOTE, make_vision_checkpoint
+from tests.vision import FIXTURES, REMOTE, Stock, make_vision_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +21,8 @@ def folder_of(tmp_path_factory):
 def llm_of(folder_of):
     """Its steps are short, so that every picture spans several chunks."""
     return cache(lambda family: LLM(folder_of(family), device="cpu", max_num_batched_tokens=50))
+
+
+@pytest.fixture(scope="session")
+def stock_of(folder_of):
+    return cache(lambda family: Stock(folder_of(family)))

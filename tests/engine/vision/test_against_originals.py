@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import cache
 
 import pytest
 from PIL import Image
@@ -28,11 +27,6 @@ QUESTIONS = {
     "a clip": lambda: [clip(47, (120, 80), fps=10), "What happens?"],
     "a long clip": lambda: ["What happens?", clip(65, (64, 96), fps=5, format="webm")],
 }
-
-
-@pytest.fixture(scope="module")
-def stock_of(folder_of):
-    return cache(lambda family: Stock(folder_of(family)))
 
 
 def ask(llm, content, **options):
@@ -76,11 +70,18 @@ def test_families_that_transformers_implements(llm_of, stock_of, family, questio
         ("qwen3_vl", "a long clip", {"fps": 0.6}),
         ("glm4v", "a picture", {"size": {"shortest_edge": 100, "longest_edge": 40_000}}),
         ("glm4v", "a long clip", {"fps": 0.6}),
+        ("molmo2", "a picture", {"max_crops": 2}),
+        ("molmo2", "a clip", {"num_frames": 3}),
+        ("minicpmv4_6", "a picture", {"max_slice_nums": 1, "use_image_id": False}),
+        ("minicpmv4_6", "two pictures", {"downsample_mode": "4x"}),
+        ("minicpmv4_6", "a clip", {"downsample_mode": "4x"}),
     ],
 )
 def test_options_mean_what_they_mean_to_transformers(llm_of, stock_of, family, question, options):
     content, stock = QUESTIONS[question](), stock_of(family)
-    assert stock.worst_error(stock.inputs(content, **options), ask(llm_of(family), content, **options)) < 2e-4
+    for_the_model = {name: options[name] for name in options.keys() & {"downsample_mode"}}
+    inputs = {**stock.inputs(content, **options), **for_the_model}
+    assert stock.worst_error(inputs, ask(llm_of(family), content, **options)) < 2e-4
 
 
 @pytest.mark.parametrize("family", STOCK)
@@ -90,9 +91,10 @@ def test_the_reference_kernels_which_a_gpu_uses_for_towers(folder_of, stock_of, 
     assert stock.worst_error(stock.inputs(content), ask(llm, content)) < 2e-4
 
 
-def test_a_picture_and_a_clip_in_one_prompt(llm_of, stock_of):
-    content, stock = [clip(30, (96, 64)), "and", picture(200, 130), "differ how?"], stock_of("qwen3_vl")
-    assert stock.worst_error(stock.inputs(content), ask(llm_of("qwen3_vl"), content)) < 2e-4
+@pytest.mark.parametrize(("family", "clips"), [("qwen3_vl", 1), ("minicpmv4_6", 2)])
+def test_a_picture_and_clips_in_one_prompt(llm_of, stock_of, family, clips):
+    content, stock = [*[clip(30, (96, 64))] * clips, "and", picture(200, 130), "differ how?"], stock_of(family)
+    assert stock.worst_error(stock.inputs(content), ask(llm_of(family), content)) < 2e-4
 
 
 def test_smolvlm2_on_its_published_weights():

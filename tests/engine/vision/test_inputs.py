@@ -84,7 +84,7 @@ def test_odd_sizes_are_resized_and_what_is_no_picture_is_refused_by_name(llm_of,
         assert output.finish_reason == "length" and np.isfinite(output.cumulative_logprob)
 
 
-@pytest.mark.parametrize("family", ["glm4v", "minicpm-v-4"])
+@pytest.mark.parametrize("family", ["glm4v", "minicpm-v-4", "minicpmv4_6"])
 def test_a_picture_that_is_too_thin_for_a_family_is_refused(llm_of, family):
     assert "201 by 1 pixels" in refusal(ask, llm_of(family), picture(201, 1)).message
 
@@ -106,6 +106,7 @@ def test_the_shortest_clips_are_answered(llm_of, family, frames):
     [
         ("smolvlm", r"from 00:(\d+)", ["00", "04", "08", "12"]),
         ("qwen3_vl", r"<([\d.]+) seconds", ["2.0", "10.0"]),
+        ("molmo2", r"([\d.]+) <frame_start>", ["0.0", "4.0", "8.0", "12.0"]),
         ("glm4v", r"end_of_image\|>(\d+)", ["0", "8"]),
     ],
 )
@@ -147,6 +148,10 @@ def test_a_low_detail_is_cheaper_for_its_own_part_only(llm_of, family):
         ("minicpm-v-4", "max_slice_nums", [1, 36], [0, 37, "2"]),
         ("minicpm-v-4", "num_frames", [1, 540], [541]),
         ("minicpm-v-4.5", "temporal_ids", [[[-1]], [[2**20]]], [[0], [[]], [[-2]], [[0] * 7], [[0], [1]]]),
+        ("molmo2", "max_crops", [1, 36], [0, 37]),
+        ("molmo2", "num_frames", [1, 384], [385]),
+        ("minicpmv4_6", "downsample_mode", ["4x", "16x"], ["8x", 4, ["4x"]]),
+        ("minicpmv4_6", "fps", [0.001, 120], [0]),
         ("qwen2_5_vl", "max_pixels", [1, 2**28], [0, 2**28 + 1]),
         ("qwen3_vl", "fps", [0.001, 120], [0, 121, float("nan"), [2]]),
         ("glm4v", "size.shortest_edge", [1, 2**28], [-1]),

@@ -11,7 +11,7 @@ from engine.messages import Prompt, Request
 from tests.engine.driving import LOOPS, answers, cramped, drain
 from tests.engine.vision.asking import ADAPTERS, SCORED, ask, placeholders_in, prompt_of, request, tiles_of
 from tests.media import clip, picture
-from tests.vision import part, user
+from tests.vision import GENERAL, part, user
 
 LONG = replace(SCORED, max_tokens=40)
 PREAMBLE = "Look closely, and tell me everything that you can see here. " * 2
@@ -33,7 +33,7 @@ def ends(deltas):
     return [(delta.request_id, delta.finish_reason) for delta in deltas if delta.finish_reason]
 
 
-@pytest.mark.parametrize("family", ADAPTERS)
+@pytest.mark.parametrize("family", [family for family in ADAPTERS if family not in GENERAL])
 def test_the_same_answer_alone_in_a_crowd_warm_chunked_preempted_and_on_any_threads(folder_of, family, monkeypatch):
     first, second = (part(unique(seed, (200, 150)), detail="low") for seed in range(2))
     chats = [[user(first, "What?")], [user("Only text")], [user("And", second, "?")], [user(first, "Why?")]]

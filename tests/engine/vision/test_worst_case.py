@@ -40,7 +40,7 @@ def plans(processor, ranges, count=1500):
             if chooser.choice(list(processor.limits)) == "image":
                 yield processor.plan_image(header, options, 0)
             else:
-                yield processor.plan_video(header, options)
+                yield processor.plan_video(header, options, 0)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_glms_default_options_are_never_refused_and_reach_its_known_worst_cases(
     assert len(found := list(plans(pictures, {}))) == 1500
     assert 6000 < max(plan.slots for plan in found) < 7300
     huge = SimpleNamespace(size=(5000, 5000), frame_count=2, sampled=True, seconds=float)
-    assert clips.plan_video(huge, {}).slots == 29_929
+    assert clips.plan_video(huge, {}, 0).slots == 29_929
 
 
 @pytest.mark.parametrize("family", ["minicpm-v-2.5", "minicpm-v-4.5"])
@@ -90,3 +90,19 @@ def test_where_every_tile_has_one_size(folder_of, family):
     tiles = [t for plan in plans(processor, {"size.longest_edge": 600, "max_crops": 4}, 8) for t in plan.cut(source)]
     shapes = {(len(tile.frames), (tile.frames[0].width, tile.frames[0].height), len(tile.facts)) for tile in tiles}
     assert shapes == {(frames, size, len(facts))}
+
+
+def test_where_slices_keep_their_shape_in_whole_tokens(folder_of):
+    processor = processor_in(folder_of("minicpmv4_6"), {})
+    slicings = [plan.cut.args[0].slicing for plan in plans(processor, {"max_slice_nums": 36})]
+    largest = max(width * height for one in slicings for width, height in (one.overview, one.slice))
+    frames, (width, height), _ = processor.largest_tile(4096)
+    assert frames == 1 and 0.9 * width * height < largest <= width * height
+
+
+def test_where_a_tile_is_the_canvas_of_all_the_crops(folder_of):
+    processor = processor_in(folder_of("molmo2"), {"video": 0})
+    strip = processor.plan_image(SimpleNamespace(size=(9000, 90)), {"max_crops": 36}, 0)
+    canvases = [plan.cut.args[0] for plan in (strip, *plans(processor, {"max_crops": 36}, 300))]
+    frames, (width, height), _ = processor.largest_tile(4096)
+    assert frames == 1 and max(across * down for across, down in canvases) == width * height
