@@ -8,7 +8,7 @@ from typing import Any
 from engine.errors import InvalidRequest
 from engine.messages import Function, Reply
 from engine.replies.formats import FORMATS, CallFormat, Pairs
-from engine.replies.schemas import PLAIN_OBJECT, Schema, embedded, properties
+from engine.replies.schemas import PLAIN_OBJECT, Schema, closed, embedded, properties
 from engine.structured import FIELD, StructuredOutputsParams
 
 # Indented JSON is allowed, but only so much space at a time that a model which favours it must still go on.
@@ -49,7 +49,7 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None) -
         except Exception as error:  # the converter raises nothing narrower
             raise refusal(FIELD, f"the grammar is neither GBNF nor Lark: {error}") from error
     own = {"whitespace_pattern": structure.whitespace_pattern} if structure.whitespace_pattern else SPACED
-    schema = json.loads(structure.json) if isinstance(structure.json, str) else ANY_OBJECT
+    schema = closed(structure.json) if isinstance(structure.json, str) else ANY_OBJECT
     one_line = structure.disable_any_whitespace or structure.whitespace_pattern == ""
     return {"json_schema": {**schema, "x-guidance": spacing or (ONE_LINE if one_line else own)}}
 

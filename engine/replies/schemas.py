@@ -1,4 +1,4 @@
-"""A function's parameters as the schemas that its arguments are held to."""
+"""The schemas that answers and arguments are held to. Whatever fits one of them fits the caller's own."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,16 +11,58 @@ Schema = dict[str, Any]
 NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 PLAIN_OBJECT = NOTES | {"type", "properties", "required", "additionalProperties", "$schema", "$defs", "definitions"}
 LOCAL_REFERENCE = '"$ref": "#'
+BY_NAME = {"properties", "$defs", "definitions"}
+VALUES = {"enum", "const"}
+SHAPES = {"properties", "required", "additionalProperties", "minProperties", "items", "prefixItems"}
+
+
+def closed(text: str) -> Schema:
+    """The schema, with no keys in an object but those that it lists, unless it asks for others.
+
+    JSON Schema allows others by default, and a model that may add them often does so until its limit.
+    """
+    schema = json.loads(text)
+    parts = list(_parts(schema))
+    if not any(map(_combines, parts)):
+        for part in parts:
+            if part.get("properties") and _lists_its_keys(part):
+                part.setdefault("additionalProperties", False)
+    return schema
 
 
 def arguments_schema(parameters: Schema) -> Schema:
     """An object, and where the schema leaves it open, one with no arguments but those that it names."""
-    schema = {**parameters, "type": "object"}
-    named, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(named, dict) and isinstance(required, list) and schema.keys() <= PLAIN_OBJECT:
-        unnamed = [key for key in required if isinstance(key, str) and key not in named]
-        return schema if unnamed else {"additionalProperties": False, **schema}
+    schema = closed(json.dumps({**parameters, "type": "object"}))
+    if schema.keys() <= PLAIN_OBJECT and _lists_its_keys(schema):
+        schema.setdefault("additionalProperties", False)
     return schema
+
+
+def _parts(schema: Schema) -> Iterator[Schema]:
+    """Under any keyword that doesn't hold data, since a reference may point there."""
+    waiting: list[Any] = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), list):
+            waiting += part
+        elif isinstance(part, dict):
+            yield part
+            for keyword in part.keys() - NOTES - VALUES:
+                inner = part[keyword]
+                waiting += inner.values() if keyword in BY_NAME and isinstance(inner, dict) else [inner]
+
+
+def _combines(part: Schema) -> bool:
+    """Whether it holds one value to several schemas. Closing one of them could shut out the keys of another."""
+    several = isinstance(every := part.get("allOf"), list) and len(every) > 1
+    kinds = sum(not part.keys().isdisjoint(kind) for kind in (SHAPES, VALUES, {"$ref"}, {"anyOf"}, {"allOf"}))
+    return several or kinds > 1 or "oneOf" in part or "patternProperties" in part
+
+
+def _lists_its_keys(part: Schema) -> bool:
+    named, required = part.get("properties"), part.get("required", [])
+    if not isinstance(named, dict) or not isinstance(required, list) or "minProperties" in part:
+        return False
+    return all(key in named for key in required if isinstance(key, str))
 
 
 def properties(schema: Schema) -> Iterator[tuple[str, Any]]:

@@ -9,6 +9,7 @@ import pytest
 from engine import LLM, GuidedDecodingParams, InvalidRequest, SamplingParams, StructuredOutputsParams
 from engine.messages import Prompt, Request
 from engine.replies import trial
+from engine.replies.schemas import closed
 from engine.results import CompletionOutput
 from engine.sampling import guides
 from tests.checkpoints import EOS, make_tokenizer
@@ -32,6 +33,7 @@ def test_smollm2s_sampled_answers_fit_their_schemas(smollm2_folder):
             if output.finish_reason == "stop":
                 jsonschema.validate(json.loads(output.text), schema, format_checker=jsonschema.FormatChecker())
                 stopped += 1
+    print(f"{stopped} of {8 * len(SCHEMAS)} answers to {len(SCHEMAS)} schemas ended with stop, and all of those fit.")
     assert 8 * len(SCHEMAS) >= 200 and stopped >= 160
 
 
@@ -62,6 +64,53 @@ def test_a_model_that_favours_spaces_still_closes_its_object(llm, space):
     bias = dict.fromkeys(make_tokenizer().encode(space).ids, 100)
     output = generate(llm, [[5]], held_to(150, {"logit_bias": bias}, json=record(a=DIGIT)))[0].outputs[0]
     assert output.finish_reason == "stop" and list(json.loads(output.text)) == ["a"]
+
+
+A, B = ({"type": "object", "properties": {key: DIGIT}, "required": [key]} for key in "ab")
+
+
+def holding(inner):
+    return {"type": "object", "properties": {"oneOf": inner}, "required": ["oneOf"], "$defs": {"a": A}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "keys"),
+    [
+        (A, ["a"]),
+        (holding(A), ["oneOf", "a"]),
+        (holding({"anyOf": [{"$ref": "#/$defs/a"}]}), ["oneOf", "a"]),
+        (holding({"type": "array", "items": {"allOf": [A]}, "minItems": 1, "maxItems": 1}), ["oneOf", "a"]),
+        (holding({"const": {"properties": {"a": 1}}}), ["oneOf", "properties", "a"]),
+    ],
+)
+def test_a_model_that_favours_commas_adds_no_keys_to_those_listed_in_an_answer_or_a_call(llm, schema, keys):
+    commas = {"logit_bias": dict.fromkeys(make_tokenizer().encode(",").ids, 100)}
+    answer = generate(llm, [[5]], held_to(settings=commas, json=schema))[0].outputs[0]
+    options = {"tools": [tool("f", schema)], "tool_choice": "required", "parallel_tool_calls": False}
+    prompt = llm._prompts.from_chat([{"role": "user", "content": "?"}], **options)
+    llm.engine.add(Request("r", replace(prompt, token_ids=(5,)), SamplingParams(seed=1, max_tokens=200, **commas)))
+    for text in (answer.text, CompletionOutput.join(drain(llm.engine)).tool_calls[0].arguments):
+        jsonschema.validate(json.loads(text), schema)
+        assert re.findall(r'"(\w+)"', text) == keys
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "properties": {}},
+        A | {"additionalProperties": True},
+        A | {"required": ["b"]},
+        A | {"minProperties": 2},
+        A | {"patternProperties": {"^b": DIGIT}},
+        A | {"anyOf": [B]},
+        A | {"const": {"a": 1, "b": 2}},
+        B | {"$ref": "#/$defs/a", "$defs": {"a": A}},
+        {"allOf": [A, B]},
+        {"oneOf": [A, B]},
+    ],
+)
+def test_a_schema_that_asks_for_other_keys_or_combines_objects_stays_open(schema):
+    assert closed(json.dumps(schema)) == schema
 
 
 def test_a_complete_answer_ends_short_of_min_tokens_and_stays_whole_with_ignore_eos(llm):
