@@ -16,6 +16,7 @@ SPACED = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 EXACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"type": "object"}
+ANY_TEXT = "/(?s:.*)/"
 HALF_A_MESSAGE = 250
 
 
@@ -36,13 +37,14 @@ def write_grammar(structure: StructuredOutputsParams | None, reply: Reply | None
     return _Writer(structure, reply).write()
 
 
-def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None) -> dict[str, Any]:
+def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, trigger: str = "") -> dict[str, Any]:
+    """Text may not begin with `trigger`, or it would pass for a call. JSON never does; a grammar can't be narrowed."""
     from llguidance.gbnf_to_lark import any_to_lark
 
-    if structure.regex is not None:
-        return {"lark_grammar": f"start: {_regex(structure.regex)}"}
-    if structure.choice is not None:
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {_any_text(structure.choice)}"}
+    if structure.regex is not None or structure.choice:
+        text = _any_text(structure.choice) if structure.choice else _regex(structure.regex)
+        but = f" & ~({_text(trigger)} {ANY_TEXT})" if trigger else ""
+        return {"lark_grammar": f"start: TEXT\nTEXT: ({text}){but}"}
     if structure.grammar is not None:
         try:
             return {"lark_grammar": any_to_lark(structure.grammar)}
@@ -61,7 +63,7 @@ class _Writer:
         self._structure = structure
         self._reply = reply
         self._format: CallFormat = FORMATS[reply.call_format]
-        self._rules = ["ANY: /(?s:.*)/", r"NEWLINES: /\n\n?/"]
+        self._rules = [f"ANY: {ANY_TEXT}", r"NEWLINES: /\n\n?/"]
         self._names: dict[str, str] = {}  # by definition, so that what many functions share is written once
         self._others: list[dict[str, Any]] = []
 
@@ -97,7 +99,8 @@ class _Writer:
     def _structured(self, spacing: Schema | None = None) -> str:
         assert self._structure is not None
         if not self._others:
-            self._others.append({"name": "answer", **_answer(self._structure, spacing)})
+            trigger = self._format.trigger if self._reply.functions else ""
+            self._others.append({"name": "answer", **_answer(self._structure, spacing, trigger)})
         return "@answer"
 
     def _calls(self, opening: str) -> str:

@@ -84,7 +84,9 @@ class ReplyParser:
         name, self._index = self._take(length), self._index + 1
         self._calls.append(CallPiece(self._index, name, ""))
         if self._format.pairs:
-            yield from self._read_pairs(self._format.pairs, next(f for f in self._reply.functions if f.name == name))
+            unknown = Function(name, "", None)  # a caller's own grammar can spell a call of anything
+            function = next((f for f in self._reply.functions if f.name == name), unknown)
+            yield from self._read_pairs(self._format.pairs, function)
         else:
             yield from self._read_object()
 

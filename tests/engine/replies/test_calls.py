@@ -102,6 +102,21 @@ def test_with_a_schema_and_auto_the_model_gives_either(stage, form):
 
 
 @pytest.mark.parametrize("form", [form for form in TEMPLATES if form != "llama"])
+def test_a_regex_that_allows_any_text_does_not_allow_a_call_of_what_does_not_exist(stage, form):
+    reply, structure = stage.reply(TEMPLATES[form], tools=TOOLS), StructuredOutputsParams(regex="(?s:.*)")
+    assert stage.parse(reply, "<tool [TOOL <tool_call>", structure)[1:3] == ("<tool [TOOL <tool_call>", [])
+    assert stage.parse(reply, written(stage, form, ("get", {})), structure)[1:3] == ("", [("get", "{}")])
+    assert not stage.allows(reply, written(stage, form, ("delete", {})), structure)
+
+
+@pytest.mark.parametrize("form", ["glm", "qwen-xml"])
+def test_a_grammar_that_spells_a_call_of_its_own_is_read_as_that_call(stage, form):
+    text = written(stage, form, ("delete", {"id": 7}))
+    structure = StructuredOutputsParams(grammar=f"start: {json.dumps(text)}")
+    assert stage.parse(stage.reply(TEMPLATES[form], tools=TOOLS), text, structure)[2] == [("delete", '{"id": 7}')]
+
+
+@pytest.mark.parametrize("form", [form for form in TEMPLATES if form != "llama"])
 def test_each_form_of_tool_choice_limits_the_calls(stage, form):
     one, two = written(stage, form, ("get", {})), written(stage, form, ("get", {}), ("get", {}))
     other = written(stage, form, ("get_weather", ARGUMENTS))
