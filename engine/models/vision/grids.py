@@ -106,7 +106,7 @@ class GridProcessor(Processor, ABC):
         check_aspect(size)
         unit, (fewest, most) = self.unit, _bounds(options, *self._bounds[modality])
         if options.get("low"):
-            most = min(most // 4, LOW_DETAIL_TOKENS * self._token_pixels(modality, frames))
+            most = min(max(most // 4, 1), LOW_DETAIL_TOKENS * self._token_pixels(modality, frames))
         if not self.budgets[modality].counts_frames:
             frames = 1
         elif min(size) < unit:

@@ -138,6 +138,10 @@ def test_a_low_detail_is_cheaper_for_its_own_part_only(llm_of, family):
         assert [item.digest for item in prompt_of(llm, low, LARGE).media] == [cheap.digest, usual.digest]
 
 
+def test_a_low_detail_within_the_fewest_pixels_is_one_token(llm_of):
+    assert len(slots_of(prompt_of(llm_of("qwen2_5_vl"), part(SMALL, detail="low"), max_pixels=1))) == 1
+
+
 @pytest.mark.parametrize(
     ("family", "name", "allowed", "refused"),
     [
