@@ -118,6 +118,8 @@ class EngineConfig:
             check.boolean("async_scheduling", self.async_scheduling)
         if self.chat_template is not None and not is_jinja(self.chat_template):
             check.refuse("chat_template", self.chat_template, "a Jinja template")
+        if not isinstance(self.cudagraph_capture_sizes, Sequence | None):
+            check.refuse("cudagraph_capture_sizes", self.cudagraph_capture_sizes, "a list of batch sizes")
         for size in self.cudagraph_capture_sizes or ():
             check.integer("cudagraph_capture_sizes", size, 1, LIMITS["max_num_seqs"])
         if self.gpu_memory_utilization is not None:

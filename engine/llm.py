@@ -108,7 +108,7 @@ class LLM:
             {k: v for k, v in prompt.items() if v is not None} if isinstance(prompt, Mapping) else {"prompt": prompt}
         )
         for name, value in given.items():
-            if name not in PROMPT_FIELDS and value:
+            if name not in PROMPT_FIELDS and (hasattr(value, "ndim") or value):  # an array has no truth value
                 raise InvalidRequest(f"A prompt's {name} is not supported.", name)
         prompt, parts = given.get("prompt_token_ids", given.get("prompt")), offline_parts(given.get("multi_modal_data"))
         if isinstance(prompt, str):
@@ -138,6 +138,8 @@ class LLM:
                 raise
 
     def _request(self, draft: Draft, params: SamplingParams) -> Request:
+        if not isinstance(params, SamplingParams):
+            _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
         return Request(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))

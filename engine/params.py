@@ -56,6 +56,8 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 _check.integer(name, count, 0, MAX_LOGPROBS)
+        if self.structured_outputs and self.guided_decoding:
+            _check.refuse("guided_decoding", self.guided_decoding, "unset beside structured_outputs, its newer name")
         self.structured_outputs, self.guided_decoding = self.structured_outputs or self.guided_decoding, None
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             _check.refuse("structured_outputs", self.structured_outputs, "a StructuredOutputsParams")

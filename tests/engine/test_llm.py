@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from tokenizers import Tokenizer
 
 from engine import LLM, InvalidRequest, SamplingParams
@@ -63,6 +64,20 @@ def test_a_bad_prompt_is_refused_and_leaves_nothing_behind(llm, bad):
     with pytest.raises(InvalidRequest):
         generate(llm, ["fine", bad], GREEDY)
     assert not llm.engine.has_work
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "param"),
+    [
+        ({"prompt_embeds": torch.zeros(3, 64)}, GREEDY, "prompt_embeds"),
+        ("fine", {"max_tokens": 3}, "sampling_params"),
+        ("fine", [None], "sampling_params"),
+    ],
+)
+def test_embeddings_and_settings_of_another_type_are_refused_by_name(llm, prompt, params, param):
+    with pytest.raises(InvalidRequest) as refusal:
+        generate(llm, prompt, params)
+    assert refusal.value.param == param
 
 
 def test_an_interrupted_call_leaves_no_block_that_was_never_computed(llm, monkeypatch):

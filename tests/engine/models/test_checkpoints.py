@@ -152,6 +152,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, ch
         {"chat_template": "{% for %}"},
         {"chat_template": "absent.jinja"},
         {"enable_prefix_caching": "false"},
+        {"cudagraph_capture_sizes": 8},
     ],
     ids=lambda setting: next(iter(setting)),
 )

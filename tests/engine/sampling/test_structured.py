@@ -59,6 +59,11 @@ def test_the_older_name_does_the_same(llm):
     assert generate(llm, [[5]], params)[0].outputs[0].text == "one two"
 
 
+def test_both_names_together_are_refused():
+    with pytest.raises(InvalidRequest, match="guided_decoding"):
+        replace(held_to(regex="a"), guided_decoding=GuidedDecodingParams(regex="b"))
+
+
 @pytest.mark.parametrize("space", " \n\t")
 def test_a_model_that_favours_spaces_still_closes_its_object(llm, space):
     bias = dict.fromkeys(make_tokenizer().encode(space).ids, 100)
