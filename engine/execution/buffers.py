@@ -41,7 +41,7 @@ class StepBuffer:
         self._values = torch.zeros(largest.starts[-1] + max_blocks, dtype=torch.int32, device=device)
 
     def shape_of(self, chunks: list[Chunk]) -> Shape:
-        lengths = [chunk.end - chunk.start for chunk in chunks]
+        lengths = [chunk.rows for chunk in chunks]
         spans = sum(-(-length // self._span_rows) for length in lengths)
         return Shape(sum(lengths), sum(chunk.samples + len(chunk.guesses) for chunk in chunks), spans)
 

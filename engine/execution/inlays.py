@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.messages import Prompt
 from engine.models.decoder import Decoder
-from engine.scheduling.sequence import Chunk
+from engine.scheduling.sequence import Chunk, with_first_rows
 from engine.transfer import upload
 
 
@@ -79,8 +79,6 @@ def turn_by_grids(chunks: list[Chunk], decoder: Decoder, rotations: Tensor) -> N
 
 def _with_media(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk, Inlay]]:
     """Each with its first row in the step."""
-    row = 0
-    for chunk in chunks:
+    for row, chunk in with_first_rows(chunks):
         if chunk.sequence.inlay is not None and reaches_media(chunk):
             yield row, chunk, chunk.sequence.inlay
-        row += chunk.end - chunk.start

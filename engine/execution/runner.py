@@ -13,7 +13,7 @@ from engine.models.blueprint import Blueprint
 from engine.models.tensors import count_values
 from engine.sampling.sampler import Sampler, Samples
 from engine.sampling.scores import score
-from engine.scheduling.sequence import Chunk, Sequence
+from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
 from engine.transfer import Download, upload
 
 FEWEST_LOGIT_ROWS = 16  # for guesses, and for scoring a prompt, when there are few seats
@@ -81,8 +81,7 @@ class Runner(ABC):
 
     def _score_prompts(self, chunks: list[Chunk]) -> Iterator[tuple[Sequence, Download]]:
         """In the buffer that sampling has just finished with."""
-        row = 0
-        for chunk in chunks:
+        for row, chunk in with_first_rows(chunks):
             sequence = chunk.sequence
             while sequence.unscored and (start := sequence.unscored.start) < chunk.end:
                 count = min(len(sequence.unscored), chunk.end - start, len(self._logits))
@@ -92,4 +91,3 @@ class Runner(ABC):
                 tokens = upload(sequence.tokens[start + 1 : start + 1 + count], torch.int64, self.kernels.device)
                 sequence.unscored = sequence.unscored[count:]
                 yield sequence, Download(score(logprobs, tokens))
-            row += chunk.end - chunk.start

@@ -16,9 +16,9 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from engine.errors import UnsupportedModel
-from engine.general.mutual import mutual_rows
+from engine.general.mutual import MutualRows
 from engine.kernels.interface import Heads, Kernels, LayerCache, Reach, Step
-from engine.scheduling.sequence import Chunk
+from engine.scheduling.sequence import Chunk, with_first_rows
 
 NAME = "inference_site_rows"
 # None of these changes the result. The window is the mask's, as it is for transformers' eager attention.
@@ -112,7 +112,11 @@ class Paged:
         self._calls = iter(zip(layers, cache, strict=True))
         self._step = step
         self._unturned: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
-        self._mutual = list(mutual_rows(kernels, step, chunks))
+        self._mutual = [
+            MutualRows(kernels, step, chunk, row)
+            for row, chunk in with_first_rows(chunks)
+            if chunk.start < chunk.sequence.unsplit
+        ]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         (layer, cache), kernels, rows = next(self._calls), self._kernels, q.shape[2]

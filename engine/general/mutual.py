@@ -4,7 +4,6 @@ It overwrites what causal attention gave their rows, and needs no mask. With the
 after them, each run of mutual tokens sees a prefix of the keys.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -53,11 +52,3 @@ class MutualRows:
             flat = queries.reshape(-1, heads.kv * heads.size)
             kernels.attend(flat, keys[:seen], values[:seen], heads.size, 1, attended := flat.new_empty(flat.shape))
             out[rows] = attended.view(queries.shape).transpose(1, 2).flatten(1, 2)
-
-
-def mutual_rows(kernels: Kernels, step: Step, chunks: list[Chunk]) -> Iterator[MutualRows]:
-    row = 0
-    for chunk in chunks:
-        if chunk.start < chunk.sequence.unsplit:
-            yield MutualRows(kernels, step, chunk, row)
-        row += chunk.end - chunk.start

@@ -68,7 +68,7 @@ def _packed(model: StockModel, sequences: list[Sequence]) -> Tensor:
         if not chunks:
             break
         buffer.fill(chunks, shape := buffer.shape_of(chunks), torch.empty(0), {})
-        parts = model.run(buffer.view(shape), chunks, cache).split([chunk.end - chunk.start for chunk in chunks])
+        parts = model.run(buffer.view(shape), chunks, cache).split([chunk.rows for chunk in chunks])
         for chunk, part in zip(chunks, parts, strict=True):
             hidden[chunk.sequence].append(part)
             chunk.sequence.computed = chunk.end

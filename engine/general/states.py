@@ -51,7 +51,7 @@ class States:
             outputs = []
             with shared.over(hidden_states):
                 for chunk in self._chunks:
-                    rows = shared.take(chunk.end - chunk.start)
+                    rows = shared.take(chunk.rows)
                     outputs.append(stock(rows, **{state_argument: chunk.sequence.state}))
             return shared.finish(torch.cat(outputs, dim=1))
 

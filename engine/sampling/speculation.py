@@ -42,7 +42,7 @@ class Speculator:
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
         """Add guesses to a scheduled step. The step before it must have been read."""
         self._luck = {chunk.sequence: self._luck.get(chunk.sequence) or Luck() for chunk in chunks}
-        spare = self._most_rows - sum(chunk.end - chunk.start for chunk in chunks)
+        spare = self._most_rows - sum(chunk.rows for chunk in chunks)
         extended = []
         for chunk in chunks:
             guesses = self._guess(chunk, spare) if len(chunks) <= self._settings.most_sequences else ()

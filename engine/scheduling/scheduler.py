@@ -44,7 +44,7 @@ class Scheduler:
         if self._passed_by >= PATIENCE and self._promoted is None:
             self._promote()
         chunks = self._serve(self._live, self._token_budget)
-        left = self._token_budget - sum(chunk.end - chunk.start for chunk in chunks)
+        left = self._token_budget - sum(chunk.rows for chunk in chunks)
         if any(not chunk.sequence.patient for chunk in chunks):
             left = min(left, max(1, int(self._token_budget * PATIENT_SHARE)))
         chunks += self._serve(self._patient, left)

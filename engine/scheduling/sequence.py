@@ -1,6 +1,7 @@
 """One choice of one request, as the scheduler sees it: tokens, and a count of those that are computed."""
 
 from array import array
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -63,3 +64,15 @@ class Chunk:
     end: int
     samples: bool
     guesses: tuple[Sequence, ...] = ()  # its last rows, each as what the sequence would be by then. They sample too.
+
+    @property
+    def rows(self) -> int:
+        return self.end - self.start
+
+
+def with_first_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Chunk]]:
+    """A step's rows are its chunks', end to end."""
+    row = 0
+    for chunk in chunks:
+        yield row, chunk
+        row += chunk.rows
