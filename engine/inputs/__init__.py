@@ -1,1 +1,1 @@
-"""Text and chat messages to token ids. Needs no torch."""
+"""Text, chats, pictures and clips to token ids and tiles. Only resizing needs torch."""

@@ -21,6 +21,7 @@ from engine.messages import Grid, Tile
 USUAL_LIMITS = {"image": 64, "video": 8}
 MAX_ASPECT = 200
 
+Size = tuple[int, int]  # width and height
 Options = Mapping[str, Any]
 OptionCheck = Callable[[str, Any], None]
 
@@ -58,12 +59,12 @@ class Plan:
 
 class TileShape(NamedTuple):
     frames: int
-    size: tuple[int, int]
+    size: Size
     facts: tuple[int, ...] = ()
 
 
 class Processor:
-    """As it stands, a text model's. It holds nothing that a request changes. Sizes are (width, height)."""
+    """As it stands, a text model's. It holds nothing that a request changes."""
 
     placeholders: Mapping[str, str] = {}  # for each modality that it takes, what a chat gets in an item's place
     markers: Mapping[str, str] = {}  # each text that a plan replaces, with its modality
@@ -163,6 +164,6 @@ def frame_options(most_frames: int) -> dict[str, OptionCheck]:
     return {"fps": partial(check.number, low=0.001, high=120), "num_frames": integer(1, most_frames)}
 
 
-def check_aspect(size: tuple[int, int]) -> None:
+def check_aspect(size: Size) -> None:
     if max(size) > MAX_ASPECT * min(size):
         raise BadMedia(f"is {size[0]} by {size[1]} pixels. One side may be at most {MAX_ASPECT} times the other.")

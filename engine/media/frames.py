@@ -24,7 +24,6 @@ NOT_INDICES = "must have an fps beside its frames_indices, and one index for eac
 class Frames:
     """They aren't copied, and mustn't change while in use. `fps` is their rate unless the metadata tells it."""
 
-    mime_type = "video/raw"
     size: tuple[int, int]
     frame_count: int
     sampled: bool  # by the caller, so the model is to see them all

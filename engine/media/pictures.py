@@ -48,7 +48,7 @@ class Picture:
 
     digest: str
     size: tuple[int, int]  # as shown
-    mime_type: str
+    mime_type: str  # only of a file
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -57,7 +57,6 @@ class Picture:
                 shown = self.decode()
                 self.size = shown.size
                 self.digest = hashlib.sha256(b"%d %d " % shown.size + shown.tobytes()).hexdigest()
-                self.mime_type = "image/png"  # what would hold these pixels
             else:
                 check_bytes(len(source), limits.MAX_PICTURE_BYTES)
                 if (mime_type := picture_type(source)) is None:

@@ -38,7 +38,7 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    """Only headers are read at first. Nothing else may be used until `expect` has accounted for every tensor."""
+    """Only headers are read at first. `expect` accounts for every tensor, and must come before `bytes_as`."""
 
     def __init__(self, checkpoint: Checkpoint, other_prefixes: Collection[tuple[str, str]] = ()) -> None:
         self._other_prefixes = other_prefixes

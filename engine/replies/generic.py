@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from engine.inputs.chat import Message
 from engine.replies.tools import Toolset
 
-Message = Mapping[str, Any]
 Content = str | Sequence[Mapping[str, Any]] | None
 
 INSTRUCTIONS = """You can call these functions:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from engine.errors import InvalidRequest
+from engine.inputs.chat import Message
 from engine.messages import Function, Reply
 from engine.replies import generic
 from engine.replies.formats import FORMATS, GENERIC, THINKING
 from engine.replies.schemas import arguments_schema, text_keys
 from engine.replies.tools import Toolset
 
-Message = Mapping[str, Any]
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
 TRIAL_NAME, TRIAL_TEXT = "trial_function", "Trial text"
@@ -46,7 +46,8 @@ class Manner:
 
     def present(self, messages: Sequence[Message], tools: Toolset, *, parsed: bool) -> tuple[Sequence[Message], Any]:
         """The messages and the tools, as the template is to get them. A format that we can't read is fine unparsed."""
-        if not (self._own_format or (self._knows_tools and not parsed if tools.allowed else self._knows_calls)):
+        suffices = (self._knows_tools and not parsed) if tools.allowed else self._knows_calls
+        if not self._own_format and not suffices:
             return generic.rewrite(messages, tools, knows_system=self._knows_system), None
         if self._own_format and FORMATS[self._own_format].short_ids:
             messages = [_with_short_ids(message) for message in messages]

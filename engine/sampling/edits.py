@@ -44,8 +44,8 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Colle
 class Penalties:
     """Counts tokens anew in each step, so there is no state to rebuild after preemption or on resuming."""
 
-    def __init__(self, max_sequences: int, vocab_size: int, device: torch.device) -> None:
-        self._counts = torch.empty(max_sequences * vocab_size, device=device)
+    def __init__(self, most_rows: int, vocab_size: int, device: torch.device) -> None:
+        self._counts = torch.empty(most_rows * vocab_size, device=device)
 
     def apply(
         self, logits: Tensor, sequences: list[Sequence], sampled: Tensor, sampled_rows: Mapping[Sequence, int]

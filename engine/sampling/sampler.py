@@ -44,12 +44,12 @@ class Samples:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, max_sequences: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
-        self.tokens = torch.zeros(max_sequences, dtype=torch.int32, device=kernels.device)  # the last step's
+    def __init__(self, kernels: Kernels, most_rows: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+        self.tokens = torch.zeros(most_rows, dtype=torch.int32, device=kernels.device)  # the last step's
         self.rows: dict[Sequence, int] = {}  # each sequence's place among them
         self._kernels = kernels
         self._eos_token_ids = eos_token_ids
-        self._penalties = Penalties(max_sequences, vocab_size, kernels.device)
+        self._penalties = Penalties(most_rows, vocab_size, kernels.device)
 
     def launch(self, logits: Tensor, sequences: list[Sequence]) -> Samples:
         """`logits` is float32, with a row for each sequence, and is overwritten."""

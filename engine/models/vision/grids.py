@@ -24,6 +24,7 @@ from engine.inputs.processor import (
     Options,
     Plan,
     Processor,
+    Size,
     Slots,
     TileShape,
     check_aspect,
@@ -40,8 +41,6 @@ from engine.transfer import upload
 MAX_FRAMES = 768
 LOW_DETAIL_TOKENS = 256
 PIXELS = integer(1, 2**28)
-
-Size = tuple[int, int]
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,23 @@ from PIL import Image
 
 from engine.checkpoint import Checkpoint
 from engine.errors import BadMedia
-from engine.inputs.processor import Item, Options, Plan, Processor, Slots, TileShape, check, frame_options, integer
+from engine.inputs.processor import (
+    Item,
+    Options,
+    Plan,
+    Processor,
+    Size,
+    Slots,
+    TileShape,
+    check,
+    frame_options,
+    integer,
+)
 from engine.inputs.resizing import HALVES, Look
 from engine.messages import Pixels, Tile
 from engine.models.vision.families import minicpm_version
 from engine.models.vision.resampler import ResamplerTower
-from engine.models.vision.slicing import MAX_SLICES, Pieces, Size, Slicing
+from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing
 
 MAX_GROUP = 6  # frames that 4.5 can pool
 USUAL_GROUP = 3

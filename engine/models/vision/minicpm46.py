@@ -18,6 +18,7 @@ from engine.inputs.processor import (
     Options,
     Plan,
     Processor,
+    Size,
     Slots,
     TileShape,
     check,
@@ -28,7 +29,7 @@ from engine.inputs.resizing import HALVES, Look
 from engine.messages import Tile
 from engine.models.vision import siglip
 from engine.models.vision.parts import Loader
-from engine.models.vision.slicing import MAX_SLICES, Pieces, Size, Slicing, multiple
+from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing, multiple
 from engine.models.vision.tower import Work, mean_of, squares
 
 TOKEN_SIDES = {"16x": 4, "4x": 2}  # in patches, by downsample_mode

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Options, Plan, Processor, Slots, TileShape, frame_options, integer
+from engine.inputs.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer
 from engine.inputs.resizing import HALVES, Array, Look
 from engine.messages import Tile
 from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
@@ -40,8 +40,6 @@ AS_PUBLISHED = {
     "image_patch_size": "patch_size",
     "vit_layers": "vision_feature_layer",
 }
-
-Size = tuple[int, int]
 
 
 class View(NamedTuple):

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.inputs.processor import Slots, check_aspect
+from engine.inputs.processor import Size, Slots, check_aspect
 from engine.inputs.resizing import Array
 
 MAX_SLICES = 36
 
-Size = tuple[int, int]
 Pieces = list[str | Slots]
 
 

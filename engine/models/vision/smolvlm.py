@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Options, Plan, Processor, Slots, TileShape, check, frame_options, integer
+from engine.inputs.processor import Options, Plan, Processor, Size, Slots, TileShape, check, frame_options, integer
 from engine.inputs.resizing import HALVES, Array, Look
 from engine.messages import Tile
 from engine.models.vision.parts import Loader
@@ -27,8 +27,6 @@ DEFAULTS = {
     "image_size": 224,
     "patch_size": 32,
 }
-
-Size = tuple[int, int]
 
 
 class SmolProcessor(Processor):
