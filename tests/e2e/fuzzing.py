@@ -1,22 +1,44 @@
-"""Schemathesis's hooks. Left alone, its bodies would name no served model, or ask for answers that take minutes."""
+"""Schemathesis's hooks. Left alone, its cases would name nothing that exists, or ask for answers that take minutes."""
+
+import json
+import os
+import random
 
 import schemathesis
 
 MOST = {"max_tokens": 4, "max_completion_tokens": 4, "n": 3}
 GENERATING = ("/v1/chat/completions", "/v1/completions")
+KEPT = ("model", "messages", "prompt")
 
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
+    chooser = random.Random(repr((case.path_parameters, case.body)))
     if case.path == "/ready":  # which rightly says 503 of any other model
         case.query = {"model": "tiny"}
+    if case.method.upper() != "DELETE" and chooser.random() < 0.75:
+        real = json.loads(os.environ["FUZZ_IDS"])
+        for given in (case.path_parameters, case.body):
+            if isinstance(given, dict):
+                given.update({name: real[name] for name in given.keys() & real.keys()})
     if not isinstance(body := case.body, dict):
         return
     if isinstance(body.get("model"), str):
         body["model"] = "tiny"
     if case.path in GENERATING:
+        if chooser.random() < 0.75:
+            thin(body, chooser)
         if body.get("max_tokens") is None:
             body["max_tokens"] = MOST["max_tokens"]
         for name, most in MOST.items():
             if type(body.get(name)) in (int, float):
                 body[name] = min(body[name], most)
+
+
+def thin(body, chooser):
+    """Of dozens of random fields some nearly always clash, and such a body never reaches the model."""
+    for name in sorted(body.keys() - set(KEPT)):
+        if chooser.random() < 0.8:
+            del body[name]
+    if "messages" in body and chooser.random() < 0.75:
+        body["messages"] = [{"role": "user", "content": json.dumps(body["messages"], ensure_ascii=True)[:200]}]

@@ -68,8 +68,8 @@ def test_a_bad_row_costs_only_itself_and_the_rest_are_answered_as_single_request
     def chat(text, **fields):
         return {"model": "tiny", "messages": [{"role": "user", "content": text}], "max_tokens": 5, "seed": 3} | fields
 
-    bodies = [chat(f"Say {i}\0\u2028.", n=1 + i % 2, logprobs=i == 0) for i in range(150)]
-    bad = {3: chat("x" * CONTEXT), 50: chat("a", stream=True), 51: chat("a", model="absent"), 149: chat("a", top_p=7)}
+    bodies = [chat(f"Say {i}\0\u2028.", n=1 + i % 2, logprobs=i == 0) for i in range(1000)]
+    bad = {3: chat("x" * CONTEXT), 50: chat("a", stream=True), 51: chat("a", model="absent"), 999: chat("a", top_p=7)}
     content = jsonl([bad.get(i, body) for i, body in enumerate(bodies)], CHAT)
     started = submit(service.sdk, content, CHAT, metadata={"job": "nightly"})
     service.sdk.files.delete(started.input_file_id)
@@ -78,18 +78,18 @@ def test_a_bad_row_costs_only_itself_and_the_rest_are_answered_as_single_request
     openai.types.Batch.model_validate(batch.to_dict())
     assert (started.status, batch.status, batch.model) == ("validating", "completed", "tiny")
     assert (batch.request_counts.to_dict(), batch.metadata) == (
-        {"total": 150, "completed": 146, "failed": 4},
+        {"total": 1000, "completed": 996, "failed": 4},
         {"job": "nightly"},
     )
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at < batch.expires_at
     output, errors = results(service.sdk, batch.output_file_id), results(service.sdk, batch.error_file_id)
-    assert [result["custom_id"] for result in output] == [f"row-{i}" for i in range(150) if i not in bad]
+    assert [result["custom_id"] for result in output] == [f"row-{i}" for i in range(1000) if i not in bad]
     refusals = [(r["custom_id"], r["response"]["status_code"], r["response"]["body"]["error"]["param"]) for r in errors]
     assert refusals == [
         ("row-3", 400, "messages"),
         ("row-50", 400, "stream"),
         ("row-51", 404, "model"),
-        ("row-149", 400, "top_p"),
+        ("row-999", 400, "top_p"),
     ]
     for body, result in zip(bodies[:3], output, strict=False):
         assert choices(result) == service.http.post(CHAT, json=body).json()["choices"]

@@ -1,25 +1,48 @@
-"""Schemathesis, against the schema that the service publishes. `FUZZ_EXAMPLES` asks for more cases of each route."""
+"""Schemathesis, against the schema that the service publishes. `FUZZ_EXAMPLES` asks for a much longer run."""
 
+import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
+from tests.batch_files import CHAT, ended, jsonl, submit
 from tests.e2e.service import ROOT, environment
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_headers_conformance"
+HELLO = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 
 
 def test_no_generated_request_gets_a_5xx_or_a_response_outside_the_schema(service, tmp_path):
     key = service.manage("key", "create", "fuzzing").strip()
-    examples = os.environ.get("FUZZ_EXAMPLES", "5")
+    sdk = service.sdk.with_options(api_key=key)
+    batch = ended(sdk, submit(sdk, jsonl([HELLO], CHAT), CHAT))
+    ids = {"batch_id": batch.id, "file_id": batch.output_file_id, "input_file_id": batch.input_file_id}
+    ids["request_id"] = sdk.chat.completions.create(**HELLO).id
+    examples = os.environ.get("FUZZ_EXAMPLES")
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"),
         *(f"--header=Authorization: Bearer {key}", f"--checks={CHECKS},response_schema_conformance"),
-        *("--suppress-health-check=all", "--request-timeout=60", "--no-shrink"),
-        *("--phases=examples,fuzzing", f"--max-examples={examples}", "--generation-deterministic"),
+        *("--suppress-health-check=all", "--request-timeout=60", "--no-shrink", "--generation-deterministic"),
+        f"--phases=examples,fuzzing{',coverage' if examples else ''}",
+        f"--max-examples={examples or 10}",
     ]
-    env = environment(SCHEMATHESIS_HOOKS="tests.e2e.fuzzing", PYTHONPATH=str(ROOT), no_proxy="127.0.0.1")
+    hooks = {"SCHEMATHESIS_HOOKS": "tests.e2e.fuzzing", "FUZZ_IDS": json.dumps(ids)}
+    env = environment(**hooks, PYTHONPATH=str(ROOT), PYTHONHASHSEED="0", no_proxy="127.0.0.1")
     done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
-    assert service.client(key).get("/v1/requests").json()["data"], "no body got past the parser"
+    answered = Counter(
+        row["id"].partition("-")[0]
+        for row in stored(service.client(key))
+        if row["status"] == "completed" and row["request"] != HELLO
+    )
+    print(answered)
+    assert min(answered["chatcmpl"], answered["cmpl"]) > 1, "no body but the schema's example reached the model"
+
+
+def stored(client):
+    page = {"has_more": True}
+    while page["has_more"]:
+        page = client.get("/v1/requests", params={"after": page["last_id"]} if "data" in page else {}).json()
+        yield from page["data"]
