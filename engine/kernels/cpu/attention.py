@@ -70,11 +70,10 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
     for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
         low, high = max(segment, begin), min(segment + SEGMENT, end)
         for start in range(low, high, BLOCK_SIZE):
-            block, into = table[start // BLOCK_SIZE] * block_stride, at(scores, start - segment)
-            filled, ahead = (min(BLOCK_SIZE, high - start) + PANEL - 1) // PANEL, (op[4] - op[3]) // 4
-            product_float32(
-                rows, filled, size, queries, width, at(keys, block), size * PANEL, zeros, 0, into, SCORE_STRIDE, ahead
-            )
+            block, into = table[start // BLOCK_SIZE] * block_stride, (at(scores, start - segment), SCORE_STRIDE)
+            filled = (min(BLOCK_SIZE, high - start) + PANEL - 1) // PANEL
+            right, soon = (at(keys, block), size * PANEL), (at(values, block), size * PANEL)
+            product_float32(rows, filled, size, (queries, width), right, (zeros, 0), into, soon, size * PANEL)
         for row in range(rows):
             seen = first_position + row // group + 1 - segment
             mine = at(scores, row * SCORE_STRIDE)
@@ -84,23 +83,11 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
             fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
             weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
         for start in range(low, high, BLOCK_SIZE):
-            block, weights = table[start // BLOCK_SIZE] * block_stride, at(scores, start - segment)
+            block, weights = table[start // BLOCK_SIZE] * block_stride, (at(scores, start - segment), SCORE_STRIDE)
             following = table[min(start + SEGMENT, end - 1) // BLOCK_SIZE] * block_stride
-            depth, right, ahead = min(BLOCK_SIZE, high - start), at(values, block), (op[3] - op[4]) // 4
-            product_float32(
-                rows,
-                panels,
-                depth,
-                weights,
-                SCORE_STRIDE,
-                right,
-                BLOCK_SIZE * PANEL,
-                sums,
-                width,
-                sums,
-                width,
-                ahead + following - block,
-            )
+            depth, words = min(BLOCK_SIZE, high - start), BLOCK_SIZE * PANEL
+            right, soon = (at(values, block), words), (at(keys, following), words)
+            product_float32(rows, panels, depth, weights, right, (sums, width), (sums, width), soon, words)
 
     for row in range(rows):
         target = ((first_row + row // group) * query_heads + head * group + row % group) * size

@@ -9,6 +9,7 @@ from engine.kernels.cpu.tiles import (
     GROUP_WORDS,
     MOST_ROWS,
     PANEL,
+    WIDE_ROWS,
     product_bfloat16,
     product_float16,
     product_float32,
@@ -38,6 +39,7 @@ FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
 WIDENS_FLOAT16 = bool(FEATURES & {"f16c", "fp-armv8"})
 TASK_PANELS = 2
+NEAR_WORDS = 256
 STRETCH = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 
 
@@ -78,15 +80,20 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
     width = min(TASK_PANELS * PANEL, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
     widened, spare = scratch, at(scratch, STRETCH * TASK_PANELS * PANEL)
-    target, stride = (spare, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
-    panels, panel_stride = (width + PANEL - 1) // PANEL, _words(form, inputs)
-    start, start_stride = at(bias, first), 0
-    for done in range(0, inputs, STRETCH):
-        depth, left = min(STRETCH, inputs - done), at(x, done)
-        right = at(weight, task * TASK_PANELS * panel_stride + _words(form, done))
-        following = done + depth < inputs  # prefetch the next stretch, or the next task's first
-        ahead = _words(form, depth) if following else TASK_PANELS * panel_stride - _words(form, done)
-        given = (rows, panels, depth, left, inputs, right, panel_stride, start, start_stride, target, stride, ahead)
+    start, target = (at(bias, first), 0), (spare, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
+    panels, panel_words = (width + PANEL - 1) // PANEL, _words(form, inputs)
+    stretch = STRETCH if rows > MOST_ROWS else inputs
+    for done in range(0, inputs, stretch):
+        depth, left = min(stretch, inputs - done), (at(x, done), inputs)
+        right = at(weight, task * TASK_PANELS * panel_words + _words(form, done))
+        if rows <= WIDE_ROWS and form != INT8:  # only memory limits these, and it is quickest just ahead of the reads
+            ahead, words = NEAR_WORDS, panel_words
+        elif done + depth < inputs:
+            ahead, words = _words(form, depth), _words(form, min(stretch, inputs - done - depth))
+        else:  # the next task's first stretch
+            ahead, words = TASK_PANELS * panel_words - _words(form, done), _words(form, min(stretch, inputs))
+        soon = (at(right, ahead), panel_words)
+        given = (rows, panels, depth, left, (right, panel_words), start, target, soon, words)
         if form == BFLOAT16:
             product_bfloat16(*given)
         elif form == FLOAT32:
@@ -95,17 +102,14 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
             product_int8(*given)
         elif form == INT8:  # widened once, instead of once for each tile of rows
             for panel in range(panels):
-                source = at(right, panel * panel_stride)
-                widen_groups(source, depth, at(widened, panel * depth * PANEL), at(source, ahead))
-            product_float32(
-                rows, panels, depth, left, inputs, widened, depth * PANEL, start, start_stride, target, stride, 0
-            )
+                widen_groups(at(right, panel * panel_words), depth, at(widened, panel * depth * PANEL))
+            product_float32(rows, panels, depth, left, (widened, depth * PANEL), start, target, soon, words)
         elif WIDENS_FLOAT16:
             product_float16(*given)
-        start, start_stride = target, stride
+        start = target
     if ragged:
         for row in range(rows):
-            scale(at(spare, row * stride), 1.0, at(out, row * outputs + first), width)
+            scale(at(spare, row * target[1]), 1.0, at(out, row * outputs + first), width)
 
 
 @instruction(real, pointer, integer)

@@ -121,14 +121,14 @@ def attend(task: int, op: Pointer, scratch: Pointer) -> None:
 
     for low in range(0, count, SEGMENT):
         depth = min(SEGMENT, count - low)
-        panels, right = (depth + PANEL - 1) // PANEL, at(keys, low * size)
-        product_float32(rows, panels, size, queries, width, right, size * PANEL, zeros, 0, scores, SCORE_STRIDE, 0)
+        panels, right = (depth + PANEL - 1) // PANEL, (at(keys, low * size), size * PANEL)
+        product_float32(rows, panels, size, (queries, width), right, (zeros, 0), (scores, SCORE_STRIDE), right, 0)
         for row in range(rows):
             mine = at(scores, row * SCORE_STRIDE)
             fill(mine, depth, panels * PANEL, -np.inf)
             weigh(mine, depth, at(peaks, row), at(totals, row), at(sums, row * width), width)
-        panels, right = width // PANEL, at(values, low * PANEL)
-        product_float32(rows, panels, depth, scores, SCORE_STRIDE, right, slots * PANEL, sums, width, sums, width, 0)
+        panels, right = width // PANEL, (at(values, low * PANEL), slots * PANEL)
+        product_float32(rows, panels, depth, (scores, SCORE_STRIDE), right, (sums, width), (sums, width), right, 0)
 
     for row in range(rows):
         scale(at(sums, row * width), 1 / totals[row], at(floats(op[8]), ((first + row) * heads + head) * size), size)
