@@ -58,6 +58,7 @@ class Media:
     grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
     tiles: tuple[Tile, ...] = ()
     mutual: tuple[tuple[int, int], ...] = ()  # ranges of tokens that see all such tokens of the prompt, even later ones
+    characters: tuple[int, int] = (0, 0)  # where its marker starts and ends in the prompt's text; empty if it has none
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,12 @@ noted from the text as it is built: no id is ever searched for.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from engine.cache import Cache
 from engine.errors import InvalidRequest
-from engine.inputs.literals import Literals
+from engine.inputs.literals import Literals, any_of
 from engine.inputs.parts import MediaPart, blaming
 from engine.inputs.processor import Item, Options, Plan, Processor, Slots
 from engine.media.clips import Clip
@@ -37,6 +38,12 @@ class Draft:
         return replace(self.prompt, media=tuple(replace(item, tiles=cut()) for item, cut in media))
 
 
+class Planned(NamedTuple):
+    item: Item
+    plan: Plan
+    characters: tuple[int, int]
+
+
 def read_source(part: MediaPart) -> Any:
     rule = FetchRule(max_bytes=MAX_CLIP_BYTES if part.modality == "video" else MAX_PICTURE_BYTES)
     return read_url(part.source, rule) if isinstance(part.source, str) else part.source
@@ -59,11 +66,12 @@ class MediaLayout:
 
     def arrange(
         self, text: str, parts: Sequence[MediaPart], options: Options, read: Reader, field: str
-    ) -> list[str | tuple[Item, Plan]]:
+    ) -> list[str | Planned]:
         """The text between the items, and each item with its plan."""
         items = [Item(part, _open(part, read, options)) for part in parts]
-        arranged: list[str | tuple[Item, Plan]] = []
+        arranged: list[str | Planned] = []
         counts: Counter[str] = Counter()
+        markers = self._find_markers(text, parts) if parts else {}
         for piece in self.processor.place(text, items, options, field) if items else [text]:
             if isinstance(piece, str):
                 arranged.append(piece)
@@ -72,17 +80,32 @@ class MediaLayout:
             modality = piece.part.modality
             plan = self.processor.plan_video if modality == "video" else self.processor.plan_image
             with blaming(piece.part):
-                arranged.append((piece, plan(piece.source, own, counts[modality])))
+                planned = plan(piece.source, own, counts[modality])
+            arranged.append(Planned(piece, planned, markers.get(piece.part.field, (0, 0))))
             counts[modality] += 1
         return arranged
 
-    def draft(self, arranged: Sequence[str | tuple[Item, Plan]], text: str, salt: str, *, add_special: bool) -> Draft:
-        pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one[1].pieces)]
+    def draft(self, arranged: Sequence[str | Planned], text: str, salt: str, *, add_special: bool) -> Draft:
+        pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
-        media = [_describe(item, plan, starts, self.processor.mutual_tokens) for item, plan in planned]
-        cutters = [self._cutter(*one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
+        mutual = self.processor.mutual_tokens
+        media = [replace(_describe(item, plan, starts, mutual), characters=span) for item, plan, span in planned]
+        cutters = [
+            self._cutter(one.item, one.plan, (salt, item.digest)) for one, item in zip(planned, media, strict=True)
+        ]
         return Draft(Prompt(tuple(ids), text, tuple(media)), cutters)
+
+    def _find_markers(self, text: str, parts: Sequence[MediaPart]) -> dict[str, tuple[int, int]]:
+        """By each part's field, where its marker stands once the text is revealed. One that was typed is none."""
+        pieces = any_of(self.processor.markers).split(text)
+        ends = list(accumulate(len(self._literals.reveal(piece)) for piece in pieces))
+        found: dict[str, tuple[int, int]] = {}
+        for modality in NOUNS:
+            places = (i for i in range(1, len(pieces), 2) if self.processor.markers[pieces[i]] == modality)
+            own = (part for part in parts if part.modality == modality)
+            found |= {part.field: (ends[i - 1], ends[i]) for part, i in zip(own, places, strict=False)}
+        return found
 
     def _tokenize(self, pieces: Sequence[str | Slots], add_special: bool) -> tuple[list[int], Iterator[int]]:
         """The ids, and where each run of slots starts. A run is tokenized as one token, and then repeated."""
