@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from engine.errors import InvalidValue
 
-TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+NO_QUOTA = "insufficient_quota"  # both a code and a type
 
 
 class Failure(Struct, frozen=True):
@@ -19,6 +20,7 @@ class Failure(Struct, frozen=True):
 
     def as_openai(self) -> dict[str, str | None]:
         kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
+        kind = NO_QUOTA if self.code == NO_QUOTA else kind
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 

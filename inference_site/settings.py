@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 
 import environ
 from django.core.exceptions import ImproperlyConfigured
-from django.urls import reverse_lazy
 
 from inference_site.datadir import DataDir
 
@@ -117,6 +116,7 @@ FILE_UPLOAD_PERMISSIONS = 0o600
 FILE_UPLOAD_DIRECTORY_PERMISSIONS = 0o700
 
 INSTALLED_APPS = [
+    "inference_site.console",  # first, since it replaces some of the others' templates
     "unfold",
     "django.contrib.admin",
     "django.contrib.auth",
@@ -132,6 +132,7 @@ INSTALLED_APPS = [
     "inference_site.media",
     "inference_site.files",
     "inference_site.batches",
+    "inference_site.usage",
     "workers",
 ]
 # The admin's alone: `asgi.py` runs the API without any.
@@ -181,29 +182,23 @@ UNFOLD = {
     "SITE_HEADER": "Inference",
     "SITE_SYMBOL": "bolt",
     "SITE_URL": None,
-    "SITE_FAVICONS": [{"rel": "icon", "href": "data:,"}],
-    "SIDEBAR": {
-        "navigation": [
-            {
-                "items": [
-                    {"title": title, "icon": icon, "link": reverse_lazy(f"admin:{table}_changelist")}
-                    for title, icon, table in [
-                        ("Models", "deployed_code", "registry_servedmodel"),
-                        ("Requests", "forum", "jobs_request"),
-                        ("Batches", "stacks", "batches_batch"),
-                        ("API keys", "key", "accounts_apikey"),
-                        ("Users", "person", "auth_user"),
-                    ]
-                ]
-            }
-        ]
-    },
+    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}console/icon.svg"}],
+    "SIDEBAR": {"navigation": "inference_site.console.navigation.sidebar"},
+    "LOGIN": {"form": "inference_site.accounts.login.ThrottledLoginForm"},
+    "STYLES": [f"{STATIC_URL}console/{name}.css" for name in ("console", "pages")],
+    "SCRIPTS": [f"{STATIC_URL}console/console.js"],
 }
 
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(message)s", "datefmt": "%Y-%m-%d %H:%M:%S"}},
+    "formatters": {
+        "plain": {
+            "class": "inference_site.logs.Formatter",
+            "format": "%(asctime)s %(levelname)s %(message)s",
+            "datefmt": "%Y-%m-%d %H:%M:%S",
+        }
+    },
     "filters": {"crashes": {"()": "django.utils.log.CallbackFilter", "callback": lambda record: record.exc_info}},
     "handlers": {"console": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["console"], "level": "WARNING"},

@@ -8,6 +8,8 @@ from inference_site.api import wire
 
 urlpatterns = [
     path("", include("inference_site.api.urls")),
+    path("", include("inference_site.automation.urls")),
+    path("admin/", include("inference_site.console.urls")),
     path("admin/", admin.site.urls),
     re_path(r"^(?:admin)?\Z", RedirectView.as_view(pattern_name="admin:index")),
     re_path(r"^(?!admin/)", wire.unknown_route),

@@ -26,6 +26,12 @@ def python(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
+def child_environment() -> dict[str, str]:
+    root = str(Path(__file__).resolve().parent.parent)  # a checkout need not be installed
+    paths = dict.fromkeys([root, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+
 def describe_exit(code: int | None) -> str:
     return f"was killed by signal {-code}" if code and code < 0 else f"exited with status {code}"
 
@@ -33,14 +39,20 @@ def describe_exit(code: int | None) -> str:
 class Child:
     """A process and its descendants, in a group of their own, so that Ctrl-C reaches only whoever stops them."""
 
-    def __init__(self, role: str, command: Sequence[str], model: str | None = None, fds: Sequence[int] = ()) -> None:
-        root = str(Path(__file__).resolve().parent.parent)  # a checkout need not be installed
-        paths = dict.fromkeys([root, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))])
+    def __init__(
+        self,
+        role: str,
+        command: Sequence[str],
+        model: str | None = None,
+        fds: Sequence[int] = (),
+        log: int | None = None,
+    ) -> None:
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths)},
+            stderr=log,
+            env=child_environment(),
             pass_fds=fds,
             process_group=self._guard.pid,
         )

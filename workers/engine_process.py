@@ -45,7 +45,7 @@ class Outbox:
     A choice's first and last tokens are never held.
     """
 
-    def __init__(self, send: Callable[[Report], None]) -> None:
+    def __init__(self, send: Callable[[Stepped], None]) -> None:
         self._send = send
         self._deltas: list[Delta] = []
         self._seconds = 0.0
@@ -79,7 +79,7 @@ class EngineLoop:
         core.guides.prepare()  # or the first structured request would hold up every other
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
-        outbox = Outbox(self._send)
+        outbox = Outbox(lambda report: self._send(_with_load(report, core)))
         while True:
             while not core.has_work or self._connection.poll():
                 outbox.flush()  # what comes next is a sleep, or may be a long step
@@ -120,6 +120,11 @@ class EngineLoop:
     def _send(self, report: Report) -> None:
         with self._sending:
             self._connection.send_bytes(msgpack.encode(report))
+
+
+def _with_load(report: Stepped, core: "Engine") -> Stepped:
+    scheduler, pool = core.scheduler, core.scheduler.pool
+    return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count)
 
 
 def _describe(error: Exception, *, expected: bool = False) -> str:

@@ -8,6 +8,7 @@ from django.core.exceptions import ValidationError
 from django.core.management import CommandError, call_command
 
 from inference_site.accounts.credentials import ensure_admin, ensure_first_key
+from inference_site.accounts.roles import ensure_roles
 from inference_site.registry.models import ServedModel
 from workers.model_flags import flag, read_model_flags
 
@@ -22,6 +23,7 @@ class Installation:
 
     def prepare(self) -> None:
         call_command("migrate", verbosity=0, skip_checks=True)
+        ensure_roles()
         try:
             if self.sources:
                 ServedModel.adopt(self.sources, self._flags)

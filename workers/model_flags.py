@@ -9,7 +9,7 @@ from django.core.management import CommandError, CommandParser
 
 from engine import EngineConfig, InvalidConfig
 from engine.config import read_template
-from inference_site.registry.models import ENGINE_SETTINGS
+from inference_site.registry.model_settings import ENGINE_SETTINGS
 
 FLAG_NAMES = {"source": "model", "name": "served-model-name", "replica_count": "replicas"}
 ONLY_CHECKED = ("trust_remote_code", "tensor_parallel_size")

@@ -8,9 +8,14 @@ from datetime import datetime
 from django.db import DatabaseError, InterfaceError, connection
 
 from inference_site.batches import clerk
+from inference_site.registry import nodes
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.rounds import repeating
+from inference_site.usage import gauges
+from workers.census import Census
+from workers.checker import answer_check
 from workers.children import Alarm, Backoff, Child, describe_exit, python
+from workers.log_tail import LogTail
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +31,9 @@ class Slot:
 
     saved_at: datetime
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
-    worker: tuple[Child, Replica] | None = None
+    worker: tuple[Child, Replica, LogTail] | None = None
+    failing: bool = False  # its last replica ended with an error
+    reloading: bool = False  # from when a working replica is drained until the next one is ready
 
 
 class Node:
@@ -36,7 +43,12 @@ class Node:
 
     def run(self) -> None:
         alarm = Alarm()
-        with repeating("clerk", clerk.Clerk().work, clerk.ROUND_SECONDS):
+        with (
+            repeating("clerk", clerk.Clerk().work, clerk.ROUND_SECONDS),
+            repeating("bookkeeper", gauges.keep_books, gauges.ROUND_SECONDS),
+            repeating("census", Census(self._name).report, ROUND_SECONDS),
+            repeating("checker", lambda: answer_check(self._name), ROUND_SECONDS),
+        ):
             while not alarm.stopping:
                 try:
                     self.reconcile()
@@ -44,9 +56,13 @@ class Node:
                     logger.warning("The node can't use the database: %s", error)
                     connection.close()
                 alarm.sleep(ROUND_SECONDS)
-        alarm.stop_children([slot.worker[0] for slot in self._slots.values() if slot.worker], STOP_SECONDS)
+        workers = [slot.worker for slot in self._slots.values() if slot.worker]
+        alarm.stop_children([child for child, _, _ in workers], STOP_SECONDS)
+        for _, _, log in workers:
+            log.close()
         with suppress(DatabaseError, InterfaceError):  # their heartbeats will be missed
             Replica.objects.filter(node=self._name).end()
+            nodes.Node.objects.filter(name=self._name).delete()
 
     def reconcile(self) -> None:
         models = ServedModel.objects.filter(enabled=True)
@@ -56,7 +72,8 @@ class Node:
             if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._slots.values()):
                 live.pop(pk, None)  # it may hold SQLite's lock, and then no reaper can end it
         for key, slot in list(self._slots.items()):
-            self._tend(slot, wanted.get(key), live)
+            siblings = (other for place, other in self._slots.items() if place[0] == key[0] and other is not slot)
+            self._tend(slot, wanted.get(key), live, its_turn=not any(other.reloading for other in siblings))
             if slot.worker is None and key not in wanted:
                 del self._slots[key]
         for key, model in wanted.items():
@@ -67,18 +84,23 @@ class Node:
     def _start(self, slot: Slot, model: ServedModel) -> None:
         if slot.saved_at != model.updated_at:
             slot.saved_at, slot.backoff = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS)
-        replica = Replica.begin(model, self._name)
+        replica = Replica.begin(model, self._name, reload=slot.reloading and not slot.failing)
         logger.info("Loading %s.", model.name)
-        slot.worker = Child("worker", python("inference_site", "replica", str(replica.pk)), model.name), replica
+        command, log = python("inference_site", "replica", str(replica.pk)), LogTail()
+        slot.worker = Child("worker", command, model.name, log=log.fd), replica, log
 
-    def _tend(self, slot: Slot, model: ServedModel | None, live: dict[int, str]) -> None:
+    def _tend(self, slot: Slot, model: ServedModel | None, live: dict[int, str], *, its_turn: bool) -> None:
+        """A model's replicas reload one at a time, so the rest serve meanwhile, and stay if the new settings fail."""
         if slot.worker is None:
             return
-        child, replica = slot.worker
+        child, replica, log = slot.worker
         if child.alive and replica.pk in live:
-            if live[replica.pk] != Replica.State.DRAINING and (not model or model.engine_config() != replica.config):
+            ready, outdated = live[replica.pk] == Replica.State.READY, model is None or replica.is_outdated(model)
+            slot.reloading &= not ready
+            if outdated and live[replica.pk] != Replica.State.DRAINING and (its_turn or not ready or model is None):
                 logger.info("Unloading %s.", replica.model.name)
                 replica.drain()
+                slot.reloading |= ready
             return
         # A worker that is alive but has ended is frozen, or is about to exit.
         cause = f"Its worker {describe_exit(child.close())}."
@@ -87,4 +109,5 @@ class Node:
         last = Replica.objects.filter(pk=replica.pk).first() or replica
         pause = RELOAD_SECONDS if last.state == Replica.State.FAILED else 0
         slot.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
-        slot.worker = None
+        slot.worker, slot.failing = None, bool(last.error)
+        replica.keep_log(log.close())

@@ -48,6 +48,9 @@ class Stepped(Struct, frozen=True, tag=True):
     """One step, or a few quick ones. Sent even with no deltas, since it is also the engine's sign of life."""
 
     deltas: list[Delta]
+    running: int = 0  # sequences
+    waiting: int = 0
+    cache_use: float = 0  # the share of the KV cache that they hold
 
 
 Command = Add | Abort

@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from django.conf import settings
@@ -23,6 +24,7 @@ from workers.consumer import Consumer, listen_for_stops
 from workers.database import Database
 from workers.engine_host import EngineHost
 from workers.feeder import Feeder
+from workers.load_meter import LoadMeter
 from workers.placement import place
 from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stepped
 from workers.questions import answer_questions
@@ -43,6 +45,7 @@ class Worker:
         self._alarm = Alarm()
         self._database = Database()
         self._engine = EngineHost(self._name)
+        self._meter = LoadMeter()
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None
@@ -64,7 +67,7 @@ class Worker:
         """False when it is time to stop."""
         if self._alarm.stopping:
             self._database.run(self._replica.drain)
-        state = self._database.run(self._replica.beat)
+        state = self._database.run(self._replica.beat, self._meter.read())
         if (tasks := self._tasks) is None or self._consumer is None:
             return state in Replica.STARTING
         for which in self._database.run(tasks.claims.reconcile):
@@ -111,12 +114,15 @@ class Worker:
             match report:
                 case Stepped(deltas) if self._tasks:
                     self._tasks.on_step(deltas)
+                    self._meter.note(report)
                 case Refused() if self._tasks:
                     self._tasks.on_refused(report)
                 case Downloading(done, total):
                     self._note_download(done, total)
                 case Loaded(info):
-                    self._open(info)
+                    self._open(
+                        replace(info, sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults)
+                    )
                 case LoadFailed(message):
                     self._fail(message, failed=True)
                 case Crashed(message):

@@ -2,22 +2,54 @@
 
 import hashlib
 import secrets
+from typing import Any
 
+from django.conf import settings
+from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from inference_site.errors import Failure
+
+LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests", "monthly_tokens")
+NOT_ALLOWED = Failure(
+    403, "model_not_allowed", "This key may not use that model. GET /v1/models lists its own.", "model"
+)
 
 
 def digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
+def _limit(name: str, most: int, help_text: str) -> "models.BigIntegerField[int | None, int | None]":
+    validators: list[Any] = [MinValueValidator(1), MaxValueValidator(most)]
+    return models.BigIntegerField(name, null=True, blank=True, validators=validators, help_text=help_text)
+
+
+class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
+    def usable(self) -> "ApiKeyQuerySet":
+        return self.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()), revoked=False)
+
+
 class ApiKey(models.Model):
     name = models.CharField(max_length=100, help_text="Who or what uses it.")
-    operator = models.BooleanField(default=False, help_text="Marks a key that is trusted to manage the service.")
+    operator = models.BooleanField(default=False, help_text="It may also manage models and keys, and read /metrics.")
     revoked = models.BooleanField(default=False, help_text="A revoked key is refused. Its requests are kept.")
+    expires_at = models.DateTimeField("expires", null=True, blank=True, help_text="In UTC. Empty is never.")
+    allowed_models = models.JSONField(default=list, blank=True, help_text="The names of its models. None means all.")
+    requests_per_minute = _limit("requests a minute", 10**6, "They may come in one burst.")
+    tokens_per_minute = _limit("tokens a minute", 10**12, "Of prompts and answers, counted as each request ends.")
+    concurrent_requests = _limit("requests at once", 10**6, "Queued or running.")
+    monthly_tokens = _limit("tokens a month", 10**15, "A budget for each calendar month in UTC, batches included.")
+    refilled_at = models.DateTimeField(default=timezone.now, editable=False)  # when it has all its requests again
+    owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, editable=False)  # of a console's
     first = models.BooleanField(default=False, editable=False)  # the one that INFERENCE_API_KEY sets
     prefix = models.CharField(max_length=8, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
     created_at = models.DateTimeField("created", auto_now_add=True)
+
+    objects = ApiKeyQuerySet.as_manager()
 
     class Meta:
         verbose_name = "API key"
@@ -27,7 +59,15 @@ class ApiKey(models.Model):
 
     @classmethod
     def find(cls, secret: str) -> "ApiKey | None":
-        return cls.objects.filter(digest=digest(secret), revoked=False).first()
+        return cls.objects.usable().filter(digest=digest(secret)).first()
+
+    @property
+    def state(self) -> str:
+        expired = self.expires_at is not None and self.expires_at <= timezone.now()
+        return "revoked" if self.revoked else "expired" if expired else "active"
+
+    def may_use(self, model_name: str) -> bool:
+        return not self.allowed_models or model_name in self.allowed_models
 
     def issue(self, secret: str | None = None) -> str:
         """Save the key with this secret or a new one, and return the secret."""
@@ -36,3 +76,14 @@ class ApiKey(models.Model):
         self.digest = digest(secret)
         self.save()
         return secret
+
+
+class LoginAttempt(models.Model):
+    """One that failed, or is being checked."""
+
+    address = models.CharField(max_length=64, db_index=True)
+    name = models.CharField(max_length=64)  # a digest, since people type passwords there by mistake
+    at = models.DateTimeField(default=timezone.now, db_index=True)
+
+    class Meta:
+        default_permissions = ()

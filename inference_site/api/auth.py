@@ -3,11 +3,12 @@
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
+from inference_site.accounts import console_keys
 from inference_site.accounts.models import ApiKey
 from inference_site.errors import ApiError, Failure
 
 MISSING = Failure(401, "invalid_api_key", "Send an API key, in the header `Authorization: Bearer KEY`.")
-WRONG = Failure(401, "invalid_api_key", "This API key is unknown or revoked.")
+WRONG = Failure(401, "invalid_api_key", "This API key is unknown, revoked or expired.")
 
 
 class BearerKey(BaseAuthentication):
@@ -19,7 +20,7 @@ def find_key(authorization: str) -> ApiKey:
     scheme, _, secret = authorization.partition(" ")
     if scheme.lower() != "bearer" or not secret.strip():
         raise ApiError(MISSING)
-    if key := ApiKey.find(secret.strip()):
+    if key := ApiKey.find(secret := secret.strip()) or console_keys.key_of(secret):
         return key
     raise ApiError(WRONG)
 

@@ -6,6 +6,7 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from inference_site.api.auth import caller
 from inference_site.api.wire import json_response
 from inference_site.jobs.dispatch import find_model
 from inference_site.registry.models import ServedModel
@@ -13,13 +14,15 @@ from inference_site.registry.models import ServedModel
 
 class ModelList(APIView):
     def get(self, request: Request) -> HttpResponse:
-        models = ServedModel.objects.filter(enabled=True).order_by("pk")
-        return json_response({"object": "list", "data": [_model_object(model) for model in models]})
+        key, models = caller(request), ServedModel.objects.filter(enabled=True).order_by("pk")
+        return json_response(
+            {"object": "list", "data": [_model_object(model) for model in models if key.may_use(model.name)]}
+        )
 
 
 class ModelDetail(APIView):
     def get(self, request: Request, name: str) -> HttpResponse:
-        return json_response(_model_object(find_model(name)))
+        return json_response(_model_object(find_model(name, caller(request))))
 
 
 def _model_object(model: ServedModel) -> dict[str, Any]:

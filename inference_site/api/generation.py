@@ -24,8 +24,10 @@ from inference_site.api.views import AsyncView
 from inference_site.api.wire import explain, json_response, large_json_response
 from inference_site.jobs import dispatch
 from inference_site.jobs.call import Call
+from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Ended, Piece
+from inference_site.logs import current_request
 from inference_site.media.models import Link
 
 KEEP_ALIVE_SECONDS = 5
@@ -43,8 +45,9 @@ class Generation(AsyncView):
         intake = await scope["cleanup"].enter_async_context(Reception(caller(request).pk, scope["upload"].threads))
         body, order = await self._read(scope["upload"], intake)
         new = self._new_request(request, body, order)
+        current_request.set(new.id)
         if order.background:
-            stored = await sync_to_async(dispatch.submit)(new, intake.links)
+            stored = await self._store(new, intake.links)
             self.headers["X-Request-Id"] = stored.id
             return json_response(request_object(stored), 202)
         call = await self._submit(scope, order, new, intake.links)
@@ -99,12 +102,19 @@ class Generation(AsyncView):
         relay, cleanup = scope["relay"], scope["cleanup"]
         new.listener = relay.listener
         call = await cleanup.enter_async_context(relay.follow(new, order.choices, owner=True))
-        stored = await sync_to_async(dispatch.submit)(new, links)
+        stored = await self._store(new, links)
         if stored is not new:
             call = await cleanup.enter_async_context(relay.follow(stored, order.choices, owner=False))
             if stored.finished:
                 call.events.put_nowait(Ended(stored.id))
         return call
+
+    async def _store(self, new: Request, links: list[Link]) -> Request:
+        admission = Admission(new.key)
+        try:
+            return await sync_to_async(dispatch.submit)(new, links, admission)
+        finally:
+            self.headers.update(admission.headers)
 
 
 class ChatCompletions(Generation):

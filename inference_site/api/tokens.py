@@ -11,6 +11,8 @@ from rest_framework.request import Request
 
 from engine import InvalidRequest
 from engine.checks import Check
+from inference_site.accounts.models import ApiKey
+from inference_site.api.auth import caller
 from inference_site.api.body import read_body
 from inference_site.api.fields import Fields
 from inference_site.api.sources import read_detokenize, read_tokenize
@@ -37,15 +39,15 @@ class Tokens(AsyncView):
     def _read(self, request: Request) -> tuple[ServedModel, bytes]:
         fields = Fields(read_body(request.body))
         READERS[self.topic](fields)
-        if (model := _find_model(fields.take("model"))).is_broken():
+        if (model := _find_model(fields.take("model"), caller(request))).is_broken():
             raise ApiError(dispatch.BROKEN)
         return model, request.body
 
 
-def _find_model(name: Any) -> ServedModel:
+def _find_model(name: Any, key: ApiKey) -> ServedModel:
     """Clients of vLLM, which serves one model, may leave its name out."""
     if name is None and len(models := list(ServedModel.objects.filter(enabled=True)[:2])) == 1:
-        return models[0]
+        name = models[0].name
     if not isinstance(name, str) or not name:
         _check.refuse("model", name, "the name of a served model")
-    return dispatch.find_model(name)
+    return dispatch.find_model(name, key)

@@ -14,14 +14,15 @@ from rest_framework.exceptions import APIException
 from rest_framework.negotiation import BaseContentNegotiation
 
 from engine import InvalidRequest
-from inference_site.errors import INTERNAL, NO_DATABASE, ApiError, Failure
+from inference_site.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import CRASHED
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-NO_RETRY = {"x-should-retry": "false"}  # or the SDK would run again a request that was cancelled, or that kills engines
+# Or the SDK would send again a request that was cancelled, that kills engines, or whose key's budget is spent.
+NO_RETRY = {"x-should-retry": "false"}
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     409: NO_RETRY,
@@ -49,7 +50,7 @@ async def large_json_response(build: Callable[[T], Any], source: T) -> HttpRespo
 
 
 def error_response(failure: Failure) -> HttpResponse:
-    headers = NO_RETRY if failure == CRASHED else HEADERS.get(failure.status)
+    headers = NO_RETRY if failure == CRASHED or failure.code == NO_QUOTA else HEADERS.get(failure.status)
     return json_response({"error": failure.as_openai()}, failure.status, headers)
 
 

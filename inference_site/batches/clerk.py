@@ -59,6 +59,8 @@ class Clerk:
             return
         for batch in Batch.objects.waiting_for(None):
             batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
+        for batch in Batch.objects.in_progress().filter(key__monthly_tokens__isnull=False).select_related("key"):
+            batch.enforce_budget()
         for batch in Batch.objects.over():
             batch.finalize()
         due = Batch.objects.due(self._after).exclude(pk__in=list(self._steps)).order_by("due_at")

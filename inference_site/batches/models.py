@@ -12,12 +12,14 @@ from django.db import models, transaction
 from django.db.models import Count, Exists, OuterRef, Q, Sum
 from django.utils import timezone
 
-from inference_site.accounts.models import ApiKey
+from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.batches.lines import Problem
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.files.models import File, Purpose
+from inference_site.jobs.limits import check_budget
 from inference_site.jobs.models import Kind, Request, RequestQuerySet, Status
+from inference_site.jobs.queries import charge
 from inference_site.media.models import Link
 
 ENDPOINTS = {"/v1/chat/completions": Kind.CHAT, "/v1/completions": Kind.COMPLETION}
@@ -39,6 +41,9 @@ class Stage(models.TextChoices):
     FAILED = "failed"
     CANCELLED = "cancelled"
     EXPIRED = "expired"
+
+
+CANCELLABLE = (Stage.VALIDATING, Stage.IN_PROGRESS)
 
 
 def new_batch_id() -> str:
@@ -117,6 +122,10 @@ class Batch(models.Model):
         return self.finished_at is not None
 
     @property
+    def cancellable(self) -> bool:
+        return self.status in CANCELLABLE
+
+    @property
     def requests(self) -> RequestQuerySet:
         return Request.objects.filter(batch=self.pk)
 
@@ -128,6 +137,7 @@ class Batch(models.Model):
             raise ApiError(NO_INPUT)
         if Batch.objects.filter(key=self.key_id, finished_at=None).count() >= MAX_UNFINISHED:
             raise ApiError(TOO_MANY)
+        check_budget(self.key)
         self.source = source
         self.save(force_insert=True)
 
@@ -141,8 +151,7 @@ class Batch(models.Model):
 
     def cancel(self) -> None:
         now = timezone.now()
-        cancellable = self._row().filter(status__in=(Stage.VALIDATING, Stage.IN_PROGRESS))
-        cancellable.update(status=Stage.CANCELLING, cancelling_at=now, due_at=now)
+        self._row().filter(status__in=CANCELLABLE).update(status=Stage.CANCELLING, cancelling_at=now, due_at=now)
 
     def lease(self, *, renew: bool = False) -> bool:
         now = timezone.now()
@@ -172,7 +181,11 @@ class Batch(models.Model):
         unchanged = self._row().filter(source__isnull=False, total=self.total)
         if not unchanged.update(total=self.total + len(rows), model_name=name):
             return False
+        for row in rows:
+            if row.model_id and not self.key.may_use(row.model_name):
+                row.status, row.error, row.finished_at = Status.FAILED, NOT_ALLOWED, timezone.now()
         Request.objects.bulk_create(rows)
+        charge(Status.FAILED, (vars(row) for row in rows if row.error))
         for request_id, held in links.items():
             if Link.objects.among(held).attach(request_id) < len(held):
                 raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
@@ -188,6 +201,13 @@ class Batch(models.Model):
     def finalize(self) -> None:
         now = timezone.now()
         self._row().in_progress().update(status=Stage.FINALIZING, finalizing_at=now, due_at=now)
+
+    def enforce_budget(self) -> None:
+        """Once its key's budget is spent, the rows that are waiting are refused."""
+        try:
+            check_budget(self.key)
+        except ApiError as error:
+            self.requests.queued().end(Status.FAILED, error.failure)
 
     def outcome(self) -> Stage:
         """How it ends, once none of its rows is unfinished."""

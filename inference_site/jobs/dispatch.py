@@ -7,8 +7,10 @@ from datetime import datetime
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError
 
+from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
+from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Stop
 from inference_site.media import store
@@ -19,18 +21,18 @@ BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin 
 IN_A_BATCH = Failure(409, "batch_unfinished", "This request is a row of an unfinished batch. Cancel the batch first.")
 
 
-def submit(request: Request, links: Collection[Link] = ()) -> Request:
+def submit(request: Request, links: Collection[Link] = (), admission: Admission | None = None) -> Request:
     """Store and queue a new request with the held links to its media, or return the earlier one that it repeats."""
     if earlier := _repeated(request):
         return earlier
-    model = request.model = find_model(request.model_name)
+    model = request.model = find_model(request.model_name, request.key)
     if model.is_broken():
         raise ApiError(BROKEN)
     if Request.objects.single().queued().filter(model=model).count() >= settings.MAX_QUEUE:
         message = f"{settings.MAX_QUEUE} requests are already waiting for this model. Try again shortly."
         raise ApiError(Failure(429, "queue_full", message))
     try:
-        request.insert(links)
+        request.insert(links, (admission or Admission(request.key)).admit)
     except IntegrityError:  # a twin got in first, or the model was just deleted
         if earlier := _repeated(request):
             return earlier
@@ -40,8 +42,10 @@ def submit(request: Request, links: Collection[Link] = ()) -> Request:
     return request
 
 
-def find_model(name: str) -> ServedModel:
+def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
     if model := ServedModel.named(name):
+        if key and not key.may_use(name):
+            raise ApiError(NOT_ALLOWED)
         return model
     message = f"The model {name[:200]!r} isn't served here. GET /v1/models lists those that are."
     raise ApiError(Failure(404, "model_not_found", message, "model"))

@@ -4,7 +4,7 @@ Every change of state is one conditional UPDATE, so a request ends exactly once.
 attempt, so one that has lost its claim changes nothing.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any
 
@@ -19,9 +19,11 @@ from inference_site.jobs.queries import UNFINISHED, Kind, RequestQuerySet, Statu
 from inference_site.jobs.values import Choice, Input
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.usage.models import Charge
 
 SUSPECT_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and trials cost everyone a pause
 MAX_CRASHES = 3  # of engines that it had to itself
+FILTERED = ("status", "finish_reason", "model", "key", "batch")  # in one index, so that a filter reads no row in vain
 CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
 
 
@@ -76,11 +78,11 @@ class Request(models.Model):
     _inserting = False
 
     class Meta:
+        permissions = [("read_content", "Can read prompts and answers")]
         indexes = [
             models.Index(name="request_by_status", fields=["status", "batch", "model", "queued_at"]),
-            models.Index(name="request_by_time", fields=["created_at"]),
+            models.Index(name="request_by_time", fields=["created_at", *FILTERED]),
             models.Index(name="request_by_key", fields=["key", "created_at"]),
-            models.Index(name="request_by_model", fields=["model", "created_at"]),
             models.Index(name="request_on_trial", fields=["model", "crashes"], condition=Q(suspect=True)),
             models.Index(
                 name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False, batch=None)
@@ -113,10 +115,11 @@ class Request(models.Model):
     def links(self) -> LinkQuerySet:
         return Link.objects.filter(request=self.pk)
 
-    def insert(self, links: Collection[Link]) -> None:
+    def insert(self, links: Collection[Link], admit: Callable[[], None] = lambda: None) -> None:
         """Store the new request, which takes over the held links to its media."""
         self._inserting = True
         with transaction.atomic():
+            admit()
             self.save(force_insert=True)
             if links and Link.objects.among(links).attach(self.pk) < len(links):
                 raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
@@ -161,7 +164,9 @@ class Request(models.Model):
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
             "cached_tokens": self._count_cached(),
         }
-        ended = bool(self._claimed().end(status, error, **results))
+        ended = bool(self._claimed().close(status, error, **results))
+        if ended or not self._row().exists():  # deleting a request that is running doesn't make it free
+            self._charge(status, results)
         if ended and self.has_media and error and error.status < 500:
             self.links.release()  # a refused request keeps no media
         return ended
@@ -210,6 +215,23 @@ class Request(models.Model):
     def remove(self) -> None:
         self._row().update(cancel_requested=True)  # locks the row before its links, as every other change does
         self._row().only("pk").delete()
+
+    def _charge(self, status: Status, results: dict[str, Any]) -> None:
+        charge = Charge(
+            key_id=self.key_id,
+            model_name=self.model_name,
+            status=status,
+            batched=self.batch_id is not None,
+            requests=1,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=results["cached_tokens"],
+            completion_tokens=results["completion_tokens"],
+        )
+        if self.first_token_at and not charge.batched:  # rows are meant to wait
+            charge.first_token_seconds = (self.first_token_at - self.created_at).total_seconds()
+            if (later := max((len(choice.token_ids) for choice in self.output or ()), default=0) - 1) > 0:
+                charge.per_token_seconds = (charge.at - self.first_token_at).total_seconds() / later
+        charge.save(force_insert=True)
 
     def _count_cached(self) -> int:
         """A prompt's choices reuse each other's blocks, so the one that found the fewest tells what was cached."""

@@ -1,21 +1,25 @@
-"""Sets of requests, and the changes of state that apply to a whole set. Each is one conditional UPDATE."""
+"""Sets of requests, and the changes of state that apply to a whole set. Each is conditional, and atomic."""
 
 import secrets
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from django.db import models, transaction
-from django.db.models import Case, F, Q, When
+from django.db.models import Case, F, Func, Q, When
 from django.utils import timezone
 
 from inference_site.errors import Failure
 from inference_site.media.models import Link
 from inference_site.registry.models import Replica
+from inference_site.usage.models import Charge
 
 if TYPE_CHECKING:
     from inference_site.jobs.models import Request
 
 PASSED_OVER = timedelta(seconds=10)
+END_ROWS = 900  # in one statement
+CHARGED = ("key_id", "model_name", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go
 UNDELIVERED_LIFE = timedelta(minutes=1)  # of content that wasn't to be stored, if its web process died
 
@@ -37,6 +41,28 @@ class Kind(models.TextChoices):
 
 
 UNFINISHED = (Status.QUEUED, Status.RUNNING)
+
+
+class Unindexed(Func):
+    """A column that SQLite mustn't choose an index by: it keeps no statistics, and would take any that fits."""
+
+    template = "%(expressions)s"
+
+    def as_sqlite(self, compiler: Any, connection: Any, **context: Any) -> Any:
+        return self.as_sql(compiler, connection, template="+%(expressions)s", **context)
+
+
+def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
+    """For requests that end with no worker. Each row has the fields in `CHARGED`."""
+    charges: dict[tuple[int, str, bool], Charge] = {}
+    for row in rows:
+        group = key_id, name, batched = row["key_id"], row["model_name"], row["batch_id"] is not None
+        if group not in charges:
+            charges[group] = Charge(key_id=key_id, model_name=name, batched=batched, status=status)
+        charges[group].requests += 1
+        charges[group].prompt_tokens += row["prompt_tokens"]
+        charges[group].completion_tokens += row["completion_tokens"]
+    Charge.objects.bulk_create(charges.values())
 
 
 class RequestQuerySet(models.QuerySet["Request"]):
@@ -79,12 +105,20 @@ class RequestQuerySet(models.QuerySet["Request"]):
         at = Case(When(batch=None, then=timezone.now()), default=F("queued_at"))  # a row keeps its place in its batch
         return self.unfinished().update(status=Status.QUEUED, replica=None, queued_at=at, **changes)
 
-    def end(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
+    @transaction.atomic
+    def end(self, status: Status, error: Failure | None = None) -> int:
+        rows = list(self.unfinished().select_for_update().values("pk", *CHARGED))
+        for start in range(0, len(rows), END_ROWS):
+            ids = [row["pk"] for row in rows[start : start + END_ROWS]]
+            RequestQuerySet(self.model).filter(pk__in=ids).close(status, error)
+        charge(status, rows)
+        return len(rows)
+
+    def close(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
+        """For rows that are known to be unfinished. The caller charges for them, in the same transaction."""
         if error and error.status >= 500:
             changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
-        return self.unfinished().update(
-            status=status, error=error, suspect=False, finished_at=timezone.now(), **changes
-        )
+        return self.update(status=status, error=error, suspect=False, finished_at=timezone.now(), **changes)
 
     @transaction.atomic
     def erase(self) -> int:

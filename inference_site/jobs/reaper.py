@@ -63,7 +63,7 @@ class Reaper:
         with_callers = waiting.filter(background=False)
         if model.is_broken():
             with_callers.end(Status.FAILED, BROKEN)
-        elif model.is_ready() and broker().is_up():
+        elif (model.is_ready() or model.is_reloading()) and broker().is_up():
             self._down_since.pop(model.pk, None)
         else:
             self._give_up_waiting(model, with_callers, now)

@@ -1,12 +1,8 @@
 """What one request may bring in pictures and clips, however they come."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from django.conf import settings
 
-from engine.errors import BadMedia, InvalidRequest
-from engine.inputs.parts import MediaPart
+from engine.errors import BadMedia
 
 MAX_PARTS = 256
 MAX_URL_LENGTH = 8192  # of one to be fetched
@@ -23,11 +19,3 @@ class Allowance:
         self.left -= size
         if self.left < 0:
             raise BadMedia(f"takes this request's media past the limit of {settings.MAX_MEDIA_BYTES} bytes.")
-
-
-@contextmanager
-def blaming(part: MediaPart) -> Iterator[None]:
-    try:
-        yield
-    except BadMedia as error:
-        raise InvalidRequest(f"{part.field} {error}", part.field) from error

@@ -113,6 +113,12 @@ class Link(models.Model):
         name = f"media/{file_digest[:2]}/{file_digest}.{secrets.token_hex(8)}"
         return cls._hold(MediaFile.objects.create(name=name, mime_type=mime_type, size=size), key_id, digest(url))
 
+    @transaction.atomic
+    def lend(self, key_id: int) -> "Link | None":
+        """Hold the same file for a copy of the request. None if the file is being removed."""
+        file = MediaFile.objects.filter(pk=self.file_id, digest__isnull=False).select_for_update().first()
+        return self._hold(file, key_id, self.source) if file else None
+
     def publish(self, file_digest: str) -> "Link | None":
         """List this written draft, or let it go for a twin that is listed already. None if the hold has run out."""
         while True:

@@ -12,86 +12,46 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models, transaction
+from django.db.models import F, Q
 from django.utils import timezone
+from msgspec import Struct
 
-from engine import EngineConfig, InvalidConfig
-from engine.config import DEVICES, DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS
+from engine import EngineConfig
 from engine.info import ModelInfo
-from engine.inputs.template import compile_template
 from inference_site.fields import JSONText
+from inference_site.registry import nodes  # noqa: F401 (its tables belong to this app)
+from inference_site.registry.model_settings import ModelSettings
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 STARTING_TIMEOUT = timedelta(seconds=60)  # its machine is busy loading, and it holds no request
 MAX_ERROR_LENGTH = 2000
 MAX_REPLICAS = 64
-ENGINE_SETTINGS = (
-    "revision",
-    "dtype",
-    "quantization",
-    "device",
-    "kernels",
-    "load_format",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "kv_cache_memory_bytes",
-    "gpu_memory_utilization",
-    "enable_prefix_caching",
-    "enforce_eager",
-    "speculative_config",
-    "limit_mm_per_prompt",
-    "chat_template",
-)
 
 
-def _choice(options: Any, help_text: str) -> "models.CharField[str, str]":
-    return models.CharField(max_length=16, default="auto", choices=[(o, o) for o in options], help_text=help_text)
+class EngineLoad(Struct, frozen=True):
+    """The most that an engine has had in the last few seconds."""
+
+    running: int  # sequences
+    waiting: int
+    cache_use: float  # the share of its KV cache that they hold
 
 
-def _size(name: str, help_text: str) -> "models.BigIntegerField[int | None, int | None]":
-    return models.BigIntegerField(name, null=True, blank=True, help_text=help_text)
-
-
-class ServedModel(models.Model):
-    source = models.CharField(max_length=1024, help_text="A Hugging Face id, or a folder on the nodes.")
+class ServedModel(ModelSettings):
     name = models.CharField(
-        max_length=1024, unique=True, blank=True, help_text="What clients send as “model”. Empty means the source."
+        "served name",
+        max_length=1024,
+        unique=True,
+        blank=True,
+        help_text="What apps send as “model”. Empty is the id or folder.",
     )
-    enabled = models.BooleanField(default=True, help_text="A disabled model is unloaded, and unknown to clients.")
+    enabled = models.BooleanField(default=True, help_text="A stopped model is unloaded, and unknown to clients.")
     replica_count = models.IntegerField(
         "replicas",
         default=1,
         validators=[MinValueValidator(1), MaxValueValidator(MAX_REPLICAS)],
         help_text="On each node. They are spread over its GPUs.",
     )
-    revision = models.CharField(max_length=255, blank=True, help_text="A branch, tag or commit on the hub.")
-    dtype = _choice(DTYPES, "How weights are kept. “auto” is as the checkpoint has them.")
-    quantization = models.CharField(
-        max_length=16,
-        blank=True,
-        choices=[(name, name) for name in QUANTIZATIONS],
-        help_text="“int8” takes less memory and gives faster tokens, with slightly different logprobs.",
-    )
-    device = _choice(DEVICES, "Where the model runs.")
-    kernels = _choice(KERNELS, "“reference” is plain torch: slow, for ruling our kernels out.")
-    load_format = _choice(LOAD_FORMATS, "“dummy” gives random weights.")
-    max_model_len = _size("context length", "Tokens of prompt and answer together. Empty is the model's own.")
-    max_num_seqs = _size("sequences at once", "Empty leaves it to the engine.")
-    max_num_batched_tokens = _size("tokens per step", "Empty leaves it to the engine.")
-    kv_cache_memory_bytes = _size("KV cache bytes", "Empty leaves it to the engine.")
-    gpu_memory_utilization = models.FloatField(
-        "GPU memory share", null=True, blank=True, help_text="Of one card, up to 1. Empty goes by the model's size."
-    )
-    enable_prefix_caching = models.BooleanField("prefix caching", default=True)
-    enforce_eager = models.BooleanField(default=False, help_text="Never use CUDA graphs.")
-    speculative_config = models.JSONField(
-        "speculation",
-        null=True,
-        blank=True,
-        help_text='Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}.',
-    )
-    limit_mm_per_prompt = models.JSONField("media per prompt", null=True, blank=True, help_text='As in {"image": 1}.')
-    chat_template = models.TextField(blank=True, help_text="Jinja, in place of the checkpoint's own.")
+    restarts = models.IntegerField(default=0, editable=False)
     serve_flags = JSONText(list[str])  # the settings that `serve` was given for it; None unless `serve` names it
     created_at = models.DateTimeField("created", auto_now_add=True)
     updated_at = models.DateTimeField("updated", auto_now=True)
@@ -118,12 +78,7 @@ class ServedModel(models.Model):
         with suppress(OSError, RuntimeError):  # then it is no folder, and the engine will say so
             if (folder := Path(self.source).expanduser()).is_dir():
                 self.source = str(folder.absolute())  # workers may run from elsewhere
-        self.chat_template = self.chat_template.replace("\r\n", "\n")
-        try:
-            self.engine_config()
-            compile_template(self.chat_template)
-        except InvalidConfig as error:
-            raise ValidationError({error.param: error.message}) from error
+        super().clean()
 
     @classmethod
     def named(cls, name: str) -> "ServedModel | None":
@@ -147,9 +102,41 @@ class ServedModel(models.Model):
             model.full_clean()
             model.save()
 
-    def engine_config(self) -> EngineConfig:
-        settings = {name: value for name in ENGINE_SETTINGS if (value := getattr(self, name)) != ""}
-        return EngineConfig(model=self.source, **settings)
+    def start(self) -> None:
+        self.enabled = True
+        self.save(update_fields=["enabled", "updated_at"])
+
+    def stop(self) -> None:
+        self.enabled = False
+        self.save(update_fields=["enabled", "updated_at"])
+
+    def restart(self) -> None:
+        ServedModel.objects.filter(pk=self.pk).update(restarts=F("restarts") + 1)
+        self.start()
+
+    def best_replica(self) -> "Replica | None":
+        return min(self.replicas.all(), key=lambda replica: Replica.BEST_FIRST.index(replica.state), default=None)
+
+    @property
+    def state(self) -> str:
+        """That of its best replica, or "waiting" for a node to start one."""
+        replica = self.best_replica()
+        if not self.enabled:
+            return "stopped" if replica is None or replica.state in Replica.ENDED else "draining"
+        return "waiting" if replica is None or replica.shown_state == "stopped" else replica.shown_state
+
+    @property
+    def shown_replicas(self) -> list["Replica"]:
+        """Those that live, and those whose end needs explaining."""
+        return [replica for replica in self.replicas.all() if replica.error or replica.state not in Replica.ENDED]
+
+    @property
+    def ready_count(self) -> int:
+        return sum(replica.state == Replica.State.READY for replica in self.replicas.all())
+
+    def is_reloading(self) -> bool:
+        """Whether it is down only because it was asked to reload. Its requests then wait, however long that takes."""
+        return self.replicas.filter(Q(state="draining") | Q(state__in=Replica.STARTING, reload=True)).exists()
 
     def is_ready(self) -> bool:
         return self.replicas.ready().exists()
@@ -193,6 +180,7 @@ class Replica(models.Model):
 
     ENDED = (State.STOPPED, State.FAILED)
     STARTING = (State.LOADING, State.DOWNLOADING)
+    BEST_FIRST = ("ready", "draining", "downloading", "failed", "loading", "stopped")
 
     model = models.ForeignKey(ServedModel, models.CASCADE, related_name="replicas")
     node = models.CharField(max_length=300)
@@ -203,7 +191,12 @@ class Replica(models.Model):
     gpu = models.CharField("GPU", max_length=64, blank=True)  # the card's UUID
     gpu_bytes = models.BigIntegerField(default=0)  # promised to it on that card, while it lives
     config = JSONText(EngineConfig)
+    sampling_defaults = JSONText(dict[str, Any])
+    restarts = models.IntegerField(default=0)  # its model's, when it began
+    reload = models.BooleanField(default=False)  # it takes the place of one that worked, and was drained
     info = JSONText(ModelInfo)
+    load = JSONText(EngineLoad)  # None while it is idle
+    log = models.TextField(blank=True)  # the last lines, once it has ended
     started_at = models.DateTimeField("started", auto_now_add=True)
     heartbeat_at = models.DateTimeField("heartbeat", default=timezone.now)
 
@@ -211,19 +204,33 @@ class Replica(models.Model):
 
     class Meta:
         ordering = ["-id"]
+        default_permissions = ()
 
     def __str__(self) -> str:
         return f"Replica {self.pk} on {self.node}"
 
+    @property
+    def shown_state(self) -> str:
+        """To an operator, one that died has failed too."""
+        return "failed" if self.error else self.state
+
     @classmethod
-    def begin(cls, model: ServedModel, node: str) -> "Replica":
+    def begin(cls, model: ServedModel, node: str, *, reload: bool = False) -> "Replica":
         """The model's last ended replica is kept, to show why another was needed."""
         model.replicas.filter(pk__in=list(model.replicas.ended().values_list("pk", flat=True)[1:])).delete()
-        return cls.objects.create(model=model, node=node, config=model.engine_config())
+        settings = {"config": model.engine_config(), "sampling_defaults": model.sampling_defaults()}
+        return cls.objects.create(model=model, node=node, restarts=model.restarts, reload=reload, **settings)
 
-    def beat(self) -> str | None:
+    def is_outdated(self, model: ServedModel) -> bool:
+        wanted = model.engine_config(), model.sampling_defaults(), model.restarts
+        return (self.config, self.sampling_defaults, self.restarts) != wanted
+
+    def keep_log(self, log: str) -> None:
+        self._row().update(log=log)
+
+    def beat(self, load: EngineLoad | None = None) -> str | None:
         """Returns the state, which others may have changed, or None once the replica has ended."""
-        self._row().live().update(heartbeat_at=timezone.now())
+        self._row().live().update(heartbeat_at=timezone.now(), load=load)
         return self._row().live().values_list("state", flat=True).first()
 
     def lock_neighbours(self) -> list["Replica"]:

@@ -3,7 +3,7 @@
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.e2e.service import PASSWORD, PATIENCE
 
@@ -15,7 +15,9 @@ def browsing(service):
     chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     assert chromium, "these tests need Chromium on PATH"
     with sync_playwright() as playwright:
-        context = playwright.chromium.launch(executable_path=chromium).new_context(base_url=service.url)
+        browser = playwright.chromium.launch(executable_path=chromium)
+        context = browser.new_context(base_url=service.url, permissions=["clipboard-read", "clipboard-write"])
+        expect.set_options(timeout=PATIENCE * 1000)
         context.set_default_timeout(PATIENCE * 1000)
         yield context
 
@@ -38,7 +40,31 @@ def watched_page(context, service):
     page, problems = context.new_page(), []
     page.on("console", lambda message: message.type == "error" and problems.append(message.text))
     page.on("pageerror", problems.append)
-    page.on("request", lambda request: request.url.startswith((service.url, "data:")) or problems.append(request.url))
+    page.on(
+        "request",
+        lambda request: request.url.startswith((service.url, "data:", "blob:")) or problems.append(request.url),
+    )
+    page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else problems.append(dialog.message))
     yield page
+    assert page.locator("img[src=x]").count() == 0
     page.close()
-    assert problems == []
+    assert not problems, problems
+
+
+def press(page, name, role="button"):
+    """A control that leads to another page."""
+    with page.expect_navigation():
+        page.get_by_role(role, name=name).first.click()
+
+
+def follow(page, name):
+    press(page, name, "link")
+
+
+def chat(page, text):
+    """Returns the playground's answer, once it is whole."""
+    page.get_by_label("Message").fill(text)
+    page.get_by_role("button", name="Send").click()
+    answer = page.locator(".c-turn").last
+    expect(answer.get_by_role("link", name="Inspect")).to_be_visible()
+    return answer

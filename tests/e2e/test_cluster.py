@@ -1,15 +1,19 @@
 """Two web processes and two nodes, on PostgreSQL, a shared Redis and an S3 server."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psycopg
 import pytest
 
+from inference_site.api.schema.views import document
 from tests.batch_files import ended, jsonl, submit
+from tests.e2e.asking import fitting
 from tests.e2e.chaos import Chaos
 from tests.e2e.cluster import Cluster
 from tests.e2e.conftest import ENDLESS
@@ -18,10 +22,13 @@ from tests.e2e.test_batches import *  # noqa: F403 (they run here too)
 from tests.media import data_url, encoded, picture
 
 SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
+SPECIAL = re.compile("x-request-id|x-ratelimit-|retry-after")
 IN_PROCESS = [
     "inference_site/test_jobs",
     "inference_site/test_call",
     "inference_site/test_batches",
+    "inference_site/test_limits",
+    "inference_site/test_usage",
     "workers/test_claims",
 ]
 
@@ -60,6 +67,29 @@ def test_what_one_web_process_stored_in_the_bucket_another_serves_and_removes(se
     service.http.delete(f"{service.other_url}/v1/files/{file.id}")
     wait_for(lambda: not any(name in httpx.get(bucket, trust_env=False).text for name in (file.id, "media/")))
     assert not list(service.folder.glob("*/storage"))
+
+
+def test_two_web_processes_hold_a_key_to_one_limit_and_report_the_same_metrics(service):
+    operator = service.client(service.manage("key", "create", "a script", "--operator").strip())
+    limits = {"name": "limited", "concurrent_requests": 3, "requests_per_minute": 100, "tokens_per_minute": 10**6}
+    app, urls = service.client(operator.post("/api/keys", json=limits).json()["key"]), [service.url, service.other_url]
+    with ThreadPoolExecutor(12) as pool:
+        body = ENDLESS | {"background": True}
+        responses = list(pool.map(lambda url: app.post(f"{url}/v1/completions", json=body), urls * 6))
+    admitted, refused = ([r for r in responses if r.status_code == status] for status in (202, 429))
+    for response in admitted:
+        app.post(f"/v1/requests/{response.json()['id']}/cancel")
+    assert (len(admitted), len(refused)) == (3, 9)
+    for response in refused:
+        assert fitting("Error", response.json())["error"]["code"] == "rate_limit_exceeded"
+        described = document()["paths"]["/v1/completions"]["post"]["responses"]["429"]["headers"]
+        assert {name.lower() for name in described} == {name for name in response.headers if SPECIAL.match(name)}
+
+    wait_for(lambda: not service.sql("SELECT id FROM jobs_request WHERE finished_at IS NULL"), "their ends")
+    counters = [re.findall(r"^inference_\w+_total.*", operator.get(f"{url}/metrics").text, re.M) for url in urls]
+    [(cancelled,)] = service.sql("SELECT COUNT(*) FROM jobs_request WHERE status = 'cancelled' AND model_name = 'tiny'")
+    assert counters[0] == counters[1]
+    assert f'inference_requests_total{{model="tiny",status="cancelled"}} {cancelled}.0' in counters[0]
 
 
 def test_requests_go_to_the_node_with_the_most_room(service):

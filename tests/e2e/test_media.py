@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 
 import engine
 from tests.batch_files import choices, ended, jsonl, results, submit
-from tests.e2e.browser import MARKUP, logged_in, watched_page
+from tests.e2e.browser import MARKUP, chat, follow, logged_in, watched_page
 from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
 from tests.media import Reply, clip, data_url, encoded, picture, serving
 from tests.vision import FIXTURES
@@ -223,10 +223,26 @@ def test_the_admin_shows_stored_media_to_admins_only_and_text_as_text(service):
         expect(page.locator("#content img")).to_have_js_property("naturalWidth", 120)
         expect(page.locator("#content video")).to_have_js_property("videoWidth", 64)
         assert service.http.get(page.locator("#content img").get_attribute("src")).status_code == 302
+        expect(page.locator("#rendered mark")).to_have_text(["(<image>./</image>)", "(<video>./</video>)"])
         page.goto(f"/admin/jobs/request/{request_id}/delete/")
         with page.expect_navigation():
             page.get_by_role("button", name="Yes").click()
     assert copies(service, png(7)) == []
+
+
+def test_the_playground_sends_attached_media_and_opens_a_stored_request_with_its_own(service):
+    attached = [("a.png", "image/png", png(21)), (f"{MARKUP}.webm", "video/webm", clip(3, format="webm"))]
+    with logged_in(service) as context, watched_page(context, service) as page:
+        page.goto("/admin/playground/")
+        page.locator("#files").set_input_files([{"name": n, "mimeType": m, "buffer": b} for n, m, b in attached])
+        expect(page.locator("#attached button")).to_have_text([name for name, _, _ in attached])
+        page.get_by_label("Max tokens").fill("6")
+        first = chat(page, "What is this?").locator("> .c-text").text_content()
+        follow(page, "Inspect")
+        expect(page.locator("#conversation img")).to_have_js_property("naturalWidth", 120)
+        follow(page, "Open in the playground")
+        expect(page.locator("#turns video")).to_have_js_property("videoWidth", 64)
+        assert chat(page, "").locator("> .c-text").text_content() == first
 
 
 def test_a_url_is_fetched_once_and_the_stream_is_the_same_though_the_engine_is_killed(service):

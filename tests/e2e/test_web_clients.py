@@ -21,7 +21,7 @@ def test_every_route_answers_as_the_schema_says(service):
     assert paths == document()["paths"]
     fitting("Batch", service.http.get(f"/v1/batches/{broken.id}").json())
     for method in ("get", "post", "delete"):
-        for path in (path for path in paths if method in paths[path] and not path.startswith(("/api/", "/metrics"))):
+        for path in (path for path in paths if method in paths[path]):
             response = service.http.request(method, path.format(**known, digest="0"))
             assert response.status_code == 200 or method == "post" or "digest" in path
             content = paths[path][method]["responses"]["200" if response.is_success else "4XX"]["content"]

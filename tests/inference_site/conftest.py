@@ -6,13 +6,16 @@ import pytest
 from django.conf import settings
 from django.utils import timezone
 
+from engine import SamplingParams
 from engine.info import ModelInfo
+from engine.messages import Prompt
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.clerk import Clerk
 from inference_site.batches.models import Batch
 from inference_site.files import store
 from inference_site.jobs.broker import broker
-from inference_site.jobs.models import Request
+from inference_site.jobs.models import Request, Status
+from inference_site.jobs.values import Choice, Input
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import COMPLETIONS
 from tests.e2e.service import redis_server
@@ -72,6 +75,13 @@ def new_request(model, app_key):
         return Request.objects.create(id=f"cmpl-{secrets.token_hex(4)}", **given | fields)
 
     return create
+
+
+def answered(claimed, text="a", *, prompt="a", prompt_tokens=1, **params):
+    """Ends a request as its worker would. Each character of the answer is a token."""
+    claimed.accept([Input(Prompt((1,) * prompt_tokens, prompt), SamplingParams(**params))], "owner/m")
+    claimed.output, claimed.first_token_at = [Choice([1] * len(text), text, finish_reason="stop")], timezone.now()
+    claimed.finish(Status.COMPLETED)
 
 
 def upload(content, key, purpose="batch"):

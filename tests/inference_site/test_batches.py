@@ -203,5 +203,5 @@ def test_the_admin_shows_a_batch_as_text_and_cancels_it(new_batch, admin_client)
     assert (
         "Refused at line 2" in admin_client.get(f"/admin/jobs/request/{running.requests.get(line=2).pk}/change/").text
     )
-    admin_client.post("/admin/batches/batch/", {"action": "cancel", "_selected_action": [running.pk]})
+    admin_client.post(f"/admin/batches/batch/{running.pk}/cancel/")
     assert settled(running).status == "cancelled"

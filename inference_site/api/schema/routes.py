@@ -1,4 +1,4 @@
-"""The routes that apps call, each with what it takes and gives."""
+"""The routes that apps call, each with what it takes and gives. The operator's routes are not among them."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,21 @@ from inference_site.files.models import Purpose
 
 JSON = "application/json"
 HEADERS = {"X-Request-Id": {"required": True, "schema": TEXT, "description": "A completion's is its own id."}}
+RATE_LIMITS = {
+    f"x-ratelimit-{fact}-{what}": {"schema": TEXT, "description": f"If the key has a limit on {what} a minute: {note}."}
+    for what in ("requests", "tokens")
+    for fact, note in {
+        "limit": "that limit",
+        "remaining": "what is left",
+        "reset": "when all is back, as in 1.5s",
+    }.items()
+}
+WAITS = {
+    "Retry-After": {"schema": TEXT, "description": "Seconds. Absent when the key's monthly budget is spent."},
+    "retry-after-ms": {"schema": TEXT, "description": "The same in milliseconds, at one of the key's rate limits."},
+}
 FAILURES = {
-    "4XX": "The caller's mistake, or a limit. A 429 has Retry-After.",
+    "4XX": "The caller's mistake, or a limit. A 429 has Retry-After, unless the key's monthly budget is spent.",
     "5XX": "Our trouble. A 503 has Retry-After.",
 }
 DOWNLOAD = {"*/*": {"schema": {**TEXT, "format": "binary"}}}
@@ -45,6 +58,9 @@ def _generation(name: str, summary: str, body: str, answer: str, **example: obje
         f"With `stream`, each event's data is a `{answer}Chunk`. The last is `[DONE]` or an `Error`."
     )
     operation["responses"]["202"] = response("With `background`: the stored request, to be polled.", _json("Request"))
+    operation["responses"]["429"] = response("A limit of the key's, or a full queue.", _json("Error"))
+    for status, more in {"200": RATE_LIMITS, "202": RATE_LIMITS, "429": RATE_LIMITS | WAITS}.items():
+        operation["responses"][status]["headers"] = HEADERS | more
     return operation
 
 

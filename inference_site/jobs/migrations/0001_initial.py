@@ -107,11 +107,14 @@ class Migration(migrations.Migration):
                 ),
             ],
             options={
+                "permissions": [("read_content", "Can read prompts and answers")],
                 "indexes": [
                     models.Index(fields=["status", "batch", "model", "queued_at"], name="request_by_status"),
-                    models.Index(fields=["created_at"], name="request_by_time"),
+                    models.Index(
+                        fields=["created_at", "status", "finish_reason", "model", "key", "batch"],
+                        name="request_by_time",
+                    ),
                     models.Index(fields=["key", "created_at"], name="request_by_key"),
-                    models.Index(fields=["model", "created_at"], name="request_by_model"),
                     models.Index(
                         condition=models.Q(("suspect", True)), fields=["model", "crashes"], name="request_on_trial"
                     ),

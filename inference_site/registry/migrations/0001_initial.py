@@ -13,40 +13,50 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name="Check",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("config", inference_site.fields.JSONText(editable=False, null=True)),
+                ("node", models.CharField(blank=True, max_length=300)),
+                ("findings", inference_site.fields.JSONText(editable=False, null=True)),
+                ("problem", models.TextField(blank=True)),
+                ("asked_at", models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="Node",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("name", models.CharField(max_length=300, unique=True)),
+                ("cores", models.IntegerField()),
+                ("memories", inference_site.fields.JSONText(editable=False, null=True)),
+                ("heard_at", models.DateTimeField()),
+            ],
+            options={
+                "ordering": ["name"],
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="ServedModel",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("source", models.CharField(help_text="A Hugging Face id, or a folder on the nodes.", max_length=1024)),
                 (
-                    "name",
+                    "source",
                     models.CharField(
-                        blank=True,
-                        help_text="What clients send as “model”. Empty means the source.",
+                        help_text="A Hugging Face id, as in Qwen/Qwen3-0.6B, or a folder on the nodes.",
                         max_length=1024,
-                        unique=True,
-                    ),
-                ),
-                (
-                    "enabled",
-                    models.BooleanField(
-                        default=True, help_text="A disabled model is unloaded, and unknown to clients."
-                    ),
-                ),
-                (
-                    "replica_count",
-                    models.IntegerField(
-                        default=1,
-                        help_text="On each node. They are spread over its GPUs.",
-                        validators=[
-                            django.core.validators.MinValueValidator(1),
-                            django.core.validators.MaxValueValidator(64),
-                        ],
-                        verbose_name="replicas",
+                        verbose_name="hub id or folder",
                     ),
                 ),
                 (
                     "revision",
-                    models.CharField(blank=True, help_text="A branch, tag or commit on the hub.", max_length=255),
+                    models.CharField(
+                        blank=True, help_text="A branch, tag or commit on the hub. Empty is main.", max_length=255
+                    ),
                 ),
                 (
                     "dtype",
@@ -78,7 +88,7 @@ class Migration(migrations.Migration):
                     models.CharField(
                         choices=[("auto", "auto"), ("cpu", "cpu"), ("cuda", "cuda")],
                         default="auto",
-                        help_text="Where the model runs.",
+                        help_text="“auto” is a GPU when the node has one.",
                         max_length=16,
                     ),
                 ),
@@ -96,7 +106,7 @@ class Migration(migrations.Migration):
                     models.CharField(
                         choices=[("auto", "auto"), ("safetensors", "safetensors"), ("dummy", "dummy")],
                         default="auto",
-                        help_text="“dummy” gives random weights.",
+                        help_text="“dummy” gives random weights, for measuring speed without a download.",
                         max_length=16,
                     ),
                 ),
@@ -113,7 +123,7 @@ class Migration(migrations.Migration):
                     "max_num_seqs",
                     models.BigIntegerField(
                         blank=True,
-                        help_text="Empty leaves it to the engine.",
+                        help_text="More serves more callers, each more slowly. Empty is 64, or 256 on a GPU.",
                         null=True,
                         verbose_name="sequences at once",
                     ),
@@ -122,7 +132,7 @@ class Migration(migrations.Migration):
                     "max_num_batched_tokens",
                     models.BigIntegerField(
                         blank=True,
-                        help_text="Empty leaves it to the engine.",
+                        help_text="Fewer keeps streams smooth while prompts are read. Empty goes by the device.",
                         null=True,
                         verbose_name="tokens per step",
                     ),
@@ -130,7 +140,10 @@ class Migration(migrations.Migration):
                 (
                     "kv_cache_memory_bytes",
                     models.BigIntegerField(
-                        blank=True, help_text="Empty leaves it to the engine.", null=True, verbose_name="KV cache bytes"
+                        blank=True,
+                        help_text="It must hold one whole context. Empty goes by the free memory.",
+                        null=True,
+                        verbose_name="KV cache bytes",
                     ),
                 ),
                 (
@@ -142,7 +155,14 @@ class Migration(migrations.Migration):
                         verbose_name="GPU memory share",
                     ),
                 ),
-                ("enable_prefix_caching", models.BooleanField(default=True, verbose_name="prefix caching")),
+                (
+                    "enable_prefix_caching",
+                    models.BooleanField(
+                        default=True,
+                        help_text="Reuse the computed start of a key's earlier prompts.",
+                        verbose_name="prefix caching",
+                    ),
+                ),
                 ("enforce_eager", models.BooleanField(default=False, help_text="Never use CUDA graphs.")),
                 (
                     "speculative_config",
@@ -156,10 +176,74 @@ class Migration(migrations.Migration):
                 (
                     "limit_mm_per_prompt",
                     models.JSONField(
-                        blank=True, help_text='As in {"image": 1}.', null=True, verbose_name="media per prompt"
+                        blank=True,
+                        help_text='As in {"image": 1, "video": 0}. Empty is its own.',
+                        null=True,
+                        verbose_name="media per prompt",
                     ),
                 ),
                 ("chat_template", models.TextField(blank=True, help_text="Jinja, in place of the checkpoint's own.")),
+                (
+                    "temperature",
+                    models.FloatField(
+                        blank=True, help_text="From 0, which always takes the likeliest token, to 2.", null=True
+                    ),
+                ),
+                (
+                    "top_p",
+                    models.FloatField(
+                        blank=True,
+                        help_text="Sample only from the likeliest tokens that add up to this share, from 0 to 1.",
+                        null=True,
+                    ),
+                ),
+                (
+                    "top_k",
+                    models.IntegerField(
+                        blank=True, help_text="Sample only from this many tokens. 0 keeps all.", null=True
+                    ),
+                ),
+                (
+                    "min_p",
+                    models.FloatField(
+                        blank=True,
+                        help_text="Drop tokens less likely than this share of the likeliest, from 0 to 1.",
+                        null=True,
+                    ),
+                ),
+                (
+                    "repetition_penalty",
+                    models.FloatField(
+                        blank=True, help_text="Above 1 discourages tokens that have already appeared.", null=True
+                    ),
+                ),
+                (
+                    "name",
+                    models.CharField(
+                        blank=True,
+                        help_text="What apps send as “model”. Empty is the id or folder.",
+                        max_length=1024,
+                        unique=True,
+                        verbose_name="served name",
+                    ),
+                ),
+                (
+                    "enabled",
+                    models.BooleanField(default=True, help_text="A stopped model is unloaded, and unknown to clients."),
+                ),
+                (
+                    "replica_count",
+                    models.IntegerField(
+                        default=1,
+                        help_text="On each node. They are spread over its GPUs.",
+                        validators=[
+                            django.core.validators.MinValueValidator(1),
+                            django.core.validators.MaxValueValidator(64),
+                        ],
+                        verbose_name="replicas",
+                    ),
+                ),
+                ("restarts", models.IntegerField(default=0, editable=False)),
                 ("serve_flags", inference_site.fields.JSONText(editable=False, null=True)),
                 ("created_at", models.DateTimeField(auto_now_add=True, verbose_name="created")),
                 ("updated_at", models.DateTimeField(auto_now=True, verbose_name="updated")),
@@ -195,7 +279,12 @@ class Migration(migrations.Migration):
                 ("gpu", models.CharField(blank=True, max_length=64, verbose_name="GPU")),
                 ("gpu_bytes", models.BigIntegerField(default=0)),
                 ("config", inference_site.fields.JSONText(editable=False, null=True)),
+                ("sampling_defaults", inference_site.fields.JSONText(editable=False, null=True)),
+                ("restarts", models.IntegerField(default=0)),
+                ("reload", models.BooleanField(default=False)),
                 ("info", inference_site.fields.JSONText(editable=False, null=True)),
+                ("load", inference_site.fields.JSONText(editable=False, null=True)),
+                ("log", models.TextField(blank=True)),
                 ("started_at", models.DateTimeField(auto_now_add=True, verbose_name="started")),
                 ("heartbeat_at", models.DateTimeField(default=django.utils.timezone.now, verbose_name="heartbeat")),
                 (
@@ -207,6 +296,7 @@ class Migration(migrations.Migration):
             ],
             options={
                 "ordering": ["-id"],
+                "default_permissions": (),
             },
         ),
     ]

@@ -15,7 +15,7 @@ class Command(cli.Command):
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("action", choices=["create"])
         parser.add_argument("name", help="who or what will use it")
-        parser.add_argument("--operator", action="store_true", help="trust it to manage the service")
+        parser.add_argument("--operator", action="store_true", help="let it manage models and keys, and read /metrics")
 
     def handle(self, *, name: str, operator: bool, **_: Any) -> None:
         key = ApiKey(name=name, operator=operator)

@@ -1,0 +1,1 @@
+"""The routes for operator keys: models, keys and metrics."""

@@ -1,0 +1,66 @@
+"""`/api/keys`. A secret is in the one response that creates it."""
+
+from django.contrib.admin.models import ADDITION
+from django.db.models import QuerySet
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from inference_site.accounts.models import LIMITS, ApiKey
+from inference_site.automation.base import OperatorView
+from inference_site.registry.models import ServedModel
+from inference_site.usage.models import tokens_this_month
+
+MAX_MODELS = 1000
+
+
+class ApiKeySerializer(serializers.ModelSerializer):
+    allowed_models = serializers.ListField(child=serializers.CharField(), required=False, max_length=MAX_MODELS)
+    state = serializers.CharField(read_only=True)
+    tokens_this_month = serializers.IntegerField(read_only=True)
+
+    class Meta:
+        model = ApiKey
+        fields = ["id", "name", "prefix", "state", "operator", "revoked", "expires_at", "allowed_models", *LIMITS]
+        fields += ["tokens_this_month", "created_at"]
+
+    def validate_allowed_models(self, names: list[str]) -> list[str]:
+        known = {*ServedModel.objects.values_list("name", flat=True), *getattr(self.instance, "allowed_models", ())}
+        if unknown := set(names) - known:
+            raise serializers.ValidationError(f"No model is named {min(unknown)[:200]!r}.")
+        return sorted(set(names))
+
+
+class KeyView(OperatorView):
+    serializer_class = ApiKeySerializer
+
+    def get_queryset(self) -> QuerySet[ApiKey]:
+        return ApiKey.objects.annotate(tokens_this_month=tokens_this_month()).order_by("pk")
+
+
+class Keys(KeyView):
+    def get(self, request: Request) -> Response:
+        return Response(self.show_all())
+
+    def post(self, request: Request) -> Response:
+        key = ApiKey(**self.read().validated_data)
+        secret = key.issue()
+        self.record(key, "Created", ADDITION)
+        return Response({**self.show(key), "key": secret}, 201, headers={"Cache-Control": "no-store"})
+
+
+class OneKey(KeyView):
+    def get(self, request: Request, pk: int) -> Response:
+        return Response(self.get_serializer(self.find(pk)).data)
+
+    def patch(self, request: Request, pk: int) -> Response:
+        changes = self.read(key := self.find(pk)).validated_data
+        ApiKey.objects.filter(pk=pk).update(**changes)
+        self.record(key, f"Changed {', '.join(changes) or 'nothing'}")
+        return Response(self.show(key))
+
+    def delete(self, request: Request, pk: int) -> Response:
+        """Revokes it. The row stays, since its requests name it."""
+        self.record(key := self.find(pk), "Revoked")
+        ApiKey.objects.filter(pk=pk).update(revoked=True)
+        return Response(self.show(key))

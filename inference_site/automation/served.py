@@ -1,0 +1,113 @@
+"""`/api/models`: what the console's model pages do, for scripts."""
+
+import asyncio
+from copy import copy
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.contrib.admin.models import ADDITION, DELETION
+from django.http import HttpResponse
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from inference_site.api.views import AsyncView
+from inference_site.api.wire import json_response
+from inference_site.automation.base import OperatorView, validated
+from inference_site.jobs.threads import on_database_thread
+from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
+from inference_site.registry.models import Replica, ServedModel
+from inference_site.registry.nodes import Check
+
+POLL_SECONDS = 0.5
+SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAMPLING_SETTINGS)
+
+
+class ReplicaSerializer(serializers.ModelSerializer):
+    state = serializers.CharField(source="shown_state")
+    device = serializers.CharField(source="info.device", allow_null=True)
+    route = serializers.CharField(source="info.route", allow_null=True)
+
+    class Meta:
+        model = Replica
+        fields = ["id", "node", "state", "device", "route", "gpu", "downloaded_bytes", "download_bytes", "error", "log"]
+
+
+class CandidateSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = ServedModel
+        fields: list[str] = list(SETTINGS)
+        extra_kwargs = {"chat_template": {"trim_whitespace": False}, "name": {"validators": []}}
+
+    def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        model = copy(self.instance) if isinstance(self.instance, ServedModel) else ServedModel()
+        vars(model).update(attrs)
+        self.check(model)
+        return attrs | {name: getattr(model, name) for name in ("source", "name", "chat_template")}
+
+    def check(self, model: ServedModel) -> None:
+        model.clean()
+
+
+class ServedModelSerializer(CandidateSerializer):
+    state = serializers.CharField(read_only=True)
+    replicas = ReplicaSerializer(many=True, read_only=True)
+
+    class Meta(CandidateSerializer.Meta):
+        fields = ["id", "state", *SETTINGS, "replicas", "created_at", "updated_at"]
+
+    def check(self, model: ServedModel) -> None:
+        model.clean()
+        model.validate_unique()
+
+
+class ModelView(OperatorView):
+    queryset = ServedModel.objects.prefetch_related("replicas")
+    serializer_class: Any = ServedModelSerializer
+
+
+class Models(ModelView):
+    def get(self, request: Request) -> Response:
+        return Response(self.show_all())
+
+    def post(self, request: Request) -> Response:
+        self.record(model := self.read().save(), "Registered", ADDITION)
+        return Response(self.show(model), 201)
+
+
+class OneModel(ModelView):
+    def get(self, request: Request, pk: int) -> Response:
+        return Response(self.get_serializer(self.find(pk)).data)
+
+    def patch(self, request: Request, pk: int) -> Response:
+        change = self.read(model := self.find(pk))
+        names = [name for name, value in change.validated_data.items() if getattr(model, name) != value]
+        self.record(change.save(), f"Changed {', '.join(names) or 'nothing'}")
+        return Response(self.show(model))
+
+    def delete(self, request: Request, pk: int) -> Response:
+        self.record(model := self.find(pk), "Deleted", DELETION)
+        model.delete()
+        return Response({"id": pk, "deleted": True})
+
+
+class ModelControl(ModelView):
+    def post(self, request: Request, pk: int, action: str) -> Response:
+        getattr(model := self.find(pk), action)()
+        self.record(model, f"Asked to {action}")
+        return Response(self.show(model))
+
+
+class ModelCheck(AsyncView, ModelView):
+    serializer_class = CandidateSerializer
+
+    async def post(self, request: Request) -> HttpResponse:
+        check = await sync_to_async(_ask)(request)
+        while not (await on_database_thread(check.poll)).done:
+            await asyncio.sleep(POLL_SECONDS)
+        answer = {"node": check.node or None, "problem": check.problem or None, "findings": check.findings}
+        return json_response({"servable": not check.problem, **answer})
+
+
+def _ask(request: Request) -> Check:
+    return Check.ask(ServedModel(**validated(CandidateSerializer, request).validated_data).engine_config())

@@ -1,0 +1,18 @@
+"""The routes that an operator's scripts call."""
+
+from django.urls import path
+
+from inference_site.automation import keys, metrics, served
+
+urlpatterns = [
+    path("api/models", served.Models.as_view()),
+    path("api/models/check", served.ModelCheck.as_view()),
+    path("api/models/<int:pk>", served.OneModel.as_view()),
+    *(
+        path(f"api/models/<int:pk>/{action}", served.ModelControl.as_view(), {"action": action})
+        for action in ("start", "stop", "restart")
+    ),
+    path("api/keys", keys.Keys.as_view()),
+    path("api/keys/<int:pk>", keys.OneKey.as_view()),
+    path("metrics", metrics.Metrics.as_view()),
+]

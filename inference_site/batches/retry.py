@@ -1,0 +1,55 @@
+"""A batch's rows as they were written, and a new batch of those that got no answer."""
+
+import io
+from collections.abc import Iterator
+from tempfile import TemporaryFile
+
+import msgspec
+
+from inference_site.batches.models import Batch
+from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.files import store
+from inference_site.files.models import File, Purpose
+from inference_site.jobs.limits import check_budget
+from inference_site.jobs.models import Status
+from inference_site.storage import storing
+
+NOTHING = Failure(409, "nothing_to_retry", "This batch has no failed row whose body is still stored.")
+
+
+def input_file(batch: Batch) -> File | None:
+    return File.objects.owned_by(batch.key_id).named(batch.input_file_id)
+
+
+def written_lines(file: File) -> Iterator[tuple[int, str]]:
+    """Numbered as rows are."""
+    with storing(), store.open_file(file) as stream:
+        yield from enumerate(io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace"), start=1)
+
+
+def retry(batch: Batch) -> tuple[Batch, int]:
+    """The new batch, and how many rows it has. Raises `ApiError`."""
+    check_budget(batch.key)
+    with storing(), TemporaryFile() as content:
+        if not (count := sum(bool(content.write(line + b"\n")) for line in _unanswered(batch))):
+            raise ApiError(NOTHING)
+        file = store.draft(content, batch.key_id, Purpose.BATCH, f"{batch.id}_retry.jsonl")
+    if not file.publish(None):
+        raise ApiError(NO_STORAGE)
+    same = {name: getattr(batch, name) for name in ("key", "endpoint", "completion_window", "output_life_seconds")}
+    again = Batch(input_file_id=file.pk, metadata={"retry_of": batch.pk}, **same)
+    again.expires_at = again.created_at + (batch.expires_at - batch.created_at)
+    again.submit()
+    return again, count
+
+
+def _unanswered(batch: Batch) -> Iterator[bytes]:
+    """From the input while it is kept, since a row that was refused or wasn't to be stored has no body."""
+    rows = batch.requests.exclude(status=Status.COMPLETED)
+    if file := input_file(batch):
+        wanted = set(rows.values_list("line", flat=True))
+        yield from (text.rstrip("\n").encode() for number, text in written_lines(file) if number in wanted)
+        return
+    for custom_id, body in rows.order_by("line").values_list("custom_id", "body").iterator(50):
+        if body is not None:
+            yield msgspec.json.encode({"custom_id": custom_id, "method": "POST", "url": batch.endpoint, "body": body})

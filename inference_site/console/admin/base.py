@@ -1,0 +1,45 @@
+"""An admin whose list is a page of our own, and which has routes beside Django's."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern
+from unfold.admin import ModelAdmin
+
+from inference_site.console import pages
+
+
+class ConsoleAdmin(ModelAdmin):
+    show_add_link = False
+
+    def routes(self) -> list[URLPattern]:
+        raise NotImplementedError
+
+    def list_page(self, request: HttpRequest) -> HttpResponse:
+        raise NotImplementedError
+
+    def get_urls(self) -> list[URLPattern]:
+        return [*self.routes(), *super().get_urls()]
+
+    def route(self, pattern: str, view: Callable[..., Any], verb: str, method: str = "GET") -> URLPattern:
+        """Named for its view, and open to those who may `verb` this table."""
+        app, model = self.opts.app_label, self.opts.model_name
+        return pages.route(pattern, view, f"{app}_{model}_{view.__name__}", f"{app}.{verb}_{model}", method)
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        pages.require(self.has_view_permission(request))
+        return self.list_page(request)
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        context |= {"show_save_and_add_another": False, "show_save_and_continue": False}
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def response_post_save_change(self, request: HttpRequest, obj: Any) -> HttpResponse:
+        return self.to_page(obj)
+
+    response_post_save_add = response_post_save_change
+
+    def to_page(self, obj: Any) -> HttpResponse:
+        return redirect(f"admin:{self.opts.app_label}_{self.opts.model_name}_change", obj.pk)

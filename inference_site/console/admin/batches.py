@@ -1,0 +1,123 @@
+"""Batches: start, watch, cancel, retry and download. The file itself goes up through `/v1/files`."""
+
+import json
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.contrib import admin, messages
+from django.contrib.admin.models import ADDITION
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern
+from django.utils import timezone
+
+from inference_site.accounts.console_keys import own_key
+from inference_site.batches.lines import Line, read_lines
+from inference_site.batches.models import ENDPOINTS, NO_INPUT, Batch, Stage
+from inference_site.batches.retry import retry
+from inference_site.console.admin.base import ConsoleAdmin
+from inference_site.console.pages import attachment, may_read, page, paged, record, require
+from inference_site.errors import ApiError, Failure
+from inference_site.files import store
+from inference_site.files.models import File
+from inference_site.jobs.models import Status
+from inference_site.registry.models import ServedModel
+from inference_site.storage import storing
+
+WINDOW_DAYS = 7
+FAILED_ROWS = 20
+GONE = Failure(404, "file_not_found", "That file has expired, or was deleted.")
+
+
+@admin.register(Batch)
+class BatchAdmin(ConsoleAdmin):
+    def routes(self) -> list[URLPattern]:
+        return [
+            self.route("start/", self.start, "add", "POST"),
+            self.route("<slug:pk>/cancel/", self.cancel, "change", "POST"),
+            self.route("<slug:pk>/retry/", self.retry, "add", "POST"),
+            self.route("<slug:pk>/<slug:role>.jsonl", self.download, "view"),
+        ]
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_delete_permission = has_add_permission
+
+    def list_page(self, request: HttpRequest) -> HttpResponse:
+        batches = paged(request, Batch.objects.select_related("key").order_by("-created_at"))
+        Batch.tally(batches)
+        names = dict(
+            File.objects.filter(pk__in=[batch.input_file_id for batch in batches]).values_list("pk", "filename")
+        )
+        rows = [(batch, names.get(batch.input_file_id), _seconds_left(batch)) for batch in batches]
+        model = ServedModel.objects.filter(enabled=True).values_list("name", flat=True).first() or "my-model"
+        body = {"model": model, "messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 100}
+        example = json.dumps({"custom_id": "row-1", "method": "POST", "url": "/v1/chat/completions", "body": body})
+        limits = {"most_bytes": settings.MAX_FILE_BYTES, "most_rows": settings.MAX_BATCH_ROWS}
+        return page(request, "batches", "Batches", batches=batches, rows=rows, example=example, **limits)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        require(self.has_view_permission(request))
+        pk = object_id.replace("_5F", "_")  # the admin's own unquoting would also take the “_24” of an id for a “$”
+        if not pk.isprintable() or (batch := self.get_object(request, pk)) is None:
+            return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
+        Batch.tally([batch])
+        failed = batch.requests.filter(status=Status.FAILED).order_by("line").only("line", "custom_id", "error")
+        context = {
+            "batch": batch,
+            "left": _seconds_left(batch),
+            "failed": failed[:FAILED_ROWS] if batch.failed else [],
+            "file": File.objects.named(batch.input_file_id),
+            "readable": (readable := may_read(request, batch.key)),
+            "metadata": list((batch.metadata or {}).items()) if readable else [],
+        }
+        return page(request, "batch", "Batch", opts=self.opts, original=batch, **context)
+
+    def start(self, request: HttpRequest) -> HttpResponse:
+        key = own_key(request.user)
+        if (file := File.objects.owned_by(key.pk).named(request.POST.get("file_id", ""))) is None:
+            raise ApiError(NO_INPUT)
+        with storing(), store.open_file(file) as stream:
+            first = next(read_lines(stream, tuple(ENDPOINTS)))
+        endpoint = first.url if isinstance(first, Line) else next(iter(ENDPOINTS))
+        batch = Batch(key=key, input_file_id=file.pk, endpoint=endpoint, completion_window=f"{WINDOW_DAYS}d")
+        batch.expires_at = batch.created_at + timedelta(days=WINDOW_DAYS)
+        batch.submit()
+        record(request.user, batch, "Uploaded.", ADDITION)
+        return self.to_page(batch)
+
+    def cancel(self, request: HttpRequest, pk: str) -> HttpResponse:
+        if (batch := get_object_or_404(Batch, pk=pk)).cancellable:
+            batch.cancel()
+            record(request.user, batch, "Cancelled.")
+        return self.to_page(batch)
+
+    def retry(self, request: HttpRequest, pk: str) -> HttpResponse:
+        batch = get_object_or_404(Batch, pk=pk, finished_at__isnull=False)
+        again, count = retry(batch)
+        record(request.user, again, f"A retry of {batch.pk}.", ADDITION)
+        if count < batch.failed:
+            messages.warning(
+                request, f"{batch.failed - count} of the failed rows are left out: they are stored no more."
+            )
+        return self.to_page(again)
+
+    def download(self, request: HttpRequest, pk: str, role: str) -> HttpResponseBase:
+        batch = get_object_or_404(Batch, pk=pk)
+        require(may_read(request, batch.key))
+        ids = {"input": batch.input_file_id, "output": batch.output_file_id, "errors": batch.error_file_id}
+        if (file := File.objects.owned_by(batch.key_id).named(ids.get(role) or "")) is None:
+            raise ApiError(GONE)
+        response = store.file_response(file)
+        response["Content-Disposition"] = attachment(f"{batch.pk}_{role}.jsonl")["Content-Disposition"]
+        return response
+
+
+def _seconds_left(batch: Batch) -> float | None:
+    """At its pace so far."""
+    if batch.status != Stage.IN_PROGRESS or not batch.completed or batch.in_progress_at is None:
+        return None
+    pace = (timezone.now() - batch.in_progress_at).total_seconds() / batch.completed
+    return max(pace * (batch.total - batch.completed - batch.failed), 1)

@@ -1,0 +1,82 @@
+"""API keys. A new one is shown in the one response that creates it, and is kept nowhere."""
+
+import json
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import URLPattern
+from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget, UnfoldAdminTextInputWidget
+
+from inference_site.accounts.models import LIMITS, ApiKey
+from inference_site.console.admin.base import ConsoleAdmin
+from inference_site.console.pages import api_url, page, paged, record
+from inference_site.registry.models import ServedModel
+from inference_site.usage.models import tokens_this_month
+
+
+class KeyForm(forms.ModelForm):
+    allowed_models = forms.MultipleChoiceField(
+        label="Models",
+        required=False,
+        widget=UnfoldAdminCheckboxSelectMultipleWidget,
+        help_text="With none ticked, it may use every model, now and later.",
+    )
+    expires_at = forms.DateTimeField(
+        label="Expires",
+        required=False,
+        widget=UnfoldAdminTextInputWidget({"type": "datetime-local", "step": 1}),
+        help_text="In UTC. Empty is never.",
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if field := self.fields.get("allowed_models"):
+            names = {*ServedModel.objects.values_list("name", flat=True), *self.instance.allowed_models}
+            field.choices = [(name, name) for name in sorted(names)]  # type: ignore[attr-defined]
+
+
+@admin.register(ApiKey)
+class ApiKeyAdmin(ConsoleAdmin):
+    form = KeyForm
+    change_form_template = "console/key.html"
+    fieldsets = [
+        (None, {"fields": ["name", "allowed_models", "expires_at", "operator"]}),
+        ("Limits", {"fields": LIMITS, "description": "Past one, its requests get a 429. Empty is no limit."}),
+    ]
+
+    def routes(self) -> list[URLPattern]:
+        return [self.route("<int:pk>/revoke/", self.revoke, "change", "POST")]
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[ApiKey]:
+        return ApiKey.objects.annotate(used=tokens_this_month()).order_by("revoked", "-created_at")
+
+    def has_delete_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
+        return False  # its requests name it, so it is revoked instead
+
+    def list_page(self, request: HttpRequest) -> HttpResponse:
+        q = request.GET.get("q", "").replace("\0", "").strip()[:100]
+        keys = self.get_queryset(request).filter(Q(name__icontains=q) | Q(prefix=q[:8]))
+        return page(request, "keys", "API keys", keys=paged(request, keys), q=q)
+
+    def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        if change:
+            obj.save(update_fields=form.changed_data)
+        else:
+            obj.new_secret = obj.issue()
+
+    def response_add(self, request: HttpRequest, obj: Any, post_url_continue: str | None = None) -> HttpResponse:
+        names = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
+        model = next(filter(obj.may_use, names), "my-model")
+        context = {"key": obj, "api_url": json.dumps(api_url(request)), "model": json.dumps(model, ensure_ascii=False)}
+        return page(request, "new_key", "New API key", opts=self.opts, original=obj, **context)
+
+    def revoke(self, request: HttpRequest, pk: int) -> HttpResponse:
+        key = get_object_or_404(ApiKey, pk=pk)
+        key.revoked = "restore" not in request.POST
+        key.save(update_fields=["revoked"])
+        record(request.user, key, "Revoked." if key.revoked else "Restored.")
+        return self.to_page(key)

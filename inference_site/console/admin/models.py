@@ -1,0 +1,103 @@
+"""Models. Changing a row is all that it takes: nodes notice within a second."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin, messages
+from django.core.exceptions import ValidationError
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+from django.urls import URLPattern
+from unfold.widgets import UnfoldAdminTextInputWidget
+
+from inference_site.console.admin.base import ConsoleAdmin
+from inference_site.console.pages import page, record
+from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
+from inference_site.registry.models import MAX_REPLICAS, ServedModel
+from inference_site.registry.nodes import Check, Node
+
+MEMORY = ("max_model_len", "dtype", "quantization", "device", "kv_cache_memory_bytes", "gpu_memory_utilization")
+SPEED = ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative_config")
+REST = tuple(name for name in ENGINE_SETTINGS if name not in ("revision", *MEMORY, *SPEED))
+DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."
+DONE = {"start": "Started.", "stop": "Stopped.", "restart": "Restarted."}
+
+
+class OptionalJSON(forms.JSONField):
+    def prepare_value(self, value: Any) -> Any:
+        return "" if value is None else super().prepare_value(value)
+
+
+@admin.register(ServedModel)
+class ServedModelAdmin(ConsoleAdmin):
+    change_form_template = "console/model.html"
+
+    def routes(self) -> list[URLPattern]:
+        return [
+            self.route("check/", self.ask, "add", "POST"),
+            self.route("check/<int:pk>/", self.findings, "add"),
+            self.route("<int:pk>/status/", self.status, "view"),
+            self.route("<int:pk>/control/", self.control, "change", "POST"),
+        ]
+
+    def list_page(self, request: HttpRequest) -> HttpResponse:
+        models = ServedModel.objects.prefetch_related("replicas")
+        return page(request, "models", "Models", models=models, no_node=not Node.objects.up().exists())
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if model := context["original"]:  # a form that was refused has changed it, so it is read again
+            context |= _status(model.pk)
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def get_fieldsets(self, request: HttpRequest, obj: ServedModel | None = None) -> list[Any]:
+        folded = {"classes": ["collapse"]}
+        return [
+            (None, {"fields": ["source", "name", "revision", *(() if obj else ["replica_count"])]}),
+            ("Memory", {"fields": MEMORY, **folded}),
+            ("Speed", {"fields": SPEED, **folded}),
+            ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": DEFAULTS, **folded}),
+            ("Prompts and troubleshooting", {"fields": REST, **folded}),
+        ]
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name == "chat_template":
+            kwargs["strip"] = False  # its outer whitespace is part of the prompt
+        if db_field.get_internal_type() == "JSONField":
+            kwargs |= {"form_class": OptionalJSON, "widget": UnfoldAdminTextInputWidget}
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
+    def ask(self, request: HttpRequest) -> HttpResponse:
+        """Checks the model as the form has it now."""
+        form = forms.modelform_factory(ServedModel, fields=["source", *ENGINE_SETTINGS])(request.POST)
+        if form.is_valid():
+            check = Check.ask(form.instance.engine_config())
+        else:
+            name, problems = next(iter(form.errors.items()))
+            check = Check(problem=f"{form[name].label}: {problems[0]}")
+        return render(request, "console/check.html", {"check": check})
+
+    def findings(self, request: HttpRequest, pk: int) -> HttpResponse:
+        return render(request, "console/check.html", {"check": get_object_or_404(Check, pk=pk).poll()})
+
+    def status(self, request: HttpRequest, pk: int) -> HttpResponse:
+        return render(request, "console/model_status.html", _status(pk))
+
+    def control(self, request: HttpRequest, pk: int) -> HttpResponse:
+        model = get_object_or_404(ServedModel, pk=pk)
+        if (action := request.POST.get("action", "")) in DONE:
+            getattr(model, action)()
+            record(request.user, model, DONE[action])
+            return self.to_page(model)
+        try:
+            model.replica_count = self.opts.get_field("replica_count").clean(request.POST.get("replicas"), model)
+        except ValidationError as error:
+            messages.error(request, f"Replicas: {error.messages[0]}")
+        else:
+            model.save(update_fields=["replica_count", "updated_at"])
+            record(request.user, model, f"Set replicas to {model.replica_count}.")
+        return self.to_page(model)
+
+
+def _status(pk: int) -> dict[str, Any]:
+    model = get_object_or_404(ServedModel.objects.prefetch_related("replicas"), pk=pk)
+    return {"model": model, "most_replicas": MAX_REPLICAS, "no_node": not Node.objects.up().exists()}

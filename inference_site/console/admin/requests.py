@@ -1,0 +1,159 @@
+"""Requests: find one, see why it answered as it did, and run it again. None can be edited."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.admin.models import ADDITION
+from django.contrib.admin.utils import unquote
+from django.db.models import Case, F, QuerySet, When
+from django.db.models.functions import Length
+from django.db.models.lookups import LessThan
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import URLPattern
+
+from inference_site.accounts.console_keys import own_key
+from inference_site.batches.retry import input_file, written_lines
+from inference_site.console import export, facts
+from inference_site.console.admin.base import ConsoleAdmin
+from inference_site.console.pages import READ_CONTENT, ROWS, api_url, attachment, may_read, page, record, require
+from inference_site.console.search import RequestFilter
+from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, excerpt, parting, visible
+from inference_site.errors import ApiError, Failure
+from inference_site.jobs import dispatch
+from inference_site.jobs.models import Request
+from inference_site.jobs.replay import repeatable_body, replay
+from inference_site.media.store import file_response
+from inference_site.registry.models import ServedModel
+
+EXCERPTED = 200_000  # the longest body that the list reads for an excerpt
+SHORT_BODY = Case(When(LessThan(Length("body"), EXCERPTED), then=F("body")))
+NO_KEY = Failure(403, "invalid_api_key", "Your console key is revoked or expired. It is listed under API keys.")
+
+
+@admin.register(Request)
+class RequestAdmin(ConsoleAdmin):
+    def routes(self) -> list[URLPattern]:
+        return [
+            self.route("export/", self.export, "view"),
+            self.route("<slug:pk>/media/<slug:digest>", self.picture, "view"),
+            self.route("<slug:pk>/curl/", self.curl, "view"),
+            self.route("<slug:pk>/cancel/", self.cancel, "change", "POST"),
+            self.route("<slug:pk>/replay/", self.replay, "add", "POST"),
+            self.route("<slug:pk>/beside/<slug:other>/", self.compare, "view"),
+        ]
+
+    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_add_permission
+
+    def has_delete_permission(self, request: HttpRequest, obj: Request | None = None) -> bool:
+        return super().has_delete_permission(request, obj) and not (obj and obj.is_awaited_by_batch)
+
+    def delete_model(self, request: HttpRequest, obj: Request) -> None:
+        dispatch.delete(obj)
+
+    def list_page(self, request: HttpRequest) -> HttpResponse:
+        readable = request.user.has_perm(READ_CONTENT)
+        form = RequestFilter(request.GET, may_search=readable)
+        ids, place = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else ([], None)
+        rows = []
+        for row in _listed(ids, whole=bool(form.text)):
+            if not form.text:
+                row.body = row.short_body
+            rows.append((row, excerpt(row, form.text) if may_read(request, row.key) else None))
+        filtered = any(value for name, value in request.GET.items() if name != "after")
+        return page(
+            request, "requests", "Requests", form=form, rows=rows, next=place, filtered=filtered, readable=readable
+        )
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        require(self.has_view_permission(request))
+        if not object_id.isprintable() or (row := self.get_object(request, unquote(object_id))) is None:
+            return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
+        context = self._describe(request, row)
+        if context["readable"]:
+            transcript = context["transcript"]
+            context |= {"conversation": transcript.conversation(), "prompts": transcript.prompts()}
+            context |= {"tools": transcript.tools(), "line": _written_line(row)}
+        names = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
+        deletable = self.has_delete_permission(request, row)
+        return page(
+            request, "request", "Request", opts=self.opts, original=row, names=names, deletable=deletable, **context
+        )
+
+    def compare(self, request: HttpRequest, pk: str, other: str) -> HttpResponse:
+        first, second = _readable(request, pk), _readable(request, other)
+        sides = [self._describe(request, row) for row in (first, second)]
+        agreement, done = facts.agreement(first, second), first.finished and second.finished
+        for side in sides if done and agreement is not None else ():
+            side["parting"] = parting(side["answers"], agreement or 0)
+        context = {"sides": sides, "agreement": agreement, "done": done}
+        conversation = sides[0]["transcript"].conversation()
+        return page(request, "compare", "Replay", opts=self.opts, original=first, conversation=conversation, **context)
+
+    def export(self, request: HttpRequest) -> HttpResponseBase:
+        readable = request.user.has_perm(READ_CONTENT)
+        if not (form := RequestFilter(request.GET, may_search=readable)).is_valid():
+            return self.list_page(request)
+        lines = export.lines(form, readable=readable)
+        return StreamingHttpResponse(lines, content_type="application/jsonl", headers=attachment("requests.jsonl"))
+
+    def picture(self, request: HttpRequest, pk: str, digest: str) -> HttpResponseBase:
+        row = get_object_or_404(Request.objects.only("key"), pk=pk)
+        require(may_read(request, row.key))
+        try:
+            return file_response(get_object_or_404(row.links.filter(file__digest=digest)[:1]).file)
+        except ApiError as error:
+            raise Http404 from error
+
+    def curl(self, request: HttpRequest, pk: str) -> HttpResponse:
+        row = _readable(request, pk)
+        return HttpResponse(facts.curl(row, repeatable_body(row), api_url(request)), "text/plain; charset=utf-8")
+
+    def cancel(self, request: HttpRequest, pk: str) -> HttpResponse:
+        if not (row := get_object_or_404(Request, pk=pk)).finished:
+            dispatch.cancel(row)
+            record(request.user, row, "Cancelled.")
+        return self.to_page(row)
+
+    def replay(self, request: HttpRequest, pk: str) -> HttpResponse:
+        row, key = _readable(request, pk), own_key(request.user)
+        if key.state != "active":
+            raise ApiError(NO_KEY)
+        again = replay(row, request.POST.get("model", row.model_name), key)
+        record(request.user, again, f"A replay of {row.pk}.", ADDITION)
+        return redirect("admin:jobs_request_compare", row.pk, again.pk)
+
+    def _describe(self, request: HttpRequest, row: Request) -> dict[str, Any]:
+        readable, transcript = may_read(request, row.key), Transcript(row)
+        return {
+            "row": row,
+            "readable": readable,
+            "transcript": transcript,
+            "answers": transcript.answers() if readable else [],
+            "timeline": facts.timeline(row),
+            "in_force": facts.settings_in_force(row, readable=readable),
+        }
+
+
+def _listed(ids: list[str], *, whole: bool) -> QuerySet[Any]:
+    rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
+    return rows.defer("inputs") if whole else rows.defer(*export.CONTENT).annotate(short_body=SHORT_BODY)
+
+
+def _readable(request: HttpRequest, pk: str) -> Request:
+    row = get_object_or_404(Request, pk=pk)
+    require(may_read(request, row.key))
+    return row
+
+
+def _written_line(row: Request) -> str:
+    """A row that was refused while it was read has no body, but its batch's file may still have the line."""
+    if row.body is not None or row.erased or row.batch is None or (file := input_file(row.batch)) is None:
+        return ""
+    try:
+        return next(visible(text[:SECTION_CHARACTERS]) for number, text in written_lines(file) if number == row.line)
+    except ApiError:
+        return ""

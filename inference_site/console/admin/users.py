@@ -1,0 +1,54 @@
+"""Users and their roles. Whoever is added here can log in to the console."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth import admin as auth_admin
+from django.contrib.auth.models import Group, User
+from django.http import HttpRequest
+from unfold.admin import ModelAdmin
+from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
+from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
+
+ROLES = (
+    "A viewer sees everything but prompts and answers. An operator also manages models, keys and batches, and has the "
+    "playground. A prompt reader sees other people's prompts and answers."
+)
+
+admin.site.unregister([User, Group])
+
+
+@admin.register(User)
+class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
+    form = UserChangeForm
+    add_form = UserCreationForm
+    change_password_form = AdminPasswordChangeForm
+    list_display = ["username", "roles", "is_active", "last_login"]
+    list_filter = []
+    filter_horizontal = []
+    add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "groups"]})]
+    fieldsets = [(None, {"fields": ["username", "password", "groups", "is_superuser", "is_active"]})]
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        return super().get_queryset(request).filter(is_staff=True).prefetch_related("groups")
+
+    def has_delete_permission(self, request: HttpRequest, obj: User | None = None) -> bool:
+        return False  # their changes would leave the history, so they are made inactive instead
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name == "groups":
+            return db_field.formfield(label="Roles", help_text=ROLES, widget=UnfoldAdminCheckboxSelectMultipleWidget)
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
+    def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
+        obj.is_staff = True
+        super().save_model(request, obj, form, change)
+
+    @admin.display(description="Roles")
+    def roles(self, user: User) -> str:
+        return "Administrator" if user.is_superuser else ", ".join(group.name for group in user.groups.all())
+
+
+@admin.register(Group)
+class GroupAdmin(auth_admin.GroupAdmin, ModelAdmin):
+    pass

@@ -1,0 +1,41 @@
+"""Requests as JSON Lines, streamed a few at a time."""
+
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from inference_site.api.formats import one_line, request_object
+from inference_site.console.search import Place, RequestFilter
+from inference_site.jobs.models import Request
+from inference_site.jobs.threads import on_database_thread
+
+ROWS = 100
+CONTENT = ("body", "inputs", "output", "ignored_fields")
+
+
+async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
+    place = None
+    while True:
+        chunk, place = await on_database_thread(_chunk, form, place, readable)
+        yield chunk
+        if place is None:
+            return
+
+
+def _chunk(form: RequestFilter, after: Place | None, readable: bool) -> tuple[bytes, Place | None]:
+    ids, place = form.find(after, ROWS)
+    rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
+    return b"".join(_line(row, readable) for row in (rows if readable else rows.defer(*CONTENT)).iterator(10)), place
+
+
+def _line(row: Request, readable: bool) -> bytes:
+    if not readable:
+        row.body = row.inputs = row.output = row.ignored_fields = None
+        row.error = row.error and msgspec.structs.replace(row.error, message="", param=None)
+    more = {
+        "key": row.key.name,
+        "checkpoint": row.checkpoint,
+        "finish_reason": row.finish_reason or None,
+        "rendered_prompts": [item.prompt.text for item in row.inputs or ()],
+    }
+    return one_line(msgspec.json.encode(request_object(row) | more)) + b"\n"

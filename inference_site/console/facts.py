@@ -1,0 +1,65 @@
+"""What a request's page says beside its content: when each thing happened, the settings, and how to send it again."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from django.utils import timezone
+
+from engine import SamplingParams
+from inference_site.jobs.models import Kind, Request
+
+ALWAYS_SHOWN = ("seed", "temperature", "top_p", "max_tokens")
+QUOTING = ("stop", "structured_outputs")  # settings that hold the caller's own text
+LONGEST_SETTING = 2000
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    seconds: float
+    share: float
+
+
+def timeline(row: Request) -> list[Phase]:
+    end = row.finished_at or timezone.now()
+    begun = {"Queued": row.created_at, "Reading the prompt": row.started_at, "Generating": row.first_token_at}
+    starts = {name: at for name, at in begun.items() if at}
+    ends = [*list(starts.values())[1:], end]
+    lengths = [max((stop - start).total_seconds(), 0) for start, stop in zip(starts.values(), ends, strict=True)]
+    return [Phase(name, seconds, seconds / (sum(lengths) or 1)) for name, seconds in zip(starts, lengths, strict=True)]
+
+
+def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
+    """The main ones, and any other that isn't at its default. Prompts that differ in one give a value each."""
+    usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
+    each = [msgspec.to_builtins(item.params) for item in row.inputs or ()]
+    shown = {}
+    for name in dict.fromkeys([*ALWAYS_SHOWN, *usual] if each else []):
+        if name in ALWAYS_SHOWN or each[0][name] != usual[name]:
+            text = ", ".join(dict.fromkeys(json.dumps(params[name], ensure_ascii=False) for params in each))
+            clipped = text[:LONGEST_SETTING] + "…" * (len(text) > LONGEST_SETTING)
+            shown[name] = clipped if readable or name not in QUOTING else "hidden"
+    return shown
+
+
+def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
+    """The body is a quoted here-document, in which a shell expands nothing. No line of JSON can be its last."""
+    url = shlex.quote(f"{api_url}/{'chat/' * (row.kind == Kind.CHAT)}completions")
+    headers = """-H "Authorization: Bearer $INFERENCE_API_KEY" \\\n  -H 'Content-Type: application/json'"""
+    return f"curl {url} \\\n  {headers} \\\n  --data-binary @- <<'JSON'\n{json.dumps(body, indent=2)}\nJSON\n"
+
+
+def agreement(first: Request, second: Request) -> int | None:
+    """For how many characters their first answers agree. None if the whole of their answers do."""
+    said = [
+        [(c.text, c.reasoning, [(f.name, f.arguments) for f in c.calls]) for c in row.output or ()]
+        for row in (first, second)
+    ]
+    if said[0] == said[1]:
+        return None
+    ours, theirs = (answers[0][0] if answers else "" for answers in said)
+    shared = min(len(ours), len(theirs))
+    return next((at for at in range(shared) if ours[at] != theirs[at]), shared)

@@ -1,0 +1,74 @@
+"""What every page shares: who may see it, its frame, and the history of what was done on it."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.conf import settings
+from django.contrib import admin, messages
+from django.contrib.admin.models import CHANGE, LogEntry
+from django.core.exceptions import PermissionDenied
+from django.core.paginator import Page, Paginator
+from django.db.models import Model, QuerySet
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseNotAllowed
+from django.shortcuts import redirect, render
+from django.urls import URLPattern, path
+
+from inference_site.accounts.models import ApiKey
+from inference_site.errors import ApiError
+from inference_site.storage import DOWNLOAD_HEADERS
+
+READ_CONTENT = "jobs.read_content"
+ROWS = 50
+
+
+def route(pattern: str, view: Callable[..., Any], name: str, permission: str, method: str = "GET") -> URLPattern:
+    """An `ApiError` becomes a message, on the page that the pattern's last part is under."""
+
+    @wraps(view)
+    def guarded(request: HttpRequest, **parts: Any) -> HttpResponseBase:
+        if request.method != method:
+            return HttpResponseNotAllowed([method])
+        require(not permission or request.user.has_perm(permission))
+        try:
+            return view(request, **parts)
+        except ApiError as error:
+            messages.error(request, error.failure.message)
+            return redirect(request.path.rstrip("/").rpartition("/")[0] + "/")
+
+    return path(pattern, admin.site.admin_view(guarded), name=name)
+
+
+def require(allowed: bool) -> None:
+    if not allowed:
+        raise PermissionDenied
+
+
+def may_read(request: HttpRequest, key: ApiKey) -> bool:
+    """Whether the user may see the prompts and answers of this key. Their own are never hidden from them."""
+    return request.user.has_perm(READ_CONTENT) or key.owner_id == request.user.pk
+
+
+def page(request: HttpRequest, name: str, title: str, **context: Any) -> HttpResponse:
+    """A page that is refreshing itself gets its body alone."""
+    if "X-Live" in request.headers:
+        context["frame"] = "console/bare.html"
+    else:
+        context |= {**admin.site.each_context(request), "frame": "console/frame.html"}
+    return render(request, f"console/{name}.html", {"title": title, **context})
+
+
+def paged(request: HttpRequest, rows: QuerySet) -> Page:
+    return Paginator(rows, ROWS).get_page(request.GET.get("page"))
+
+
+def record(user: Any, thing: Model, what: str, flag: int = CHANGE) -> None:
+    LogEntry.objects.log_actions(user.pk, [thing], flag, what, single_object=True)
+
+
+def api_url(request: HttpRequest) -> str:
+    return f"{settings.PUBLIC_URL}/v1" if settings.PUBLIC_URL else request.build_absolute_uri("/v1")
+
+
+def attachment(filename: str) -> dict[str, str]:
+    return {**DOWNLOAD_HEADERS, "Content-Disposition": f'attachment; filename="{filename}"'}

@@ -1,0 +1,45 @@
+"""The playground. Its script calls `/v1/chat/completions` as any app would, with a token from here."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import get_object_or_404
+
+from engine.inputs.parts import MediaPart, media_parts
+from inference_site.accounts import console_keys
+from inference_site.accounts.models import digest
+from inference_site.console.pages import may_read, page, require
+from inference_site.console.transcript import media_url
+from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.replay import repeatable_body
+from inference_site.registry.models import Replica
+
+MOST_BYTES = settings.MAX_BODY_BYTES * 3 // 4  # of a file, once it is base64
+
+
+def playground(request: HttpRequest) -> HttpResponse:
+    ready = (
+        Replica.objects.ready().filter(model__enabled=True).order_by("model__name").values_list("model__name", "info")
+    )
+    models = {name: {"media": info.media_limits, "defaults": info.sampling_defaults} for name, info in ready}
+    start: dict[str, Any] = {"body": {"model": request.GET.get("model")}, "media": []}
+    if (request_id := request.GET.get("request", "")) and request_id.isprintable():
+        row = get_object_or_404(Request, pk=request_id)
+        require(may_read(request, row.key))
+        media = {source: media_url(row, file) for source, file in row.links.by_source().items()}
+        body = repeatable_body(row)
+        if body.get("seed") is not None:
+            body["seed"] = str(body["seed"])  # it may have more digits than JavaScript keeps
+        start = {"body": body, "media": [media.get(digest(part.source)) for part in _parts(row)]}
+    return page(request, "playground", "Playground", setup={"models": models, "most_bytes": MOST_BYTES, **start})
+
+
+def token(request: HttpRequest) -> HttpResponse:
+    require(console_keys.may_call(request.user))
+    return JsonResponse({"token": console_keys.issue_token(request.user)})
+
+
+def _parts(row: Request) -> Iterator[MediaPart]:
+    return media_parts(row.body["messages"] if row.kind == Kind.CHAT else [])

@@ -1,0 +1,124 @@
+"""Finds requests, newest first, a page at a time. Nothing is counted, and a page never reads more than so many rows.
+
+Filters are answered from one index. Text has none, since keeping one would slow every request: a page searches the
+next `SEARCHED` requests, and says where the next should carry on.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+import msgspec
+from django import forms
+from django.db.models import Q
+from django.utils import timezone
+
+from inference_site.accounts.models import ApiKey
+from inference_site.batches.models import Batch
+from inference_site.console.transcript import texts
+from inference_site.jobs.models import Request
+from inference_site.jobs.queries import RequestQuerySet, Status, Unindexed
+from inference_site.registry.models import ServedModel
+
+SEARCHED = 20_000
+RECENT_BATCHES = 30
+NO_BATCH = "none"
+REQUEST_ID = re.compile(r"(chat)?cmpl-\w+")
+FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
+AGES = {"1h": ("Last hour", 1), "24h": ("Last day", 24), "7d": ("Last week", 7 * 24), "30d": ("Last month", 30 * 24)}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A request's place in the order."""
+
+    at: datetime
+    id: str
+
+    def __str__(self) -> str:
+        return f"{self.at.isoformat()}_{self.id}"
+
+
+def _choice(anything: str, options: Any) -> forms.ChoiceField:
+    return forms.ChoiceField(required=False, choices=[("", anything), *options])
+
+
+def _moment(label: str) -> forms.DateTimeField:
+    return forms.DateTimeField(label=label, required=False, widget=forms.DateTimeInput({"type": "datetime-local"}))
+
+
+class RequestFilter(forms.Form):
+    q = forms.CharField(label="Search", required=False, max_length=200)
+    model = forms.ModelChoiceField(ServedModel.objects.all(), required=False, empty_label="Any model")
+    key = forms.ModelChoiceField(ApiKey.objects.order_by("name"), required=False, empty_label="Any key")
+    status = _choice("Any status", Status.choices)
+    finish_reason = _choice("Any finish reason", ((reason, reason) for reason in FINISH_REASONS))
+    batch = forms.CharField(required=False, max_length=48, widget=forms.Select)
+    age = _choice("Any time", ((name, label) for name, (label, _) in AGES.items()))
+    since = _moment("From (UTC)")
+    until = _moment("To (UTC)")
+    after = forms.CharField(required=False, max_length=100)
+
+    def __init__(self, data: Any, *, may_search: bool) -> None:
+        super().__init__(data)
+        self._may_search = may_search
+        recent = Batch.objects.order_by("-created_at").values_list("pk", flat=True)[:RECENT_BATCHES]
+        batches = [(pk, pk[:14]) for pk in dict.fromkeys([data.get("batch", ""), *recent]) if pk not in ("", NO_BATCH)]
+        self.fields["batch"].widget.choices = [("", "Any batch"), (NO_BATCH, "In no batch"), *batches]
+
+    @property
+    def menus(self) -> Iterator[str]:
+        for name in ("model", "key", "status", "finish_reason", "batch", "age"):
+            yield self[name].as_widget(attrs={"aria-label": str(self[name].label)})
+
+    @property
+    def text(self) -> str:
+        return "" if REQUEST_ID.fullmatch(q := self.cleaned_data.get("q", "")) else q
+
+    def clean_q(self) -> str:
+        if (q := self.cleaned_data["q"]) and not self._may_search and not REQUEST_ID.fullmatch(q):
+            raise forms.ValidationError("Searching text needs the permission to read prompts. Give a request's id.")
+        return q
+
+    def clean_after(self) -> Place | None:
+        at, _, request_id = self.cleaned_data["after"].partition("_")
+        moment = forms.DateTimeField(required=False).clean(at)
+        return moment and Place(moment, request_id)
+
+    def find(self, after: Place | None, count: int) -> tuple[list[str], Place | None]:
+        """The ids of up to `count` requests, and the place to carry on after, if there may be more."""
+        rows, edge = self.filtered(after), None
+        if self.text:
+            edge = next((Place(*row) for row in rows.values_list("created_at", "pk")[SEARCHED - 1 : SEARCHED]), None)
+            stored = msgspec.json.encode(self.text).decode()[1:-1]
+            rows = rows.filter(created_at__gte=edge.at) if edge else rows
+            rows = rows.filter(Q(body__icontains=stored) | Q(output__icontains=stored) | Q(custom_id__icontains=stored))
+        found = [Place(*row) for row in rows.values_list("created_at", "pk")[: count + 1]]
+        if len(found) > count or (edge and found and (found[-1].at, found[-1].id) < (edge.at, edge.id)):
+            edge = found[:count][-1]
+        ids = [place.id for place in found[:count]]
+        return list(self._really_containing(ids)) if self.text else ids, edge
+
+    def _really_containing(self, ids: list[str]) -> Iterator[str]:
+        """The database has matched the stored JSON, which also has names of fields, and token ids."""
+        rows = Request.objects.filter(pk__in=ids).only("kind", "body", "output", "custom_id").iterator(10)
+        wanted = self.text.lower()
+        return (row.pk for row in rows if any(wanted in text.lower() for text in texts(row)))
+
+    def filtered(self, after: Place | None) -> RequestQuerySet:
+        given, rows = self.cleaned_data, Request.objects.order_by("-created_at", "-pk")
+        for name in ("model", "key", "status", "finish_reason", "batch"):
+            if value := given[name]:
+                wanted = None if (name, value) == ("batch", NO_BATCH) else getattr(value, "pk", value)
+                rows = rows.alias(**{f"its_{name}": Unindexed(name)}).filter(**{f"its_{name}": wanted})
+        if given["q"] and not self.text:
+            rows = rows.filter(pk=given["q"])
+        earliest = [given["since"], given["age"] and timezone.now() - timedelta(hours=AGES[given["age"]][1])]
+        latest = [given["until"], after.at if after else None]
+        if any(earliest):
+            rows = rows.filter(created_at__gte=max(filter(None, earliest)))
+        if any(latest):
+            rows = rows.filter(created_at__lte=min(filter(None, latest)))
+        return rows.exclude(created_at=after.at, pk__gte=after.id) if after else rows

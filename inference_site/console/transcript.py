@@ -1,0 +1,179 @@
+"""A request's content, laid out for a page. Text stays text, and a browser is only ever sent to our stored files."""
+
+import codecs
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from django.urls import reverse
+
+from engine.inputs.parts import MODALITIES, read_part
+from engine.messages import Prompt
+from inference_site.accounts.models import digest
+from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.values import Choice, Position
+from inference_site.media.models import MediaFile
+
+SECTION_CHARACTERS = 500_000
+BLOCK_CHARACTERS = 250  # what a block counts for beside its text, so that many empty ones are bounded too
+SHADED_TOKENS = 4000
+SHADES = (0.9, 0.6, 0.3, 0.1)  # a token is one shade darker for each of these probabilities that it is under
+
+
+@dataclass(frozen=True)
+class Block:
+    kind: str  # "text", "thinking", "call", "image" or "video"
+    text: str
+    label: str = ""
+    url: str = ""
+    file: MediaFile | None = None
+
+
+class Transcript:
+    """Each section shows only so much, and `cut` says whether any had more."""
+
+    def __init__(self, row: Request) -> None:
+        self.cut = False
+        self._row = row
+        self._left = 0
+
+    def conversation(self) -> list[tuple[str, list[Block]]]:
+        self._left, files = SECTION_CHARACTERS, self._row.links.by_source()
+        return [
+            (str(message["role"]), list(self._blocks(message, files)))
+            for message in _messages(self._row)
+            if self._has_room()
+        ]
+
+    def answers(self) -> list[dict[str, Any]]:
+        self._left = SECTION_CHARACTERS
+        choices = self._row.output or ()
+        return [self._answer(choice, SHADED_TOKENS // len(choices)) for choice in choices if self._has_room()]
+
+    def tools(self) -> str:
+        self._left, tools = SECTION_CHARACTERS, (self._row.body or {}).get("tools")
+        return self._take(json.dumps(tools, indent=2, ensure_ascii=False)) if tools else ""
+
+    def prompts(self) -> list[list[Block]]:
+        self._left = SECTION_CHARACTERS
+        return [list(self._spans(item.prompt)) for item in self._row.inputs or () if self._has_room()]
+
+    def _blocks(self, message: dict[str, Any], files: dict[str, MediaFile]) -> Iterator[Block]:
+        if thinking := message.get("reasoning") or message.get("reasoning_content"):
+            yield Block("thinking", self._take(thinking))
+        for part in _parts(message):
+            if not self._has_room():
+                return
+            if part["type"] in MODALITIES:
+                media = read_part("", part)
+                file = files.get(digest(media.source))
+                yield Block(media.modality, self._take(media.source), url=media_url(self._row, file), file=file)
+            else:
+                yield Block("text", self._take(part.get(part["type"], part)))
+        for call in _calls(message):
+            yield Block("call", self._take(call.get("arguments", "")), self._take(call.get("name", "")))
+
+    def _answer(self, choice: Choice, shaded: int) -> dict[str, Any]:
+        blocks = [Block("thinking", self._take(choice.reasoning))] if choice.reasoning else []
+        blocks += [Block("text", self._take(choice.text))] if choice.text else []
+        blocks += [Block("call", self._take(call.arguments), call.name or "") for call in choice.calls]
+        return {"choice": choice, "blocks": blocks, "tokens": list(_shade(choice.logprobs[:shaded]))}
+
+    def _spans(self, prompt: Prompt) -> Iterator[Block]:
+        if prompt.text is None:
+            yield Block("text", self._take(list(prompt.token_ids)))
+            return
+        done = 0
+        for item in prompt.media:
+            start, end = (max(done, place) for place in item.characters)
+            yield Block("text", self._take(prompt.text[done:start]))
+            label = f"{item.modality} · {item.length:,} tokens from {item.offset:,}"
+            yield Block(item.modality, self._take(prompt.text[start:end]), label)
+            done = end
+        yield Block("text", self._take(prompt.text[done:]))
+
+    def _has_room(self) -> bool:
+        self._left -= BLOCK_CHARACTERS
+        self.cut |= self._left <= 0
+        return self._left > 0
+
+    def _take(self, value: Any) -> str:
+        text, room = _spell(value), max(self._left, 0)
+        self._left -= len(text)
+        self.cut |= len(text) > room
+        return visible(text[:room]) + "…" * (len(text) > room)
+
+
+def parting(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[Block]] | None:
+    """The first answer's text before and from where it parts from another's, and its other blocks."""
+    blocks = answers[0]["blocks"] if answers else []
+    text = next((block.text for block in blocks if block.kind == "text"), "")
+    return (text[:at], text[at:], [block for block in blocks if block.kind != "text"]) if text[at:] else None
+
+
+def media_url(row: Request, file: MediaFile | None) -> str:
+    return reverse("admin:jobs_request_picture", args=[row.pk, file.digest]) if file and file.digest else ""
+
+
+def visible(text: str) -> str:
+    return text.replace("\0", "␀")
+
+
+def texts(row: Request) -> Iterator[str]:
+    """All that a search looks at."""
+    yield from _asked(row)
+    for choice in row.output or ():
+        yield from (choice.text, choice.reasoning, *(f"{call.name} {call.arguments}" for call in choice.calls))
+    yield row.custom_id or ""
+
+
+def excerpt(row: Request, wanted: str = "") -> tuple[str, str, str]:
+    """The last thing that was asked. With `wanted`, what comes before that text, itself, and what follows."""
+    for text in texts(row) if wanted else ():
+        if (at := text.lower().find(wanted.lower())) >= 0:
+            end = at + len(wanted)
+            return "…" * (at > 20) + visible(text[max(0, at - 20) : at]), text[at:end], visible(text[end : end + 120])
+    return visible(next(filter(None, reversed(list(_asked(row)))), "")[:160]), "", ""
+
+
+def _asked(row: Request) -> Iterator[str]:
+    for message in _messages(row):
+        yield from (f"{call.get('name')} {call.get('arguments')}" for call in _calls(message))
+        yield from (_spell(part.get(part["type"], "")) for part in _parts(message) if part["type"] not in MODALITIES)
+
+
+def _messages(row: Request) -> list[dict[str, Any]]:
+    if row.body is None:
+        return []
+    if row.kind == Kind.CHAT:
+        return row.body["messages"]
+    given = row.body["prompt"]
+    several = isinstance(given, list) and not isinstance(given[0], int)
+    return [{"role": "prompt", "content": _spell(prompt)} for prompt in (given if several else [given])]
+
+
+def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content")
+    return content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+
+
+def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
+    given = message.get("tool_calls")
+    calls = (call.get("function") for call in given if isinstance(call, dict)) if isinstance(given, list) else ()
+    return [call for call in calls if isinstance(call, dict)]
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _shade(positions: list[Position]) -> Iterator[tuple[str, int, str]]:
+    """Each token's text, its shade, and a note of its rivals. A character of several tokens goes with the last."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for position in positions:
+        chance = math.exp(position.chosen.logprob)
+        rivals = (f"{c.token.decode(errors='replace')!r}  {math.exp(c.logprob):.1%}" for c in position.top[:5])
+        note = "\n".join([f"{chance:.1%}, logprob {position.chosen.logprob:.3f}", *rivals])
+        yield visible(decoder.decode(position.chosen.token)), sum(chance < shade for shade in SHADES), note

@@ -1,0 +1,14 @@
+"""The pages that belong to no one table. The rest are in `admin/`."""
+
+from inference_site.console import dashboard, history, playground, usage
+from inference_site.console.pages import route
+
+app_name = "console"
+urlpatterns = [
+    route("", dashboard.dashboard, "dashboard", ""),
+    route("playground/", playground.playground, "playground", "jobs.add_request"),
+    route("token/", playground.token, "token", "", "POST"),
+    route("usage/", usage.usage, "usage", "usage.view_dailyusage"),
+    route("usage/export/", usage.export, "usage_export", "usage.view_dailyusage"),
+    route("history/", history.history, "history", "admin.view_logentry"),
+]

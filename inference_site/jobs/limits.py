@@ -1,0 +1,90 @@
+"""A key's limits. They are judged in the database with the key's row locked, so all web processes count as one."""
+
+import math
+from datetime import datetime, timedelta
+from typing import NoReturn
+
+from django.db.models import Max, Sum
+from django.utils import timezone
+
+from inference_site.accounts.models import ApiKey
+from inference_site.errors import NO_QUOTA, ApiError, Failure
+from inference_site.jobs.models import Request
+from inference_site.jobs.queries import Unindexed
+from inference_site.usage.models import TOKENS, Charge, next_month_start, tokens_this_month
+
+MINUTE = timedelta(minutes=1)
+
+
+def check_budget(key: ApiKey) -> None:
+    if key.monthly_tokens is None:
+        return
+    used = ApiKey.objects.annotate(used=tokens_this_month()).values_list("used", flat=True).get(pk=key.pk)
+    if used >= key.monthly_tokens:
+        message = f"This key has used its {key.monthly_tokens} tokens for the month. It gets more on "
+        raise ApiError(Failure(429, NO_QUOTA, f"{message}{next_month_start():%Y-%m-%d}, or from an operator."))
+
+
+class Admission:
+    """For one request. Whether it is admitted or refused, `headers` tell its caller where the key stands."""
+
+    def __init__(self, key: ApiKey) -> None:
+        self.headers: dict[str, str] = {}
+        self._key = key
+        self._refusals: list[tuple[timedelta, str]] = []  # how long to wait, and for which limit
+
+    def admit(self) -> None:
+        """Raises `ApiError`. The request must be stored in the same transaction."""
+        key = self._key
+        check_budget(key)
+        if not (key.requests_per_minute or key.tokens_per_minute or key.concurrent_requests):
+            return
+        row = ApiKey.objects.filter(pk=key.pk)
+        refilled_at = row.select_for_update(no_key=True).values_list("refilled_at", flat=True).get()
+        now = timezone.now()
+        if key.tokens_per_minute:
+            self._check_tokens(key.tokens_per_minute, now)
+        if key.concurrent_requests:
+            self._check_concurrent(key.concurrent_requests)
+        if key.requests_per_minute:
+            row.update(refilled_at=now + self._take_request(key.requests_per_minute, refilled_at - now))
+        if self._refusals:
+            self._refuse(*max(self._refusals))
+
+    def _check_tokens(self, limit: int, now: datetime) -> None:
+        charges = Charge.objects.filter(key=self._key, batched=False, at__gt=now - MINUTE)
+        used = charges.aggregate(tokens=Sum(TOKENS, default=0), last=Max("at", default=now - MINUTE))
+        self._report("tokens", limit, limit - used["tokens"], used["last"] + MINUTE - now)
+        if (excess := used["tokens"] - limit) >= 0:
+            wait = timedelta()
+            for at, tokens in charges.order_by("at").values_list("at", TOKENS):
+                wait, excess = at + MINUTE - now, excess - tokens
+                if excess < 0:
+                    break
+            self._refusals.append((wait, f"{limit} tokens a minute"))
+
+    def _check_concurrent(self, limit: int) -> None:
+        keys = Request.objects.single().unfinished().annotate(owner=Unindexed("key"))
+        if keys.filter(owner=self._key.pk).count() >= limit:
+            self._refusals.append((timedelta(seconds=1), f"{limit} requests at once"))
+
+    def _take_request(self, limit: int, until_full: timedelta) -> timedelta:
+        """A bucket of `limit` requests, which refills evenly in a minute. Returns the time until it is full."""
+        each = MINUTE // limit
+        until_full = min(max(until_full, timedelta()), MINUTE)
+        if until_full + each > MINUTE:
+            self._refusals.append((until_full + each - MINUTE, f"{limit} requests a minute"))
+        if not self._refusals:
+            until_full += each
+        self._report("requests", limit, min(limit, (MINUTE - until_full) // each), until_full)
+        return until_full
+
+    def _report(self, what: str, limit: int, left: int, until_full: timedelta) -> None:
+        facts = {"limit": limit, "remaining": max(left, 0), "reset": f"{round(until_full.total_seconds(), 3):g}s"}
+        self.headers |= {f"x-ratelimit-{name}-{what}": str(value) for name, value in facts.items()}
+
+    def _refuse(self, wait: timedelta, limit: str) -> NoReturn:
+        seconds = math.ceil(wait.total_seconds())
+        self.headers |= {"Retry-After": str(seconds), "retry-after-ms": str(math.ceil(wait.total_seconds() * 1000))}
+        message = f"This key has reached its limit of {limit}. Try again in {seconds} s."
+        raise ApiError(Failure(429, "rate_limit_exceeded", message))

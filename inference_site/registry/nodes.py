@@ -1,0 +1,106 @@
+"""What nodes say about themselves, and the checks of a model that they make for the console."""
+
+from datetime import timedelta
+
+from django.db import models
+from django.utils import timezone
+from msgspec import Struct
+
+from engine import EngineConfig
+from inference_site.fields import JSONText
+
+REPORT_SECONDS = 10
+SILENCE = timedelta(seconds=3 * REPORT_SECONDS)
+FIRST_REPORT = timedelta(seconds=5)  # of a node that is just starting
+CHECK_SECONDS = 120
+CHECK_LIFE = timedelta(seconds=2 * CHECK_SECONDS)
+MAX_CHECKS = 20  # waiting for a node
+NO_NODE = "No node is running to check it. Start one with the command serve or worker."
+
+
+class Memory(Struct, frozen=True):
+    device: str  # "RAM", or as in "GPU 0"
+    total_bytes: int
+    free_bytes: int
+    uuid: str = ""
+
+    @property
+    def used_bytes(self) -> int:
+        return self.total_bytes - self.free_bytes
+
+
+class Findings(Struct, frozen=True, kw_only=True):
+    family: str
+    route: str
+    media_limits: dict[str, int]
+    context: int
+    has_chat_template: bool
+    weight_bytes: int
+    cache_bytes: int  # for one whole context
+    total_bytes: int
+    room: Memory  # where it would run
+
+
+class NodeQuerySet(models.QuerySet["Node"]):
+    def up(self) -> "NodeQuerySet":
+        return self.filter(heard_at__gte=timezone.now() - SILENCE)
+
+
+class Node(models.Model):
+    name = models.CharField(max_length=300, unique=True)
+    cores = models.IntegerField()
+    memories = JSONText(list[Memory])
+    heard_at = models.DateTimeField()
+
+    objects = NodeQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+        default_permissions = ()
+
+    @property
+    def is_up(self) -> bool:
+        return self.heard_at >= timezone.now() - SILENCE
+
+
+class Check(models.Model):
+    """Whether a model can be served. A node answers, since it has the folders, the hub's token and the memory."""
+
+    config = JSONText(EngineConfig)
+    node = models.CharField(max_length=300, blank=True)
+    findings = JSONText(Findings)
+    problem = models.TextField(blank=True)
+    asked_at = models.DateTimeField(default=timezone.now)
+
+    class Meta:
+        default_permissions = ()
+
+    @property
+    def done(self) -> bool:
+        return bool(self.findings or self.problem)
+
+    @classmethod
+    def ask(cls, config: EngineConfig) -> "Check":
+        cls.objects.filter(asked_at__lt=timezone.now() - 2 * CHECK_LIFE).delete()
+        if cls.objects.filter(node="", problem="").count() >= MAX_CHECKS:
+            return cls(problem=f"{MAX_CHECKS} checks are waiting already. Try again shortly.")
+        return cls.objects.create(config=config)
+
+    @classmethod
+    def claim(cls, node: str) -> "Check | None":
+        waiting = cls.objects.filter(node="", problem="")
+        check = waiting.order_by("pk").first()
+        return check if check and waiting.filter(pk=check.pk).update(node=node) else None
+
+    def answer(self, findings: Findings | None, problem: str) -> None:
+        Check.objects.filter(pk=self.pk).update(findings=findings, problem=problem.replace("\0", ""))
+
+    def poll(self) -> "Check":
+        """As it is now. One that can't expect an answer is given up."""
+        if not self.done:
+            self.refresh_from_db()
+        waited = timezone.now() - self.asked_at
+        if not self.done and (waited > CHECK_LIFE or (waited > FIRST_REPORT and not Node.objects.up().exists())):
+            self.problem = "No node answered in time. Try again." if waited > CHECK_LIFE else NO_NODE
+            self.answer(None, self.problem)
+        return self

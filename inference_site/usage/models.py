@@ -1,0 +1,97 @@
+"""A `Charge` is written in the transaction that ends its request, and later added to the sums in one that marks it.
+
+So usage is counted exactly once, and ending a request never waits for a row that others are changing.
+"""
+
+from datetime import UTC, datetime, timedelta
+
+from django.db import models
+from django.db.models import F, OuterRef, Subquery, Sum
+from django.db.models.functions import Coalesce
+from django.utils import timezone
+
+from inference_site.accounts.models import ApiKey
+from inference_site.fields import JSONText
+from inference_site.usage.tally import Tally
+
+TOKENS = F("prompt_tokens") + F("completion_tokens")
+EVER = 0  # the span of the one stretch that never ends
+SPANS = (60, 1800, 3 * 3600, 12 * 3600)  # seconds
+STRETCHES = 60  # kept of each span
+
+
+class Counts(models.Model):
+    key = models.ForeignKey(ApiKey, models.PROTECT, related_name="+", db_index=False)
+    model_name = models.CharField("model", max_length=1024)
+    requests = models.BigIntegerField(default=0)
+    prompt_tokens = models.BigIntegerField(default=0)
+    cached_tokens = models.BigIntegerField(default=0)
+    completion_tokens = models.BigIntegerField(default=0)
+
+    class Meta:
+        abstract = True
+
+
+class Charge(Counts):
+    """For one request, or several that ended together. Kept for a minute, since limits look that far back."""
+
+    at = models.DateTimeField(default=timezone.now)
+    status = models.CharField(max_length=16)
+    batched = models.BooleanField(default=False)
+    first_token_seconds = models.FloatField(null=True)
+    per_token_seconds = models.FloatField(null=True)
+    settled = models.BooleanField(default=False)
+
+    class Meta:
+        default_permissions = ()
+        indexes = [models.Index(name="charge_by_key", fields=["key", "at"])]
+
+
+class DailyUsage(Counts):
+    day = models.DateField()
+    failed = models.BigIntegerField(default=0)
+
+    class Meta:
+        verbose_name = verbose_name_plural = "usage"
+        default_permissions = ("view",)
+        constraints = [models.UniqueConstraint(name="usage_once", fields=["key", "day", "model_name"])]
+
+
+class Stretch(models.Model):
+    """One point of a chart. Each moment is in one of every span, so any chart reads the same few rows."""
+
+    span = models.IntegerField()
+    start = models.DateTimeField()
+    model_name = models.CharField(max_length=1024)
+    tally = JSONText(Tally)
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(name="stretch_once", fields=["span", "start", "model_name"])]
+
+    @staticmethod
+    def start_of(span: int, moment: datetime) -> datetime:
+        return datetime.fromtimestamp(span and moment.timestamp() // span * span, UTC)
+
+
+def month_start() -> datetime:
+    return timezone.now().replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+
+
+def next_month_start() -> datetime:
+    return (month_start() + timedelta(days=32)).replace(day=1)
+
+
+def tokens_this_month() -> models.Expression:
+    """Of the outer query's key. One statement reads both tables, so a charge that is being settled counts once."""
+
+    def total(rows: models.QuerySet) -> Coalesce:
+        sums = rows.filter(key=OuterRef("pk")).values("key").annotate(tokens=Sum(TOKENS)).values("tokens")
+        return Coalesce(Subquery(sums), 0, output_field=models.BigIntegerField())
+
+    start = month_start()
+    settled, open_charges = (
+        DailyUsage.objects.filter(day__gte=start),
+        Charge.objects.filter(settled=False, at__gte=start),
+    )
+    return total(settled) + total(open_charges)

@@ -1,0 +1,94 @@
+"""The routes for operator keys."""
+
+import json
+
+import pytest
+from django.contrib.admin.models import LogEntry
+
+from inference_site.accounts.models import ApiKey
+from inference_site.registry.models import ServedModel
+
+
+def caller(client, secret):
+    def call(method, path, body=None):
+        headers = {"Authorization": f"Bearer {secret}"}
+        return client.generic(method, path, json.dumps(body or {}), "application/json", headers=headers)
+
+    return call
+
+
+@pytest.fixture
+def call(client, db):
+    return caller(client, ApiKey(name="deploy", operator=True).issue())
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "GET /metrics",
+        "GET /api/keys",
+        "POST /api/keys",
+        "PATCH /api/keys/1",
+        "POST /api/models",
+        "POST /api/models/check",
+        "DELETE /api/models/1",
+        "POST /api/models/1/stop",
+    ],
+)
+def test_only_an_operator_key_gets_in(admin_client, app_key, route):
+    assert caller(admin_client, app_key.issue())(*route.split()).status_code == 403
+    assert caller(admin_client, "")(*route.split()).status_code == 401
+
+
+def test_a_model_is_registered_changed_stopped_and_deleted_and_the_history_says_by_which_key(call):
+    created = call("POST", "/api/models", {"source": "owner/a", "chat_template": " {{ 1 }}\n", "temperature": 0.2})
+    model, path = created.json(), f"/api/models/{created.json()['id']}"
+    assert (created.status_code, model["name"], model["state"]) == (201, "owner/a", "waiting")
+    assert call("PATCH", path, model | {"replica_count": 2}).json()["replica_count"] == 2
+    assert ServedModel.objects.get().engine_config().chat_template == " {{ 1 }}\n"
+    assert call("POST", f"{path}/stop").json()["state"] == "stopped"
+    assert [one["enabled"] for one in call("GET", "/api/models").json()["data"]] == [False]
+    assert (call("DELETE", path).status_code, call("GET", path).status_code) == (200, 404)
+    assert [entry.get_change_message() for entry in LogEntry.objects.order_by("pk")] == [
+        f"{what}, with the key “deploy”."
+        for what in ("Registered", "Changed replica_count", "Asked to stop", "Deleted")
+    ]
+
+
+def test_a_keys_secret_is_given_once_and_works_until_it_is_revoked(call, client, model):
+    key = call("POST", "/api/keys", {"name": "shop", "allowed_models": ["m"], "monthly_tokens": 5}).json()
+    app, path = caller(client, key["key"]), f"/api/keys/{key['id']}"
+    assert key["key"] not in call("GET", "/api/keys").text + call("GET", path).text
+    assert call("PATCH", path, {"monthly_tokens": None}).json()["monthly_tokens"] is None
+    assert app("GET", "/v1/models").status_code == 200
+    assert call("DELETE", path).json()["state"] == "revoked"
+    assert app("GET", "/v1/models").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value"),
+    [
+        ("models", "source", None),
+        ("models", "name", "m"),
+        ("models", "name", "a\nb"),
+        ("models", "max_model_len", 0),
+        ("models", "max_model_length", 10),
+        ("models", "replica_count", 65),
+        ("models", "temperature", 3),
+        ("models", "top_p", 2),
+        ("models", "chat_template", "{% if"),
+        ("models", "speculative_config", {"method": "guess"}),
+        ("models", "limit_mm_per_prompt", [1]),
+        ("keys", "name", "a\0"),
+        ("keys", "allowed_models", ["unknown"]),
+        ("keys", "allowed_models", "m"),
+        ("keys", "requests_per_minute", 0),
+        ("keys", "monthly_tokens", 10**30),
+        ("keys", "expires_at", "soon"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(call, model, path, field, value):
+    good = {"models": {"source": "owner/a"}, "keys": {"name": "shop"}}[path]
+    response = call("POST", f"/api/{path}", good | {field: value})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)
+    assert ServedModel.objects.count() == ApiKey.objects.count() == 1
