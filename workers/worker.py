@@ -107,7 +107,7 @@ class Worker:
     def _read_engine(self) -> None:
         try:
             self._engine.send(self._plan())
-        except LoadError as error:
+        except (LoadError, InvalidConfig) as error:
             self._fail(str(error), failed=True)
             return
         for report in self._engine.reports():

@@ -17,6 +17,13 @@ def test_a_node_gives_a_replica_a_card_and_says_why_another_fits_nowhere(checkpo
         assert "The GPU can't be used" in service.log
 
 
+def test_a_context_that_the_model_lacks_fails_a_replica_with_the_cause_before_it_is_placed(checkpoint, tmp_path):
+    env = pretend_cards(tmp_path, "0, GPU-0123, 9.0, 8192, 8000") | CREDENTIALS | {"CUDA_VISIBLE_DEVICES": "0"}
+    with Service(tmp_path / "data", "--model", checkpoint, "--max-model-len", "9000000", **env) as service:
+        wait_for(lambda: "can't be loaded" in service.log, "the refusal")
+        assert "max_model_len" in service.log
+
+
 def test_two_replicas_serve_one_model_and_the_benchmark_runs_against_it(checkpoint, tmp_path, capsys):
     flags = ["--model", checkpoint, "--served-model-name", "tiny", "--replicas", "2"]
     with Service(tmp_path / "data", *flags, **CREDENTIALS) as service:
