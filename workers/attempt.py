@@ -12,9 +12,9 @@ from inference_site.api.structure import as_sent
 from inference_site.errors import Failure
 from inference_site.jobs.models import SUSPECT_AT, Request, Status
 from inference_site.jobs.values import Candidate, Choice, Echo, Input, Piece, Position, Preface
+from workers.protocol import HOLD_SECONDS
 
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON doesn't have
-TRIAL_SECONDS = 0.1  # twice what an engine may have generated and not yet reported
+TRIAL_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
 TRIAL_GROWTH, TRIAL_STEPS = 4, 3  # with each further death, for a fault that takes its time
 
 
@@ -126,5 +126,4 @@ def _positions(scored: Sequence[messages.TokenLogprobs], top: int | None = None)
 
 
 def _candidate(given: messages.Logprob) -> Candidate:
-    logprob = given.logprob if given.logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
-    return Candidate(given.token_bytes, logprob, given.token_id, given.rank)
+    return Candidate(given.token_bytes, given.logprob, given.token_id, given.rank)

@@ -19,6 +19,7 @@ from msgspec import msgpack
 import engine
 from engine.messages import Delta
 from workers.protocol import (
+    HOLD_SECONDS,
     Abort,
     Add,
     Command,
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from engine.core import Engine
 
 PROGRESS_SECONDS = 0.5
-HOLD_SECONDS = 0.1
 
 
 class Outbox:

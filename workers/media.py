@@ -6,7 +6,7 @@ from django.conf import settings
 
 from engine.errors import BadMedia
 from engine.inputs.parts import MediaPart, blaming
-from engine.media.limits import MAX_CLIP_BYTES, MAX_PICTURE_BYTES
+from engine.media.limits import most_bytes
 from engine.media.urls import FetchRule, read_url
 from inference_site.accounts.models import digest
 from inference_site.errors import ApiError
@@ -48,7 +48,7 @@ class AttemptMedia:
             raise ApiError(store.LOST)
         if seconds <= 0:
             raise BadMedia(f"wasn't fetched: this request's URLs have {FETCH_SECONDS} seconds together.")
-        most = min(MAX_CLIP_BYTES if part.modality == "video" else MAX_PICTURE_BYTES, settings.MAX_MEDIA_BYTES)
+        most = min(most_bytes(part.modality), settings.MAX_MEDIA_BYTES)
         rule = FetchRule(settings.MEDIA_NETWORKS, most, min(FetchRule.seconds, round(seconds, 1)))
         content = read_url(part.source, rule)
         allowance.spend(len(content))

@@ -26,7 +26,7 @@ LONGEST_BACKOFF_SECONDS = 600
 
 
 @dataclass
-class Slot:
+class Post:
     """A replica's place on this node."""
 
     saved_at: datetime
@@ -39,7 +39,7 @@ class Slot:
 class Node:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._slots: dict[tuple[int, int], Slot] = {}  # by model, and by number within it
+        self._posts: dict[tuple[int, int], Post] = {}  # by model, and by number within it
 
     def run(self) -> None:
         alarm = Alarm()
@@ -56,7 +56,7 @@ class Node:
                     logger.warning("The node can't use the database: %s", error)
                     connection.close()
                 alarm.sleep(ROUND_SECONDS)
-        workers = [slot.worker for slot in self._slots.values() if slot.worker]
+        workers = [post.worker for post in self._posts.values() if post.worker]
         alarm.stop_children([child for child, _, _ in workers], STOP_SECONDS)
         for _, _, log in workers:
             log.close()
@@ -69,38 +69,38 @@ class Node:
         wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
         live = dict(Replica.objects.filter(node=self._name).live().values_list("pk", "state"))
         for pk in Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True):
-            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._slots.values()):
+            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._posts.values()):
                 live.pop(pk, None)  # it may hold SQLite's lock, and then no reaper can end it
-        for key, slot in list(self._slots.items()):
-            siblings = (other for place, other in self._slots.items() if place[0] == key[0] and other is not slot)
-            self._tend(slot, wanted.get(key), live, its_turn=not any(other.reloading for other in siblings))
-            if slot.worker is None and key not in wanted:
-                del self._slots[key]
+        for key, post in list(self._posts.items()):
+            siblings = (other for place, other in self._posts.items() if place[0] == key[0] and other is not post)
+            self._tend(post, wanted.get(key), live, its_turn=not any(other.reloading for other in siblings))
+            if post.worker is None and key not in wanted:
+                del self._posts[key]
         for key, model in wanted.items():
-            slot = self._slots.setdefault(key, Slot(model.updated_at))
-            if slot.worker is None and (slot.backoff.due or slot.saved_at != model.updated_at):
-                self._start(slot, model)
+            post = self._posts.setdefault(key, Post(model.updated_at))
+            if post.worker is None and (post.backoff.due or post.saved_at != model.updated_at):
+                self._start(post, model)
 
-    def _start(self, slot: Slot, model: ServedModel) -> None:
-        if slot.saved_at != model.updated_at:
-            slot.saved_at, slot.backoff = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS)
-        replica = Replica.begin(model, self._name, reload=slot.reloading and not slot.failing)
+    def _start(self, post: Post, model: ServedModel) -> None:
+        if post.saved_at != model.updated_at:
+            post.saved_at, post.backoff = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS)
+        replica = Replica.begin(model, self._name, reload=post.reloading and not post.failing)
         logger.info("Loading %s.", model.name)
         command, log = python("inference_site", "replica", str(replica.pk)), LogTail()
-        slot.worker = Child("worker", command, model.name, log=log.fd), replica, log
+        post.worker = Child("worker", command, model.name, log=log.fd), replica, log
 
-    def _tend(self, slot: Slot, model: ServedModel | None, live: dict[int, str], *, its_turn: bool) -> None:
+    def _tend(self, post: Post, model: ServedModel | None, live: dict[int, str], *, its_turn: bool) -> None:
         """A model's replicas reload one at a time, so the rest serve meanwhile, and stay if the new settings fail."""
-        if slot.worker is None:
+        if post.worker is None:
             return
-        child, replica, log = slot.worker
+        child, replica, log = post.worker
         if child.alive and replica.pk in live:
             ready, outdated = live[replica.pk] == Replica.State.READY, model is None or replica.is_outdated(model)
-            slot.reloading &= not ready
+            post.reloading &= not ready
             if outdated and live[replica.pk] != Replica.State.DRAINING and (its_turn or not ready or model is None):
                 logger.info("Unloading %s.", replica.model.name)
                 replica.drain()
-                slot.reloading |= ready
+                post.reloading |= ready
             return
         # A worker that is alive but has ended is frozen, or is about to exit.
         cause = f"Its worker {describe_exit(child.close())}."
@@ -108,6 +108,6 @@ class Node:
             logger.error("%s stopped: %s", replica.model.name, cause)
         last = Replica.objects.filter(pk=replica.pk).first() or replica
         pause = RELOAD_SECONDS if last.state == Replica.State.FAILED else 0
-        slot.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
-        slot.worker, slot.failing = None, bool(last.error)
+        post.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
+        post.worker, post.failing = None, bool(last.error)
         replica.keep_log(log.close())

@@ -6,6 +6,8 @@ from engine import EngineConfig
 from engine.info import ModelInfo
 from engine.messages import Delta, Request
 
+HOLD_SECONDS = 0.1  # the longest that an engine keeps tokens back, so that quick steps share a report
+
 
 class Load(Struct, frozen=True):
     config: EngineConfig

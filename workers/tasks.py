@@ -43,7 +43,7 @@ ROW_BACKLOG_BYTES = 2**26
 STORAGE_RETRY_SECONDS = 5
 
 
-class Lane:
+class MediaPools:
     """The way to the engine for requests with media."""
 
     def __init__(self, backlog: Backlog) -> None:
@@ -63,7 +63,8 @@ class Tasks:
         self._lock = threading.Lock()  # over `_in_engine`, and every change to an attempt
         self._in_engine: dict[str, Attempt] = {}
         self._busy_since = 0.0
-        self._lanes = {False: Lane(Backlog()), True: Lane(Backlog(ROW_BACKLOG_BYTES))}  # by whether they are patient
+        # By whether their requests are patient.
+        self._media_pools = {False: MediaPools(Backlog()), True: MediaPools(Backlog(ROW_BACKLOG_BYTES))}
 
     @property
     def stalled_seconds(self) -> float:
@@ -102,7 +103,7 @@ class Tasks:
             for delta in deltas:
                 attempt = self._in_engine.get(delta.request_id)
                 if attempt and attempt.row.has_media:
-                    self._lanes[attempt.patient].backlog.leave(attempt)
+                    self._media_pools[attempt.patient].backlog.leave(attempt)
                 if attempt and not attempt.ended.is_set() and (piece := attempt.take(delta)):
                     row = attempt.row
                     if row.stream and row.listener:
@@ -163,18 +164,18 @@ class Tasks:
             return
         self.prompts.check_media(row, order)
         media = AttemptMedia(attempt, order.media, self._database)
-        lane = self._lanes[attempt.patient]
-        pool, stage = (lane.preparing, self._prepare) if media.complete else (lane.fetching, self._fetch)
+        pools = self._media_pools[attempt.patient]
+        pool, stage = (pools.preparing, self._prepare) if media.complete else (pools.fetching, self._fetch)
         pool.submit(self._try, stage, attempt, order, media)
 
     def _fetch(self, attempt: Attempt, order: Order, media: AttemptMedia) -> None:
         media.fetch()
-        self._lanes[attempt.patient].preparing.submit(self._try, self._prepare, attempt, order, media)
+        self._media_pools[attempt.patient].preparing.submit(self._try, self._prepare, attempt, order, media)
 
     def _prepare(self, attempt: Attempt, order: Order, media: AttemptMedia) -> None:
         """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
         commands = self._accept(attempt, order, self.prompts.inputs(attempt.row, order, media.read))
-        self._lanes[attempt.patient].backlog.enter(attempt, sum(map(len, commands.values())))
+        self._media_pools[attempt.patient].backlog.enter(attempt, sum(map(len, commands.values())))
         wait(self._send(attempt, commands))
 
     def _accept(self, attempt: Attempt, order: Order, inputs: list[Input]) -> dict[str, bytes]:
@@ -206,4 +207,4 @@ class Tasks:
             for request_id in attempt.first_choice:
                 if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:
                     self._engine.send(Abort(request_id))
-        self._lanes[attempt.patient].backlog.leave(attempt)
+        self._media_pools[attempt.patient].backlog.leave(attempt)

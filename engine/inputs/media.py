@@ -15,7 +15,7 @@ from engine.inputs.parts import MediaPart, blaming
 from engine.inputs.processor import Item, Options, Plan, Processor, Slots
 from engine.media.clips import Clip
 from engine.media.frames import USUAL_FPS, Frames, is_frame
-from engine.media.limits import MAX_CLIP_BYTES, MAX_PICTURE_BYTES
+from engine.media.limits import most_bytes
 from engine.media.pictures import Picture
 from engine.media.urls import FetchRule, read_url
 from engine.messages import Grid, Media, Prompt, Tile
@@ -45,7 +45,7 @@ class Planned(NamedTuple):
 
 
 def read_source(part: MediaPart) -> Any:
-    rule = FetchRule(max_bytes=MAX_CLIP_BYTES if part.modality == "video" else MAX_PICTURE_BYTES)
+    rule = FetchRule(max_bytes=most_bytes(part.modality))
     return read_url(part.source, rule) if isinstance(part.source, str) else part.source
 
 

@@ -54,3 +54,7 @@ def refusing(message: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise BadMedia(message) from error
+
+
+def most_bytes(modality: str) -> int:
+    return MAX_CLIP_BYTES if modality == "video" else MAX_PICTURE_BYTES

@@ -1,5 +1,5 @@
 from engine import SamplingParams
-from engine.messages import Delta, Logprob, Prompt, TokenLogprobs
+from engine.messages import Delta, Prompt
 from inference_site.errors import Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Input
@@ -35,14 +35,6 @@ def test_one_failed_choice_fails_its_request_rather_than_shortening_it():
     assert attempt.take(Delta(request.id, 0, 0, (), "", finish_reason="error", error="not finite")) is None
     assert (attempt.status, attempt.error.status) == ("failed", 500)
     assert "not finite" in attempt.error.message
-
-
-def test_an_impossible_token_has_a_finite_logprob():
-    attempt = attempt_at(1, 1)
-    (request,) = attempt.begin(attempt.row.inputs, "")
-    logprobs = TokenLogprobs(Logprob(5, -0.5, 1, b"a"), (Logprob(6, float("-inf"), 2, b"b"),))
-    (position,) = attempt.take(Delta(request.id, 0, 0, (5,), "a", (logprobs,))).added.logprobs
-    assert (position.chosen.logprob, position.top[0].logprob) == (-0.5, -9999)
 
 
 def test_a_grammar_that_fails_in_the_engine_is_the_fault_of_the_field_that_the_caller_sent():

@@ -3,6 +3,7 @@ import torch
 
 from engine import LLM, InvalidRequest, SamplingParams
 from engine.messages import Prompt, Request
+from engine.sampling.scores import score
 from tests.engine.driving import LOOPS, cramped, drain, generate, load_reference, random_prompts
 
 SCORED = SamplingParams(prompt_logprobs=3, max_tokens=40, temperature=0, ignore_eos=True)
@@ -50,3 +51,8 @@ def test_with_no_tokens_asked_for_a_prompt_may_fill_the_context(llm):
     assert len(result.prompt_logprobs) == len(full[0])
     with pytest.raises(InvalidRequest, match="maximum context"):
         generate(llm, [[*full[0], 5]], SamplingParams(max_tokens=0))
+
+
+def test_an_impossible_token_has_a_finite_logprob():
+    chosen, _, _, top = score(torch.tensor([[-0.5, -torch.inf]]), torch.tensor([1]))
+    assert (chosen.tolist(), top.tolist()) == ([-9999], [[-0.5, -9999]])

@@ -208,7 +208,7 @@ def test_a_prompt_that_only_its_media_make_too_long_is_refused_with_both_numbers
 
 
 def test_a_data_url_is_held_to_the_limit_of_its_modality_before_it_is_decoded(llm_of, monkeypatch):
-    monkeypatch.setattr("engine.inputs.media.MAX_PICTURE_BYTES", 100)
+    monkeypatch.setattr("engine.media.limits.MAX_PICTURE_BYTES", 100)
     assert "limit of 100 bytes" in refusal(ask, llm_of("glm4v"), SMALL).message
     assert prompt_of(llm_of("glm4v"), clip(2)).media
 
