@@ -32,7 +32,7 @@ AGES = {"1h": ("Last hour", 1), "24h": ("Last day", 24), "7d": ("Last week", 7 *
 
 @dataclass(frozen=True)
 class Place:
-    """A request's place in the order."""
+    """A request's place in the order. With no id, it is after every request of that moment."""
 
     at: datetime
     id: str
@@ -54,7 +54,7 @@ class RequestFilter(forms.Form):
     model = forms.ModelChoiceField(ServedModel.objects.all(), required=False, empty_label="Any model")
     key = forms.ModelChoiceField(ApiKey.objects.order_by("name"), required=False, empty_label="Any key")
     status = _choice("Any status", Status.choices)
-    finish_reason = _choice("Any finish reason", ((reason, reason) for reason in FINISH_REASONS))
+    finish_reason = _choice("Any finish", ((reason, reason) for reason in FINISH_REASONS))
     batch = forms.CharField(required=False, max_length=48, widget=forms.Select)
     age = _choice("Any time", ((name, label) for name, (label, _) in AGES.items()))
     since = _moment("From (UTC)")
@@ -91,13 +91,16 @@ class RequestFilter(forms.Form):
         """The ids of up to `count` requests, and the place to carry on after, if there may be more."""
         rows, edge = self.filtered(after), None
         if self.text:
-            edge = next((Place(*row) for row in rows.values_list("created_at", "pk")[SEARCHED - 1 : SEARCHED]), None)
+            times = rows.order_by("-created_at").values_list(
+                "created_at", flat=True
+            )  # by id too, SQLite sorts them all
+            edge = next((Place(at, "") for at in times[SEARCHED - 1 : SEARCHED]), None)
             stored = msgspec.json.encode(self.text).decode()[1:-1]
             rows = rows.filter(created_at__gte=edge.at) if edge else rows
             rows = rows.filter(Q(body__icontains=stored) | Q(output__icontains=stored) | Q(custom_id__icontains=stored))
         found = [Place(*row) for row in rows.values_list("created_at", "pk")[: count + 1]]
-        if len(found) > count or (edge and found and (found[-1].at, found[-1].id) < (edge.at, edge.id)):
-            edge = found[:count][-1]
+        if len(found) > count:
+            edge = found[count - 1]
         ids = [place.id for place in found[:count]]
         return list(self._really_containing(ids)) if self.text else ids, edge
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, generate, streams
+from tests.benchmarks import batches, console, generate, streams
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -30,6 +30,13 @@ command.set_defaults(run=streams.hold)
 command = commands.add_parser("generate", help="the `mixed` workload, beside transformers' batched generate")
 command.add_argument("--model", default="openai-community/gpt2")
 command.set_defaults(run=generate.compare)
+
+command = commands.add_parser("console", help="the console's pages, over many stored requests")
+command.add_argument("--rows", type=int, default=1_000_000)
+command.add_argument("--repeats", type=int, default=5)
+command.add_argument("--data-dir", type=Path, help="a folder for this alone, whose rows are kept for the next run")
+command.add_argument("--database-url", help="a PostgreSQL database for this alone, in place of SQLite")
+command.set_defaults(run=console.pages)
 
 options = vars(parser.parse_args())
 with tempfile.TemporaryDirectory() as folder:

@@ -114,6 +114,15 @@ def test_a_filtered_list_walks_the_index_of_times_and_sorts_nothing_else(model, 
     assert "request_by_time" in plan and "B-TREE FOR ORDER BY" not in plan
 
 
+def test_a_search_finds_the_end_of_its_step_without_sorting_the_table(db):
+    form = RequestFilter({"q": "a"}, may_search=True)
+    assert form.is_valid()
+    with CaptureQueriesContext(connection) as queries:
+        form.find(None, 50)
+    plan = str(connection.cursor().execute(f"EXPLAIN QUERY PLAN {queries[0]['sql']}").fetchall())
+    assert "request_by_time" in plan and "B-TREE" not in plan
+
+
 def test_a_huge_request_is_cut_on_its_page_which_says_so(admin_client, new_request):
     request = new_request(kind="chat", body={"messages": [{"role": "user", "content": "a" * 1000}] * 5000})
     page = admin_client.get(f"{REQUESTS}{request.pk}/change/").text
