@@ -21,10 +21,10 @@ class Period:
 
 
 PERIODS = {
-    "1h": Period(SPANS[0], 60, "Hour", "a minute", "%H:%M"),
-    "24h": Period(SPANS[1], 48, "Day", "30 minutes", "%H:%M"),
-    "7d": Period(SPANS[2], 56, "Week", "3 hours", "%b %d %H:%M"),
-    "30d": Period(SPANS[3], 60, "Month", "12 hours", "%b %d %H:%M"),
+    "1h": Period(SPANS[0], 60, "Hour", "1 min", "%H:%M"),
+    "24h": Period(SPANS[1], 48, "Day", "30 min", "%H:%M"),
+    "7d": Period(SPANS[2], 56, "Week", "3 h", "%b %d %H:%M"),
+    "30d": Period(SPANS[3], 60, "Month", "12 h", "%b %d %H:%M"),
 }
 
 
@@ -52,7 +52,12 @@ class Traffic:
         ]
         return [
             _chart(
-                "Requests", "count", whole.total, f"a bar is {each}", {"Requests": self._each(lambda t: t.total)}, "bar"
+                "Requests",
+                "count",
+                whole.total,
+                f"in all · {each} a bar",
+                {"Requests": self._each(lambda t: t.total)},
+                "bar",
             ),
             _chart("Tokens a second", "count", max(speeds), "generated, at the peak", {"Tokens a second": speeds}),
             self._latency("First token", lambda tally: tally.first_token),

@@ -27,9 +27,9 @@ class UsageFilter(forms.Form):
         ApiKey.objects.order_by("name"),
         required=False,
         empty_label="Any key",
-        widget=forms.Select({"aria-label": "Key"}),
+        widget=forms.Select({"aria-label": "Key", "class": "c-brief"}),
     )
-    model = forms.CharField(required=False, widget=forms.Select({"aria-label": "Model"}))
+    model = forms.CharField(required=False, widget=forms.Select({"aria-label": "Model", "class": "c-brief"}))
 
     def __init__(self, request: HttpRequest) -> None:
         today: date = timezone.now().date()

@@ -132,8 +132,9 @@ def test_a_wheel_serves_from_anywhere_with_its_admin_styles(tmp_path):
     install = ["install", "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", target, source]
     subprocess.run([sys.executable, "-m", "pip", "-q", *install], check=True)
     shutil.rmtree(source)
-    templates = [path.relative_to(ROOT) for path in (ROOT / "inference_site").rglob("*.html")]
-    assert templates and all((target / path).exists() for path in templates)
+    for pattern in ("*.html", "*.css", "*.js", "*.svg"):
+        assets = [path.relative_to(ROOT) for path in (ROOT / "inference_site").rglob(pattern)]
+        assert assets and all((target / path).exists() for path in assets)
 
     program = target / "bin" / "inference-site"
     with Service(tmp_path / "data", program=program, cwd=tmp_path, PYTHONPATH=str(target)) as service:
@@ -141,3 +142,4 @@ def test_a_wheel_serves_from_anywhere_with_its_admin_styles(tmp_path):
         assert service.find("web").environ()["PYTHONPATH"] == str(target)
         assert "/static/unfold/css/styles.css" in service.http.get("/admin/login/").text
         assert service.http.get("/static/unfold/css/styles.css").headers["content-type"].startswith("text/css")
+        assert service.http.get("/static/console/playground.js").status_code == 200

@@ -18,7 +18,7 @@ from inference_site.registry.nodes import Check, Node
 
 MEMORY = ("max_model_len", "dtype", "quantization", "device", "kv_cache_memory_bytes", "gpu_memory_utilization")
 SPEED = ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative_config")
-REST = tuple(name for name in ENGINE_SETTINGS if name not in ("revision", *MEMORY, *SPEED))
+REST = tuple(name for name in reversed(ENGINE_SETTINGS) if name not in ("revision", *MEMORY, *SPEED))
 DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."
 DONE = {"start": "Started.", "stop": "Stopped.", "restart": "Restarted."}
 

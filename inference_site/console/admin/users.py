@@ -4,11 +4,14 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.auth import admin as auth_admin
-from django.contrib.auth.models import Group, User
+from django.contrib.auth.models import Group, Permission, User
+from django.db.models import Q
 from django.http import HttpRequest
 from unfold.admin import ModelAdmin
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
+
+from inference_site.accounts import roles
 
 ROLES = (
     "A viewer sees everything but prompts and answers. An operator also manages models, keys and batches, and has the "
@@ -16,6 +19,7 @@ ROLES = (
 )
 
 admin.site.unregister([User, Group])
+Group._meta.verbose_name, Group._meta.verbose_name_plural = "role", "roles"  # the console's one word for them
 
 
 @admin.register(User)
@@ -51,4 +55,16 @@ class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
 
 @admin.register(Group)
 class GroupAdmin(auth_admin.GroupAdmin, ModelAdmin):
-    pass
+    actions = None
+    filter_horizontal = []
+    search_fields = []
+
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name != "permissions":
+            return super().formfield_for_dbfield(db_field, request, **kwargs)
+        used = Q(codename__in=set().union(*roles.ROLES.values())) | Q(content_type__model__in=("user", "group"))
+        field = db_field.formfield(
+            queryset=Permission.objects.filter(used), widget=UnfoldAdminCheckboxSelectMultipleWidget
+        )
+        field.label_from_instance = lambda permission: permission.name.replace("group", "role")
+        return field

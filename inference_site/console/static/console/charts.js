@@ -34,7 +34,7 @@ function options({ unit, series }) {
       tooltip: { boxPadding: 4, callbacks: { label: ({ dataset, raw }) => `${dataset.label}: ${raw === null ? "none" : format(raw)}` } },
     },
     scales: {
-      x: { grid: { display: false }, border: { display: false }, ticks: { ...ticks, maxRotation: 0, maxTicksLimit: 4, align: "inner" } },
+      x: { grid: { display: false }, border: { display: false }, ticks: { ...ticks, maxRotation: 0, maxTicksLimit: 3, autoSkipPadding: 16, align: "start" } },
       y: {
         min: 0,
         suggestedMax: values.some(Boolean) ? undefined : 1,
