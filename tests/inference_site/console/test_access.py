@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group, User
 from django.test import Client
 from django.utils import timezone
 
@@ -158,3 +158,10 @@ def test_a_logged_fault_names_its_request_and_quotes_none_of_it():
     line = Formatter().format(record)
     current_request.reset(token)
     assert line.startswith("chatcmpl-1: A request failed.") and line.endswith("ValueError") and "private" not in line
+
+
+def test_a_roles_form_offers_every_permission_that_it_has(admin_client, member):
+    member("Operator")
+    for role in Group.objects.all():
+        form = admin_client.get(f"/admin/auth/group/{role.pk}/change/").context["adminform"].form
+        assert set(form.fields["permissions"].queryset) > set(role.permissions.all())
