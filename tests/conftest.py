@@ -3,6 +3,8 @@ import os
 # The tests use the CPU even beside a GPU. Triton reads its switch when first imported, which transformers may do.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each, where a second thread would only spin
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_addoption(parser):
