@@ -6,6 +6,7 @@ import pytest
 
 from engine import LLM, SamplingParams
 from engine.messages import Prompt, Request
+from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, answers, cramped, drain, generate, random_prompts
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40, logprobs=5, ignore_eos=True)
@@ -33,6 +34,15 @@ def test_in_a_crowd_and_then_with_a_warm_cache(folder, alone):
     warm = generate(llm, PROMPTS, PARAMS)
     assert [result.num_cached_tokens for result in warm] == [0, 32, 256, 64, 64, 96]
     assert answers(warm) == alone
+
+
+@pytest.mark.parametrize("window", [None, 545])
+def test_when_neighbours_read_more_or_less_of_a_long_prefix_together(tmp_path, window):
+    folder = make_checkpoint(tmp_path, "mistral", max_position_embeddings=1024, sliding_window=window)
+    (prefix,), kept = random_prompts([520], seed=2), [520, 520, 300, 520, 0, 520, 520, 520, 520, 250, 520]
+    prompts = [prefix[:count] + own for count, own in zip(kept, random_prompts(range(1, 12)), strict=True)]
+    alone = generate(LLM(folder, enable_prefix_caching=False, max_num_seqs=1), prompts, SEEDED)
+    assert answers(generate(LLM(folder), prompts, SEEDED)) == answers(alone)
 
 
 @pytest.mark.parametrize("loop", ["plain", "as on a GPU"])

@@ -1,7 +1,8 @@
 """Paged attention for one span and one KV head, on the matrix tiles.
 
 The softmax is carried from segment to segment, and segments start at fixed absolute positions. A position that a row
-can't see adds an exact zero. So a row's result doesn't depend on the span that it happens to be in.
+can't see adds an exact zero. So a row's result doesn't depend on the span that it happens to be in, or on whether it
+reads a prefix alone or in a party.
 """
 
 import numpy as np
@@ -28,8 +29,11 @@ from engine.kernels.cpu.vectors import (
 from engine.kernels.interface import BLOCK_SIZE, Heads
 
 SPAN_ROWS = 16
+PARTY = 4  # neighbouring sequences that read a common prefix together; more would leave threads without a task
 SEGMENT = 8 * BLOCK_SIZE
 SCORE_STRIDE = SEGMENT + 16  # a power of two would put every row in the same cache sets
+
+State = tuple[Pointer, Pointer, Pointer, Pointer]  # of some rows: queries, weighted sums, peaks and total weights
 
 
 def padded(size: int) -> int:
@@ -42,22 +46,23 @@ def scratch_floats(heads: Heads) -> int:
 
 @compiled
 def attention(task: int, op: Pointer, scratch: Pointer) -> None:
-    query_heads, kv_heads, size, block_stride, head_stride = op[0], op[1], op[2], op[5], op[6]
-    qkv, out, spans, span_count, window = floats(op[7]), floats(op[8]), ints(op[9]), op[10], op[12]
-    head, span = task // span_count, 4 * (task % span_count)
-    first_row, tokens, first_position = spans[span], spans[span + 1], spans[span + 2]
-    table = ints(op[11] + 4 * spans[span + 3])
-    keys, values = at(floats(op[3]), head * head_stride), at(floats(op[4]), head * head_stride)
+    query_heads, kv_heads, size, qkv, out, spans = op[0], op[1], op[2], floats(op[7]), floats(op[8]), ints(op[9])
+    head, span = task // op[10], task % op[10]
+    if _shared(op, span):  # the first of its party does its work
+        return
+    members, shared = 1, _shared(op, span + 1)
+    while _shared(op, span + members):
+        shared = min(shared, _shared(op, span + members))
+        members += 1
 
     # The heads of a group share their keys, so each token gives `group` rows of the products.
-    group, panels = query_heads // kv_heads, (size + PANEL - 1) // PANEL
-    rows, width = tokens * group, panels * PANEL
-    zeros, queries = scratch, at(scratch, BLOCK_SIZE)
+    first_row, tokens, group = spans[4 * span], spans[4 * span + 1], query_heads // kv_heads
+    rows, width = members * tokens * group, (size + PANEL - 1) // PANEL * PANEL
+    queries = at(scratch, BLOCK_SIZE + rows * SCORE_STRIDE)
     sums = at(queries, rows * width)
-    scores = at(sums, rows * width)
-    peaks = at(scores, rows * SCORE_STRIDE)
+    peaks = at(sums, rows * width)
     totals = at(peaks, rows)
-    fill(zeros, 0, BLOCK_SIZE, 0.0)
+    fill(scratch, 0, BLOCK_SIZE, 0.0)
     fill(sums, 0, rows * width, 0.0)
     for row in range(rows):
         source = ((first_row + row // group) * (query_heads + 2 * kv_heads) + head * group + row % group) * size
@@ -66,7 +71,43 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
         if op[14]:  # a sink counts as seen from the start
             peaks[row], totals[row] = floats(op[14])[head * group + row % group], 1.0
 
-    begin, end = max(0, first_position + 1 - window) // BLOCK_SIZE * BLOCK_SIZE, first_position + tokens
+    begin = max(0, spans[4 * span + 2] + 1 - op[12]) // BLOCK_SIZE * BLOCK_SIZE
+    if members > 1:
+        _fold(op, head, span, rows, begin, shared, (queries, sums, peaks, totals), scratch)
+        begin = shared
+    for member in range(members):
+        top, end = member * group, spans[4 * (span + member) + 2] + tokens
+        own = (at(queries, top * width), at(sums, top * width), at(peaks, top), at(totals, top))
+        _fold(op, head, span + member, tokens * group, begin, end, own, scratch)
+
+    for row in range(rows):
+        target = ((first_row + row // group) * query_heads + head * group + row % group) * size
+        scale(at(sums, row * width), 1 / totals[row], at(out, target), size)
+
+
+@compiled
+def _shared(op: Pointer, span: int) -> int:
+    """The positions, in whole segments, that a decoding span has in the same blocks as the one before it."""
+    if span % PARTY == 0 or span >= op[10]:
+        return 0
+    a, b = ints(op[9] + 16 * (span - 1)), ints(op[9] + 16 * span)
+    if a[1] != 1 or b[1] != 1 or a[0] + 1 != b[0] or max(a[2], b[2]) + PARTY >= op[12]:
+        return 0
+    tables, blocks = ints(op[11]), 0
+    while blocks < min(a[2], b[2]) // BLOCK_SIZE and tables[a[3] + blocks] == tables[b[3] + blocks]:
+        blocks += 1
+    return blocks * BLOCK_SIZE // SEGMENT * SEGMENT
+
+
+@compiled
+def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, state: State, scratch: Pointer) -> None:
+    """Take the positions from `begin` to `end` of a span's sequence into its rows' softmax."""
+    group, size, block_stride, window = op[0] // op[1], op[2], op[5], op[12]
+    keys, values = at(floats(op[3]), head * op[6]), at(floats(op[4]), head * op[6])
+    first_position, table = ints(op[9])[4 * span + 2], ints(op[11] + 4 * ints(op[9])[4 * span + 3])
+    (queries, sums, peaks, totals), zeros, scores = state, scratch, at(scratch, BLOCK_SIZE)
+    panels = (size + PANEL - 1) // PANEL
+    width = panels * PANEL
     for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
         low, high = max(segment, begin), min(segment + SEGMENT, end)
         for start in range(low, high, BLOCK_SIZE):
@@ -88,10 +129,6 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
             depth, words = min(BLOCK_SIZE, high - start), BLOCK_SIZE * PANEL
             right, soon = (at(values, block), words), (at(keys, following), words)
             product_float32(rows, panels, depth, weights, right, (sums, width), (sums, width), soon, words)
-
-    for row in range(rows):
-        target = ((first_row + row // group) * query_heads + head * group + row % group) * size
-        scale(at(sums, row * width), 1 / totals[row], at(out, target), size)
 
 
 @compiled

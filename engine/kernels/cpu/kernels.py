@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, linear, sampling, towers
+from engine.kernels.cpu import attention, integers, linear, sampling, towers
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
@@ -42,6 +42,7 @@ class CpuKernels:
     def __init__(self, threads: int) -> None:
         self._pool = Pool(threads)
         self._arena = Arena()
+        self._rounded = torch.from_numpy(zeros(0, np.float32))
         self._recording: Recording | None = None
 
     def span_rows(self, heads: Heads) -> int:
@@ -51,9 +52,8 @@ class CpuKernels:
         outputs, inputs = weight.shape
         count = attention.padded(outputs) // PANEL
         if int8:
-            linear.pack_groups(
-                weight, panels := self._arena.take((count, -(-inputs // GROUP), GROUP + 2, PANEL), torch.int8)
-            )
+            shape = (count, -(-inputs // GROUP), 1 + integers.PAIRS, 2 * PANEL)
+            linear.pack_groups(weight, panels := self._arena.take(shape, torch.int8))
         else:
             stored = torch.float32 if weight.dtype == torch.float16 and not linear.WIDENS_FLOAT16 else weight.dtype
             linear.pack_panels(weight, panels := self._arena.take((count, inputs, PANEL), stored))
@@ -94,8 +94,9 @@ class CpuKernels:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         (rows, inputs), outputs, width = x.shape, out.shape[1], linear.TASK_PANELS * PANEL
         form = linear.FORMATS.index(matrix.weight.dtype)
+        x = self._round(x) if form == linear.INT8 else x
         arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form)
-        self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, (linear.STRETCH + rows) * width)
+        self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, rows * width)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])
@@ -147,6 +148,13 @@ class CpuKernels:
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape
         self._emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))
+
+    def _round(self, x: Tensor) -> Tensor:
+        """Into a buffer that lasts until the next product."""
+        if len(self._rounded) < (words := len(x) * -(-x.shape[1] // GROUP) * integers.ROUNDED_WORDS):
+            self._rounded = torch.from_numpy(zeros(max(words, 2 * len(self._rounded)), np.float32))
+        self._by_rows(Op.ROUND_INPUTS, x, x, self._rounded, x.shape[1])
+        return self._rounded
 
     def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument) -> None:
         rows = shaped.shape[0]

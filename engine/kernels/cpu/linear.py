@@ -5,17 +5,8 @@ from llvmlite import ir
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.cpu.tiles import (
-    GROUP_WORDS,
-    MOST_ROWS,
-    PANEL,
-    WIDE_ROWS,
-    product_bfloat16,
-    product_float16,
-    product_float32,
-    product_int8,
-    widen_groups,
-)
+from engine.kernels.cpu.integers import GROUP_WORDS, ROUNDED_WORDS, product_int8
+from engine.kernels.cpu.tiles import MOST_ROWS, PANEL, WIDE_ROWS, product_bfloat16, product_float16, product_float32
 from engine.kernels.cpu.vectors import (
     FEATURES,
     LANES,
@@ -55,12 +46,12 @@ def pack_panels(weight: Tensor, panels: Tensor) -> None:
 
 
 def pack_groups(weight: Tensor, panels: Tensor) -> None:
-    """Fill int8 [panels, groups, 2 + GROUP, PANEL], where a group's first two rows are its scales."""
+    """Fill int8 [panels, groups, 1 + PAIRS, 2 * PANEL], where a group's first row is its scales."""
     for rows, integers, scales in quantize(weight, panels.device):
         target = panels[rows.start // PANEL : -(-rows.stop // PANEL)]
-        pack_panels(scales, target[:, :, :2].flatten(2).view(torch.bfloat16))
+        pack_panels(scales, target[:, :, 0].view(torch.bfloat16))
         padded = functional.pad(integers, (0, 0, 0, 0, 0, -len(integers) % PANEL))
-        target[:, :, 2:] = padded.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1)
+        target[:, :, 1:] = padded.unflatten(2, (-1, 2)).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(3)
 
 
 @compiled
@@ -79,14 +70,13 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
     first = task * TASK_PANELS * PANEL
     width = min(TASK_PANELS * PANEL, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
-    widened, spare = scratch, at(scratch, STRETCH * TASK_PANELS * PANEL)
-    start, target = (at(bias, first), 0), (spare, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
+    start, target = (at(bias, first), 0), (scratch, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
     panels, panel_words = (width + PANEL - 1) // PANEL, _words(form, inputs)
     stretch = STRETCH if rows > MOST_ROWS else inputs
     for done in range(0, inputs, stretch):
         depth, left = min(stretch, inputs - done), (at(x, done), inputs)
         right = at(weight, task * TASK_PANELS * panel_words + _words(form, done))
-        if rows <= WIDE_ROWS and form != INT8:  # only memory limits these, and it is quickest just ahead of the reads
+        if rows <= WIDE_ROWS:  # only memory limits these, and it is quickest just ahead of the reads
             ahead, words = NEAR_WORDS, panel_words
         elif done + depth < inputs:
             ahead, words = _words(form, depth), _words(form, min(stretch, inputs - done - depth))
@@ -98,18 +88,16 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
             product_bfloat16(*given)
         elif form == FLOAT32:
             product_float32(*given)
-        elif form == INT8 and rows <= MOST_ROWS:
-            product_int8(*given)
-        elif form == INT8:  # widened once, instead of once for each tile of rows
-            for panel in range(panels):
-                widen_groups(at(right, panel * panel_words), depth, at(widened, panel * depth * PANEL))
-            product_float32(rows, panels, depth, left, (widened, depth * PANEL), start, target, soon, words)
+        elif form == INT8:
+            groups = (depth + GROUP - 1) // GROUP
+            rounded = (at(x, done // GROUP * ROUNDED_WORDS), (inputs + GROUP - 1) // GROUP * ROUNDED_WORDS)
+            product_int8(rows, panels, groups, rounded, (right, panel_words), start, target, soon, words)
         elif WIDENS_FLOAT16:
             product_float16(*given)
         start = target
     if ragged:
         for row in range(rows):
-            scale(at(spare, row * target[1]), 1.0, at(out, row * outputs + first), width)
+            scale(at(scratch, row * target[1]), 1.0, at(out, row * outputs + first), width)
 
 
 @instruction(real, pointer, integer)
@@ -145,6 +133,7 @@ def embed(row: int, op: Pointer) -> None:
             out[i] = floats(panel)[i * PANEL + column]
         elif form == INT8:
             group = panel + 4 * (i // GROUP) * GROUP_WORDS
-            out[i] = _read_int8(floats(group), (2 + i % GROUP) * PANEL + column) * _read_bfloat16(group, column)
+            place = 2 * ((1 + i % GROUP // 2) * PANEL + column) + i % 2
+            out[i] = _read_int8(floats(group), place) * _read_bfloat16(group, column)
         else:
             out[i] = _read_float16(floats(panel), i * PANEL + column)

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import njit, types
 
 from engine.kernels import interface
-from engine.kernels.cpu import attention, linear, rowwise, sampling, towers
+from engine.kernels.cpu import attention, integers, linear, rowwise, sampling, towers
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
 OP_WORDS = 18  # the kind, the number of tasks, the rows, and then the kernel's own arguments
@@ -40,6 +40,7 @@ class Op(IntEnum):
     ROTATE = 13
     PACK_KEYS = 14
     MASK = 15
+    ROUND_INPUTS = 16
 
 
 _words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
@@ -86,6 +87,8 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 rowwise.gated_silu(row, op)
             elif kind == Op.ROPE_AND_STORE:
                 rowwise.rope_and_store(row, op)
+            elif kind == Op.ROUND_INPUTS:
+                integers.round_inputs(row, op)
             elif kind == Op.ADD:
                 rowwise.add(row, op)
             elif kind == Op.ADD_LAYER_NORM:

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 from llvmlite import binding
+from numba.core.registry import cpu_target
 
 TARGETS = {
     "x86-64": ("x86_64-unknown-linux-gnu", "x86-64", "+sse2"),
@@ -20,11 +21,13 @@ TARGETS = {
 
 def main(name, assembly):
     triple, cpu, features = TARGETS[name]
+    cpu_target.target_context.codegen()  # made now, so that it keeps the features that this machine really has
     with mock.patch("numba.config.CPU_FEATURES", features):
         import engine.kernels.cpu.vectors  # noqa: F401
-    from engine.kernels.cpu.program import compile_interpreter
+    from engine.kernels.cpu import program
 
-    (code,) = compile_interpreter().inspect_llvm().values()
+    program.compile_interpreter()
+    (code,) = program._run.inspect_llvm().values()
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine, module = binding.Target.from_triple(triple).create_target_machine(cpu), binding.parse_assembly(code)

@@ -37,7 +37,7 @@ def test_a_model_is_transformers_with_rounded_weights_and_gives_the_same_answer_
     llm, prompts = LLM(tmp_path, quantization="int8"), random_prompts([1, 40, 70, 90])
     params = SamplingParams(seed=1, max_tokens=30, logprobs=5, ignore_eos=True)
     alone = [generate(llm, [prompt], params)[0] for prompt in prompts]
-    assert worst_logprob_error(reference, alone) < 1e-4
+    assert worst_logprob_error(reference, alone) < 2e-3  # the products round their inputs to 16 bits
     crowded = cramped(tmp_path, tokens=160, quantization="int8", max_num_batched_tokens=9)
     assert answers(generate(crowded, prompts, params)) == answers(alone)
 

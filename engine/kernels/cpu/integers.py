@@ -1,0 +1,114 @@
+"""Products with 8-bit weights, in integers, of which a CPU multiplies twice as many at once as of floats.
+
+Each group of a row's inputs is rounded to 16 bits with a scale of its own, which errs 256 times less than the weights
+do. A group's sum is exact, and the groups are added in order, so a row's result doesn't depend on the others.
+"""
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from engine.kernels.cpu.tiles import PANEL, Tile, make_product, widen_bfloat16
+from engine.kernels.cpu.vectors import (
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    LANES,
+    Pointer,
+    at,
+    compiled,
+    emit_address,
+    emit_fma,
+    emit_splat,
+    floats,
+    fma,
+    instruction,
+    integer,
+    lane_maximum,
+    lane_sum,
+    load_until,
+    maximum,
+    pointer,
+    splat,
+    vector,
+)
+from engine.kernels.interface import GROUP
+
+PAIRS = GROUP // 2
+GROUP_WORDS = (1 + PAIRS) * PANEL // 2  # of a panel: a row of bfloat16 scales, and then int8 [PAIRS, PANEL, 2]
+ROUNDED_WORDS = PAIRS + 1  # of a row of inputs: a group's int16 values, and then their float32 scale
+LARGEST = 2**15 - 1
+I8, I16 = ir.IntType(8), ir.IntType(16)
+
+
+@instruction(types.void, pointer, integer, vector)
+def _store_low_halves(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    halves = builder.trunc(builder.bitcast(value, INTS), ir.VectorType(I16, LANES))
+    builder.store(halves, emit_address(builder, base, index, halves.type), align=4)
+
+
+@compiled
+def round_inputs(row: int, op: Pointer) -> None:
+    width = op[2]
+    groups = (width + GROUP - 1) // GROUP
+    x = at(floats(op[0]), row * width)
+    for group in range(groups):
+        out, first = at(floats(op[1]), (row * groups + group) * ROUNDED_WORDS), group * GROUP
+        peaks, poison = splat(0.0), splat(0.0)
+        for i in range(0, GROUP, LANES):
+            values = load_until(x, first + i, width, 0.0)
+            peaks, poison = maximum(maximum(values, splat(0.0) - values), peaks), fma(values, splat(0.0), poison)
+        peak = lane_maximum(peaks)
+        out[PAIRS] = peak / np.float32(LARGEST) + lane_sum(poison)  # NaN if any input isn't finite
+        factor = splat(np.float32(LARGEST) / max(peak, np.float32(1e-30)))
+        for i in range(0, GROUP, LANES):  # the addend leaves the nearest integer in the low bits
+            _store_low_halves(out, i // 2, fma(load_until(x, first + i, width, 0.0), factor, splat(1.5 * 2**23)))
+
+
+def _multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """The sums of neighbouring products, which is one instruction on x86."""
+    wide = ir.VectorType(I32, 2 * LANES)
+    products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
+    return builder.add(*(builder.shuffle_vector(products, products, INTS([*range(i, 2 * LANES, 2)])) for i in (0, 1)))
+
+
+def _emit_group(tile: Tile, inputs: ir.Value, weights: ir.Value) -> dict[tuple[int, int], ir.Value]:
+    builder = tile.builder
+    sums = {place: cgutils.alloca_once(builder, INTS) for place in tile.places}
+    for total in sums.values():
+        builder.store(INTS([0] * LANES), total)
+    with cgutils.for_range(builder, I64(PAIRS)) as pair:
+        offset, columns = builder.add(weights, builder.mul(builder.add(pair.index, I64(1)), I64(PANEL // 2))), []
+        for column in range(2 * tile.panels):
+            panel = tile.word(tile.right, column // 2, offset)
+            address = emit_address(builder, panel, I64(column % 2 * LANES // 2), ir.VectorType(I8, 2 * LANES))
+            columns.append(builder.load(address, align=1))
+        for row in range(tile.rows):
+            address = emit_address(builder, tile.word(tile.left, row, inputs), pair.index, I32)
+            both = builder.bitcast(emit_splat(builder, builder.load(address)), ir.VectorType(I16, 2 * LANES))
+            for column, integers in enumerate(columns):
+                total = sums[row, column]
+                builder.store(builder.add(builder.load(total), _multiply_pairs(builder, both, integers)), total)
+    return {place: builder.sitofp(builder.load(total), FLOATS) for place, total in sums.items()}
+
+
+def _emit(tile: Tile) -> None:
+    """The integer sums fill the registers, so the float ones stay in `out`."""
+    builder = tile.builder
+    for place in tile.places:
+        builder.store(builder.load(tile.cell(tile.start, *place), align=4), tile.cell(tile.out, *place), align=4)
+    with cgutils.for_range(builder, tile.depth) as group:
+        tile.prefetch(group.index, GROUP_WORDS)
+        inputs, weights = (builder.mul(group.index, I64(words)) for words in (ROUNDED_WORDS, GROUP_WORDS))
+        sums = _emit_group(tile, inputs, weights)
+        scales = [one for n in range(tile.panels) for one in widen_bfloat16(builder, tile.word(tile.right, n, weights))]
+        for row in range(tile.rows):
+            own = emit_splat(builder, builder.load(tile.word(tile.left, row, builder.add(inputs, I64(PAIRS)))))
+            for column, scale in enumerate(scales):
+                cell, scaled = tile.cell(tile.out, row, column), builder.fmul(sums[row, column], own)
+                builder.store(emit_fma(builder, scaled, scale, builder.load(cell, align=4)), cell, align=4)
+
+
+product_int8 = make_product(_emit, GROUP_WORDS)  # its depth counts groups
