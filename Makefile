@@ -23,11 +23,11 @@ install: .venv/installed
 install-dev: install .venv/installed-dev
 
 .venv/installed: pyproject.toml requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --editable .
+	$(BIN)/pip install --no-compile --editable .
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-compile --editable '.[dev]'
 	@touch $@
 
 $(BIN)/pip:
