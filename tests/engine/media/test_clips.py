@@ -1,5 +1,7 @@
 import hashlib
 import io
+import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -86,7 +88,11 @@ def test_sampled_frames_are_those_of_a_plain_decode(kind):
 
 def test_av1_is_read(monkeypatch):
     monkeypatch.setenv("SVT_LOG", "0")
-    assert_plain(filmed([image.resize((64, 64)) for image in PAN[:12]], codec="libsvtav1", g=4, preset=12), [2, 9])
+    images = [image.resize((64, 64)) for image in PAN[:12]]
+    # As root, this encoder gives its caller's thread real-time priority, and later tests' processes would inherit it.
+    with ThreadPoolExecutor(1) as thread:
+        assert_plain(thread.submit(filmed, images, codec="libsvtav1", g=4, preset=12).result(), [2, 9])
+    assert os.sched_getscheduler(0) != os.SCHED_FIFO
 
 
 @pytest.mark.parametrize("format", ["mp4", "webm"])
