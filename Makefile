@@ -23,11 +23,11 @@ install: .venv/installed
 install-dev: install .venv/installed-dev
 
 .venv/installed: pyproject.toml requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --no-compile --editable .
+	$(BIN)/pip install --editable .
 	@touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --no-compile --editable '.[dev]'
+	$(BIN)/pip install --editable '.[dev]'
 	@touch $@
 
 $(BIN)/pip:
