@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # The tests use the CPU even beside a GPU. Triton reads its switch when first imported, which transformers may do.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
@@ -8,5 +10,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each, where a
 
 
 def pytest_addoption(parser):
-    parser.addoption("--chaos-kills", type=int, default=0, help="for each chaos test; also runs the other long tests")
+    parser.addoption("--long", action="store_true", help="also run the tests that are too slow for CI")
+    parser.addoption("--chaos-kills", type=int, default=0, help="for each chaos test")
     parser.addoption("--chaos-seed", type=int, default=1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("it runs with --long")

@@ -89,9 +89,9 @@ def test_with_the_disk_full_new_work_gets_a_503_and_accepted_work_waits(service)
     assert ended(service.sdk, batch).request_counts.completed == 100
 
 
-def test_a_request_that_kills_real_engines_fails_and_its_neighbours_do_not(checkpoint, tmp_path, pytestconfig):
-    if not pytestconfig.getoption("--chaos-kills"):
-        pytest.skip("it restarts five engines; tests/workers/test_suspects.py is its quick form")
+@pytest.mark.long
+def test_a_request_that_kills_real_engines_fails_and_its_neighbours_do_not(checkpoint, tmp_path):
+    """It restarts five engines; tests/workers/test_suspects.py is its quick form."""
     (tmp_path / "sitecustomize.py").write_text(POISON)
     flags = ["--model", checkpoint, "--served-model-name", "tiny"]
     with Service(tmp_path / "data", *flags, PYTHONPATH=str(tmp_path), **CREDENTIALS) as service:

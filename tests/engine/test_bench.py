@@ -28,6 +28,7 @@ def test_the_cpu_benchmark_gives_shares_of_the_measured_limits(monkeypatch):
     assert decoding["tokens_per_s"] > 0 and decoding["machine_gb_per_s"] > 0 and prefill["machine_gflops"] > 0
 
 
+@pytest.mark.long
 @pytest.mark.triton
 def test_every_part_of_the_gpu_command_can_be_rehearsed_and_reports_no_speed(tmp_path):
     main(["gpu", "--rehearse", "--output", str(output := tmp_path / "results.jsonl")])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.long
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it builds for other CPUs from x86-64")
 @pytest.mark.parametrize(
     ("target", "multiply_add", "in_integers", "host"),
