@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.kernels.cpu.tiles import PANEL, Tile, make_product, widen_bfloat16
+from engine.kernels.cpu.tiles import PANEL, Cursor, Tile, make_product, widen_bfloat16
 from engine.kernels.cpu.vectors import (
     FLOATS,
     I32,
@@ -74,19 +74,19 @@ def _multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value
     return builder.add(*(builder.shuffle_vector(products, products, INTS([*range(i, 2 * LANES, 2)])) for i in (0, 1)))
 
 
-def _emit_group(tile: Tile, inputs: ir.Value, weights: ir.Value) -> dict[tuple[int, int], ir.Value]:
+def _emit_group(tile: Tile, rows: list[Cursor], panels: list[Cursor]) -> dict[tuple[int, int], ir.Value]:
     builder = tile.builder
     sums = {place: cgutils.alloca_once(builder, INTS) for place in tile.places}
     for total in sums.values():
         builder.store(INTS([0] * LANES), total)
     with cgutils.for_range(builder, I64(PAIRS)) as pair:
-        offset, columns = builder.add(weights, builder.mul(builder.add(pair.index, I64(1)), I64(PANEL // 2))), []
+        offset, columns = builder.mul(pair.index, I64(PANEL // 2)), []
         for column in range(2 * tile.panels):
-            panel = tile.word(tile.right, column // 2, offset)
-            address = emit_address(builder, panel, I64(column % 2 * LANES // 2), ir.VectorType(I8, 2 * LANES))
+            first = panels[column // 2].word((PANEL + column % 2 * LANES) // 2)
+            address = emit_address(builder, first, offset, ir.VectorType(I8, 2 * LANES))
             columns.append(builder.load(address, align=1))
-        for row in range(tile.rows):
-            address = emit_address(builder, tile.word(tile.left, row, inputs), pair.index, I32)
+        for row, inputs in enumerate(rows):
+            address = emit_address(builder, inputs.word(0), pair.index, I32)
             both = builder.bitcast(emit_splat(builder, builder.load(address)), ir.VectorType(I16, 2 * LANES))
             for column, integers in enumerate(columns):
                 total = sums[row, column]
@@ -99,16 +99,19 @@ def _emit(tile: Tile) -> None:
     builder = tile.builder
     for place in tile.places:
         builder.store(builder.load(tile.cell(tile.start, *place), align=4), tile.cell(tile.out, *place), align=4)
+    rows, panels = tile.cursors(tile.left, tile.rows), tile.cursors(tile.right, tile.panels)
     with cgutils.for_range(builder, tile.depth) as group:
         tile.prefetch(group.index, GROUP_WORDS)
-        inputs, weights = (builder.mul(group.index, I64(words)) for words in (ROUNDED_WORDS, GROUP_WORDS))
-        sums = _emit_group(tile, inputs, weights)
-        scales = [one for n in range(tile.panels) for one in widen_bfloat16(builder, tile.word(tile.right, n, weights))]
-        for row in range(tile.rows):
-            own = emit_splat(builder, builder.load(tile.word(tile.left, row, builder.add(inputs, I64(PAIRS)))))
+        sums = _emit_group(tile, rows, panels)
+        scales = [one for panel in panels for one in widen_bfloat16(builder, panel.word(0))]
+        for row, inputs in enumerate(rows):
+            own = emit_splat(builder, builder.load(inputs.word(PAIRS)))
             for column, scale in enumerate(scales):
                 cell, scaled = tile.cell(tile.out, row, column), builder.fmul(sums[row, column], own)
                 builder.store(emit_fma(builder, scaled, scale, builder.load(cell, align=4)), cell, align=4)
+            inputs.advance(ROUNDED_WORDS)
+        for panel in panels:
+            panel.advance(GROUP_WORDS)
 
 
 product_int8 = make_product(_emit, GROUP_WORDS)  # its depth counts groups

@@ -35,10 +35,26 @@ PANEL = 2 * LANES
 LINE_WORDS = 16
 MOST_ROWS = 6  # twelve sums, two weights, a factor and a mask fill AVX2's sixteen registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
+UNROLL = 8  # a core that runs two threads gives each half its instructions, so a loop's upkeep has to be rare
 
 Lines = tuple[Pointer, int]  # a matrix's first row or panel, and the 32-bit words from each to the next
 EmittedLines = tuple[ir.Value, ir.Value]
 Widen = Callable[[ir.IRBuilder, ir.Value], list[ir.Value]]  # a panel's row as two float32 vectors
+
+
+class Cursor:
+    """A pointer that a loop moves along. It is hidden from LLVM, which would work out each row's from the one above."""
+
+    def __init__(self, builder: ir.IRBuilder, first: ir.Value) -> None:
+        self._builder, self._slot = builder, cgutils.alloca_once_value(builder, first)
+
+    def word(self, offset: int) -> ir.Value:
+        return self._builder.gep(self._builder.load(self._slot), [I64(offset)])
+
+    def advance(self, words: int) -> None:
+        moved = self.word(words)
+        hidden = self._builder.asm(ir.FunctionType(moved.type, [moved.type]), "", "=r,0", [moved], side_effect=False)
+        self._builder.store(hidden, self._slot)
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,9 @@ class Tile:
     def cell(self, lines: EmittedLines, row: int, column: int) -> ir.Value:
         return emit_address(self.builder, self.word(lines, row, I64(0)), I64(column * LANES))
 
+    def cursors(self, lines: EmittedLines, count: int) -> list[Cursor]:
+        return [Cursor(self.builder, self.word(lines, line, I64(0))) for line in range(count)]
+
     def prefetch(self, index: ir.Value, words: int) -> None:
         """Keep pace with a loop that reads `words` of each panel in a turn."""
         builder, count = self.builder, -(-words // LINE_WORDS)
@@ -75,8 +94,8 @@ class Tile:
             call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(first, [offset]), I32(0), I32(2), I32(1))
 
 
-def make_product(emit: Callable[[Tile], None], turn_words: int) -> Any:
-    """`emit` writes a loop of `depth` turns, each of which reads `turn_words` of a panel."""
+def make_product(emit: Callable[[Tile], None], turn_words: int, turn_depth: int = 1) -> Any:
+    """`emit` writes a loop, each turn of which covers `turn_depth` of the depth and reads `turn_words` of a panel."""
     turn_lines = -(-turn_words // LINE_WORDS)
 
     @instruction(types.void, integer, integer, *[pointer, integer] * 5, integer, integer)
@@ -96,7 +115,7 @@ def make_product(emit: Callable[[Tile], None], turn_words: int) -> Any:
         rows: int, panels: int, depth: int, left: Lines, right: Lines, start: Lines, out: Lines, soon: Lines, words: int
     ) -> None:
         """out = start + left @ right. Meanwhile it prefetches `words` of each of as many panels of `soon`, evenly."""
-        row, tiles, lines = 0, (rows + MOST_ROWS - 1) // MOST_ROWS, depth * turn_lines
+        row, tiles, lines = 0, (rows + MOST_ROWS - 1) // MOST_ROWS, max(1, depth // turn_depth) * turn_lines
         pace = (4 * words + tiles * lines - 1) // (tiles * lines)  # whole bytes, so the loop only adds to an address
         for index in range(tiles):
             height, panel = (rows - row + tiles - index - 1) // (tiles - index), 0
@@ -135,19 +154,28 @@ def _float_product(widen: Widen, row_words: int) -> Any:
         sums = {place: cgutils.alloca_once(builder, FLOATS) for place in tile.places}
         for place, total in sums.items():
             builder.store(builder.load(tile.cell(tile.start, *place), align=4), total)
-        with cgutils.for_range(builder, tile.depth) as loop:
-            tile.prefetch(loop.index, row_words)
-            offset = builder.mul(loop.index, I64(row_words))
-            weights = [half for n in range(tile.panels) for half in widen(builder, tile.word(tile.right, n, offset))]
-            for row in range(tile.rows):
-                factor = emit_splat(builder, builder.load(tile.word(tile.left, row, loop.index)))
-                for column, weight in enumerate(weights):
-                    total = sums[row, column]
-                    builder.store(emit_fma(builder, factor, weight, builder.load(total)), total)
+        rows, panels = tile.cursors(tile.left, tile.rows), tile.cursors(tile.right, tile.panels)
+
+        def multiply(depth: int) -> None:
+            for offset in range(depth):
+                weights = [half for panel in panels for half in widen(builder, panel.word(offset * row_words))]
+                factors = (emit_splat(builder, builder.load(row.word(offset))) for row in rows)
+                for row, factor in enumerate(factors):
+                    for column, weight in enumerate(weights):
+                        total = sums[row, column]
+                        builder.store(emit_fma(builder, factor, weight, builder.load(total)), total)
+            for cursor in rows + panels:
+                cursor.advance(depth if cursor in rows else depth * row_words)
+
+        with cgutils.for_range(builder, builder.udiv(tile.depth, I64(UNROLL))) as turn:
+            tile.prefetch(turn.index, UNROLL * row_words)
+            multiply(UNROLL)
+        with cgutils.for_range(builder, builder.urem(tile.depth, I64(UNROLL))):
+            multiply(1)
         for place, total in sums.items():
             builder.store(builder.load(total), tile.cell(tile.out, *place), align=4)
 
-    return make_product(emit, row_words)
+    return make_product(emit, UNROLL * row_words, UNROLL)
 
 
 product_float32 = _float_product(_widen_float32, PANEL)
