@@ -19,6 +19,7 @@ DTYPES = {
 }
 DEVICES = ("auto", "cpu", "cuda")
 KERNELS = ("auto", "reference")
+KV_CACHE_DTYPES = ("auto", "float16")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 QUANTIZATIONS = ("int8",)
 MOST_GUESSES = 32
@@ -89,6 +90,7 @@ class EngineConfig:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     kv_cache_memory_bytes: int | None = None
+    kv_cache_dtype: str = "auto"  # "auto" is that of the activations, which is float32 on a CPU
     gpu_memory_utilization: float | None = None
     enable_prefix_caching: bool = True
     enforce_eager: bool = False  # no CUDA graphs
@@ -108,6 +110,7 @@ class EngineConfig:
         check.choice("dtype", self.dtype, DTYPES)
         check.choice("device", self.device, DEVICES)
         check.choice("kernels", self.kernels, KERNELS)
+        check.choice("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
         check.choice("load_format", self.load_format, LOAD_FORMATS)
         for name, limit in LIMITS.items():
             if (value := getattr(self, name)) is not None:

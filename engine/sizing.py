@@ -90,7 +90,8 @@ def _needs(
 ) -> Needs:
     (stored, item), heads, context = items, model.heads, model.context_for(config.max_model_len)
     weights = weight_bytes(config, model, model.shapes, stored)
-    cache = config.kv_cache_memory_bytes or context * model.cached_layers * 2 * heads.kv * heads.size * item
+    cached = item if config.kv_cache_dtype == "auto" else 2
+    cache = config.kv_cache_memory_bytes or context * model.cached_layers * 2 * heads.kv * heads.size * cached
     step = (config.max_num_batched_tokens or usual[0]) * row_values(model) * item + context * heads.size * 4
     sampling = (config.max_num_seqs or usual[1]) * model.vocab_size * SAMPLING_BYTES
     if (vision := open_vision(checkpoint, model.family, config.limit_mm_per_prompt)) and vision.processor.limits:

@@ -29,6 +29,7 @@ def add_model_flags(parser: CommandParser) -> None:
     add("--max-num-seqs", type=int, metavar="N", help="sequences that run at once")
     add("--max-num-batched-tokens", type=int, metavar="N", help="tokens in one step")
     add("--kv-cache-memory-bytes", type=int, metavar="N", help="the size of the KV cache")
+    add("--kv-cache-dtype", help="float16: on a CPU, twice the tokens, with slightly different logprobs")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of a GPU's memory, above 0 and at most 1")
     add("--enable-prefix-caching", action=BooleanOptionalAction, help="reuse the start of earlier prompts (on)")
     add("--enforce-eager", action=BooleanOptionalAction, help="never use CUDA graphs")

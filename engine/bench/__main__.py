@@ -10,7 +10,7 @@ from pathlib import Path
 from engine.bench.gpu.command import PARTS, run_parts
 from engine.bench.remote import Server
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
-from engine.config import DEVICES, QUANTIZATIONS, EngineConfig
+from engine.config import DEVICES, KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig
 from engine.errors import InvalidValue, LoadError
 
 NAMES = ("single", "mixed", "prefix")
@@ -34,6 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     offline = commands.add_parser("offline", help="the same workloads on the engine alone")
     offline.add_argument("--device", choices=DEVICES, default="auto")
     offline.add_argument("--quantization", choices=QUANTIZATIONS)
+    offline.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
     offline.set_defaults(run=_offline)
     for command in (http, offline):
         command.add_argument("model")
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     cpu = commands.add_parser("cpu", help="Llama-3.2-1B's shape, as a share of this machine's measured limits")
     cpu.add_argument("--prompts", nargs="*", type=int, choices=range(1, 8192), default=[512, 8000], metavar="TOKENS")
     cpu.set_defaults(run=_cpu)
-    perplexity = commands.add_parser("perplexity", help="of a text, with 16-bit and with int8 weights")
+    perplexity = commands.add_parser("perplexity", help="of a text, with and without int8 weights or a float16 cache")
     speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
     structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
     for command in (perplexity, speculation, structure):
@@ -56,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=_option)
     perplexity.add_argument("text", type=argparse.FileType(encoding="utf-8-sig"))
     perplexity.add_argument("--tokens", type=int, default=8192, help="how much of the text to score")
+    perplexity.add_argument("--narrow", choices=("weights", "cache"), default="weights")
     gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under nine minutes")
     gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
@@ -76,8 +78,8 @@ def _http(options: argparse.Namespace) -> None:
 def _offline(options: argparse.Namespace) -> None:
     from engine.bench.local import LocalEngine  # `http` needs no torch
 
-    config = EngineConfig(model=options.model, device=options.device, quantization=options.quantization)
-    _measure(LocalEngine(config).run, options)
+    settings = {name: getattr(options, name) for name in ("model", "device", "quantization", "kv_cache_dtype")}
+    _measure(LocalEngine(EngineConfig(**settings)).run, options)
 
 
 def _cpu(options: argparse.Namespace) -> None:
@@ -89,7 +91,7 @@ def _cpu(options: argparse.Namespace) -> None:
 def _option(given: argparse.Namespace) -> None:
     from engine.bench import options
 
-    more = (given.text.read(), given.tokens) if given.command == "perplexity" else ()
+    more = (given.text.read(), given.tokens, given.narrow) if given.command == "perplexity" else ()
     _print(getattr(options, given.command)(given.model, given.device, *more))
 
 

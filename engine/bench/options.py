@@ -16,6 +16,7 @@ Result = dict[str, Any]
 
 ROUNDS = 3
 WINDOW = 512
+NARROWINGS: dict[str, dict[str, Any]] = {"weights": {"quantization": "int8"}, "cache": {"kv_cache_dtype": "float16"}}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5}
 CODE = """def summarise(orders):
     totals = {}
@@ -35,10 +36,10 @@ PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type"
 PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": PERSON, "required": list(PERSON), "type": "object"}}
 
 
-def perplexity(model: str, device: str, text: str, most_tokens: int) -> Iterator[Result]:
+def perplexity(model: str, device: str, text: str, most_tokens: int, narrowed: str = "weights") -> Iterator[Result]:
     figures = {}
-    for name, quantization in (("16-bit", None), ("int8", "int8")):
-        llm = LLM(model, device=device, quantization=quantization)
+    for name, settings in (("without", {}), ("with", NARROWINGS[narrowed])):
+        llm = LLM(model, device=device, **settings)
         ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)[:most_tokens]
         if len(ids) < 2:
             raise BenchmarkError("The text is too short to score.")
@@ -47,7 +48,7 @@ def perplexity(model: str, device: str, text: str, most_tokens: int) -> Iterator
         scored = [entry for result in results for entry in result.prompt_logprobs or () if entry]
         figures[name] = math.exp(-statistics.fmean(one.logprob for entry in scored for one in entry.values()))
         del llm
-    ratio = figures["int8"] / figures["16-bit"]
+    ratio = figures["with"] / figures["without"]
     yield {"perplexity": {k: round(v, 3) for k, v in figures.items()}, "tokens": len(ids), "ratio": round(ratio, 4)}
 
 

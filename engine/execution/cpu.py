@@ -32,13 +32,14 @@ class Cpu:
         dtype = DTYPES[config.dtype]
         # Widening is exact and happens in registers, so only a 16-bit dtype changes the weights.
         self.narrow_to: torch.dtype | None = getattr(torch, dtype) if dtype.endswith("16") else None
+        cache_dtype = torch.float32 if config.kv_cache_dtype == "auto" else torch.float16
         self.kernels: Kernels
         if config.kernels == "reference":
-            self.kernels = ReferenceKernels(torch.device("cpu"), torch.float32)
+            self.kernels = ReferenceKernels(torch.device("cpu"), torch.float32, cache_dtype)
         else:
             from engine.kernels.cpu.kernels import CpuKernels  # Numba takes a second to import
 
-            self.kernels = CpuKernels(cores)
+            self.kernels = CpuKernels(cores, cache_dtype)
 
     def ladder(self, max_sequences: int) -> list[int]:
         return []  # a padding row costs as much as a real one

@@ -35,6 +35,8 @@ class Gpu:
 
         named = DTYPES[config.dtype]
         dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
+        if config.kv_cache_dtype != "auto" and dtype != torch.float16:
+            raise LoadError("A GPU's KV cache has the model's dtype. Unset kv_cache_dtype, or set dtype to float16.")
         self.narrow_to: torch.dtype | None = dtype
         self.kernels: Kernels
         if config.kernels == "reference":

@@ -22,8 +22,8 @@ NARROW_TOLERANCE = 0.08  # of the median row's: 16 bits round far more, and tip 
 
 def probe(model: StockModel, vocab_size: int, context: int) -> int:
     """Raises `UnsupportedModel`. Returns the bytes of a sequence's recurrent state."""
-    exact = model.kernels.dtype == torch.float32
-    if exact:
+    exact = model.kernels.cache_dtype == torch.float32
+    if model.kernels.dtype == torch.float32:
         _check_positions(model, vocab_size, context)
     for seed in range(TRIES):
         chooser = random.Random(seed)

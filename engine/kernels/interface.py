@@ -102,7 +102,8 @@ class Kernels(Protocol):
     """Activations are [rows, width] of `dtype`, and contiguous unless an operation says otherwise."""
 
     device: torch.device
-    dtype: torch.dtype  # of activations, norm weights and the KV cache
+    dtype: torch.dtype  # of activations and norm weights
+    cache_dtype: torch.dtype
 
     def span_rows(self, heads: Heads) -> int:
         """The most rows that a span may have."""

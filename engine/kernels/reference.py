@@ -25,9 +25,10 @@ from engine.kernels.quantization import dequantize, quantize
 
 
 class ReferenceKernels:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
 
     def span_rows(self, heads: Heads) -> int:
         return 256
@@ -46,10 +47,11 @@ class ReferenceKernels:
         return Matrix(integers, bias, scales)
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
-        return layers * 2 * heads.kv * BLOCK_SIZE * heads.size * self.dtype.itemsize
+        return layers * 2 * heads.kv * BLOCK_SIZE * heads.size * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
-        cache = torch.empty(layers, 2, blocks, heads.kv, BLOCK_SIZE, heads.size, device=self.device, dtype=self.dtype)
+        shape = (layers, 2, blocks, heads.kv, BLOCK_SIZE, heads.size)
+        cache = torch.empty(shape, device=self.device, dtype=self.cache_dtype)
         return [LayerCache(keys, values, heads) for keys, values in cache]
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -94,8 +96,8 @@ class ReferenceKernels:
             heads.copy_(_rotated(_rms_norm(heads, norm) if norm else heads, rotations))
         stored = step.slots != NO_SLOT
         blocks, offsets = step.slots[stored] // BLOCK_SIZE, step.slots[stored] % BLOCK_SIZE
-        cache.keys[blocks, :, offsets] = keys[stored]
-        cache.values[blocks, :, offsets] = values[stored]
+        cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
+        cache.values[blocks, :, offsets] = values[stored].to(self.cache_dtype)
 
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
         heads = cache.heads

@@ -7,7 +7,7 @@ from django.db import models
 
 from engine import EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
 from engine.checks import Check
-from engine.config import DEVICES, DTYPES, KERNELS, LOAD_FORMATS, QUANTIZATIONS
+from engine.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
 from engine.inputs.template import compile_template
 from engine.params import NEUTRAL
 
@@ -22,6 +22,7 @@ ENGINE_SETTINGS = (
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
+    "kv_cache_dtype",
     "gpu_memory_utilization",
     "enable_prefix_caching",
     "enforce_eager",
@@ -36,8 +37,8 @@ def _default(help_text: str) -> "models.FloatField[float | None, float | None]":
     return models.FloatField(null=True, blank=True, help_text=help_text)
 
 
-def _choice(options: Any, help_text: str) -> "models.CharField[str, str]":
-    return models.CharField(max_length=16, default="auto", choices=[(o, o) for o in options], help_text=help_text)
+def _choice(options: Any, help_text: str, name: str | None = None) -> "models.CharField[str, str]":
+    return models.CharField(name, max_length=16, default="auto", choices=[(o, o) for o in options], help_text=help_text)
 
 
 def _size(name: str, help_text: str) -> "models.BigIntegerField[int | None, int | None]":
@@ -71,6 +72,11 @@ class ModelSettings(models.Model):
         "tokens per step", "Fewer keeps streams smooth while prompts are read. Empty goes by the device."
     )
     kv_cache_memory_bytes = _size("KV cache bytes", "It must hold one whole context. Empty goes by the free memory.")
+    kv_cache_dtype = _choice(
+        KV_CACHE_DTYPES,
+        "On a CPU, “float16” holds twice the tokens, with slightly different logprobs.",
+        "KV cache dtype",
+    )
     gpu_memory_utilization = models.FloatField(
         "GPU memory share", null=True, blank=True, help_text="Of one card, up to 1. Empty goes by the model's size."
     )

@@ -5,10 +5,13 @@ can't see adds an exact zero. So a row's result doesn't depend on the span that 
 reads a prefix alone or in a party.
 """
 
+from typing import Any
+
 import numpy as np
 
-from engine.kernels.cpu.tiles import PANEL, product_float32
+from engine.kernels.cpu.tiles import PANEL, product_float16, product_float32
 from engine.kernels.cpu.vectors import (
+    CONVERTS_FLOAT16,
     LANES,
     Pointer,
     Real,
@@ -17,6 +20,7 @@ from engine.kernels.cpu.vectors import (
     exp,
     floats,
     from_bits,
+    inlined,
     ints,
     lane_maximum,
     lane_sum,
@@ -107,14 +111,14 @@ def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, st
     first_position, table = ints(op[9])[4 * span + 2], ints(op[11] + 4 * ints(op[9])[4 * span + 3])
     (queries, sums, peaks, totals), zeros, scores = state, scratch, at(scratch, BLOCK_SIZE)
     panels = (size + PANEL - 1) // PANEL
-    width = panels * PANEL
+    width, key_words, value_words = panels * PANEL, size * PANEL // op[15], BLOCK_SIZE * PANEL // op[15]
     for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
         low, high = max(segment, begin), min(segment + SEGMENT, end)
         for start in range(low, high, BLOCK_SIZE):
             block, into = table[start // BLOCK_SIZE] * block_stride, (at(scores, start - segment), SCORE_STRIDE)
             filled = (min(BLOCK_SIZE, high - start) + PANEL - 1) // PANEL
-            right, soon = (at(keys, block), size * PANEL), (at(values, block), size * PANEL)
-            product_float32(rows, filled, size, (queries, width), right, (zeros, 0), into, soon, size * PANEL)
+            right, soon = (at(keys, block), key_words), (at(values, block), key_words)
+            _multiply(op, (rows, filled, size, (queries, width), right, (zeros, 0), into, soon, key_words))
         for row in range(rows):
             seen = first_position + row // group + 1 - segment
             mine = at(scores, row * SCORE_STRIDE)
@@ -126,9 +130,17 @@ def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, st
         for start in range(low, high, BLOCK_SIZE):
             block, weights = table[start // BLOCK_SIZE] * block_stride, (at(scores, start - segment), SCORE_STRIDE)
             following = table[min(start + SEGMENT, end - 1) // BLOCK_SIZE] * block_stride
-            depth, words = min(BLOCK_SIZE, high - start), BLOCK_SIZE * PANEL
-            right, soon = (at(values, block), words), (at(keys, following), words)
-            product_float32(rows, panels, depth, weights, right, (sums, width), (sums, width), soon, words)
+            right, soon = (at(values, block), value_words), (at(keys, following), value_words)
+            depth = min(BLOCK_SIZE, high - start)
+            _multiply(op, (rows, panels, depth, weights, right, (sums, width), (sums, width), soon, value_words))
+
+
+@inlined
+def _multiply(op: Pointer, given: tuple[Any, ...]) -> None:
+    if op[15] == 1:  # values of the cache in a word
+        product_float32(*given)
+    elif CONVERTS_FLOAT16:
+        product_float16(*given)
 
 
 @compiled

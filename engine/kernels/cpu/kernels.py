@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.errors import LoadError
 from engine.kernels.cpu import attention, integers, linear, sampling, towers
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
+from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import BLOCK_SIZE, GROUP, Gelu, Heads, LayerCache, Matrix, Norm, Reach, Step
 
 Argument = Tensor | int | float | None
@@ -39,7 +41,10 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cache_dtype: torch.dtype = torch.float32) -> None:
+        if cache_dtype == torch.float16 and not CONVERTS_FLOAT16:
+            raise LoadError("This CPU has no float16 instructions, so kv_cache_dtype must be auto.")
+        self.cache_dtype = cache_dtype
         self._pool = Pool(threads)
         self._arena = Arena()
         self._rounded = torch.from_numpy(zeros(0, np.float32))
@@ -55,7 +60,7 @@ class CpuKernels:
             shape = (count, -(-inputs // GROUP), 1 + integers.PAIRS, 2 * PANEL)
             linear.pack_groups(weight, panels := self._arena.take(shape, torch.int8))
         else:
-            stored = torch.float32 if weight.dtype == torch.float16 and not linear.WIDENS_FLOAT16 else weight.dtype
+            stored = torch.float32 if weight.dtype == torch.float16 and not CONVERTS_FLOAT16 else weight.dtype
             linear.pack_panels(weight, panels := self._arena.take((count, inputs, PANEL), stored))
         starts = self._arena.take((attention.padded(outputs),), torch.float32)  # every sum starts from its bias
         if bias is not None:
@@ -64,11 +69,13 @@ class CpuKernels:
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
         # The spare piece makes the stride between blocks odd, which spreads a head's blocks over the cache's sets.
-        return (layers * 2 * heads.kv + 1) * BLOCK_SIZE * attention.padded(heads.size) * 4
+        return (layers * 2 * heads.kv + 1) * BLOCK_SIZE * attention.padded(heads.size) * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
         """A block's layers lie together, so the cache touches memory only as far as it has filled."""
-        memory = torch.from_numpy(zeros(blocks * self.block_bytes(layers, heads) // 4, np.float32))
+        memory = torch.from_numpy(zeros(blocks * self.block_bytes(layers, heads) // 4, np.float32)).view(
+            self.cache_dtype
+        )
         pieces = memory.view(blocks, -1, BLOCK_SIZE * attention.padded(heads.size))[:, :-1]
         by_layer = pieces.unflatten(1, (layers, heads.kv, 2)).unbind(1)
         return [LayerCache(layer[:, :, 0], layer[:, :, 1], heads) for layer in by_layer]
@@ -110,12 +117,13 @@ class CpuKernels:
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
     ) -> None:
-        normalised = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else ()
-        self._by_rows(Op.ROPE_AND_STORE, qkv, *_describe(cache), qkv, rotations, step.slots, *normalised)
+        normalised = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else (None,) * 3
+        arguments = (*_describe(cache), qkv, rotations, step.slots, *normalised, _per_word(cache))
+        self._by_rows(Op.ROPE_AND_STORE, qkv, *arguments)
 
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
-        spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0))
-        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, reach.sinks)
+        spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0), reach.sinks)
+        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, _per_word(cache))
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
 
     def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
@@ -170,5 +178,10 @@ class CpuKernels:
 
 
 def _describe(cache: LayerCache) -> tuple[Argument, ...]:
-    heads = cache.heads
-    return heads.queries, heads.kv, heads.size, cache.keys, cache.values, *cache.keys.stride()[:2]
+    """Its strides are in 32-bit words."""
+    heads, strides = cache.heads, (stride // _per_word(cache) for stride in cache.keys.stride()[:2])
+    return heads.queries, heads.kv, heads.size, cache.keys, cache.values, *strides
+
+
+def _per_word(cache: LayerCache) -> int:
+    return 4 // cache.keys.itemsize

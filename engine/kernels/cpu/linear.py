@@ -8,7 +8,7 @@ from torch.nn import functional
 from engine.kernels.cpu.integers import GROUP_WORDS, ROUNDED_WORDS, product_int8
 from engine.kernels.cpu.tiles import MOST_ROWS, PANEL, WIDE_ROWS, product_bfloat16, product_float16, product_float32
 from engine.kernels.cpu.vectors import (
-    FEATURES,
+    CONVERTS_FLOAT16,
     LANES,
     Pointer,
     Real,
@@ -28,7 +28,6 @@ from engine.kernels.quantization import quantize
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
-WIDENS_FLOAT16 = bool(FEATURES & {"f16c", "fp-armv8"})
 TASK_PANELS = 2
 NEAR_WORDS = 256
 STRETCH = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
@@ -92,7 +91,7 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
             groups = (depth + GROUP - 1) // GROUP
             rounded = (at(x, done // GROUP * ROUNDED_WORDS), (inputs + GROUP - 1) // GROUP * ROUNDED_WORDS)
             product_int8(rows, panels, groups, rounded, (right, panel_words), start, target, soon, words)
-        elif WIDENS_FLOAT16:
+        elif CONVERTS_FLOAT16:
             product_float16(*given)
         start = target
     if ragged:
@@ -102,7 +101,7 @@ def linear(task: int, op: Pointer, scratch: Pointer) -> None:
 
 @instruction(real, pointer, integer)
 def _read_float16(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> ir.Value:
-    if not WIDENS_FLOAT16:  # such weights are packed as float32, and the conversion would not link
+    if not CONVERTS_FLOAT16:  # such weights are packed as float32
         return ir.FloatType()(0)
     halves = builder.bitcast(base, ir.HalfType().as_pointer())
     return builder.fpext(builder.load(builder.gep(halves, [index])), ir.FloatType())

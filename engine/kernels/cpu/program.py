@@ -15,10 +15,10 @@ from llvmlite import ir
 from numba import njit, types
 
 from engine.kernels import interface
-from engine.kernels.cpu import attention, integers, linear, rowwise, sampling, towers
+from engine.kernels.cpu import attention, courtesy, integers, linear, rowwise, sampling, towers
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
-OP_WORDS = 18  # the kind, the number of tasks, the rows, and then the kernel's own arguments
+OP_WORDS = 19  # the kind, the number of tasks, the rows, and then the kernel's own arguments
 TASK_ROWS = 8
 SPINS_BEFORE_SLEEP = 20_000
 
@@ -105,10 +105,11 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
 
 @compiled
 def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads: int, scratch: int) -> None:
+    start, work, given = courtesy.nanoseconds(), 0, 0
     for index in range(count):
         address = ops + 8 * OP_WORDS * index
         kind, tasks, rows = _words(address)[0], _words(address)[1], _words(address)[2]
-        finished = 0
+        done, finished = counters + threads * stride + 8 * index, 0
         for distance in range(threads):
             owner = (thread + distance) % threads
             first, end = tasks * owner // threads, tasks * (owner + 1) // threads
@@ -118,7 +119,10 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
                 if task < end:
                     _run_task(kind, task, rows, _words(address + 24), floats(scratch))
                     finished += 1
-        done = counters + threads * stride + 8 * index
+                    work += courtesy.TASK_WORK + (rows if kind < Op.EMBED else 0)
+                if work >= courtesy.WORK_BETWEEN_OFFERS:
+                    _fetch_and_add(done, finished)  # or the others would wait for this thread to come back
+                    finished, work, given = 0, 0, courtesy.offer_core(start, given)
         if finished:
             _fetch_and_add(done, finished)
         spins = 0

@@ -1,9 +1,12 @@
 """What lies between the matrix products. Each function handles one row."""
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import (
+    CONVERTS_FLOAT16,
     LANES,
     Pointer,
     Real,
@@ -13,9 +16,13 @@ from engine.kernels.cpu.vectors import (
     floats,
     fma,
     from_bits,
+    instruction,
+    integer,
     ints,
     lane_sum,
     load_until,
+    pointer,
+    real,
     scale,
     splat,
     store_until,
@@ -70,12 +77,24 @@ def rope_and_store(row: int, op: Pointer) -> None:
     for head in range(kv_heads):
         start = slot // BLOCK_SIZE * block_stride + head * head_stride
         key, value = at(qkv, (queries + head) * size), at(qkv, (queries + kv_heads + head) * size)
-        keys = at(floats(op[3]), start + offset // PANEL * size * PANEL + offset % PANEL)
-        values = at(floats(op[4]), start + offset * PANEL)
-        for i in range(size):
-            keys[i * PANEL] = key[i]
-        for i in range(0, size, PANEL):
-            scale(at(value, i), 1.0, at(values, i * BLOCK_SIZE), min(PANEL, size - i))
+        keys, values = at(floats(op[3]), start), at(floats(op[4]), start)
+        first_key, first_value = offset // PANEL * size * PANEL + offset % PANEL, offset * PANEL
+        if op[13] == 1:
+            for i in range(size):
+                keys[first_key + i * PANEL] = key[i]
+            for i in range(0, size, PANEL):
+                scale(at(value, i), 1.0, at(values, first_value + i * BLOCK_SIZE), min(PANEL, size - i))
+        else:
+            for i in range(size):
+                _write_float16(keys, first_key + i * PANEL, key[i])
+                _write_float16(values, first_value + i // PANEL * PANEL * BLOCK_SIZE + i % PANEL, value[i])
+
+
+@instruction(types.void, pointer, integer, real)
+def _write_float16(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, value: ir.Value) -> None:
+    if CONVERTS_FLOAT16:
+        halves = builder.bitcast(base, ir.HalfType().as_pointer())
+        builder.store(builder.fptrunc(value, ir.HalfType()), builder.gep(halves, [index]))
 
 
 @compiled

@@ -12,6 +12,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswith("+"))
+CONVERTS_FLOAT16 = bool(FEATURES & {"f16c", "fp-armv8"})  # elsewhere, code that converts would not link
 LANES = 16 if "avx512f" in FEATURES else 8  # on NEON a vector is two of its 32 registers
 
 I32, I64 = ir.IntType(32), ir.IntType(64)

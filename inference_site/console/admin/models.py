@@ -16,7 +16,15 @@ from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SET
 from inference_site.registry.models import MAX_REPLICAS, ServedModel
 from inference_site.registry.nodes import Check, Node
 
-MEMORY = ("max_model_len", "dtype", "quantization", "device", "kv_cache_memory_bytes", "gpu_memory_utilization")
+MEMORY = (
+    "max_model_len",
+    "dtype",
+    "quantization",
+    "device",
+    "kv_cache_memory_bytes",
+    "kv_cache_dtype",
+    "gpu_memory_utilization",
+)
 SPEED = ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative_config")
 REST = tuple(name for name in reversed(ENGINE_SETTINGS) if name not in ("revision", *MEMORY, *SPEED))
 DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."

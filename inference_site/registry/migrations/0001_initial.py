@@ -147,6 +147,16 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
+                    "kv_cache_dtype",
+                    models.CharField(
+                        choices=[("auto", "auto"), ("float16", "float16")],
+                        default="auto",
+                        help_text="On a CPU, “float16” holds twice the tokens, with slightly different logprobs.",
+                        max_length=16,
+                        verbose_name="KV cache dtype",
+                    ),
+                ),
+                (
                     "gpu_memory_utilization",
                     models.FloatField(
                         blank=True,

@@ -183,3 +183,9 @@ def test_every_tower_is_measured_at_start_and_then_answers_in_bfloat16(card, tmp
     got, expected = (llm.chat(chat, params, use_tqdm=False)[0].outputs[0].logprobs[0] for llm in llms)
     likeliest = list(expected)[:3]
     assert [got[i].logprob for i in likeliest] == pytest.approx([expected[i].logprob for i in likeliest], abs=0.25)
+
+
+def test_a_float16_cache_is_refused_unless_the_model_is_float16_too(card, tiny):
+    with pytest.raises(LoadError, match="kv_cache_dtype"):
+        start(tiny, kv_cache_dtype="float16")
+    assert start(tiny, kv_cache_dtype="float16", dtype="float16").engine.info.kv_cache_tokens > 0

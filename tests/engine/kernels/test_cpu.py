@@ -16,7 +16,9 @@ from engine.bench.cases import (
     sample,
     varied_draws,
 )
+from engine.errors import LoadError
 from engine.kernels.cpu.kernels import CpuKernels
+from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
 
@@ -76,6 +78,23 @@ def test_the_gate_matches_the_reference_for_small_and_huge_values(cpu, width, si
 def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, heads, reach):
     case = {"lengths": [1, 31, 32, 33, 257, 530], "cuts": [21, -2, -1], "reach": reach, "normed": reach.window == 20}
     assert_close(attend(cpu, heads, padding=2, **case), attend(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.skipif(not CONVERTS_FLOAT16, reason="this CPU refuses such a cache")
+@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(8, 1, 80)], ids=str)
+def test_attention_over_a_float16_cache_matches_the_reference_and_is_the_same_in_any_chunks(heads):
+    narrow, lengths = CpuKernels(3, torch.float16), [1, 31, 33, 530]
+    got = attend(narrow, heads, lengths, [21, -2, -1], padding=2)
+    rounding = ReferenceKernels(torch.device("cpu"), torch.float32, torch.float16)
+    errors = [(got - attend(kernels, heads, lengths, [])).abs().mean() for kernels in (rounding, REFERENCE)]
+    assert errors[0] < 1e-6 and errors[1] > 2e-5  # a mean, since a key near a tie may round either way
+    assert torch.equal(attend(narrow, heads, lengths, [7, 300]), got)
+
+
+def test_a_cpu_without_float16_instructions_refuses_such_a_cache(monkeypatch):
+    monkeypatch.setattr("engine.kernels.cpu.kernels.CONVERTS_FLOAT16", False)
+    with pytest.raises(LoadError, match="kv_cache_dtype"):
+        CpuKernels(1, torch.float16)
 
 
 def test_attention_with_sinks_matches_the_reference(cpu):
