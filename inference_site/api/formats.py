@@ -94,6 +94,11 @@ class Chunks:
             # The stream helper of OpenAI's Node SDK counts twice the logprobs in a choice's first chunk.
             opening = self._chunk(index, Choice(preface=added.preface), prompt_tokens)
             added = msgspec.structs.replace(added, preface=None)
+        if self._chat and added.finish_reason and (added.calls or index not in self._begun):
+            # The Python SDK's helper misses an ending that shares a chunk with the start of a choice or a call.
+            unfinished = msgspec.structs.replace(added, finish_reason=None, stop_reason=None)
+            opening += self._chunk(index, unfinished, prompt_tokens)
+            added = Choice(finish_reason=added.finish_reason, stop_reason=added.stop_reason)
         return opening + self._chunk(index, added, prompt_tokens)
 
     def end(self, result: Request) -> bytes:
