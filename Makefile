@@ -7,9 +7,10 @@ BIN := .venv/bin
 run: install
 	@exec $(BIN)/python manage.py serve --model "$(MODEL)" $(ARGS)
 
+# The tests start hundreds of Python processes, which would each compile our sources without a bytecode cache.
 test: install-dev
 	@scripts/require postgresql chromium curl
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -134,7 +134,7 @@ def test_mutual_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp
     assert cached == [0, 32]
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), pytest.param(90, 227, marks=pytest.mark.long)])
 def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capability, shared_kib):
     """An A100 has 163 KiB, but smaller cards of its generation have 99."""
     script = [sys.executable, "-m", "tests.engine.kernels.compile_for_gpu", str(capability)]

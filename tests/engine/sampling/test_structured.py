@@ -23,18 +23,19 @@ def held_to(max_tokens=200, settings=(), **structure):
     )
 
 
-def test_smollm2s_sampled_answers_fit_their_schemas(smollm2_folder):
+@pytest.mark.parametrize("each", [2, pytest.param(8, marks=pytest.mark.long)])
+def test_smollm2s_sampled_answers_fit_their_schemas(smollm2_folder, each):
     llm = LLM(smollm2_folder, device="cpu")
     chats = [[{"role": "user", "content": "Give me a short JSON record."}]] * len(SCHEMAS)
-    params = [held_to(72, {"n": 8, "temperature": 1}, json=schema) for schema in SCHEMAS.values()]
+    params = [held_to(72, {"n": each, "temperature": 1}, json=schema) for schema in SCHEMAS.values()]
     stopped = 0
     for schema, result in zip(SCHEMAS.values(), llm.chat(chats, params, use_tqdm=False), strict=True):
         for output in result.outputs:
             if output.finish_reason == "stop":
                 jsonschema.validate(json.loads(output.text), schema, format_checker=jsonschema.FormatChecker())
                 stopped += 1
-    print(f"{stopped} of {8 * len(SCHEMAS)} answers to {len(SCHEMAS)} schemas ended with stop, and all of those fit.")
-    assert 8 * len(SCHEMAS) >= 200 and stopped >= 160
+    print(f"{stopped} of {each * len(SCHEMAS)} answers to {len(SCHEMAS)} schemas ended with stop, and all of those fit.")
+    assert len(SCHEMAS) >= 25 and stopped >= 20 * each
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,10 @@ QUESTIONS = {
 }
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 def ask(llm, content, **options):
     """The answer holds no placeholder, for which transformers would want features."""
     size = llm.engine.info.vocab_size
@@ -97,14 +101,19 @@ def test_a_picture_and_clips_in_one_prompt(llm_of, stock_of, family, clips):
     assert stock.worst_error(stock.inputs(content), ask(llm_of(family), content)) < 2e-4
 
 
-def test_smolvlm2_on_its_published_weights():
+@pytest.mark.parametrize(
+    ("question", "options"),
+    [
+        (lambda: [picture(320, 240), "What is this?"], {"do_image_splitting": False}),
+        slow(lambda: [picture(640, 300), "What is this?"], {"size": {"longest_edge": 1024}}),
+        slow(lambda: [picture(320, 240), picture(200, 300, seed=1), "Compare them."], {"do_image_splitting": False}),
+        slow(lambda: [clip(21, (160, 120), fps=10), "What happens?"], {}),
+    ],
+    ids=["a picture", "tiles", "two pictures", "a clip"],
+)
+def test_smolvlm2_on_its_published_weights(question, options):
     """With few tiles, since each takes transformers seconds."""
     checkpoint = find_checkpoint(SMOLVLM2)
     fetch_weights(SMOLVLM2, checkpoint)
-    llm, stock = LLM(checkpoint.folder, device="cpu"), Stock(checkpoint.folder)
-    for content, options in [
-        ([picture(640, 300), "What is this?"], {"size": {"longest_edge": 1024}}),
-        ([picture(320, 240), picture(200, 300, seed=1), "How do they differ?"], {"do_image_splitting": False}),
-        ([clip(21, (160, 120), fps=10), "What happens?"], {}),
-    ]:
-        assert stock.worst_error(stock.inputs(content, **options), ask(llm, content, **options)) < 2e-3
+    llm, stock, content = LLM(checkpoint.folder, device="cpu"), Stock(checkpoint.folder), question()
+    assert stock.worst_error(stock.inputs(content, **options), ask(llm, content, **options)) < 2e-3
