@@ -34,7 +34,7 @@ def test_smollm2s_sampled_answers_fit_their_schemas(smollm2_folder, each):
             if output.finish_reason == "stop":
                 jsonschema.validate(json.loads(output.text), schema, format_checker=jsonschema.FormatChecker())
                 stopped += 1
-    print(f"{stopped} of {each * len(SCHEMAS)} answers to {len(SCHEMAS)} schemas ended with stop, and all of those fit.")
+    print(f"{stopped} of {each * len(SCHEMAS)} answers to {len(SCHEMAS)} schemas ended with stop, and those all fit.")
     assert len(SCHEMAS) >= 25 and stopped >= 20 * each
 
 
