@@ -33,9 +33,9 @@ from engine.kernels.cpu.vectors import (
 
 PANEL = 2 * LANES
 LINE_WORDS = 16
-MOST_ROWS = 6  # twelve sums, two weights, a factor and a mask fill AVX2's sixteen registers
+MOST_ROWS = 12 if LANES == 16 else 6  # two sums a row, two weights, a factor and a mask must fit the registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
-UNROLL = 8  # a core that runs two threads gives each half its instructions, so a loop's upkeep has to be rare
+UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so a loop's upkeep has to be rare
 
 Lines = tuple[Pointer, int]  # a matrix's first row or panel, and the 32-bit words from each to the next
 EmittedLines = tuple[ir.Value, ir.Value]

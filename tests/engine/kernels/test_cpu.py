@@ -164,7 +164,7 @@ def test_int8_products_and_embeddings_match_the_reference_and_are_the_same_in_an
     assert_close(whole, linear_int8(REFERENCE, 37, outputs, inputs), atol=5e-4, rtol=1e-4)
     matrix, x = cpu.pack(noise(outputs, inputs), int8=True), noise(37, inputs, seed=1)
     cpu.linear(x, matrix, together := empty(cpu, 37, outputs))
-    for rows in range(1, 9):
+    for rows in range(1, 15):
         cpu.linear(x[:rows], matrix, few := empty(cpu, rows, outputs))
         assert torch.equal(few, together[:rows])
 
