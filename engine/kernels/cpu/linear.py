@@ -6,7 +6,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.cpu.integers import GROUP_WORDS, ROUNDED_WORDS, product_int8
-from engine.kernels.cpu.tiles import MOST_ROWS, PANEL, WIDE_ROWS, product_bfloat16, product_float16, product_float32
+from engine.kernels.cpu.tiles import (
+    MOST_ROWS,
+    PANEL,
+    STREAMS,
+    WIDE_ROWS,
+    Lines,
+    product_bfloat16,
+    product_float16,
+    product_float32,
+)
 from engine.kernels.cpu.vectors import (
     CONVERTS_FLOAT16,
     LANES,
@@ -62,26 +71,34 @@ def _words(form: int, inputs: int) -> int:
 
 
 @compiled
-def linear(task: int, op: Pointer, scratch: Pointer) -> None:
-    """A task is TASK_PANELS panels, for every row. A sum that pauses between stretches is still one chain."""
-    x, weight, bias, out = floats(op[0]), floats(op[1]), floats(op[2]), floats(op[3])
+def weights_of(task: int, op: Pointer) -> Lines:
+    panel_words = _words(op[7], op[5])
+    return at(floats(op[1]), task * TASK_PANELS * panel_words), panel_words
+
+
+@compiled
+def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
+    """A task is TASK_PANELS panels, for every row. A sum that pauses between stretches is still one chain.
+
+    `following` is the weights that this thread will probably read next.
+    """
+    x, (weight, panel_words), bias, out = floats(op[0]), weights_of(task, op), floats(op[2]), floats(op[3])
     rows, inputs, outputs, form = op[4], op[5], op[6], op[7]
     first = task * TASK_PANELS * PANEL
     width = min(TASK_PANELS * PANEL, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
     start, target = (at(bias, first), 0), (scratch, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
-    panels, panel_words = (width + PANEL - 1) // PANEL, _words(form, inputs)
-    stretch = STRETCH if rows > MOST_ROWS else inputs
+    panels, stretch = (width + PANEL - 1) // PANEL, STRETCH if rows > MOST_ROWS else inputs
     for done in range(0, inputs, stretch):
         depth, left = min(stretch, inputs - done), (at(x, done), inputs)
-        right = at(weight, task * TASK_PANELS * panel_words + _words(form, done))
-        if rows <= WIDE_ROWS:  # only memory limits these, and it is quickest just ahead of the reads
-            ahead, words = NEAR_WORDS, panel_words
+        right = at(weight, _words(form, done))
+        if rows <= WIDE_ROWS and STREAMS == 1:  # only memory limits these, and it is quickest just ahead of the reads
+            soon, words = (at(right, NEAR_WORDS), panel_words), panel_words
         elif done + depth < inputs:
-            ahead, words = _words(form, depth), _words(form, min(stretch, inputs - done - depth))
-        else:  # the next task's first stretch
-            ahead, words = TASK_PANELS * panel_words - _words(form, done), _words(form, min(stretch, inputs))
-        soon = (at(right, ahead), panel_words)
+            soon = (at(right, _words(form, depth)), panel_words)
+            words = _words(form, min(stretch, inputs - done - depth))
+        else:
+            soon, words = following, min(following[1], _words(form, min(stretch, inputs)))
         given = (rows, panels, depth, left, (right, panel_words), start, target, soon, words)
         if form == BFLOAT16:
             product_bfloat16(*given)

@@ -16,6 +16,7 @@ from numba import njit, types
 
 from engine.kernels import interface
 from engine.kernels.cpu import attention, courtesy, integers, linear, rowwise, sampling, towers
+from engine.kernels.cpu.tiles import Lines
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
 OP_WORDS = 19  # the kind, the number of tasks, the rows, and then the kernel's own arguments
@@ -65,9 +66,7 @@ def _pause(builder: ir.IRBuilder) -> None:
 
 @compiled
 def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) -> None:
-    if kind == Op.LINEAR:
-        linear.linear(task, op, scratch)
-    elif kind == Op.ATTENTION:
+    if kind == Op.ATTENTION:
         attention.attention(task, op, scratch)
     elif kind == Op.SAMPLE:
         sampling.sample(task, op, scratch)
@@ -104,12 +103,22 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
 
 
 @compiled
+def _next_weights(address: int, end: int, thread: int, threads: int) -> Lines:
+    """Those of a thread's first task in the product after the one at `address`, or in that one if it is the last."""
+    for later in range(address + 8 * OP_WORDS, end, 8 * OP_WORDS):
+        if _words(later)[0] == Op.LINEAR:
+            address = later
+            break
+    return linear.weights_of(_words(address)[1] * thread // threads, _words(address + 24))
+
+
+@compiled
 def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads: int, scratch: int) -> None:
     start, work, given = courtesy.nanoseconds(), 0, 0
     for index in range(count):
         address = ops + 8 * OP_WORDS * index
         kind, tasks, rows = _words(address)[0], _words(address)[1], _words(address)[2]
-        done, finished = counters + threads * stride + 8 * index, 0
+        op, done, finished = _words(address + 24), counters + threads * stride + 8 * index, 0
         for distance in range(threads):
             owner = (thread + distance) % threads
             first, end = tasks * owner // threads, tasks * (owner + 1) // threads
@@ -117,7 +126,13 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
             while first + _read(taken) < end:
                 task = first + _fetch_and_add(taken, 1)
                 if task < end:
-                    _run_task(kind, task, rows, _words(address + 24), floats(scratch))
+                    if kind != Op.LINEAR:
+                        _run_task(kind, task, rows, op, floats(scratch))
+                    elif task + 1 < end:
+                        linear.linear(task, op, linear.weights_of(task + 1, op), floats(scratch))
+                    else:
+                        following = _next_weights(address, ops + 8 * OP_WORDS * count, thread, threads)
+                        linear.linear(task, op, following, floats(scratch))
                     finished += 1
                     work += courtesy.TASK_WORK + (rows if kind < Op.EMBED else 0)
                 if work >= courtesy.WORK_BETWEEN_OFFERS:

@@ -36,6 +36,8 @@ LINE_WORDS = 16
 MOST_ROWS = 12 if LANES == 16 else 6  # two sums a row, two weights, a factor and a mask must fit the registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
 UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so a loop's upkeep has to be rare
+# A Xeon's core reads fastest from several places at once, and into its first-level cache. With AVX2, one place will do.
+STREAMS, LOCALITY = (4, 3) if LANES == 16 else (1, 2)
 
 Lines = tuple[Pointer, int]  # a matrix's first row or panel, and the 32-bit words from each to the next
 EmittedLines = tuple[ir.Value, ir.Value]
@@ -70,6 +72,7 @@ class Tile:
     out: EmittedLines
     soon: EmittedLines
     pace: ir.Value  # bytes of `soon` for each cache line of `right`
+    turns: ir.Value
     depth: ir.Value
 
     @property
@@ -87,18 +90,25 @@ class Tile:
 
     def prefetch(self, index: ir.Value, words: int) -> None:
         """Keep pace with a loop that reads `words` of each panel in a turn."""
-        builder, count = self.builder, -(-words // LINE_WORDS)
-        for panel, line in itertools.product(range(self.panels), range(count)):
+        builder, count = self.builder, _stream_lines(words)
+        for panel, stream, line in itertools.product(range(self.panels), range(STREAMS), range(count)):
             first = builder.bitcast(self.word(self.soon, panel, I64(0)), ir.IntType(8).as_pointer())
-            offset = builder.mul(builder.add(builder.mul(index, I64(count)), I64(line)), self.pace)
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), builder.gep(first, [offset]), I32(0), I32(2), I32(1))
+            turn = builder.add(builder.mul(self.turns, I64(stream)), index)
+            address = builder.gep(
+                first, [builder.mul(builder.add(builder.mul(turn, I64(count)), I64(line)), self.pace)]
+            )
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(LOCALITY), I32(1))
+
+
+def _stream_lines(words: int) -> int:
+    return -(-words // (LINE_WORDS * STREAMS))
 
 
 def make_product(emit: Callable[[Tile], None], turn_words: int, turn_depth: int = 1) -> Any:
     """`emit` writes a loop, each turn of which covers `turn_depth` of the depth and reads `turn_words` of a panel."""
-    turn_lines = -(-turn_words // LINE_WORDS)
+    turn_lines = STREAMS * _stream_lines(turn_words)
 
-    @instruction(types.void, integer, integer, *[pointer, integer] * 5, integer, integer)
+    @instruction(types.void, integer, integer, *[pointer, integer] * 5, integer, integer, integer)
     def tile(builder: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value) -> None:
         end, given = builder.append_basic_block(), (*zip(values[:10:2], values[1:10:2], strict=True), *values[10:])
         shapes = builder.switch(builder.add(builder.mul(width, I64(MOST_ROWS)), height), end)
@@ -115,7 +125,8 @@ def make_product(emit: Callable[[Tile], None], turn_words: int, turn_depth: int 
         rows: int, panels: int, depth: int, left: Lines, right: Lines, start: Lines, out: Lines, soon: Lines, words: int
     ) -> None:
         """out = start + left @ right. Meanwhile it prefetches `words` of each of as many panels of `soon`, evenly."""
-        row, tiles, lines = 0, (rows + MOST_ROWS - 1) // MOST_ROWS, max(1, depth // turn_depth) * turn_lines
+        row, tiles, turns = 0, (rows + MOST_ROWS - 1) // MOST_ROWS, max(1, depth // turn_depth)
+        lines = turns * turn_lines
         pace = (4 * words + tiles * lines - 1) // (tiles * lines)  # whole bytes, so the loop only adds to an address
         for index in range(tiles):
             height, panel = (rows - row + tiles - index - 1) // (tiles - index), 0
@@ -124,7 +135,7 @@ def make_product(emit: Callable[[Tile], None], turn_words: int, turn_depth: int 
                 a, b = at(left[0], row * left[1]), at(right[0], panel * right[1])
                 c, d = at(start[0], row * start[1] + panel * PANEL), at(out[0], row * out[1] + panel * PANEL)
                 e = at(soon[0], panel * soon[1] + index * lines * pace // 4)
-                tile(height, width, a, left[1], b, right[1], c, start[1], d, out[1], e, soon[1], pace, depth)
+                tile(height, width, a, left[1], b, right[1], c, start[1], d, out[1], e, soon[1], pace, turns, depth)
                 panel += width
             row += height
 
