@@ -13,6 +13,7 @@ from engine.kernels.cpu.vectors import LANES, floats, fma, lane_sum, load, splat
 from engine.machine import usable_cores
 
 BYTES = 2**30  # far more than any cache holds
+STREAMS = 8
 ROUNDS = 2**25
 CHAINS = 12
 TRIES = 5
@@ -45,13 +46,14 @@ def measure_limits() -> Limits:
 
 @njit(nogil=True)
 def _read(address: int, count: int) -> Any:
-    """Four streams at once, which keeps more reads on their way than one does."""
-    values, quarter = floats(address), count // 4
-    a = b = c = d = splat(0.0)
-    for i in range(0, quarter, LANES):
-        a, b = a + load(values, i), b + load(values, i + quarter)
-        c, d = c + load(values, i + 2 * quarter), d + load(values, i + 3 * quarter)
-    return lane_sum(a + b + c + d)
+    """Several streams at once, which keeps more reads on their way than one does."""
+    values, part, total = floats(address), count // STREAMS, splat(0.0)
+    for i in range(0, part, LANES):
+        across = load(values, i)
+        for stream in range(1, STREAMS):
+            across = across + load(values, i + stream * part)
+        total = total + across
+    return lane_sum(total)
 
 
 @njit(nogil=True)
