@@ -99,11 +99,11 @@ class CpuKernels:
         self._by_rows(Op.GATHER, out, table, rows, out, out.shape[1])
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        (rows, inputs), outputs, width = x.shape, out.shape[1], linear.TASK_PANELS * PANEL
+        (rows, inputs), outputs, panels = x.shape, out.shape[1], linear.task_panels(len(x))
         form = linear.FORMATS.index(matrix.weight.dtype)
         x = self._round(x) if form == linear.INT8 else x
-        arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form)
-        self._emit(Op.LINEAR, -(-outputs // width), rows, arguments, rows * width)
+        arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form, panels)
+        self._emit(Op.LINEAR, -(-outputs // (panels * PANEL)), rows, arguments, rows * panels * PANEL)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])

@@ -11,6 +11,7 @@ from engine.kernels.cpu.tiles import (
     PANEL,
     STREAMS,
     WIDE_ROWS,
+    WIDE_ZEN,
     Lines,
     product_bfloat16,
     product_float16,
@@ -37,8 +38,7 @@ from engine.kernels.quantization import quantize
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
-TASK_PANELS = 2
-NEAR_WORDS = 256
+NEAR_WORDS = 1024 if WIDE_ZEN else 256
 STRETCH = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 
 
@@ -62,6 +62,11 @@ def pack_groups(weight: Tensor, panels: Tensor) -> None:
         target[:, :, 1:] = padded.unflatten(2, (-1, 2)).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(3)
 
 
+def task_panels(rows: int) -> int:
+    """Two share each read of the inputs. But few rows wait for the weights, which Zen reads fastest in one long run."""
+    return 1 if WIDE_ZEN and rows <= 2 * MOST_ROWS else 2
+
+
 @compiled
 def _words(form: int, inputs: int) -> int:
     """That so many inputs take in a panel."""
@@ -73,21 +78,21 @@ def _words(form: int, inputs: int) -> int:
 @compiled
 def weights_of(task: int, op: Pointer) -> Lines:
     panel_words = _words(op[7], op[5])
-    return at(floats(op[1]), task * TASK_PANELS * panel_words), panel_words
+    return at(floats(op[1]), task * op[8] * panel_words), panel_words
 
 
 @compiled
 def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
-    """A task is TASK_PANELS panels, for every row. A sum that pauses between stretches is still one chain.
+    """A task is a panel or two, for every row. A sum that pauses between stretches is still one chain.
 
     `following` is the weights that this thread will probably read next.
     """
     x, (weight, panel_words), bias, out = floats(op[0]), weights_of(task, op), floats(op[2]), floats(op[3])
-    rows, inputs, outputs, form = op[4], op[5], op[6], op[7]
-    first = task * TASK_PANELS * PANEL
-    width = min(TASK_PANELS * PANEL, outputs - first)
+    rows, inputs, outputs, form, task_width = op[4], op[5], op[6], op[7], op[8] * PANEL
+    first = task * task_width
+    width = min(task_width, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
-    start, target = (at(bias, first), 0), (scratch, TASK_PANELS * PANEL) if ragged else (at(out, first), outputs)
+    start, target = (at(bias, first), 0), (scratch, task_width) if ragged else (at(out, first), outputs)
     panels, stretch = (width + PANEL - 1) // PANEL, STRETCH if rows > MOST_ROWS else inputs
     for done in range(0, inputs, stretch):
         depth, left = min(stretch, inputs - done), (at(x, done), inputs)

@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from engine.kernels.cpu.vectors import (
+    FEATURES,
     FLOATS,
     I32,
     I64,
@@ -36,8 +37,9 @@ LINE_WORDS = 16
 MOST_ROWS = 12 if LANES == 16 else 6  # two sums a row, two weights, a factor and a mask must fit the registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
 UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so a loop's upkeep has to be rare
-# A Xeon's core reads fastest from several places at once, and into its first-level cache. With AVX2, one place will do.
-STREAMS, LOCALITY = (4, 3) if LANES == 16 else (1, 2)
+WIDE_ZEN = LANES == 16 and "sse4a" in FEATURES  # only AMD has that extension
+# A Xeon's core reads fastest from several places at once, and into its first-level cache. Others do best with one.
+STREAMS, LOCALITY = (4, 3) if LANES == 16 and not WIDE_ZEN else (1, 2)
 
 Lines = tuple[Pointer, int]  # a matrix's first row or panel, and the 32-bit words from each to the next
 EmittedLines = tuple[ir.Value, ir.Value]
