@@ -27,8 +27,10 @@ install-dev: install .venv/installed-dev
 	$(BIN)/pip install --editable .
 	@touch $@
 
+# The tests read the published chat templates that trl ships, and never import it.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --no-deps trl==1.20.0
 	@touch $@
 
 $(BIN)/pip:

@@ -14,6 +14,7 @@ from engine.params import SamplingParams
 class ModelInfo:
     folder: str  # where the checkpoint's files are on this machine
     revision: str | None  # the hub commit; None for a folder
+    fingerprint: str = ""  # of its files, and of the settings that change answers
     family: str
     route: str = "own"  # "general" is transformers' layers over our attention
     device: str

@@ -109,6 +109,7 @@ class Request:
     resume: tuple[tuple[int, ...] | None, ...] = ()
     group: str = ""  # a group with many choices waiting takes turns with the rest; without one, order of arrival holds
     patient: bool = False  # it gives way to requests that aren't, but is never starved
+    owner: str = ""  # owners share the engine equally, by the tokens that each is served
 
 
 @dataclass(frozen=True, slots=True)
