@@ -190,6 +190,7 @@ class Replica(models.Model):
     download_bytes = models.BigIntegerField(default=0)
     gpu = models.CharField("GPU", max_length=64, blank=True)  # the card's UUID
     gpu_bytes = models.BigIntegerField(default=0)  # promised to it on that card, while it lives
+    ram_bytes = models.BigIntegerField("RAM bytes", default=0)  # promised to it on its node, while it lives
     config = JSONText(EngineConfig)
     sampling_defaults = JSONText(dict[str, Any])
     restarts = models.IntegerField(default=0)  # its model's, when it began
@@ -238,8 +239,9 @@ class Replica(models.Model):
         rows = Replica.objects.filter(node=self.node).live().select_for_update()
         return [other for other in rows if other != self]
 
-    def reserve(self, gpu: str, size: int) -> None:
-        self._row().update(gpu=gpu, gpu_bytes=size)
+    def reserve(self, *card: Any, **fields: Any) -> None:
+        """Records the memory that it is promised: `gpu` with `gpu_bytes`, or `ram_bytes`."""
+        self._row().update(**dict(zip(("gpu", "gpu_bytes"), card, strict=False)), **fields)
 
     def report_download(self, done: int, total: int) -> None:
         state = self.State.DOWNLOADING if done < total else self.State.LOADING
