@@ -39,10 +39,14 @@ class Checkpoint:
         defaults = NEUTRAL | {name: given[name] for name in NEUTRAL if given.get(name) is not None}
         if given.get("do_sample") is False:
             defaults["temperature"] = 0.0
+        if given.get("max_new_tokens"):
+            defaults["max_tokens"] = given["max_new_tokens"]
         try:
             SamplingParams(**defaults)  # type: ignore[arg-type]
         except InvalidRequest as error:
-            raise UnsupportedModel(f"generation_config.json: {error}") from error
+            raise UnsupportedModel(
+                f"generation_config.json: {error}".replace("max_tokens", "max_new_tokens")
+            ) from error
         return defaults
 
     def eos_token_ids(self, tokenizer: Tokenizer, vocab_size: int, unlisted: Iterable[str] = ()) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class ModelInfo:
     max_num_seqs: int
     kv_cache_tokens: int
     eos_token_ids: tuple[int, ...]
-    sampling_defaults: dict[str, Any]  # a value for every key of `params.NEUTRAL`
+    sampling_defaults: dict[str, Any]  # for every key of `params.NEUTRAL`, and `max_tokens` if the checkpoint has one
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
 
     def admit(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
@@ -37,6 +37,8 @@ class ModelInfo:
         room = self.room_after(prompt, prompt_field, least=params.max_tokens != 0)
         self.check_ids(prompt_field, prompt.token_ids, self.added_tokens)
         unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
+        if "max_tokens" in unset:
+            unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
         params = replace(params, **unset)
         self.check_ids("stop_token_ids", params.stop_token_ids or ())
         self.check_ids("logit_bias", params.logit_bias or ())

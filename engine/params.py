@@ -39,7 +39,7 @@ class SamplingParams:
     repetition_penalty: float | None = None  # this one counts the prompt too
     logit_bias: Mapping[int, float] | None = None
     min_tokens: int = 0
-    max_tokens: int | None = 16  # None runs to the end of the context, and 0 only reads the prompt
+    max_tokens: int | None = 16  # 0 only reads the prompt. None is the checkpoint's default, or the whole context
     ignore_eos: bool = False
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None

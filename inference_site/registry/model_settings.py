@@ -8,7 +8,7 @@ from django.db import models
 from engine import EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
 from engine.checks import Check
 from engine.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
-from engine.inputs.template import compile_template
+from engine.inputs.template_trial import try_template
 from engine.params import NEUTRAL
 
 ENGINE_SETTINGS = (
@@ -107,7 +107,8 @@ class ModelSettings(models.Model):
         self.chat_template = self.chat_template.replace("\r\n", "\n")
         try:
             self.engine_config()
-            compile_template(self.chat_template)
+            if self.chat_template:
+                try_template(self.chat_template)
             Check(InvalidRequest).number("temperature", self.temperature or 0, 0, 2)
             SamplingParams(**self.sampling_defaults())
         except (InvalidConfig, InvalidRequest) as error:
