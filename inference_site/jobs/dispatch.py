@@ -1,17 +1,21 @@
 """What callers do to requests. Each changes the row first, and only then tells a worker."""
 
+from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime
 
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError
+from django.db.models import Count
 
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
+from inference_site.jobs.queries import Unindexed
+from inference_site.jobs.shares import has_place
 from inference_site.jobs.values import Choice, Stop
 from inference_site.media import store
 from inference_site.media.models import Link
@@ -25,12 +29,7 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
     """Store and queue a new request with the held links to its media, or return the earlier one that it repeats."""
     if earlier := _repeated(request):
         return earlier
-    model = request.model = find_model(request.model_name, request.key)
-    if model.is_broken():
-        raise ApiError(BROKEN)
-    if Request.objects.single().queued().filter(model=model).count() >= settings.MAX_QUEUE:
-        message = f"{settings.MAX_QUEUE} requests are already waiting for this model. Try again shortly."
-        raise ApiError(Failure(429, "queue_full", message))
+    model = request.model = _open_model(request.key, request.model_name)
     try:
         request.insert(links, (admission or Admission(request.key)).admit)
     except IntegrityError:  # a twin got in first, or the model was just deleted
@@ -40,6 +39,12 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
         raise
     broker().enqueue(request.id, model.pk)
     return request
+
+
+def precheck(key: ApiKey, model_name: str, admission: Admission | None = None) -> None:
+    """Raise the `ApiError` that `submit` would raise now, and use up none of the key's allowance."""
+    _open_model(key, model_name)
+    (admission or Admission(key)).check()
 
 
 def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
@@ -76,6 +81,19 @@ def rewind(request: Request, sent: list[Choice], first_token_at: datetime | None
     assert request.model_id is not None
     broker().enqueue(request.id, request.model_id)
     return True
+
+
+def _open_model(key: ApiKey, name: str) -> ServedModel:
+    """The named model, provided that it can answer and that its queue has a place for this key."""
+    if (model := find_model(name, key)).is_broken():
+        raise ApiError(BROKEN)
+    waiting = Request.objects.single().queued().filter(model=model)
+    if waiting.count() >= settings.MAX_QUEUE:
+        held = Counter(dict(waiting.values_list(Unindexed("key")).annotate(count=Count("*"))))
+        if not has_place(held, key.pk, settings.MAX_QUEUE):
+            message = f"The model's queue is full, with {held[key.pk]} requests of this key. Try again shortly."
+            raise ApiError(Failure(429, "queue_full", message))
+    return model
 
 
 def _sweep(request: Request) -> None:

@@ -4,6 +4,7 @@ import math
 from datetime import datetime, timedelta
 from typing import NoReturn
 
+from django.db import transaction
 from django.db.models import Max, Sum
 from django.utils import timezone
 
@@ -32,6 +33,12 @@ class Admission:
         self.headers: dict[str, str] = {}
         self._key = key
         self._refusals: list[tuple[timedelta, str]] = []  # how long to wait, and for which limit
+
+    @transaction.atomic
+    def check(self) -> None:
+        """Raise the `ApiError` that `admit` would raise now, and use up nothing."""
+        self.admit()
+        transaction.set_rollback(True)
 
     def admit(self) -> None:
         """Raises `ApiError`. The request must be stored in the same transaction."""

@@ -1,5 +1,6 @@
 """A key's limits, judged as requests are stored."""
 
+from contextlib import suppress
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -127,3 +128,27 @@ def test_a_key_works_until_it_expires(app_key, clock):
     assert ApiKey.find(secret := app_key.issue()) == app_key
     clock.now = app_key.expires_at
     assert (ApiKey.find(secret), app_key.state) == (None, "expired")
+
+
+def test_a_precheck_refuses_what_a_request_would_be_refused_for_and_uses_up_nothing(ask, app_key):
+    ApiKey.objects.update(requests_per_minute=1)
+    app_key.refresh_from_db()
+    dispatch.precheck(app_key, "m")
+    assert ask()[0].status == "queued"
+    with pytest.raises(ApiError, match="1 requests a minute"):
+        dispatch.precheck(app_key, "m")
+    with pytest.raises(ApiError, match="isn't served"):
+        dispatch.precheck(app_key, "another")
+
+
+def test_a_queue_that_one_key_has_filled_still_takes_an_equal_share_of_anothers(model, redis, settings):
+    settings.MAX_QUEUE = 12
+
+    def accepted(key):
+        with suppress(ApiError):
+            for _ in range(20):
+                dispatch.submit(Request(id=Kind.CHAT.new_id(), kind=Kind.CHAT, key=key, model_name="m", body={}))
+        return key.requests.count()
+
+    keys = [ApiKey.objects.create(name=name, digest=name) for name in "abc"]
+    assert [accepted(key) for key in (*keys, keys[0])] == [12, 6, 4, 12]
