@@ -6,6 +6,9 @@ from itertools import product
 import numpy as np
 from PIL import Image, ImageCms
 
+from engine.media.cicp import Cicp
+from engine.media.hdr import colour_map, is_hdr
+
 DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 GREY_MODES = ("1", "L", "LA")
 STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
@@ -13,7 +16,7 @@ SRGB_TOLERANCE = 2  # levels by which the many profiles of sRGB differ
 BITS_PER_SAMPLE, PHOTOMETRIC, SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
 
 
-def on_white(image: Image.Image) -> Image.Image:
+def on_white(image: Image.Image, cicp: Cicp) -> Image.Image:
     """Doesn't change `image`, but may return it."""
     profile = image.info.get("icc_profile")
     if image.mode in DEEP_MODES:
@@ -22,10 +25,10 @@ def on_white(image: Image.Image) -> Image.Image:
         image = image.convert(STRAIGHT_ALPHA[image.mode])
     mode = "L" if image.mode in GREY_MODES else "CMYK" if image.mode == "CMYK" else "RGB"
     if mode == "CMYK" or not image.has_transparency_data:
-        return _srgb(_in_mode(image, mode), profile)
+        return _srgb(_in_mode(image, mode), profile, cicp)
     image = _in_mode(image, mode + "A")
     page = Image.new("RGB", image.size, "white")
-    page.paste(_srgb(image.convert(mode), profile), mask=image.getchannel("A"))
+    page.paste(_srgb(image.convert(mode), profile, cicp), mask=image.getchannel("A"))
     return page
 
 
@@ -65,7 +68,10 @@ def _likely_range(samples: np.ndarray) -> tuple[float, float]:
     return low, high
 
 
-def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+def _srgb(image: Image.Image, profile: bytes | None, cicp: Cicp) -> Image.Image:
+    """A profile outranks code points, unless they say HDR: its colours would have no tone mapping, or another."""
+    if (is_hdr(cicp) or not profile) and (table := colour_map(cicp)):
+        return _in_mode(image, "RGB").filter(table)
     transform = _transform(profile, image.mode) if profile else None
     return transform.apply(image) if transform else _in_mode(image, "RGB")
 

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile
 from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.arrays import as_image
+from engine.media.cicp import Cicp, read_cicp
 from engine.media.colours import on_white
 from engine.media.limits import check_bytes, check_size, refusing
 
@@ -72,12 +73,12 @@ class Picture:
             held = as_image(self._source)
             check_size(held.size, limits.MAX_PICTURE_PIXELS)
             held.load()
-            return _shown(held.copy() if held.mode == "RGB" else held, _orientation(held))
+            return _shown(held.copy() if held.mode == "RGB" else held, _orientation(held), read_cicp(held))
         with refusing(DAMAGED):
             image = _open(self._source, self.mime_type)
             orientation = _orientation(image)  # loading may find another, too late for `size`
             image.load()
-            shown = _shown(image, orientation)
+            shown = _shown(image, orientation, read_cicp(image, self._source))
         if shown.size != self.size:
             raise BadMedia(DAMAGED)
         return shown
@@ -132,9 +133,9 @@ def _orientation(image: Image.Image) -> int:
         return 1  # a viewer ignores garbage
 
 
-def _shown(image: Image.Image, orientation: int) -> Image.Image:
+def _shown(image: Image.Image, orientation: int, cicp: Cicp) -> Image.Image:
     # A plain image on the same pixels: a reader would keep the file, and its EXIF would turn the picture again.
-    upright = turned(on_white(image), orientation)
+    upright = turned(on_white(image, cicp), orientation)
     shown = upright._new(upright.im)
     shown.info = {}
     return shown

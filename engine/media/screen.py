@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from engine.media import limits
-from engine.media.hdr import HLG, PQ, tone_map
+from engine.media.cicp import Cicp
+from engine.media.hdr import colour_map
 from engine.media.pictures import turned, turned_size
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ class Screen:
     def show(self, frame: "VideoFrame") -> Image.Image:
         matrix = None if frame.colorspace in KNOWN_MATRICES or frame.format.is_rgb else "ITU601"
         image = Image.fromarray(frame.to_ndarray(format="rgb24", src_colorspace=matrix, threads=1))
-        if frame.color_trc in (PQ, HLG):
-            image = image.filter(tone_map(frame.color_trc))
+        if table := colour_map(Cicp(frame.color_primaries, frame.color_trc)):
+            image = image.filter(table)
         image = fitted(image, self.stored)
         return turned(image.resize(self.stretched, Image.Resampling.BICUBIC), self.orientation)
 
