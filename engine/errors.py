@@ -9,6 +9,12 @@ class UnsupportedModel(LoadError):
     """A checkpoint that we can't serve rightly."""
 
 
+class PrecisionError(LoadError):
+    """A model's answers are wrong in this dtype. `retry_as` is the next to try, unless the user chose this one."""
+
+    retry_as: str | None = None
+
+
 class InvalidValue(ValueError):
     """A caller's mistake in the field that `param` names."""
 
