@@ -42,7 +42,8 @@ class Generation(AsyncView):
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
         scope = cast(ASGIRequest, request).scope
-        intake = await scope["cleanup"].enter_async_context(Reception(caller(request).pk, scope["upload"].threads))
+        intake = Reception(caller(request).pk, scope["upload"].threads, self._precheck)
+        await scope["cleanup"].enter_async_context(intake)
         body, order = await self._read(scope["upload"], intake)
         new = self._new_request(request, body, order)
         current_request.set(new.id)
@@ -77,6 +78,17 @@ class Generation(AsyncView):
             return None
         order = parse(body, chat=chat)
         return None if order.media else (body, order)
+
+    def _precheck(self, order: Order) -> None:
+        """Refuse what `submit` would refuse. A repeat under an idempotency key gets its answer whatever the limits."""
+        key, once = caller(self.request), self.request.META.get("HTTP_IDEMPOTENCY_KEY")
+        if once and key.requests.filter(idempotency_key=digest(once)).exists():
+            return
+        admission = Admission(key)
+        try:
+            dispatch.precheck(key, order.model, admission)
+        finally:
+            self.headers.update(admission.headers)
 
     def _new_request(self, request: HttpRequest, body: dict[str, Any], order: Order) -> Request:
         once = request.META.get("HTTP_IDEMPOTENCY_KEY")

@@ -1,7 +1,7 @@
 """Reads a body and takes its pictures and clips out: their bytes go to the media store, and references stay behind."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.conf import settings
@@ -43,7 +43,10 @@ class Intake:
         self._allowance = Allowance()
         self._files: dict[str, File] = {}  # by the field of their part
 
-    def read(self, raw: bytes, kind: Kind) -> tuple[dict[str, Any], Order]:
+    def read(
+        self, raw: bytes, kind: Kind, precheck: Callable[[Order], object] = lambda _: None
+    ) -> tuple[dict[str, Any], Order]:
+        """Returns the body to store, and what it asks for. `precheck` may refuse it before any media is touched."""
         if kind == Kind.COMPLETION:
             if len(raw) > settings.MAX_TEXT_BYTES:
                 raise too_much_text()
@@ -52,6 +55,7 @@ class Intake:
         body, order = chat.read(self._find_files)
         if not order.media:
             return body, order
+        precheck(order)
         contents = (message["content"] for message in body["messages"] if isinstance(message.get("content"), list))
         entries = [entry for content in contents for entry in content if entry["type"] in MODALITIES]
         for part, entry in zip(order.media, entries, strict=True):

@@ -4,6 +4,7 @@ So only as many large bodies are in memory as there are of those threads. The re
 """
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from typing import IO, Any
@@ -20,10 +21,11 @@ from inference_site.media.models import Link
 class Reception:
     """On leaving it, the links that no stored request has taken over are let go."""
 
-    def __init__(self, key_id: int, threads: Executor) -> None:
+    def __init__(self, key_id: int, threads: Executor, precheck: Callable[[Order], None] = lambda _: None) -> None:
         self._intake = Intake(key_id)
         self.links = self._intake.links
         self._threads = threads
+        self._precheck = precheck
         self._work: Future[tuple[dict[str, Any], Order]] | None = None
 
     async def __aenter__(self) -> "Reception":
@@ -44,4 +46,4 @@ class Reception:
     def _read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
         close_old_connections()
         file.seek(0)
-        return self._intake.read(file.read(), Kind.CHAT)
+        return self._intake.read(file.read(), Kind.CHAT, self._precheck)

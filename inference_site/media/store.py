@@ -8,8 +8,8 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage as storage
 from django.http import StreamingHttpResponse
 
-from engine.media.clips import Clip
-from engine.media.pictures import Picture
+from engine.media.limits import check_bytes, most_bytes
+from engine.media.signatures import media_type
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.media.models import Link, MediaFile
 from inference_site.storage import download, open_stored, remove_stored, storing
@@ -32,12 +32,14 @@ def here(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
 
 
 def keep(content: bytes, modality: str, key_id: int, url: str | None = None, run: Run = here) -> Link:
-    """Check the header, and return a held link to these bytes, for a body that names them by `url` or by reference.
+    """Store these bytes and return a held link to them, for a body that names them by `url` or by reference.
 
+    Only their size and signature are checked: decoding is for a worker.
     They are written even if another key has them, so that neither the time taken nor a full disk gives that away.
     Raises `BadMedia` and `ApiError`.
     """
-    mime_type = (Clip if modality == "video" else Picture)(content).mime_type
+    check_bytes(len(content), most_bytes(modality))
+    mime_type = media_type(content, modality)
     digest = hashlib.sha256(content).hexdigest()
     url = url or MediaFile(digest=digest).reference
     if (known := run(MediaFile.objects.filter(digest=digest).first)) and not _is_whole(known):
