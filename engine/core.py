@@ -63,7 +63,7 @@ class Engine:
             return
         if is_constrained(params.structured_outputs, request.prompt.reply):
             delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-            guides = self.guides.start(params.structured_outputs, request.prompt.reply, delivered)
+            guides = self.guides.start(params.structured_outputs, request.prompt.reply, delivered, request.cache_salt)
             for sequence, guide in zip(sequences, guides, strict=True):
                 sequence.guide = guide
         self._unfinished[request.id] = choices = self._choices(request, sequences)
@@ -81,8 +81,9 @@ class Engine:
             self._emit(sequence, choice.cut_short("abort"))
 
     def step(self) -> list[Delta]:
-        if self.encoder.jobs and self._may_encode():
-            self._held |= {one: self._unfinished[one.request_id][one] for one in self.encoder.advance()}
+        if self.encoder.jobs:
+            encoded = self.encoder.advance(self.scheduler.waiting)
+            self._held |= {one: self._unfinished[one.request_id][one] for one in encoded}
         self._release()
         runner, chunks = self._model.runner, self.scheduler.schedule()
         launched = None
@@ -109,7 +110,7 @@ class Engine:
             self.info.check_ids("resume", delivered or ())
         prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
         longest = len(prompt) + (params.max_tokens or 1)  # with max_tokens 0, one token is drawn and dropped
-        shared = (len(prompt), longest, request.cache_salt, request.group, media, request.patient)
+        shared = (len(prompt), longest, request.cache_salt, request.group, media, request.patient, request.owner)
         mutual = tuple(run for item in media for run in item.mutual)
         return [
             Sequence(request.id, index, params, prompt + array("i", delivered), *shared, mutual=mutual)
@@ -129,11 +130,6 @@ class Engine:
             scoring[0].unscored = range(scoring[0].prompt_length - 1)
             choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))
         return choices
-
-    def _may_encode(self) -> bool:
-        """Features that wait for a place take memory, so until they have one, only more urgent ones are made."""
-        waiting = [sequence.patient for sequence in self.scheduler.waiting if sequence.media]
-        return not waiting or (all(waiting) and any(not job.sequences[0].patient for job in self.encoder.jobs.values()))
 
     def _release(self) -> None:
         for sequence, choice in list(self._held.items()):

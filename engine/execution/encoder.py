@@ -4,7 +4,7 @@ A step gives the tower about as much arithmetic as the decoder may have, so stre
 Only one tile is ever in progress, since start-up measures the memory of one.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -27,12 +27,15 @@ class Job:
     sequences: list[Sequence]
     work: Turns  # it holds the pixels, which therefore go when it ends
     patient: bool
-    cached: bool  # wholly, when it came
+    owner: str
+    cached: bool  # wholly, when it came, and no step has run since
 
 
 class Encoder:
     def __init__(self, tower: Tower | None, step_flops: int) -> None:
-        self.jobs: dict[str, Job] = {}  # in order of arrival
+        self.jobs: dict[
+            str, Job
+        ] = {}  # each owner's in order of arrival, and the owner that was served last at the end
         self.encoded_tiles = 0
         self._tower = tower
         self._step_flops = step_flops
@@ -42,7 +45,8 @@ class Encoder:
 
     def add(self, request: Request, sequences: list[Sequence]) -> None:
         cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
-        self.jobs[request.id] = Job(request.id, list(sequences), self._encode(request), request.patient, cached)
+        work = self._encode(request)
+        self.jobs[request.id] = Job(request.id, list(sequences), work, request.patient, request.owner, cached)
 
     def withdraw(self, sequence: Sequence) -> bool:
         """False unless the sequence was still here."""
@@ -53,27 +57,35 @@ class Encoder:
             self._drop(job)
         return True
 
-    def advance(self) -> list[Sequence]:
-        """One step's work. Returns the sequences that now have all their features."""
+    def advance(self, waiting: Iterable[Sequence]) -> list[Sequence]:
+        """Do one step's work, and return the sequences that now have all their features.
+
+        Features that are `waiting` for a seat take memory, so their owner gets only more urgent ones made meanwhile.
+        """
+        unseated = {(one.owner, one.patient) for one in waiting if one.media}
+        due = {job for job in self.jobs.values() if not unseated & {(job.owner, False), (job.owner, job.patient)}}
         ready: list[Sequence] = []
         for job in [job for job in self.jobs.values() if job.cached]:  # first, so nothing can have been evicted
-            self._resume(job, ready)
+            job.cached = False
+            if job in due:
+                self._resume(job, ready)
         budget = self._step_flops
-        while self.jobs and budget > 0:
-            self._in_progress = self._in_progress or self._next_turn()
+        while (jobs := [job for job in self.jobs.values() if job in due]) and budget > 0:
+            self._in_progress = self._in_progress or self._next_turn(jobs)
             if (flops := self._resume(self._in_progress, ready)) is None:
                 self._in_progress = None
             budget -= flops or 0
         return ready
 
-    def _next_turn(self) -> Job:
-        """Whose tile is next: the oldest live request's, and now and then the oldest patient one's."""
-        live = next((job for job in self.jobs.values() if not job.patient), None)
-        patient = next((job for job in self.jobs.values() if job.patient), None)
+    def _next_turn(self, jobs: list[Job]) -> Job:
+        """Whose tile is next. Owners take turns, each with its oldest live request, and now and then a patient one."""
+        live = next((job for job in jobs if not job.patient), None)
+        patient = next((job for job in jobs if job.patient), None)
         passes = live is not None and patient is not None and self._passed < PATIENCE
         self._passed = self._passed + 1 if passes else 0
         job = live if passes else patient or live
         assert job is not None
+        self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
         return job
 
     def _resume(self, job: Job, ready: list[Sequence]) -> int | None:

@@ -2,9 +2,10 @@
 
 import json
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +27,10 @@ THREADS = 2
 class Guide:
     """One sequence's place in its grammar. It depends on the tokens alone, so preemption doesn't touch it."""
 
-    def __init__(self, compiled: "Future[list[LLMatcher]]", place: int, field: str) -> None:
-        self.compiled = compiled
-        self._place = place
+    def __init__(self, compiled: "Future[LLMatcher]", field: str) -> None:
+        self.compiled = compiled  # shared with other sequences, and never advanced
         self._field = field
+        self._own: LLMatcher | None = None
 
     @property
     def error(self) -> InvalidRequest | None:
@@ -38,7 +39,8 @@ class Guide:
             return error
         if error is not None:
             return refusal(self._field, str(error))
-        return refusal(self._field, self._matcher.get_error()) if self._matcher.is_error() else None
+        matcher = self._own or self.compiled.result()
+        return refusal(self._field, matcher.get_error()) if matcher.is_error() else None
 
     @property
     def is_complete(self) -> bool:
@@ -54,7 +56,9 @@ class Guide:
 
     @property
     def _matcher(self) -> "LLMatcher":
-        return self.compiled.result()[self._place]
+        """Copied when it is first needed, so that a sequence that is waiting for a seat holds no copy."""
+        self._own = self._own or self.compiled.result().deep_copy()
+        return self._own
 
 
 class Guides:
@@ -65,20 +69,29 @@ class Guides:
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammars")
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
+        self._in_use: WeakValueDictionary[Hashable, Future[LLMatcher]] = WeakValueDictionary()
 
     def start(
-        self, structure: StructuredOutputsParams | None, reply: Reply | None, delivered: Sequence[Sequence[int]]
+        self,
+        structure: StructuredOutputsParams | None,
+        reply: Reply | None,
+        delivered: Sequence[Sequence[int]],
+        salt: str = "",
     ) -> list[Guide]:
-        """A guide for each choice, placed after the tokens that it has delivered."""
+        """A guide for each choice, placed after the tokens that it has delivered.
+
+        Requests with one salt share a grammar, which is compiled once for as long as any of them uses it.
+        """
         field = FIELD if structure else "tools"
         if not self._eos_token_ids:
             raise refusal(field, "this checkpoint names no EOS token to end the answer with")
         usual = threading.stack_size(2 * STACK_BYTES)  # for a thread that this starts
         try:
-            compiled = self._threads.submit(self._compile, structure, reply, delivered)
+            if (fresh := self._in_use.get(key := (structure, reply, salt))) is None:
+                fresh = self._in_use[key] = self._threads.submit(self._compile, structure, reply)
+            return [Guide(self._threads.submit(_after, fresh, ids) if ids else fresh, field) for ids in delivered]
         finally:
             threading.stack_size(usual)
-        return [Guide(compiled, place, field) for place in range(len(delivered))]
 
     def prepare(self) -> "LLTokenizer | None":
         """Index the vocabulary, which is done once, and holds the GIL for a few tenths of a second."""
@@ -90,20 +103,22 @@ class Guides:
                 self._tokenizer = LLTokenizer(spelling, eos_token=self._eos_token_ids)
             return self._tokenizer
 
-    def _compile(
-        self, structure: StructuredOutputsParams | None, reply: Reply | None, delivered: Sequence[Sequence[int]]
-    ) -> "list[LLMatcher]":
+    def _compile(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         tokenizer, limits = self.prepare(), LLParserLimits(verbose_errors=False)
         assert tokenizer is not None
-        first = LLMatcher(tokenizer, write_grammar(structure, reply), log_level=0, limits=limits)
-        first.compute_bitmask()  # the first mask is the slowest, and finds a grammar that allows nothing
-        matchers = [first, *(first.deep_copy() for _ in delivered[1:])]
-        for matcher, tokens in zip(matchers, delivered, strict=True):
-            for token in tokens:  # one call each, so that the GIL changes hands
-                matcher.consume_token(token)
-        return matchers
+        matcher = LLMatcher(tokenizer, write_grammar(structure, reply), log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first mask is the slowest, and finds a grammar that allows nothing
+        return matcher
+
+
+def _after(fresh: "Future[LLMatcher]", token_ids: Sequence[int]) -> "LLMatcher":
+    """A copy of a grammar's matcher that has consumed these tokens."""
+    matcher = fresh.result().deep_copy()
+    for token in token_ids:  # one call each, so that the GIL changes hands
+        matcher.consume_token(token)
+    return matcher
 
 
 class _Spelling:

@@ -1,7 +1,8 @@
 """KV blocks and the prefix cache. A block is always exactly one of: free, held by sequences, or cached and idle."""
 
 import hashlib
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 from engine.scheduling.sequence import Sequence
 
@@ -21,18 +22,24 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    def would_fit(self, sequence: Sequence, without: Iterable[Sequence] = ()) -> bool:
+        """Whether a waiting sequence could start, if these running ones were released."""
+        losses = Counter(block for one in without for block in one.blocks)
+        freed = sum(self._holders[block] == count for block, count in losses.items())
+        shared = sum(self._holders[block] > losses[block] for block in self._cached_prefix(sequence))
+        return self._blocks_for(sequence.length) - shared <= self.available + freed
+
     def start(self, sequence: Sequence) -> bool:
-        """Give a sequence its cached prefix, provided that the rest of its tokens would fit too."""
-        prefix = self._cached_prefix(sequence)
-        shared = sum(self._holders[block] > 0 for block in prefix)
-        if self._blocks_for(sequence.length) - shared > self.available:
+        """Give a sequence its cached prefix and blocks for the rest of its tokens, or change nothing."""
+        if not self.would_fit(sequence):
             return False
+        prefix = self._cached_prefix(sequence)
         for block in prefix:
             self._idle.pop(block, None)
             self._holders[block] += 1
         sequence.blocks, sequence.published = prefix, len(prefix)
         sequence.computed = len(prefix) * self.block_size
-        return True
+        return self.extend(sequence, sequence.length)
 
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Make room for the sequence's first `length` tokens, or change nothing."""

@@ -1,4 +1,4 @@
-"""Sequences of one urgency, in the order in which they are served."""
+"""Sequences of one urgency, in a queue for each owner, and the rules by which owners share seats and blocks."""
 
 from collections import OrderedDict
 from itertools import takewhile
@@ -6,13 +6,21 @@ from itertools import takewhile
 from engine.scheduling.sequence import Sequence
 
 TURN = 16  # sequences of one group that start in a row while others wait
+MAX_LEAD = 2048  # tokens by which one owner can be ahead of another, so that none saves up a claim to the whole engine
 
 
-class Lane:
-    def __init__(self) -> None:
+class OwnerQueue:
+    """One owner's sequences, in the order in which they are served."""
+
+    def __init__(self, served: int) -> None:
+        self.served = served  # tokens computed for it, of prompts and answers alike: a virtual token counter
         self.running: list[Sequence] = []  # oldest first
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._turn = ("", 0)  # the group that last started a sequence, and how many it has started in a row
+
+    @property
+    def next(self) -> Sequence:
+        return next(iter(self.waiting))
 
     def wait(self, sequence: Sequence, *, first: bool = False) -> None:
         self.waiting[sequence] = None
@@ -28,8 +36,58 @@ class Lane:
             for waiter in list(takewhile(lambda waiter: waiter.group == group, self.waiting)):
                 self.waiting.move_to_end(waiter)
 
+
+class Lane:
+    """Holds a queue for each owner that has a sequence here."""
+
+    def __init__(self) -> None:
+        self.queues: dict[str, OwnerQueue] = {}
+
+    @property
+    def running(self) -> list[Sequence]:
+        return [sequence for queue in self.queues.values() for sequence in queue.running]
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for queue in self.queues.values() for sequence in queue.waiting]
+
+    @property
+    def seats(self) -> int:
+        return sum(len(queue.running) for queue in self.queues.values())
+
+    @property
+    def has_waiting(self) -> bool:
+        return any(queue.waiting for queue in self.queues.values())
+
+    def queue_of(self, sequence: Sequence) -> OwnerQueue:
+        """Its owner's queue. A new one starts level with the least served, since being idle earns nothing."""
+        if sequence.owner not in self.queues:
+            self.queues[sequence.owner] = OwnerQueue(min((queue.served for queue in self.queues.values()), default=0))
+        return self.queues[sequence.owner]
+
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.waiting:
-            del self.waiting[sequence]
+        queue = self.queues[sequence.owner]
+        if sequence in queue.waiting:
+            del queue.waiting[sequence]
         else:
-            self.running.remove(sequence)
+            queue.running.remove(sequence)
+        if not queue.waiting and not queue.running:
+            del self.queues[sequence.owner]
+
+    def least_served_first(self) -> list[OwnerQueue]:
+        """The queues in the order of their claim to this step. None is left more than `MAX_LEAD` behind."""
+        floor = max((queue.served for queue in self.queues.values()), default=0) - MAX_LEAD
+        for queue in self.queues.values():
+            queue.served = max(queue.served, floor)
+        return sorted(self.queues.values(), key=lambda queue: (queue.served, len(queue.running)))
+
+    def youngest(self) -> list[Sequence]:
+        """The last to have started, of each owner that has the most running."""
+        most = max(len(queue.running) for queue in self.queues.values())
+        return [queue.running[-1] for queue in self.queues.values() if len(queue.running) == most]
+
+    def preemptible(self, queue: OwnerQueue, keep: int) -> list[Sequence]:
+        """What a queue may preempt, first to last: all but `keep` sequences of each owner that is served as much."""
+        others = [other for other in self.queues.values() if other is not queue and other.served >= queue.served]
+        spare = [(place, other.served, one) for other in others for place, one in enumerate(other.running[keep:])]
+        return [one for *_, one in sorted(spare, key=lambda entry: entry[:2], reverse=True)]

@@ -1,15 +1,18 @@
-"""Shares each step's token budget: live sequences before patient ones, and in each lane the running before the waiting.
+"""Shares each step's token budget: live sequences before patient ones, and the least served owner before the others.
 
 There is no prefill or decode phase. Chunking, a cache hit, preemption and resuming all come down to computing a
-sequence's tokens from `computed` on. The pool holds at least one whole context, so the oldest sequence always advances.
+sequence's tokens from `computed` on. The pool holds at least one whole context, so some sequence always advances.
+Running sequences get blocks for all their tokens before any is scheduled, so none is preempted once it is in a step.
 """
 
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.lane import Lane
+from engine.scheduling.lane import Lane, OwnerQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
 PATIENT_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
 PATIENCE = 32  # steps that pass patient sequences by before one of them counts as live
+SLICE = 32  # tokens that a sequence gets to generate when it has taken an owner's last seat
+SLICE_SHARE = 1 / 8  # of its length, on top, so that recomputing it stays the smaller part of the work
 
 
 class Scheduler:
@@ -21,6 +24,8 @@ class Scheduler:
         self._max_sequences = max_sequences
         self._promoted: Sequence | None = None
         self._passed_by = 0
+        self._sliced: Sequence | None = None  # the one that has a time slice
+        self._slice_end = 0.0  # its length by then
 
     @property
     def running(self) -> list[Sequence]:
@@ -28,27 +33,29 @@ class Scheduler:
 
     @property
     def waiting(self) -> list[Sequence]:
-        return [*self._live.waiting, *self._patient.waiting]
+        return self._live.waiting + self._patient.waiting
 
     def add(self, sequence: Sequence) -> None:
-        self._lane(sequence).wait(sequence)
+        self._lane(sequence).queue_of(sequence).wait(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._lane(sequence).remove(sequence)
-        self.pool.release(sequence)
+        self._release(sequence)
         if sequence is self._promoted:
             self._promoted = None
 
     def schedule(self) -> list[Chunk]:
         """Plan a step, and count its tokens as computed. The step must then run, before any later one."""
-        if self._passed_by >= PATIENCE and self._promoted is None:
+        if self._passed_by >= PATIENCE and self._promoted is None and self._patient.queues:
             self._promote()
-        chunks = self._serve(self._live, self._token_budget)
+        for sequence in self.running:
+            self._grow(sequence)
+        chunks = self._share(self._live, self._token_budget)
         left = self._token_budget - sum(chunk.rows for chunk in chunks)
         if any(not chunk.sequence.patient for chunk in chunks):
             left = min(left, max(1, int(self._token_budget * PATIENT_SHARE)))
-        chunks += self._serve(self._patient, left)
-        passed = (self._patient.running or self._patient.waiting) and not any(c.sequence.patient for c in chunks)
+        chunks += self._share(self._patient, left)
+        passed = self._patient.queues and not any(chunk.sequence.patient for chunk in chunks)
         self._passed_by = self._passed_by + 1 if passed else 0
         return chunks
 
@@ -62,60 +69,108 @@ class Scheduler:
         return self._patient if sequence.patient and sequence is not self._promoted else self._live
 
     def _promote(self) -> None:
-        if self._patient.running:
-            self._promoted = self._patient.running.pop(0)
-            self._live.running.append(self._promoted)
-        elif self._patient.waiting:
-            self._promoted, _ = self._patient.waiting.popitem(last=False)
-            self._live.wait(self._promoted, first=True)
+        """Count the oldest sequence of the least served patient owner as live, until it ends."""
+        queue = self._patient.least_served_first()[0]
+        self._promoted = sequence = queue.running[0] if queue.running else queue.next
+        queue.served += sequence.length  # so that the next one is another owner's
+        self._patient.remove(sequence)
+        if sequence.blocks:
+            self._live.queue_of(sequence).running.append(sequence)
+        else:
+            self._live.queue_of(sequence).wait(sequence, first=True)
 
-    def _serve(self, lane: Lane, budget: int) -> list[Chunk]:
+    def _grow(self, sequence: Sequence) -> None:
+        """Preempt until a running sequence has a block for its next token. It yields to equals, unless sliced."""
+        while sequence.blocks and not sequence.is_ending and not self.pool.extend(sequence, sequence.length):
+            equals = (self._patient if self._patient.seats else self._live).youngest()
+            self._preempt(min(equals, key=lambda one: (one is self._sliced, one is not sequence)))
+
+    def _share(self, lane: Lane, budget: int) -> list[Chunk]:
+        """Serve each owner in turn. Those yet to come keep a token for each running sequence, up to an equal share."""
+        if budget <= 0:
+            return []
+        queues, chunks = lane.least_served_first(), []
+        if len(queues) > 1:
+            self._rebalance(lane, queues)
+        kept = [min(len(queue.running), budget // len(queues)) for queue in queues]
+        budget -= sum(kept)
+        for queue, own in zip(queues, kept, strict=True):
+            served = queue.served
+            chunks += self._serve(lane, queue, budget + own)
+            budget += own - (queue.served - served)
+        return chunks
+
+    def _serve(self, lane: Lane, queue: OwnerQueue, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
-        place, running = 0, len(lane.running)
-        # A lane that has just lost a sequence admits no one: it would only take back what it has freed.
-        while budget > 0 and (place < len(lane.running) or (len(lane.running) == running and self._admit(lane))):
-            running = max(running, len(lane.running))
-            sequence = lane.running[place]
+        place = 0
+        while budget > 0 and (place < len(queue.running) or self._admit(lane, queue)):
+            sequence = queue.running[place]
             place += 1
-            if sequence.length == sequence.max_length:  # its last token is in flight
-                continue
-            end = max(min(sequence.length, sequence.computed + budget), sequence.unsplit)
-            if self._make_room(sequence, end):
+            if not sequence.is_ending:
+                end = max(min(sequence.length, sequence.computed + budget), sequence.unsplit)
                 budget -= end - sequence.computed
+                queue.served += end - sequence.computed
                 chunks.append(self._advance(sequence, end))
         return chunks
 
-    def _admit(self, lane: Lane) -> bool:
-        if not lane.waiting or (lane is self._patient and self._live.waiting):
+    def _admit(self, lane: Lane, queue: OwnerQueue) -> bool:
+        """Start the queue's next sequence if there is room. A live one takes the room of patient ones."""
+        if not queue.waiting or (lane is self._patient and self._live.has_waiting):
             return False
-        sequence = next(iter(lane.waiting))
-        while not (self._has_seat() and self.pool.start(sequence)):
-            if lane is self._patient or not self._patient.running:
+        while not self._start(queue):
+            if lane is self._patient or not self._patient.seats:
                 return False
-            self._preempt()
+            self._preempt(self._patient.youngest()[0])
+        return True
+
+    def _rebalance(self, lane: Lane, queues: list[OwnerQueue]) -> None:
+        """Start one sequence that has no room, by preempting owners that have more running than its own then would.
+
+        An owner with nothing running may even take the others' last seats, for a time slice, one owner at a time.
+        """
+        if self._live.has_waiting if lane is self._patient else self._patient.seats:
+            return
+        if self._sliced and self._sliced.length >= self._slice_end:
+            self._sliced = None
+        for queue in queues:
+            if not queue.waiting or any(one.computed < one.length - 1 for one in queue.running):
+                continue  # its next may share the prompt that is being read
+            sequence, may_slice = queue.next, not queue.running and not self._sliced
+            victims = lane.preemptible(queue, keep=0 if may_slice else len(queue.running) + 1)
+            if victims and not self._has_room(sequence, []) and self._has_room(sequence, victims):
+                for victim in victims:
+                    self._preempt(victim)
+                    if not lane.queue_of(victim).running:
+                        self._sliced, self._slice_end = sequence, sequence.length * (1 + SLICE_SHARE) + SLICE
+                    if self._start(queue):
+                        return
+
+    def _has_room(self, sequence: Sequence, without: list[Sequence]) -> bool:
+        return self._free_seats + len(without) > 0 and self.pool.would_fit(sequence, without)
+
+    @property
+    def _free_seats(self) -> int:
+        return self._max_sequences - self._live.seats - self._patient.seats
+
+    def _start(self, queue: OwnerQueue) -> bool:
+        if not self._free_seats or not self.pool.start(sequence := queue.next):
+            return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        lane.start(sequence)
+        queue.start(sequence)
         return True
 
-    def _has_seat(self) -> bool:
-        return len(self._live.running) + len(self._patient.running) < self._max_sequences
-
-    def _make_room(self, sequence: Sequence, length: int) -> bool:
-        """Preempt others, and at worst this one."""
-        while not self.pool.extend(sequence, length):
-            if self._preempt() is sequence:
-                return False
-        return True
-
-    def _preempt(self) -> Sequence:
-        """The one that is served last, which therefore isn't in this step yet."""
-        lane = self._patient if self._patient.running else self._live
-        victim = lane.running.pop()
-        self.pool.release(victim)
-        lane.wait(victim, first=True)
+    def _preempt(self, victim: Sequence) -> None:
+        queue = self._lane(victim).queue_of(victim)
+        queue.running.remove(victim)
+        queue.wait(victim, first=True)
+        self._release(victim)
         self.preemptions += 1
-        return victim
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence)
+        if sequence is self._sliced:
+            self._sliced = None
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
         chunk = Chunk(sequence, sequence.computed, end, samples=end == sequence.length)

@@ -25,6 +25,7 @@ class Sequence:
     group: str = ""
     media: tuple[Media, ...] = ()  # in outline
     patient: bool = False
+    owner: str = ""
     inlay: "Inlay | None" = None  # their features, from before it is first scheduled
     mutual: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
     state: Any = None  # a recurrent model's, which covers the computed tokens
@@ -44,6 +45,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return self.length - self.prompt_length
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether its last token is in flight, so that there is nothing more to compute."""
+        return self.length == self.max_length
 
     @property
     def unsplit(self) -> int:

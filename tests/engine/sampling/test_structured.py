@@ -150,6 +150,13 @@ def test_a_resumed_attempt_carries_on_inside_a_tool_call(llm):
         assert [replace(delta, cached_tokens=0) for delta in drain(llm.engine)] == calm[cut:]
 
 
+def test_prompts_that_share_a_grammar_compile_it_once_and_follow_it_apart(llm, monkeypatch):
+    written, write = [], guides.write_grammar
+    monkeypatch.setattr(guides, "write_grammar", lambda *given: written.append(given) or write(*given))
+    results = llm.generate([[5 + i] for i in range(20)], held_to(choice=["Yes", "No"]), use_tqdm=False)
+    assert len(written) == 1 and {result.outputs[0].text for result in results} <= {"Yes", "No"}
+
+
 def test_others_keep_stepping_while_a_grammar_compiles_and_it_can_be_aborted(llm, monkeypatch):
     may_finish, write = threading.Event(), guides.write_grammar
     monkeypatch.setattr(guides, "write_grammar", lambda *given: may_finish.wait(30) and write(*given))

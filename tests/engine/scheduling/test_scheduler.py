@@ -27,7 +27,7 @@ def run_step(scheduler):
     return [(chunk.sequence, chunk.start, chunk.end) for chunk in chunks]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(300))
 def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks(seed):
     chooser = random.Random(seed)
     budget, seats, lag = chooser.randint(1, 20), chooser.randint(1, 6), chooser.randint(0, 1)
@@ -40,6 +40,7 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
     ]
     for one in arriving:
         one.group, one.patient = "all", chooser.random() < seed % 3 / 3
+        one.owner = chooser.choice("wxyz"[: 1 + seed // 3 % 4])
     truth, slots, unread = {}, {}, []  # the device's view of each live sequence's tokens, and of the cache
 
     def end(one):
@@ -50,6 +51,7 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
         for i in range(start, stop):
             yield (one.blocks[i // SIZE], i % SIZE), (one.cache_salt, *truth[one][: i + 1])
 
+    steps = 0
     while arriving or truth:
         while arriving and chooser.random() < 0.4:
             scheduler.add(new := arriving.pop())
@@ -61,6 +63,8 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
         assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
         assert len(scheduler.running) <= seats
         assert pool.available == pool.count - len({block for one in truth for block in one.blocks})
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        assert (steps := steps + 1) < 10_000, "it makes no progress"
         for chunk in chunks:
             slots.update(places(chunk.sequence, chunk.start, chunk.end))
         for chunk in chunks:

@@ -150,3 +150,18 @@ def test_live_tiles_go_before_patient_ones_after_the_tile_in_progress_and_starve
     assert [name for name, _ in ends(deltas)] == ["a", "b", "row"]
     logprobs = [delta.logprobs[0].chosen.logprob for delta in deltas if delta.request_id == "row"]
     assert sum(logprobs) == ask(llm_of("smolvlm"), unique(9)).outputs[0].cumulative_logprob
+
+
+def test_another_owners_picture_waits_neither_for_a_crowds_seats_nor_for_all_its_tiles(slow):
+    engine, long = slow.engine, replace(SCORED, n=128, max_tokens=200, ignore_eos=True)
+    engine.add(replace(request(slow, "seated", unique(20), params=long), owner="crowd"))
+    while not engine.scheduler.waiting:
+        engine.step()
+    for number in range(21, 25):
+        engine.add(replace(request(slow, f"later {number}", unique(number)), owner="crowd"))
+    engine.add(replace(request(slow, "other", unique(25)), owner="other"))
+    ended = []
+    while not ended:
+        ended = ends(engine.step())
+    assert [name for name, _ in ended] == ["other"] and len(engine.encoder.jobs) == 4
+    engine.reset()
