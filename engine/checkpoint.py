@@ -14,6 +14,19 @@ from engine.params import NEUTRAL, SamplingParams
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    WEIGHTS_INDEX,
+]
 
 
 @dataclass(frozen=True)
@@ -30,7 +43,9 @@ class Checkpoint:
     @property
     def weight_files(self) -> list[str]:
         """Only these hold the model: some repositories keep a second copy in another layout beside them."""
-        shards = self._read_json(WEIGHTS_INDEX).get("weight_map")
+        shards = self._read_json(WEIGHTS_INDEX).get("weight_map") or {}
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise UnsupportedModel(f"The weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor.")
         return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
 
     @property

@@ -9,27 +9,14 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 from tqdm import tqdm
 
-from engine.checkpoint import WEIGHTS_INDEX, Checkpoint
+from engine.checkpoint import SMALL_FILES, Checkpoint
 from engine.errors import LoadError
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    WEIGHTS_INDEX,
-]
-
 
 def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """A `revision` that is a commit needs no network once its files have been fetched."""
     if (folder := Path(model).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
     folder = _download(model, revision, SMALL_FILES, lambda done, total: None)

@@ -4,6 +4,7 @@ The only one that imports torch, and it imports no Django.
 """
 
 import gc
+import logging
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 
 import engine
+from engine import stages
 from engine.messages import Delta
 from workers.protocol import (
     HOLD_SECONDS,
@@ -30,6 +32,7 @@ from workers.protocol import (
     LoadFailed,
     Refused,
     Report,
+    Stage,
     Stepped,
 )
 
@@ -63,6 +66,17 @@ class Outbox:
             self._deltas, self._seconds = [], 0.0
 
 
+class StageReporter(logging.Handler):
+    """Passes on the stages that a starting engine announces."""
+
+    def __init__(self, send: Callable[[Stage], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Stage(record.getMessage()))
+
+
 class EngineLoop:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -93,6 +107,10 @@ class EngineLoop:
             outbox.add(deltas, time.monotonic() - started)
 
     def _load(self, config: engine.EngineConfig) -> "Engine | None":
+        stages.logger.addHandler(StageReporter(self._send))
+        stages.logger.setLevel(logging.INFO)
+        stages.logger.propagate = False
+        stages.announce("starting the engine")
         try:
             return engine.Engine(config, self._report_download)
         except (engine.LoadError, engine.InvalidConfig) as error:

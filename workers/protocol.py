@@ -27,6 +27,10 @@ class Downloading(Struct, frozen=True, tag=True):
     total: int
 
 
+class Stage(Struct, frozen=True, tag=True):
+    text: str  # what the starting engine is doing now
+
+
 class Loaded(Struct, frozen=True, tag=True):
     info: ModelInfo
 
@@ -56,4 +60,4 @@ class Stepped(Struct, frozen=True, tag=True):
 
 
 Command = Add | Abort
-Report = Downloading | Loaded | LoadFailed | Crashed | Refused | Stepped
+Report = Stage | Downloading | Loaded | LoadFailed | Crashed | Refused | Stepped

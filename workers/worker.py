@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
 
 from engine import InvalidConfig, LoadError
+from engine.fingerprint import Stamp, fingerprint, stamps
 from engine.info import ModelInfo
 from engine.sizing import gpu_needs
 from inference_site.jobs.reaper import WITHDRAWN
@@ -26,7 +28,7 @@ from workers.engine_host import EngineHost
 from workers.feeder import Feeder
 from workers.load_meter import LoadMeter
 from workers.placement import place
-from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stepped
+from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stage, Stepped
 from workers.questions import answer_questions
 from workers.tasks import Tasks
 
@@ -50,6 +52,7 @@ class Worker:
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None
         self._next_progress_line = 0.0
+        self._stamps: dict[str, Stamp] | None = None  # of a folder's files, before the engine read any
         self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
 
     def run(self) -> None:
@@ -60,6 +63,8 @@ class Worker:
         error, failed = self._faults[0] if self._faults else ("", False)
         if error:
             logger.error("%s %s: %s", self._name, "can't be loaded" if failed else "stopped", error)
+        elif self._alarm.stopping:
+            logger.info("%s stopped: Its worker was told to, by a signal.", self._name)
         self._database.run(self._replica.end, error, failed=failed)
         self._engine.kill()
 
@@ -82,6 +87,8 @@ class Worker:
             self._consumer.stop_taking()
         if time.monotonic() < self._drain_deadline:
             return bool(tasks.claims.held)
+        if held := len(tasks.claims.held):
+            logger.warning("%s still has %d requests after %s s of draining.", self._name, held, settings.DRAIN_SECONDS)
         if not self._database.run(self._replica.has_successor):
             tasks.hand_back(WITHDRAWN)  # no one will carry them on, so what they have is stored now
         return False
@@ -106,6 +113,8 @@ class Worker:
 
     def _read_engine(self) -> None:
         try:
+            if (folder := Path(self._replica.config.model).expanduser()).is_dir():
+                self._stamps = stamps(folder)
             self._engine.send(self._plan())
         except (LoadError, InvalidConfig) as error:
             self._fail(str(error), failed=True)
@@ -117,30 +126,44 @@ class Worker:
                     self._meter.note(report)
                 case Refused() if self._tasks:
                     self._tasks.on_refused(report)
+                case Stage(text):
+                    self._note_stage(text)
                 case Downloading(done, total):
                     self._note_download(done, total)
                 case Loaded(info):
-                    self._open(
-                        replace(info, sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults)
-                    )
+                    self._open(info)
                 case LoadFailed(message):
                     self._fail(message, failed=True)
                 case Crashed(message):
                     self._lose_engine(f"The engine failed: {message}")
         self._lose_engine(self._engine.cause_of_death())
 
+    def _note_stage(self, stage: str) -> None:
+        logger.info("%s: %s.", self._name, stage)
+        self._database.run(self._replica.report_stage, stage)
+
     def _note_download(self, done: int, total: int) -> None:
         self._database.run(self._replica.report_download, done, total)
         if time.monotonic() >= self._next_progress_line:
             self._next_progress_line = time.monotonic() + PROGRESS_SECONDS
-            logger.info("Downloading %s: %d of %d MB.", self._name, done // 10**6, total // 10**6)
+            logger.info("Downloading %s: %d of %d MB.", self._replica.config.model, done // 10**6, total // 10**6)
 
     def _open(self, info: ModelInfo) -> None:
+        self._note_stage("taking the fingerprint of its files")
+        info = replace(
+            info,
+            fingerprint=fingerprint(self._replica.config, info, settings.DATA_DIR.path / "digests"),
+            sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults,
+        )
         try:
-            self._tasks = Tasks(self._replica, info, self._engine, self._database)
+            tasks = Tasks(self._replica, info, self._engine, self._database)
         except (LoadError, InvalidConfig) as error:  # the tokenizer or the chat template
             self._fail(str(error), failed=True)
             return
+        if info.revision is None and stamps(Path(info.folder)) != self._stamps:  # it may hold parts of two models
+            self._fail("Its files changed while they were being loaded.")
+            return
+        self._tasks = tasks
         self._consumer = Consumer(self._replica.model_id, self._tasks.claims.window, self._tasks.generate)
         self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
         self._spawn(answer_questions, self._replica.model_id, self._tasks.prompts)

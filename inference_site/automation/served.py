@@ -4,6 +4,7 @@ import asyncio
 from copy import copy
 from typing import Any
 
+import msgspec
 from asgiref.sync import sync_to_async
 from django.contrib.admin.models import ADDITION, DELETION
 from django.http import HttpResponse
@@ -11,13 +12,16 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from engine import InvalidRequest
 from inference_site.api.views import AsyncView
 from inference_site.api.wire import json_response
 from inference_site.automation.base import OperatorView, validated
+from inference_site.errors import ApiError, Failure
 from inference_site.jobs.threads import on_database_thread
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check
+from inference_site.registry.vetting import Vetting
 
 POLL_SECONDS = 0.5
 SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAMPLING_SETTINGS)
@@ -27,10 +31,15 @@ class ReplicaSerializer(serializers.ModelSerializer):
     state = serializers.CharField(source="shown_state")
     device = serializers.CharField(source="info.device", allow_null=True)
     route = serializers.CharField(source="info.route", allow_null=True)
+    commit = serializers.CharField(source="info.revision", allow_null=True)
+    fingerprint = serializers.CharField(source="info.fingerprint", allow_null=True)
 
     class Meta:
         model = Replica
-        fields = ["id", "node", "state", "device", "route", "gpu", "downloaded_bytes", "download_bytes", "error", "log"]
+        fields = [
+            *("id", "node", "state", "stage", "device", "route", "commit", "fingerprint", "gpu"),
+            *("downloaded_bytes", "download_bytes", "error", "log"),
+        ]
 
 
 class CandidateSerializer(serializers.ModelSerializer):
@@ -51,10 +60,15 @@ class CandidateSerializer(serializers.ModelSerializer):
 
 class ServedModelSerializer(CandidateSerializer):
     state = serializers.CharField(read_only=True)
+    commit = serializers.CharField(read_only=True)
+    reverted = serializers.SerializerMethodField()
     replicas = ReplicaSerializer(many=True, read_only=True)
 
     class Meta(CandidateSerializer.Meta):
-        fields = ["id", "state", *SETTINGS, "replicas", "created_at", "updated_at"]
+        fields = ["id", "state", *SETTINGS, "commit", "reverted", "replicas", "created_at", "updated_at"]
+
+    def get_reverted(self, model: ServedModel) -> dict[str, Any] | None:
+        return msgspec.to_builtins(model.reverted)
 
     def check(self, model: ServedModel) -> None:
         model.clean()
@@ -75,24 +89,46 @@ class Models(ModelView):
         return Response(self.show(model), 201)
 
 
-class OneModel(ModelView):
-    def get(self, request: Request, pk: int) -> Response:
-        return Response(self.get_serializer(self.find(pk)).data)
+class OneModel(AsyncView, ModelView):
+    http_method_names = ["get", "patch", "delete"]
 
-    def patch(self, request: Request, pk: int) -> Response:
+    async def get(self, request: Request, pk: int) -> Response:
+        return Response(await sync_to_async(lambda: self.get_serializer(self.find(pk)).data)())
+
+    async def patch(self, request: Request, pk: int) -> Response:
+        vetting = await _finished(await sync_to_async(self._vet)(pk))
+        if vetting.problem:
+            raise InvalidRequest(f"Nothing was changed: {vetting.problem}", vetting.culprit)
+        return await on_database_thread(self._change, pk)
+
+    async def delete(self, request: Request, pk: int) -> Response:
+        return await sync_to_async(self._delete)(pk)
+
+    def _vet(self, pk: int) -> Vetting:
+        change = self.read(model := self.find(pk))
+        vars(model).update(change.validated_data)
+        return Vetting.of_change(model)
+
+    def _change(self, pk: int) -> Response:
         change = self.read(model := self.find(pk))
         names = [name for name, value in change.validated_data.items() if getattr(model, name) != value]
         self.record(change.save(), f"Changed {', '.join(names) or 'nothing'}")
         return Response(self.show(model))
 
-    def delete(self, request: Request, pk: int) -> Response:
+    def _delete(self, pk: int) -> Response:
         self.record(model := self.find(pk), "Deleted", DELETION)
         model.delete()
         return Response({"id": pk, "deleted": True})
 
 
-class ModelControl(ModelView):
-    def post(self, request: Request, pk: int, action: str) -> Response:
+class ModelControl(AsyncView, ModelView):
+    async def post(self, request: Request, pk: int, action: str) -> Response:
+        vetting = await _finished(await sync_to_async(lambda: Vetting.of_action(self.find(pk), action))())
+        if vetting.problem:
+            raise ApiError(Failure(409, "model_unservable", f"It was left running as it is: {vetting.problem}"))
+        return await on_database_thread(self._act, pk, action)
+
+    def _act(self, pk: int, action: str) -> Response:
         getattr(model := self.find(pk), action)()
         self.record(model, f"Asked to {action}")
         return Response(self.show(model))
@@ -107,6 +143,12 @@ class ModelCheck(AsyncView, ModelView):
             await asyncio.sleep(POLL_SECONDS)
         answer = {"node": check.node or None, "problem": check.problem or None, "findings": check.findings}
         return json_response({"servable": not check.problem, **answer})
+
+
+async def _finished(vetting: Vetting) -> Vetting:
+    while await on_database_thread(vetting.is_pending):
+        await asyncio.sleep(POLL_SECONDS)
+    return vetting
 
 
 def _ask(request: Request) -> Check:

@@ -10,7 +10,7 @@ urlpatterns = [
     path("api/models/<int:pk>", served.OneModel.as_view()),
     *(
         path(f"api/models/<int:pk>/{action}", served.ModelControl.as_view(), {"action": action})
-        for action in ("start", "stop", "restart")
+        for action in ("start", "stop", "restart", "update")
     ),
     path("api/keys", keys.Keys.as_view()),
     path("api/keys/<int:pk>", keys.OneKey.as_view()),

@@ -1,15 +1,21 @@
-"""What an operator chooses about how a model runs. The engine's own checks judge it."""
+"""What an operator chooses about how a model runs, and the last choice that worked.
 
+The engine's own checks judge the values.
+"""
+
+from datetime import datetime
 from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.db import models
+from msgspec import Struct
 
 from engine import EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
 from engine.checks import Check
 from engine.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
 from engine.inputs.template_trial import try_template
 from engine.params import NEUTRAL
+from inference_site.fields import JSONText
 
 ENGINE_SETTINGS = (
     "revision",
@@ -31,6 +37,22 @@ ENGINE_SETTINGS = (
     "chat_template",
 )
 SAMPLING_SETTINGS = tuple(NEUTRAL)
+
+
+class Working(Struct, frozen=True):
+    """What a model had when a replica last became ready."""
+
+    settings: dict[str, Any]
+    commit: str  # on the hub; empty for a folder
+    serve_flags: list[str]
+
+
+class Reverted(Struct, frozen=True):
+    """A change that was taken back, since the model couldn't be loaded with it."""
+
+    tried: dict[str, Any]  # the settings that it changed; none for an update to the newest commit
+    error: str
+    at: datetime
 
 
 def _default(help_text: str) -> "models.FloatField[float | None, float | None]":
@@ -99,6 +121,9 @@ class ModelSettings(models.Model):
     top_k = models.IntegerField(null=True, blank=True, help_text="Sample only from this many tokens. 0 keeps all.")
     min_p = _default("Drop tokens less likely than this share of the likeliest, from 0 to 1.")
     repetition_penalty = _default("Above 1 discourages tokens that have already appeared.")
+    working = JSONText(Working)
+    wants_newest = models.BooleanField(default=False, editable=False)  # from an update until a replica is ready
+    reverted = JSONText(Reverted)  # until the next change
 
     class Meta:
         abstract = True
@@ -115,8 +140,30 @@ class ModelSettings(models.Model):
             field = error.param if error.param in (*ENGINE_SETTINGS, *SAMPLING_SETTINGS) else "source"
             raise ValidationError({field: error.message}) from error
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("source", *ENGINE_SETTINGS, *SAMPLING_SETTINGS)}
+
+    @property
+    def commit(self) -> str:
+        """The hub's commit that the model stays on. Empty for a folder, and until a replica has loaded one."""
+        if self.working is None or self.wants_newest:
+            return ""
+        return "" if {"source", "revision"} & set(self.changes_from(self.working.settings)) else self.working.commit
+
+    @property
+    def is_on_trial(self) -> bool:
+        """Whether it has worked, and has a change that no replica has loaded yet."""
+        return self.working is not None and (self.wants_newest or bool(self.changes_from(self.working.settings)))
+
+    def changes_from(self, earlier: dict[str, Any]) -> list[str]:
+        """The names of the settings that differ from those."""
+        return [name for name, value in self.settings.items() if earlier.get(name, value) != value]
+
     def engine_config(self) -> EngineConfig:
         settings = {name: value for name in ENGINE_SETTINGS if (value := getattr(self, name)) != ""}
+        if self.commit:
+            settings["revision"] = self.commit
         return EngineConfig(model=self.source, **settings)
 
     def sampling_defaults(self) -> dict[str, Any]:

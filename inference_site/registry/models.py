@@ -5,6 +5,7 @@ A replica's state only moves forward: once it has ended, nothing that its worker
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from engine import EngineConfig
 from engine.info import ModelInfo
 from inference_site.fields import JSONText
 from inference_site.registry import nodes  # noqa: F401 (its tables belong to this app)
-from inference_site.registry.model_settings import ModelSettings
+from inference_site.registry.model_settings import ModelSettings, Reverted, Working
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 STARTING_TIMEOUT = timedelta(seconds=60)  # its machine is busy loading, and it holds no request
+ENDED_KEPT = timedelta(hours=1)
 MAX_ERROR_LENGTH = 2000
 MAX_REPLICAS = 64
 
@@ -65,6 +67,9 @@ class ServedModel(ModelSettings):
 
     def save(self, **options: Any) -> None:
         """Saving is also how an operator says "try again", so earlier failures stop counting."""
+        if not self._state.adding and "update_fields" not in options:  # a worker may have written these since
+            self.reverted, others = None, ("id", "working", "wants_newest")
+            options["update_fields"] = [field.name for field in self._meta.fields if field.name not in others]
         super().save(**options)
         self.replicas.ended().delete()
 
@@ -114,6 +119,37 @@ class ServedModel(ModelSettings):
         ServedModel.objects.filter(pk=self.pk).update(restarts=F("restarts") + 1)
         self.start()
 
+    def update(self) -> None:
+        """Reloads it from the newest commit of its revision, or from what its folder holds now."""
+        self.wants_newest, self.reverted = bool(self.working and self.working.commit), None
+        self.save(update_fields=["wants_newest", "reverted"])
+        if self.wants_newest:
+            self.start()
+        else:
+            self.restart()
+
+    @transaction.atomic
+    def revert_failed_change(self) -> Reverted | None:
+        """Goes back to what last worked, if a change has failed where the model was running, or everywhere."""
+        with suppress(ServedModel.DoesNotExist):  # then it has no replicas either
+            self.refresh_from_db(from_queryset=ServedModel.objects.select_for_update())
+        if not (failure := self.failure_of_change()):
+            return None
+        tried = {name: getattr(self, name) for name in self.changes_from(self.working.settings)}
+        vars(self).update(self.working.settings)
+        self.wants_newest, self.reverted = False, Reverted(tried, failure.error, timezone.now())
+        if self.serve_flags is not None:  # so that a restored flag still lapses when it is dropped
+            self.serve_flags = sorted({*self.serve_flags, *self.working.serve_flags})
+        self.save(update_fields=[*tried, "wants_newest", "reverted", "serve_flags", "updated_at"])
+        return self.reverted
+
+    def failure_of_change(self) -> "Replica | None":
+        """The replica which shows that the change on trial has failed, if there is one."""
+        failures = self._failures() if self.is_on_trial else []
+        if failures and self._is_hopeless(failures):
+            return failures[0]
+        return next((failure for failure in failures if failure.reload), None)
+
     def best_replica(self) -> "Replica | None":
         return min(self.replicas.all(), key=lambda replica: Replica.BEST_FIRST.index(replica.state), default=None)
 
@@ -142,9 +178,17 @@ class ServedModel(ModelSettings):
         return self.replicas.ready().exists()
 
     def is_broken(self) -> bool:
-        """Whether waiting is pointless: it has failed to load since it was last saved, and is running nowhere."""
-        states = set(self.replicas.values_list("state", flat=True))
-        return Replica.State.FAILED in states and Replica.State.READY not in states
+        """Whether waiting is pointless: it fails to load wherever it is tried, and has no settings to go back to."""
+        return not self.is_on_trial and bool(failures := self._failures()) and self._is_hopeless(failures)
+
+    def _failures(self) -> list["Replica"]:
+        failed = self.replicas.filter(state=Replica.State.FAILED).defer("log")
+        return [replica for replica in failed if not replica.is_outdated(self)]
+
+    def _is_hopeless(self, failures: list["Replica"]) -> bool:
+        """Whether these failures cover every place that has a replica, or has just lost one and will start another."""
+        recent = self.replicas.live() | self.replicas.filter(heartbeat_at__gte=timezone.now() - STARTING_TIMEOUT)
+        return set(recent.values_list("node", "number")) <= {(failure.node, failure.number) for failure in failures}
 
 
 class ReplicaQuerySet(models.QuerySet["Replica"]):
@@ -184,7 +228,9 @@ class Replica(models.Model):
 
     model = models.ForeignKey(ServedModel, models.CASCADE, related_name="replicas")
     node = models.CharField(max_length=300)
+    number = models.IntegerField(default=0)  # among its model's on that node. Its successor has the same
     state = models.CharField(max_length=16, choices=State, default=State.LOADING)
+    stage = models.CharField(max_length=200, blank=True)  # what it is doing while it loads
     error = models.TextField(blank=True)
     downloaded_bytes = models.BigIntegerField(default=0)
     download_bytes = models.BigIntegerField(default=0)
@@ -216,15 +262,26 @@ class Replica(models.Model):
         return "failed" if self.error else self.state
 
     @classmethod
-    def begin(cls, model: ServedModel, node: str, *, reload: bool = False) -> "Replica":
-        """The model's last ended replica is kept, to show why another was needed."""
-        model.replicas.filter(pk__in=list(model.replicas.ended().values_list("pk", flat=True)[1:])).delete()
+    def begin(cls, model: ServedModel, node: str, number: int = 0, *, reload: bool = False) -> "Replica":
+        """The last one that ended in this place is kept, to show why another was needed."""
+        ended = model.replicas.ended()
+        earlier = list(ended.filter(node=node, number=number).values_list("pk", flat=True)[1:])
+        ended.filter(Q(pk__in=earlier) | Q(heartbeat_at__lt=timezone.now() - ENDED_KEPT)).delete()
         settings = {"config": model.engine_config(), "sampling_defaults": model.sampling_defaults()}
-        return cls.objects.create(model=model, node=node, restarts=model.restarts, reload=reload, **settings)
+        return model.replicas.create(node=node, number=number, restarts=model.restarts, reload=reload, **settings)
 
     def is_outdated(self, model: ServedModel) -> bool:
-        wanted = model.engine_config(), model.sampling_defaults(), model.restarts
-        return (self.config, self.sampling_defaults, self.restarts) != wanted
+        """One that began with no commit has whichever it finds, and is right if the model stays on that one."""
+        wanted = model.engine_config()
+        if self.config.revision == (model.revision or None):
+            wanted = replace(wanted, revision=self.config.revision)
+        if self.info and (self.info.revision or "") != model.commit:
+            return True
+        return (self.config, self.sampling_defaults, self.restarts) != (
+            wanted,
+            model.sampling_defaults(),
+            model.restarts,
+        )
 
     def keep_log(self, log: str) -> None:
         self._row().update(log=log)
@@ -247,9 +304,27 @@ class Replica(models.Model):
         state = self.State.DOWNLOADING if done < total else self.State.LOADING
         self._row().filter(state__in=self.STARTING).update(state=state, downloaded_bytes=done, download_bytes=total)
 
+    def report_stage(self, stage: str) -> None:
+        self._row().filter(state__in=self.STARTING).update(state=self.State.LOADING, stage=stage)
+
+    @transaction.atomic
     def become_ready(self, info: ModelInfo) -> None:
-        self._row().filter(state__in=self.STARTING).update(state=self.State.READY, info=info)
-        Replica.objects.filter(model=self.model_id, node=self.node, state=self.State.FAILED).delete()
+        """Records its model's settings as working. The first to load a commit fixes it, and one with another drains."""
+        model = ServedModel.objects.select_for_update().filter(pk=self.model_id).first()
+        if not model or not self._row().filter(state__in=self.STARTING).update(
+            state=self.State.READY, info=info, stage=""
+        ):
+            return
+        model.replicas.filter(node=self.node, number=self.number, state=self.State.FAILED).delete()
+        if model.commit not in ("", info.revision):
+            self.drain()
+        elif not self.is_outdated(model):
+            working = Working(model.settings, info.revision or "", model.serve_flags or [])
+            ServedModel.objects.filter(pk=model.pk).update(working=working, wants_newest=False)
+
+    def blame_settings(self) -> None:
+        """Counts one that died as it loaded among those that failed to load."""
+        self._row().ended().update(state=self.State.FAILED)
 
     def has_successor(self) -> bool:
         """Whether its model is still to be served, so that another replica can take its requests."""

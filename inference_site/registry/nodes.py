@@ -67,6 +67,7 @@ class Check(models.Model):
     """Whether a model can be served. A node answers, since it has the folders, the hub's token and the memory."""
 
     config = JSONText(EngineConfig)
+    only_on = models.CharField(max_length=300, blank=True)  # the node that is to answer; empty is any
     node = models.CharField(max_length=300, blank=True)
     findings = JSONText(Findings)
     problem = models.TextField(blank=True)
@@ -80,15 +81,15 @@ class Check(models.Model):
         return bool(self.findings or self.problem)
 
     @classmethod
-    def ask(cls, config: EngineConfig) -> "Check":
+    def ask(cls, config: EngineConfig, only_on: str = "") -> "Check":
         cls.objects.filter(asked_at__lt=timezone.now() - 2 * CHECK_LIFE).delete()
         if cls.objects.filter(node="", problem="").count() >= MAX_CHECKS:
             return cls(problem=f"{MAX_CHECKS} checks are waiting already. Try again shortly.")
-        return cls.objects.create(config=config)
+        return cls.objects.create(config=config, only_on=only_on)
 
     @classmethod
     def claim(cls, node: str) -> "Check | None":
-        waiting = cls.objects.filter(node="", problem="")
+        waiting = cls.objects.filter(node="", problem="", only_on__in=["", node])
         check = waiting.order_by("pk").first()
         return check if check and waiting.filter(pk=check.pk).update(node=node) else None
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin, messages
+from django.contrib.admin.utils import unquote
 from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
@@ -15,6 +16,7 @@ from inference_site.console.pages import page, record
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
 from inference_site.registry.models import MAX_REPLICAS, ServedModel
 from inference_site.registry.nodes import Check, Node
+from inference_site.registry.vetting import Vetting
 
 MEMORY = (
     "max_model_len",
@@ -28,7 +30,7 @@ MEMORY = (
 SPEED = ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative_config")
 REST = tuple(name for name in reversed(ENGINE_SETTINGS) if name not in ("revision", *MEMORY, *SPEED))
 DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."
-DONE = {"start": "Started.", "stop": "Stopped.", "restart": "Restarted."}
+DONE = {"start": "Started.", "stop": "Stopped.", "restart": "Restarted.", "update": "Asked for the newest commit."}
 
 
 class OptionalJSON(forms.JSONField):
@@ -51,6 +53,26 @@ class ServedModelAdmin(ConsoleAdmin):
     def list_page(self, request: HttpRequest) -> HttpResponse:
         models = ServedModel.objects.prefetch_related("replicas")
         return page(request, "models", "Models", models=models, no_node=not Node.objects.up().exists())
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        """Has a node check a change first. Django's view runs in a transaction, from which no node can be asked."""
+        model = self.get_object(request, unquote(object_id)) if request.method == "POST" else None
+        if model and self.has_change_permission(request, model):
+            form = self.get_form(request, model, change=True)(request.POST, instance=model)
+            if form.is_valid():
+                vars(request)["vetting"] = Vetting.of_change(model).wait()
+        return super().change_view(request, object_id, *args, **kwargs)
+
+    def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        vetting = getattr(request, "vetting", Vetting())
+
+        class VettedForm(forms.ModelForm):
+            def clean(self) -> dict[str, Any] | None:
+                if vetting.problem:
+                    raise ValidationError({vetting.culprit: f"Nothing was changed: {vetting.problem}"})
+                return super().clean()
+
+        return super().get_form(request, *args, **kwargs, form=VettedForm)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if model := context["original"]:  # a form that was refused has changed it, so it is read again
@@ -76,7 +98,9 @@ class ServedModelAdmin(ConsoleAdmin):
 
     def ask(self, request: HttpRequest) -> HttpResponse:
         """Checks the model as the form has it now."""
-        form = forms.modelform_factory(ServedModel, fields=["source", *ENGINE_SETTINGS])(request.POST)
+        pk = request.GET.get("model", "")
+        model = self.get_object(request, pk) if pk else None  # for the commit that it stays on
+        form = forms.modelform_factory(ServedModel, fields=["source", *ENGINE_SETTINGS])(request.POST, instance=model)
         if form.is_valid():
             check = Check.ask(form.instance.engine_config())
         else:
@@ -93,8 +117,11 @@ class ServedModelAdmin(ConsoleAdmin):
     def control(self, request: HttpRequest, pk: int) -> HttpResponse:
         model = get_object_or_404(ServedModel, pk=pk)
         if (action := request.POST.get("action", "")) in DONE:
-            getattr(model, action)()
-            record(request.user, model, DONE[action])
+            if problem := Vetting.of_action(model, action).wait().problem:
+                messages.error(request, f"It was left running as it is: {problem}")
+            else:
+                getattr(model, action)()
+                record(request.user, model, DONE[action])
             return self.to_page(model)
         try:
             model.replica_count = self.opts.get_field("replica_count").clean(request.POST.get("replicas"), model)
@@ -108,4 +135,6 @@ class ServedModelAdmin(ConsoleAdmin):
 
 def _status(pk: int) -> dict[str, Any]:
     model = get_object_or_404(ServedModel.objects.prefetch_related("replicas"), pk=pk)
-    return {"model": model, "most_replicas": MAX_REPLICAS, "no_node": not Node.objects.up().exists()}
+    labels = {field.name: field.verbose_name for field in ServedModel._meta.fields}
+    tried = {labels[name]: value for name, value in model.reverted.tried.items()} if model.reverted else {}
+    return {"model": model, "tried": tried, "most_replicas": MAX_REPLICAS, "no_node": not Node.objects.up().exists()}

@@ -1,0 +1,63 @@
+"""Has a node check a change to a working model before the change is saved.
+
+Where no node answers in time the change goes ahead, and is reverted if it can't be loaded.
+"""
+
+import time
+from dataclasses import dataclass, field
+
+from inference_site.registry.models import ServedModel
+from inference_site.registry.nodes import Check, Node
+
+POLL_SECONDS = 0.2
+WAIT_SECONDS = 60
+
+
+@dataclass
+class Vetting:
+    check: Check | None = None  # None where there is nothing to check, or no node to ask
+    changed: list[str] = field(default_factory=list)
+    deadline: float = field(default_factory=lambda: time.monotonic() + WAIT_SECONDS)
+
+    @classmethod
+    def of_change(cls, model: ServedModel) -> "Vetting":
+        """Starts the check of a model that has been edited, and not yet saved."""
+        stored = ServedModel.objects.filter(pk=model.pk).first()
+        if stored is None or model.working is None or model.engine_config() == stored.engine_config():
+            return cls()
+        return cls._ask(model, model.changes_from(stored.settings))
+
+    @classmethod
+    def of_action(cls, model: ServedModel, action: str) -> "Vetting":
+        """Starts the check of what a restart or an update would load in place of a running model."""
+        if action not in ("restart", "update") or not model.is_ready():
+            return cls()
+        candidate = ServedModel.objects.get(pk=model.pk)
+        candidate.wants_newest |= action == "update"
+        return cls._ask(candidate, [])
+
+    @classmethod
+    def _ask(cls, model: ServedModel, changed: list[str]) -> "Vetting":
+        """A node that runs the model is asked, since another may lack its folder or the memory for it."""
+        if not Node.objects.up().exists():
+            return cls()
+        node = model.replicas.ready().values_list("node", flat=True).first() or ""
+        return cls(Check.ask(model.engine_config(), only_on=node), changed)
+
+    def is_pending(self) -> bool:
+        return self.check is not None and time.monotonic() < self.deadline and not self.check.poll().done
+
+    def wait(self) -> "Vetting":
+        while self.is_pending():
+            time.sleep(POLL_SECONDS)
+        return self
+
+    @property
+    def problem(self) -> str:
+        """What a node found wrong, if anything."""
+        return self.check.problem if self.check and self.check.node else ""
+
+    @property
+    def culprit(self) -> str:
+        """The field that the problem is about: the changed one that it names, or else the first that changed."""
+        return min(self.changed, key=lambda name: name not in self.problem, default="source")
