@@ -14,7 +14,7 @@ from engine.params import SamplingParams
 class ModelInfo:
     folder: str  # where the checkpoint's files are on this machine
     revision: str | None  # the hub commit; None for a folder
-    fingerprint: str = ""  # of its files, and of the settings that change answers
+    fingerprint: str = ""  # of its files, and of the settings that change answers; a worker fills it in
     family: str
     route: str = "own"  # "general" is transformers' layers over our attention
     device: str
@@ -23,6 +23,7 @@ class ModelInfo:
     max_model_len: int
     max_num_seqs: int
     kv_cache_tokens: int
+    shortened: str = ""  # a sentence, if memory cut the default context or number of sequences
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]  # for every key of `params.NEUTRAL`, and `max_tokens` if the checkpoint has one
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each

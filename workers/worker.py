@@ -172,6 +172,8 @@ class Worker:
         self._database.run(self._replica.become_ready, info)
         self._spawn(Feeder(self._tasks, self._database).run)
         logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
+        if info.shortened:
+            logger.warning("%s: %s", self._name, info.shortened)
 
     def _spawn(self, target: Callable[..., None], *args: Any) -> None:
         """None of these threads ends while the worker is well."""

@@ -33,11 +33,12 @@ class ReplicaSerializer(serializers.ModelSerializer):
     route = serializers.CharField(source="info.route", allow_null=True)
     commit = serializers.CharField(source="info.revision", allow_null=True)
     fingerprint = serializers.CharField(source="info.fingerprint", allow_null=True)
+    shortened = serializers.CharField(source="info.shortened", allow_null=True)
 
     class Meta:
         model = Replica
         fields = [
-            *("id", "node", "state", "stage", "device", "route", "commit", "fingerprint", "gpu"),
+            *("id", "node", "state", "stage", "device", "route", "commit", "fingerprint", "shortened", "gpu"),
             *("downloaded_bytes", "download_bytes", "error", "log"),
         ]
 

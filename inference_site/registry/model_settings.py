@@ -86,7 +86,9 @@ class ModelSettings(models.Model):
     device = _choice(DEVICES, "“auto” is a GPU when the node has one.")
     kernels = _choice(KERNELS, "“reference” is plain torch: slow, for ruling our kernels out.")
     load_format = _choice(LOAD_FORMATS, "“dummy” gives random weights, for measuring speed without a download.")
-    max_model_len = _size("context length", "Tokens of prompt and answer together. Empty is the model's own.")
+    max_model_len = _size(
+        "context length", "Tokens of prompt and answer together. Empty is the model's own, or the longest that fits."
+    )
     max_num_seqs = _size(
         "sequences at once", "More serves more callers, each more slowly. Empty is 64, or 256 on a GPU."
     )

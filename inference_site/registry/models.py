@@ -237,6 +237,8 @@ class Replica(models.Model):
     gpu = models.CharField("GPU", max_length=64, blank=True)  # the card's UUID
     gpu_bytes = models.BigIntegerField(default=0)  # promised to it on that card, while it lives
     ram_bytes = models.BigIntegerField("RAM bytes", default=0)  # promised to it on its node, while it lives
+    wanted_bytes = models.BigIntegerField(default=0)  # more that it would take, while it waits for its share
+    pid = models.IntegerField(null=True)  # its worker's, from when it reserves memory
     config = JSONText(EngineConfig)
     sampling_defaults = JSONText(dict[str, Any])
     restarts = models.IntegerField(default=0)  # its model's, when it began

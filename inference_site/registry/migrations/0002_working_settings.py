@@ -65,5 +65,17 @@ class Migration(migrations.Migration):
             name="working",
             field=inference_site.fields.JSONText(editable=False, null=True),
         ),
+        migrations.AddField(model_name="replica", name="wanted_bytes", field=models.BigIntegerField(default=0)),
+        migrations.AddField(model_name="replica", name="pid", field=models.IntegerField(null=True)),
+        migrations.AlterField(
+            model_name="servedmodel",
+            name="max_model_len",
+            field=models.BigIntegerField(
+                blank=True,
+                help_text="Tokens of prompt and answer together. Empty is the model's own, or the longest that fits.",
+                null=True,
+                verbose_name="context length",
+            ),
+        ),
         migrations.RunPython(keep_what_last_worked, migrations.RunPython.noop),
     ]
