@@ -8,23 +8,28 @@ from pathlib import Path
 
 from django.conf import settings
 
-from inference_site.accounts.credentials import ADMIN
+from inference_site.accounts.credentials import ADMIN, is_admin_password
+from inference_site.accounts.models import ApiKey
 
 
 def banner(url: str, model: str | None, new_key: str | None, new_password: str | None) -> str:
     create_key = _command("key", "create", "my-app")
+    given_key = os.environ.get("INFERENCE_API_KEY", "").strip()
+    given_password = os.environ.get("INFERENCE_ADMIN_PASSWORD")
     if new_key:
         key, bearer = f"{new_key}  (shown only now)", new_key
-    elif os.environ.get("INFERENCE_API_KEY"):
+    elif given_key and ApiKey.find(given_key):
         key, bearer = "the value of INFERENCE_API_KEY", "$INFERENCE_API_KEY"
     else:
-        key, bearer = f"shown on the first start; for a new one: {create_key}", f"$({create_key})"
+        why = "INFERENCE_API_KEY is revoked or expired" if given_key else "shown on the first start"
+        key, bearer = f"{why}; for a new one: {create_key}", f"$({create_key})"
     if new_password:
         password = f"{new_password}  (shown only now)"
-    elif os.environ.get("INFERENCE_ADMIN_PASSWORD"):
+    elif given_password and is_admin_password(given_password):
         password = "the value of INFERENCE_ADMIN_PASSWORD"
     else:
-        password = f"shown on the first start; for a new one: {_command('changepassword', ADMIN)}"
+        why = "not INFERENCE_ADMIN_PASSWORD, until that changes" if given_password else "shown on the first start"
+        password = f"{why}; for a new one: {_command('changepassword', ADMIN)}"
     lines = [
         f"API:       {url}/v1",
         f"API key:   {key}",

@@ -1,37 +1,62 @@
-"""Lets a page of the console call the API as any app does, with a short-lived token for its user's own key."""
+"""Lets a page of the console call the API as any app does, with a short-lived token for its user's own key.
+
+A token names the session that asked for it, and is good only while that session is logged in.
+"""
 
 import secrets
 from datetime import timedelta
 from typing import Any
 
+from django.contrib.auth import get_user
+from django.contrib.sessions.backends.db import SessionStore
+from django.contrib.sessions.models import Session
 from django.core import signing
+from django.http import HttpRequest
 
 from inference_site.accounts.models import ApiKey
 
 PREFIX = "console."
 LIFE = timedelta(minutes=15)  # a large upload is authenticated again at its end
+SESSION_PREFIX_LENGTH = 12  # of 32. Scripts can read a token, so it holds enough to find the session but not to use it
 
 
 def own_key(user: Any) -> ApiKey:
-    """It has no secret, so only tokens stand for it."""
-    defaults = {"name": f"Console: {user.username}"[:100], "digest": secrets.token_hex(32)}
-    return ApiKey.objects.get_or_create(owner=user, defaults=defaults)[0]
+    """Return the key that this user's work runs under. Raises `ApiError` if it may run none."""
+    key = _ensure_key(user)
+    key.require_inference()
+    return key
 
 
 def may_call(user: Any) -> bool:
     return user.is_staff and (user.has_perm("jobs.add_request") or user.has_perm("batches.add_batch"))
 
 
-def issue_token(user: Any) -> str:
-    return PREFIX + signing.dumps(own_key(user).pk, salt=PREFIX)
+def issue_token(request: HttpRequest) -> str:
+    assert request.session.session_key
+    claims = {"key": _ensure_key(request.user).pk, "session": request.session.session_key[:SESSION_PREFIX_LENGTH]}
+    return PREFIX + signing.dumps(claims, salt=__name__)
 
 
 def key_of(token: str) -> ApiKey | None:
     if not token.startswith(PREFIX):
         return None
     try:
-        pk = signing.loads(token.removeprefix(PREFIX), salt=PREFIX, max_age=LIFE)
+        claims = signing.loads(token.removeprefix(PREFIX), salt=__name__, max_age=LIFE)
     except signing.BadSignature:
         return None
-    key = ApiKey.objects.usable().filter(pk=pk).first()
-    return key if key and key.owner and may_call(key.owner) else None
+    user = _logged_in_user(claims["session"])
+    return ApiKey.objects.usable().filter(pk=claims["key"], owner=user).first() if may_call(user) else None
+
+
+def _ensure_key(user: Any) -> ApiKey:
+    """Find or make the user's key. It has no secret, so only tokens stand for it."""
+    defaults = {"name": f"Console: {user.username}"[:100], "digest": secrets.token_hex(32)}
+    return ApiKey.objects.get_or_create(owner=user, defaults=defaults)[0]
+
+
+def _logged_in_user(session_prefix: str) -> Any:
+    """Return whom the session is logged in as, by Django's own checks of its expiry, its user and their password."""
+    sessions = Session.objects.filter(session_key__startswith=session_prefix)
+    request = HttpRequest()
+    request.session = SessionStore(sessions.values_list("session_key", flat=True).first())
+    return get_user(request)

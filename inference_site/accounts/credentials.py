@@ -1,10 +1,15 @@
-"""The first key and the admin's password. A given secret replaces the one before; a missing one is made only once."""
+"""The first key and the admin's password. A given secret applies when it changes; a missing one is made only once."""
 
+import logging
 import secrets
 
+from django.contrib.auth.hashers import check_password, make_password
 from django.contrib.auth.models import User
+from django.db import transaction
 
-from inference_site.accounts.models import ApiKey, digest
+from inference_site.accounts.models import ApiKey, AppliedPassword, digest
+
+logger = logging.getLogger(__name__)
 
 ADMIN = "admin"
 
@@ -16,18 +21,46 @@ def ensure_first_key(given: str | None) -> str | None:
         return None if key.pk else key.issue()
     if not ApiKey.objects.filter(digest=digest(given)).exists():  # so a restart doesn't undo a revocation
         key.revoked = False
+        if key.state == "expired":
+            key.expires_at = None
         key.issue(given)
     return None
 
 
 def ensure_admin(given: str | None) -> str | None:
     """Returns the password if it had to be generated."""
-    admin = User.objects.filter(username=ADMIN).first()
-    if admin is None and (given or not User.objects.filter(is_superuser=True).exists()):
-        password = given or secrets.token_hex(12)
-        User.objects.create_superuser(ADMIN, password=password)
+    admin, applied = User.objects.filter(username=ADMIN).first(), AppliedPassword.objects.first()
+    if admin is None and not User.objects.filter(is_superuser=True).exists():
+        encoded = make_password(password := given or secrets.token_hex(12))
+        _apply(encoded, remember=bool(given))
         return None if given else password
-    if admin and given and not admin.check_password(given):  # setting it again would end every session
-        admin.set_password(given)
-        admin.save()
+    if given and applied and applied.encoded and check_password(given, applied.encoded):
+        return None
+    if given and admin and admin.check_password(given):  # setting it again would end every session
+        _remember(admin.password)
+    elif given and applied:
+        _apply(make_password(given), remember=True)
+    elif applied is None:  # the installation is older than the record, so the console's password may be the newer one
+        _remember(make_password(given) if given else "")
+        if given:
+            logger.warning("INFERENCE_ADMIN_PASSWORD isn't the password of %s. It applies when it next changes.", ADMIN)
     return None
+
+
+def is_admin_password(given: str) -> bool:
+    """Tell whether `admin` has the password that `ensure_admin` was given. Usually that takes no slow hash."""
+    admin = User.objects.filter(username=ADMIN).first()
+    if admin is None:
+        return False
+    return AppliedPassword.objects.filter(encoded=admin.password).exists() or admin.check_password(given)
+
+
+@transaction.atomic
+def _apply(encoded: str, *, remember: bool) -> None:
+    new = {"password": encoded, "is_staff": True, "is_superuser": True}
+    User.objects.update_or_create(username=ADMIN, defaults={"password": encoded}, create_defaults=new)
+    _remember(encoded if remember else "")
+
+
+def _remember(encoded: str) -> None:
+    AppliedPassword.objects.update_or_create(pk=1, defaults={"encoded": encoded})

@@ -5,12 +5,13 @@ import secrets
 from typing import Any
 
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from inference_site.errors import Failure
+from inference_site.errors import ApiError, Failure
 
 LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests", "monthly_tokens")
 NOT_ALLOWED = Failure(
@@ -29,12 +30,15 @@ def _limit(name: str, most: int, help_text: str) -> "models.BigIntegerField[int 
 
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
     def usable(self) -> "ApiKeyQuerySet":
-        return self.filter(Q(expires_at=None) | Q(expires_at__gt=timezone.now()), revoked=False)
+        """The keys whose `state` is "active"."""
+        unexpired = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
+        return self.filter(unexpired, Q(owner=None) | Q(owner__is_active=True), revoked=False)
 
 
 class ApiKey(models.Model):
     name = models.CharField(max_length=100, help_text="Who or what uses it.")
     operator = models.BooleanField(default=False, help_text="It may also manage models and keys, and read /metrics.")
+    metrics_only = models.BooleanField(default=False, help_text="It may read /metrics, and do nothing else.")
     revoked = models.BooleanField(default=False, help_text="A revoked key is refused. Its requests are kept.")
     expires_at = models.DateTimeField("expires", null=True, blank=True, help_text="In UTC. Empty is never.")
     allowed_models = models.JSONField(default=list, blank=True, help_text="The names of its models. None means all.")
@@ -57,14 +61,26 @@ class ApiKey(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    def clean(self) -> None:
+        if self.metrics_only and self.operator:
+            raise ValidationError({"metrics_only": "A key can be for metrics alone or an operator's, but not both."})
+
     @classmethod
     def find(cls, secret: str) -> "ApiKey | None":
         return cls.objects.usable().filter(digest=digest(secret)).first()
 
     @property
     def state(self) -> str:
-        expired = self.expires_at is not None and self.expires_at <= timezone.now()
-        return "revoked" if self.revoked else "expired" if expired else "active"
+        if self.revoked:
+            return "revoked"
+        if self.expires_at is not None and self.expires_at <= timezone.now():
+            return "expired"
+        return "deactivated" if self.owner and not self.owner.is_active else "active"
+
+    def require_inference(self) -> None:
+        """Raise `ApiError` unless requests may run under this key. The console starts some without calling `/v1`."""
+        if (state := "for metrics alone" if self.metrics_only else self.state) != "active":
+            raise ApiError(Failure(403, "key_inactive", f"The key “{self.name}” is {state}, so it can't run anything."))
 
     def may_use(self, model_name: str) -> bool:
         return not self.allowed_models or model_name in self.allowed_models
@@ -84,6 +100,15 @@ class LoginAttempt(models.Model):
     address = models.CharField(max_length=64, db_index=True)
     name = models.CharField(max_length=64)  # a digest, since people type passwords there by mistake
     at = models.DateTimeField(default=timezone.now, db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+
+class AppliedPassword(models.Model):
+    """The last value of INFERENCE_ADMIN_PASSWORD, so that a start can tell whether it has changed. There is one row."""
+
+    encoded = models.CharField(max_length=128)  # salted and stretched, as a user's is. Empty if it was never set
 
     class Meta:
         default_permissions = ()

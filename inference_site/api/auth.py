@@ -9,6 +9,7 @@ from inference_site.errors import ApiError, Failure
 
 MISSING = Failure(401, "invalid_api_key", "Send an API key, in the header `Authorization: Bearer KEY`.")
 WRONG = Failure(401, "invalid_api_key", "This API key is unknown, revoked or expired.")
+METRICS_ONLY = Failure(403, "metrics_only", "This key may read /metrics, and do nothing else.")
 
 
 class BearerKey(BaseAuthentication):
@@ -17,6 +18,13 @@ class BearerKey(BaseAuthentication):
 
 
 def find_key(authorization: str) -> ApiKey:
+    """Return the caller's key. A key for metrics is refused here, so that no route admits one by oversight."""
+    if (key := find_any_key(authorization)).metrics_only:
+        raise ApiError(METRICS_ONLY)
+    return key
+
+
+def find_any_key(authorization: str) -> ApiKey:
     scheme, _, secret = authorization.partition(" ")
     if scheme.lower() != "bearer" or not secret.strip():
         raise ApiError(MISSING)

@@ -1,5 +1,7 @@
 """`/api/keys`. A secret is in the one response that creates it."""
 
+from typing import Any
+
 from django.contrib.admin.models import ADDITION
 from django.db.models import QuerySet
 from rest_framework import serializers
@@ -9,6 +11,7 @@ from rest_framework.response import Response
 from inference_site.accounts.models import LIMITS, ApiKey
 from inference_site.automation.base import OperatorView
 from inference_site.registry.models import ServedModel
+from inference_site.revocation import cancel_revoked_work
 from inference_site.usage.models import tokens_this_month
 
 MAX_MODELS = 1000
@@ -21,8 +24,8 @@ class ApiKeySerializer(serializers.ModelSerializer):
 
     class Meta:
         model = ApiKey
-        fields = ["id", "name", "prefix", "state", "operator", "revoked", "expires_at", "allowed_models", *LIMITS]
-        fields += ["tokens_this_month", "created_at"]
+        fields = ["id", "name", "prefix", "state", "operator", "metrics_only", "revoked", "expires_at"]
+        fields += ["allowed_models", *LIMITS, "tokens_this_month", "created_at"]
 
     def validate_allowed_models(self, names: list[str]) -> list[str]:
         known = {*ServedModel.objects.values_list("name", flat=True), *getattr(self.instance, "allowed_models", ())}
@@ -30,12 +33,17 @@ class ApiKeySerializer(serializers.ModelSerializer):
             raise serializers.ValidationError(f"No model is named {min(unknown)[:200]!r}.")
         return sorted(set(names))
 
+    def validate(self, changes: dict[str, Any]) -> dict[str, Any]:
+        before = {name: getattr(self.instance, name, False) for name in ("operator", "metrics_only")}
+        ApiKey(**before | changes).clean()
+        return changes
+
 
 class KeyView(OperatorView):
     serializer_class = ApiKeySerializer
 
     def get_queryset(self) -> QuerySet[ApiKey]:
-        return ApiKey.objects.annotate(tokens_this_month=tokens_this_month()).order_by("pk")
+        return ApiKey.objects.annotate(tokens_this_month=tokens_this_month()).select_related("owner").order_by("pk")
 
 
 class Keys(KeyView):
@@ -56,11 +64,13 @@ class OneKey(KeyView):
     def patch(self, request: Request, pk: int) -> Response:
         changes = self.read(key := self.find(pk)).validated_data
         ApiKey.objects.filter(pk=pk).update(**changes)
+        cancel_revoked_work()
         self.record(key, f"Changed {', '.join(changes) or 'nothing'}")
         return Response(self.show(key))
 
     def delete(self, request: Request, pk: int) -> Response:
-        """Revokes it. The row stays, since its requests name it."""
+        """Revokes it, which cancels its unfinished work. The row stays, since its requests name it."""
         self.record(key := self.find(pk), "Revoked")
         ApiKey.objects.filter(pk=pk).update(revoked=True)
+        cancel_revoked_work()
         return Response(self.show(key))

@@ -7,10 +7,13 @@ from django.db.models import Count
 from django.http import HttpResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
-from inference_site.automation.base import IsOperator
+from inference_site.accounts.models import ApiKey
+from inference_site.api.auth import find_any_key
+from inference_site.errors import ApiError, Failure
 from inference_site.jobs.models import Request, Status
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Node
@@ -28,10 +31,21 @@ GAUGES = {
     "cache_use": ("kv_cache_use_ratio", "The share of the fullest replica's KV cache that is held."),
 }
 SHOWN_BUCKETS = [place for place in range(len(BOUNDS)) if place % 10 in (0, 4, 7)]  # 1, 2.5 and 5 of each decade
+NO_METRICS = Failure(
+    403, "not_an_operator", "This needs an operator key, or one for metrics, as from `key create NAME --metrics-only`."
+)
+
+
+class MetricsKey(BaseAuthentication):
+    def authenticate(self, request: HttpRequest) -> tuple[None, ApiKey]:
+        key = find_any_key(request.META.get("HTTP_AUTHORIZATION", ""))
+        if not (key.metrics_only or key.operator):
+            raise ApiError(NO_METRICS)
+        return None, key
 
 
 class Metrics(APIView):
-    permission_classes = [IsOperator]
+    authentication_classes = [MetricsKey]
     schema = None
 
     def get(self, request: HttpRequest) -> HttpResponse:

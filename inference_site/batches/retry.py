@@ -29,6 +29,7 @@ def written_lines(file: File) -> Iterator[tuple[int, str]]:
 
 def retry(batch: Batch) -> tuple[Batch, int]:
     """The new batch, and how many rows it has. Raises `ApiError`."""
+    batch.key.require_inference()
     check_budget(batch.key)
     with storing(), TemporaryFile() as content:
         if not (count := sum(bool(content.write(line + b"\n")) for line in _unanswered(batch))):
@@ -50,6 +51,9 @@ def _unanswered(batch: Batch) -> Iterator[bytes]:
         wanted = set(rows.values_list("line", flat=True))
         yield from (text.rstrip("\n").encode() for number, text in written_lines(file) if number in wanted)
         return
-    for custom_id, body in rows.order_by("line").values_list("custom_id", "body").iterator(50):
-        if body is not None:
-            yield msgspec.json.encode({"custom_id": custom_id, "method": "POST", "url": batch.endpoint, "body": body})
+    last, route = 0, {"method": "POST", "url": batch.endpoint}
+    while page := list(rows.filter(line__gt=last).order_by("line").values_list("line", "custom_id", "body")[:50]):
+        for _, custom_id, body in page:
+            if body is not None:
+                yield msgspec.json.encode({"custom_id": custom_id, **route, "body": body})
+        last = page[-1][0]

@@ -38,7 +38,7 @@ def playground(request: HttpRequest) -> HttpResponse:
 
 def token(request: HttpRequest) -> HttpResponse:
     require(console_keys.may_call(request.user))
-    return JsonResponse({"token": console_keys.issue_token(request.user)})
+    return JsonResponse({"token": console_keys.issue_token(request)})
 
 
 def _parts(row: Request) -> Iterator[MediaPart]:

@@ -1,11 +1,15 @@
 """The routes for operator keys."""
 
 import json
+import re
 
 import pytest
 from django.contrib.admin.models import LogEntry
+from django.core.management import call_command
 
 from inference_site.accounts.models import ApiKey
+from inference_site.api import urls as api
+from inference_site.automation import urls as operating
 from inference_site.registry.models import ServedModel
 
 
@@ -92,3 +96,34 @@ def test_a_bad_value_is_refused_by_name(call, model, path, field, value):
     response = call("POST", f"/api/{path}", good | {field: value})
     assert (response.status_code, response.json()["error"]["param"]) == (400, field)
     assert ServedModel.objects.count() == ApiKey.objects.count() == 1
+
+
+@pytest.fixture(params=["command", "console", "API"])
+def metrics_key(request, call, admin_client, capsys):
+    if request.param == "command":
+        call_command("key", "create", "prometheus", "--metrics-only")
+        return capsys.readouterr().out.strip()
+    if request.param == "console":
+        page = admin_client.post("/admin/accounts/apikey/add/", {"name": "prometheus", "metrics_only": "on"})
+        return re.search(r'credentials: "(.*?)"', page.text)[1]
+    return call("POST", "/api/keys", {"name": "prometheus", "metrics_only": True}).json()["key"]
+
+
+def test_a_key_for_metrics_reads_them_and_is_refused_on_every_other_route(metrics_key, client, model):
+    scraper = caller(client, metrics_key)
+    assert 'inference_requests_total{model="m"' in scraper("GET", "/metrics").text
+    routes = {
+        re.sub(r"\(\?P<.*?\)|<.*?>", "1", str(route.pattern)) for route in api.urlpatterns + operating.urlpatterns
+    }
+    paths = {"/" + route.removeprefix("^").removesuffix(r"\Z") for route in routes}
+    for path in paths - {"/metrics", "/health", "/ready", "/docs", "/openapi.json"}:
+        for method in ("GET", "POST", "PATCH", "DELETE"):
+            response = scraper(method, path)
+            assert (response.status_code, response.json()["error"]["code"]) == (403, "metrics_only"), path
+
+
+def test_a_key_cannot_be_both_for_metrics_alone_and_an_operators(call, admin_client):
+    both = {"name": "both", "operator": True, "metrics_only": True}
+    assert call("POST", "/api/keys", both).json()["error"]["param"] == "metrics_only"
+    assert "not both" in admin_client.post("/admin/accounts/apikey/add/", both).text
+    assert "not both" in call("PATCH", f"/api/keys/{ApiKey.objects.get().pk}", {"metrics_only": True}).text

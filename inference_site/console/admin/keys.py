@@ -2,6 +2,7 @@
 
 import json
 from typing import Any
+from urllib.parse import urlsplit
 
 from django import forms
 from django.contrib import admin
@@ -15,6 +16,7 @@ from inference_site.accounts.models import LIMITS, ApiKey
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import api_url, page, paged, record
 from inference_site.registry.models import ServedModel
+from inference_site.revocation import cancel_revoked_work, describe_unfinished
 from inference_site.usage.models import tokens_this_month
 
 
@@ -29,7 +31,7 @@ class KeyForm(forms.ModelForm):
         label="Expires",
         required=False,
         widget=UnfoldAdminTextInputWidget({"type": "datetime-local", "step": 1}),
-        help_text="In UTC. Empty is never.",
+        help_text="In UTC. Empty is never. Whatever it has left unfinished by then is cancelled.",
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -44,7 +46,7 @@ class ApiKeyAdmin(ConsoleAdmin):
     form = KeyForm
     change_form_template = "console/key.html"
     fieldsets = [
-        (None, {"fields": ["name", "allowed_models", "expires_at", "operator"]}),
+        (None, {"fields": ["name", "allowed_models", "expires_at", "operator", "metrics_only"]}),
         ("Limits", {"fields": LIMITS, "description": "Past one, its requests get a 429. Empty is no limit."}),
     ]
 
@@ -52,7 +54,9 @@ class ApiKeyAdmin(ConsoleAdmin):
         return [self.route("<int:pk>/revoke/", self.revoke, "change", "POST")]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[ApiKey]:
-        return ApiKey.objects.annotate(used=tokens_this_month()).order_by("revoked", "-created_at")
+        return (
+            ApiKey.objects.annotate(used=tokens_this_month()).select_related("owner").order_by("revoked", "-created_at")
+        )
 
     def has_delete_permission(self, request: HttpRequest, obj: ApiKey | None = None) -> bool:
         return False  # its requests name it, so it is revoked instead
@@ -62,9 +66,15 @@ class ApiKeyAdmin(ConsoleAdmin):
         keys = self.get_queryset(request).filter(Q(name__icontains=q) | Q(prefix=q[:8]))
         return page(request, "keys", "API keys", keys=paged(request, keys), q=q)
 
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if key := context["original"]:
+            context["unfinished"] = describe_unfinished(key)
+        return super().render_change_form(request, context, *args, **kwargs)
+
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         if change:
             obj.save(update_fields=form.changed_data)
+            cancel_revoked_work()
         else:
             obj.new_secret = obj.issue()
 
@@ -72,11 +82,15 @@ class ApiKeyAdmin(ConsoleAdmin):
         names = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
         model = next(filter(obj.may_use, names), "my-model")
         context = {"key": obj, "api_url": json.dumps(api_url(request)), "model": json.dumps(model, ensure_ascii=False)}
+        context["address"] = urlsplit(api_url(request))
         return page(request, "new_key", "New API key", opts=self.opts, original=obj, **context)
 
     def revoke(self, request: HttpRequest, pk: int) -> HttpResponse:
         key = get_object_or_404(ApiKey, pk=pk)
         key.revoked = "restore" not in request.POST
+        unfinished = describe_unfinished(key)
         key.save(update_fields=["revoked"])
-        record(request.user, key, "Revoked." if key.revoked else "Restored.")
+        cancel_revoked_work()
+        revoked = f"Revoked, which cancelled {unfinished}." if unfinished else "Revoked."
+        record(request.user, key, revoked if key.revoked else "Restored.")
         return self.to_page(key)

@@ -12,6 +12,8 @@ from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationFo
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from inference_site.accounts import roles
+from inference_site.accounts.models import ApiKey
+from inference_site.revocation import cancel_revoked_work, describe_unfinished
 
 ROLES = (
     "A viewer sees everything but prompts and answers. An operator also manages models, keys and batches, and has the "
@@ -22,11 +24,31 @@ admin.site.unregister([User, Group])
 Group._meta.verbose_name, Group._meta.verbose_name_plural = "role", "roles"  # the console's one word for them
 
 
+class UserForm(UserChangeForm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if field := self.fields.get("is_active"):
+            key = ApiKey.objects.filter(owner=self.instance).first()
+            work = (key and describe_unfinished(key)) or "nothing at present"
+            field.help_text = f"An inactive user can't log in, and their unfinished work is cancelled: {work}."
+
+    def clean(self) -> dict[str, Any]:
+        if not (self.cleaned_data["is_superuser"] and self.cleaned_data["is_active"]):
+            roles.refuse_last_administrator(self.instance)
+        return super().clean()
+
+
+class PasswordForm(AdminPasswordChangeForm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields.pop("usable_password", None)  # it takes the password away, which is the only way to log in
+
+
 @admin.register(User)
 class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
-    form = UserChangeForm
+    form = UserForm
     add_form = UserCreationForm
-    change_password_form = AdminPasswordChangeForm
+    change_password_form = PasswordForm
     list_display = ["username", "roles", "is_active", "last_login"]
     list_filter = []
     filter_horizontal = []
@@ -47,6 +69,7 @@ class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
         obj.is_staff = True
         super().save_model(request, obj, form, change)
+        cancel_revoked_work()
 
     @admin.display(description="Roles")
     def roles(self, user: User) -> str:

@@ -1,0 +1,46 @@
+"""Cancels the unfinished work of keys that may no longer run any: revoked, expired, or of a deactivated user.
+
+It goes by the keys' rows and not by events, so it also catches an expiry, and a request that was admitted just as its
+key was revoked. Whoever changes a key calls it at once, and periodic tasks do the rest. An idle call only reads.
+"""
+
+from django.db.models import QuerySet
+from django.template.defaultfilters import pluralize
+
+from inference_site.accounts.models import ApiKey
+from inference_site.batches.models import CANCELLABLE, Batch
+from inference_site.jobs.models import Request, Status
+from inference_site.jobs.queries import RequestQuerySet, Unindexed
+
+
+def cancel_revoked_work() -> None:
+    """Cancel the batches and single requests of such keys. Workers stop running ones at their next heartbeat."""
+    busy = {*_batches().values_list("key", flat=True), *_requests().values_list("key_number", flat=True).distinct()}
+    allowed = ApiKey.objects.usable().filter(pk__in=busy, metrics_only=False).values_list("pk", flat=True)
+    if revoked := busy.difference(allowed):
+        for batch in _batches().filter(key__in=revoked):
+            batch.cancel()
+        requests = _requests().filter(key_number__in=revoked)
+        requests.update(cancel_requested=True)
+        requests.queued().end(Status.CANCELLED)
+
+
+def describe_unfinished(key: ApiKey) -> str:
+    """Say what revoking the key would cancel, as in "1 batch with 40 rows left, and 2 requests". Empty if nothing."""
+    parts = []
+    if batches := list(_batches().filter(key=key)):
+        Batch.tally(batches)
+        rows = sum(batch.total - batch.completed - batch.failed for batch in batches)
+        parts.append(f"{len(batches):,} batch{pluralize(batches, 'es')} with {rows:,} row{pluralize(rows)} left")
+    if requests := _requests().filter(key_number=key.pk).count():
+        parts.append(f"{requests:,} request{pluralize(requests)}")
+    return ", and ".join(parts)
+
+
+def _batches() -> QuerySet[Batch]:
+    return Batch.objects.filter(status__in=CANCELLABLE)
+
+
+def _requests() -> RequestQuerySet:
+    """Select the unfinished single requests by their status, since a key may have millions that are finished."""
+    return Request.objects.single().unfinished().annotate(key_number=Unindexed("key"))
