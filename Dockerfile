@@ -7,8 +7,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /src
-COPY requirements.txt ./
-RUN pip install --no-cache-dir -r requirements.txt
+ARG TORCH=cuda
+COPY requirements.txt scripts/choose-torch ./
+RUN PIP_NO_CACHE_DIR=1 ./choose-torch "$TORCH" python \
+    && pip install --no-cache-dir -r requirements.txt
 COPY . ./
 RUN pip install --no-cache-dir --no-deps . \
     && useradd --uid 1000 --home-dir /data --no-create-home inference \
@@ -23,4 +25,3 @@ EXPOSE 8000
 HEALTHCHECK --start-period=30s \
     CMD ["python", "-c", "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:8000/health', timeout=5)"]
 ENTRYPOINT ["inference-site", "serve", "--host", "0.0.0.0"]
-CMD ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct"]

@@ -1,15 +1,21 @@
-# The service as separate processes: `docker compose up --scale web=2 --scale worker=2`. See docs/deployment.md.
+# The service as separate processes: `MODEL=Qwen/Qwen3-0.6B docker compose up`. See docs/docker.md.
+# It asks for the host's NVIDIA GPUs. A host with none adds compose.cpu.yaml.
 x-inference: &inference
-  build: .
   image: inference-site
-  pull_policy: build
+  pull_policy: never # setup builds it
   init: true
+  env_file: [{ path: .env, required: false }]
   environment:
-    DATABASE_URL: postgres://inference:${POSTGRES_PASSWORD:?set it in .env}@postgres/inference
-    REDIS_URL: redis://redis:6379/0
+    DATABASE_URL: ${DATABASE_URL:-postgres://inference:${POSTGRES_PASSWORD}@postgres/inference}
+    REDIS_URL: ${REDIS_URL:-redis://redis:6379/0}
     INFERENCE_SECRET_KEY: ${INFERENCE_SECRET_KEY:?set it in .env}
+    # Only the proxy is published, so whatever reaches a web process from Docker's networks has come through it.
+    FORWARDED_ALLOW_IPS: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,fc00::/7${FORWARDED_ALLOW_IPS:+,${FORWARDED_ALLOW_IPS}}
+    # These are where the volumes are, whatever .env says.
+    INFERENCE_DATA_DIR: /data
     INFERENCE_STORAGE_DIR: /storage
     HF_HOME: /models
+    # These may also come from the shell.
     HF_TOKEN:
     INFERENCE_API_KEY:
     INFERENCE_ADMIN_PASSWORD:
@@ -26,8 +32,10 @@ x-lasting: &lasting
 services:
   setup:
     <<: *inference
+    build: .
+    pull_policy: build
     entrypoint: ["inference-site", "setup"]
-    command: ["--model", "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+    command: ${MODEL:+--model '${MODEL}'} # with no MODEL, the models stay as they are
     healthcheck: { disable: true }
     depends_on:
       postgres: { condition: service_healthy }
@@ -40,6 +48,10 @@ services:
     <<: [*inference, *lasting]
     entrypoint: ["inference-site", "worker"]
     healthcheck: { disable: true }
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: all, capabilities: [gpu] }]
 
   proxy:
     image: caddy:2
@@ -65,6 +77,7 @@ services:
     restart: unless-stopped
 
 configs:
+  # A caller's X-Forwarded-For is dropped, unless INFERENCE_PUBLIC_URL says that the caller is the host's TLS proxy.
   proxy:
     content: |
       :8000 {
@@ -74,6 +87,7 @@ configs:
           }
           lb_policy least_conn
           lb_try_duration 10s
+          ${INFERENCE_PUBLIC_URL:+trusted_proxies private_ranges}
         }
       }
 

@@ -1,0 +1,8 @@
+# For a host with no NVIDIA GPU, where Docker refuses a container that asks for one. See docs/docker.md.
+services:
+  setup:
+    build:
+      args: { TORCH: cpu }
+
+  worker:
+    deploy: !reset null
