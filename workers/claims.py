@@ -18,6 +18,7 @@ from workers.attempt import Attempt
 
 RESERVE = 16  # single requests held beyond what the engine runs, so that one is always at hand when another ends
 TEXT_PLACES = 8  # of those, the ones that no request with media takes
+OVERFLOW = 4  # times its places that a worker may hold, while keys that came late get their shares on top
 MAX_PASSES = 8
 FRESH_ENGINE_SECONDS = 5  # before a busy engine is cleared for suspects, if no new one is on its way
 
@@ -27,6 +28,7 @@ class Claims:
         self.accepting = True
         self.on_trial = False  # then only suspects are claimed
         self.window = sequences + RESERVE
+        self.most_held = OVERFLOW * self.window
         self.spare_rows = max(2, sequences // 4)
         self.row_window = sequences + self.spare_rows
         self.held: dict[Stop, Attempt] = {}
