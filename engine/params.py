@@ -1,6 +1,7 @@
 """How a request is sampled and when it ends, under vLLM's names. A `SamplingParams` that exists is in range."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 from engine.checks import Check
@@ -67,6 +68,12 @@ class SamplingParams:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def for_prompt(self, seed: int | None, max_tokens: int | None) -> "SamplingParams":
+        """A copy with the two settings in which a request's prompts differ. It shares the rest, and isn't checked."""
+        params = copy(self)
+        params.seed, params.max_tokens = seed, max_tokens
+        return params
 
     def _check_sampling(self) -> None:
         _check.integer("n", self.n, 1, MAX_CHOICES)

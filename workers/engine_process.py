@@ -122,11 +122,12 @@ class EngineLoop:
 
     def _obey(self, core: "Engine", command: Command) -> None:
         match command:
-            case Add(request):
-                try:
-                    core.add(request)
-                except engine.InvalidRequest as error:
-                    self._send(Refused(request.id, error.message, error.param, error.code))
+            case Add():
+                for request in command.requests():
+                    try:
+                        core.add(request)
+                    except engine.InvalidRequest as error:
+                        self._send(Refused(request.id, error.message, error.param, error.code))
             case Abort(request_id):
                 core.abort(request_id)
 

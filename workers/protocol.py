@@ -1,10 +1,13 @@
 """What a worker and its engine say to each other over their socket, after the `Load` that opens it."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
 from msgspec import Struct
 
 from engine import EngineConfig
 from engine.info import ModelInfo
-from engine.messages import Delta, Request
+from engine.messages import Delta, Prompt, Request
 
 HOLD_SECONDS = 0.1  # the longest that an engine keeps tokens back, so that quick steps share a report
 
@@ -14,8 +17,32 @@ class Load(Struct, frozen=True):
     gpu: str | None = None  # the UUID of the only card that the engine may see
 
 
+class Sibling(Struct, frozen=True, array_like=True):
+    """What sets a further prompt of an API request apart from its first."""
+
+    id: str
+    prompt: Prompt
+    resume: tuple[tuple[int, ...] | None, ...]
+    seed: int | None
+    max_tokens: int | None
+
+
 class Add(Struct, frozen=True, tag=True):
+    """The prompts of one API request. Their settings, which may hold a large schema, are sent once."""
+
     request: Request
+    siblings: tuple[Sibling, ...] = ()
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "Add":
+        rest = (Sibling(one.id, one.prompt, one.resume, one.params.seed, one.params.max_tokens) for one in requests[1:])
+        return cls(requests[0], tuple(rest))
+
+    def requests(self) -> Iterator[Request]:
+        yield self.request
+        for one in self.siblings:
+            params = self.request.params.for_prompt(one.seed, one.max_tokens)
+            yield replace(self.request, id=one.id, prompt=one.prompt, resume=one.resume, params=params)
 
 
 class Abort(Struct, frozen=True, tag=True):

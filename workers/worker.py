@@ -164,7 +164,7 @@ class Worker:
             self._fail("Its files changed while they were being loaded.")
             return
         self._tasks = tasks
-        self._consumer = Consumer(self._replica.model_id, self._tasks.claims.window, self._tasks.generate)
+        self._consumer = Consumer(self._replica.model_id, self._tasks.claims.most_held + 1, self._tasks.generate)
         self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
         self._spawn(answer_questions, self._replica.model_id, self._tasks.prompts)
         self._spawn(self._consumer.run)
