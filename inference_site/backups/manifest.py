@@ -1,0 +1,93 @@
+"""What a backup holds. It is laid out as a data folder, and is whole once it has its manifest, which comes last."""
+
+import hashlib
+import os
+import sqlite3
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from inference_site.db.upkeep import connect, sqlite_file
+from inference_site.disk import sync
+
+MANIFEST, DATABASE, SECRET_KEY, STORAGE = "backup.json", "db.sqlite3", "secret-key", "storage"
+READ_BYTES = 2**20
+ON_POSTGRESQL = (
+    'This installation uses PostgreSQL. Back it up with pg_dump --format=custom "$DATABASE_URL", and then copy the '
+    "bucket or the storage folder. To restore, stop every process, run pg_restore, and put the files back."
+)
+
+Name = Annotated[str, Meta(pattern=r"^(db\.sqlite3|secret-key|storage/(files|media)(/[\w-][\w.-]*)+)$")]
+
+
+class BackupError(Exception):
+    """Its message tells the operator what is wrong."""
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    taken_at: datetime
+    digests: dict[Name, str]  # the SHA-256 of each file
+    has_storage: bool  # False if the files are in a bucket
+
+    @property
+    def stored_files(self) -> dict[str, str]:
+        """The digests of the storage's files, by their names there."""
+        prefix = f"{STORAGE}/"
+        return {name.removeprefix(prefix): digest for name, digest in self.digests.items() if name.startswith(prefix)}
+
+    @classmethod
+    def read(cls, backup: Path) -> "Manifest":
+        try:
+            manifest = msgspec.json.decode((backup / MANIFEST).read_bytes(), type=cls)
+        except (FileNotFoundError, NotADirectoryError):
+            raise BackupError(f"{backup} isn't a backup, or one that was finished: it has no {MANIFEST}.") from None
+        except ValueError as error:
+            raise BackupError(f"{backup / MANIFEST} is damaged: {error}.") from None
+        if DATABASE not in manifest.digests:
+            raise BackupError(f"{backup / MANIFEST} is damaged: it names no database.")
+        return manifest
+
+    def write(self, backup: Path) -> None:
+        sync(*{backup / folder for name in self.digests for folder in Path(name).parents})
+        (backup / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self)))
+        sync(backup / MANIFEST, backup, backup.parent)
+
+
+def live_database() -> Path:
+    if (file := sqlite_file()) is None:
+        raise BackupError(ON_POSTGRESQL)
+    return file
+
+
+def copy(source: Path, target: Path) -> str:
+    """Copies a file durably, and returns its SHA-256."""
+    digest = hashlib.sha256()
+    with source.open("rb") as reader:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as writer:
+            while chunk := reader.read(READ_BYTES):
+                digest.update(chunk)
+                writer.write(chunk)
+            writer.flush()
+            os.fsync(writer.fileno())
+    return digest.hexdigest()
+
+
+def digest_of(file: Path) -> str | None:
+    if not file.is_file():
+        return None
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def check_integrity(file: Path, what: str) -> None:
+    try:
+        with connect(file) as database:
+            (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    except sqlite3.DatabaseError as error:
+        verdict = str(error)
+    if verdict != "ok":
+        raise BackupError(f"{what} is damaged: {' '.join(verdict.split())}.")
