@@ -5,14 +5,19 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
+import django
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
-from django.core.management import BaseCommand, CommandError, CommandParser, execute_from_command_line
-from django.db import DatabaseError
+from django.core.management import BaseCommand, CommandError, CommandParser, execute_from_command_line, get_commands
+from django.db import DatabaseError, InterfaceError, connection
+from django.db.migrations.recorder import MigrationRecorder
 
 from inference_site.datadir import DataDir
+from inference_site.db.upkeep import sqlite_file
 
-READ_ONLY = {"help", "version", "status", "batch", "check", "makemigrations"}
+STANDALONE = {"help", "version", "status", "batch", "check", "makemigrations"}
+INSTALLING = {"serve", "setup", "migrate", "restore"}  # every other command needs an installation to be there
+SERVING = {"web", "worker"}  # each machine of an installation has a data folder of its own
 
 
 def main() -> None:
@@ -22,7 +27,8 @@ def main() -> None:
     data = DataDir.locate(options.data_dir)
     os.environ["INFERENCE_DATA_DIR"] = str(data.path)
     os.environ["DJANGO_SETTINGS_MODULE"] = "inference_site.settings"
-    if arguments and arguments[0] not in READ_ONLY and not {"-h", "--help", "--version"} & set(arguments):
+    command = "help" if not arguments or {"-h", "--help", "--version"} & set(arguments) else arguments[0]
+    if command in INSTALLING or (command in SERVING and os.environ.get("DATABASE_URL")):
         try:
             data.prepare()
         except OSError as error:
@@ -31,7 +37,31 @@ def main() -> None:
         settings.INSTALLED_APPS  # noqa: B018 (Django would take a bad setting for an unknown command)
     except (ImproperlyConfigured, OSError) as error:
         sys.exit(str(error))
+    if command not in STANDALONE | INSTALLING:
+        django.setup()
+        if command in get_commands():
+            _require_installation()
     execute_from_command_line([sys.argv[0], *arguments])
+
+
+def _require_installation() -> None:
+    """Exits if the database has no tables. One that can't be reached is left to the command, which may wait for it."""
+    file = sqlite_file()
+    try:
+        if (file is None or (file.is_file() and file.stat().st_size)) and MigrationRecorder(connection).has_table():
+            return
+    except (DatabaseError, InterfaceError):
+        return
+    except OSError as error:
+        sys.exit(f"Can't use {file}: {error.strerror}. Run this as the user that runs the service.")
+    finally:
+        connection.close()
+    if os.environ.get("DATABASE_URL"):
+        sys.exit("There is no installation in the database at DATABASE_URL. Check it, or run setup first.")
+    sys.exit(
+        f"There is no installation in {settings.DATA_DIR.path}. "
+        "Give the --data-dir or the DATABASE_URL that the service uses, or run serve or setup first."
+    )
 
 
 class Command(BaseCommand):

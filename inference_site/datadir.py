@@ -1,13 +1,17 @@
 """The folder that holds an installation's state. Every file in it is for its owner only."""
 
+import fcntl
 import hashlib
 import os
 import secrets
 import socket
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from inference_site.disk import sync
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,21 @@ class DataDir:
         return Path("/tmp", f"inference-site-{name}", "redis.sock")
 
     def prepare(self) -> None:
+        new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        sync(*(folder.parent for folder in new))
         self.run.mkdir(mode=0o700, exist_ok=True)
         self._create("secret-key", secrets.token_urlsafe(48))
         self._create("node-name", f"{socket.gethostname()}-{secrets.token_hex(3)}")
         self._create(self.database.name, "")  # SQLite gives its journal files this one's mode
+
+    @contextmanager
+    def sole_use(self) -> Iterator[None]:
+        """Held by `serve` and by `restore`. Raises `BlockingIOError` if another process has it."""
+        (lock := self.run / "serve.lock").touch(mode=0o600)
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
 
     def _read(self, name: str) -> str:
         file = self.path / name
@@ -63,4 +77,6 @@ class DataDir:
         with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
             draft.write(content)
             draft.flush()
+            os.fsync(draft.fileno())
             os.link(draft.name, self.path / name)
+        sync(self.path)

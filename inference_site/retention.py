@@ -1,9 +1,11 @@
 """Removes what has been kept for long enough, a bounded amount at a time. Any number of processes may do so at once."""
 
 from django.conf import settings
+from django.db import OperationalError
 from django.utils import timezone
 
 from inference_site.batches.models import Batch
+from inference_site.db.upkeep import shrink
 from inference_site.files import store as files
 from inference_site.jobs.models import Request, RequestQuerySet
 from inference_site.media import store as media
@@ -13,6 +15,13 @@ ROWS = 900  # in one go
 
 
 def sweep() -> None:
+    try:
+        _remove_expired()
+    finally:  # above all when the disk was too full for that
+        shrink()
+
+
+def _remove_expired() -> None:
     cutoff = timezone.now() - settings.RETENTION
     _delete(Request.objects.single().filter(created_at__lt=cutoff, finished_at__lt=cutoff))
     for batch in Batch.objects.filter(finished_at__lt=cutoff)[:ROWS]:
@@ -25,5 +34,16 @@ def sweep() -> None:
 
 def _delete(rows: RequestQuerySet) -> int:
     if ids := list(rows.values_list("pk", flat=True)[:ROWS]):
-        Request.objects.filter(pk__in=ids).only("pk").delete()
+        _delete_in_parts(ids)
     return len(ids)
+
+
+def _delete_in_parts(ids: list[str]) -> None:
+    """SQLite overwrites what it deletes, by way of the WAL, so a disk that is nearly full takes only a few at once."""
+    try:
+        Request.objects.filter(pk__in=ids).only("pk").delete()
+    except OperationalError:
+        if len(ids) == 1:
+            raise
+        _delete_in_parts(ids[: len(ids) // 2])
+        _delete_in_parts(ids[len(ids) // 2 :])

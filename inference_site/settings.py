@@ -17,10 +17,10 @@ MAX_DAYS = 36_500
 env = environ.Env()
 
 
-def positive(name: str, default: int) -> int:
+def positive(name: str, default: int, limit: int = 2**31) -> int:
     value = env.str(name, "") or str(default)
-    if not value.isdecimal() or not 0 < int(value) < 2**31:
-        raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {2**31 - 1}, not {value!r}.")
+    if not value.isdecimal() or not 0 < int(value) < limit:
+        raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {limit - 1}, not {value!r}.")
     return int(value)
 
 
@@ -70,6 +70,7 @@ MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
 REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
 DRAIN_SECONDS = positive("INFERENCE_DRAIN_SECONDS", 30)
 STALL_SECONDS = positive("INFERENCE_STALL_SECONDS", 300)
+NODE_MEMORY_BYTES = positive("INFERENCE_NODE_MEMORY_BYTES", 2**62, 2**63)  # the RAM that a node may give to models
 
 DEBUG = False
 SECRET_KEY = env.str("INFERENCE_SECRET_KEY", "") or DATA_DIR.secret_key
@@ -85,16 +86,19 @@ AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.Mi
 database_url = url("DATABASE_URL", "postgres", "postgresql", "sqlite")
 database: dict[str, Any] = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
 if database_url.startswith("postgres"):
+    database["ENGINE"] = "inference_site.db.postgresql"
+    database["DISABLE_SERVER_SIDE_CURSORS"] = True  # a pooler may give each statement another session
     database["OPTIONS"] = {
         "connect_timeout": 5,
         "tcp_user_timeout": 20_000,
-        "options": "-c idle_in_transaction_session_timeout=10s",  # so that a frozen machine lets go of its locks
+        "target_session_attrs": "read-write",  # of several hosts or addresses, the primary
+        "server_side_binding": True,  # the server logs a statement that fails, and this keeps prompts out of it
         **database.get("OPTIONS", {}),
     }
 else:
-    database["ENGINE"] = "django.db.backends.sqlite3"
+    database["ENGINE"] = "inference_site.db.sqlite"
     database["OPTIONS"] = {
-        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
         "transaction_mode": "IMMEDIATE",
         "timeout": 20,
     }
@@ -103,14 +107,16 @@ DATABASES = {"default": {**database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS":
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 MEDIA_ROOT = Path(env.str("INFERENCE_STORAGE_DIR", "") or DATA_DIR.storage).expanduser().resolve()
-if bucket_url := url("INFERENCE_STORAGE_URL", "s3"):  # boto3 reads the endpoint and the credentials from AWS_*
-    bucket, _, prefix = bucket_url.removeprefix("s3://").partition("/")
-    STORAGES = {
-        "default": {
-            "BACKEND": "inference_site.s3.Bucket",
-            "OPTIONS": {"bucket_name": bucket, "location": prefix.strip("/")},
-        },
-        "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+STORAGE_URL = url("INFERENCE_STORAGE_URL", "s3")
+STORAGES: dict[str, dict[str, Any]] = {
+    "default": {"BACKEND": "inference_site.folder.Folder"},
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+}
+if STORAGE_URL:  # boto3 reads the endpoint and the credentials from AWS_*
+    bucket, _, prefix = STORAGE_URL.removeprefix("s3://").partition("/")
+    STORAGES["default"] = {
+        "BACKEND": "inference_site.s3.Bucket",
+        "OPTIONS": {"bucket_name": bucket, "location": prefix.strip("/")},
     }
 FILE_UPLOAD_PERMISSIONS = 0o600
 FILE_UPLOAD_DIRECTORY_PERMISSIONS = 0o700

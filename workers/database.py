@@ -1,16 +1,28 @@
-"""A worker's one database thread, so that its many task threads share one connection."""
+"""A worker's one database thread, so that its many task threads share one connection.
+
+The thread only ever makes one try at one call. Callers do the waiting, for the next try and for the disk, so no call
+holds up the others or the heartbeat. Each call is a transaction of its own, and those that end together share a sync.
+"""
 
 import logging
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import ParamSpec, TypeVar
 
-from django.db import InterfaceError, OperationalError, connection
+from django.db import InterfaceError, InternalError, OperationalError, connection
+
+from inference_site.db.upkeep import sqlite_file, wal_of
+from inference_site.disk import sync
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
+WARNING_SECONDS = 5
+UNAVAILABLE = (OperationalError, InterfaceError, InternalError)  # the last is how a read-only server refuses
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,17 +31,68 @@ T = TypeVar("T")
 class Database:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "database")
+        self._file = sqlite_file()
+        self._connection: object = None  # the one that has been told to leave syncing to us
+        self._writes = 0  # calls that have written to SQLite
+        self._synced = 0  # how many of them are on the disk
+        self._syncing = threading.Lock()
+        self._next_warning = 0.0
 
     def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Waits out a database that is down or full, since an answer that was computed shouldn't be lost."""
+        """Calls the function on the database thread, and returns once what it wrote is on the disk.
 
-        def persist() -> T:
-            while True:
-                try:
-                    return function(*args, **kwargs)
-                except (OperationalError, InterfaceError) as error:
-                    logger.warning("A worker is waiting for the database: %s", error)
-                    connection.close()
-                    time.sleep(RETRY_SECONDS)
+        It waits out a database that is down or full, since an answer that was computed shouldn't be lost.
+        """
+        result, write = self._persist(partial(function, *args, **kwargs))
+        while write > self._synced:
+            try:
+                self._sync(write)
+            except OSError as error:
+                self._pause(error)
+        return result
 
-        return self._thread.submit(persist).result()
+    def run_unsynced(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Does the same without waiting for the disk, for a write that promises nothing to anyone."""
+        return self._persist(partial(function, *args, **kwargs))[0]
+
+    def _persist(self, call: Callable[[], T]) -> tuple[T, int]:
+        while True:
+            try:
+                return self._thread.submit(self._try, call).result()
+            except UNAVAILABLE as error:
+                self._pause(error)
+
+    def _try(self, call: Callable[[], T]) -> tuple[T, int]:
+        """Returns the result, and the number of the call's write, or 0 if it has left nothing to sync."""
+        try:
+            if self._file is None:
+                return call(), 0
+            connection.ensure_connection()
+            if (sqlite := connection.connection) is not self._connection:
+                with connection.wrap_database_errors:
+                    sqlite.execute("PRAGMA synchronous=NORMAL")
+                self._connection = sqlite
+            before, result = sqlite.total_changes, call()
+            if connection.connection is sqlite and sqlite.total_changes == before:
+                return result, 0
+            self._writes += 1
+            return result, self._writes
+        except UNAVAILABLE:
+            connection.close()
+            raise
+
+    def _sync(self, write: int) -> None:
+        """A commit is in the WAL, or a checkpoint has moved it to the database's file and synced that."""
+        assert self._file
+        with self._syncing:
+            if write > self._synced:
+                writes = self._writes
+                with suppress(FileNotFoundError):
+                    sync(wal_of(self._file))
+                self._synced = writes
+
+    def _pause(self, error: Exception) -> None:
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + WARNING_SECONDS
+            logger.warning("A worker is waiting for the database: %s", error)
+        time.sleep(RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""Does a batch's paperwork, before and after its rows run. Batches take turns, a step each.
+"""Does a batch's paperwork, before and after its rows run. Keys take turns, a step each, and so do a key's batches.
 
 Every node runs a clerk, since the work would slow a web process's streams. A web process's stands by for when no node
 does it. A lease keeps clerks from repeating each other's work, and runs out if one dies.
@@ -6,6 +6,7 @@ does it. A lease keeps clerks from repeating each other's work, and runs out if 
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -16,6 +17,8 @@ from inference_site.batches.models import LEASE, Batch, Stage
 from inference_site.batches.results import stop_rows, write_results
 from inference_site.errors import ApiError, Failure
 from inference_site.jobs.models import Status
+from inference_site.jobs.shares import has_place
+from inference_site.revocation import cancel_revoked_work
 
 logger = logging.getLogger(__name__)
 
@@ -30,47 +33,50 @@ class Clerk:
     def __init__(self, after: timedelta = timedelta()) -> None:
         """It takes up a batch that has needed a clerk for `after`."""
         self._after = after
-        self._steps: dict[str, Iterator[None]] = {}
+        self._steps: dict[Batch, Iterator[None]] = {}  # the one that has waited longest comes first
         self._next_look = 0.0
 
     def work(self) -> bool:
-        """One step for each batch in hand. True if there are more."""
+        """One step for each key that has a batch in hand. True if there are more."""
         if not self._steps or time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + ROUND_SECONDS
             self._look()
-        for pk, steps in list(self._steps.items()):
-            del self._steps[pk]  # after any failure, the work is taken up again once its lease has run out
+        for batch in {batch.key_id: batch for batch in reversed(self._steps)}.values():
+            steps = self._steps.pop(batch)  # after any failure, the work is taken up again once its lease has run out
             try:
                 next(steps)
             except StopIteration:
                 pass
             except ApiError as error:
-                logger.warning("%s will be tried again: %s", pk, error)
+                logger.warning("%s will be tried again: %s", batch.pk, error)
             except (DatabaseError, InterfaceError):
                 raise
             except Exception:
-                logger.exception("%s will be tried again.", pk)
+                logger.exception("%s will be tried again.", batch.pk)
             else:
-                self._steps[pk] = steps
+                self._steps[batch] = steps
         return bool(self._steps)
 
     def _look(self) -> None:
         if not Batch.objects.filter(finished_at=None).exists():
             return
+        cancel_revoked_work()
         for batch in Batch.objects.waiting_for(None):
             batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
         for batch in Batch.objects.in_progress().filter(key__monthly_tokens__isnull=False).select_related("key"):
             batch.enforce_budget()
         for batch in Batch.objects.over():
             batch.finalize()
-        due = Batch.objects.due(self._after).exclude(pk__in=list(self._steps)).order_by("due_at")
-        for batch in due[: AT_ONCE - len(self._steps)]:
-            if batch.lease():
-                self._steps[batch.pk] = _leased(batch, _paperwork(batch))
+        held = Counter(batch.key_id for batch in self._steps)
+        due = Batch.objects.due(self._after).exclude(pk__in=[batch.pk for batch in self._steps])
+        for batch in due.only("key").order_by("due_at"):
+            if has_place(held, batch.key_id, AT_ONCE) and batch.lease():
+                held[batch.key_id] += 1
+                self._steps[batch] = _leased(batch, _paperwork(batch.pk))
 
 
-def _paperwork(batch: Batch) -> Iterator[None]:
-    batch.refresh_from_db()
+def _paperwork(pk: str) -> Iterator[None]:
+    batch = Batch.objects.get(pk=pk)
     if batch.source_id:
         yield from load(batch)
     elif batch.status in (Stage.FINALIZING, Stage.CANCELLING):

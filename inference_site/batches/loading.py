@@ -19,6 +19,7 @@ from inference_site.batches.lines import Line, Problem, read_lines
 from inference_site.batches.models import ENDPOINTS, Batch
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
+from inference_site.files.models import File
 from inference_site.jobs.dispatch import find_model
 from inference_site.jobs.models import Request, Status
 from inference_site.media.models import Link
@@ -32,29 +33,42 @@ MODEL_NAMES = 64  # remembered
 
 
 def load(batch: Batch) -> Iterator[None]:
-    """Yields between steps."""
+    """Yields between steps. A failure that may pass is raised, and tried again, until the batch's time is up."""
     try:
-        problems: list[Problem] = []
-        for count, item in enumerate(_lines(batch), start=1):
-            if isinstance(item, Problem):
-                problems.append(item)
-            if len(problems) == MAX_PROBLEMS:
-                break
-            if count % STEP_ROWS == 0:
-                yield
-        if problems:
-            batch.reject(problems)
-        else:
-            yield from _Loader(batch).run()
-    except ApiError as error:
-        if error.failure != store.LOST:
-            raise
-        batch.reject([Problem(store.LOST.code, store.LOST.message)])
+        yield from _check_and_store(batch)
+    except Exception as error:
+        if isinstance(error, ApiError) and error.failure.code == store.LOST:
+            batch.reject([Problem(store.LOST, error.failure.message, param="input_file_id")])
+            return
+        if batch.cancelling_at or batch.expires_at <= timezone.now():
+            message = f"The file {batch.input_file_id} couldn't be read before the batch ended. The log says why."
+            batch.reject([Problem("file_unreadable", message, param="input_file_id")])
+        raise
+
+
+def _check_and_store(batch: Batch) -> Iterator[None]:
+    problems: list[Problem] = []
+    for count, item in enumerate(_lines(batch), start=1):
+        if isinstance(item, Problem):
+            problems.append(item)
+        if len(problems) == MAX_PROBLEMS:
+            break
+        if count % STEP_ROWS == 0:
+            yield
+    if problems:
+        store.open_file(_source(batch)).close()  # the lines aren't to blame if the file changed while it was read
+        batch.reject(problems)
+    else:
+        yield from _Loader(batch).run()
+
+
+def _source(batch: Batch) -> File:
+    assert batch.source is not None
+    return batch.source
 
 
 def _lines(batch: Batch) -> Iterator[Line | Problem]:
-    assert batch.source is not None
-    with storing(), store.open_file(batch.source) as stream:
+    with storing(), store.open_file(_source(batch)) as stream:
         yield from read_lines(stream, (batch.endpoint,))
 
 
@@ -83,7 +97,7 @@ class _Loader:
         rows, size, deadline = [], 0, time.monotonic() + STEP_SECONDS
         for line in islice(lines, STEP_ROWS):
             if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
-                raise ApiError(store.LOST)
+                raise ApiError(store.lost(_source(self._batch)))
             intake, row = Intake(self._batch.key_id), self._new_row(line)
             links[row.id] = intake.links
             self._fill(row, line, intake)
@@ -108,7 +122,7 @@ class _Loader:
     def _fill(self, row: Request, line: Line, intake: Intake) -> None:
         """A body that would be refused as a single request makes a row that has failed already."""
         try:
-            self._accept(row, *intake.read(line.body, self._kind))
+            self._accept(row, *intake.read(line.body, self._kind, lambda order: self._find_model(order.model)))
         except InvalidRequest as error:
             row.error = Failure.of(error)
         except ApiError as error:

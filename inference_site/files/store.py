@@ -9,16 +9,16 @@ from django.core.files.storage import default_storage as storage
 from django.http import StreamingHttpResponse
 from django.utils import timezone
 
-from engine.media.pictures import picture_type
+from engine.media.signatures import picture_type
 from inference_site.errors import ApiError, Failure
-from inference_site.files.models import File
-from inference_site.storage import download, open_stored, remove_stored, storing
+from inference_site.files.models import File, Purpose
+from inference_site.storage import download, open_verified, remove_stored, storing
 
 HOLD = timedelta(hours=1)  # for a draft, should its process die
 RETRY = timedelta(minutes=10)
 SWEEP_FILES = 64  # in one go
 HEADER_BYTES = 4096
-LOST = Failure(500, "file_lost", "The file's bytes are missing from the storage. Upload it again.")
+LOST = "file_lost"
 
 
 def draft(content: Any, key_id: int, purpose: str, filename: str) -> File:
@@ -42,7 +42,13 @@ def draft(content: Any, key_id: int, purpose: str, filename: str) -> File:
 
 
 def open_file(file: File) -> IO[bytes]:
-    return open_stored(file.name, LOST)
+    """Gives only the bytes that were stored. Raises `ApiError`, perhaps while they are being read."""
+    return open_verified(file.name, file.size, file.digest, lost(file))
+
+
+def lost(file: File) -> Failure:
+    advice = "" if file.purpose == Purpose.BATCH_OUTPUT else " Upload it again."
+    return Failure(500, LOST, f"The file {file.id} is missing from the storage, or is damaged there.{advice}")
 
 
 def file_response(file: File) -> StreamingHttpResponse:

@@ -3,13 +3,13 @@
 import os
 
 import environ
-from django.conf import global_settings
 
 from inference_site.settings import *  # noqa: F403
 
 SECRET_KEY = "for tests"
 DATABASES = {"default": environ.Env.db_url_config(os.environ.get("TESTS_DATABASE_URL", "sqlite://:memory:"))}
-STORAGES = {**global_settings.STORAGES}
+STORAGES = {**STORAGES, "default": {"BACKEND": "inference_site.folder.Folder"}}  # noqa: F405
+STORAGE_URL = ""
 REDIS_URL = "unix:///dev/null"
 MEDIA_ROOT = "/dev/null"
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

@@ -1,0 +1,35 @@
+"""Django's SQLite backend, which also refuses a large write that the disk has no room to see through.
+
+A row that fits in the WAL, but not a second time in the database's file, would stop every checkpoint and leave the disk
+full. Then nothing could be written, not even the row's deletion.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from django.db import OperationalError
+from django.db.backends.sqlite3 import base
+
+from inference_site.disk import check_room
+
+SMALL = 256  # characters: ids, names and dates, which are always let through
+COPIES = 6  # an UPDATE holds the old row and the new, in the file and in the WAL, and a row grows as it is answered
+
+
+class DatabaseWrapper(base.DatabaseWrapper):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.execute_wrappers.append(self._execute_if_there_is_room)
+
+    def _execute_if_there_is_room(
+        self, execute: Callable[..., Any], sql: str, params: Any, many: bool, *rest: Any
+    ) -> Any:
+        if params and not many and sql.startswith(("INSERT", "UPDATE")):
+            sizes = (len(value) for value in params if isinstance(value, str | bytes | memoryview))
+            if size := sum(size for size in sizes if size > SMALL):
+                try:
+                    check_room(Path(self.settings_dict["NAME"]).parent, COPIES * size)
+                except OSError as error:
+                    raise OperationalError(error.strerror) from error
+        return execute(sql, params, many, *rest)

@@ -1,0 +1,78 @@
+"""Gives the space of deleted rows back to the disk, and their text with it. PostgreSQL looks after its own files."""
+
+import logging
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from django.db import connection
+
+logger = logging.getLogger(__name__)
+
+INCREMENTAL = 2  # as `PRAGMA auto_vacuum` answers
+SPARE_PAGES = 256  # free ones that the next writes would take again at once
+STEP_PAGES = 512  # given back in one transaction, which needs as much room in the WAL
+ROUND_SECONDS = 1
+WAIT_SECONDS = 0.1  # for others to leave the WAL, during which no one can write
+
+
+def sqlite_file() -> Path | None:
+    """The database's file. None for PostgreSQL, and for a database in memory."""
+    if connection.vendor != "sqlite" or connection.is_in_memory_db():  # type: ignore[attr-defined]
+        return None
+    return Path(connection.settings_dict["NAME"]).resolve()
+
+
+def wal_of(database: Path) -> Path:
+    return database.with_name(f"{database.name}-wal")
+
+
+def connect(database: Path, wait_seconds: float = 20) -> closing[sqlite3.Connection]:
+    """Opens a file that exists, apart from Django's connections."""
+    return closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", wait_seconds, isolation_level=None, uri=True))
+
+
+def make_shrinkable() -> None:
+    """Rewrites a database whose file can't shrink yet. That also drops any deleted text that it still held."""
+    if (file := sqlite_file()) is None:
+        return
+    with connect(file) as database:
+        if _pragma(database, "auto_vacuum") == INCREMENTAL:
+            return
+        if (megabytes := file.stat().st_size // 10**6) >= 100:
+            logger.info("Rewriting the database (%d MB), once, so that it can give disk space back.", megabytes)
+        try:
+            database.executescript("PRAGMA auto_vacuum=INCREMENTAL; VACUUM")
+        except sqlite3.OperationalError as error:
+            logger.warning("The database can't shrink until it is rewritten, which the next start tries: %s", error)
+        _empty_wal(database)
+
+
+def shrink() -> None:
+    """Empties the WAL, which holds old versions of rows, and cuts free pages off the file. What is left over waits."""
+    if (file := sqlite_file()) is None:
+        return
+    deadline = time.monotonic() + ROUND_SECONDS
+    try:
+        with connect(file, WAIT_SECONDS) as database:
+            database.executescript("PRAGMA secure_delete=ON; PRAGMA synchronous=NORMAL")
+            while _empty_wal(database) and _has_pages_to_give(database) and time.monotonic() < deadline:
+                database.executescript(f"PRAGMA incremental_vacuum({STEP_PAGES})")
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+            logger.warning("The database can't be shrunk: %s", error)
+
+
+def _empty_wal(database: sqlite3.Connection) -> bool:
+    """False if a reader, such as a backup, still needs it."""
+    _pragma(database, "wal_checkpoint(PASSIVE)")  # does the copying while others can still write
+    return not _pragma(database, "wal_checkpoint(TRUNCATE)")
+
+
+def _has_pages_to_give(database: sqlite3.Connection) -> bool:
+    return _pragma(database, "auto_vacuum") == INCREMENTAL and _pragma(database, "freelist_count") > SPARE_PAGES
+
+
+def _pragma(database: sqlite3.Connection, name: str) -> int:
+    return database.execute(f"PRAGMA {name}").fetchall()[0][0]
