@@ -1,7 +1,8 @@
 """Paged attention. A program takes one span, one KV head and one share of the positions that the span can see.
 
 The cache is [blocks, KV heads, BLOCK_SIZE, head size]. The heads of a group are stacked as rows of one tile, so keys
-and values are read once for all of them. Scores are kept in base 2.
+and values are read once for all of them. A group that is larger than a tile is split among programs.
+Scores are kept in base 2.
 """
 
 import triton
@@ -32,12 +33,13 @@ def attend(
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = QUERIES // KV
+    SPLITS: tl.constexpr = (GROUP + TILE_ROWS - 1) // TILE_ROWS
     span = spans + 4 * (tl.num_programs(0) - 1 - tl.program_id(0))  # a prompt's longest spans start first
-    head, share, shares = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    head, share, shares = tl.program_id(1) // SPLITS, tl.program_id(2), tl.num_programs(2)
     first_row, tokens, first_position = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     table = tables + tl.load(span + 3)
 
-    lanes, channels = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_CHANNELS)
+    lanes, channels = tl.program_id(1) % SPLITS * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.arange(0, TILE_CHANNELS)
     real_rows, real_channels = lanes < tokens * GROUP, channels < SIZE
     rows, heads = (first_row + lanes // GROUP).to(tl.int64), head * GROUP + lanes % GROUP
     own_positions = first_position + lanes // GROUP

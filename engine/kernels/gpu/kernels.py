@@ -14,6 +14,8 @@ from engine.kernels.reference import ReferenceKernels
 
 MAX_SHARES = 32
 SMALLEST_TILE = 16  # that the tensor cores take
+QUERY_TILE_BYTES = 32 * 1024
+KEY_TILE_BYTES = 16 * 1024  # as much again for values, and more for those on their way
 
 
 class Card(NamedTuple):
@@ -46,7 +48,7 @@ class GpuKernels(ReferenceKernels):
         self._graphs = Graphs() if device.type == "cuda" else None
 
     def span_rows(self, heads: Heads) -> int:
-        return self._tiling(heads, decoding=False).rows // heads.group
+        return max(self._tiling(heads, decoding=False).rows // heads.group, 1)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(work) if self._graphs else work
@@ -88,13 +90,14 @@ class GpuKernels(ReferenceKernels):
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
         heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
         tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
+        programs = heads.kv * cdiv(heads.group, tiling.rows)  # for one span
         # Too few spans would leave most of the card idle, so each one's positions are shared out among programs.
-        shares = min(max(self._card.processors * tiling.per_processor // (spans * heads.kv), 1), MAX_SHARES)
+        shares = min(max(self._card.processors * tiling.per_processor // (spans * programs), 1), MAX_SHARES)
         parts, log_totals = out, None
         if shares > 1:
             parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
             log_totals = qkv.new_empty((rows, heads.queries, shares), dtype=torch.float32)
-        attention.attend[spans, heads.kv, shares](
+        attention.attend[spans, programs, shares](
             *(qkv, cache.keys, cache.values, step.spans, step.block_tables, reach.sinks, parts, log_totals),
             *(heads.queries, heads.kv, heads.size, reach.window, reach.soft_cap, BLOCK_SIZE),
             *(tiling.rows, tiling.positions, channels),
@@ -111,17 +114,19 @@ class GpuKernels(ReferenceKernels):
         sampling.sample[rows,](logits, draws, out, NO_TOKEN, width, tile, num_warps=16)
 
     def _tiling(self, heads: Heads, *, decoding: bool) -> Tiling:
-        """Except on Hopper, each fits the 99 KiB of shared memory of the smallest card since Ampere."""
-        row_bytes, fewest_rows = (
-            _channels(heads) * self.dtype.itemsize,
-            max(next_power_of_2(heads.group), SMALLEST_TILE),
-        )
-        if self.dtype == torch.float32:  # multiplied without tensor cores, for checking rather than for speed
-            return Tiling(fewest_rows, SMALLEST_TILE, 4, 1, 2)
-        positions = 64 if row_bytes <= 256 else 32
+        """Tiles shrink as heads grow, so that with heads of up to 1,024 each fits in shared memory.
+
+        That is 227 KiB on Hopper, and otherwise the 99 KiB of the smallest card since Ampere.
+        """
+        row_bytes = _channels(heads) * self.dtype.itemsize
+        if self.dtype == torch.float32:  # multiplied without tensor cores, so with any number of rows
+            rows = min(KEY_TILE_BYTES // row_bytes, SMALLEST_TILE)
+            return Tiling(rows, SMALLEST_TILE, 4 if rows == SMALLEST_TILE else 8, 1, 2)
+        rows = min(QUERY_TILE_BYTES // row_bytes, 128)
+        positions = min(max(KEY_TILE_BYTES // row_bytes, SMALLEST_TILE), 64)
         if decoding:
-            return Tiling(fewest_rows, positions, 4, 3, 4)
-        rows = max(128 if row_bytes <= 256 else 64, fewest_rows)
+            rows = min(max(next_power_of_2(heads.group), SMALLEST_TILE), rows)
+            return Tiling(rows, positions, 4 if rows * row_bytes < QUERY_TILE_BYTES else 8, 3, 4)
         # Reading the block table uses up stages, so it takes five to have two tiles on their way. Decoding gets the
         # same from several programs to a multiprocessor.
         return Tiling(rows, positions, 8, 5 if self._card.generation == 9 else 3, 1)

@@ -1,7 +1,11 @@
-"""Makes the engine's real launches, and has Triton compile each for the given card instead of running it."""
+"""Makes the engine's real launches, and has Triton compile each for the given card instead of running it.
+
+The arguments are the card's compute capability and the name of a set of launches.
+"""
 
 import json
 import sys
+from itertools import product
 
 import torch
 import triton
@@ -10,7 +14,7 @@ from triton.runtime import JITFunction
 
 from engine.bench import cases
 from engine.kernels.gpu.kernels import Card, GpuKernels
-from engine.kernels.interface import Heads, Reach
+from engine.kernels.interface import Heads, Reach, Step
 
 
 class AbsentCard:
@@ -22,6 +26,54 @@ class AbsentCard:
 
     def get_current_stream(self, device):
         return 0
+
+
+def usual(make):
+    small, large = make(torch.bfloat16, 1), make(torch.bfloat16, 132)
+    cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
+    cases.attend(large, Heads(9, 3, 64), [3], [-1])
+    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=Reach(4096, sinks=torch.zeros(7)))
+    cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=Reach(4096, soft_cap=50.0))
+    for adding in (False, True):
+        cases.add_rms_norm(large, 2, 4096, adding=adding)
+    cases.linear_int8(large, 1, 64, 4096)
+    cases.linear_int8(large, 200, 256, 4096, biased=False)
+    cases.gated_silu(large, 2, 14336)
+    cases.sample(large, *cases.varied_draws(2, 151936))
+
+
+def wide_heads(make):
+    """Gemma 4's, and a group that is larger than a tile."""
+    for heads in (Heads(16, 2, 512), Heads(71, 1, 256)):
+        attend(make(torch.bfloat16, 132), heads)
+
+
+def every_size(make):
+    """Each tiling, with results written both directly and in shares. Sizes off a multiple of 8 are loaded otherwise."""
+    full = Reach(4096, soft_cap=50.0, sinks=torch.zeros(256))
+    for size in (16, 32, 64, 128, 256, 512, 1024):
+        for group in (1, 32, 64, 200):
+            attend(make(torch.bfloat16, 132), Heads(group, 1, size), prompt=group == 1)
+        attend(make(torch.float16, 1), Heads(400, 2, size))
+        attend(make(torch.bfloat16, 1), Heads(4, 2, size - 2), full)
+        attend(make(torch.float32, 132), Heads(20, 1, size), full, prompt=False)  # a prompt has the same tiles
+        attend(make(torch.float32, 1), Heads(4, 2, size), prompt=False)
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        kernels = make(dtype, 132)
+        cases.attend(kernels, Heads(2, 1, 1024), [1], [], normed=True)
+        cases.add_rms_norm(kernels, 2, 20480, adding=True)
+        cases.gated_silu(kernels, 2, 1001)
+        for rows, inputs in product((1, 200), (4096, 300)):
+            cases.linear_int8(kernels, rows, 256, inputs)
+    cases.sample(kernels, *cases.varied_draws(2, 262144))
+
+
+def attend(kernels, heads, reach=cases.PLAIN, *, prompt=True):
+    """Attention alone, for one row and then for a prompt's."""
+    cache, ints = kernels.new_cache(1, heads, 1)[0], torch.zeros(1, 4, dtype=torch.int32)
+    for rows in (1, 2) if prompt else (1,):
+        qkv, out = (cases.empty(kernels, rows, width) for width in (heads.qkv_width, heads.queries * heads.size))
+        kernels.attention(qkv, Step(*[ints] * 6), cache, reach, out)
 
 
 def main():
@@ -36,21 +88,12 @@ def main():
 
     triton.runtime.driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_instead
-    cards = (Card(processors, int(sys.argv[1]) // 10) for processors in (1, 132))
-    small, large = (GpuKernels(torch.device("cpu"), torch.bfloat16, card) for card in cards)
-    cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
-    cases.attend(large, Heads(9, 3, 64), [3], [-1])
-    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=Reach(4096, sinks=torch.zeros(7)))
-    cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=Reach(4096, soft_cap=50.0))
-    for adding in (False, True):
-        cases.add_rms_norm(large, 2, 4096, adding=adding)
-    cases.linear_int8(large, 1, 64, 4096)
-    cases.linear_int8(large, 200, 256, 4096, biased=False)
-    cases.gated_silu(large, 2, 14336)
-    cases.sample(large, *cases.varied_draws(2, 151936))
+    launches = {"usual": usual, "wide_heads": wide_heads, "every_size": every_size}[sys.argv[2]]
+    launches(lambda dtype, processors: GpuKernels(torch.device("cpu"), dtype, Card(processors, int(sys.argv[1]) // 10)))
     for binary in compiled.values():
         sizes = {"cubin_bytes": len(binary.asm["cubin"]), "shared_bytes": binary.metadata.shared}
-        print(json.dumps({"name": binary.name, "uses_tensor_cores": "mma" in binary.asm["ptx"], **sizes}))
+        facts = {"name": binary.name, "constants": str([*binary.src.constants.values()])}
+        print(json.dumps({**facts, "uses_tensor_cores": "mma" in binary.asm["ptx"], **sizes}))
     return list(compiled.values())
 
 

@@ -27,6 +27,8 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWar
 
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: {"atol": 2e-5, "rtol": 1e-4}, torch.float16: {"atol": 4e-3, "rtol": 4e-3}}
+SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227}  # an A100 has 163, but gets the tiles of its generation's smaller cards
+KERNELS = {"attend", "merge_shares", "rope_and_store", "add_rms_norm", "gated_silu", "sample", "linear_int8"}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
@@ -74,6 +76,24 @@ def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(
     case = {"lengths": [1, 32, 33, 131], "cuts": [-3, -1], "reach": reach, "normed": heads.size > 64}
     ours, reference = both(dtype, processors=(6 if dtype == torch.float32 else 10) * heads.kv)
     assert_close(attend(ours, heads, padding=1, **case), attend(reference, heads, **case), **TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "reach"),
+    [
+        (torch.float16, Heads(16, 2, 512), Reach()),
+        (torch.float16, Heads(40, 2, 1024), Reach(20, sinks=3 * noise(40))),
+        (torch.float16, Heads(71, 1, 256), Reach(soft_cap=1.5)),
+        (torch.float32, Heads(6, 2, 510), Reach()),
+        (torch.float32, Heads(10, 2, 1024), Reach(sinks=noise(10))),
+    ],
+    ids=str,
+)
+def test_wide_heads_and_groups_that_are_larger_than_a_tile_match_the_reference(dtype, heads, reach):
+    case, (ours, reference) = (heads, [2, 18], [-1]), both(dtype, processors=6)
+    assert_close(
+        attend(ours, *case, reach=reach, padding=1), attend(reference, *case, reach=reach), **TOLERANCES[dtype]
+    )
 
 
 @each_dtype
@@ -134,16 +154,32 @@ def test_mutual_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp
     assert cached == [0, 32]
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), pytest.param(90, 227, marks=pytest.mark.long)])
-def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capability, shared_kib):
-    """An A100 has 163 KiB, but smaller cards of its generation have 99."""
-    script = [sys.executable, "-m", "tests.engine.kernels.compile_for_gpu", str(capability)]
+def compiled_within_shared_memory(capability, launches):
+    script = [sys.executable, "-m", "tests.engine.kernels.compile_for_gpu", str(capability), launches]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     run = subprocess.run(script, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     compiled = [json.loads(line) for line in run.stdout.splitlines()]
-    names = {"attend", "merge_shares", "rope_and_store", "add_rms_norm", "gated_silu", "sample", "linear_int8"}
-    assert {kernel["name"] for kernel in compiled} == names
+    assert all(kernel["cubin_bytes"] > 0 for kernel in compiled)
+    assert [kernel for kernel in compiled if kernel["shared_bytes"] > SHARED_KIB[capability] * 1024] == []
+    return compiled
+
+
+@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.long)])
+def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capability):
+    compiled = compiled_within_shared_memory(capability, "usual")
+    assert {kernel["name"] for kernel in compiled} == KERNELS
     for kernel in compiled:
-        assert kernel["cubin_bytes"] > 0 and kernel["shared_bytes"] <= shared_kib * 1024, kernel
         assert kernel["uses_tensor_cores"] == (kernel["name"] in ("attend", "linear_int8")), kernel
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_wide_heads_and_large_groups_fit_in_shared_memory(capability):
+    compiled = compiled_within_shared_memory(capability, "wide_heads")
+    assert {kernel["uses_tensor_cores"] for kernel in compiled if kernel["name"] == "attend"} == {True}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_head_size_and_dtype_fits_in_shared_memory(capability):
+    assert {kernel["name"] for kernel in compiled_within_shared_memory(capability, "every_size")} == KERNELS
