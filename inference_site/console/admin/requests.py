@@ -20,8 +20,9 @@ from inference_site.console.pages import READ_CONTENT, ROWS, api_url, attachment
 from inference_site.console.search import RequestFilter
 from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, excerpt, parting, visible
 from inference_site.errors import ApiError, Failure
+from inference_site.files.models import File
 from inference_site.jobs import dispatch
-from inference_site.jobs.models import Request
+from inference_site.jobs.models import Request, Status
 from inference_site.jobs.replay import repeatable_body, replay
 from inference_site.media.store import file_response
 from inference_site.registry.models import ServedModel
@@ -33,6 +34,8 @@ NO_KEY = Failure(403, "invalid_api_key", "Your console key is revoked or expired
 
 @admin.register(Request)
 class RequestAdmin(ConsoleAdmin):
+    delete_confirmation_template = "console/delete_request.html"
+
     def routes(self) -> list[URLPattern]:
         return [
             self.route("export/", self.export, "view"),
@@ -50,6 +53,9 @@ class RequestAdmin(ConsoleAdmin):
 
     def has_delete_permission(self, request: HttpRequest, obj: Request | None = None) -> bool:
         return super().has_delete_permission(request, obj) and not (obj and obj.is_awaited_by_batch)
+
+    def render_delete_form(self, request: HttpRequest, context: dict[str, Any]) -> HttpResponse:
+        return super().render_delete_form(request, context | {"files": _files_with_its_text(context["object"])})
 
     def delete_model(self, request: HttpRequest, obj: Request) -> None:
         dispatch.delete(obj)
@@ -147,6 +153,15 @@ def _readable(request: HttpRequest, pk: str) -> Request:
     row = get_object_or_404(Request, pk=pk)
     require(may_read(request, row.key))
     return row
+
+
+def _files_with_its_text(row: Request) -> list[tuple[str, File]]:
+    """Returns the files of a row's batch that are still kept and have a line for it, each with its role."""
+    if (batch := row.batch) is None:
+        return []
+    result = ("output", batch.output_file_id) if row.status == Status.COMPLETED else ("error", batch.error_file_id)
+    kept = File.objects.owned_by(batch.key_id)
+    return [(role, file) for role, pk in (("input", batch.input_file_id), result) if (file := kept.named(pk or ""))]
 
 
 def _written_line(row: Request) -> str:
