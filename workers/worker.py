@@ -72,10 +72,10 @@ class Worker:
         """False when it is time to stop."""
         if self._alarm.stopping:
             self._database.run(self._replica.drain)
-        state = self._database.run(self._replica.beat, self._meter.read())
+        state = self._database.run_unsynced(self._replica.beat, self._meter.read())
         if (tasks := self._tasks) is None or self._consumer is None:
             return state in Replica.STARTING
-        for which in self._database.run(tasks.claims.reconcile):
+        for which in self._database.run_unsynced(tasks.claims.reconcile):
             tasks.stop(which)
         if tasks.stalled_seconds > settings.STALL_SECONDS:
             self._lose_engine(f"The engine made no progress for {settings.STALL_SECONDS} seconds.")
@@ -140,10 +140,10 @@ class Worker:
 
     def _note_stage(self, stage: str) -> None:
         logger.info("%s: %s.", self._name, stage)
-        self._database.run(self._replica.report_stage, stage)
+        self._database.run_unsynced(self._replica.report_stage, stage)
 
     def _note_download(self, done: int, total: int) -> None:
-        self._database.run(self._replica.report_download, done, total)
+        self._database.run_unsynced(self._replica.report_download, done, total)
         if time.monotonic() >= self._next_progress_line:
             self._next_progress_line = time.monotonic() + PROGRESS_SECONDS
             logger.info("Downloading %s: %d of %d MB.", self._replica.config.model, done // 10**6, total // 10**6)

@@ -21,10 +21,11 @@ class TimedContext(Context):
 
 class BoundedEnvironment(ImmutableSandboxedEnvironment):
     context_class = TimedContext
-    intercepted_binops = frozenset({"*", "**"})  # which also keeps the compiler from working them out
+    intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
+        """Nothing is worked out at compile time, where there is no deadline: that needs both of these options."""
+        super().__init__(optimized=False, finalize=pass_context(lambda context, value: value), **options)
         self.filters["check_deadline"] = _check_deadline
 
     def from_string(self, source: Any, *args: Any, **options: Any) -> Any:

@@ -1,6 +1,6 @@
 """Tries a chat template in a process of its own, with limits on time and memory.
 
-A template is a program, and Jinja runs parts of it even to compile it, in calls that nothing can interrupt.
+A template is a program, and some of what it can call can't be interrupted.
 """
 
 import json
