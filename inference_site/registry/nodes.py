@@ -68,6 +68,7 @@ class Check(models.Model):
 
     config = JSONText(EngineConfig)
     only_on = models.CharField(max_length=300, blank=True)  # the node that is to answer; empty is any
+    with_weights = models.BooleanField(default=False)  # whether a folder's weights must be whole too
     node = models.CharField(max_length=300, blank=True)
     findings = JSONText(Findings)
     problem = models.TextField(blank=True)
@@ -81,11 +82,11 @@ class Check(models.Model):
         return bool(self.findings or self.problem)
 
     @classmethod
-    def ask(cls, config: EngineConfig, only_on: str = "") -> "Check":
+    def ask(cls, config: EngineConfig, only_on: str = "", *, with_weights: bool = False) -> "Check":
         cls.objects.filter(asked_at__lt=timezone.now() - 2 * CHECK_LIFE).delete()
         if cls.objects.filter(node="", problem="").count() >= MAX_CHECKS:
             return cls(problem=f"{MAX_CHECKS} checks are waiting already. Try again shortly.")
-        return cls.objects.create(config=config, only_on=only_on)
+        return cls.objects.create(config=config, only_on=only_on, with_weights=with_weights)
 
     @classmethod
     def claim(cls, node: str) -> "Check | None":

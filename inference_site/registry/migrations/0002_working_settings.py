@@ -77,5 +77,6 @@ class Migration(migrations.Migration):
                 verbose_name="context length",
             ),
         ),
+        migrations.AddField(model_name="check", name="with_weights", field=models.BooleanField(default=False)),
         migrations.RunPython(keep_what_last_worked, migrations.RunPython.noop),
     ]
