@@ -28,6 +28,7 @@ LIMITS = {
     "max_num_seqs": 1024,
     "max_num_batched_tokens": 2**17,
     "kv_cache_memory_bytes": 2**42,
+    "memory_bytes": 2**50,
 }
 
 
@@ -92,6 +93,7 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = None
     kv_cache_dtype: str = "auto"  # "auto" is that of the activations, which is float32 on a CPU
     gpu_memory_utilization: float | None = None
+    memory_bytes: int | None = None  # all that it may take of its device, which a node sets to what it has reserved
     enable_prefix_caching: bool = True
     enforce_eager: bool = False  # no CUDA graphs
     cudagraph_capture_sizes: Sequence[int] | None = None  # the batch sizes that decode steps are padded to

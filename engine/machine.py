@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -24,16 +25,32 @@ def usable_cores(root: Path = ROOT) -> int:
     return max(1, min(limits))
 
 
+def total_memory(root: Path = ROOT) -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
+
+
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be used. Cached files count as free, since the system gives them up on demand."""
-    limits = [psutil.virtual_memory().available]
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits(root))]))
+
+
+def resident_memory(pid: int) -> int:
+    """Bytes that a process and its descendants have really taken of `available_memory`. 0 if it has ended."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        family = [one.memory_info() for one in (process, *process.children(recursive=True))]
+        return sum(memory.rss - getattr(memory, "shared", 0) for memory in family)
+    return 0
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each control group's limit, and how much of it is used."""
     for group in _control_groups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
             words = _words(group / "memory.stat")
             used = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            limits.append(int(limit[0]) - sum(used.get(kind, 0) for kind in ("anon", "shmem", "total_rss")))
-    return max(0, min(limits))
+            yield int(limit[0]), sum(used.get(kind, 0) for kind in ("anon", "shmem", "total_rss"))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -5,15 +5,17 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
+from engine import machine
 from engine.checkpoint import Checkpoint
 from engine.config import EngineConfig
-from engine.errors import UnsupportedModel
+from engine.errors import LoadError, UnsupportedModel
 from engine.hub import find_checkpoint
 from engine.inputs.processor import Processor
-from engine.inputs.template import compile_template
+from engine.inputs.template_trial import try_template
 from engine.models.blueprint import Blueprint, read_blueprint
 from engine.models.vision import open_vision
-from engine.sizing import cpu_needs, gpu_needs
+from engine.shares import full_share
+from engine.sizing import Room, estimate
 
 if TYPE_CHECKING:
     from engine.models.vision.adapter import Vision
@@ -26,17 +28,18 @@ class SmallFiles:
         self.checkpoint: Checkpoint = find_checkpoint(config.model, config.revision)
         checkpoint = self.checkpoint
         self.blueprint: Blueprint = read_blueprint(checkpoint)
-        self.context = self.blueprint.context_for(config.max_model_len)
+        self.blueprint.context_for(config.max_model_len)  # refuses one that the model lacks
         if not checkpoint.has_tokenizer and config.load_format != "dummy":
             raise UnsupportedModel(
                 "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
             )
         self.tokenizer: Tokenizer = checkpoint.load_tokenizer()
         self.template = config.chat_template or checkpoint.chat_template
-        if self.template:
-            compile_template(self.template)
         self.vision: Vision | None = open_vision(checkpoint, self.blueprint.family, config.limit_mm_per_prompt)
         self.processor = self.vision.processor if self.vision else Processor(checkpoint, {})
+        if self.template:
+            variables = {**checkpoint.named_tokens, **self.processor.template_defaults}
+            try_template(self.template, variables, must_render=bool(config.chat_template))
         if checkpoint.has_tokenizer:
             self.processor.check_tokenizer(self.tokenizer)
         self.sampling_defaults = checkpoint.sampling_defaults
@@ -45,24 +48,43 @@ class SmallFiles:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Preflight:
     family: str
     route: str
     media_limits: dict[str, int]
     context: int
+    sequences: int
     has_chat_template: bool
     weight_bytes: int
     cache_bytes: int  # for one whole context
     total_bytes: int
+    shortened: str  # how the default context or sequences were lowered to fit
+    misfit: str  # why it can't start in this room; the figures are then the least that it needs
 
 
-def preflight(config: EngineConfig) -> Preflight:
-    """Memory is a GPU's if the config asks for one, and otherwise a CPU's. This may load torch.
+def preflight(config: EngineConfig, room: Room | None = None) -> Preflight:
+    """Says how the model would run in `room`, which by default is all of this machine's RAM. This may load torch.
 
     A model of the general route can still be refused when it is loaded, by the probe that needs its weights.
     """
+    room = room or Room(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
     files = SmallFiles(config)
-    needs = (gpu_needs if config.device == "cuda" else cpu_needs)(config, files.checkpoint)
-    facts = files.blueprint.family, files.blueprint.route, files.processor.limits, files.context, bool(files.template)
-    return Preflight(*facts, needs.weight_bytes, needs.cache_bytes, needs.fixed_bytes + needs.cache_bytes)
+    whole = estimate(config, files.checkpoint, files.blueprint, files.vision, room)
+    try:
+        needs, misfit = whole.fit(min(full_share(whole, room), room.free_bytes)), ""
+    except LoadError as error:
+        needs, misfit = whole.least, str(error)
+    return Preflight(
+        family=files.blueprint.family,
+        route=files.blueprint.route,
+        media_limits=files.processor.limits,
+        context=needs.context,
+        sequences=needs.sequences,
+        has_chat_template=bool(files.template),
+        weight_bytes=needs.weight_bytes,
+        cache_bytes=needs.cache_bytes,
+        total_bytes=needs.total_bytes,
+        shortened="" if misfit else needs.shortfall(whole),
+        misfit=misfit,
+    )

@@ -1,4 +1,4 @@
-"""Reads an engine's config on standard input, and writes what serving it would take, or why it can't be served."""
+"""Reads an engine's config and a device's room on standard input, and writes how it would be served, or why not."""
 
 import sys
 from contextlib import redirect_stdout
@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 import msgspec
 
 from engine import EngineConfig, InvalidConfig, LoadError
+from engine.sizing import Room
 
 if __name__ == "__main__":
     answer: object
@@ -13,7 +14,7 @@ if __name__ == "__main__":
         with redirect_stdout(sys.stderr):
             from engine.preflight import preflight
 
-            answer = preflight(msgspec.json.decode(sys.stdin.buffer.read(), type=EngineConfig))
+            answer = preflight(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[EngineConfig, Room]))
     except (LoadError, InvalidConfig) as error:
         answer = str(error).encode(errors="replace").decode()
     sys.stdout.buffer.write(msgspec.json.encode(answer))

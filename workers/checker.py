@@ -1,13 +1,14 @@
 """Answers checks of models, one at a time, each in a process of its own that meets no engine's queue."""
 
 import subprocess
-from dataclasses import replace
 
 import msgspec
 
 from engine import EngineConfig, LoadError
-from engine.sizing import GIB
+from engine.driver import NoGpu
+from engine.sizing import Room
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
+from workers.cards import find_cards
 from workers.census import memories
 from workers.children import child_environment, describe_exit, python
 
@@ -17,20 +18,27 @@ def answer_check(node: str) -> bool:
     if (check := Check.claim(node)) is None:
         return False
     try:
-        findings = _examine(check.config)
+        findings = _examine(check.config, node)
     except LoadError as error:
         check.answer(None, str(error))
     else:
-        check.answer(findings, _misfit(findings))
+        check.answer(
+            findings, findings.misfit and f"It is too large for the node's {findings.room.device}. {findings.misfit}"
+        )
     return True
 
 
-def _examine(config: EngineConfig) -> Findings:
-    ram, *cards = memories()
+def _examine(config: EngineConfig, node: str) -> Findings:
+    """Judges the model as if it had the device to itself, since what holds the memory now may be its own replicas."""
+    ram, *cards = memories(node)
     if config.device == "cuda" and not cards:
-        raise LoadError("This node has no usable GPU. Set the device to auto or cpu.")
+        try:
+            find_cards()
+        except NoGpu as reason:
+            raise LoadError(reason.refusal) from None
     room = max(cards, key=lambda card: (card.total_bytes, card.free_bytes)) if cards and config.device != "cpu" else ram
-    question = msgspec.json.encode(replace(config, device="cpu" if room is ram else "cuda"))
+    empty = Room(total_bytes=room.total_bytes, free_bytes=room.total_bytes, is_gpu=room is not ram)
+    question = msgspec.json.encode((config, empty))
     try:
         reply = subprocess.run(
             python("workers.check_process"),
@@ -47,14 +55,3 @@ def _examine(config: EngineConfig) -> Findings:
     if isinstance(answer := msgspec.json.decode(reply.stdout), str):
         raise LoadError(answer)
     return msgspec.convert({**answer, "room": room}, Findings)
-
-
-def _misfit(findings: Findings) -> str:
-    room = findings.room
-    if findings.total_bytes <= room.total_bytes:
-        return ""
-    advice = "Shorten its context" if findings.total_bytes - findings.cache_bytes < room.total_bytes else "Try int8"
-    return (
-        f"It is too large: it needs {findings.total_bytes / GIB:.1f} GiB, and the node's {room.device} has "
-        f"{room.total_bytes / GIB:.1f} GiB. {advice}, or choose a smaller model."
-    )

@@ -17,18 +17,16 @@ from django.conf import settings
 from engine import InvalidConfig, LoadError
 from engine.fingerprint import Stamp, fingerprint, stamps
 from engine.info import ModelInfo
-from engine.sizing import gpu_needs
 from inference_site.jobs.reaper import WITHDRAWN
 from inference_site.registry.models import Replica
-from workers.cards import usable_cards
 from workers.children import Alarm
 from workers.consumer import Consumer, listen_for_stops
 from workers.database import Database
 from workers.engine_host import EngineHost
 from workers.feeder import Feeder
 from workers.load_meter import LoadMeter
-from workers.placement import place
-from workers.protocol import Crashed, Downloading, Load, Loaded, LoadFailed, Refused, Stage, Stepped
+from workers.placement import plan
+from workers.protocol import Crashed, Downloading, Loaded, LoadFailed, Refused, Stage, Stepped
 from workers.questions import answer_questions
 from workers.tasks import Tasks
 
@@ -102,20 +100,11 @@ class Worker:
             while tasks.claims.held and time.monotonic() < deadline:
                 time.sleep(0.02)
 
-    def _plan(self) -> Load:
-        config = self._replica.config
-        if config.device == "cpu" or not (cards := usable_cards()):
-            return Load(config)
-        from engine.hub import find_checkpoint  # slow to import, and only placing needs it
-
-        needs = gpu_needs(config, find_checkpoint(config.model, config.revision))
-        return self._database.run(place, self._replica, needs, cards)
-
     def _read_engine(self) -> None:
         try:
             if (folder := Path(self._replica.config.model).expanduser()).is_dir():
                 self._stamps = stamps(folder)
-            self._engine.send(self._plan())
+            self._engine.send(plan(self._replica, self._database))
         except (LoadError, InvalidConfig) as error:
             self._fail(str(error), failed=True)
             return

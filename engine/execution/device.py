@@ -6,13 +6,14 @@ from typing import Protocol
 
 import torch
 
+from engine import driver
 from engine.config import EngineConfig
 from engine.errors import InvalidConfig
 from engine.execution.cpu import Cpu
 from engine.execution.gpu import Gpu
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
-from engine.sizing import OLDEST_GPU, Context
+from engine.sizing import Needs, Room
 
 logger = logging.getLogger(__name__)
 
@@ -20,20 +21,18 @@ logger = logging.getLogger(__name__)
 class Device(Protocol):
     kernels: Kernels
     narrow_to: torch.dtype | None  # what the weights are converted to; None keeps them as they are stored
-    token_budget: int
-    max_sequences: int
+    room: Room  # as it was before the model was loaded
     cheap_rows: int  # a step of so many takes little longer than a step of one
     overlaps: bool
     captures_any_shape: bool
-    memory_advice: str  # how to make room for a longer context
 
     def ladder(self, max_sequences: int) -> list[int]:
         """The batch sizes that decode steps are padded to and captured at."""
 
-    def check_fit(self, weight_bytes: int, context: Context) -> None:
-        """Raise `LoadError` before loading what can't fit."""
+    def share(self, needs: Needs) -> int:
+        """The memory that a model takes when no node has reserved any for it."""
 
-    def cache_bytes(self, runner: Runner, context: Context, encode: Callable[[], None]) -> int:
+    def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
         """The memory for the KV cache. `encode` runs a vision model's worst case."""
 
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None: ...
@@ -42,12 +41,21 @@ class Device(Protocol):
 def open_device(config: EngineConfig, stored_dtype: str) -> Device:
     if config.device == "cpu":
         return Cpu(config)
-    present = torch.cuda.is_available()
-    if present and torch.cuda.get_device_capability()[0] >= OLDEST_GPU:
-        return Gpu(config, stored_dtype)
-    reason = "the GPU is older than Ampere" if present else "torch finds no usable NVIDIA GPU (check the driver)"
-    if config.device == "cuda":
-        raise InvalidConfig(f"The GPU can't be used: {reason}. Set device to cpu to run without it.", "device")
-    if present:
-        logger.warning("The model runs on the CPU, because %s.", reason)
-    return Cpu(config)
+    try:
+        _check_gpu()
+    except driver.NoGpu as reason:
+        if config.device == "cuda":
+            raise InvalidConfig(reason.refusal, "device") from None
+        if driver.is_installed() or torch.cuda.is_available():
+            logger.warning("The model runs on the CPU, because %s.", reason)
+        return Cpu(config)
+    return Gpu(config, stored_dtype)
+
+
+def _check_gpu() -> None:
+    if driver.has_tool():  # some containers lack it, and torch alone must then tell
+        driver.check_driver()
+    if not torch.cuda.is_available():
+        raise driver.NoGpu("torch finds no usable NVIDIA GPU (check the driver, and CUDA_VISIBLE_DEVICES)")
+    if torch.cuda.get_device_capability()[0] < driver.OLDEST_GPU:
+        raise driver.NoGpu(driver.TOO_OLD)

@@ -7,21 +7,20 @@ import torch
 
 from engine.config import DTYPES, EngineConfig
 from engine.errors import LoadError
-from engine.execution.rehearsal import each_kind_of_step, worst_case
+from engine.execution.rehearsal import each_kind_of_step, rehearse, worst_case
 from engine.execution.runner import Runner
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.sizing import CUDA_BYTES, GIB, GPU_SEQUENCES, GPU_TOKEN_BUDGET, LATER_BYTES, USUAL_GPU_SHARE, Context
+from engine.shares import USUAL_GPU_SHARE, first_share
+from engine.sizing import CUDA_BYTES, LATER_BYTES, Needs, Room
 
 LARGEST_GRAPH = 512
 
 
 class Gpu:
-    max_sequences = GPU_SEQUENCES
     cheap_rows = 128
     overlaps = True
     captures_any_shape = False
-    memory_advice = "raise gpu_memory_utilization"
 
     def __init__(self, config: EngineConfig, stored_dtype: str) -> None:
         self._config = config
@@ -30,8 +29,8 @@ class Gpu:
         gc.collect()  # an earlier engine's tensors are free memory, and its graphs must not die during our capture
         torch.cuda.empty_cache()
         self._others_bytes = torch.cuda.memory_reserved()  # whatever else this process keeps on the card
-        self._share_bytes = int((config.gpu_memory_utilization or USUAL_GPU_SHARE) * card.total_memory)
-        self.token_budget = GPU_TOKEN_BUDGET // (1 if card.total_memory > 32 * GIB else 4)
+        free = torch.cuda.mem_get_info()[0] + CUDA_BYTES  # this process has its context already
+        self.room = Room(total_bytes=card.total_memory, free_bytes=min(free, card.total_memory), is_gpu=True)
 
         named = DTYPES[config.dtype]
         dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
@@ -50,25 +49,20 @@ class Gpu:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
         return sorted({min(size, max_sequences) for size in sizes})
 
-    def check_fit(self, weight_bytes: int, context: Context) -> None:
-        """Only the weights: how long a context fits is known once a step has been measured."""
-        free = torch.cuda.mem_get_info()[0]
-        if weight_bytes + LATER_BYTES > min(free, self._share_bytes - CUDA_BYTES):
-            raise LoadError(
-                f"The model needs more than {(weight_bytes + LATER_BYTES + CUDA_BYTES) / GIB:.1f} GiB. The GPU has "
-                f"{free / GIB:.1f} GiB free, and gpu_memory_utilization allows {self._share_bytes / GIB:.1f} GiB."
-            )
+    def share(self, needs: Needs) -> int:
+        usual = 0 if self._config.gpu_memory_utilization else int(USUAL_GPU_SHARE * self.room.total_bytes)
+        return min(max(usual, first_share(needs, self.room)), self.room.free_bytes)
 
-    def cache_bytes(self, runner: Runner, context: Context, encode: Callable[[], None]) -> int:
+    def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
         torch.cuda.empty_cache()  # of what loading left behind
         runner.allocate_cache(1)
-        runner.launch(worst_case(runner)).read()
+        rehearse(runner, worst_case(runner))
         encode()
         # Torch keeps what the step needed, so what it holds now is our peak, and the rest of the card is really free.
         used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES
         free = torch.cuda.mem_get_info()[0] - LATER_BYTES
         if (asked := self._config.kv_cache_memory_bytes) is None:
-            return max(0, min(free, self._share_bytes - used - LATER_BYTES))
+            return max(0, min(free, share - used - LATER_BYTES))
         if asked > free:
             raise LoadError(f"kv_cache_memory_bytes is {asked}, and only {max(free, 0)} bytes are free on the GPU.")
         return asked
@@ -76,5 +70,5 @@ class Gpu:
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
         """Compile what the first requests will need, and take back the memory that capturing made torch release."""
         for chunks in each_kind_of_step(runner):
-            runner.launch(chunks).read()
+            rehearse(runner, chunks)
         encode()

@@ -14,11 +14,21 @@ from engine.params import MAX_LOGPROBS, SamplingParams
 from engine.scheduling.sequence import Chunk, Sequence
 
 
+def rehearse(runner: Runner, chunks: list[Chunk]) -> None:
+    """Runs a made-up step, and frees its recurrent states, which the sampler's last rows would keep alive."""
+    runner.launch(chunks).read()
+    for chunk in chunks:
+        chunk.sequence.state = None
+
+
 def worst_case(runner: Runner) -> list[Chunk]:
     """As many rows and as many sequences as a step can have, each with the costliest sampling."""
     limits = runner.limits
     each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
     chunks = [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
+    if runner.is_recurrent:  # such layers run sequence by sequence, so their workspace goes by the longest chunk
+        longest = min(limits.token_budget - limits.max_sequences + 1, limits.context)
+        chunks = [*(_chunk(1) for _ in chunks[1:]), _chunk(longest)]
     if limits.unsplit:
         chunks[-1] = _chunk(limits.unsplit)
         chunks[-1].sequence.mutual = ((0, limits.unsplit),)
@@ -34,7 +44,7 @@ def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) 
     most = -1
     for _ in tower.encode(Tile((pixels,) * frames, facts)):
         if torch.cuda.memory_allocated() > most:
-            runner.launch(_with_features(worst_case(runner), tower)).read()
+            rehearse(runner, _with_features(worst_case(runner), tower))
             most = torch.cuda.memory_allocated()
 
 

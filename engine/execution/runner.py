@@ -14,9 +14,8 @@ from engine.models.tensors import count_values
 from engine.sampling.sampler import Sampler, Samples
 from engine.sampling.scores import score
 from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
+from engine.sizing import FEWEST_LOGIT_ROWS
 from engine.transfer import Download, upload
-
-FEWEST_LOGIT_ROWS = 16  # for guesses, and for scoring a prompt, when there are few seats
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from engine.checkpoint import Checkpoint
 from engine.errors import InvalidValue, LoadError, UnsupportedModel
+from engine.general.states import foreseen_state_bytes
 from engine.kernels.interface import Heads
 from engine.models.blueprint import Blueprint
 from engine.models.spec import stored_dtype
@@ -94,18 +95,29 @@ class Outline:
         head = model.get_output_embeddings()
         used = {id(parameter) for part in (model.get_decoder(), head) for parameter in part.parameters()}
         layers = getattr(text, "layer_types", None) or [""] * size("num_hidden_layers", 1)
+        heads = Heads(queries, size("num_key_value_heads", queries), size("head_dim", width // queries))
+        attending = max(sum(kind not in UNCACHED_LAYERS for kind in layers), 1)
         return Blueprint(
             family=self.family,
             vocab_size=len(head.weight),
             added_tokens=max(len(model.get_input_embeddings().weight) - len(head.weight), 0),
             width=width,
             mlp_width=size("intermediate_size", 4 * width),
-            heads=Heads(queries, size("num_key_value_heads", queries), size("head_dim", width // queries)),
-            cached_layers=max(sum(kind not in UNCACHED_LAYERS for kind in layers), 1),
+            heads=heads,
+            cached_heads=tuple(_stated_heads(model.get_decoder(), queries)) or (heads,) * attending,
+            state_bytes=foreseen_state_bytes(model.get_decoder(), width),
             context=_context(text, next(filter(None, (size(key, 0) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT)),
             dtype=dtype,
             shapes={name: tuple(one.shape) for name, one in model.named_parameters() if id(one) in used},
         )
+
+
+def _stated_heads(body: nn.Module, queries: int) -> Iterator[Heads]:
+    """Of each attention layer that says what they are, since layers may differ from the config and from each other."""
+    for layer in body.modules():
+        sizes = [getattr(layer, name, None) or 0 for name in ("head_dim", "qk_head_dim", "v_head_dim")]
+        if (group := getattr(layer, "num_key_value_groups", None)) and any(sizes):
+            yield Heads(queries, max(queries // group, 1), max(sizes))
 
 
 def _context(text: Any, stated: int) -> int:

@@ -5,7 +5,7 @@ A state covers all of a sequence's tokens at once, so none can be shared or take
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,12 +23,9 @@ class States:
         self._config = body.config
         self._chunks: list[Chunk] = []
         self.layers = []
-        for path, module in body.named_modules():
-            arguments = inspect.signature(module.forward).parameters
-            is_named = path.rpartition(".")[2] in LAYER_NAMES or type(module).__name__.endswith("Mixer")
-            if is_named and (taken := [a for a in STATE_ARGUMENTS if a in arguments]):
-                self.layers.append(module)
-                self._take_over(module, taken[0])
+        for layer, state_argument in _recurrent_layers(body):
+            self.layers.append(layer)
+            self._take_over(layer, state_argument)
 
     @contextmanager
     def of(self, chunks: list[Chunk]) -> Iterator[None]:
@@ -100,6 +97,29 @@ class SharedProjections:
             return self._results[child][:, self._rows]
 
         child.forward = forward  # type: ignore[method-assign, assignment]
+
+
+def foreseen_state_bytes(body: Any, width: int) -> int:
+    """Measures one sequence's state on a model without weights, by running one recurrent layer of each shape."""
+    total, sizes = 0, dict[str, int]()
+    for layer, state_argument in _recurrent_layers(body):
+        if (shape := repr(layer)) not in sizes:
+            state = DynamicCache(config=body.config)
+            rows = torch.empty(1, 2, width, dtype=next(layer.parameters()).dtype, device="meta")
+            with suppress(Exception), torch.no_grad():  # if it needs values, the probe measures it once it has them
+                layer(rows, **{state_argument: state})
+            sizes[shape] = state_bytes(state)
+        total += sizes[shape]
+    return total
+
+
+def _recurrent_layers(body: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each with the argument by which it takes its state."""
+    for path, module in body.named_modules():
+        if path.rpartition(".")[2] in LAYER_NAMES or type(module).__name__.endswith("Mixer"):
+            arguments = inspect.signature(module.forward).parameters
+            if taken := [name for name in STATE_ARGUMENTS if name in arguments]:
+                yield module, taken[0]
 
 
 def state_bytes(state: Any) -> int:

@@ -18,8 +18,9 @@ class Blueprint:
     added_tokens: int  # ids past the vocabulary, which a prompt may hold
     width: int
     mlp_width: int
-    heads: Heads  # on the general route, these two are estimates until the model has run
-    cached_layers: int
+    heads: Heads
+    cached_heads: tuple[Heads, ...]  # of each attention layer; on the general route, an estimate until it has run
+    state_bytes: int = 0  # of each sequence's recurrent state, likewise
     context: int
     dtype: str  # what the config says that the weights are stored in
     shapes: Shapes  # of the decoder's tensors
@@ -46,7 +47,7 @@ def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
     return Blueprint(
         **shared,
         heads=spec.heads,
-        cached_layers=spec.layers,
+        cached_heads=(spec.heads,) * spec.layers,
         context=spec.rope.context,
         dtype=spec.dtype,
         shapes=tensor_shapes(spec),

@@ -298,9 +298,9 @@ class Replica(models.Model):
         rows = Replica.objects.filter(node=self.node).live().select_for_update()
         return [other for other in rows if other != self]
 
-    def reserve(self, *card: Any, **fields: Any) -> None:
+    def reserve(self, **fields: Any) -> None:
         """Records the memory that it is promised: `gpu` with `gpu_bytes`, or `ram_bytes`."""
-        self._row().update(**dict(zip(("gpu", "gpu_bytes"), card, strict=False)), **fields)
+        self._row().update(**fields)
 
     def report_download(self, done: int, total: int) -> None:
         state = self.State.DOWNLOADING if done < total else self.State.LOADING

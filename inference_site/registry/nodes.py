@@ -39,6 +39,8 @@ class Findings(Struct, frozen=True, kw_only=True):
     cache_bytes: int  # for one whole context
     total_bytes: int
     room: Memory  # where it would run
+    shortened: str = ""  # how its default context or sequences would be lowered to fit there
+    misfit: str = ""  # why it can't start there
 
 
 class NodeQuerySet(models.QuerySet["Node"]):

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.machine import available_memory, usable_cores
+from engine.machine import available_memory, total_memory, usable_cores
 
 MIB = 2**20
 
@@ -34,6 +34,7 @@ def test_a_containers_limits_bind(tmp_path, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     assert (usable_cores(tmp_path), available_memory(tmp_path)) == (1, 200 * MIB)
+    assert total_memory(tmp_path) == 300 * MIB
 
 
 def test_without_a_container_the_affinity_and_the_operators_wish_bind(tmp_path, monkeypatch):

@@ -1,14 +1,25 @@
 """What a node says of a model before it is registered. The browser tests cover one that fits, and an unknown one."""
 
+from django.template.loader import render_to_string
+
 from engine import EngineConfig
-from inference_site.registry.nodes import Check, Memory
+from engine.sizing import GIB
+from inference_site.registry.nodes import Check
 from tests.checkpoints import make_checkpoint
 from workers import checker
 
 
-def test_a_model_too_large_for_the_node_is_refused_with_its_figures(db, tmp_path, monkeypatch):
-    monkeypatch.setattr(checker, "memories", lambda: [Memory("RAM", 1000, 1000)])
+def test_a_model_too_large_for_the_nodes_container_is_refused_with_its_figures(db, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.machine._memory_limits", lambda root: [(1000, 0)])
     check = Check.ask(EngineConfig(model=str(make_checkpoint(tmp_path / "tiny"))))
     assert checker.answer_check("a node") and not checker.answer_check("another")
     assert check.poll().problem.startswith("It is too large")
-    assert check.findings.total_bytes > check.findings.weight_bytes > 1000
+    assert check.findings.total_bytes > check.findings.weight_bytes > check.findings.room.total_bytes == 1000
+
+
+def test_a_model_whose_context_does_not_fit_passes_with_the_one_that_it_would_get(db, tmp_path, settings):
+    settings.NODE_MEMORY_BYTES = GIB
+    check = Check.ask(EngineConfig(model=str(make_checkpoint(tmp_path / "tiny", max_position_embeddings=2**22))))
+    checker.answer_check("a node")
+    page = render_to_string("console/check.html", {"check": check.poll()})
+    assert "It can be served" in page and f"{check.findings.context} tokens instead of {2**22}" in page

@@ -1,21 +1,23 @@
 """The GPU's start-up arithmetic, on a pretended card whose tensors are really on the CPU."""
 
 import re
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
-from engine.bench.gpu.plan import LLAMA_8B, folder_with
-from engine.checkpoint import Checkpoint
 from engine.execution.rehearsal import encode_beside_a_step
 from engine.execution.runner import Runner
 from engine.inputs.processor import TileShape
 from engine.kernels.reference import ReferenceKernels
 from engine.models.vision.glm import GlmTower
-from engine.sizing import CUDA_BYTES, GIB, LATER_BYTES, gpu_needs
+from engine.preflight import preflight
+from engine.sizing import CUDA_BYTES, GIB, LATER_BYTES, Room
+from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate
+from tests.engine.general.architectures import QWEN3_5
 from tests.media import picture
 from tests.vision import FIXTURES, GENERAL, REMOTE, make_vision_checkpoint, part, user
 
@@ -27,12 +29,12 @@ STEP_BYTES = 100 * MIB
 @pytest.fixture
 def card(monkeypatch):
     """Its memory in use rises when a step has run."""
-    card = SimpleNamespace(major=8, total_memory=2 * GIB, free=2 * GIB, reserved=0, steps=[])
+    card = SimpleNamespace(major=8, total_memory=2 * GIB, free=2 * GIB, reserved=0, steps=[], step_bytes=STEP_BYTES)
     launch = Runner.launch
 
     def measured_launch(runner, chunks):
         card.steps.append((sum(chunk.end - chunk.start for chunk in chunks), len(chunks)))
-        card.reserved = STEP_BYTES
+        card.reserved = card.step_bytes
         return launch(runner, chunks)
 
     cuda = SimpleNamespace(
@@ -49,6 +51,7 @@ def card(monkeypatch):
     monkeypatch.setattr("engine.execution.gpu.gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.setattr("engine.execution.gpu.torch", pretended)
     monkeypatch.setattr("engine.execution.device.torch", pretended)
+    monkeypatch.setattr("engine.driver.has_tool", lambda: False)
     monkeypatch.setattr(Runner, "launch", measured_launch)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # beside other tests, its threads would mostly wait for each other
@@ -70,19 +73,48 @@ def test_the_cache_takes_what_the_share_leaves_after_a_worst_case_step(tiny, car
 
 
 def test_the_cache_takes_no_memory_that_others_hold(tiny, card):
-    card.free = LATER_BYTES + STEP_BYTES + MIB
+    card.step_bytes, card.free = 300 * MIB, LATER_BYTES + 301 * MIB
     assert start(tiny).engine.info.kv_cache_tokens == MIB // TOKEN_BYTES
 
 
-def test_a_context_that_cannot_fit_is_refused_with_the_length_that_would(tiny, card):
-    card.free = LATER_BYTES + STEP_BYTES + 100 * TOKEN_BYTES
-    with pytest.raises(LoadError, match=re.escape("Set max_model_len to 96 or less, or raise gpu_memory_utilization")):
-        start(tiny)
+def test_a_step_that_takes_more_than_was_estimated_shortens_only_a_default_context(tmp_path, card):
+    folder = make_checkpoint(tmp_path, max_position_embeddings=8192)
+    card.step_bytes, card.free = 300 * MIB, LATER_BYTES + 300 * MIB + 2050 * TOKEN_BYTES
+    info = start(folder).engine.info
+    assert info.max_model_len == info.kv_cache_tokens == 2048
+    assert "2048 tokens instead of 8192" in info.shortened
+    card.reserved = 0
+    with pytest.raises(LoadError, match=re.escape("Set max_model_len to 2048 or less")):
+        start(folder, max_model_len=4096)
 
 
-def test_weights_that_cannot_fit_are_refused(tiny, card):
-    with pytest.raises(LoadError, match=r"gpu_memory_utilization allows 0\.2 GiB"):
-        start(tiny, gpu_memory_utilization=0.1)
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"gpu_memory_utilization": 0.1}, r"0\.2 GiB is available.*raise gpu_memory_utilization"),
+        ({"max_model_len": 2**22}, r"Set max_model_len to \d+ or less"),
+        ({"kv_cache_memory_bytes": GIB, "max_model_len": 64}, r"Set kv_cache_memory_bytes to \d+ or less"),
+    ],
+)
+def test_a_setting_that_cannot_fit_the_card_is_refused_before_the_weights_are_needed(tmp_path, card, settings, words):
+    (make_checkpoint(tmp_path, max_position_embeddings=2**22) / "model.safetensors").unlink()
+    with pytest.raises(LoadError, match=words):
+        start(tmp_path, **settings)
+
+
+def test_starting_never_holds_more_recurrent_states_than_were_measured_and_leaves_none(tmp_path, card, monkeypatch):
+    states, held, launch = [], [], Runner.launch
+
+    def counted(runner, chunks):
+        samples = launch(runner, chunks)
+        states.extend(weakref.ref(chunk.sequence.state) for chunk in chunks)
+        held.append(sum(state() is not None for state in states))
+        return samples
+
+    monkeypatch.setattr(Runner, "launch", counted)
+    llm = start(make_checkpoint(tmp_path, "qwen3_5_text", **QWEN3_5), dtype="float32")
+    assert max(held) == held[0] == llm.engine.info.max_num_seqs
+    assert all(state() is None for state in states)
 
 
 def test_a_card_that_is_too_old_is_passed_over_unless_it_was_asked_for(tiny, card, caplog):
@@ -96,13 +128,6 @@ def test_a_card_that_is_too_old_is_passed_over_unless_it_was_asked_for(tiny, car
 def test_asking_for_a_gpu_that_is_not_there_is_refused(tiny):
     with pytest.raises(InvalidConfig, match="no usable NVIDIA GPU"):
         LLM(tiny, device="cuda")
-
-
-def test_needs_are_estimated_from_a_config_alone():
-    with folder_with(LLAMA_8B) as folder:
-        needs = gpu_needs(EngineConfig(model=str(folder), max_model_len=8192), Checkpoint(folder))
-    assert (needs.weight_bytes, needs.cache_bytes) == (2 * 8_030_261_248, GIB)
-    assert 17 < needs.fixed_bytes / GIB < 19
 
 
 @pytest.fixture(scope="module")
@@ -152,9 +177,10 @@ def test_with_media_turned_off_no_memory_goes_to_a_tower(glm, tiles):
     start(glm, limit_mm_per_prompt=off)
     assert not tiles
     configs = [EngineConfig(model=str(glm), limit_mm_per_prompt=limits) for limits in (off, {"video": 0}, None)]
-    blind, pictures, both = (gpu_needs(config, Checkpoint(glm)) for config in configs)
+    room = Room(total_bytes=24 * GIB, free_bytes=24 * GIB, is_gpu=True)
+    blind, pictures, both = (preflight(config, room) for config in configs)
     assert blind.weight_bytes < pictures.weight_bytes == both.weight_bytes
-    assert pictures.fixed_bytes < both.fixed_bytes
+    assert pictures.total_bytes < both.total_bytes
 
 
 def test_a_step_is_measured_in_each_pause_in_which_the_tower_holds_more_than_before(glm, card, monkeypatch):

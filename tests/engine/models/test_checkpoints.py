@@ -121,23 +121,28 @@ def test_random_weights_need_only_a_config(folder):
 
 def test_a_context_that_cannot_fit_is_refused_with_the_length_that_would(tiny):
     with pytest.raises(LoadError, match=r"max_model_len to (\d+) or less") as refusal:
-        LLM(tiny, kv_cache_memory_bytes=100_000)
+        LLM(tiny, kv_cache_memory_bytes=100_000, max_model_len=512)
     length = int(str(refusal.value).split("max_model_len to ")[1].split()[0])
     assert LLM(tiny, kv_cache_memory_bytes=100_000, max_model_len=length).engine.info.kv_cache_tokens == length
+    assert LLM(tiny, kv_cache_memory_bytes=100_000).engine.info.max_model_len == length
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "settings", "words"),
     [
-        ({"hidden_size": 2**20, "intermediate_size": 2**22}, "GiB is available"),
-        ({"max_position_embeddings": 2**24, "num_hidden_layers": 1000}, "Set max_model_len to"),
+        ({"hidden_size": 2**20, "intermediate_size": 2**22}, {}, "GiB is available"),
+        (
+            {"max_position_embeddings": 2**24, "num_hidden_layers": 1000},
+            {"max_model_len": 2**24},
+            "Set max_model_len to",
+        ),
     ],
 )
-def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, changes, words):
+def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, changes, settings, words):
     edit_json(folder / "config.json", **changes)
     (folder / "model.safetensors").unlink()
     with pytest.raises(LoadError, match=words):
-        LLM(folder)
+        LLM(folder, **settings)
 
 
 @pytest.mark.parametrize(
