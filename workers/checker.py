@@ -1,10 +1,12 @@
 """Answers checks of models, one at a time, each in a process of its own that meets no engine's queue."""
 
 import subprocess
+from pathlib import Path
 
 import msgspec
 
 from engine import EngineConfig, LoadError
+from engine.checkpoint import Checkpoint
 from engine.driver import NoGpu
 from engine.sizing import Room
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
@@ -18,6 +20,8 @@ def answer_check(node: str) -> bool:
     if (check := Check.claim(node)) is None:
         return False
     try:
+        if check.with_weights and (folder := Path(check.config.model).expanduser()).is_dir():
+            Checkpoint(folder).check_weights()
         findings = _examine(check.config, node)
     except LoadError as error:
         check.answer(None, str(error))

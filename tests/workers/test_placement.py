@@ -134,7 +134,8 @@ def test_a_restarted_replica_has_its_old_context_until_an_operator_saves_the_mod
         assert node.start("small").context == first.context < 40960
     first.model.restart()
     Replica.objects.filter(model=first.model).end()
-    assert (last := node.start("small")).context == 40960
+    last = node.start("small")
+    assert last.context == 40960
     last.end("The engine was killed.")
     node.available = 8 * GIB
     assert 4096 < node.start("small").context < first.context

@@ -78,7 +78,8 @@ def test_the_check_before_loading_needs_no_weights(olmo, tiny):
     weights = (olmo / "model.safetensors").stat().st_size
     (olmo / "model.safetensors").unlink()
     found = preflight(EngineConfig(model=str(olmo), max_model_len=100))
-    assert (found.family, found.route, found.context, found.cache_bytes) == ("olmo2", "general", 100, 100 * 2 * 64 * 4)
+    assert (found.family, found.route, found.context) == ("olmo2", "general", 100)
+    assert found.cache_bytes == 128 * 9 * 32 * 4  # whole blocks, of 8 heads and a spare, padded to 32 channels
     assert 0.98 * weights < found.weight_bytes < weights
     assert preflight(EngineConfig(model=str(tiny))).route == "own"
     edit_json(olmo / "config.json", quantization_config={"quant_method": "awq"})
