@@ -34,12 +34,11 @@ def available_memory(root: Path = ROOT) -> int:
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits(root))]))
 
 
-def resident_memory(pid: int) -> int:
-    """Bytes that a process and its descendants have really taken of `available_memory`. 0 if it has ended."""
+def childrens_memory(pid: int) -> int:
+    """Bytes that a process's children have really taken of `available_memory`. 0 if it has ended."""
     with suppress(psutil.Error):
-        process = psutil.Process(pid)
-        family = [one.memory_info() for one in (process, *process.children(recursive=True))]
-        return sum(memory.rss - getattr(memory, "shared", 0) for memory in family)
+        children = [child.memory_info() for child in psutil.Process(pid).children()]
+        return sum(memory.rss - getattr(memory, "shared", 0) for memory in children)
     return 0
 
 

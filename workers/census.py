@@ -21,7 +21,7 @@ def ram_room(tenants: Sequence[Replica]) -> Room:
     """The RAM that is left beside these replicas. The system counts a cache as free until it has been filled."""
     total = min(machine.total_memory(), settings.NODE_MEMORY_BYTES)
     promised = sum(tenant.ram_bytes for tenant in tenants)
-    not_yet_taken = sum(max(one.ram_bytes - machine.resident_memory(one.pid), 0) for one in tenants if one.pid)
+    not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in tenants if one.pid)
     return Room(total_bytes=total, free_bytes=max(min(total - promised, machine.available_memory() - not_yet_taken), 0))
 
 

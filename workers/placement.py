@@ -7,7 +7,7 @@ lapses when the replica ends. Replicas that start together each claim a modest s
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -61,7 +61,9 @@ def plan(replica: Replica, database: Database) -> Load:
     vision = open_vision(checkpoint, model.family, config.limit_mm_per_prompt)
     needs = {card: estimate(config, checkpoint, model, vision, _room(card, [])) for card in devices}
     card = database.run(claim, replica, needs)
-    _wait_until(lambda: not database.run(_others_have_yet_to_claim, replica))
+    deadline = time.monotonic() + CLAIM_SECONDS
+    while database.run(_awaits_claims, replica) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
     size = database.run(settle, replica, card, needs[card])
     return Load(replace(config, device="cuda" if card else "cpu", memory_bytes=size), card.uuid if card else None)
 
@@ -82,9 +84,9 @@ def claim(replica: Replica, needs: dict[Card | None, Needs]) -> Card | None:
     best = min(possible, key=drawbacks)
     size = first_share(best.needs, best.room)
     best.needs.fit(size)  # a share or a cache size that was asked for may be too small
-    size = max(size, _earlier_share(replica, best)[0])
-    is_fixed = best.card and replica.config.gpu_memory_utilization
-    _reserve(replica, best, size, wanted=0 if is_fixed else max(best.needs.total_bytes - size, 1))
+    earlier, is_binding = _earlier_share(replica, best)
+    size, is_final = max(size, earlier), is_binding or (best.card and replica.config.gpu_memory_utilization)
+    _reserve(replica, best, size, wanted=0 if is_final else max(best.needs.total_bytes - size, 1))
     return best.card
 
 
@@ -92,10 +94,11 @@ def claim(replica: Replica, needs: dict[Card | None, Needs]) -> Card | None:
 def settle(replica: Replica, card: Card | None, needs: Needs) -> int:
     """Raises the replica's claim to its full share, and returns that."""
     offer = _offer(card, needs, replica.lock_neighbours())
-    size, is_binding = _earlier_share(replica, offer)
-    if not is_binding:
-        claimed = Replica.objects.get(pk=replica.pk)
-        size = max(claimed.gpu_bytes, claimed.ram_bytes, full_share(needs, offer.room, offer.rivals))
+    claimed = Replica.objects.get(pk=replica.pk)
+    size = claimed.gpu_bytes or claimed.ram_bytes
+    if claimed.wanted_bytes:
+        twins, is_binding = _earlier_share(replica, offer)  # one that started with it may have settled by now
+        size = max(size, twins if is_binding else full_share(needs, offer.room, offer.rivals))
     _reserve(replica, offer, size, wanted=0)
     return size
 
@@ -129,28 +132,23 @@ def _reserve(replica: Replica, offer: Offer, size: int, wanted: int) -> None:
 
 
 def _earlier_share(replica: Replica, offer: Offer) -> tuple[int, bool]:
-    """What the model last got here with these settings, which gives it the same context. 0 if that can't be had.
+    """What the model last got here with these settings, and so its old context, as far as that is free.
 
     Also whether it must take no more. It may once an operator has saved or restarted the model.
     """
     earlier = Replica.objects.filter(model=replica.model_id, node=replica.node, gpu=offer.uuid, wanted_bytes=0)
     for other in earlier.exclude(pk=replica.pk).exclude(state=Replica.State.FAILED):
-        size = other.gpu_bytes or other.ram_bytes
+        size = min(other.gpu_bytes or other.ram_bytes, offer.room.free_bytes)
         is_alike = replace(other.config, revision=replica.config.revision) == replica.config  # the first has none yet
-        if is_alike and offer.least <= size <= offer.room.free_bytes:
+        if is_alike and size >= offer.least:
             return size, other.started_at >= replica.model.updated_at
     return 0, False
 
 
-def _others_have_yet_to_claim(replica: Replica) -> bool:
+def _awaits_claims(replica: Replica) -> bool:
+    """Whether it wants more, while another replica that is starting has yet to say what it needs."""
     starting = Replica.objects.filter(node=replica.node, state__in=Replica.STARTING)
-    return starting.filter(gpu_bytes=0, ram_bytes=0).exists()
-
-
-def _wait_until(is_done: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + CLAIM_SECONDS
-    while not is_done() and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
+    return starting.filter(pk=replica.pk, wanted_bytes__gt=0).exists() and starting.filter(pid=None).exists()
 
 
 def _misfit(offers: Sequence[Offer]) -> str:

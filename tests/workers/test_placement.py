@@ -37,7 +37,7 @@ class Node:
         self.available = 100 * GIB
         monkeypatch.setattr(machine, "total_memory", lambda: 100 * GIB)
         monkeypatch.setattr(machine, "available_memory", lambda: self.available)
-        monkeypatch.setattr(machine, "resident_memory", lambda pid: 0)
+        monkeypatch.setattr(machine, "childrens_memory", lambda pid: 0)
         monkeypatch.setattr("engine.driver.CONTROL_DEVICE", folder / "absent")
         monkeypatch.setenv("PATH", str(folder))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
@@ -98,17 +98,17 @@ def test_memory_that_a_replica_has_filled_counts_once(node, monkeypatch):
     node.available = 23 * GIB
     node.start("small", "a").become_ready(INFO)
     node.available -= 9 * GIB
-    monkeypatch.setattr(machine, "resident_memory", lambda pid: 9 * GIB * (pid == os.getpid()))
+    monkeypatch.setattr(machine, "childrens_memory", lambda pid: 9 * GIB * (pid == os.getpid()))
     assert node.start("small", "b").context == 40960
 
 
-def test_what_a_worker_has_taken_includes_its_engines():
+def test_what_a_workers_engine_has_taken_is_read_from_the_system():
     script = "kept = bytearray(b'x') * 2**27; print(flush=True); input()"
     with subprocess.Popen(["sh", "-c", '"$0" -c "$1"; :', sys.executable, script], stdin=-1, stdout=-1) as worker:
         worker.stdout.readline()
-        taken = machine.resident_memory(worker.pid)
+        taken = machine.childrens_memory(worker.pid)
         worker.communicate(b"\n")
-    assert 2**27 < taken < 2**28 and machine.resident_memory(worker.pid) == 0
+    assert 2**27 < taken < 2**28 and machine.childrens_memory(worker.pid) == 0
 
 
 def test_a_shortened_model_leaves_room_for_a_small_one_within_the_nodes_limit(node, settings):
@@ -137,8 +137,8 @@ def test_a_restarted_replica_has_its_old_context_until_an_operator_saves_the_mod
     last = node.start("small")
     assert last.context == 40960
     last.end("The engine was killed.")
-    node.available = 8 * GIB
-    assert 4096 < node.start("small").context < first.context
+    node.available = last.ram_bytes + Replica.objects.live().get().ram_bytes - 2**20
+    assert node.start("small").context == 40960 - 256
 
 
 @pytest.mark.parametrize("setting", [{"max_model_len": 40960}, {"kv_cache_memory_bytes": 9 * GIB}])
