@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from django.utils import timezone
 
@@ -48,6 +49,7 @@ class Attempt:
         row.output = row.output or [Choice() for _ in range(len(inputs) * n)]
         self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
         self._open = len(self._unheard)
+        sharing: dict[str, Any] = {"group": row.id, "patient": self.patient, "owner": str(row.key_id)}
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
@@ -57,8 +59,7 @@ class Attempt:
                 if item.echo:
                     self._echoes[request_id] = item.echo
                 prompt = replace(item.prompt, text=None)
-                settings = (item.params, cache_salt, resume)
-                requests.append(messages.Request(request_id, prompt, *settings, group=row.id, patient=self.patient))
+                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume, **sharing))
         return requests
 
     def take(self, delta: messages.Delta) -> Piece | None:

@@ -12,18 +12,23 @@ class Backlog:
         self._limit = limit
         self._sizes: dict[Attempt, int] = {}
         self._changed = threading.Condition()
-        self._turn = threading.Lock()  # so that small requests can't keep passing a large one
+        self._line: list[Attempt] = []  # so that small requests can't keep passing a large one
 
     def enter(self, attempt: Attempt, size: int) -> None:
-        """Wait until there is room, or the attempt has ended. One request alone always has room."""
+        """Wait until there is room, or the attempt has ended. A key that has nothing here always has room."""
 
         def may_go() -> bool:
-            return attempt.ended.is_set() or not self._sizes or sum(self._sizes.values()) + size <= self._limit
+            if attempt.ended.is_set() or all(other.row.key_id != attempt.row.key_id for other in self._sizes):
+                return True
+            return self._line[0] is attempt and sum(self._sizes.values()) + size <= self._limit
 
-        with self._turn, self._changed:
+        with self._changed:
+            self._line.append(attempt)
             self._changed.wait_for(may_go)
+            self._line.remove(attempt)
             if not attempt.ended.is_set():
                 self._sizes[attempt] = size
+            self._changed.notify_all()
 
     def leave(self, attempt: Attempt) -> None:
         """At its first delta, and again once it has ended."""

@@ -1,17 +1,22 @@
 """Which requests a worker holds. All of it runs on the database thread, so the table stays in step with the rows.
 
-Single requests are offered by Celery. Rows of batches are taken straight from the database, into places of their own,
-so they never stand before a single request, and each worker takes only as many as it has room for.
+Single requests are offered by Celery. One that finds no place, or whose message was lost, waits in the database until
+a worker takes it from there. Rows of batches always come from there, into places of their own, so they never stand
+before a single request. Keys share each which of place equally.
 """
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict, deque
+from datetime import datetime, timedelta
+from functools import cache
 from itertools import count
 
-from django.db.models import Count
+from django.db.models import Count, Q
+from django.utils import timezone
 
 from inference_site.batches.models import Batch
-from inference_site.jobs.models import Request, Status
+from inference_site.jobs.models import Request, RequestQuerySet, Status
+from inference_site.jobs.shares import has_place
 from inference_site.jobs.values import Stop
 from inference_site.registry.models import Replica
 from workers.attempt import Attempt
@@ -21,10 +26,13 @@ TEXT_PLACES = 8  # of those, the ones that no request with media takes
 OVERFLOW = 4  # times its places that a worker may hold, while keys that came late get their shares on top
 MAX_PASSES = 8
 FRESH_ENGINE_SECONDS = 5  # before a busy engine is cleared for suspects, if no new one is on its way
+IN_TRANSIT = timedelta(seconds=1)  # how long a request may be queued before its message is missed
+
+KeyQueue = tuple[int, bool]  # a key's id, and whether these are its requests with media
 
 
 class Claims:
-    def __init__(self, replica: Replica, sequences: int) -> None:
+    def __init__(self, replica: Replica, sequences: int, fingerprint: str = "") -> None:
         self.accepting = True
         self.on_trial = False  # then only suspects are claimed
         self.window = sequences + RESERVE
@@ -32,8 +40,9 @@ class Claims:
         self.spare_rows = max(2, sequences // 4)
         self.row_window = sequences + self.spare_rows
         self.held: dict[Stop, Attempt] = {}
+        self.passed_over: set[KeyQueue] = set()  # those that have requests waiting for a place
         self._replica = replica
-        self._passed_over = False  # whether requests with media may be waiting for a place
+        self._fingerprint = fingerprint
         self._turns: dict[str, int] = {}  # when each batch last got a place
         self._clock = count(1)
         self._suspects_since: float | None = None  # since when some have waited, with none on trial
@@ -52,40 +61,50 @@ class Claims:
         return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / (self.window - RESERVE)
 
     def take(self, request_id: str) -> Attempt | None:
+        """Claim a request that Celery has offered, unless its key has no place, or has older requests waiting."""
         if not self.accepting or self.on_trial:
             return None
-        with_media = sum(attempt.row.has_media and not attempt.patient for attempt in self.held.values())
-        full = with_media >= self.window - TEXT_PLACES
-        if (row := Request.claim(request_id, self._replica, text_only=full)) is None:
-            if full and Request.objects.filter(pk=request_id, has_media=True).pass_over():
-                self._passed_over = True
-            return None
-        return self._hold(row)
+        if self.passed_over or len(self.held) >= self.window - TEXT_PLACES:
+            if (offer := self._waiting().filter(pk=request_id).values_list("key", "has_media").first()) is None:
+                return None
+            if offer in self.passed_over or not self._has_place(*offer):
+                self.passed_over.add(offer)
+                return None
+        ours = Q(stream=False) | Q(fingerprint=None) | Q(fingerprint=self._fingerprint)
+        return self._hold(row) if (row := Request.claim(request_id, self._replica, ours)) else None
 
-    def take_passed_over(self) -> Attempt | None:
-        """The place that a request with media leaves goes to the oldest that found none."""
-        if not self._passed_over:
-            return None
-        waiting = Request.objects.single().claimable(self._replica).filter(has_media=True, cancel_requested=False)
-        oldest = min(waiting.values_list("created_at", "pk"), default=None)
-        self._passed_over = oldest is not None
-        return self.take(oldest[1]) if oldest else None
+    def take_waiting(self) -> list[Attempt]:
+        """Claim single requests that no message will bring. A place goes to the key with the fewest, oldest first."""
+        if not self.accepting:
+            return []
+        queues, taken = self._overdue(), []
+        while open_to := [which for which, queue in queues.items() if queue and self._has_place(*which)]:
+            held = self._count(patient=False)
+            queue = queues[min(open_to, key=lambda which: (held[which[0]], queues[which][0]))]
+            if row := Request.claim(queue.popleft()[1], self._replica):
+                taken.append(self._hold(row))
+        self.passed_over = {which for which, queue in queues.items() if queue}
+        return taken
 
     def take_rows(self) -> list[Attempt]:
-        """Each free place goes to the batch that has the fewest here, so a small one isn't stuck behind a huge one."""
-        shares = Counter(attempt.row.batch_id for attempt in self.held.values() if attempt.patient)
-        if not self.accepting or (free := self.row_window - shares.total()) <= 0:
+        """Claim rows of batches. A place goes to the key that has the fewest, and to its batch that has the fewest."""
+        if not self.accepting:
             return []
-        waiting = Batch.objects.waiting_for(self._replica.model_id).order_by("created_at").values_list("pk", flat=True)
-        self._turns = {pk: self._turns.get(pk, 0) for pk in waiting}
+        waiting = Batch.objects.waiting_for(self._replica.model_id).order_by("created_at")
+        keys = dict(waiting.values_list("pk", "key"))
+        self._turns = {pk: self._turns.get(pk, 0) for pk in keys}
+        by_key, by_batch = self._count(patient=True), Counter(attempt.row.batch_id for attempt in self.held.values())
         wanted: Counter[str] = Counter()
-        for _ in range(free if self._turns else 0):
-            chosen = min(self._turns, key=lambda pk: (shares[pk] + wanted[pk], self._turns[pk]))
+        while keys and by_key.total() < OVERFLOW * self.row_window:
+            chosen = min(keys, key=lambda pk: (by_key[keys[pk]], by_batch[pk] + wanted[pk], self._turns[pk]))
+            if not has_place(by_key, keys[chosen], self.row_window):
+                break
             wanted[chosen] += 1
+            by_key[keys[chosen]] += 1
             self._turns[chosen] = next(self._clock)
         claimable = Request.objects.claimable(self._replica).order_by("queued_at")
-        rows = [row for pk, n in wanted.items() for row in claimable.filter(batch=pk).claim(self._replica, n)]
-        return [self._hold(row) for row in rows]
+        taken = [row for pk, n in wanted.items() for row in claimable.filter(batch=pk).claim(self._replica, n)]
+        return [self._hold(row) for row in taken]
 
     def begin_trials(self) -> bool:
         """Whether suspects are waiting for this engine. They go to an idle or a new one, if there is any."""
@@ -109,7 +128,7 @@ class Claims:
         return self._hold(rows[0]) if rows else None
 
     def commit(self, attempt: Attempt) -> bool:
-        """False if the attempt had lost its claim."""
+        """Store how an attempt ended, and let go of it. False if it had lost its claim."""
         row = attempt.row
         if attempt.died_with:
             committed = row.outlive_engine(alone=attempt.died_with == 1)
@@ -117,8 +136,12 @@ class Claims:
             committed = row.hand_back(suspect=row.suspect and not attempt.acquitted)
         else:
             committed = row.finish(attempt.status, attempt.error)
-        del self.held[Stop(row.id, row.attempt)]
+        self.forget(attempt)
         return committed
+
+    def forget(self, attempt: Attempt) -> None:
+        """Let go of an attempt. If its row is still running, `reconcile` queues it again."""
+        self.held.pop(Stop(attempt.row.id, attempt.row.attempt), None)
 
     def reconcile(self) -> list[Stop]:
         """Make the table and the rows agree, in case a message or a reply was lost. Returns the attempts to stop."""
@@ -128,6 +151,40 @@ class Claims:
         for which in cancelled.keys() - self.held.keys():
             ours.filter(pk=which.request_id).requeue()
         return [which for which in self.held if cancelled.get(which, True)]
+
+    def _waiting(self) -> RequestQuerySet:
+        return Request.objects.single().claimable(self._replica).filter(cancel_requested=False)
+
+    def _overdue(self) -> dict[KeyQueue, deque[tuple[datetime, str]]]:
+        """The waiting requests that were passed over, or whose message should have come by now, oldest first."""
+        queues: defaultdict[KeyQueue, deque[tuple[datetime, str]]] = defaultdict(deque)
+        late, awaited = timezone.now() - IN_TRANSIT, cache(self._is_awaited)
+        fields = ("pk", "key", "has_media", "created_at", "queued_at", "stream", "fingerprint")
+        for row in self._waiting().order_by("created_at").values_list(*fields, named=True):
+            which = row.key, row.has_media
+            foreign = row.stream and row.fingerprint not in (None, self._fingerprint)
+            if (which in self.passed_over or row.queued_at < late) and not (foreign and awaited(row.fingerprint)):
+                queues[which].append((row.created_at, row.pk))
+        return queues
+
+    def _is_awaited(self, fingerprint: str) -> bool:
+        """Whether another replica has this fingerprint or is still loading, and so may carry on a stream of it."""
+        others = Replica.objects.live().filter(model=self._replica.model_id).exclude(pk=self._replica.pk)
+        return any(
+            state in Replica.STARTING or (state == Replica.State.READY and info.fingerprint == fingerprint)
+            for state, info in others.values_list("state", "info")
+        )
+
+    def _has_place(self, key_id: int, has_media: bool) -> bool:
+        held = self._count(patient=False)
+        if held.total() >= self.most_held or not has_place(held, key_id, self.window):
+            return False
+        return not has_media or has_place(self._count(patient=False, media=True), key_id, self.window - TEXT_PLACES)
+
+    def _count(self, *, patient: bool, media: bool = False) -> Counter[int]:
+        """How many places each key holds: for rows or for single requests, and perhaps only for those with media."""
+        rows = (attempt.row for attempt in self.held.values() if attempt.patient == patient)
+        return Counter(row.key_id for row in rows if row.has_media or not media)
 
     def _hold(self, row: Request) -> Attempt:
         attempt = self.held[Stop(row.id, row.attempt)] = Attempt(row)

@@ -1,9 +1,9 @@
-"""The work that a worker fetches for itself: rows of batches, and suspects, which it runs one at a time and alone."""
+"""The work that a worker fetches for itself: single requests that had to wait, rows of batches, and suspects."""
 
-import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from workers.claims import OVERFLOW
 from workers.database import Database
 from workers.tasks import Tasks
 
@@ -16,30 +16,36 @@ class Feeder:
         self._tasks = tasks
         self._claims = tasks.claims
         self._database = database
-        self._threads = ThreadPoolExecutor(self._claims.row_window, "row")
+        self._threads = ThreadPoolExecutor(self._claims.most_held + OVERFLOW * self._claims.row_window, "fed")
         self._running: list[Future[None]] = []
-        self._ended = threading.Semaphore(0)  # released by each row
+        self._rows_ended = 0  # since the last feed
 
     def run(self) -> None:
-        next_look = 0.0
+        next_round = 0.0
         while True:
-            if time.monotonic() >= next_look:
+            if in_round := time.monotonic() >= next_round:
                 self._hold_trials()
-                next_look = time.monotonic() + ROUND_SECONDS
-            self._feed()
-            for _ in range(self._claims.spare_rows // 2):  # several places are filled with one query
-                if not self._ended.acquire(timeout=max(0, next_look - time.monotonic())):
-                    break
+                next_round = time.monotonic() + ROUND_SECONDS
+            self._tasks.has_room.clear()
+            self._feed(singles=in_round or bool(self._claims.passed_over))
+            self._tasks.has_room.wait(max(0, next_round - time.monotonic()))
 
-    def _feed(self) -> None:
-        while self._ended.acquire(blocking=False):
-            pass
-        self._running = [row for row in self._running if not row.done() or row.result()]  # a fault ends the worker
-        for attempt in self._database.run(self._claims.take_rows):
-            self._running.append(row := self._threads.submit(self._tasks.answer, attempt))
-            row.add_done_callback(lambda _: self._ended.release())
+    def _feed(self, *, singles: bool) -> None:
+        self._rows_ended = 0
+        self._running = [task for task in self._running if not task.done() or task.result()]  # a fault ends the worker
+        for take in [self._claims.take_waiting] * singles + [self._claims.take_rows]:
+            for attempt in self._database.run_unsynced(take):
+                self._running.append(task := self._threads.submit(self._tasks.answer, attempt))
+                if attempt.patient:
+                    task.add_done_callback(self._note_row_ended)
+
+    def _note_row_ended(self, _: Future[None]) -> None:
+        self._rows_ended += 1
+        if self._rows_ended >= self._claims.spare_rows // 2:  # several places are filled with one query
+            self._tasks.has_room.set()
 
     def _hold_trials(self) -> None:
+        """Run the suspects that are waiting, one at a time and alone."""
         if self._database.run(self._claims.begin_trials):
             self._tasks.open.clear()
             self._tasks.hand_back()

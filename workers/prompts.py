@@ -1,4 +1,7 @@
-"""An order's prompts, as the engine gets them. A later attempt gets the first one's, with the same settings."""
+"""An order's prompts, as the engine gets them. A later attempt gets the first one's, with the same settings.
+
+An answer belongs to one fingerprint. Under another it starts again, or fails if a client may have seen its beginning.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,8 +20,8 @@ from inference_site.errors import ApiError, Failure
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Echo, Input
 from inference_site.registry.models import Replica
+from workers.bounds import within_reply_limit
 
-MAX_ECHOED = 2**20  # tokens and their logprobs, over all of a request's choices
 REPLACED = Failure(503, "model_replaced", "The model was replaced in the middle of this answer.", "model")
 
 Read = Callable[[MediaPart], bytes]
@@ -32,6 +35,11 @@ def _unread(part: MediaPart) -> NoReturn:
     raise _Unread
 
 
+def _may_have_been_seen(row: Request) -> bool:
+    """Whether a client may have a part of an earlier attempt's answer. No output means that its worker died."""
+    return row.stream and row.fingerprint is not None and (row.output is None or row.has_begun)
+
+
 def cache_salt(row: Request, order: Order) -> str:
     return f"{row.key_id}:{order.cache_salt}"
 
@@ -39,6 +47,7 @@ def cache_salt(row: Request, order: Order) -> str:
 class Prompts:
     def __init__(self, replica: Replica, info: ModelInfo) -> None:
         self.checkpoint = replica.config.model + (f"@{info.revision}" if info.revision else "")
+        self.fingerprint = info.fingerprint
         self._info = info
         self._builder = PromptBuilder(info, replica.config.chat_template)
         self._trials = GrammarTrials()
@@ -52,7 +61,6 @@ class Prompts:
         inputs = self._admit(row, order, read)
         if not order.echo and order.prompt_logprobs is None:
             return inputs
-        _check_echoed(order, sum(len(item.prompt.token_ids) for item in inputs))
         echoes = (Echo(self._echoed(one, order), order.echo_logprobs, order.prompt_logprobs) for one in order.sources)
         return [Input(item.prompt, item.params, echo) for item, echo in zip(inputs, echoes, strict=True)]
 
@@ -64,21 +72,30 @@ class Prompts:
     def detokenize(self, token_ids: list[int]) -> dict[str, Any]:
         return {"prompt": self._builder.to_text(token_ids)}
 
+    def carries_on(self, row: Request) -> bool:
+        """Whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
+        return bool(row.inputs) and row.fingerprint == self.fingerprint
+
     def _admit(self, row: Request, order: Order, read: Read) -> list[Input]:
-        """The row has no pixels, so prompts with media are built again for each attempt."""
-        stored = row.inputs if row.checkpoint == self.checkpoint else None
+        """The stored inputs, or new ones. The row has no pixels, so prompts with media are built for each attempt."""
+        stored = row.inputs if self.carries_on(row) else None
         if stored and not order.media:
             return stored
         prompts = self._build(row, order, read)
-        if [prompt.token_ids for prompt in prompts] != [item.prompt.token_ids for item in stored or ()]:
-            if row.stream and any(choice.token_ids for choice in row.output or ()):
-                raise ApiError(REPLACED)
-            row.output = None  # no one has seen what another model began
-        params = stored[0].params if stored else order.params
+        if stored and [prompt.token_ids for prompt in prompts] == [item.prompt.token_ids for item in stored]:
+            return [Input(prompt, item.params) for prompt, item in zip(prompts, stored, strict=True)]
+        if _may_have_been_seen(row):
+            raise ApiError(REPLACED)
+        row.output = None
+        seeds = [item.params.seed for item in row.inputs] if row.inputs else [order.params.seed] * len(prompts)
         field = "messages" if row.kind == Kind.CHAT else "prompt"
-        inputs = [Input(prompt, self._info.admit(prompt, params, field)) for prompt in prompts]
+        inputs = [
+            Input(prompt, self._info.admit(prompt, order.params.for_prompt(seed, order.params.max_tokens), field))
+            for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+        inputs = within_reply_limit(inputs, order)
         try:
-            self._trials.check(params.structured_outputs, prompts[0].reply)  # only a chat has a reply, and one prompt
+            self._trials.check(order.params.structured_outputs, prompts[0].reply)  # a chat has one prompt
         except InvalidRequest as error:
             raise as_sent(error, row.body) from error
         return inputs
@@ -101,14 +118,3 @@ class Prompts:
                 return self._builder.from_text(text, add_special_tokens=add_special_tokens)
             case _:
                 return self._builder.from_ids(source)
-
-
-def _check_echoed(order: Order, prompt_tokens: int) -> None:
-    counts = [1 + top for top in (order.echo_logprobs, order.prompt_logprobs) if top is not None]
-    if (size := prompt_tokens * order.params.n * max(sum(counts), 1)) > MAX_ECHOED:
-        field = "echo" if order.prompt_logprobs is None else "prompt_logprobs"
-        message = (
-            f"{field} would give back {size} tokens and logprobs, and the limit is {MAX_ECHOED}. "
-            "Send fewer prompts, or ask for fewer choices or logprobs."
-        )
-        raise InvalidRequest(message, field)

@@ -35,11 +35,12 @@ def timeline(row: Request) -> list[Phase]:
 def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
     """The main ones, and any other that isn't at its default. Prompts that differ in one give a value each."""
     usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
-    each = [msgspec.to_builtins(item.params) for item in row.inputs or ()]
+    first = msgspec.to_builtins(row.inputs[0].params) if row.inputs else None
     shown = {}
-    for name in dict.fromkeys([*ALWAYS_SHOWN, *usual] if each else []):
-        if name in ALWAYS_SHOWN or each[0][name] != usual[name]:
-            text = ", ".join(dict.fromkeys(json.dumps(params[name], ensure_ascii=False) for params in each))
+    for name in dict.fromkeys([*ALWAYS_SHOWN, *usual] if first else []):
+        if name in ALWAYS_SHOWN or first[name] != usual[name]:
+            values = [getattr(item.params, name) for item in row.inputs] if name in ALWAYS_SHOWN else [first[name]]
+            text = ", ".join(dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in values))
             clipped = text[:LONGEST_SETTING] + "…" * (len(text) > LONGEST_SETTING)
             shown[name] = clipped if readable or name not in QUOTING else "hidden"
     return shown

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import NoReturn
 
 from django.db import transaction
-from django.db.models import Max, Sum
+from django.db.models import F, Max, Sum
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
@@ -17,11 +17,29 @@ from inference_site.usage.models import TOKENS, Charge, next_month_start, tokens
 MINUTE = timedelta(minutes=1)
 
 
+def tokens_left(key_id: int) -> int | None:
+    """What is left of a key's budget for the month. None if it has no budget."""
+    key = ApiKey.objects.filter(pk=key_id, monthly_tokens__isnull=False)
+    if not key.exists():  # the usual case, and a much simpler query
+        return None
+    return key.annotate(left=F("monthly_tokens") - tokens_this_month()).values_list("left", flat=True).first()
+
+
+@transaction.atomic
+def reserve_tokens(request: Request, tokens: int) -> bool:
+    """Set tokens aside for a running request. False if its key's other running requests might need them."""
+    ApiKey.objects.select_for_update(no_key=True).only("pk").get(pk=request.key_id)
+    # In this order, a request that ends in between counts twice, and not never.
+    others = Request.objects.running().alias(owner=Unindexed("key")).filter(owner=request.key_id).exclude(pk=request.pk)
+    reserved = others.aggregate(tokens=Sum("reserved_tokens", default=0))["tokens"]
+    if (left := tokens_left(request.key_id)) is not None and reserved + tokens > left:
+        return False
+    request.reserve(tokens)
+    return True
+
+
 def check_budget(key: ApiKey) -> None:
-    if key.monthly_tokens is None:
-        return
-    used = ApiKey.objects.annotate(used=tokens_this_month()).values_list("used", flat=True).get(pk=key.pk)
-    if used >= key.monthly_tokens:
+    if key.monthly_tokens is not None and (left := tokens_left(key.pk)) is not None and left <= 0:
         message = f"This key has used its {key.monthly_tokens} tokens for the month. It gets more on "
         raise ApiError(Failure(429, NO_QUOTA, f"{message}{next_month_start():%Y-%m-%d}, or from an operator."))
 

@@ -15,6 +15,7 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
+from inference_site.jobs.inputs import InputsField
 from inference_site.jobs.queries import UNFINISHED, Kind, RequestQuerySet, Status
 from inference_site.jobs.values import Choice, Input
 from inference_site.media.models import Link, LinkQuerySet
@@ -38,6 +39,7 @@ class Request(models.Model):
     line = models.IntegerField(null=True)  # in the batch's file, as an editor counts
     custom_id = JSONText(str)
     checkpoint = models.TextField(blank=True)  # the source and revision that answered
+    fingerprint = models.CharField(max_length=64, null=True)  # of the files and settings that answered
 
     stream = models.BooleanField(default=False)
     background = models.BooleanField(default=False)
@@ -66,12 +68,13 @@ class Request(models.Model):
     cached_tokens = models.IntegerField(default=0)
     completion_tokens = models.IntegerField(default=0)
     reasoning_tokens = models.IntegerField(default=0)
+    reserved_tokens = models.BigIntegerField(null=True)  # of its key's budget, while it runs
     finish_reason = models.CharField(max_length=16, blank=True)  # of the first choice
 
     error = JSONText(Failure)
     ignored_fields = JSONText(list[str])
     body = JSONText(dict[str, Any])
-    inputs = JSONText(list[Input])
+    inputs = InputsField()
     output = JSONText(list[Choice])  # until the request ends: where the next attempt carries on from
 
     objects = RequestQuerySet.as_manager()
@@ -103,6 +106,11 @@ class Request(models.Model):
         return self.status not in UNFINISHED
 
     @property
+    def has_begun(self) -> bool:
+        """Whether `output` holds any part of an answer."""
+        return any(choice.token_ids or choice.finish_reason for choice in self.output or ())
+
+    @property
     def is_stored(self) -> bool:
         """Whether other threads can see the row."""
         return not (self._state.adding or self._inserting)
@@ -127,10 +135,10 @@ class Request(models.Model):
 
     @classmethod
     @transaction.atomic
-    def claim(cls, request_id: str, replica: Replica, *, text_only: bool = False) -> "Request | None":
-        """Start the next attempt. None if the request isn't waiting: a message may come twice, or late."""
+    def claim(cls, request_id: str, replica: Replica, condition: Q | None = None) -> "Request | None":
+        """Start the next attempt. None if the request isn't waiting, as when a message comes twice, or late."""
         row = cls.objects.filter(pk=request_id)
-        waiting = row.claimable(replica).filter(cancel_requested=False, **({"has_media": False} if text_only else {}))
+        waiting = row.claimable(replica).filter(condition or Q(), cancel_requested=False)
         return row.get() if waiting.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1) else None
 
     @transaction.atomic
@@ -144,13 +152,27 @@ class Request(models.Model):
         held.release()
         return False
 
-    def accept(self, inputs: list[Input], checkpoint: str) -> bool:
-        """Record what the engine is about to get, without any pixels. False if the attempt shouldn't go on."""
-        self.inputs = inputs = [Input(item.prompt.outline(), item.params) for item in inputs]
-        self.prompt_tokens = sum(len(item.prompt.token_ids) for item in inputs)
-        row = self._claimed().filter(cancel_requested=False)
-        facts = {"checkpoint": checkpoint, "prompt_tokens": self.prompt_tokens, "output": self.output}
-        return bool(row.update(inputs=inputs, started_at=self.started_at or timezone.now(), **facts))
+    def accept(self, inputs: list[Input], checkpoint: str, fingerprint: str = "") -> bool:
+        """Record what the engine is about to get, without any pixels. False if the attempt shouldn't go on.
+
+        An answer that hasn't begun is stored as None, which says that only this attempt knows what its client was sent.
+        """
+        facts = {
+            "inputs": [Input(item.prompt.outline(), item.params) for item in inputs],
+            "prompt_tokens": sum(len(item.prompt.token_ids) for item in inputs),
+            "started_at": self.started_at or timezone.now(),
+            "checkpoint": checkpoint,
+            "fingerprint": fingerprint,
+        }
+        tokens = sum(len(choice.token_ids) for choice in self.output or ())
+        progress = {"output": self.output if self.has_begun else None, "completion_tokens": tokens}
+        if accepted := self._claimed().filter(cancel_requested=False).update(**facts, **progress):
+            vars(self).update(facts)
+        return bool(accepted)
+
+    def reserve(self, tokens: int) -> None:
+        """Set aside this much of its key's budget, for as long as it runs."""
+        self._claimed().update(reserved_tokens=tokens)
 
     @transaction.atomic
     def finish(self, status: Status, error: Failure | None = None) -> bool:
@@ -159,6 +181,7 @@ class Request(models.Model):
         results = {
             "output": self.output,
             "first_token_at": self.first_token_at,
+            "prompt_tokens": self.prompt_tokens,
             "finish_reason": (choices[0].finish_reason or "") if choices else "",
             "completion_tokens": sum(len(choice.token_ids) for choice in choices),
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
@@ -170,6 +193,10 @@ class Request(models.Model):
         if ended and self.has_media and error and error.status < 500:
             self.links.release()  # a refused request keeps no media
         return ended
+
+    def give_up(self, error: Failure) -> bool:
+        """Fail it with what its row holds, since its result can't be stored. False if the attempt lost its claim."""
+        return bool(self._claimed().end(Status.FAILED, error))
 
     def hand_back(self, **changes: Any) -> bool:
         """Queue it again, to carry on from `output`. False if the attempt has lost its claim."""

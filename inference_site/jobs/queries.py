@@ -17,7 +17,6 @@ from inference_site.usage.models import Charge
 if TYPE_CHECKING:
     from inference_site.jobs.models import Request
 
-PASSED_OVER = timedelta(seconds=10)
 END_ROWS = 900  # in one statement
 CHARGED = ("key_id", "model_name", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go
@@ -96,10 +95,6 @@ class RequestQuerySet(models.QuerySet["Request"]):
     def due_for_erasing(self) -> "RequestQuerySet":
         abandoned = Q(listener="") | Q(finished_at__lt=timezone.now() - UNDELIVERED_LIFE)
         return self.single().filter(abandoned, store=False, erased=False, finished_at__isnull=False)
-
-    def pass_over(self) -> int:
-        """Leave waiting requests out of Redis for a while: the worker that had no room for them will come back."""
-        return self.queued().update(queued_at=timezone.now() + PASSED_OVER)
 
     def requeue(self, **changes: Any) -> int:
         at = Case(When(batch=None, then=timezone.now()), default=F("queued_at"))  # a row keeps its place in its batch

@@ -1,29 +1,26 @@
-"""Moves on whatever a dead process or a lost message left behind, so that no request waits for nothing.
+"""Moves on whatever a dead process left behind, so that no request waits for nothing.
 
 Every web process runs one. Each step is conditional, so they need no leader, and an idle round only reads.
 """
 
 import logging
 import time
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
-from redis import RedisError
 
 from inference_site.errors import Failure
-from inference_site.jobs.broker import broker
 from inference_site.jobs.dispatch import BROKEN
 from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.revocation import cancel_revoked_work
 
 logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1
 RECOVERY_SECONDS = 5  # after the database was down, for workers to be heard again
-IN_TRANSIT = timedelta(seconds=1)  # how long a row may be queued before its message is missed
 WITHDRAWN = Failure(503, "model_unavailable", "The model was disabled or removed before it could answer.", "model")
 
 
@@ -48,6 +45,7 @@ class Reaper:
             logger.warning("Queued %d interrupted requests again.", orphans.requeue())
         if (delivered := Request.objects.due_for_erasing()).exists():
             delivered.erase()
+        cancel_revoked_work()
         waiting = Request.objects.single().queued()
         model_ids = set(waiting.values_list("model", flat=True).distinct())
         self._down_since = {pk: since for pk, since in self._down_since.items() if pk in model_ids}
@@ -63,17 +61,10 @@ class Reaper:
         with_callers = waiting.filter(background=False)
         if model.is_broken():
             with_callers.end(Status.FAILED, BROKEN)
-        elif (model.is_ready() or model.is_reloading()) and broker().is_up():
+        elif model.is_ready() or model.is_reloading():
             self._down_since.pop(model.pk, None)
         else:
             self._give_up_waiting(model, with_callers, now)
-        with suppress(RedisError):
-            overdue = waiting.filter(suspect=False, queued_at__lt=now - IN_TRANSIT).order_by("queued_at")
-            if request_ids := list(overdue.values_list("id", flat=True)):
-                enqueued = broker().enqueued(model.pk)
-                for request_id in request_ids:
-                    if request_id not in enqueued:
-                        broker().enqueue(request_id, model.pk)
 
     def _give_up_waiting(self, model: ServedModel, waiting: RequestQuerySet, now: datetime) -> None:
         deadline = now - timedelta(seconds=settings.REPLICA_WAIT_SECONDS)

@@ -99,9 +99,9 @@ def do_paperwork():
 
 @pytest.fixture
 def new_batch(model, app_key, files):
-    def create(content, endpoint=COMPLETIONS, *, loaded=True):
-        batch = Batch(key=app_key, endpoint=endpoint, expires_at=timezone.now() + timedelta(days=1))
-        batch.input_file_id = upload(content, app_key).id
+    def create(content, endpoint=COMPLETIONS, *, loaded=True, key=app_key):
+        batch = Batch(key=key, endpoint=endpoint, expires_at=timezone.now() + timedelta(days=1))
+        batch.input_file_id = upload(content, key).id
         batch.submit()
         if loaded:
             do_paperwork()

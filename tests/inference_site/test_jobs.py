@@ -7,13 +7,15 @@ import pytest
 from django.db import OperationalError
 from django.utils import timezone
 
+from engine import SamplingParams
+from engine.messages import Prompt
 from inference_site.errors import INTERNAL
 from inference_site.jobs import dispatch
-from inference_site.jobs.broker import broker, queue_name
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.reaper import Reaper
-from inference_site.jobs.values import Choice
+from inference_site.jobs.values import Choice, Input
 from inference_site.registry.models import Replica, ReplicaQuerySet
+from inference_site.usage.models import Charge
 
 pytestmark = pytest.mark.usefixtures("redis")
 LONG_AGO = timezone.now() - timedelta(hours=1)
@@ -52,13 +54,12 @@ def test_the_requests_of_a_silent_worker_are_queued_again_and_it_cannot_come_bac
     assert replica.beat() is None
 
 
-def test_only_the_messages_that_redis_lost_are_sent_again(new_request, replica, redis):
-    kept, lost = new_request(queued_at=LONG_AGO), new_request(queued_at=LONG_AGO)
-    broker().enqueue(kept.id, replica.model_id)
-    Reaper().reap()
-    Reaper().reap()
-    assert broker().enqueued(replica.model_id) == {kept.id, lost.id}
-    assert redis.llen(queue_name(replica.model_id)) == 2
+def test_a_request_cancelled_as_it_is_claimed_is_charged_what_its_row_shows(new_request, replica):
+    request = Request.claim(new_request().id, replica)
+    dispatch.cancel(request, hung_up=True)
+    assert not request.accept([Input(Prompt((1, 2, 3)), SamplingParams())], "owner/m")
+    assert request.finish(Status.CANCELLED)
+    assert Charge.objects.get().prompt_tokens == Request.objects.get().prompt_tokens == 0
 
 
 def test_the_deaths_of_workers_never_count_against_a_request(new_request, model):

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
+from inference_site.accounts.models import ApiKey
 from inference_site.jobs.models import Request, Status
 from inference_site.registry.models import Replica
 from tests.batch_files import jsonl
@@ -13,6 +16,7 @@ from workers import claims as claims_module
 from workers.claims import Claims
 
 ROW = {"model": "m", "prompt": "a"}
+LONG_AGO = timezone.now() - timedelta(hours=1)
 
 
 @pytest.fixture
@@ -20,10 +24,15 @@ def claims(replica):
     return Claims(replica, INFO.max_num_seqs)
 
 
-def ready_replica(model, sequences=INFO.max_num_seqs):
+@pytest.fixture
+def other_key(db):
+    return ApiKey.objects.create(name="another app", digest="another")
+
+
+def ready_replica(model, sequences=INFO.max_num_seqs, fingerprint=""):
     other = Replica.begin(model, "another node")
-    other.become_ready(replace(INFO, max_num_seqs=sequences))
-    return Claims(other, sequences)
+    other.become_ready(replace(INFO, max_num_seqs=sequences, fingerprint=fingerprint))
+    return Claims(other, sequences, fingerprint)
 
 
 def finish(claims, attempts):
@@ -61,6 +70,49 @@ def test_more_batches_than_places_take_turns(claims, new_batch):
         served.update(attempt.row.batch_id for attempt in taken)
         finish(claims, taken)
     assert served == dict.fromkeys([batch.pk for batch in batches], 2)
+
+
+def test_a_keys_one_batch_gets_half_the_places_at_once_beside_anothers_many(claims, new_batch, other_key):
+    for _ in range(20):
+        new_batch(jsonl([ROW] * 5))
+    held, lone, served = claims.take_rows(), new_batch(jsonl([ROW] * 50), key=other_key), Counter()
+    assert [attempt.row.batch_id for attempt in claims.take_rows()] == [lone.pk] * (claims.row_window // 2)
+    for _ in range(10):
+        finish(claims, list(claims.held.values()))
+        served.update(attempt.row.key_id for attempt in claims.take_rows())
+    assert served == {other_key.pk: 30, held[0].row.key_id: 30}
+
+
+def test_a_key_that_comes_to_a_full_worker_is_taken_at_once_and_then_gets_equal_places(claims, new_request, other_key):
+    crowd = [new_request() for _ in range(3 * claims.window)]
+    held = list(filter(None, [claims.take(request.id) for request in crowd]))
+    assert len(held) == claims.window
+    late = [new_request(key=other_key) for _ in range(claims.window)]
+    assert sum(bool(claims.take(request.id)) for request in late) == claims.window // 2
+    assert claims.take_waiting() == []
+    finish(claims, list(claims.held.values()))
+    assert claims.take(new_request().id) is None  # its key has older ones
+    half = claims.window // 2
+    assert {attempt.row for attempt in claims.take_waiting()} == {*crowd[claims.window :][:half], *late[half:]}
+
+
+def test_only_a_request_whose_message_is_overdue_is_taken_without_one(claims, new_request):
+    new_request(queued_at=timezone.now() + timedelta(minutes=1))
+    lost = new_request(queued_at=LONG_AGO)
+    assert [attempt.row for attempt in claims.take_waiting()] == [lost]
+
+
+def test_a_stream_is_left_to_a_replica_with_its_fingerprint_while_there_may_be_one(model, new_request):
+    another, same = ready_replica(model, fingerprint="a GPU's"), ready_replica(model, fingerprint="a CPU's")
+    stream = new_request(stream=True, fingerprint="a CPU's", queued_at=LONG_AGO)
+    assert another.take(stream.id) is None and another.take_waiting() == []
+    assert same.take(stream.id) and Request.objects.requeue(), "the replica that took it dies"
+    Request.objects.update(queued_at=LONG_AGO)
+    Replica.objects.first().end()
+    starting = Replica.begin(model, "a node")
+    assert another.take_waiting() == []
+    starting.end()
+    assert [attempt.row for attempt in another.take_waiting()] == [stream]
 
 
 def test_a_request_is_passed_on_only_to_a_replica_that_would_be_less_full(claims, model, new_request):

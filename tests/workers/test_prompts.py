@@ -1,10 +1,10 @@
-"""What a later attempt carries on from, when the model has been replaced since the last."""
+"""What a later attempt carries on from when the model has been replaced, and the size of a reply."""
 
 from dataclasses import replace
 
 import pytest
 
-from engine import SamplingParams
+from engine import InvalidRequest, SamplingParams
 from engine.messages import Prompt
 from engine.params import NEUTRAL
 from inference_site.api.parsing import parse
@@ -15,23 +15,50 @@ from tests.inference_site.conftest import INFO, app_key, model, new_request, rep
 from workers.prompts import Prompts
 
 ORDER = parse({"model": "m", "prompt": "a"}, chat=False)
-BEGUN = {"inputs": [Input(Prompt((1,)), SamplingParams())], "output": [Choice([5], "a")]}
+INPUTS, BEGUN = [Input(Prompt((1,)), SamplingParams(seed=7))], [Choice([5], "a")]
 
 
 @pytest.fixture
 def prompts(replica, monkeypatch):
     monkeypatch.setattr("workers.prompts.PromptBuilder", lambda *_: None)
     monkeypatch.setattr(Prompts, "_prompt", lambda *_: Prompt((1,)))
-    return Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL))
+    return Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL, fingerprint="ours", max_model_len=2**20))
 
 
-@pytest.mark.parametrize(("checkpoint", "kept"), [("owner/m", BEGUN["output"]), ("owner/earlier", None)])
-def test_an_unseen_answer_carries_on_only_with_the_model_that_began_it(prompts, new_request, replica, checkpoint, kept):
-    row = Request.claim(new_request(checkpoint=checkpoint, **BEGUN).id, replica)
-    assert row.accept(prompts.inputs(row, ORDER), prompts.checkpoint)
-    assert row.output == Request.objects.get().output == kept
+@pytest.mark.parametrize(("fingerprint", "kept"), [("ours", BEGUN), ("another", None), (None, None)])
+def test_an_unseen_answer_carries_on_only_with_the_model_that_began_it(
+    prompts, new_request, replica, fingerprint, kept
+):
+    begun = new_request(checkpoint=prompts.checkpoint, fingerprint=fingerprint, inputs=INPUTS, output=BEGUN)
+    row = Request.claim(begun.id, replica)
+    assert row.accept(prompts.inputs(row, ORDER), prompts.checkpoint, prompts.fingerprint)
+    stored = Request.objects.get()
+    assert (row.output, stored.output, stored.fingerprint, stored.inputs[0].params.seed) == (kept, kept, "ours", 7)
 
 
-def test_a_stream_is_never_finished_by_another_model(prompts, new_request):
+@pytest.mark.parametrize("output", [BEGUN, None], ids=["handed back", "its worker died"])
+def test_a_stream_is_never_finished_by_another_model(prompts, new_request, output):
+    row = new_request(checkpoint=prompts.checkpoint, fingerprint="another", stream=True, inputs=INPUTS, output=output)
     with pytest.raises(ApiError, match="replaced"):
-        prompts.inputs(new_request(checkpoint="owner/earlier", stream=True, **BEGUN), ORDER)
+        prompts.inputs(row, ORDER)
+
+
+def test_a_stream_that_was_handed_back_before_its_first_token_moves_to_another_model(prompts, new_request):
+    assert prompts.inputs(new_request(fingerprint="another", stream=True, inputs=INPUTS, output=[Choice()]), ORDER)
+
+
+def chat(**fields):
+    return parse({"model": "m", "messages": [{"role": "user", "content": "a"}], **fields}, chat=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "longest"),
+    [({"n": 128, "logprobs": True, "top_logprobs": 20}, 390), ({"n": 128}, 2**17), ({"n": 2, "logprobs": True}, 2**19)],
+)
+def test_a_reply_has_a_limit_that_refuses_a_chosen_length_and_shortens_one_that_was_not(
+    prompts, new_request, fields, longest
+):
+    for chosen in (None, longest):
+        assert prompts.inputs(new_request(), chat(**fields, max_tokens=chosen))[0].params.max_tokens == longest
+    with pytest.raises(InvalidRequest, match=f"Lower max_tokens to {longest},"):
+        prompts.inputs(new_request(), chat(**fields, max_tokens=longest + 1))

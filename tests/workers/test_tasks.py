@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from django.db import connections
@@ -13,6 +14,7 @@ from msgspec import msgpack
 from engine.inputs.parts import media_parts
 from engine.messages import Delta, Prompt
 from engine.params import NEUTRAL
+from inference_site.accounts.models import ApiKey
 from inference_site.errors import INTERNAL
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Stop
@@ -52,17 +54,17 @@ class Bench:
         (sent := Future()).set_result(None)
         return sent
 
-    def ask(self, url=None, *, stored=False):
+    def ask(self, url=None, *, stored=False, **fields):
         content = [{"type": "image_url", "image_url": {"url": url}}] if url else "Hi"
         body = {"model": "m", "messages": [{"role": "user", "content": content}]}
-        row = self.database.run(self._create, kind="chat", body=body, has_media=bool(url))
+        row = self.database.run(self._create, kind="chat", body=body, has_media=bool(url), **fields)
         if stored:
             link = store.keep(PNG, "image", row.key_id, url, self.database.run)
             self.database.run(type(link).objects.among([link]).attach, row.id)
         return SimpleNamespace(id=row.id, task=self._threads.submit(self.tasks.generate, row.id))
 
-    def ask_about_a_picture(self):
-        return self.ask("/v1/media/stored", stored=True)
+    def ask_about_a_picture(self, **fields):
+        return self.ask("/v1/media/stored", stored=True, **fields)
 
     def next_added(self, seconds=PATIENCE):
         return self.added.get(timeout=seconds).split("/")[0]
@@ -124,8 +126,41 @@ def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_
     assert [request.task.result(PATIENCE) or bench.row(request).attempt for request in (older, newer)] == [0, 0]
     assert bench.ask().id == bench.next_added()
     bench.cancel(held[-1])
-    wait_for(lambda: bench.row(older).status == "running")
-    assert bench.row(newer).status == "queued"
+    assert [attempt.row.id for attempt in bench.database.run(bench.tasks.claims.take_waiting)] == [older.id]
+
+
+def test_another_keys_picture_passes_the_pictures_that_one_key_has_piled_up(bench):
+    bench.gate.set()
+    crowd = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_PLACES)]
+    assert bench.next_added() in {request.id for request in crowd}
+    wait_for(lambda: len(bench.preparing) == 1 + PREPARING_THREADS)
+    other = bench.database.run(ApiKey.objects.create, name="another", digest="another")
+    assert bench.ask_about_a_picture(key=other).id == bench.next_added()
+
+
+@pytest.mark.parametrize("faults", [["finish"], ["finish", "give_up"]])
+def test_a_request_whose_commit_raises_fails_or_is_run_again(bench, monkeypatch, faults):
+    for name in faults:
+        monkeypatch.setattr(Request, name, Mock(side_effect=ValueError))
+    asked = bench.ask()
+    bench.tasks.on_step([Delta(f"{bench.next_added()}/1/0", 0, 0, (5,), "a", finish_reason="stop")])
+    asked.task.result(PATIENCE)
+    bench.database.run(bench.tasks.claims.reconcile)
+    row = bench.row(asked)
+    assert (row.status, row.error) == (("queued", None) if "give_up" in faults else ("failed", INTERNAL))
+
+
+def test_a_request_waits_while_running_ones_might_spend_what_its_key_has_left(bench):
+    bench.database.run(ApiKey.objects.update, monthly_tokens=150)  # each could take the context of 100
+    first = bench.ask()
+    assert bench.next_added() == first.id
+    second, cancelled = bench.ask(), bench.ask()
+    with pytest.raises(Empty):
+        bench.next_added(0.3)
+    bench.cancel(cancelled)
+    bench.tasks.on_step([Delta(f"{first.id}/1/0", 0, 0, (5,) * 88, "a", finish_reason="stop")])
+    assert bench.next_added() == second.id
+    assert bench.row(second).inputs[0].params.max_tokens == 150 - 90 - 2
 
 
 def test_slow_servers_hold_up_neither_other_media_nor_a_cancel(bench, settings):
