@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, console, generate, streams
+from tests.benchmarks import batches, console, fairness, generate, streams
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -17,6 +17,11 @@ command = commands.add_parser("throughput", help="a batch beside the offline eng
 command.add_argument("--model", default=SMOLLM2)
 command.add_argument("--rows", type=int, default=256)
 command.set_defaults(run=batches.throughput)
+
+command = commands.add_parser("fairness", help="what one key gets while another crowds the model")
+command.add_argument("--model", default=SMOLLM2)
+command.add_argument("--chats", type=int, default=30)
+command.set_defaults(run=fairness.beside_a_crowd)
 
 command = commands.add_parser("rows", help="time and memory for batches of several sizes, on a tiny model")
 command.add_argument("--sizes", type=int, nargs="+", default=[5000, 50_000])

@@ -17,10 +17,15 @@ import psutil
 
 from tests.batch_files import choices, ended, jsonl, results, submit
 from tests.e2e.cluster import NODES, Cluster
-from tests.e2e.service import PATIENCE, events, wait_for
+from tests.e2e.service import PATIENCE, events, frozen, is_running, wait_for
 
 RESUME_SECONDS = 15
+FROZEN_SECONDS = 8
 STREAMS = 3
+LONG_RUN = [
+    *("engine", "worker", "node", "redis", "web", "frozen worker", "frozen redis"),
+    *("engine + redis", "worker + web", "engine + frozen redis", "frozen worker + web", "node + frozen redis"),
+]
 BASE = {"model": "tiny", "max_tokens": 300, "ignore_eos": True}
 SETTINGS = [
     {"temperature": 0},
@@ -54,7 +59,7 @@ class Chaos:
         self._calm_batch = self._run_batch()
 
     def run(self, victims, kills):
-        """Each victim has its turn, in an order that the seed decides."""
+        """Each victim has its turn, in an order that the seed decides. "a + b" strikes two at once."""
         order = []
         while len(order) < kills:
             order += self._random.sample(victims, len(victims))
@@ -65,7 +70,7 @@ class Chaos:
             try:
                 for victim in order[:kills]:
                     time.sleep(self._random.uniform(0.2, 1.5))
-                    self._strike(victim)
+                    self._strike(victim.split(" + "))
                     if any(client.done() for client in clients):
                         break
             finally:
@@ -126,13 +131,14 @@ class Chaos:
         assert (batch.status, batch.error_file_id, len(output)) == ("completed", None, 100)
         return [(r["custom_id"], choices(r)) for r in output], batch.usage.input_tokens, batch.usage.output_tokens
 
-    def _strike(self, victim):
+    def _strike(self, victims):
         """Kill it, and time how long the work that was under way takes to resume once a replica is there for it."""
         sql = self._service.sql
         wait_for(lambda: sql("SELECT id FROM jobs_request WHERE status = 'running' AND batch_id IS NOT NULL"), "rows")
-        self._web_is_down = victim in ("web", "service")
-        self.counts[victim] += 1
-        self._dead |= self._kill(victim)
+        self._web_is_down = bool({"web", "service"} & set(victims))
+        self.counts.update(victims)
+        with ThreadPoolExecutor() as pool:
+            self._dead = self._dead.union(*pool.map(self._kill, victims))
         unfinished = "SELECT id, attempt, status, replica_id FROM jobs_request WHERE finished_at IS NULL"
         under_way = {pk: attempt for pk, attempt, *_ in sql(f"{unfinished} AND (attempt > 0 OR batch_id IS NULL)")}
         wait_for(lambda: {pk for (pk,) in sql("SELECT id FROM registry_replica WHERE state = 'ready'")} - self._dead)
@@ -150,6 +156,9 @@ class Chaos:
     def _kill(self, victim):
         """Returns the replicas that it takes along."""
         service, cluster = self._service, isinstance(self._service, Cluster)
+        if victim == "frozen redis":
+            self._freeze_redis()
+            return set()
         if victim in ("web", "redis"):
             if cluster:
                 self._restart(victim)
@@ -180,6 +189,15 @@ class Chaos:
                 wait_for(lambda: {(pk,) for pk in replicas} & set(service.sql(f"{live} AND state = 'ready'")))
                 worker.suspend()
         return replicas
+
+    def _freeze_redis(self):
+        """`serve` must replace its own. A shared one thaws once every call to it has timed out."""
+        if isinstance(self._service, Cluster):
+            with frozen(psutil.Process(self._service.parts["redis"].pid)):
+                time.sleep(FROZEN_SECONDS)
+        else:
+            with frozen(redis := wait_for(lambda: self._process("redis"))):
+                wait_for(lambda: not is_running(redis), "the frozen Redis to be replaced")
 
     def _restart(self, part, number=signal.SIGKILL):
         self._service.parts[part].send_signal(number)

@@ -14,7 +14,7 @@ import pytest
 from inference_site.api.schema.views import document
 from tests.batch_files import ended, jsonl, submit
 from tests.e2e.asking import fitting
-from tests.e2e.chaos import Chaos
+from tests.e2e.chaos import LONG_RUN, Chaos
 from tests.e2e.cluster import Cluster
 from tests.e2e.conftest import ENDLESS
 from tests.e2e.service import ROOT, wait_for
@@ -136,5 +136,5 @@ def test_with_the_database_down_new_work_gets_a_503_and_accepted_work_waits(serv
 
 def test_chaos(service, pytestconfig):
     kills = pytestconfig.getoption("--chaos-kills")
-    victims = ["worker", "redis", "web", *(["engine", "node", "leaving node", "frozen worker"] if kills else [])]
+    victims = [*LONG_RUN, "leaving node"] if kills else ["worker + web", "redis"]
     Chaos(service, pytestconfig.getoption("--chaos-seed")).run(victims, kills or len(victims))

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.batch_files import choices, ended, jsonl, results, submit
-from tests.e2e.chaos import Chaos
+from tests.e2e.chaos import LONG_RUN, Chaos
 from tests.e2e.service import CREDENTIALS, Service, events, frozen, is_listening, wait_for
 
 LONG = {"model": "tiny", "prompt": "Hello", "max_tokens": 400, "ignore_eos": True, "seed": 5}
@@ -28,11 +28,7 @@ if "workers.engine_process" in sys.orig_argv:
 
 def test_chaos(service, pytestconfig):
     kills = pytestconfig.getoption("--chaos-kills")
-    victims = (
-        ["engine", "worker", "node", "redis", "web", "service", "frozen worker"]
-        if kills
-        else ["engine", "redis", "web"]
-    )
+    victims = [*LONG_RUN, "service"] if kills else ["engine + redis", "web"]
     Chaos(service, pytestconfig.getoption("--chaos-seed")).run(victims, kills or len(victims))
 
 
