@@ -3,12 +3,15 @@
 from typing import Any
 
 import msgspec
-from django.db import models
+from django.db import connection, models
+
+SQLITE_PAGE = b" " * 4096
 
 
 class JSONText(models.Field):
-    def __init__(self, schema: Any = Any, **options: Any) -> None:
-        self._decoder = msgspec.json.Decoder(schema)
+    def __init__(self, schema: Any = Any, *, erased_unless: str = "", **options: Any) -> None:
+        """`erased_unless` names the flag that is false in a row whose text, from this column on, will be erased."""
+        self._decoder, self._erased_unless = msgspec.json.Decoder(schema), erased_unless
         super().__init__(**{**options, "null": True, "editable": False})
 
     def get_internal_type(self) -> str:
@@ -16,6 +19,16 @@ class JSONText(models.Field):
 
     def from_db_value(self, value: str | None, *_: Any) -> Any:
         return None if value is None else self._decoder.decode(value)
+
+    def pre_save(self, model_instance: models.Model, add: bool) -> Any:
+        """Puts a page of spaces before text that will be erased, so that SQLite keeps it in overflow pages.
+
+        Those are overwritten when they are freed. A row's first page isn't when rows are moved from it to another.
+        """
+        value, flag = super().pre_save(model_instance, add), self._erased_unless
+        if value is not None and flag and not getattr(model_instance, flag) and connection.vendor == "sqlite":
+            return msgspec.Raw(SQLITE_PAGE + msgspec.json.encode(value))
+        return value
 
     def get_prep_value(self, value: Any) -> str | None:
         return None if value is None else msgspec.json.encode(value).decode()

@@ -73,7 +73,7 @@ class Request(models.Model):
 
     error = JSONText(Failure)
     ignored_fields = JSONText(list[str])
-    body = JSONText(dict[str, Any])
+    body = JSONText(dict[str, Any], erased_unless="store")
     inputs = InputsField()
     output = JSONText(list[Choice])  # until the request ends: where the next attempt carries on from
 
