@@ -1,13 +1,13 @@
 """The web application. However many streams are open, it has a fixed number of threads and database connections.
 
-A view finds four things in its scope: the process's `relay` and `asker`, its own `upload`, and a `cleanup` stack that
-unwinds when the exchange is over, whichever way it ended. A generator's `finally` can't promise that, since it may
-never be started.
+A view finds these in its scope: the process's `relay`, `asker` and `flights`, its own `upload`, and a `cleanup` stack
+that unwinds when the exchange is over, whichever way it ended. A generator's `finally` can't promise that, since it
+may never be started.
 """
 
 import asyncio
 import warnings
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import cycle
@@ -20,7 +20,10 @@ from django.db import DatabaseError, InterfaceError
 from django.urls import get_resolver
 
 from inference_site import retention
+from inference_site.api.bursts import SingleFlight
 from inference_site.api.headers import Stamp
+from inference_site.api.health import health
+from inference_site.api.senders import Sender, api_sender, console_sender
 from inference_site.api.uploads import Upload, Uploads
 from inference_site.api.wire import error_response, explain
 from inference_site.batches import clerk
@@ -28,9 +31,10 @@ from inference_site.errors import NO_STORAGE, ApiError
 from inference_site.jobs import reaper
 from inference_site.jobs.questions import Asker
 from inference_site.jobs.relay import Relay
+from inference_site.jobs.threads import on_database_thread
 from inference_site.rounds import repeating
 
-THREADS = 4  # for the API, and as many for the admin
+THREADS = 4  # each for the API's reads, for its writes, which may wait for a lock or the disk, and for the admin
 ADMIN_PREFIXES = ("/admin/", "/static/")
 
 
@@ -61,8 +65,9 @@ class Application:
         self.relay = Relay()
         self._asker = Asker()
         self._uploads = Uploads()
-        self._api = ApiHandler(), _threads("api")
-        self._admin = ASGIHandler(), _threads("admin")
+        self._flights = SingleFlight()
+        self._api, self._admin = ApiHandler(), ASGIHandler()
+        self._readers, self._writers, self._admin_threads = _threads("reader"), _threads("writer"), _threads("admin")
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -79,11 +84,14 @@ class Application:
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["path"].startswith(ADMIN_PREFIXES):
-            await self._serve(*self._admin, scope, receive, send)
+            await self._serve(self._admin, self._admin_threads, scope, receive, send)
         elif (stamp := Stamp(scope, send)).is_preflight:
             await stamp.allow()
+        elif scope["path"] == "/health":
+            await self._api.send_response(health(), stamp)
         else:
-            await self._serve(*self._api, scope, receive, stamp)
+            threads = self._readers if scope["method"] in ("GET", "HEAD") else self._writers
+            await self._serve(self._api, threads, scope, receive, stamp)
 
     async def _serve(
         self, handler: ASGIHandler, threads: Iterator[ThreadPoolExecutor], scope: Any, receive: Any, send: Any
@@ -91,12 +99,32 @@ class Application:
         async with ThreadSensitiveContext(executor=next(threads)), AsyncExitStack() as cleanup:
             upload = Upload(self._uploads, scope, receive)
             cleanup.callback(upload.close)
-            scope.update(relay=self.relay, asker=self._asker, upload=upload, cleanup=cleanup)
+            cleanup.callback(upload.release)
+            scope.update(relay=self.relay, asker=self._asker, flights=self._flights, upload=upload, cleanup=cleanup)
             try:
-                await upload.begin()
+                await self._authenticate(scope, upload)
                 await handler(scope, upload.receive, send)
             except (ApiError, DatabaseError, InterfaceError) as error:
                 await handler.send_response(error_response(explain(error)), send)
+
+    async def _authenticate(self, scope: Any, upload: Upload) -> None:
+        """Find who sends the body, if there is one. Its view authenticates again once it has all come."""
+        headers = {name: value.decode("latin1") for name, value in scope["headers"]}
+        if not (size := int(headers.get(b"content-length", 0))) and b"transfer-encoding" not in headers:
+            return
+        if scope["path"].startswith(ADMIN_PREFIXES):
+            cookies = "; ".join(value.decode("latin1") for name, value in scope["headers"] if name == b"cookie")
+            sender = await self._look_up(console_sender, cookies, scope["client"][0] if scope["client"] else "")
+        else:
+            sender = await self._look_up(api_sender, headers.get(b"authorization", ""))
+        upload.begin(sender, size)
+
+    async def _look_up(self, find: Callable[..., Sender], *credentials: str) -> Sender:
+        async def query() -> Sender:
+            async with ThreadSensitiveContext(executor=next(self._readers)):
+                return await on_database_thread(find, *credentials)
+
+        return await self._flights.run((find, *credentials), query)
 
 
 def _threads(name: str) -> Iterator[ThreadPoolExecutor]:

@@ -5,7 +5,7 @@ import socket
 
 from django.core.management import CommandError, CommandParser
 
-BACKLOG = 2048
+BACKLOG = 4096
 EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 

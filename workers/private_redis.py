@@ -2,11 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from django.core.management import CommandError
+from redis import Redis, RedisError
+
+from inference_site.redis_url import client_options
+
+PING_SECONDS = 1
 
 
 @contextmanager
@@ -33,3 +38,15 @@ def private_redis(socket: Path) -> Iterator[list[str]]:
         yield [program, *(part for name, value in settings.items() for part in (f"--{name}", str(value)))]
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def redis_answers() -> Callable[[], bool]:
+    """Returns a check of whether it answers, which takes at most `PING_SECONDS`."""
+    redis = Redis(**client_options(PING_SECONDS))
+
+    def answers() -> bool:
+        with suppress(RedisError):
+            return bool(redis.ping())
+        return False
+
+    return answers

@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 ROUND_SECONDS = 1
 STEADY_SECONDS = 5  # a process that lasted this long is restarted at once
+SILENT_SECONDS = 5  # one that hasn't answered for this long is replaced
 STOP_SECONDS = 8
 LONGEST_BACKOFF_SECONDS = 10
 
@@ -21,6 +22,8 @@ class Program:
     command: Sequence[str]
     fds: Sequence[int] = ()
     after_exit: Callable[[], None] | None = None
+    answers: Callable[[], bool] = lambda: True
+    answered_at: float = 0
     child: Child | None = None
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
 
@@ -48,7 +51,13 @@ class Supervisor:
                 self._alarm.stop_children([program.child], STOP_SECONDS)
 
     def _tend(self, program: Program) -> None:
-        if (child := program.child) and not child.alive:
+        if (child := program.child) and child.alive:
+            if program.answers():
+                program.answered_at = time.monotonic()
+            elif time.monotonic() - max(program.answered_at, child.started) >= SILENT_SECONDS:
+                logger.error("The %s process hasn't answered for %d seconds.", program.role, SILENT_SECONDS)
+                child.close()
+        if child and not child.alive:
             logger.error("The %s process %s, and will be restarted.", program.role, describe_exit(child.close()))
             program.backoff.note_exit(healthy=time.monotonic() - child.started >= STEADY_SECONDS)
             program.child = None

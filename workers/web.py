@@ -13,10 +13,11 @@ from django.conf import settings
 
 from inference_site.asgi import Application
 from inference_site.jobs.broker import broker
+from workers.address import BACKLOG
+from workers.connection import KEEP_ALIVE_SECONDS, Connection
 
 FAREWELL_SECONDS = 2  # for dismissed calls to be told so
 OPEN_FILES = 10_000  # every open stream is one, and many systems start at 1,024 or fewer
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that we never close one as it is reused
 
 
 class Server(uvicorn.Server):
@@ -24,7 +25,8 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             application,
             interface="asgi3",
-            http="httptools",
+            http=Connection,
+            backlog=BACKLOG,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -60,3 +62,4 @@ def run_web(listener: socket.socket) -> None:
     broker().celery.amqp.router  # noqa: B018 (sets Celery up now, not during the first request)
     gc.freeze()
     uvloop.run(server.serve([listener]))
+    broker().flush()

@@ -1,5 +1,6 @@
 """Chat and text completions. No header is sent until a worker has accepted the prompt, so a refusal is a real 4xx."""
 
+import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -32,6 +33,7 @@ from inference_site.media.models import Link
 
 KEEP_ALIVE_SECONDS = 5
 WRITE_BYTES = 2**14
+LARGE_PIECE = 256  # tokens; spelling more could hold up the event loop
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
 DATA_URL = re.compile(rb'"data:(image|video)')
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -64,6 +66,8 @@ class Generation(AsyncView):
 
     async def _read(self, upload: Upload, intake: Reception) -> tuple[dict[str, Any], Order]:
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
+        if plain is None:
+            upload.release()  # media has threads of its own, and may wait long for them
         read = plain or await intake.read(upload.file)
         upload.close()
         return read
@@ -126,6 +130,7 @@ class Generation(AsyncView):
         try:
             return await sync_to_async(dispatch.submit)(new, links, admission)
         finally:
+            cast(ASGIRequest, self.request).scope["upload"].release()
             self.headers.update(admission.headers)
 
 
@@ -143,11 +148,17 @@ async def _stream(call: Call, chunks: Chunks, pieces: list[Piece]) -> AsyncItera
     try:
         while True:
             for piece in pieces:
-                unwritten += chunks.of(piece, call.prompt_tokens)
+                if len(piece.added.token_ids) > LARGE_PIECE or piece.added.preface:
+                    unwritten += await asyncio.to_thread(chunks.of, piece, call.prompt_tokens)
+                else:
+                    unwritten += chunks.of(piece, call.prompt_tokens)
+                if len(unwritten) >= WRITE_BYTES:
+                    yield unwritten
+                    written_at, unwritten = time.monotonic(), b""
             if call.result is not None:
                 break
             due = unwritten or time.monotonic() - written_at >= KEEP_ALIVE_SECONDS
-            if due and (call.events.empty() or len(unwritten) >= WRITE_BYTES):  # what has piled up shares a write
+            if due and call.events.empty():  # what has piled up shares a write
                 yield unwritten or b": waiting\n\n"
                 written_at, unwritten = time.monotonic(), b""
             pieces = await call.advance()

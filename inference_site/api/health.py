@@ -1,5 +1,10 @@
 """Probes for load balancers. They need no key, so they say what is missing and no more."""
 
+import asyncio
+from typing import cast
+
+from asgiref.sync import sync_to_async
+from django.core.handlers.asgi import ASGIRequest
 from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, HttpResponse
 
@@ -8,22 +13,27 @@ from inference_site.errors import NO_DATABASE, Failure
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import ServedModel
 
-NO_REDIS = Failure(503, "redis_unavailable", "The service can't reach Redis.")
 NO_REPLICA = Failure(503, "model_unavailable", "A model has no ready replica.", "model")
 
 
-async def health(request: HttpRequest) -> HttpResponse:
+def health() -> HttpResponse:
+    """`asgi.py` sends this itself, since every view waits for a thread."""
     return json_response({"status": "ok"})
 
 
-def ready(request: HttpRequest) -> HttpResponse:
+async def ready(request: HttpRequest) -> HttpResponse:
+    """Redis comes first, since no replica gets ready without it."""
+    flights = cast(ASGIRequest, request).scope["flights"]
+    if problem := await flights.run("redis", lambda: asyncio.to_thread(broker().problem)):
+        return error_response(Failure(503, "redis_unavailable", problem))
     try:
-        if (name := request.GET.get("model")) is None:
-            models: list[ServedModel | None] = list(ServedModel.objects.filter(enabled=True, serve_flags__isnull=False))
-        else:
-            models = [ServedModel.named(name)]
-        if not all(model and model.is_ready() for model in models):
-            return error_response(NO_REPLICA)
+        has_replicas = await sync_to_async(_has_replicas)(request.GET.get("model"))
     except (DatabaseError, InterfaceError):
         return error_response(NO_DATABASE)
-    return json_response({"status": "ready"}) if broker().is_up() else error_response(NO_REDIS)
+    return json_response({"status": "ready"}) if has_replicas else error_response(NO_REPLICA)
+
+
+def _has_replicas(name: str | None) -> bool:
+    if name is None:
+        return all(model.is_ready() for model in ServedModel.objects.filter(enabled=True, serve_flags__isnull=False))
+    return bool((model := ServedModel.named(name)) and model.is_ready())

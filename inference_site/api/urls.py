@@ -28,6 +28,5 @@ urlpatterns = [
     path("detokenize", tokens.Tokens.as_view(topic="detokenize")),
     path("openapi.json", schema.schema),
     path("docs", schema.page),
-    path("health", health.health),
     path("ready", health.ready),
 ]

@@ -1,21 +1,32 @@
 """Everything that is sent through Redis. Any message may be lost: the rows say what is true, and messages hurry it."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Any, NamedTuple
 
 import msgspec
-from django.conf import settings
-from kombu.exceptions import OperationalError
-from redis import Redis, RedisError
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from redis import Redis, RedisError, exceptions
 
-from inference_site.celery import GENERATE, REDIS_TIMEOUT_SECONDS, make_celery
+from inference_site.celery import GENERATE, make_celery
+from inference_site.jobs.outbox import Outbox
 from inference_site.jobs.values import Ended, Stop, Update
+from inference_site.redis_url import REDIS_TIMEOUT_SECONDS, client_options
 
-logger = logging.getLogger(__name__)
+MESSAGE_BYTES = 256  # what one takes in the outbox, beside its payload
+NOBODY = 0  # the id of no model and no replica, under which Redis is probed
+OTHER_KEYS = ("_kombu.binding.0", "questions:0", "answer:0")  # one of each kind that an ACL must allow
+
+
+class Task(NamedTuple):
+    queue: str
+    request_id: str
+    passes: int
+
+
+class Publication(NamedTuple):
+    channel: str
+    payload: bytes
 
 
 def queue_name(model_id: int) -> str:
@@ -31,34 +42,45 @@ def replica_channel(replica_id: int) -> str:
 
 
 class Broker:
+    """`enqueue` and the `tell` methods return at once and never raise. What they send leaves in order."""
+
     def __init__(self) -> None:
         self.celery = make_celery()
-        self.redis = Redis.from_url(
-            settings.REDIS_URL,
-            socket_timeout=REDIS_TIMEOUT_SECONDS,
-            socket_connect_timeout=REDIS_TIMEOUT_SECONDS,
-            retry=Retry(NoBackoff(), 0),
-            max_connections=2048,  # one for each of a worker's threads, should they all finish together
-            protocol=2,
-        )
+        self.redis = Redis(**client_options())
+        self._outbox: Outbox[Task | Publication] = Outbox(self._send)
 
     def is_up(self) -> bool:
+        """Whether Redis's queues work."""
         with suppress(RedisError):
-            return bool(self.redis.ping())
+            self._probe_queues()
+            return True
         return False
+
+    def problem(self) -> str | None:
+        """Says why Redis can't do all that we need of it, if it can't. The words name no host, user or password."""
+        try:
+            self._probe_queues()
+            self._probe_channels()
+        except exceptions.OutOfMemoryError:
+            return "Redis has reached its maxmemory, and refuses writes."
+        except exceptions.ReadOnlyError:
+            return "Redis is a read-only replica."
+        except exceptions.NoPermissionError as error:
+            what = next((word for word in ("channel", "command") if word in str(error)), "key")
+            return f"Redis's ACL gives our user no permission for a {what} that we need."
+        except exceptions.AuthenticationError:
+            return "Redis refuses the user name or the password in REDIS_URL."
+        except exceptions.TimeoutError:
+            return f"Redis didn't answer within {REDIS_TIMEOUT_SECONDS} seconds."
+        except exceptions.ResponseError as error:
+            return f"Redis refuses a command: {error}"
+        except RedisError:
+            return "The service can't reach Redis."
+        return None
 
     def enqueue(self, request_id: str, model_id: int, passes: int = 0) -> None:
         """`passes` counts the workers that have passed it on to a freer one."""
-        try:
-            queue = queue_name(model_id)
-            self.celery.send_task(GENERATE, [request_id, passes], task_id=request_id, queue=queue, ignore_result=True)
-        except (OperationalError, RedisError) as error:
-            logger.warning("%s will be queued when Redis is back: %s", request_id, error)
-
-    def enqueued(self, model_id: int) -> set[str]:
-        """The ids in a model's queue. Raises `RedisError`."""
-        messages = self.redis.lrange(queue_name(model_id), 0, -1)
-        return {msgspec.json.decode(message)["headers"]["id"] for message in messages}
+        self._outbox.put(Task(queue_name(model_id), request_id, passes), MESSAGE_BYTES)
 
     def tell_listener(self, listener: str, messages: Sequence[Update | Ended]) -> None:
         self._publish(listener_channel(listener), messages)
@@ -66,9 +88,36 @@ class Broker:
     def tell_replica(self, replica_id: int, message: Stop) -> None:
         self._publish(replica_channel(replica_id), message)
 
+    def flush(self, seconds: float = REDIS_TIMEOUT_SECONDS) -> None:
+        """Wait for the messages that haven't left yet, as a process should before it exits."""
+        self._outbox.flush(seconds)
+
     def _publish(self, channel: str, message: object) -> None:
-        with suppress(RedisError):
-            self.redis.publish(channel, msgspec.msgpack.encode(message))
+        payload = msgspec.msgpack.encode(message)
+        self._outbox.put(Publication(channel, payload), MESSAGE_BYTES + len(payload))
+
+    def _send(self, messages: list[Any]) -> None:
+        """They are all of one type. Publications share a round trip."""
+        if isinstance(messages[0], Task):
+            for queue, pk, passes in messages:
+                self.celery.send_task(GENERATE, [pk, passes], task_id=pk, queue=queue, ignore_result=True)
+            return
+        with self.redis.pipeline(transaction=False) as pipeline:
+            for channel, payload in messages:
+                pipeline.publish(channel, payload)
+            pipeline.execute()
+
+    def _probe_queues(self) -> None:
+        self.redis.lpush(queue := queue_name(NOBODY), "probe")
+        self.redis.brpop([queue, *OTHER_KEYS], 1)
+
+    def _probe_channels(self) -> None:
+        channels = listener_channel(str(NOBODY)), replica_channel(NOBODY)
+        for channel in channels:
+            self.redis.publish(channel, "probe")
+        with self.redis.pubsub() as subscription:
+            subscription.subscribe(*channels)
+            subscription.get_message(timeout=REDIS_TIMEOUT_SECONDS)
 
 
 @cache

@@ -1,10 +1,12 @@
 """One client waiting for one request. What it is sent has no gap, no repeat and no seam between two answers.
 
 Only this record knows what the client has. When pieces are lost, or come from an attempt that didn't start from
-there, it stores what was sent and has a new attempt carry on. The end always comes from the committed row.
+there, it stores what was sent and has a new attempt carry on. The end always comes from the committed row,
+and so does all the rest for a client that has fallen too far behind.
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,6 +19,8 @@ from inference_site.jobs.models import Request, Status
 from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Choice, Ended, Piece, Update
 
+MAX_BACKLOG = 4096  # tokens and logprobs that wait for a client, once it has been behind for BEHIND_SECONDS
+BEHIND_SECONDS = 2  # one step of many choices can pass that limit, though its client reads at once
 CANCELLED = Failure(409, "request_cancelled", "The request was cancelled. What it generated is stored with it.")
 ABANDONED = Failure(503, "request_abandoned", "The client that first sent this request hung up. Send it again.")
 DIVERGED = Failure(500, "stream_diverged", "The request was run again and answered differently. Fetch it by its id.")
@@ -39,6 +43,7 @@ class Call:
         self.owner = owner  # others only wait for the result
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.heard = True  # whether a message came since the relay last looked
+        self.ended = False  # whether the row is known to hold the result
         self.accepted = False
         self.prompt_tokens = 0
         self.result: Request | None = None
@@ -48,13 +53,42 @@ class Call:
         self._first_token_at: datetime | None = None
         self._attempt = 1  # earlier ones are ignored
         self._row_knows_sent = True  # if so, any new attempt starts where the client is
+        self._backlog = 0  # the size of the updates in `events`
+        self._caught_up_at = time.monotonic()
+        self._dropped_attempt = 0  # the last of which an update was dropped
+        self._row: asyncio.Task[Request | None] | None = None
+
+    def hear(self, event: Event) -> None:
+        """Queue an event, unless the client is too far behind. Then the rest of that attempt is left to its row."""
+        if self.events.empty():
+            self._caught_up_at = time.monotonic()
+        match event:
+            case Update():
+                if self._backlog > MAX_BACKLOG and self._is_behind():
+                    self._dropped_attempt = max(self._dropped_attempt, event.attempt)
+                if event.attempt <= self._dropped_attempt:
+                    return
+                self._backlog += _size(event)
+            case Ended():
+                self.ended = True
+            case Quiet() | Failure() if not self.events.empty():
+                return
+        self.heard = isinstance(event, Update)
+        self.events.put_nowait(event)
+
+    def keep_result(self) -> None:
+        """Fetch a result that isn't to be stored for a client that is behind, since its row will soon be erased."""
+        if self.ended and not self.request.store and self._is_behind():
+            self._fetch_once()
 
     async def advance(self) -> list[Piece]:
         """Wait for one event, and return what the client should be sent, often nothing. Sets `result` at the end.
 
         Raises `ApiError` if the request has no whole answer.
         """
-        match await self.events.get():
+        if isinstance(event := await self.events.get(), Update):
+            self._backlog -= _size(event)
+        match event:
             case Update() as update if update.attempt >= self._attempt:
                 if self._follows(update):
                     return self._take(update)
@@ -64,11 +98,14 @@ class Call:
                 if quiet.queued and not self._row_knows_sent:
                     await self._rewind()
             case Ended():
-                return self._conclude(await on_database_thread(self._fetch))
+                return self._conclude(await self._fetch_once())
             case Failure() as failure:
                 self.released = True  # our trouble is not the client's cancel
                 raise ApiError(failure)
         return []
+
+    def _is_behind(self) -> bool:
+        return time.monotonic() - self._caught_up_at >= BEHIND_SECONDS
 
     def _follows(self, update: Update) -> bool:
         if update.attempt > self._attempt and not self._row_knows_sent:
@@ -92,6 +129,10 @@ class Call:
             self.events = asyncio.Queue()  # it has ended, so the row holds all that these could say
             self.events.put_nowait(Ended(self.request.id))
 
+    def _fetch_once(self) -> asyncio.Task[Request | None]:
+        self._row = self._row or asyncio.create_task(on_database_thread(self._fetch))
+        return self._row
+
     def _fetch(self) -> Request | None:
         result = Request.objects.filter(pk=self.request.pk).defer("body", "inputs").first()
         if not self.request.store:
@@ -114,3 +155,8 @@ class Call:
                 pieces.append(Piece(index, len(sent.token_ids), rest))
         self.result, self.prompt_tokens = result, result.prompt_tokens
         return pieces
+
+
+def _size(update: Update) -> int:
+    added = update.piece.added if update.piece else Choice()
+    return len(added.token_ids) + sum(1 + len(position.top) for position in added.logprobs)

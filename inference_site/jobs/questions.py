@@ -3,18 +3,18 @@
 Nothing about them is stored. Any of the model's workers takes one, and a lost one is a 503 that is safe to repeat.
 """
 
+import asyncio
 import secrets
 from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
-from django.conf import settings
 from redis import RedisError
 from redis.asyncio import Redis
 
-from inference_site.celery import REDIS_TIMEOUT_SECONDS
 from inference_site.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
+from inference_site.redis_url import REDIS_TIMEOUT_SECONDS, client_options
 
 WAIT_SECONDS = 20
 MAX_WAITING = 128  # in one web process, where each holds a connection
@@ -40,11 +40,8 @@ class Asker:
     """A web process's side. It belongs to the event loop."""
 
     def __init__(self) -> None:
-        timeouts: dict[str, Any] = {
-            "socket_connect_timeout": REDIS_TIMEOUT_SECONDS,
-            "socket_timeout": WAIT_SECONDS + REDIS_TIMEOUT_SECONDS,
-        }
-        self._redis: Any = Redis.from_url(settings.REDIS_URL, max_connections=MAX_WAITING, protocol=2, **timeouts)
+        options = client_options(WAIT_SECONDS + REDIS_TIMEOUT_SECONDS)
+        self._redis: Any = Redis(**options, max_connections=MAX_WAITING)
         self._waiting: dict[str, int] = {}  # the size of each
 
     async def ask(self, model_id: int, topic: Topic, body: bytes) -> bytes:
@@ -60,7 +57,7 @@ class Asker:
         finally:
             if found is None:
                 with suppress(RedisError, OSError):
-                    await self._redis.lrem(queue, 1, message)
+                    await asyncio.wait_for(self._redis.lrem(queue, 1, message), REDIS_TIMEOUT_SECONDS)
             del self._waiting[question.id]
         answer = msgspec.msgpack.decode(found[1], type=Answer) if found else Answer(failure=UNANSWERED)
         if answer.failure:

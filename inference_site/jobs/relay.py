@@ -19,6 +19,7 @@ from inference_site.jobs.call import Call, Event, Quiet
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Ended, Update
+from inference_site.redis_url import client_options
 
 WATCH_SECONDS = 1
 RECONNECT_SECONDS = 0.2
@@ -56,7 +57,7 @@ class Relay:
 
     async def read(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Update | Ended])
-        redis = Redis.from_url(settings.REDIS_URL, socket_timeout=None, protocol=2)
+        redis = Redis(**client_options(timeout=None))
         while True:
             with suppress(RedisError, OSError):
                 async with redis.pubsub(ignore_subscribe_messages=True) as subscription:
@@ -71,7 +72,11 @@ class Relay:
         database_seen = time.monotonic()
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            quiet = self._quiet_calls()
+            calls = [call for same in self._calls.values() for call in same]
+            quiet = [call for call in calls if not (call.heard or call.ended) and call.request.is_stored]
+            for call in calls:
+                call.heard = False
+                call.keep_result()
             try:
                 events = await on_database_thread(_look_up, {call.request.id for call in quiet}) if quiet else {}
                 database_seen = time.monotonic()
@@ -80,22 +85,12 @@ class Relay:
                 events = {call.request.id: Quiet() if patient else NO_DATABASE for call in quiet}
             for call in quiet:
                 if not call.heard:
-                    call.events.put_nowait(events[call.request.id])
+                    call.hear(events[call.request.id])
 
     def _deliver(self, event: Update | Ended) -> None:
         for call in self._calls.get(event.request_id, ()):
             if call.owner or isinstance(event, Ended):
-                call.heard = True
-                call.events.put_nowait(event)
-
-    def _quiet_calls(self) -> list[Call]:
-        quiet = []
-        for calls in self._calls.values():
-            for call in calls:
-                if not call.heard and call.events.empty() and call.request.is_stored:
-                    quiet.append(call)
-                call.heard = False
-        return quiet
+                call.hear(event)
 
 
 def _look_up(request_ids: Collection[str]) -> dict[str, Event]:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import ParamSpec, Protocol, TypeVar
+from pathlib import PurePath
+from typing import IO, ParamSpec, Protocol, TypeVar
 
 from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage as storage
@@ -12,7 +13,7 @@ from engine.media.limits import check_bytes, most_bytes
 from engine.media.signatures import media_type
 from inference_site.errors import NO_STORAGE, ApiError, Failure
 from inference_site.media.models import Link, MediaFile
-from inference_site.storage import download, open_stored, remove_stored, storing
+from inference_site.storage import download, open_verified, remove_stored, storing
 
 SWEEP_FILES = 256  # in one go
 LOST = Failure(500, "media_lost", "A stored picture or clip is missing or damaged. Send its bytes again.")
@@ -60,15 +61,12 @@ def keep(content: bytes, modality: str, key_id: int, url: str | None = None, run
 
 
 def file_response(file: MediaFile) -> StreamingHttpResponse:
-    return download(open_stored(file.name, LOST), file.size, file.mime_type)
+    return download(_open(file), file.size, file.mime_type)
 
 
 def read(file: MediaFile) -> bytes:
-    with storing(), open_stored(file.name, LOST) as stream:
-        content = stream.read()
-    if len(content) != file.size:
-        raise ApiError(LOST)
-    return content
+    with storing(), _open(file) as stream:
+        return stream.read()
 
 
 def sweep() -> None:
@@ -81,10 +79,17 @@ def sweep() -> None:
             file.delete()
 
 
+def _open(file: MediaFile) -> IO[bytes]:
+    digest = PurePath(file.name).stem  # which an unlisted file's row no longer has
+    return open_verified(file.name, file.size, digest, LOST)
+
+
 def _is_whole(file: MediaFile) -> bool:
-    """A power cut, or a restored database, can leave a row without its bytes."""
-    with storing():
-        try:
-            return storage.size(file.name) == file.size
-        except FileNotFoundError:
-            return False
+    """A failing disk, or a restored database, can leave a row without its bytes."""
+    try:
+        _open(file).close()
+    except ApiError as error:
+        if error.failure != LOST:
+            raise
+        return False
+    return True

@@ -1,9 +1,12 @@
 """What a client is sent when messages are lost, or when a second attempt answers differently, as a GPU's may."""
 
+import asyncio
+
 import pytest
 from asgiref.sync import async_to_sync
 
 from inference_site.errors import ApiError
+from inference_site.jobs import call
 from inference_site.jobs.call import Call, Quiet
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Choice, Ended, Piece, Update
@@ -18,12 +21,15 @@ def spelling(text, finish_reason=None):
 class Client:
     def __init__(self, request):
         self.id, self.text = request.id, ""
-        self._call = Call(request, 1, owner=True)
+        self.call = Call(request, 1, owner=True)
 
     def hears(self, event):
-        self._call.events.put_nowait(event)
-        while not self._call.events.empty():
-            self.text += "".join(piece.added.text for piece in async_to_sync(self._call.advance)())
+        self.call.hear(event)
+        self.reads()
+
+    def reads(self):
+        while not self.call.events.empty():
+            self.text += "".join(piece.added.text for piece in async_to_sync(self.call.advance)())
 
     def hears_from(self, attempt, offset, text):
         self.hears(Update(self.id, attempt.attempt, 1, Piece(0, offset, spelling(text))))
@@ -85,3 +91,26 @@ def test_a_finished_answer_that_disagrees_with_what_was_sent_is_an_error(client,
     with pytest.raises(ApiError, match="answered differently"):
         client.hears(Ended(client.id))
     assert client.text == "ab"
+
+
+def test_a_client_that_is_behind_gets_an_unstored_answer_though_its_row_is_erased(new_request, replica, monkeypatch):
+    monkeypatch.setattr(call, "BEHIND_SECONDS", 0)
+    client = Client(new_request(stream=True, store=False))
+    finish(Request.claim(client.id, replica), "abc")
+
+    async def read_late():
+        client.call.hear(Ended(client.id))
+        client.call.keep_result()
+        while not await Request.objects.filter(erased=True).aexists():
+            await asyncio.sleep(0.01)
+        return await client.call.advance()
+
+    assert [piece.added.text for piece in async_to_sync(read_late)()] == ["abc"]
+
+
+def test_one_large_step_is_streamed_to_a_client_that_keeps_up(client, first, monkeypatch):
+    monkeypatch.setattr(call, "BEHIND_SECONDS", 3600)
+    for offset in range(2, 2 + 3 * call.MAX_BACKLOG, call.MAX_BACKLOG):
+        client.call.hear(Update(client.id, first.attempt, 1, Piece(0, offset, spelling("x" * call.MAX_BACKLOG))))
+    client.reads()
+    assert client.text == "ab" + "x" * 3 * call.MAX_BACKLOG

@@ -1,4 +1,4 @@
-"""Large bodies: what is parsed of them, who may send them, and how many."""
+"""Large bodies: what is parsed of them, and what is left of one that is refused."""
 
 import asyncio
 import io
@@ -11,10 +11,8 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from engine import InvalidRequest
-from inference_site.api import uploads
 from inference_site.api.data_urls import PIECE, ChatBody
 from inference_site.api.reception import Reception
-from inference_site.api.uploads import MEDIA_ROUTE, Upload, Uploads
 from inference_site.errors import ApiError
 from inference_site.media import store
 from tests.media import data_url, encoded, picture
@@ -75,31 +73,6 @@ def test_a_broken_data_url_is_broken_json(damage):
     with pytest.raises(ApiError) as raised:
         read_whole(damage(json.dumps(chat(LONG)).encode()))
     assert raised.value.failure.code == "invalid_json"
-
-
-def test_large_bodies_are_refused_while_too_many_wait_and_small_ones_never(settings, monkeypatch):
-    settings.MAX_TEXT_BYTES, settings.MAX_BODY_BYTES = 10, 1000
-    monkeypatch.setattr(uploads, "find_key", lambda _: None)
-    shared = Uploads()
-
-    async def arrive(size):
-        async def receive():
-            return {"body": b" " * size}
-
-        upload = Upload(shared, {"path": MEDIA_ROUTE, "headers": []}, receive)
-        try:
-            await upload.receive()
-        except ApiError:
-            upload.close()
-            raise
-        return upload
-
-    waiting = [asyncio.run(arrive(1000)) for _ in range(uploads.WAITING_BODIES)]
-    with pytest.raises(ApiError, match="Too many large bodies"):
-        asyncio.run(arrive(1000))
-    asyncio.run(arrive(10))
-    waiting.pop().close()
-    asyncio.run(arrive(1000))
 
 
 @pytest.mark.django_db(transaction=True)

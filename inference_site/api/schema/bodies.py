@@ -63,7 +63,9 @@ CONVERSATION = {
     "mm_processor_kwargs": noted(OBJECT, "How pictures and clips are prepared."),
 }
 GENERATION = {
-    "max_tokens": noted(LIMIT, "0 only reads the prompt. A chat has no limit by default, and a completion 16."),
+    "max_tokens": noted(
+        LIMIT, "0 only reads the prompt. By default 16, or in a chat the checkpoint's max_new_tokens if it has one."
+    ),
     "max_completion_tokens": noted(LIMIT, "Wins over max_tokens."),
     "min_tokens": noted(COUNT, "No ending token comes before this many. At most max_tokens."),
     "ignore_eos": FLAG,

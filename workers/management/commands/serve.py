@@ -1,8 +1,6 @@
 """`serve`: the whole service on one machine. Whatever can be refused is refused before anything is changed."""
 
-import fcntl
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from django.conf import settings
@@ -18,7 +16,7 @@ from workers.banner import banner
 from workers.children import python
 from workers.installation import Installation
 from workers.model_flags import add_model_flags
-from workers.private_redis import private_redis
+from workers.private_redis import private_redis, redis_answers
 from workers.supervisor import Program, Supervisor
 
 
@@ -32,7 +30,7 @@ class Command(cli.Command):
     def handle(self, *, host: str, port: int, **options: Any) -> None:
         installation = Installation(options)
         with ExitStack() as stack:
-            stack.enter_context(_sole_use_of_data())
+            _lock_data(stack)
             listener = stack.enter_context(listen(host, port))
             redis_command = _find_redis(stack)
             installation.prepare()
@@ -40,7 +38,7 @@ class Command(cli.Command):
 
             supervisor = stack.enter_context(closing(Supervisor()))
             if redis_command:
-                supervisor.start(Program("redis", redis_command))
+                supervisor.start(Program("redis", redis_command, answers=redis_answers()))
             node = python("inference_site", "worker", "--name", settings.DATA_DIR.node_name)
             supervisor.start(Program("node", node, after_exit=_forget_replicas))
             # Hashing a password is slow, so the models have been given a head start.
@@ -55,17 +53,12 @@ class Command(cli.Command):
             listener.close()  # so that new clients are refused, not left waiting, while the rest drains
 
 
-@contextmanager
-def _sole_use_of_data() -> Iterator[None]:
-    path = settings.DATA_DIR.run / "serve.lock"
-    path.touch(mode=0o600)
-    with path.open() as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            message = f"Another serve is already using {settings.DATA_DIR.path}. Stop it, or choose another --data-dir."
-            raise CommandError(message) from error
-        yield
+def _lock_data(stack: ExitStack) -> None:
+    try:
+        stack.enter_context(settings.DATA_DIR.sole_use())
+    except BlockingIOError as error:
+        message = f"Another serve, or a restore, is already using {settings.DATA_DIR.path}."
+        raise CommandError(f"{message} Stop it, or choose another --data-dir.") from error
 
 
 def _find_redis(stack: ExitStack) -> list[str] | None:
@@ -74,7 +67,7 @@ def _find_redis(stack: ExitStack) -> list[str] | None:
         return stack.enter_context(private_redis(settings.DATA_DIR.redis_socket))
     try:
         broker().redis.ping()
-    except (RedisError, ValueError) as error:
+    except RedisError as error:
         raise CommandError(f"Can't reach the Redis at REDIS_URL: {error}") from error
     return None
 

@@ -1,0 +1,36 @@
+"""Keeps a burst of requests from filling the queues of the threads that all requests share.
+
+The burst waits on the event loop instead, where it costs nothing and stands in nobody's way.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+PERMITS = 4  # for each caller
+
+T = TypeVar("T")
+
+
+class SingleFlight:
+    """Runs a call once for all who ask for it while it is under way. Nothing is remembered afterwards."""
+
+    def __init__(self) -> None:
+        self._running: dict[Hashable, asyncio.Task[Any]] = {}
+
+    async def run(self, name: Hashable, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if (task := self._running.get(name)) is None:
+            task = self._running[name] = asyncio.create_task(call())
+            task.add_done_callback(lambda _: self._running.pop(name))
+        return await asyncio.shield(task)
+
+
+class Permits:
+    """Lets each caller have `PERMITS` requests at a time on their way into the database."""
+
+    def __init__(self) -> None:
+        self._semaphores: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+
+    def of(self, caller: Hashable) -> asyncio.Semaphore:
+        return self._semaphores.setdefault(caller, asyncio.Semaphore(PERMITS))
