@@ -8,7 +8,6 @@ import sqlite3
 from contextlib import closing
 
 import httpx
-import psutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -111,11 +110,12 @@ def test_rows_of_a_batch_have_pictures_and_clips_inline_or_as_uploaded_files(ser
     assert [r["response"]["body"]["error"]["param"] for r in results(service.sdk, batch.error_file_id)] == [PART]
 
 
-def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch(service):
+def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch_and_no_decoder(service):
     model = service.sdk.models.retrieve("MiniCPM-V-4")
     assert (model.input_modalities, model.media_limits) == (["text", "image", "video"], {"image": 1, "video": 1})
     assert answer(service.http.post(ROUTE, json=question(image(png(0)), video(clip(3)))))
-    assert not any("libtorch" in area.path for area in psutil.Process(service.find("web").pid).memory_maps())
+    loaded = " ".join(area.path for area in service.find("web").memory_maps())
+    assert [name for name in ("libtorch", "libavcodec", "/PIL/", "heif") if name in loaded] == []
 
 
 def test_options_reach_the_model(service):
@@ -133,6 +133,7 @@ def test_bad_media_is_refused_by_name_and_leaves_no_file_and_the_engine_up(servi
             (question(image(b"no picture")), PART),
             (question(image(good[: len(good) // 2])), PART),
             (question(video(good)), PART),
+            (question(video(clip(3)[:200])), PART),
             (question(image("data:image/png;base64,a")), PART),
             (question(image("file:///picture.png")), PART),
             *((question(image(site.url(path))), PART) for path in ("/absent", "/page", "/huge")),

@@ -7,6 +7,7 @@ from django.core.management import CommandParser
 from django.db import connection
 
 from inference_site import cli
+from inference_site.jobs.broker import broker
 from inference_site.registry.models import Replica
 from workers.worker import Worker
 
@@ -21,4 +22,5 @@ class Command(cli.Command):
         if replica := Replica.objects.select_related("model").filter(pk=replica_id).first():
             connection.close()
             Worker(replica).run()
+            broker().flush(1)
             os._exit(0)  # an ordinary exit would wait for task threads, whose engine is gone
