@@ -11,6 +11,7 @@ from django.core.files.storage import FileSystemStorage, default_storage
 from django.utils import timezone
 
 from inference_site import retention
+from inference_site.accounts.models import ApiKey
 from inference_site.batches import loading
 from inference_site.batches.clerk import STANDBY, Clerk
 from inference_site.batches.models import Batch
@@ -26,6 +27,7 @@ from inference_site.media import store as media
 from inference_site.media.models import Link
 from tests.batch_files import CHAT, jsonl, line
 from tests.inference_site.conftest import do_paperwork, upload
+from tests.inference_site.console.conftest import REQUESTS
 from tests.media import data_url, encoded, picture
 
 ROW = {"model": "m", "prompt": "a"}
@@ -205,3 +207,30 @@ def test_the_admin_shows_a_batch_as_text_and_cancels_it(new_batch, admin_client)
     )
     admin_client.post(f"/admin/batches/batch/{running.pk}/cancel/")
     assert settled(running).status == "cancelled"
+
+
+def test_the_delete_dialog_names_the_files_in_which_a_rows_text_stays(new_batch, replica, admin_client):
+    answer(batch := new_batch(jsonl([ROW, {"model": "m"}])), replica)
+    batch = settled(batch)
+    ids = [batch.input_file_id, batch.output_file_id, batch.error_file_id]
+
+    def named(line):
+        dialog = admin_client.get(f"{REQUESTS}{batch.requests.get(line=line).pk}/delete/").text
+        assert 'name="post"' in dialog
+        return [file_id in dialog for file_id in ids]
+
+    assert (named(1), named(2)) == ([True, True, False], [True, False, True])
+    batch.key.files.filter(pk=batch.input_file_id).discard()
+    assert named(1) == [False, True, False]
+
+
+def test_one_keys_many_batches_do_not_keep_another_keys_batch_validating(new_batch, monkeypatch):
+    monkeypatch.setattr(loading, "STEP_ROWS", 1)
+    for _ in range(20):
+        new_batch(jsonl([ROW] * 3), loaded=False)
+    (other := ApiKey(name="another app")).issue()
+    last, clerk = new_batch(jsonl([ROW] * 3), loaded=False), Clerk()
+    Batch.objects.filter(pk=last.pk).update(key=other)
+    while not Batch.objects.in_progress().exists():
+        clerk.work()
+    assert list(Batch.objects.in_progress()) == [last] == list(Batch.objects.filter(total__gt=0))
