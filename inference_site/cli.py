@@ -56,7 +56,7 @@ def _require_installation() -> None:
         sys.exit(f"Can't use {file}: {error.strerror}. Run this as the user that runs the service.")
     finally:
         connection.close()
-    if os.environ.get("DATABASE_URL"):
+    if settings.DATABASE_URL:
         sys.exit("There is no installation in the database at DATABASE_URL. Check it, or run setup first.")
     sys.exit(
         f"There is no installation in {settings.DATA_DIR.path}. "

@@ -54,6 +54,27 @@ def origins(name: str) -> tuple[str, ...]:
     return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.rstrip("/")) for origin in given)
 
 
+def database(database_url: str) -> dict[str, Any]:
+    """Django's settings for the database at this URL, or for the data folder's if it is empty."""
+    given = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
+    if not database_url.startswith("postgres"):
+        pragmas = "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON"
+        options = {"init_command": pragmas, "transaction_mode": "IMMEDIATE", "timeout": 20}
+        return {**given, "ENGINE": "inference_site.db.sqlite", "OPTIONS": options}
+    return {
+        **given,
+        "ENGINE": "inference_site.db.postgresql",
+        "DISABLE_SERVER_SIDE_CURSORS": True,  # a pooler may give each statement another session
+        "OPTIONS": {
+            "connect_timeout": 5,
+            "tcp_user_timeout": 20_000,
+            "target_session_attrs": "read-write",  # of several hosts or addresses, the primary
+            "server_side_binding": True,  # the server logs a statement that fails, and this keeps prompts out of it
+            **given.get("OPTIONS", {}),
+        },
+    }
+
+
 DATA_DIR = DataDir.locate()
 PUBLIC_URL = url("INFERENCE_PUBLIC_URL", "https", "http").rstrip("/")
 SHARED_REDIS_URL = url("REDIS_URL", "redis", "rediss", "unix")
@@ -83,27 +104,9 @@ DATA_UPLOAD_MAX_MEMORY_SIZE = MAX_TEXT_BYTES
 FILE_UPLOAD_MAX_MEMORY_SIZE = 2**18  # a larger body waits on disk
 AUTH_PASSWORD_VALIDATORS = [{"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"}]
 
-database_url = url("DATABASE_URL", "postgres", "postgresql", "sqlite")
-database: dict[str, Any] = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
-if database_url.startswith("postgres"):
-    database["ENGINE"] = "inference_site.db.postgresql"
-    database["DISABLE_SERVER_SIDE_CURSORS"] = True  # a pooler may give each statement another session
-    database["OPTIONS"] = {
-        "connect_timeout": 5,
-        "tcp_user_timeout": 20_000,
-        "target_session_attrs": "read-write",  # of several hosts or addresses, the primary
-        "server_side_binding": True,  # the server logs a statement that fails, and this keeps prompts out of it
-        **database.get("OPTIONS", {}),
-    }
-else:
-    database["ENGINE"] = "inference_site.db.sqlite"
-    database["OPTIONS"] = {
-        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON",
-        "transaction_mode": "IMMEDIATE",
-        "timeout": 20,
-    }
+DATABASE_URL = url("DATABASE_URL", "postgres", "postgresql", "sqlite")
 # Each process queries from a few fixed threads, so lasting connections are its pool.
-DATABASES = {"default": {**database, "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
+DATABASES = {"default": {**database(DATABASE_URL), "CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 MEDIA_ROOT = Path(env.str("INFERENCE_STORAGE_DIR", "") or DATA_DIR.storage).expanduser().resolve()

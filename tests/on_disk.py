@@ -9,12 +9,11 @@ import pytest
 from django.db import connections
 
 from inference_site.datadir import DataDir
-from inference_site.settings import DATABASES
 
 
 @pytest.fixture
 def data_dir(transactional_db, settings, tmp_path):
-    """Its database has the service's own settings, and a file that can't shrink yet. Name it before other fixtures."""
+    """Its database's file can't shrink yet. Name it before other fixtures."""
     in_memory = connections["default"]
     if in_memory.vendor != "sqlite":
         pytest.skip("it is about SQLite")
@@ -24,8 +23,8 @@ def data_dir(transactional_db, settings, tmp_path):
     in_memory.ensure_connection()
     with closing(sqlite3.connect(data.database)) as file:
         in_memory.connection.backup(file)
-    real = {"ENGINE": DATABASES["default"]["ENGINE"], "OPTIONS": {**DATABASES["default"]["OPTIONS"]}}
-    connections.settings["default"] = in_memory.settings_dict | real | {"NAME": str(data.database)}
+    on_disk = {"NAME": str(data.database), "OPTIONS": {**in_memory.settings_dict["OPTIONS"]}}
+    connections.settings["default"] = in_memory.settings_dict | on_disk
     del connections["default"]
     yield data
     connections["default"].close()

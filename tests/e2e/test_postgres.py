@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from tests.e2e.conftest import ENDLESS
@@ -89,6 +90,34 @@ def test_a_stream_outlives_the_loss_of_every_database_connection(service):
             others = "backend_type = 'client backend' AND pid != pg_backend_pid()"
             assert service.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")
         assert list(chunks)[-1] == "[DONE]"
+
+
+def test_after_a_failover_every_process_leaves_the_server_that_became_read_only(service):
+    """Sessions that are open become read-only, as on a demoted primary, and new ones can write, as on its successor."""
+    worker, engine = service.find("worker"), service.find("engine")
+    with psycopg.connect(service.env["DATABASE_URL"], autocommit=True) as old, frozen(engine):
+        running = post(service, SHORT | {"background": True}).json()
+        wait_for(lambda: service.stored(running["id"])["started_at"])
+        old.execute("ALTER DATABASE postgres SET default_transaction_read_only = off")
+        old.execute("ALTER SYSTEM SET default_transaction_read_only = on")
+        old.execute("SELECT pg_reload_conf()")
+        wait_for(lambda: old.execute("SHOW transaction_read_only").fetchone() == ("on",))
+    assert [post(service, SHORT).status_code for _ in range(8)] == [200] * 8
+    stored = service.wait_until_finished(running["id"])
+    assert (stored["status"], stored["attempts"], service.find("worker")) == ("completed", 1, worker)
+
+
+def test_the_statement_that_postgresql_logs_when_an_insert_fails_has_no_prompt(service):
+    """A trigger fails it, and names as the error the text that the server logs."""
+    refuse = "BEGIN RAISE EXCEPTION 'refused %', current_query(); END"
+    with psycopg.connect(service.env["DATABASE_URL"], autocommit=True) as database:
+        database.execute(f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ {refuse} $$")
+        database.execute("CREATE TRIGGER refuse BEFORE INSERT ON jobs_request EXECUTE FUNCTION refuse()")
+        try:
+            assert post(service, SHORT | {"prompt": "a secret prompt", "store": False}).status_code == 503
+        finally:
+            database.execute("DROP FUNCTION refuse CASCADE")
+    assert 'refused INSERT INTO "jobs_request"' in service.log and "a secret prompt" not in service.log
 
 
 def test_with_no_replica_callers_get_a_503_while_background_requests_wait_for_one(service):

@@ -2,13 +2,12 @@
 
 import os
 
-import environ
-
 from inference_site.settings import *  # noqa: F403
+from inference_site.settings import STORAGES, database
 
 SECRET_KEY = "for tests"
-DATABASES = {"default": environ.Env.db_url_config(os.environ.get("TESTS_DATABASE_URL", "sqlite://:memory:"))}
-STORAGES = {**STORAGES, "default": {"BACKEND": "inference_site.folder.Folder"}}  # noqa: F405
+DATABASES = {"default": database(os.environ.get("TESTS_DATABASE_URL", "sqlite://:memory:"))}
+STORAGES = {**STORAGES, "default": {"BACKEND": "inference_site.folder.Folder"}}
 STORAGE_URL = ""
 REDIS_URL = "unix:///dev/null"
 MEDIA_ROOT = "/dev/null"
