@@ -14,6 +14,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from inference_site.datadir import DataDir
 from inference_site.db.upkeep import sqlite_file
+from inference_site.redis_url import redis_address
 
 STANDALONE = {"help", "version", "status", "batch", "check", "makemigrations"}
 INSTALLING = {"serve", "setup", "migrate", "restore"}  # every other command needs an installation to be there
@@ -35,6 +36,8 @@ def main() -> None:
             sys.exit(f"Can't keep data in {data.path}: {error.strerror}. Choose another --data-dir.")
     try:
         settings.INSTALLED_APPS  # noqa: B018 (Django would take a bad setting for an unknown command)
+        if command in SERVING | {"serve"}:
+            redis_address()
     except (ImproperlyConfigured, OSError) as error:
         sys.exit(str(error))
     if command not in STANDALONE | INSTALLING:

@@ -19,7 +19,7 @@ from inference_site.batches.results import write_results
 from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs import dispatch
-from inference_site.jobs.broker import broker
+from inference_site.jobs.broker import broker, queue_name
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.reaper import Reaper
 from inference_site.jobs.values import Choice
@@ -139,7 +139,8 @@ def test_rows_wait_for_a_disabled_model_outside_its_queue_and_fail_if_it_is_remo
     single = dispatch.submit(Request(id="single", key=batch.key, model_name="m", background=True))
     Request.objects.update(queued_at=LONG_AGO)
     Reaper().reap()
-    assert broker().enqueued(model.pk) == {single.id}
+    broker().flush(60)  # sending is on a thread of its own
+    assert [single.id.encode() in message for message in redis.lrange(queue_name(model.pk), 0, -1)] == [True]
     type(model).objects.update(enabled=False)
     Reaper().reap()
     assert batch.requests.queued().count() == 2
