@@ -4,13 +4,15 @@ It goes by the keys' rows and not by events, so it also catches an expiry, and a
 key was revoked. Whoever changes a key calls it at once, and periodic tasks do the rest. An idle call only reads.
 """
 
+from typing import Any
+
 from django.db.models import QuerySet
 from django.template.defaultfilters import pluralize
 
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import CANCELLABLE, Batch
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.queries import RequestQuerySet, Unindexed
+from inference_site.jobs.queries import Unindexed
 
 
 def cancel_revoked_work() -> None:
@@ -41,6 +43,6 @@ def _batches() -> QuerySet[Batch]:
     return Batch.objects.filter(status__in=CANCELLABLE)
 
 
-def _requests() -> RequestQuerySet:
+def _requests() -> Any:
     """Select the unfinished single requests by their status, since a key may have millions that are finished."""
     return Request.objects.single().unfinished().annotate(key_number=Unindexed("key"))

@@ -56,4 +56,4 @@ def _unanswered(batch: Batch) -> Iterator[bytes]:
         for _, custom_id, body in page:
             if body is not None:
                 yield msgspec.json.encode({"custom_id": custom_id, **route, "body": body})
-        last = page[-1][0]
+        last = page[-1][0] or 0

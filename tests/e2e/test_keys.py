@@ -11,9 +11,9 @@ from tests.e2e.conftest import ENDLESS
 from tests.e2e.service import events, wait_for
 
 
-@pytest.fixture
-def operator(service):
-    return service.client(service.manage("key", "create", "an operator", "--operator").strip())
+@pytest.fixture(scope="module")
+def operator(shared_service):
+    return shared_service.client(shared_service.manage("key", "create", "an operator", "--operator").strip())
 
 
 def test_revoking_a_key_says_what_it_cancels_and_stops_its_stream_its_request_and_its_batch(service, operator):

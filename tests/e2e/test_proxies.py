@@ -61,8 +61,8 @@ def log_in(url, address, password, claiming=None):
 
 
 def assert_each_address_counts_alone(url, guesser):
-    for number in range(5):
-        log_in(url, guesser, "a guess", claiming=f"192.0.2.{number}" if number % 2 else None)
+    for number in range(5):  # a blank password counts as a guess, and takes no time to hash
+        log_in(url, guesser, "", claiming=f"192.0.2.{number}" if number % 2 else None)
     assert "Too many failed logins" in log_in(url, guesser, PASSWORD, claiming="192.0.2.100").text
     assert log_in(url, "127.0.0.2", PASSWORD).status_code == 302
 

@@ -6,6 +6,7 @@ from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
+from inference_site.files.models import File
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.reaper import Reaper
 from inference_site.revocation import cancel_revoked_work
@@ -110,3 +111,15 @@ def test_looking_for_revoked_work_only_reads(work, django_assert_max_num_queries
     with django_assert_max_num_queries(3) as queries:
         cancel_revoked_work()
     assert all(query["sql"].startswith("SELECT") for query in queries)
+
+
+def test_a_retry_whose_input_is_deleted_has_every_row_that_the_revocation_cancelled(new_batch, app_key, admin_client):
+    batch = new_batch(jsonl([{"model": "m", "prompt": f"row {number}"} for number in range(120)]))
+    admin_client.post(f"{KEYS}{app_key.pk}/revoke/")
+    do_paperwork()
+    File.objects.filter(pk=batch.input_file_id).discard()
+    admin_client.post(f"{KEYS}{app_key.pk}/revoke/", {"restore": ""})
+    admin_client.post(f"{BATCHES}{batch.pk}/retry/")
+    do_paperwork()
+    rows = Batch.objects.in_progress().get().requests.order_by("line")
+    assert [row.body["prompt"] for row in rows] == [f"row {number}" for number in range(120)]
