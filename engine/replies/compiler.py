@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 STACK_BYTES = 2**23  # the engine compiles with twice as much
 
@@ -23,4 +24,4 @@ def _answer() -> None:
 
 if __name__ == "__main__":
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=_answer).start()
+    ThreadPoolExecutor().submit(_answer).result()  # an exception must fail the process, or silence would be a pass

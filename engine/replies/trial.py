@@ -5,6 +5,7 @@ overflow the stack, or take long, is tried in a process of its own.
 """
 
 import hashlib
+import signal
 import subprocess
 import sys
 import threading
@@ -23,6 +24,10 @@ PROCESSES = 2
 REMEMBERED_BYTES = 2**22
 
 
+class TrialInterrupted(RuntimeError):
+    """The trial's process ended without a verdict, so the same grammar may pass another time."""
+
+
 class GrammarTrials:
     """Safe to share between threads."""
 
@@ -31,7 +36,7 @@ class GrammarTrials:
         self._processes = threading.Semaphore(PROCESSES)
 
     def check(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> None:
-        """Raises `InvalidRequest`. No engine should be given a grammar that hasn't passed."""
+        """Raises `InvalidRequest` or `TrialInterrupted`. No engine should be given a grammar that hasn't passed."""
         if structure and (objection := self._objection(structure, None)):
             raise refusal(FIELD, objection)
         if not reply or not reply.functions or not (objection := self._objection(structure, reply)):
@@ -64,4 +69,10 @@ class GrammarTrials:
 def _compile_apart(grammar: str) -> str:
     command = [sys.executable, "-P", compiler.__file__]
     child = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=MAX_SECONDS)
-    return child.stdout.decode() if child.returncode == 0 else "its rules or references are nested too deeply"
+    if child.returncode == -signal.SIGSEGV:  # the compiler overflowed its stack, as it will every time
+        return "its rules or references are nested too deeply"
+    if child.returncode != 0:
+        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = signal.strsignal(-child.returncode) if child.returncode < 0 else said
+        raise TrialInterrupted(f"The grammar's check was cut short ({cause}). The server may be short of memory.")
+    return child.stdout.decode()
