@@ -1,5 +1,6 @@
 """vLLM's offline interface. The engine runs in the caller's process, so a script needs no `__main__` guard."""
 
+import logging
 import os
 import random
 import threading
@@ -33,6 +34,7 @@ PROMPT_FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor
 MEDIA_AHEAD = 16  # requests whose pixels are made before the engine has encoded them
 NO_EFFECT = ("disable_log_stats", "enable_chunked_prefill", "swap_space")  # vLLM's, and no answer depends on them
 
+logger = logging.getLogger(__name__)
 _check = Check(InvalidRequest)
 
 
@@ -56,6 +58,8 @@ class LLM:
             settings["chat_template"] = read_template(settings["chat_template"])
         config = EngineConfig(model=os.fspath(model), **settings)
         self.engine = Engine(config)
+        if self.engine.info.shortened:
+            logger.warning("%s", self.engine.info.shortened)
         self._prompts = PromptBuilder(self.engine.info, config.chat_template)
         self._grammars = GrammarTrials()
         self._seeds = random.Random(seed)
@@ -122,7 +126,8 @@ class LLM:
 
     def _run(self, drafts: list[Draft], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
         if not isinstance(settings, Sequence):
-            settings = [settings or SamplingParams()] * len(drafts)
+            usual = self.engine.info.sampling_defaults.get("max_tokens", SamplingParams.max_tokens)
+            settings = [settings or SamplingParams(max_tokens=usual)] * len(drafts)
         if len(settings) != len(drafts):
             message = f"There are {len(drafts)} prompts and {len(settings)} sampling_params."
             raise InvalidRequest(message, "sampling_params")
@@ -140,6 +145,8 @@ class LLM:
     def _request(self, draft: Draft, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
+        if params.max_tokens is None:  # offline, that asks for the whole context
+            params = replace(params, max_tokens=max(self.engine.info.max_model_len, params.min_tokens))
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
         return Request(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))
