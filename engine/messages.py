@@ -1,7 +1,7 @@
 """What goes into an engine and what comes out: frozen values that can cross a process boundary."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from engine.params import SamplingParams
 
@@ -61,19 +61,28 @@ class Media:
     characters: tuple[int, int] = (0, 0)  # where its marker starts and ends in the prompt's text; empty if it has none
 
 
+class Argument(NamedTuple):
+    """The types that a tagged argument may have, where its text doesn't show which."""
+
+    key: str | None  # None stands for every key that the schema doesn't name
+    types: tuple[str, ...] = ()  # as JSON Schema names them; none if the schema doesn't say
+    texts: tuple[str, ...] = ()  # strings of its enum that would read as another type
+
+
 @dataclass(frozen=True, slots=True)
 class Function:
     name: str
     field: str  # what an error calls it
     schema: str | None  # the JSON schema that its arguments are held to; None allows any
-    text_keys: tuple[str, ...] = ()  # where arguments are tagged, those that are written unquoted
+    text_keys: tuple[str, ...] = ()  # where arguments are tagged, those that are strings, written unquoted
+    typed: tuple[Argument, ...] = ()  # and the others that aren't simply JSON
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
     """The form of a chat's answer, if it can be more than content."""
 
-    thinking: tuple[str, str] | None  # the marks between which it may think first
+    thinking: tuple[str, str] | None  # the marks between which it may think first; None once its answer has begun
     thinking_open: bool  # the prompt has written the first of them
     call_format: str
     functions: tuple[Function, ...] = ()

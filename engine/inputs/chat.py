@@ -8,6 +8,7 @@ from engine.errors import InvalidRequest
 from engine.inputs.parts import MODALITIES, read_part
 
 MAX_MESSAGES = 10_000
+MAX_CALLS = 10_000  # in all of a chat's messages: a template may need a turn for each
 ROLES = ("system", "developer", "user", "assistant", "tool")
 TEXT_PARTS = ("text", "refusal")  # a part keeps its text under its type's name
 
@@ -36,6 +37,8 @@ def check_messages(messages: Any) -> None:
             _check.refuse(f"{field}.tool_calls", calls, "a list of function calls")
         if message.get("function_call") is not None:
             raise InvalidRequest(f"{field}.function_call is not supported. Use tool_calls.", f"{field}.function_call")
+    if (count := sum(len(message.get("tool_calls") or ()) for message in messages)) > MAX_CALLS:
+        raise InvalidRequest(f"messages hold {count} tool calls, and the limit is {MAX_CALLS}.", "messages")
 
 
 def final_text(messages: Sequence[Message]) -> str:

@@ -4,10 +4,10 @@ Some want content as a string, some as a list of parts, and some write the marke
 renderings at start show which.
 """
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -18,6 +18,7 @@ from engine.inputs.parts import MODALITIES
 from engine.inputs.template import compile_template
 
 TRIAL = "It's a\ntrial"  # no repr of a list holds this
+ASKED = ({"role": "user", "content": "?"},)
 
 
 class Dialect:
@@ -30,16 +31,19 @@ class Dialect:
         self._literals = literals
         self._knows_developer = "developer" in source
         self._own_markers = {m for m, text in placeholders.items() if text and self._shows([{"type": m}], text)}
-        self._takes_parts = bool(self._own_markers) and self._shows([{"type": "text", "text": TRIAL}], TRIAL)
-        self._needs_parts = self._takes_parts and not self._shows(TRIAL, TRIAL)
+        shows_parts = self._shows([{"type": "text", "text": TRIAL}], TRIAL)
+        self._takes_parts = bool(self._own_markers) and shows_parts
+        self._needs_parts = shows_parts and not self._shows(TRIAL, TRIAL)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Of checked messages. Whatever the caller typed is hidden in the result."""
-        try:
-            given = {**self._literals.hide(variables), "messages": [self._plain(message) for message in messages]}
-            return self._template.render({**self._variables, **given})
-        except Exception as error:  # a template is a program, and odd messages can fail it in any way
-            raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
+        rendered = self._run(messages, variables)
+        after_result = variables.get("add_generation_prompt") and messages[-1]["role"] == "tool"
+        if after_result and self._turn_end and rendered.endswith(self._turn_end):
+            # Gemma 4 writes the text of a turn with calls after their results, ends that turn, and opens no other.
+            closed, opened = (self._run(ASKED, {**variables, "add_generation_prompt": on}) for on in (False, True))
+            return rendered + (opened.removeprefix(closed) if opened.startswith(closed) else "")
+        return rendered
 
     def render_plainly(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         return self._literals.reveal(self.render(messages, {"add_generation_prompt": True, **variables}))
@@ -57,9 +61,24 @@ class Dialect:
             raise InvalidRequest("The model's chat template leaves out the final message.", "continue_final_message")
         return before if after.startswith(" ") else before.rstrip()
 
+    @cached_property
+    def _turn_end(self) -> str:
+        with suppress(InvalidRequest):
+            answered = [*ASKED, {"role": "assistant", "content": TRIAL}]
+            return self._run(answered, {"add_generation_prompt": False}).partition(TRIAL)[2]
+        return ""
+
+    def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        try:
+            given = {**self._literals.hide(variables), "messages": [self._plain(message) for message in messages]}
+            return self._template.render({"tools": None, **self._variables, **given})
+        except Exception as error:  # a template is a program, and odd messages can fail it in any way
+            raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
+
     def _shows(self, content: Any, expected: str) -> bool:
         with suppress(Exception):
-            return expected in self._template.render(self._variables, messages=[{"role": "user", "content": content}])
+            asked = [{"role": "user", "content": content}]
+            return expected in self._template.render(self._variables, messages=asked, tools=None)
         return False
 
     def _plain(self, message: Message) -> dict[str, Any]:
@@ -71,7 +90,7 @@ class Dialect:
         if "reasoning" in fields:  # what we call it in an answer, and what most templates call it
             fields.setdefault("reasoning_content", fields["reasoning"])
         if calls := fields.pop("tool_calls", None):
-            fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+            fields["tool_calls"] = calls
         return {**self._literals.hide(fields), "content": content}
 
     def _content(self, content: str | Sequence[Mapping[str, Any]], role: str) -> Any:
@@ -88,11 +107,3 @@ class Dialect:
             elif self._placeholders[modality]:
                 parts += [{"type": "text", "text": self._placeholders[modality]} for _ in run]
         return (parts or [{"type": "text", "text": ""}]) if listed else "\n".join(part["text"] for part in parts)
-
-
-def _with_parsed_arguments(call: Message) -> Message:
-    """Clients send arguments as JSON text, and templates expect the object. Text that isn't JSON stays as it is."""
-    arguments = call["function"].get("arguments") or "{}"
-    with suppress(TypeError, ValueError, RecursionError):
-        return {**call, "function": {**call["function"], "arguments": json.loads(arguments)}}
-    return call

@@ -12,8 +12,10 @@ from engine.errors import InvalidRequest
 from engine.info import ModelInfo
 from engine.inputs.chat import Message, check_messages, final_text
 from engine.inputs.dialect import Dialect
+from engine.inputs.history import parse_arguments
 from engine.inputs.literals import Literals
 from engine.inputs.media import Draft, MediaLayout, Reader, check_counts, read_source
+from engine.inputs.normalizer import HistoryNormalizer
 from engine.inputs.parts import MediaPart, media_parts
 from engine.inputs.processor import Options, Processor
 from engine.messages import Prompt
@@ -39,10 +41,11 @@ class PromptBuilder:
         self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
         source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
         variables = {**checkpoint.named_tokens, **defaults}
-        self._chat: tuple[Dialect, Manner] | None = None
+        self._chat: tuple[Dialect, Manner, HistoryNormalizer] | None = None
         if source:
             dialect = Dialect(source, variables, self._processor.placeholders, self._literals)
-            self._chat = dialect, Manner(source, dialect.render_plainly, always_thinks=info.family in ALWAYS_THINKING)
+            manner = Manner(source, dialect.render_plainly, always_thinks=info.family in ALWAYS_THINKING)
+            self._chat = dialect, manner, HistoryNormalizer(source, dialect.render)
 
     def to_text(self, token_ids: Sequence[int], field: str = "tokens") -> str:
         self._info.check_ids(field, token_ids, self._info.added_tokens)
@@ -100,14 +103,16 @@ class PromptBuilder:
         if self._chat is None:
             message = "This model has no chat template. Send it completions, or give it one with --chat-template."
             raise InvalidRequest(message, "messages")
-        (dialect, manner), toolset = self._chat, read_tools(tools, tool_choice, parallel_tool_calls)
+        (dialect, manner, normalizer), toolset = self._chat, read_tools(tools, tool_choice, parallel_tool_calls)
         begun = final_text(messages) if continue_final_message else None
-        messages, shown = manner.present(messages, toolset, parsed=parse_reply)
+        sent = parse_arguments(messages)
+        presented, shown = manner.present(sent, toolset, parsed=parse_reply)
         own = {"tools": shown, "add_generation_prompt": add_generation_prompt and not continue_final_message}
         if taken := {"messages", *own} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
         render = dialect.render_unfinished if continue_final_message else dialect.render
-        rendered = self._processor.before_chat + render(messages, {**(chat_template_kwargs or {}), **own})
+        variables = {**(chat_template_kwargs or {}), **own}
+        rendered = self._processor.before_chat + render(normalizer.normalize(presented, variables, sent), variables)
         add_special = self._processor.chat_adds_special_tokens
         draft = self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
         reply = manner.reply(draft.prompt.text or "", begun, toolset) if parse_reply else None

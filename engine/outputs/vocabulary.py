@@ -4,7 +4,7 @@ import re
 
 from tokenizers import Tokenizer
 
-from engine.replies.formats import MARKS
+from engine.replies.formats import CHANNEL_MARKS, MARKS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -19,7 +19,8 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
-        self.mark_ids = frozenset(i for i, token in self._added.items() if token.content in MARKS)
+        marks = MARKS.union(*(group for group in CHANNEL_MARKS if tokenizer.token_to_id(group[0]) is not None))
+        self.mark_ids = frozenset(i for i, token in self._added.items() if token.content in marks)
         self._spellings: dict[int, bytes] = {}  # bounded by the vocabulary
         self.is_byte_level = self._decode("Ġ") == " "
 

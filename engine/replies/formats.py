@@ -3,8 +3,15 @@
 import re
 from dataclasses import dataclass
 
-THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINKING = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|channel>thought", "<channel|>"),
+)
+REFLECTION = "<seed:cot_budget_reflect>"  # opens a remark inside thinking, and a prompt may end with it
 NAME = "[A-Za-z0-9_.:/-]"  # one character of a function's name
+BARE_KEY = r"""[^ \t\n\r:=,(){}\[\]<>"'*][^:=,(){}\[\]<>"']{0,255}"""  # one that a `Notation` needn't quote
 
 
 @dataclass(frozen=True)
@@ -17,16 +24,54 @@ class Pairs:
     after_value: str
     end: str  # what comes instead of another key
     gap: str = ""  # a regex, between the key's tag and the value's
+    says_text: str = ""  # what stands in the gap when the value is a string
+
+    @property
+    def opening(self) -> str:
+        """A regex for all that precedes a value."""
+        return f"{re.escape(self.before_key)}[^<>]+{re.escape(self.after_key)}{self.gap}{re.escape(self.before_value)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notation:
+    """Arguments that are nearly JSON: their keys are bare, and strings have other quotes."""
+
+    brackets: str
+    assign: str
+    quote: str = ""  # on both sides of a string, in which nothing is escaped; without it, strings are Python's
+    sorts_keys: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Channels:
+    """A reply as a series of messages, each with a header that tells whether it is thinking, an answer or a call."""
+
+    start: str  # of a message. The prompt has written the first.
+    end: str
+    header_starts: tuple[str, ...]
+    header_ends: tuple[str, ...]
+    thinking: str  # a header
+    answers: tuple[str, ...]  # headers, of which the template writes the first
+    preamble: str  # the header of text that comes before calls
+    call: str  # a regex for a header, in which @ stands for the function's name
+
+    @property
+    def marks(self) -> tuple[str, str]:
+        return self.thinking, self.end
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
     trigger: str = ""  # what ends the text and begins the calls
     starts: tuple[str, ...] = ()  # without a trigger, a call is a whole answer that has one of these before its name
-    before_name: str  # the text that directly precedes every name
-    pairs: Pairs | None = None  # None is a JSON object
+    channels: Channels | None = None  # or a call is a message of its own
+    before_name: str = ""  # the text that directly precedes a name
+    before_later_name: str = ""  # if that differs after the first
+    before_arguments: str = ""  # where a brace comes between the name and the arguments: the text that precedes those
+    pairs: Pairs | None = None
+    notation: Notation | None = None  # with neither, the arguments are a JSON object
     short_ids: bool = False  # the template takes only call ids of nine characters
-    # The rest are regexes.
+    # The rest are regexes, in which @ stands for the function's name.
     first: str = ""  # from the trigger to the first name
     after_name: str = ""
     after_arguments: str = ""
@@ -38,12 +83,23 @@ class CallFormat:
         return [start + name + self.after_name for start in self.starts]
 
     def is_written_by(self, rendered: str, name: str) -> bool:
+        if self.channels:
+            return bool(re.search(naming(f"({self.channels.call}){self.after_name}", name), rendered))
         if not self.trigger:
             return any(head in rendered for head in self.heads(name))
-        arguments = rf"\n?{re.escape(self.pairs.before_key)}" if self.pairs else r"\{"
+        bracket = re.escape(self.notation.brackets[0] if self.notation else "{")
+        arguments = rf"\n?{self.pairs.opening}" if self.pairs else bracket
         return bool(re.search(re.escape(self.trigger) + self.first + name + self.after_name + arguments, rendered))
 
 
+def naming(pattern: str, name: str) -> str:
+    """A format's regex for the function of this name, of whose characters only the dot needs escaping."""
+    return pattern.replace("@", name.replace(".", r"\."))
+
+
+_PYTHON = Notation(brackets="()", assign="=")
+_DSML = "\uff5cDSML\uff5c"
+_HARMONY_CHANNEL = r"<\|channel\|>(?:commentary|analysis)"
 _ID = "[A-Za-z0-9]{9}"
 
 GENERIC = "hermes"  # what a model with no format of its own is asked to write
@@ -55,6 +111,7 @@ FORMATS = {
         after_name='", "arguments": ',
         after_arguments=r"\}\n?</tool_call>",
         again=r'\n?<tool_call>\n?\{"name": "',
+        last=r"\n?",
     ),
     "qwen-xml": CallFormat(
         trigger="<tool_call>",
@@ -64,6 +121,32 @@ FORMATS = {
         after_name=">",
         after_arguments=r"\n</function>\n</tool_call>",
         again=r"\n<tool_call>\n<function=",
+        last=r"\n?",
+    ),
+    "seed": CallFormat(
+        trigger="<seed:tool_call>",
+        before_name="<function=",
+        pairs=Pairs("<parameter=", ">", "", "</parameter>", end="</function>"),
+        first=r"\n<function=",
+        after_name=">",
+        after_arguments=r"\n</function>\n</seed:tool_call>",
+        again=r"\n{0,2}<seed:tool_call>\n<function=",
+        last=r"\n?",
+    ),
+    "dsml": CallFormat(
+        trigger=f"<{_DSML} calls>",
+        before_name=' invoke name="',
+        pairs=Pairs(
+            *(f'<{_DSML} parameter name="', '"', ">", f"</{_DSML} parameter>"),
+            end=f"</{_DSML} invoke>",
+            gap=' string="(true|false)"',
+            says_text="true",
+        ),
+        first=rf'\n<{_DSML} invoke name="',
+        after_name='">',
+        after_arguments=rf"\n\n?</{_DSML} invoke>",
+        again=rf'\n<{_DSML} invoke name="',
+        last=rf"\n</{_DSML} calls>",
     ),
     "glm": CallFormat(
         trigger="<tool_call>",
@@ -71,6 +154,7 @@ FORMATS = {
         pairs=Pairs("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", end="</tool_call>", gap=r"\n?"),
         after_arguments=r"\n?</tool_call>",
         again=r"\n?<tool_call>",
+        last=r"\n?",
     ),
     "mistral": CallFormat(
         trigger="[TOOL_CALLS]",
@@ -97,11 +181,95 @@ FORMATS = {
         after_name='", "parameters": ',
         after_arguments=r"\}",
     ),
+    "gemma": CallFormat(
+        trigger="<|tool_call>",
+        before_name="<|tool_call>call:",
+        notation=Notation(brackets="{}", assign=":", quote='<|"|>', sorts_keys=True),
+        first="call:",
+        after_arguments=r"<tool_call\|>",
+        again=r"<\|tool_call>call:",
+    ),
+    "lfm": CallFormat(
+        trigger="<|tool_call_start|>",
+        before_name="[",
+        before_later_name=", ",
+        notation=_PYTHON,
+        first=r"\[",
+        again=", ",
+        last=r"\]<\|tool_call_end\|>",
+    ),
+    "olmo": CallFormat(
+        trigger="<function_calls>",
+        before_name="<function_calls>",
+        before_later_name="\n",
+        notation=_PYTHON,
+        again=r"\n",
+        last="</function_calls>",
+    ),
+    "harmony": CallFormat(
+        channels=Channels(
+            start="<|start|>assistant",
+            end="<|end|>",
+            header_starts=("<|channel|>", " to="),
+            header_ends=("<|message|>",),
+            thinking="<|channel|>analysis<|message|>",
+            answers=tuple(f"<|channel|>final{kind}<|message|>" for kind in ("", " <|constrain|>json", " json")),
+            preamble="<|channel|>commentary<|message|>",
+            call=rf"(?:{_HARMONY_CHANNEL} to=functions\.@| to=functions\.@{_HARMONY_CHANNEL})"
+            r"(?: ?<\|constrain\|> ?json| json| code)?<\|message\|>",
+        ),
+    ),
+    "atem": CallFormat(
+        channels=Channels(
+            start="<|start|>assistant",
+            end="<|eom|>",
+            header_starts=(" to=",),
+            header_ends=("<|message|>",),
+            thinking=" to=self<|message|>",
+            answers=(" to=user<|message|>",),
+            preamble=" to=commentary<|message|>",
+            call=r" to=@<\|message\|>",
+        ),
+        pairs=Pairs('<atem:parameter name="', '">', "", "</atem:parameter>", end="</atem:invoke>"),
+        after_name=r'<atem:function_calls>\n<atem:invoke name="@">',
+        after_arguments=r"\n</atem:invoke>\n</atem:function_calls>",
+        again=r"<\|eom\|><\|start\|>assistant",
+    ),
+    "inkling": CallFormat(
+        channels=Channels(
+            start="<|message_model|>",
+            end="<|end_message|>",
+            header_starts=("<|content_",),
+            header_ends=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
+            thinking="<|content_thinking|>",
+            answers=("<|content_text|>",),
+            preamble="<|content_text|>",
+            call=r"@<\|content_invoke_tool_json\|>",
+        ),
+        before_arguments='"args":',
+        after_name=r'\{"name":"@","args":',
+        after_arguments=r"\}<\|end_message\|>",
+        again=r"<\|message_model\|>",
+    ),
 }
 
 # Where a vocabulary has one of these as a control token, grammars and parsers still see it as text.
 MARKS = frozenset(
     [mark for pair in THINKING for mark in pair]
     + [mark for tag in ("tool_call", "arg_key", "arg_value") for mark in (f"<{tag}>", f"</{tag}>")]
-    + ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>"]
+    + [mark for tag in ("seed:tool_call", "seed:cot_budget_reflect") for mark in (f"<{tag}>", f"</{tag}>")]
+    + ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>", _DSML]
+    + ["<|channel>", "<|tool_call>", "<tool_call|>", '<|"|>']
+    + ["<|tool_call_start|>", "<|tool_call_end|>", "<function_calls>", "</function_calls>"]
+)
+# These mean other things to other models, so each group counts only in a vocabulary that has its first.
+CHANNEL_MARKS = (
+    ("<|message|>", "<|start|>", "<|end|>", "<|eom|>", "<|channel|>", "<|constrain|>"),
+    (
+        "<|content_text|>",
+        "<|content_thinking|>",
+        "<|content_invoke_tool_json|>",
+        "<|message_model|>",
+        "<|end_message|>",
+    ),
 )

@@ -2,21 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from engine.errors import InvalidRequest
 from engine.messages import Function, Reply
-from engine.replies.formats import FORMATS, CallFormat, Pairs
+from engine.replies.argument_types import NULLS, SchemaTypes
+from engine.replies.formats import FORMATS, CallFormat, Channels, Pairs, naming
+from engine.replies.notation import NotationGrammar
+from engine.replies.rules import ANY_TEXT, ONE_LINE, Rules, any_literal, literal, regex
 from engine.replies.schemas import PLAIN_OBJECT, Schema, closed, embedded, properties
 from engine.structured import FIELD, StructuredOutputsParams
 
 # Indented JSON is allowed, but only so much space at a time that a model which favours it must still go on.
 SPACED = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
-ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 EXACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"type": "object"}
-ANY_TEXT = "/(?s:.*)/"
 HALF_A_MESSAGE = 250
 
 
@@ -42,8 +42,8 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, t
     from llguidance.gbnf_to_lark import any_to_lark
 
     if structure.regex is not None or structure.choice:
-        text = _any_text(structure.choice) if structure.choice else _regex(structure.regex)
-        but = f" & ~({_text(trigger)} {ANY_TEXT})" if trigger else ""
+        text = any_literal(structure.choice) if structure.choice else regex(structure.regex)
+        but = f" & ~({literal(trigger)} {ANY_TEXT})" if trigger else ""
         return {"lark_grammar": f"start: TEXT\nTEXT: ({text}){but}"}
     if structure.grammar is not None:
         try:
@@ -63,20 +63,39 @@ class _Writer:
         self._structure = structure
         self._reply = reply
         self._format: CallFormat = FORMATS[reply.call_format]
-        self._rules = [f"ANY: {ANY_TEXT}", r"NEWLINES: /\n\n?/"]
-        self._names: dict[str, str] = {}  # by definition, so that what many functions share is written once
+        self._rules = Rules()
         self._others: list[dict[str, Any]] = []
 
     def write(self) -> str:
         reply, starts = self._reply, []
-        if reply.thinking:
-            opening = "" if reply.thinking_open else rf"/\n?/ {_text(reply.thinking[0])}"
-            thought = self._rule(f"{opening} ANY {_text(reply.thinking[1])}", lazy=True)
+        if self._format.channels:
+            starts.append(self._messages(self._format.channels))
+        elif reply.thinking:
+            opening = "" if reply.thinking_open else rf"/\n?/ {literal(reply.thinking[0])}"
+            thought = self._rules.rule(f"{opening} ANY {literal(reply.thinking[1])}", lazy=True)
             starts.append(f"{thought} NEWLINES? ({self._body(' & ~(NEWLINES ANY)')})")
             if not reply.thinking_open:
                 starts.append(self._body(f" & ~({opening} ANY)"))
-        rules = [f"start: {' | '.join(starts) or self._body('')}", *self._rules]
+        rules = [f"start: {' | '.join(starts) or self._body('')}", *self._rules.lines]
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._others]})
+
+    def _messages(self, channels: Channels) -> str:
+        """Thinking, and then an answer, or calls that a preamble may lead up to."""
+        reply, rules, end = self._reply, self._rules, literal(channels.end)
+        text = rules.rule(f"ANY {end}", lazy=True)
+        message = f"{text} {literal(channels.start)}"
+        begun = reply.thinking is None  # the prompt ends inside the answer
+        answer, preamble = ("", "") if begun else (f"({any_literal(channels.answers)})", literal(channels.preamble))
+        calls = self._calls(f"{end} {literal(channels.start)}" if begun else "") if reply.functions else None
+        if reply.must_call:
+            endings = [calls]
+        elif self._structure:
+            endings = [f"{answer} {self._structured()}", None if begun else calls]
+        else:
+            endings = [f"{answer} ({rules.terminal(f'ANY & ~(ANY {end} ANY)')} | {text})"]
+            endings += [self._calls(message if begun else f"({preamble} {message})?")] if calls else []
+        thought = "" if begun else message if reply.thinking_open else f"({literal(channels.thinking)} {message})?"
+        return f"{thought} ({' | '.join(filter(None, endings))})"
 
     def _body(self, but: str) -> str:
         """`but` narrows free text, so that it can't be taken for what comes before it."""
@@ -84,17 +103,17 @@ class _Writer:
         if not reply.functions:
             return self._structured()
         if reply.must_call:
-            return self._calls(_text(form.trigger))
+            return self._calls(literal(form.trigger))
         if self._structure and not form.trigger:  # both begin with a brace, so both must be JSON of one kind
             return f"{self._structured(EXACT)} | {' | '.join(map(self._call_as_json, reply.functions))}"
         if self._structure:
-            return f"{self._structured()} | {self._calls(_text(form.trigger))}"
+            return f"{self._structured()} | {self._calls(literal(form.trigger))}"
         if not form.trigger:
-            heads = _any_text(head for function in reply.functions for head in form.heads(function.name))
-            return f"{self._terminal(f'ANY & ~(({heads}) ANY){but}')} | {self._calls('')}"
-        trigger = _text(form.trigger)
-        text = self._terminal(f"ANY & ~(ANY {trigger} ANY){but}")
-        return f"{text} | {self._calls(self._rule(f'(ANY {trigger}){but}', lazy=True))}"
+            heads = any_literal(head for function in reply.functions for head in form.heads(function.name))
+            return f"{self._rules.terminal(f'ANY & ~(({heads}) ANY){but}')} | {self._calls('')}"
+        trigger = literal(form.trigger)
+        text = self._rules.terminal(f"ANY & ~(ANY {trigger} ANY){but}")
+        return f"{text} | {self._calls(self._rules.rule(f'(ANY {trigger}){but}', lazy=True))}"
 
     def _structured(self, spacing: Schema | None = None) -> str:
         assert self._structure is not None
@@ -105,79 +124,60 @@ class _Writer:
 
     def _calls(self, opening: str) -> str:
         form, reply = self._format, self._reply
-        if not form.trigger:
-            heads = [self._terminal(_any_text(form.heads(function.name))) for function in reply.functions]
+        if form.channels:
+            header = f"({form.channels.call}){form.after_name}"
+            heads = [self._rules.terminal(regex(naming(header, function.name))) for function in reply.functions]
+        elif not form.trigger:
+            heads = [self._rules.terminal(any_literal(form.heads(function.name))) for function in reply.functions]
         else:
-            heads = [self._terminal(f"{_text(f.name)} {_regex(form.after_name)}") for f in reply.functions]
+            heads = [self._rules.terminal(f"{literal(f.name)} {regex(form.after_name)}") for f in reply.functions]
         each = " | ".join(f"{head} {self._arguments(f)}" for head, f in zip(heads, reply.functions, strict=True))
-        call = self._rule(f"({each}) {_regex(form.after_arguments)}")
-        more = f"({_regex(form.again)} {call})*" if reply.parallel and form.again else ""
-        return f"{opening} {_regex(form.first)} {call} {more} {_regex(form.last)}"
+        call = self._rules.rule(f"({each}) {regex(form.after_arguments)}")
+        more = f"({regex(form.again)} {call})*" if reply.parallel and form.again else ""
+        return f"{opening} {regex(form.first)} {call} {more} {regex(form.last)}"
 
     def _call_as_json(self, function: Function) -> str:
         schema = json.loads(function.schema) if function.schema else ANY_OBJECT
         arguments, definitions = embedded(schema, schema)
         fields = {"name": {"const": function.name}, "parameters": arguments}
         call = {**ANY_OBJECT, "properties": fields, "required": list(fields), "additionalProperties": False}
-        return self._json({**call, "$defs": definitions}, EXACT)
+        return self._rules.json({**call, "$defs": definitions}, EXACT)
 
     def _arguments(self, function: Function) -> str:
+        schema: Schema = json.loads(function.schema) if function.schema else ANY_OBJECT
+        if self._format.notation:
+            return NotationGrammar(self._rules, self._format.notation, schema, function.name).write()
         if (pairs := self._format.pairs) is None:
-            return self._json(json.loads(function.schema) if function.schema else ANY_OBJECT)
+            return self._rules.json(schema)
+        forbidden = '<>"' if '"' in pairs.after_key else "<>"
         if function.schema is None:
-            return f"({self._key(pairs, r'/[^<>]{1,256}/')} {self._free_value(pairs)})*"
-        schema, field = json.loads(function.schema), f"{function.field}.parameters"
+            return f"({self._key(pairs, f'/[^{forbidden}]{{1,256}}/')} {self._free_value(pairs)})*"
+        field = f"{function.field}.parameters"
         if others := schema.keys() - PLAIN_OBJECT:
             raise refusal(field, f"this model's calls can't follow {min(others)} at the top of a schema")
         required = schema.get("required", [])
         if not isinstance(required, list) or not isinstance(schema.get("properties", {}), dict):
             raise refusal(field, "properties must be an object, and required a list")
-        written = []
+        written, types = [], SchemaTypes(schema)
+        unquoted = {*function.text_keys, *(argument.key for argument in function.typed)}
         for key, inner in properties(schema):
-            if re.search("[<>]", key):
-                raise refusal(field, f"this model's calls can't have angle brackets in a name of properties: {key!r}")
-            if key not in function.text_keys:
-                moved, definitions = embedded(inner, schema)
-                value = f"{self._json({'allOf': [moved], '$defs': definitions})} {_text(pairs.after_value)}"
-            elif "enum" in inner:
-                value = self._terminal(f"({_any_text(inner['enum'])}) {_text(pairs.after_value)}")
+            if re.search(f"[{forbidden}]", key):
+                raise refusal(
+                    field, f"this model's calls can't have any of {forbidden} in a name of properties: {key!r}"
+                )
+            if key not in unquoted:
+                value = f"{self._rules.json_part(inner, schema)} {literal(pairs.after_value)}"
+            elif (allowed := types.allowed(inner)).texts is not None:
+                texts = [*sorted(allowed.texts), *(NULLS if "null" in allowed.types else ())]
+                value = self._rules.terminal(f"({any_literal(texts)}) {literal(pairs.after_value)}")
             else:
                 value = self._free_value(pairs)
-            written.append(f"({self._key(pairs, _text(key))} {value}){'' if key in required else '?'}")
+            written.append(f"({self._key(pairs, literal(key))} {value}){'' if key in required else '?'}")
         return " ".join(written)
 
     def _key(self, pairs: Pairs, key: str) -> str:
-        tags = _text(pairs.before_key), key, _text(pairs.after_key), _regex(pairs.gap), _text(pairs.before_value)
-        return self._terminal(rf"/\n?/ {' '.join(tags)}")
+        tags = literal(pairs.before_key), key, literal(pairs.after_key), regex(pairs.gap), literal(pairs.before_value)
+        return self._rules.terminal(rf"/\n?/ {' '.join(tags)}")
 
     def _free_value(self, pairs: Pairs) -> str:
-        return self._rule(f"ANY {_text(pairs.after_value)}", lazy=True)
-
-    def _json(self, schema: Schema, spacing: Schema = ONE_LINE) -> str:
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": spacing}))
-
-    def _terminal(self, body: str) -> str:
-        return self._define("T", "", body)
-
-    def _rule(self, body: str, *, lazy: bool = False) -> str:
-        return self._define("r", "[lazy]", self._terminal(body)) if lazy else self._define("r", "", body)
-
-    def _define(self, kind: str, options: str, body: str) -> str:
-        if (definition := f"{options}: {body}") not in self._names:
-            self._names[definition] = name = f"{kind}{len(self._rules)}"
-            self._rules.append(name + definition)
-        return self._names[definition]
-
-
-def _text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _any_text(texts: Iterable[str]) -> str:
-    return " | ".join(map(_text, texts))
-
-
-def _regex(pattern: str | None) -> str:
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+        return self._rules.rule(f"ANY {literal(pairs.after_value)}", lazy=True)

@@ -6,17 +6,17 @@ The grammar has made sure that calls are well formed, so this only has to find t
 import json
 import re
 from collections.abc import Callable, Collection, Generator
-from contextlib import suppress
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, TypeVar
 
-from engine.messages import CallPiece, Function, Reply
-from engine.replies.formats import FORMATS, NAME, Pairs
+from engine.messages import Argument, CallPiece, Function, Reply
+from engine.replies.argument_types import NULLS, PYTHON, is_json, to_json
+from engine.replies.formats import FORMATS, NAME, Channels, Notation, Pairs
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # it yields when it needs more text
 
 _NAME = re.compile(f"{NAME}*")
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some templates show them to their model
+_PUNCTUATION = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": ", " ": ""}
 
 
 class Parts(NamedTuple):
@@ -49,6 +49,8 @@ class ReplyParser:
 
     def _read(self) -> Reading[None]:
         reply, form = self._reply, self._format
+        if form.channels:
+            yield from self._read_messages(form.channels)
         if reply.thinking:
             yield from self._read_thinking(*reply.thinking)
         if not reply.functions:
@@ -61,7 +63,10 @@ class ReplyParser:
             yield from self._pass_until([form.trigger], self._content.append, trim=" \n")
             calling, self._unread = True, form.trigger + self._unread
         while calling:
-            yield from self._read_call()
+            yield from self._pass_until([(self._index >= 0 and form.before_later_name) or form.before_name])
+            while (length := _NAME.match(self._unread).end()) == len(self._unread):  # type: ignore[union-attr]
+                yield
+            yield from self._read_call(self._take(length))
         yield from self._pass_until([], self._content.append)
 
     def _read_thinking(self, opening: str, closing: str) -> Reading[None]:
@@ -77,17 +82,44 @@ class ReplyParser:
         for _ in range(2):
             self._take((yield from self._begins_with(["\n"])))
 
-    def _read_call(self) -> Reading[None]:
-        yield from self._pass_until([self._format.before_name])
-        while (length := _NAME.match(self._unread).end()) == len(self._unread):  # type: ignore[union-attr]
-            yield
-        name, self._index = self._take(length), self._index + 1
+    def _read_messages(self, channels: Channels) -> Reading[None]:
+        """Never returns. Text without a header is content, and a structured answer runs to the end of the reply."""
+        reply = self._reply
+        names = {function.name for function in reply.functions}
+        starts = [*channels.header_starts, *(f"{name}<|" for name in names)]
+        call = re.compile(channels.call.replace("@", f"({NAME}+)"))
+        header = channels.thinking if reply.thinking_open else "" if reply.thinking is None else None
+        while True:
+            if header is None:
+                self._take(len(channels.start) * (yield from self._begins_with([channels.start])))
+                header = (yield from self._read_header(channels)) if (yield from self._begins_with(starts)) else ""
+            called = call.fullmatch(header)
+            if called and (name := next(filter(None, called.groups()))) in names:
+                yield from self._read_call(name)
+                yield from self._pass_until([channels.end])
+            elif _channel(header) == _channel(channels.thinking):
+                self.is_thinking = True
+                yield from self._pass_until([channels.end], self._reasoning.append)
+                self.is_thinking = False
+            else:
+                yield from self._pass_until([] if self._structured else [channels.end], self._content.append)
+            header = None
+
+    def _read_header(self, channels: Channels) -> Reading[str]:
+        pieces: list[str] = []
+        end = yield from self._pass_until(list(channels.header_ends), pieces.append)
+        return "".join(pieces) + end
+
+    def _read_call(self, name: str) -> Reading[None]:
+        form, self._index = self._format, self._index + 1
         self._calls.append(CallPiece(self._index, name, ""))
-        if self._format.pairs:
+        if form.pairs:
             unknown = Function(name, "", None)  # a caller's own grammar can spell a call of anything
-            function = next((f for f in self._reply.functions if f.name == name), unknown)
-            yield from self._read_pairs(self._format.pairs, function)
+            yield from self._read_pairs(form.pairs, next((f for f in self._reply.functions if f.name == name), unknown))
+        elif form.notation and not (yield from self._begins_with(["(**"])):
+            yield from self._read_notation(form.notation)
         else:
+            yield from self._pass_until([form.before_arguments])
             yield from self._read_object()
 
     def _read_object(self) -> Reading[None]:
@@ -108,22 +140,62 @@ class ReplyParser:
 
     def _read_pairs(self, pairs: Pairs, function: Function) -> Reading[None]:
         self._add("{")
+        arguments = {one.key: one for one in (*function.typed, *(Argument(k, ("string",)) for k in function.text_keys))}
         separator = ""
         while (yield from self._pass_until([pairs.before_key, pairs.end])) == pairs.before_key:
             key = yield from self._collect(pairs.after_key)
-            yield from self._pass_until([pairs.before_value])
+            gap = yield from self._collect(pairs.before_value)
             self._add(f"{separator}{_quoted(key)}: ")
-            separator = ", "
-            if key in function.text_keys:
-                self._add('"')
-                yield from self._pass_until([pairs.after_value], lambda text: self._add(_quoted(text)[1:-1]))
-                self._add('"')
-                continue
-            value = yield from self._collect(pairs.after_value)
-            while function.schema and not _is_json(value):  # the tag stood inside a JSON string
-                value += pairs.after_value + (yield from self._collect(pairs.after_value))
-            self._add(value if _is_json(value) else _PYTHON.get(value) or _quoted(value))
+            separator, argument = ", ", arguments.get(key) or arguments.get(None) or Argument(key)
+            may_be_text = "string" in argument.types or not argument.types
+            if pairs.says_text and pairs.says_text in gap and may_be_text and not function.schema:
+                argument = Argument(key, ("string",))
+            yield from self._read_value(pairs.after_value, argument, enforced=bool(function.schema))
         self._add("}")
+
+    def _read_value(self, end: str, argument: Argument, *, enforced: bool) -> Reading[None]:
+        nulls = [null + end for null in NULLS if "null" in argument.types]
+        if set(argument.types) - {"null"} == {"string"} and not (yield from self._begins_with(nulls)):
+            yield from self._read_text(end)
+            return
+        value = yield from self._collect(end)
+        while enforced and not argument.types and not is_json(value):  # the tag stood inside a JSON string
+            value += end + (yield from self._collect(end))
+        self._add(to_json(value, argument))
+
+    def _read_text(self, end: str) -> Reading[None]:
+        self._add('"')
+        yield from self._pass_until([end], lambda text: self._add(_quoted(text)[1:-1]))
+        self._add('"')
+
+    def _read_notation(self, notation: Notation) -> Reading[None]:
+        depth = 0
+        while True:
+            while not self._unread:
+                yield
+            if notation.quote and (yield from self._begins_with([notation.quote])):
+                self._take(len(notation.quote))
+                yield from self._read_text(notation.quote)
+            elif self._unread[0] in "'\"":
+                yield from self._read_escaped(self._take(1))
+            elif self._unread[0] in _PUNCTUATION:
+                self._add(_PUNCTUATION[sign := self._take(1)])
+                if (depth := depth + (sign in "{[(") - (sign in "}])")) == 0:
+                    return
+            else:
+                pieces: list[str] = []
+                end = yield from self._pass_until(list(":=,}])"), pieces.append)
+                word, self._unread = "".join(pieces), end + self._unread
+                self._add(_quoted(word) if end in ":=" else PYTHON.get(word, word))
+
+    def _read_escaped(self, quote: str) -> Reading[None]:
+        """Reads the rest of a string of Python's or JSON's."""
+        self._add('"')
+        while (yield from self._pass_until([quote, "\\"], lambda text: self._add(_quoted(text)[1:-1]))) != quote:
+            while not self._unread:
+                yield
+            self._add("'" if (letter := self._take(1)) == "'" else "\\" + letter)
+        self._add('"')
 
     def _add(self, arguments: str) -> None:
         if self._calls and self._calls[-1].index == self._index:
@@ -164,15 +236,10 @@ class ReplyParser:
         return taken
 
 
+def _channel(header: str) -> str:
+    """A header up to the end of its first word."""
+    return re.split(r"(?<=\w)(?= |<\|)", header)[0]
+
+
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _is_json(text: str) -> bool:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(constant)
-
-    with suppress(ValueError, RecursionError):
-        json.loads(text, parse_int=str, parse_constant=refuse)
-        return True
-    return False

@@ -1,10 +1,8 @@
 """The schemas that answers and arguments are held to. Whatever fits one of them fits the caller's own."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
-
-from engine.replies.formats import Pairs
 
 Schema = dict[str, Any]
 
@@ -80,16 +78,3 @@ def embedded(inner: Any, whole: Schema) -> tuple[Any, Schema]:
         return inner, {}
     text = json.dumps([inner, {"home": {name: value for name, value in whole.items() if name != "$id"}}])
     return tuple(json.loads(text.replace(LOCAL_REFERENCE, LOCAL_REFERENCE + "/$defs/home")))
-
-
-def text_keys(parameters: Schema, pairs: Pairs | None, *, enforced: bool) -> tuple[str, ...]:
-    """The arguments that are written unquoted. One with rules to enforce is written as JSON, unless it is an enum."""
-
-    def is_text(schema: Any) -> bool:
-        if pairs is None or not isinstance(schema, Mapping) or schema.get("type") != "string":
-            return False
-        listed = schema.get("enum", [""])
-        plain = isinstance(listed, list) and all(isinstance(v, str) and pairs.after_value not in v for v in listed)
-        return not enforced or (plain and bool(listed) and schema.keys() <= NOTES | {"type", "enum"})
-
-    return tuple(key for key, schema in properties(parameters) if is_text(schema))

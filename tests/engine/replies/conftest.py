@@ -19,15 +19,26 @@ from engine.results import join_calls
 from engine.sampling.guides import Guides
 from tests.checkpoints import EOS, make_tokenizer
 
+CONTROL_TOKENS = [
+    *("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>", "<|return|>", "<|eom|>"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>", "<turn|>", "<|tool_response>"),
+    *("<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>"),
+    *("<seed:cot_budget_reflect>", "</seed:cot_budget_reflect>", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|message_model|>", "<|end_message|>", "<|content_text|>", "<|content_thinking|>"),
+    *("<|content_invoke_tool_json|>", "｜DSML｜"),
+]
+
 
 class Stage:
-    def __init__(self, folder):
+    def __init__(self, folder, control_tokens=()):
         self.tokenizer = make_tokenizer()
         self.tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "</arg_value>"])
         self.tokenizer.add_tokens(['{"', '"}', "}}", '": "', '", "', ">\n", "\n\n", "</parameter>", ".<"])
         self.tokenizer.add_special_tokens([AddedToken(mark) for mark in ("[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")])
+        self.tokenizer.add_special_tokens([AddedToken(token) for token in control_tokens])
         self.tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "config.json").write_text("{}")
+        (folder / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}')
         self.vocabulary, self.size = Vocabulary(self.tokenizer), self.tokenizer.get_vocab_size()
         self.trials = GrammarTrials()
         self.guides = Guides(self.vocabulary, self.size, [EOS])
@@ -92,3 +103,9 @@ def make_tokenizer_size():
 @pytest.fixture(scope="session")
 def stage(tmp_path_factory):
     return Stage(tmp_path_factory.mktemp("stage"))
+
+
+@pytest.fixture(scope="session")
+def marked(tmp_path_factory):
+    """A stage whose vocabulary has the published templates' marks as control tokens."""
+    return Stage(tmp_path_factory.mktemp("marked"), CONTROL_TOKENS)
