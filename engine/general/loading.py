@@ -11,9 +11,11 @@ from engine.config import EngineConfig
 from engine.errors import UnsupportedModel
 from engine.general.model import StockModel
 from engine.general.outline import Outline, blaming_the_model
-from engine.general.probe import probe
-from engine.general.weights import Storage, adopt, settle
+from engine.general.precision import Reference
+from engine.general.probe import probe, probe_prompts
+from engine.general.weights import Storage, adopt, settle, transient_weights
 from engine.kernels.interface import Kernels
+from engine.kernels.reference import ReferenceKernels
 from engine.models.tensors import Shapes, count_values
 from engine.models.vision.families import VISION_FAMILIES
 from engine.models.weights import StoredWeights, some_names
@@ -60,14 +62,44 @@ def load_stock(
             whole = outline.auto.from_config(outline.config, dtype=getattr(torch, outline.blueprint.dtype), **options)
         else:
             whole = _read(outline, checkpoint, options)
-        _place_buffers(whole.eval(), outline, kernels)
-    tower = TowerWeights(whole, has_tower=outline.family in VISION_FAMILIES)
-    adopt(whole, Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization)), narrow_to)
+    tower = TowerWeights(whole.eval(), has_tower=outline.family in VISION_FAMILIES)
+    storage = Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization))
+    with blaming_the_model(outline.family, "to run"):
+        reference = _reference(config, whole, outline, storage, narrow_to, context)
+        _place_buffers(whole, outline, kernels)
+    adopt(whole, storage, narrow_to)
     with blaming_the_model(outline.family, "to run on packed rows"):
         model = StockModel(whole, kernels, context)
-        state_bytes = probe(model, outline.blueprint.vocab_size, context)
+        state_bytes = probe(model, outline.blueprint.vocab_size, context, reference)
     settle(whole)
     return Stock(model, tower, state_bytes)
+
+
+def _reference(
+    config: EngineConfig, whole: Any, outline: Outline, storage: Storage, narrow_to: torch.dtype | None, context: int
+) -> Reference | None:
+    """Runs the probe's prompts in float32, unless nothing is rounded to 16 bits or the weights are random.
+
+    It is one pass, before any weights are on the device. Int8 is the user's choice, so it is part of the reference.
+    """
+    stored, dtype = whole.get_input_embeddings().weight.dtype, storage.kernels.dtype
+    if dtype == torch.float32 and narrow_to not in (None, stored):
+        dtype = narrow_to  # a CPU rounds only the weights
+    if dtype == torch.float32 or config.load_format == "dummy":
+        return None
+    wide = ReferenceKernels(storage.kernels.device, torch.float32)
+    _place_buffers(whole, outline, wide)
+    tries = probe_prompts(outline.blueprint.vocab_size, context)
+    prompts = [torch.tensor(prompt) for prompts in tries for prompt in prompts]
+    padded = nn.utils.rnn.pad_sequence(prompts, batch_first=True)  # on the right, where no token sees it
+    with transient_weights(whole, storage._replace(kernels=wide)), torch.no_grad():
+        rows = iter(whole(input_ids=padded.to(wide.device), use_cache=False).logits.cpu())
+    torch.cuda.empty_cache()  # or the weights would be scattered through its large blocks
+    logits = [torch.cat([next(rows)[: len(prompt)] for prompt in prompts]) for prompts in tries]
+    if any(one.isnan().any() for one in logits):
+        raise UnsupportedModel("This model's logits are NaN even in float32.")
+    is_default = config.dtype == config.kv_cache_dtype == "auto"
+    return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
 
 
 def _read(outline: Outline, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Compares a model on packed, chunked rows with its stock forward pass, before it answers anyone."""
+"""Compares a model on packed, chunked rows with its stock forward pass in float32, before it answers anyone."""
 
 import random
 from array import array
@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.errors import UnsupportedModel
 from engine.execution.buffers import Shape, StepBuffer
 from engine.general.model import StockModel
+from engine.general.precision import Reference, drift
 from engine.general.states import state_bytes
 from engine.kernels.interface import BLOCK_SIZE
 from engine.params import SamplingParams
@@ -20,29 +21,53 @@ FLOAT32_TOLERANCE = 1e-3  # of the worst row's error, relative to the spread of 
 NARROW_TOLERANCE = 0.08  # of the median row's: 16 bits round far more, and tip many such ties
 
 
-def probe(model: StockModel, vocab_size: int, context: int) -> int:
-    """Raises `UnsupportedModel`. Returns the bytes of a sequence's recurrent state."""
-    exact = model.kernels.cache_dtype == torch.float32
+def probe_prompts(vocab_size: int, context: int) -> list[list[list[int]]]:
+    """The three prompts of each try."""
+    choosers = map(random.Random, range(TRIES))
+    return [[one.choices(range(vocab_size), k=min(sum(sizes), context)) for sizes in CHUNKS] for one in choosers]
+
+
+def probe(model: StockModel, vocab_size: int, context: int, reference: Reference | None) -> int:
+    """Returns the bytes of a sequence's recurrent state. Raises `UnsupportedModel` or `PrecisionError`.
+
+    Our rows are at fault if they are much further from the reference than transformers' own are in the same dtype.
+    Otherwise any distance is the dtype's.
+    """
+    exact, drifts = model.kernels.cache_dtype == torch.float32, []
     if model.kernels.dtype == torch.float32:
         _check_positions(model, vocab_size, context)
-    for seed in range(TRIES):
-        chooser = random.Random(seed)
-        prompts = [chooser.choices(range(vocab_size), k=min(sum(sizes), context)) for sizes in CHUNKS]
+    for index, prompts in enumerate(probe_prompts(vocab_size, context)):
         sequences = [Sequence("", 0, SamplingParams(), array("i", prompt), len(prompt), context) for prompt in prompts]
-        expected, got = torch.cat([model.stock_logits(prompt) for prompt in prompts]).float(), _packed(model, sequences)
-        if expected.shape[1] != vocab_size:
-            raise UnsupportedModel(f"This model gives {expected.shape[1]} logits for {vocab_size} tokens.")
-        usable = expected > torch.finfo(model.kernels.dtype).min  # some models rule tokens out
-        expected, got = expected.where(usable, 0), got.float().where(usable, 0)
-        errors = (got - expected).norm(dim=1) / (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-        if (error := float(errors.max() if exact else errors.median())) <= (
-            FLOAT32_TOLERANCE if exact else NARROW_TOLERANCE
-        ):
-            return max(state_bytes(sequence.state) for sequence in sequences)
+        stock = torch.cat([model.stock_logits(prompt) for prompt in prompts]).float().cpu()
+        if stock.shape[1] != vocab_size:
+            raise UnsupportedModel(f"This model gives {stock.shape[1]} logits for {vocab_size} tokens.")
+        got, expected = _packed(model, sequences).float().cpu(), reference.logits[index] if reference else stock
+        usable = ~(expected <= torch.finfo(model.kernels.dtype).min)  # some models rule tokens out
+        if exact:
+            error, tolerance = float(_errors(got, stock, usable).max()), FLOAT32_TOLERANCE
+        else:
+            rounding = float(_errors(stock, expected, usable).median()) if reference else 0
+            error, tolerance = float(_errors(got, expected, usable).median()), max(NARROW_TOLERANCE, 3 * rounding)
+        if error <= tolerance:  # both are infinite if the dtype overflows
+            drifts.append(drift(got, expected))
+            if reference is None or drifts[-1] <= reference.limit:
+                return max(state_bytes(sequence.state) for sequence in sequences)
+    if reference and drifts:
+        raise reference.refusal(min(drifts))
     raise UnsupportedModel(
         f"In a batch and in chunks, this model's logits differ from transformers' own by {error:.1%} of their spread. "
         "Its layers mix tokens in some way that we don't implement."
     )
+
+
+def _errors(logits: Tensor, expected: Tensor, usable: Tensor) -> Tensor:
+    """Each row's error relative to its spread, or infinity. A shift of a whole row changes no probability."""
+
+    def spread(rows: Tensor) -> Tensor:
+        mean = rows.where(usable, 0).sum(1, keepdim=True) / usable.sum(1, keepdim=True)
+        return (rows - mean).where(usable, 0).norm(dim=1)
+
+    return (spread(logits - expected) / spread(expected)).nan_to_num(torch.inf, torch.inf)
 
 
 def _check_positions(model: StockModel, vocab_size: int, context: int) -> None:

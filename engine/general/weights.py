@@ -4,7 +4,8 @@ One that is multiplied by, or looked up in, is packed for our kernels just as it
 plain tensor on the device. One that is never used, such as a vision tower's beside a text model, is never read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -123,12 +124,33 @@ class Weight(Tensor):
         return self.experts[index] if self.experts else None
 
 
-def adopt(model: nn.Module, rule: Storage, narrow_to: torch.dtype | None) -> None:
+class TransientWeight(Weight):
+    """Keeps only its stored values. Each use is given a `Weight` of its own, which is dropped afterwards."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda one: Weight.of(one.stored, one.storage_rule), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def transient_weights(model: nn.Module, rule: Storage) -> Iterator[None]:
+    """Lets a model run in a wider dtype with memory for one parameter at a time, and then puts its own back."""
+    parameters = _parameters(model)
+    adopt(model, rule, None, TransientWeight)
+    try:
+        yield
+    finally:
+        for module, name, parameter in parameters:
+            module._parameters[name] = parameter
+
+
+def adopt(model: nn.Module, rule: Storage, narrow_to: torch.dtype | None, kind: type[Weight] = Weight) -> None:
     """Put a `Weight` in the place of each parameter. Tied ones stay tied."""
     adopted: dict[Tensor, Weight] = {}
     for module, name, parameter in _parameters(model):
         if parameter.is_floating_point() and parameter not in adopted:
-            adopted[parameter] = Weight.of(parameter.data.to(dtype=narrow_to), rule)
+            adopted[parameter] = kind.of(parameter.data.to(dtype=narrow_to), rule)
         module._parameters[name] = adopted.get(parameter, parameter.data.to(rule.kernels.device))
 
 
