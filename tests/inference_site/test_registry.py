@@ -1,5 +1,9 @@
+from dataclasses import replace
+from importlib import import_module
+
 import pytest
 from django.core.exceptions import ValidationError
+from django.db.migrations.loader import MigrationLoader
 
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
@@ -86,3 +90,24 @@ def test_a_name_that_defaults_to_a_taken_one_is_refused_in_the_form(admin_client
     choices = dict.fromkeys(["dtype", "device", "kernels", "load_format"], "auto")
     form = {"source": "owner/a", "name": "", "replica_count": 1, **choices}
     assert "already exists" in admin_client.post("/admin/registry/servedmodel/add/", form).text
+
+
+def test_the_admin_shows_what_a_replica_is_doing_and_then_what_it_loaded(model, admin_client):
+    replica = Replica.begin(model, "a node")
+    replica.report_stage("loading weights")
+    assert "Loading weights" in admin_client.get("/admin/registry/servedmodel/").text
+    replica.become_ready(replace(INFO, revision="c" * 40, fingerprint="f" * 32))
+    page = admin_client.get(f"/admin/registry/servedmodel/{model.pk}/status/").text
+    assert "c" * 40 in page and "f" * 32 in page and "Update from the hub" in page and "Loading weights" not in page
+
+
+def test_an_upgraded_model_stays_on_the_commit_and_the_settings_that_last_worked():
+    model = ServedModel.objects.create(name="m", source="owner/m", max_model_len=64, top_k=5)
+    Replica.begin(model, "a node").become_ready(replace(INFO, revision="c" * 40))
+    Replica.begin(model, "a node").end("The new files can't be had.", failed=True)
+    ServedModel.objects.update(working=None)
+    migration = "0002_working_settings"
+    state = MigrationLoader(None).project_state(("registry", migration))
+    import_module(f"inference_site.registry.migrations.{migration}").keep_what_last_worked(state.apps, None)
+    model.refresh_from_db()
+    assert (model.engine_config().revision, model.working.settings) == ("c" * 40, model.settings)

@@ -1,0 +1,105 @@
+"""A working model stays what it is, and stays up, whatever happens on the hub or is saved by an operator."""
+
+import shutil
+
+import pytest
+
+from tests.checkpoints import make_checkpoint
+from tests.e2e.service import CREDENTIALS, Service, frozen, wait_for
+from tests.hub import REPOSITORY, hub_server
+
+MODEL = "/api/models/1"
+DAMAGED = {"model.safetensors": b"cut short"}
+
+
+@pytest.fixture
+def hub(tmp_path, checkpoint):
+    with hub_server(tmp_path / "cache") as hub:
+        hub.push(checkpoint)
+        yield hub
+
+
+@pytest.fixture
+def fine_tune(tmp_path):
+    return make_checkpoint(tmp_path / "fine-tune", seed=1, max_position_embeddings=65536)
+
+
+def serve(tmp_path, source, *flags, **env):
+    return Service(tmp_path / "data", "--model", source, "--served-model-name", "tiny", *flags, **CREDENTIALS, **env)
+
+
+def as_operator(service):
+    return service.client(service.manage("key", "create", "deploy", "--operator").strip())
+
+
+def answer(service):
+    response = service.http.post("/v1/completions", json={"model": "tiny", "prompt": "Hello", "temperature": 0})
+    assert response.status_code == 200, response.text
+    return response.json()["choices"]
+
+
+def ready_replica(operator, after=None):
+    def find():
+        replicas = operator.get(MODEL).json()["replicas"]
+        return next((one for one in replicas if one["state"] == "ready" and one["id"] != (after or {}).get("id")), None)
+
+    return wait_for(find, "a ready replica")
+
+
+def test_a_hub_model_keeps_its_commit_without_the_hub_and_outlives_bad_changes(hub, fine_tune, tmp_path):
+    with serve(tmp_path, REPOSITORY, **hub.variables) as service:
+        operator, commit = as_operator(service), hub.main
+        first, expected = ready_replica(operator), answer(service)
+        assert first["commit"] == operator.get(MODEL).json()["commit"] == commit
+        for words in (f"Downloading {REPOSITORY}: ", "tiny: compiling kernels", "tiny: loading weights"):
+            assert words in service.log
+
+        hub.push(fine_tune, **DAMAGED)
+        hub.asked.clear()
+        service.find("engine").kill()
+        refused = operator.patch(MODEL, json={"max_num_seqs": 2, "max_model_len": 10**6})
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "max_model_len")
+        assert operator.get(MODEL).json()["max_num_seqs"] is None
+        assert answer(service) == expected and hub.asked == []
+        second = ready_replica(operator, after=first)
+        assert second["fingerprint"] == first["fingerprint"] != ""
+
+        assert operator.post(f"{MODEL}/update").status_code == 200
+        wait_for(lambda: not service.is_ready(), "the reload")
+        assert answer(service) == expected
+        model = operator.get(MODEL).json()
+        assert model["commit"] == commit and "damaged" in model["reverted"]["error"]
+        assert "tiny is back on the last settings that worked" in service.log
+
+
+@pytest.mark.long
+def test_serve_keeps_the_commit_through_a_restart_with_bad_flags_until_an_update(hub, fine_tune, tmp_path):
+    with serve(tmp_path, REPOSITORY, "--max-model-len", "64", **hub.variables) as service:
+        expected = answer(service.wait_until_ready())
+    newest = hub.push(fine_tune)
+    hub.asked.clear()
+    with serve(tmp_path, REPOSITORY, "--max-model-len", "9000000", **hub.variables) as service:
+        operator = as_operator(service)
+        before = ready_replica(operator)
+        assert answer(service) == expected and hub.asked == []
+        model = operator.get(MODEL).json()
+        assert (model["max_model_len"], model["reverted"]["tried"]) == (64, {"max_model_len": 9000000})
+
+        assert operator.post(f"{MODEL}/update").json()["reverted"] is None
+        after = ready_replica(operator, after=before)
+        assert after["commit"] == operator.get(MODEL).json()["commit"] == newest
+        assert after["fingerprint"] != before["fingerprint"] and answer(service) != expected
+
+
+@pytest.mark.long
+def test_files_that_are_replaced_during_a_load_are_loaded_again(checkpoint, fine_tune, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "folder")
+    with serve(tmp_path, folder) as service:
+        wait_for(lambda: "tiny: starting the engine" in service.log, "the engine")
+        with frozen(service.find("engine")):
+            shutil.copy(fine_tune / "model.safetensors", folder)
+        service.wait_until_ready()
+        assert "Its files changed while they were being loaded" in service.log
+        expected = answer(service)
+        shutil.copy(checkpoint / "model.safetensors", folder)  # in place, under the running engine
+        assert answer(service) == expected

@@ -1,0 +1,95 @@
+"""A node checks a change to a working model before it is saved, from the console and the API alike."""
+
+import pytest
+from django.utils import timezone
+
+from engine import InvalidConfig, LoadError
+from engine.preflight import SmallFiles
+from inference_site.registry.models import Replica, ServedModel
+from inference_site.registry.nodes import Check, Findings, Memory, Node
+from tests.checkpoints import make_checkpoint
+from tests.inference_site.conftest import INFO
+from tests.inference_site.test_automation import call  # noqa: F401
+
+# ruff: noqa: F811
+pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
+
+BAD = [
+    {"max_model_len": 513},
+    {"source": "/no/such/folder"},
+    {"chat_template": "{{ (7 ** 8000000) > 1 }}"},
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("working"))
+
+
+@pytest.fixture
+def working(db, folder, monkeypatch):
+    """A running model, whose node answers a check when it is first polled."""
+    poll = Check.poll
+
+    def answer_and_poll(check):
+        assert Check.claim("another node") is None
+        try:
+            SmallFiles(Check.claim("a node").config)
+        except (LoadError, InvalidConfig) as error:
+            check.answer(None, str(error))
+        else:
+            sizes = dict.fromkeys(["context", "weight_bytes", "cache_bytes", "total_bytes"], 1)
+            facts = {"family": "llama", "route": "own", "media_limits": {}, "has_chat_template": True}
+            check.answer(Findings(**sizes, **facts, room=Memory("RAM", 2, 1)), "")
+        return poll(check)
+
+    monkeypatch.setattr(Check, "poll", answer_and_poll)
+    monkeypatch.setattr("inference_site.jobs.threads.close_old_connections", lambda: None)
+    Node.objects.create(name="a node", cores=1, memories=[], heard_at=timezone.now())
+    model = ServedModel.objects.create(name="m", source=str(folder))
+    Replica.begin(model, "a node").become_ready(INFO)
+    Replica.objects.update(heartbeat_at=timezone.now().replace(year=3000))
+    return model
+
+
+def save_form(client, model, **changes):
+    form = {name: value for name, value in model.settings.items() if value is not None} | {"name": "m"}
+    return client.post(f"/admin/registry/servedmodel/{model.pk}/change/", form | changes)
+
+
+@pytest.mark.parametrize("change", BAD)
+def test_what_a_check_catches_is_refused_beside_its_field(working, call, admin_client, change):
+    (field,) = change
+    refused = call("PATCH", f"/api/models/{working.pk}", change)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, field)
+    assert list(save_form(admin_client, working, **change).context["adminform"].form.errors) == [field]
+    assert ServedModel.objects.get().settings == working.settings
+
+
+def test_a_good_change_is_saved(working, call, admin_client):
+    assert call("PATCH", f"/api/models/{working.pk}", {"max_model_len": 64}).json()["max_model_len"] == 64
+    assert save_form(admin_client, working, max_model_len=32).status_code == 302
+    assert (ServedModel.objects.get().max_model_len, Check.objects.count()) == (32, 2)
+
+
+def test_with_no_node_to_ask_a_change_is_saved_on_trial(working, call):
+    Node.objects.all().delete()
+    assert call("PATCH", f"/api/models/{working.pk}", {"max_model_len": 513}).status_code == 200
+    assert ServedModel.objects.get().is_on_trial
+
+
+def test_a_running_model_whose_files_have_gone_is_not_restarted(working, call, admin_client):
+    ServedModel.objects.update(source="/no/such/folder")
+    assert call("POST", f"/api/models/{working.pk}/restart").status_code == 409
+    page = admin_client.post(f"/admin/registry/servedmodel/{working.pk}/control/", {"action": "restart"}, follow=True)
+    assert "It was left running as it is" in page.text and ServedModel.objects.get().restarts == 0
+
+
+def test_web_compiles_no_template(model, call, admin_client, monkeypatch):
+    monkeypatch.delattr("jinja2.Environment._parse")
+    template = {"chat_template": "{{ (7 ** 8000001) > 1 }}"}
+    assert call("POST", "/api/models", {"source": "owner/a", **template}).status_code == 201
+    assert call("PATCH", f"/api/models/{model.pk}", template).status_code == 200
+    assert save_form(admin_client, model, **template).status_code == 302
+    form = {name: value for name, value in model.settings.items() if value is not None} | template
+    assert "checking" in admin_client.post(f"/admin/registry/servedmodel/check/?model={model.pk}", form).text
