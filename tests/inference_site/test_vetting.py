@@ -1,19 +1,28 @@
 """A node checks a change to a working model before it is saved, from the console and the API alike."""
 
+import shutil
+
+import msgspec
 import pytest
 from django.utils import timezone
 
 from engine import InvalidConfig, LoadError
 from engine.preflight import SmallFiles
 from inference_site.registry.models import Replica, ServedModel
-from inference_site.registry.nodes import Check, Findings, Memory, Node
+from inference_site.registry.nodes import Check, Findings, Node
 from tests.checkpoints import make_checkpoint
 from tests.inference_site.conftest import INFO
 from tests.inference_site.test_automation import call  # noqa: F401
+from workers import checker
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
 
+FITS = {
+    "family": "llama", "route": "own", "media_limits": {}, "has_chat_template": True,
+    **dict.fromkeys(["context", "weight_bytes", "cache_bytes", "total_bytes"], 1),
+    "room": {"device": "RAM", "total_bytes": 2, "free_bytes": 1},
+}
 BAD = [
     {"max_model_len": 513},
     {"source": "/no/such/folder"},
@@ -33,16 +42,18 @@ def working(db, folder, monkeypatch):
 
     def answer_and_poll(check):
         assert Check.claim("another node") is None
-        try:
-            SmallFiles(Check.claim("a node").config)
-        except (LoadError, InvalidConfig) as error:
-            check.answer(None, str(error))
-        else:
-            sizes = dict.fromkeys(["context", "weight_bytes", "cache_bytes", "total_bytes"], 1)
-            facts = {"family": "llama", "route": "own", "media_limits": {}, "has_chat_template": True}
-            check.answer(Findings(**sizes, **facts, room=Memory("RAM", 2, 1)), "")
+        assert checker.answer_check("a node")
         return poll(check)
 
+    def examine(config, *_):
+        """In this process, which is quicker."""
+        try:
+            SmallFiles(config)
+        except InvalidConfig as error:
+            raise LoadError(str(error)) from error
+        return msgspec.convert(FITS, Findings)
+
+    monkeypatch.setattr(checker, "_examine", examine)
     monkeypatch.setattr(Check, "poll", answer_and_poll)
     monkeypatch.setattr("inference_site.jobs.threads.close_old_connections", lambda: None)
     Node.objects.create(name="a node", cores=1, memories=[], heard_at=timezone.now())
@@ -78,8 +89,11 @@ def test_with_no_node_to_ask_a_change_is_saved_on_trial(working, call):
     assert ServedModel.objects.get().is_on_trial
 
 
-def test_a_running_model_whose_files_have_gone_is_not_restarted(working, call, admin_client):
-    ServedModel.objects.update(source="/no/such/folder")
+def test_a_running_model_whose_weights_are_half_copied_is_not_reloaded(working, call, admin_client, folder, tmp_path):
+    weights = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    ServedModel.objects.update(source=weights.parent)
+    assert "incomplete" in call("PATCH", f"/api/models/{working.pk}", {"max_num_seqs": 2}).text
     assert call("POST", f"/api/models/{working.pk}/restart").status_code == 409
     page = admin_client.post(f"/admin/registry/servedmodel/{working.pk}/control/", {"action": "restart"}, follow=True)
     assert "It was left running as it is" in page.text and ServedModel.objects.get().restarts == 0
