@@ -48,6 +48,7 @@ class Node:
     def __init__(self, name: str) -> None:
         self._name = name
         self._posts: dict[tuple[int, int], Post] = {}  # by model, and by number within it
+        self._has_begun = False
 
     def run(self) -> None:
         alarm = Alarm()
@@ -75,6 +76,8 @@ class Node:
             nodes.Node.objects.filter(name=self._name).delete()
 
     def reconcile(self) -> None:
+        if not self._has_begun:
+            self._end_leftovers()
         models = ServedModel.objects.filter(enabled=True)
         for model in models:
             if model.failure_of_change() and (reverted := model.revert_failed_change()):
@@ -96,6 +99,12 @@ class Node:
                 continue  # or it could take the memory that the other has just let go
             if post.worker is None and (post.backoff.due or post.saved_at != model.updated_at):
                 self._start(post, model, key[1])
+
+    def _end_leftovers(self) -> None:
+        """Ends the replicas of a killed node of this name, whose memory would otherwise stay reserved."""
+        if (leftovers := Replica.objects.filter(node=self._name).live()).exists():
+            logger.warning("Ended %d replicas that this node's last run left.", leftovers.end("Its node stopped."))
+        self._has_begun = True
 
     def _siblings(self, key: tuple[int, int]) -> list[Post]:
         return [post for place, post in self._posts.items() if place[0] == key[0] and place != key]

@@ -19,7 +19,10 @@ from workers import checker
 pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
 
 FITS = {
-    "family": "llama", "route": "own", "media_limits": {}, "has_chat_template": True,
+    "family": "llama",
+    "route": "own",
+    "media_limits": {},
+    "has_chat_template": True,
     **dict.fromkeys(["context", "weight_bytes", "cache_bytes", "total_bytes"], 1),
     "room": {"device": "RAM", "total_bytes": 2, "free_bytes": 1},
 }

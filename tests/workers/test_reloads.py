@@ -216,6 +216,12 @@ def test_only_an_update_or_another_source_or_revision_leaves_the_commit(fleet, a
     assert (fleet.model.commit, fleet.replica().state) == (commit, "ready")
 
 
+def test_a_node_that_was_killed_ends_the_replicas_that_it_left(fleet):
+    left = Replica.begin(fleet.model, "a")
+    fleet.start("a")
+    assert Replica.objects.live().get() != left
+
+
 def fall_silent(fleet):
     Replica.objects.update(heartbeat_at=timezone.now() - timedelta(minutes=1))
 
