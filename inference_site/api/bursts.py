@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-PERMITS = 4  # for each caller
+PERMITS = 2  # for each caller. More would never let go of SQLite's write lock, which the workers need too
 
 T = TypeVar("T")
 
