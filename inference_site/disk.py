@@ -19,8 +19,11 @@ def sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
-def check_room(folder: Path, size: int) -> None:
-    """Raises `OSError` unless `size` bytes fit with room to spare for smaller writes, such as deletes."""
+def check_room(folder: Path, size: int, reusable: int = 0) -> None:
+    """Raises `OSError` unless `size` bytes fit with room to spare for smaller writes, such as deletes.
+
+    `reusable` bytes are taken now, but will soon be written over or given back.
+    """
     needed = size + min(RESERVE_FACTOR * size, RESERVE_BYTES)
-    if (free := shutil.disk_usage(folder).free) < needed:
+    if (free := shutil.disk_usage(folder).free) + min(reusable, RESERVE_BYTES) < needed:
         raise OSError(errno.ENOSPC, f"The disk is too full: a write needs {needed} bytes, and {free} are free")

@@ -2,6 +2,7 @@
 
 The thread only ever makes one try at one call. Callers do the waiting, for the next try and for the disk, so no call
 holds up the others or the heartbeat. Each call is a transaction of its own, and those that end together share a sync.
+The thread that made the `Database` is the one that beats, and its calls go before those that are waiting.
 """
 
 import logging
@@ -9,19 +10,20 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from django.db import InterfaceError, InternalError, OperationalError, connection
 
-from inference_site.db.upkeep import sqlite_file, wal_of
+from inference_site.db.upkeep import drop_failed_writes, sqlite_file, wal_of
 from inference_site.disk import sync
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 WARNING_SECONDS = 5
+QUEUED_CALLS = 4  # the most that can be ahead of a heartbeat
 UNAVAILABLE = (OperationalError, InterfaceError, InternalError)  # the last is how a read-only server refuses
 
 P = ParamSpec("P")
@@ -31,6 +33,8 @@ T = TypeVar("T")
 class Database:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "database")
+        self._beating = threading.current_thread()
+        self._queue_places = threading.Semaphore(QUEUED_CALLS)
         self._file = sqlite_file()
         self._connection: object = None  # the one that has been told to leave syncing to us
         self._writes = 0  # calls that have written to SQLite
@@ -56,9 +60,11 @@ class Database:
         return self._persist(partial(function, *args, **kwargs))[0]
 
     def _persist(self, call: Callable[[], T]) -> tuple[T, int]:
+        place = nullcontext() if threading.current_thread() is self._beating else self._queue_places
         while True:
             try:
-                return self._thread.submit(self._try, call).result()
+                with place:
+                    return self._thread.submit(self._try, call).result()
             except UNAVAILABLE as error:
                 self._pause(error)
 
@@ -79,6 +85,8 @@ class Database:
             return result, self._writes
         except UNAVAILABLE:
             connection.close()
+            if self._file:
+                drop_failed_writes(self._file)
             raise
 
     def _sync(self, write: int) -> None:

@@ -1,9 +1,11 @@
 """Gives the space of deleted rows back to the disk, and their text with it. PostgreSQL looks after its own files."""
 
 import logging
+import os
 import sqlite3
+import struct
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from django.db import connection
@@ -15,6 +17,9 @@ SPARE_PAGES = 256  # free ones that the next writes would take again at once
 STEP_PAGES = 512  # given back in one transaction, which needs as much room in the WAL
 ROUND_SECONDS = 1
 WAIT_SECONDS = 0.1  # for others to leave the WAL, during which no one can write
+# From SQLite's file format. A frame of the WAL is one page, after a header.
+WAL_HEADER = struct.Struct(">8xI4x8s8x")  # the page size, and the salt of the frames that count
+FRAME_HEADER = struct.Struct(">4xI8s8x")  # a number that is 0 unless the frame ends a commit, and its salt
 
 
 def sqlite_file() -> Path | None:
@@ -62,6 +67,28 @@ def shrink() -> None:
     except sqlite3.OperationalError as error:
         if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
             logger.warning("The database can't be shrunk: %s", error)
+            drop_failed_writes(file)
+
+
+def drop_failed_writes(file: Path) -> None:
+    """Cuts the WAL off after its last commit, if no one is writing.
+
+    A write that didn't fit leaves its pages there, and with them all the disk's free space. SQLite would drop them only
+    after a checkpoint, which needs some of that space.
+    """
+    with suppress(sqlite3.OperationalError, OSError), connect(file, WAIT_SECONDS) as database:
+        database.execute("BEGIN IMMEDIATE")  # keeps writers out until the connection is closed
+        with wal_of(file).open("r+b", buffering=0) as wal:
+            if (size := wal.seek(0, os.SEEK_END)) <= WAL_HEADER.size:
+                return
+            page_size, salt = WAL_HEADER.unpack(os.pread(wal.fileno(), WAL_HEADER.size, 0))
+            frame_size, end = FRAME_HEADER.size + page_size, WAL_HEADER.size
+            for start in reversed(range(WAL_HEADER.size, size - frame_size + 1, frame_size)):
+                commit, frame_salt = FRAME_HEADER.unpack(os.pread(wal.fileno(), FRAME_HEADER.size, start))
+                if commit and frame_salt == salt:
+                    end = start + frame_size
+                    break
+            wal.truncate(end)
 
 
 def _empty_wal(database: sqlite3.Connection) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,7 @@ from inference_site.jobs.models import Request
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import app_key, model, new_request, replica  # noqa: F401
 from tests.on_disk import data_dir, synced  # noqa: F401
-from workers.database import Database
+from workers.database import QUEUED_CALLS, Database
 
 
 @pytest.fixture
@@ -43,18 +44,34 @@ def test_writes_share_a_slow_sync_and_the_heartbeat_does_not_wait_for_it(databas
     assert 1 <= len(syncs) <= 2
 
 
-def test_a_row_that_does_not_fit_waits_alone_and_is_stored_once_it_does(database, replica, new_request, caplog):
+def test_the_heartbeat_goes_before_a_burst_of_calls(database):
+    made, gate, burst = [], threading.Event(), 10 * QUEUED_CALLS
+
+    def slow_call():
+        gate.wait(PATIENCE)
+        made.append(time.sleep(0.01))
+
+    with ThreadPoolExecutor(burst) as threads:
+        calls = [threads.submit(database.run_unsynced, slow_call) for _ in range(burst)]
+        wait_for(lambda: all(call.running() for call in calls))
+        threading.Timer(0.2, gate.set).start()
+        assert database.run_unsynced(len, made) < burst // 2
+
+
+def test_a_row_that_does_not_fit_waits_alone_and_takes_no_space(database, data_dir, replica, new_request, caplog):
     (pages,) = connection.cursor().execute("PRAGMA page_count").fetchone()
     options = connection.settings_dict["OPTIONS"]
     roomy = options["init_command"]
-    options["init_command"] += f"; PRAGMA max_page_count={pages + 50}"
+    options["init_command"] += f"; PRAGMA max_page_count={pages + 1500}"
     with ThreadPoolExecutor(3) as threads:
         try:
-            large = threads.submit(database.run, new_request, body={"prompt": "a" * 2**20})
+            large = threads.submit(database.run, new_request, body={"prompt": "a" * 2**23})
             wait_for(lambda: "waiting for the database: database or disk is full" in caplog.text)
             assert threads.submit(database.run, replica.beat).result(PATIENCE) == "ready"
             small = threads.submit(database.run, new_request).result(PATIENCE)
             assert list(Request.objects.all()) == [small]
+            assert database.run(wal_of(data_dir.database).stat).st_size < 2**20
         finally:
             options["init_command"] = roomy
     assert set(Request.objects.all()) == {small, large.result()}
+    assert connection.cursor().execute("PRAGMA integrity_check").fetchall() == [("ok",)]

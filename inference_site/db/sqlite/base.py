@@ -11,6 +11,7 @@ from typing import Any
 from django.db import OperationalError
 from django.db.backends.sqlite3 import base
 
+from inference_site.db.upkeep import wal_of
 from inference_site.disk import check_room
 
 SMALL = 256  # characters: ids, names and dates, which are always let through
@@ -28,8 +29,9 @@ class DatabaseWrapper(base.DatabaseWrapper):
         if params and not many and sql.startswith(("INSERT", "UPDATE")):
             sizes = (len(value) for value in params if isinstance(value, str | bytes | memoryview))
             if size := sum(size for size in sizes if size > SMALL):
+                wal = wal_of(Path(self.settings_dict["NAME"]).resolve())
                 try:
-                    check_room(Path(self.settings_dict["NAME"]).parent, COPIES * size)
+                    check_room(wal.parent, COPIES * size, reusable=wal.stat().st_size if wal.exists() else 0)
                 except OSError as error:
                     raise OperationalError(error.strerror) from error
         return execute(sql, params, many, *rest)
