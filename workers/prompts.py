@@ -12,7 +12,7 @@ from engine.info import ModelInfo
 from engine.inputs.parts import MediaPart
 from engine.inputs.prompts import PromptBuilder
 from engine.messages import Prompt
-from engine.replies.trial import GrammarTrials
+from engine.replies.trial import GrammarTrials, TrialInterrupted
 from inference_site.api.parsing import Order
 from inference_site.api.sources import Conversation, RawText, Source
 from inference_site.api.structure import as_sent
@@ -98,6 +98,8 @@ class Prompts:
             self._trials.check(order.params.structured_outputs, prompts[0].reply)  # a chat has one prompt
         except InvalidRequest as error:
             raise as_sent(error, row.body) from error
+        except TrialInterrupted as error:
+            raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
         return inputs
 
     def _echoed(self, source: Source, order: Order) -> str:

@@ -35,7 +35,7 @@ def timeline(row: Request) -> list[Phase]:
 def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
     """The main ones, and any other that isn't at its default. Prompts that differ in one give a value each."""
     usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
-    first = msgspec.to_builtins(row.inputs[0].params) if row.inputs else None
+    first = msgspec.to_builtins(row.inputs[0].params) if row.inputs else {}
     shown = {}
     for name in dict.fromkeys([*ALWAYS_SHOWN, *usual] if first else []):
         if name in ALWAYS_SHOWN or first[name] != usual[name]:

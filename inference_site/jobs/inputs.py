@@ -37,7 +37,7 @@ class InputsField(models.Field):
         stored = msgspec.json.decode(zlib.decompress(value), type=_Stored)
         return [Input(prompt, stored.params.for_prompt(seed, most)) for prompt, seed, most in stored.prompts]
 
-    def get_prep_value(self, value: list[Input] | None) -> bytes | None:
+    def get_prep_value(self, value: Any) -> bytes | None:
         if not value:
             return None
         stored = _Stored(value[0].params, [(item.prompt, item.params.seed, item.params.max_tokens) for item in value])
