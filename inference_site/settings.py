@@ -56,7 +56,7 @@ def origins(name: str) -> tuple[str, ...]:
 
 def database(database_url: str) -> dict[str, Any]:
     """Django's settings for the database at this URL, or for the data folder's if it is empty."""
-    given = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
+    given: dict[str, Any] = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
     if not database_url.startswith("postgres"):
         pragmas = "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON"
         options = {"init_command": pragmas, "transaction_mode": "IMMEDIATE", "timeout": 20}

@@ -52,7 +52,8 @@ def back_up(backup: Path) -> Manifest:
 
 
 def _fill(backup: Path, database: Path) -> Manifest:
-    digests, has_storage = {}, not settings.STORAGE_URL
+    digests: dict[str, str] = {}
+    has_storage = not settings.STORAGE_URL
     with ExitStack() as stack:
         if has_storage and settings.MEDIA_ROOT.exists():
             stack.enter_context(removals_paused(settings.MEDIA_ROOT))
