@@ -19,6 +19,7 @@ CHUNKS = ((3, 1, 1, 6), (1, 4, 2, 1), (5, 26, 1, 4))  # of three sequences, step
 TRIES = 3  # a tie between two experts may fall either way, but not with every choice of tokens
 FLOAT32_TOLERANCE = 1e-3  # of the worst row's error, relative to the spread of its logits
 NARROW_TOLERANCE = 0.08  # of the median row's: 16 bits round far more, and tip many such ties
+LEAST_TOLERANCE = 0.02  # of the same, where a reference shows how much the dtype rounds
 
 
 def probe_prompts(vocab_size: int, context: int) -> list[list[list[int]]]:
@@ -34,8 +35,7 @@ def probe(model: StockModel, vocab_size: int, context: int, reference: Reference
     Otherwise any distance is the dtype's.
     """
     exact, drifts = model.kernels.cache_dtype == torch.float32, []
-    if model.kernels.dtype == torch.float32:
-        _check_positions(model, vocab_size, context)
+    _check_positions(model, vocab_size, context)
     for index, prompts in enumerate(probe_prompts(vocab_size, context)):
         sequences = [Sequence("", 0, SamplingParams(), array("i", prompt), len(prompt), context) for prompt in prompts]
         stock = torch.cat([model.stock_logits(prompt) for prompt in prompts]).float().cpu()
@@ -46,8 +46,8 @@ def probe(model: StockModel, vocab_size: int, context: int, reference: Reference
         if exact:
             error, tolerance = float(_errors(got, stock, usable).max()), FLOAT32_TOLERANCE
         else:
-            rounding = float(_errors(stock, expected, usable).median()) if reference else 0
-            error, tolerance = float(_errors(got, expected, usable).median()), max(NARROW_TOLERANCE, 3 * rounding)
+            error, rounding = (float(_errors(one, expected, usable).median()) for one in (got, stock))
+            tolerance = max(3 * rounding, LEAST_TOLERANCE) if reference else NARROW_TOLERANCE
         if error <= tolerance:  # both are infinite if the dtype overflows
             drifts.append(drift(got, expected))
             if reference is None or drifts[-1] <= reference.limit:
@@ -74,7 +74,8 @@ def _check_positions(model: StockModel, vocab_size: int, context: int) -> None:
     """Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance."""
     prompt = random.Random(0).choices(range(vocab_size), k=min(8, context))
     from_zero = torch.arange(len(prompt), device=model.kernels.device)[None]
-    if not torch.allclose(model.stock_logits(prompt), model.stock_logits(prompt, position_ids=from_zero), 0, 1e-5):
+    own, again, ours = (model.stock_logits(prompt, **given) for given in ({}, {}, {"position_ids": from_zero}))
+    if torch.equal(own, again) and not torch.allclose(own, ours, 0, 1e-5):  # overflow or chance would prove nothing
         raise UnsupportedModel("This model doesn't count its positions from zero.")
 
 

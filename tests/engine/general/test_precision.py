@@ -91,6 +91,11 @@ def test_layers_that_mix_rows_are_still_blamed_in_sixteen_bits(tmp_path, monkeyp
         start(make_checkpoint(tmp_path, "olmo2"), dtype=dtype)
 
 
+def test_positions_that_do_not_start_at_zero_are_named_in_sixteen_bits(tmp_path):
+    with pytest.raises(UnsupportedModel, match="from zero"):
+        start(make_checkpoint(tmp_path, "roberta", is_decoder=True))
+
+
 @pytest.mark.parametrize(("family", "quantization"), [("gpt_oss", None), ("qwen3_5_text", None), ("mixtral", "int8")])
 def test_the_reference_holds_little_of_a_model_in_float32_at_once(tmp_path, family, quantization):
     class Peak(TorchDispatchMode):
