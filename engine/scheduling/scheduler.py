@@ -157,6 +157,10 @@ class Scheduler:
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        # Without a slice to make up for lost work, another owner's next request could undo it again, for ever.
+        lost = sequence.reached - sequence.computed
+        if lost >= self.pool.block_size and not queue.running and not self._sliced:
+            self._sliced, self._slice_end = sequence, sequence.length + lost * SLICE_SHARE
         queue.start(sequence)
         return True
 
@@ -164,6 +168,7 @@ class Scheduler:
         queue = self._lane(victim).queue_of(victim)
         queue.running.remove(victim)
         queue.wait(victim, first=True)
+        victim.reached = victim.computed
         self._release(victim)
         self.preemptions += 1
 

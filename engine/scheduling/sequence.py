@@ -32,6 +32,7 @@ class Sequence:
     guide: "Guide | None" = None
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
+    reached: int = 0  # how many were computed when it was last preempted
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of the full blocks, as far as anyone has asked

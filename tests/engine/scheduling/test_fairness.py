@@ -118,3 +118,15 @@ def test_nothing_is_preempted_in_vain():
     scheduler.add(owned("b", 39 * SIZE, 1))
     served(scheduler, 10)
     assert scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize(("blocks", "seats"), [(9999, 1), (255, 8)], ids=["one seat", "blocks for one"])
+@pytest.mark.parametrize("caching", [False, True])
+def test_a_long_request_ends_beside_an_owner_that_sends_one_short_request_after_another(blocks, seats, caching):
+    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=seats)
+    scheduler.add(long := owned("long", 250 * SIZE, 20))
+    for step in range(200):
+        if all(one is long for one in scheduler.running + scheduler.waiting) and long in scheduler.running:
+            scheduler.add(owned("short", 25 * SIZE, 2, token=2 + step))
+        run_step(scheduler)
+    assert long.generated == 20
