@@ -5,7 +5,7 @@ renderings at start show which.
 """
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
@@ -13,6 +13,7 @@ from typing import Any
 
 from engine.errors import InvalidRequest
 from engine.inputs.chat import Message
+from engine.inputs.history import History
 from engine.inputs.literals import Literals
 from engine.inputs.parts import MODALITIES
 from engine.inputs.template import compile_template
@@ -48,15 +49,21 @@ class Dialect:
     def render_plainly(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         return self._literals.reveal(self.render(messages, {"add_generation_prompt": True, **variables}))
 
-    def render_unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """Up to the end of the last message's text. Space there is kept, unless the template would have trimmed it."""
+    def render_unfinished(
+        self, messages: History, variables: Mapping[str, Any], normalize: Callable[[History], History]
+    ) -> str:
+        """Up to the end of the last message's text. Space there is kept, unless the template would have trimmed it.
+
+        That end is marked before the history is normalised, so that an empty text isn't taken for an empty turn.
+        """
         *earlier, last = messages
         mark, content = secrets.token_hex(12), last["content"]
         if isinstance(content, str):
             content = f"{content}{mark} "
         else:
             content = [*content[:-1], {"type": "text", "text": f"{content[-1]['text']}{mark} "}]
-        before, found, after = self.render([*earlier, {**last, "content": content}], variables).partition(mark)
+        marked = normalize([*earlier, {**last, "content": content}])
+        before, found, after = self.render(marked, variables).partition(mark)
         if not found:
             raise InvalidRequest("The model's chat template leaves out the final message.", "continue_final_message")
         return before if after.startswith(" ") else before.rstrip()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -110,10 +111,13 @@ class PromptBuilder:
         own = {"tools": shown, "add_generation_prompt": add_generation_prompt and not continue_final_message}
         if taken := {"messages", *own} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
-        render = dialect.render_unfinished if continue_final_message else dialect.render
         variables = {**(chat_template_kwargs or {}), **own}
-        rendered = self._processor.before_chat + render(normalizer.normalize(presented, variables, sent), variables)
-        add_special = self._processor.chat_adds_special_tokens
+        normalize = partial(normalizer.normalize, variables=variables, sent=sent)
+        if continue_final_message:
+            text = dialect.render_unfinished(presented, variables, normalize)
+        else:
+            text = dialect.render(normalize(presented), variables)
+        rendered, add_special = self._processor.before_chat + text, self._processor.chat_adds_special_tokens
         draft = self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
         reply = manner.reply(draft.prompt.text or "", begun, toolset) if parse_reply else None
         return replace(draft, prompt=replace(draft.prompt, reply=reply))

@@ -169,6 +169,13 @@ def test_merged_messages_stay_text_and_a_merged_answer_can_be_continued(stage):
     assert begun.text.endswith("<start_of_turn>model\nw1w\n\nw2w")
 
 
+@pytest.mark.parametrize("kinds", ["user", "system user assistant system user user"])
+def test_an_empty_answer_is_continued_from_nothing_where_the_template_takes_no_empty_turn(stage, kinds):
+    messages = [*chat(kinds), {"role": "assistant", "content": ""}]
+    begun = stage.builder(ALL["mistral_medium_3_5"]).from_chat(messages, continue_final_message=True)
+    assert begun.text.endswith("w[/INST]") and words(begun.text) == words(messages)
+
+
 @pytest.mark.parametrize("rewrite", [*REWRITES, history.write_calls_as_text], ids=lambda rewrite: rewrite.__name__)
 def test_no_rewrite_loses_text_or_changes_the_order_of_pictures(rewrite):
     for seed in range(100):
