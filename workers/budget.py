@@ -20,6 +20,8 @@ def await_budget(attempt: Attempt, order: Order, inputs: list[Input], database: 
     row = attempt.row
     if database.run(tokens_left, row.key_id) is None:
         return inputs
+    if row.reserved_tokens is not None:  # an earlier attempt's. Two that kept theirs could wait for each other
+        database.run_unsynced(row.reserve, None)
     while not turn.acquire(timeout=1):
         attempt.go_on()
     try:

@@ -2,11 +2,13 @@
 
 Single requests are offered by Celery. One that finds no place, or whose message was lost, waits in the database until
 a worker takes it from there. Rows of batches always come from there, into places of their own, so they never stand
-before a single request. Keys share each which of place equally.
+before a single request. Keys share each kind of place equally.
 """
 
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import count
@@ -26,6 +28,7 @@ TEXT_PLACES = 8  # of those, the ones that no request with media takes
 OVERFLOW = 4  # times its places that a worker may hold, while keys that came late get their shares on top
 MAX_PASSES = 8
 FRESH_ENGINE_SECONDS = 5  # before a busy engine is cleared for suspects, if no new one is on its way
+PUT_OFF_SECONDS = 30  # for a request whose claim couldn't be written, as when its row doesn't fit the free disk
 IN_TRANSIT = timedelta(seconds=1)  # how long a request may be queued before its message is missed
 
 KeyQueue = tuple[int, bool]  # a key's id, and whether these are its requests with media
@@ -45,6 +48,8 @@ class Claims:
         self._fingerprint = fingerprint
         self._turns: dict[str, int] = {}  # when each batch last got a place
         self._clock = count(1)
+        self._taken: list[Attempt] = []  # not yet returned. A call that fails halfway leaves them to the next
+        self._failed_at: dict[str, float] = {}  # for the requests and batches whose claim lately raised
         self._suspects_since: float | None = None  # since when some have waited, with none on trial
 
     def close(self) -> None:
@@ -75,21 +80,22 @@ class Claims:
 
     def take_waiting(self) -> list[Attempt]:
         """Claim single requests that no message will bring. A place goes to the key with the fewest, oldest first."""
-        if not self.accepting:
-            return []
-        queues, taken = self._overdue(), []
+        if self._taken or not self.accepting:
+            return self._hand_over()
+        queues = self._overdue()
         while open_to := [which for which, queue in queues.items() if queue and self._has_place(*which)]:
             held = self._count(patient=False)
             queue = queues[min(open_to, key=lambda which: (held[which[0]], queues[which][0]))]
-            if row := Request.claim(queue.popleft()[1], self._replica):
-                taken.append(self._hold(row))
+            with self._claiming(request_id := queue.popleft()[1]):
+                if row := Request.claim(request_id, self._replica):
+                    self._taken.append(self._hold(row))
         self.passed_over = {which for which, queue in queues.items() if queue}
-        return taken
+        return self._hand_over()
 
     def take_rows(self) -> list[Attempt]:
         """Claim rows of batches. A place goes to the key that has the fewest, and to its batch that has the fewest."""
-        if not self.accepting:
-            return []
+        if self._taken or not self.accepting:
+            return self._hand_over()
         waiting = Batch.objects.waiting_for(self._replica.model_id).order_by("created_at")
         keys = dict(waiting.values_list("pk", "key"))
         self._turns = {pk: self._turns.get(pk, 0) for pk in keys}
@@ -102,9 +108,9 @@ class Claims:
             wanted[chosen] += 1
             by_key[keys[chosen]] += 1
             self._turns[chosen] = next(self._clock)
-        claimable = Request.objects.claimable(self._replica).order_by("queued_at")
-        taken = [row for pk, n in wanted.items() for row in claimable.filter(batch=pk).claim(self._replica, n)]
-        return [self._hold(row) for row in taken]
+        for batch_id, places in wanted.items():
+            self._claim_rows(batch_id, places)
+        return self._hand_over()
 
     def begin_trials(self) -> bool:
         """Whether suspects are waiting for this engine. They go to an idle or a new one, if there is any."""
@@ -152,6 +158,34 @@ class Claims:
             ours.filter(pk=which.request_id).requeue()
         return [which for which in self.held if cancelled.get(which, True)]
 
+    def _claim_rows(self, batch_id: str, places: int) -> None:
+        """Claim a batch's next rows together, or one by one if that has failed, to get past the row at fault."""
+        rows = Request.objects.claimable(self._replica).filter(batch=batch_id).order_by("queued_at")
+        if batch_id not in (put_off := self._put_off()):
+            with self._claiming(batch_id):
+                self._taken += map(self._hold, rows.claim(self._replica, places))
+            return
+        for pk in list(rows.exclude(pk__in=put_off).values_list("pk", flat=True)[:places]):
+            with self._claiming(pk):
+                self._taken += map(self._hold, Request.objects.filter(pk=pk).claim(self._replica))
+
+    @contextmanager
+    def _claiming(self, request_or_batch_id: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._failed_at[request_or_batch_id] = time.monotonic()
+            raise
+
+    def _put_off(self) -> list[str]:
+        since = time.monotonic() - PUT_OFF_SECONDS
+        self._failed_at = {pk: at for pk, at in self._failed_at.items() if at > since}
+        return list(self._failed_at)
+
+    def _hand_over(self) -> list[Attempt]:
+        taken, self._taken = self._taken, []
+        return taken
+
     def _waiting(self) -> RequestQuerySet:
         return Request.objects.single().claimable(self._replica).filter(cancel_requested=False)
 
@@ -160,7 +194,8 @@ class Claims:
         queues: defaultdict[KeyQueue, deque[tuple[datetime, str]]] = defaultdict(deque)
         late, awaited = timezone.now() - IN_TRANSIT, cache(self._is_awaited)
         fields = ("pk", "key", "has_media", "created_at", "queued_at", "stream", "fingerprint")
-        for row in self._waiting().order_by("created_at").values_list(*fields, named=True):
+        waiting = self._waiting().exclude(pk__in=self._put_off())
+        for row in waiting.order_by("created_at").values_list(*fields, named=True):
             which = row.key, row.has_media
             foreign = row.stream and row.fingerprint not in (None, self._fingerprint)
             if (which in self.passed_over or row.queued_at < late) and not (foreign and awaited(row.fingerprint)):

@@ -139,7 +139,9 @@ class Request(models.Model):
         """Start the next attempt. None if the request isn't waiting, as when a message comes twice, or late."""
         row = cls.objects.filter(pk=request_id)
         waiting = row.claimable(replica).filter(condition or Q(), cancel_requested=False)
-        return row.get() if waiting.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1) else None
+        if not waiting.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1):
+            return None
+        return next(iter(row.read_or_fail()), None)
 
     @transaction.atomic
     def attach(self, link: Link) -> bool:
@@ -170,7 +172,7 @@ class Request(models.Model):
             vars(self).update(facts)
         return bool(accepted)
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, tokens: int | None) -> None:
         """Set aside this much of its key's budget, for as long as it runs."""
         self._claimed().update(reserved_tokens=tokens)
 

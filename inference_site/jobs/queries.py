@@ -1,15 +1,18 @@
 """Sets of requests, and the changes of state that apply to a whole set. Each is conditional, and atomic."""
 
+import logging
 import secrets
+import zlib
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 from django.db import models, transaction
 from django.db.models import Case, F, Func, Q, When
 from django.utils import timezone
 
-from inference_site.errors import Failure
+from inference_site.errors import INTERNAL, Failure
 from inference_site.media.models import Link
 from inference_site.registry.models import Replica
 from inference_site.usage.models import Charge
@@ -17,6 +20,9 @@ from inference_site.usage.models import Charge
 if TYPE_CHECKING:
     from inference_site.jobs.models import Request
 
+logger = logging.getLogger(__name__)
+
+UNDECODABLE = (msgspec.DecodeError, zlib.error, RecursionError)
 END_ROWS = 900  # in one statement
 CHARGED = ("key_id", "model_name", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go
@@ -87,7 +93,23 @@ class RequestQuerySet(models.QuerySet["Request"]):
         ids = list(self.queued().select_for_update(skip_locked=True).values_list("pk", flat=True)[:count])
         rows = RequestQuerySet(self.model).filter(pk__in=ids)
         rows.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1)
-        return sorted(rows, key=lambda row: row.queued_at)
+        return sorted(rows.read_or_fail(), key=lambda row: row.queued_at)
+
+    def read_or_fail(self) -> list["Request"]:
+        """Load these unfinished requests. One that can't be decoded fails instead, since no worker could run it."""
+        try:
+            return list(self.all())
+        except UNDECODABLE:
+            rows: list[Request] = []
+        for pk in self.values_list("pk", flat=True):
+            one = self.filter(pk=pk)
+            try:
+                rows.append(one.get())
+            except UNDECODABLE:
+                logger.exception("%s failed, because its row can't be read.", pk)
+                one.update(output=None)  # which its client or its batch would read next
+                one.end(Status.FAILED, INTERNAL)
+        return rows
 
     def orphaned(self) -> "RequestQuerySet":
         return self.running().exclude(replica__in=Replica.objects.live())

@@ -1,13 +1,16 @@
 """What a worker takes: rows within a window and in fair shares, single requests by its room, and suspects alone."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
+from django.db import OperationalError, connection
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
+from inference_site.errors import INTERNAL
 from inference_site.jobs.models import Request, Status
 from inference_site.registry.models import Replica
 from tests.batch_files import jsonl
@@ -39,6 +42,52 @@ def finish(claims, attempts):
     for attempt in attempts:
         attempt.end(Status.COMPLETED)
         assert claims.commit(attempt)
+
+
+def no_room_for(request_id):
+    """Fails every write to that row, as a disk does that is too full for it."""
+
+    def execute(run, sql, params, *rest):
+        if sql.startswith("UPDATE") and request_id in params:
+            raise OperationalError("database or disk is full")
+        return run(sql, params, *rest)
+
+    return connection.execute_wrapper(execute)
+
+
+def fed(take):
+    """The ids that a few rounds of a feeder get."""
+    taken = []
+    for _ in range(5):
+        with suppress(OperationalError):
+            taken += take()
+    return [attempt.row.id for attempt in taken]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_row_too_large_for_the_disk_holds_up_no_other_and_is_taken_later(
+    claims, new_batch, new_request, monkeypatch, batched
+):
+    if batched:
+        rows, take = new_batch(jsonl([ROW] * 3)).requests.order_by("line"), claims.take_rows
+    else:
+        rows, take = [new_request(queued_at=LONG_AGO) for _ in range(3)], claims.take_waiting
+    before, large, after = (row.id for row in rows)
+    with no_room_for(large):
+        assert fed(take) == [before, after]
+    monkeypatch.setattr(claims_module, "PUT_OFF_SECONDS", 0)
+    assert fed(take) == [large]
+
+
+@pytest.mark.parametrize(("column", "value"), [("body", "{"), ("inputs", b"damaged"), ("output", "[1]")])
+def test_a_row_that_cannot_be_decoded_fails_alone(claims, new_batch, new_request, column, value):
+    rows = [*new_batch(jsonl([ROW] * 2)).requests.order_by("line"), *(new_request(queued_at=LONG_AGO) for _ in "ab")]
+    bad, good = [row.id for row in rows[::2]], [row.id for row in rows[1::2]]
+    with connection.cursor() as cursor:
+        cursor.execute(f"UPDATE jobs_request SET {column} = %s WHERE id IN (%s, %s)", [value, *bad])
+    assert [attempt.row.id for attempt in claims.take_rows() + claims.take_waiting()] == good
+    ended = Request.objects.filter(pk__in=bad).values_list("status", "error", "output")
+    assert list(ended) == [("failed", INTERNAL, None)] * 2
 
 
 def test_rows_are_taken_in_order_within_a_window_that_leaves_single_requests_theirs(

@@ -163,6 +163,14 @@ def test_a_request_waits_while_running_ones_might_spend_what_its_key_has_left(be
     assert bench.row(second).inputs[0].params.max_tokens == 150 - 90 - 2
 
 
+def test_requests_that_start_again_do_not_wait_for_each_others_old_reservations(bench):
+    bench.database.run(ApiKey.objects.update, monthly_tokens=150)
+    again = [bench.ask_about_a_picture(reserved_tokens=100) for _ in range(2)]
+    wait_for(lambda: len(bench.preparing) == 2)
+    bench.gate.set()
+    assert bench.next_added() in [asked.id for asked in again]
+
+
 def test_slow_servers_hold_up_neither_other_media_nor_a_cancel(bench, settings):
     settings.MEDIA_NETWORKS = LOOPBACK
     bench.gate.set()
