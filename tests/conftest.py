@@ -18,3 +18,10 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("long") and not item.config.getoption("--long"):
         pytest.skip("it runs with --long")
+
+
+@pytest.fixture(autouse=True)
+def no_real_time_priority():
+    """Later tests' processes would inherit it, and starve their own databases."""
+    yield
+    assert os.sched_getscheduler(0) != os.SCHED_FIFO

@@ -1,6 +1,5 @@
 import hashlib
 import io
-import os
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -92,7 +91,6 @@ def test_av1_is_read(monkeypatch):
     # As root, this encoder gives its caller's thread real-time priority, and later tests' processes would inherit it.
     with ThreadPoolExecutor(1) as thread:
         assert_plain(thread.submit(filmed, images, codec="libsvtav1", g=4, preset=12).result(), [2, 9])
-    assert os.sched_getscheduler(0) != os.SCHED_FIFO
 
 
 @pytest.mark.parametrize("format", ["mp4", "webm"])

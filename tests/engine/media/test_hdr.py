@@ -2,6 +2,7 @@
 
 import io
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
@@ -85,6 +86,11 @@ def by_ffmpeg(primaries, transfer, format, codec):
     return file.getvalue()
 
 
+def avif(primaries, transfer):
+    with ThreadPoolExecutor(1) as thread:  # as root, this encoder gives its caller's thread real-time priority
+        return thread.submit(by_ffmpeg, primaries, transfer, "avif", "libsvtav1").result()
+
+
 def tagged_png(primaries, transfer, *, full_range=True):
     values = signal(primaries, transfer)[0]
     line = deep(values if full_range else (16 + 219 * values) / 256).astype(">u2").tobytes()
@@ -96,7 +102,7 @@ STILLS = {
     "HEIC of 8 bits": lambda *tags: heic(*tags, bits=8),
     "HEIC of 10 bits": heic,
     "HEIC of 12 bits": lambda *tags: heic(*tags, bits=12),
-    "AVIF": lambda *tags: by_ffmpeg(*tags, "avif", "libsvtav1"),
+    "AVIF": avif,
     "PNG": tagged_png,
     "PNG of the narrow range": lambda *tags: tagged_png(*tags, full_range=False),
 }
