@@ -44,8 +44,9 @@ class FileList(AsyncView):
 
     async def post(self, request: Request) -> HttpResponse:
         upload = cast(ASGIRequest, request).scope["upload"]
-        work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
-        return json_response(file_object(await asyncio.wrap_future(work)))
+        async with upload.turn:
+            work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
+            return json_response(file_object(await asyncio.wrap_future(work)))
 
 
 class FileDetail(APIView):

@@ -66,9 +66,10 @@ class Generation(AsyncView):
 
     async def _read(self, upload: Upload, intake: Reception) -> tuple[dict[str, Any], Order]:
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
-        if plain is None:
+        if (read := plain) is None:
             upload.release()  # media has threads of its own, and may wait long for them
-        read = plain or await intake.read(upload.file)
+            async with upload.turn:
+                read = await intake.read(upload.file)
         upload.close()
         return read
 

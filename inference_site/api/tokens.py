@@ -1,5 +1,6 @@
 """vLLM's /tokenize and /detokenize. This process has no tokenizer, so it checks the body and asks a worker."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from inference_site.api.views import AsyncView
 from inference_site.api.wire import json_response
 from inference_site.errors import ApiError
 from inference_site.jobs import dispatch
-from inference_site.jobs.questions import Topic
+from inference_site.jobs.questions import BUSY, WAIT_SECONDS, Topic
 from inference_site.registry.models import ServedModel
 
 READERS: dict[Topic, Callable[[Fields], Any]] = {"tokenize": read_tokenize, "detokenize": read_detokenize}
@@ -33,8 +34,15 @@ class Tokens(AsyncView):
 
     async def post(self, request: Request) -> HttpResponse:
         model, body = await sync_to_async(self._read)(request)
-        asker = cast(ASGIRequest, request).scope["asker"]
-        return json_response(msgspec.Raw(await asker.ask(model.pk, self.topic, body)))
+        scope = cast(ASGIRequest, request).scope
+        try:
+            await asyncio.wait_for((turn := scope["upload"].turn).acquire(), WAIT_SECONDS)
+        except TimeoutError:
+            raise ApiError(BUSY) from None
+        try:
+            return json_response(msgspec.Raw(await scope["asker"].ask(model.pk, self.topic, body)))
+        finally:
+            turn.release()
 
     def _read(self, request: Request) -> tuple[ServedModel, bytes]:
         fields = Fields(read_body(request.body))

@@ -41,6 +41,7 @@ class Uploads:
         self.threads = ThreadPoolExecutor(THREADS, "upload")
         self.file_threads = ThreadPoolExecutor(THREADS, "file")  # so that no chat waits for a large file to be stored
         self.permits = Permits()
+        self.turns = Permits()
         self._waiting: Counter[Sender] = Counter()  # bytes
         self._total = 0
 
@@ -99,6 +100,11 @@ class Upload:
                 await (permit := self._uploads.permits.of(self._sender)).acquire()
                 self._permit = permit
         return message
+
+    @property
+    def turn(self) -> asyncio.Semaphore:
+        """To be held during slow work that all senders queue for, so that each has only a few bodies in that queue."""
+        return self._uploads.turns.of((self._sender, self._route))
 
     def release(self) -> None:
         """Lets the sender's next generation in."""

@@ -1,8 +1,11 @@
 """A caller who opens many requests at once, or reads none of an answer, holds up nobody and fills no memory."""
 
+import asyncio
 import json
 import socket
 import threading
+
+import pytest
 
 from inference_site.api.bursts import PERMITS
 from inference_site.errors import NO_DATABASE, ApiError
@@ -82,3 +85,36 @@ def test_a_client_that_never_reads_is_taken_to_have_hung_up(web, replica, redis,
     monkeypatch.setattr(dispatch, "cancel", lambda request, hung_up: cancelled.append((request.id, hung_up)))
     *_, attempt = stream_to_nobody(web, replica, redis)
     assert wait_for(lambda: cancelled) == [(attempt.id, True)]
+
+
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+SLOW_WORK = {
+    "/tokenize": ("inference_site.jobs.questions.Asker.ask", {"model": "m", "prompt": "a"}),
+    "/v1/chat/completions": (
+        "inference_site.api.reception.Reception.read",
+        {"model": "m", "messages": [{"role": "user", "content": [PICTURE]}]},
+    ),
+}
+
+
+@pytest.mark.parametrize("route", SLOW_WORK)
+def test_a_key_has_only_a_few_bodies_in_the_queue_for_slow_work(web, model, monkeypatch, route):
+    (target, body), queued, unlocked = SLOW_WORK[route], [], threading.Event()
+    greedy, other = bearer("greedy"), bearer("other")
+
+    async def work(*_):
+        queued.append(None)
+        while not unlocked.is_set():
+            await asyncio.sleep(0.01)
+        raise ApiError(NO_DATABASE)
+
+    monkeypatch.setattr(target, work)
+    monkeypatch.setattr("inference_site.api.tokens.WAIT_SECONDS", PATIENCE)
+    try:
+        sent = [web.post(route, json.dumps(body).encode(), **key) for key in [greedy] * 20 + [other]]
+        wait_for(lambda: len(queued) > PERMITS)
+        assert web.client(greedy).get("/v1/models").status_code == 200
+        assert len(queued) == PERMITS + 1
+    finally:
+        unlocked.set()
+    assert {response_on(one).status for one in sent} == {503}
