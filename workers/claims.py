@@ -83,10 +83,16 @@ class Claims:
         if self._taken or not self.accepting:
             return self._hand_over()
         queues = self._overdue()
-        while open_to := [which for which, queue in queues.items() if queue and self._has_place(*which)]:
+        open_to = set(queues)
+        while open_to:
             held = self._count(patient=False)
-            queue = queues[min(open_to, key=lambda which: (held[which[0]], queues[which][0]))]
-            with self._claiming(request_id := queue.popleft()[1]):
+            which = min(open_to, key=lambda one: (held[one[0]], queues[one][0]))
+            if not self._has_place(*which):  # nor will it later, since places are only being taken
+                open_to.remove(which)
+                continue
+            if len(queues[which]) == 1:
+                open_to.remove(which)
+            with self._claiming(request_id := queues[which].popleft()[1]):
                 if row := Request.claim(request_id, self._replica):
                     self._taken.append(self._hold(row))
         self.passed_over = {which for which, queue in queues.items() if queue}

@@ -33,13 +33,13 @@ class Tokens(AsyncView):
     topic: Topic = "tokenize"
 
     async def post(self, request: Request) -> HttpResponse:
-        model, body = await sync_to_async(self._read)(request)
         scope = cast(ASGIRequest, request).scope
         try:
             await asyncio.wait_for((turn := scope["upload"].turn).acquire(), WAIT_SECONDS)
         except TimeoutError:
             raise ApiError(BUSY) from None
         try:
+            model, body = await sync_to_async(self._read)(request)
             return json_response(msgspec.Raw(await scope["asker"].ask(model.pk, self.topic, body)))
         finally:
             turn.release()
