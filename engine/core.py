@@ -63,7 +63,7 @@ class Engine:
             return
         if is_constrained(params.structured_outputs, request.prompt.reply):
             delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-            guides = self.guides.start(params.structured_outputs, request.prompt.reply, delivered, request.cache_salt)
+            guides = self.guides.start(params.structured_outputs, request.prompt.reply, delivered, request.owner)
             for sequence, guide in zip(sequences, guides, strict=True):
                 sequence.guide = guide
         self._unfinished[request.id] = choices = self._choices(request, sequences)

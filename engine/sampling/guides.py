@@ -21,14 +21,15 @@ from engine.structured import FIELD, StructuredOutputsParams
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-THREADS = 2
+THREADS = 2  # for each owner, so that its slow grammars hold up no other's
 
 
 class Guide:
     """One sequence's place in its grammar. It depends on the tokens alone, so preemption doesn't touch it."""
 
-    def __init__(self, compiled: "Future[LLMatcher]", field: str) -> None:
+    def __init__(self, compiled: "Future[LLMatcher]", field: str, threads: ThreadPoolExecutor) -> None:
         self.compiled = compiled  # shared with other sequences, and never advanced
+        self._threads = threads  # its owner's, which last as long as any of its guides
         self._field = field
         self._own: LLMatcher | None = None
 
@@ -66,7 +67,7 @@ class Guides:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._eos_token_ids = list(eos_token_ids)
-        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="grammars")
+        self._threads: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()  # by owner
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
         self._in_use: WeakValueDictionary[Hashable, Future[LLMatcher]] = WeakValueDictionary()
@@ -76,20 +77,21 @@ class Guides:
         structure: StructuredOutputsParams | None,
         reply: Reply | None,
         delivered: Sequence[Sequence[int]],
-        salt: str = "",
+        owner: str = "",
     ) -> list[Guide]:
         """A guide for each choice, placed after the tokens that it has delivered.
 
-        Requests with one salt share a grammar, which is compiled once for as long as any of them uses it.
+        One owner's requests share a grammar, which is compiled once for as long as any of them uses it.
         """
         field = FIELD if structure else "tools"
         if not self._eos_token_ids:
             raise refusal(field, "this checkpoint names no EOS token to end the answer with")
+        threads = self._threads.setdefault(owner, ThreadPoolExecutor(THREADS, thread_name_prefix="grammars"))
         usual = threading.stack_size(2 * STACK_BYTES)  # for a thread that this starts
         try:
-            if (fresh := self._in_use.get(key := (structure, reply, salt))) is None:
-                fresh = self._in_use[key] = self._threads.submit(self._compile, structure, reply)
-            return [Guide(self._threads.submit(_after, fresh, ids) if ids else fresh, field) for ids in delivered]
+            if (fresh := self._in_use.get(key := (structure, reply, owner))) is None:
+                fresh = self._in_use[key] = threads.submit(self._compile, structure, reply)
+            return [Guide(threads.submit(_after, fresh, ids) if ids else fresh, field, threads) for ids in delivered]
         finally:
             threading.stack_size(usual)
 

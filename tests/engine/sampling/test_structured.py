@@ -157,6 +157,24 @@ def test_prompts_that_share_a_grammar_compile_it_once_and_follow_it_apart(llm, m
     assert len(written) == 1 and {result.outputs[0].text for result in results} <= {"Yes", "No"}
 
 
+def test_an_owners_slow_grammars_hold_up_no_others(llm, monkeypatch):
+    may_finish, write = threading.Event(), guides.write_grammar
+
+    def slow_unless_yes(structure, reply):
+        assert structure.choice == ("Yes",) or may_finish.wait(30)
+        return write(structure, reply)
+
+    monkeypatch.setattr(guides, "write_grammar", slow_unless_yes)
+    for name in "abc":
+        llm.engine.add(Request(name, Prompt((5,)), held_to(choice=[name]), owner="crowd"))
+    llm.engine.add(Request("other", Prompt((5,)), held_to(choice=["Yes"]), owner="other"))
+    while not (deltas := llm.engine.step()):
+        pass
+    may_finish.set()
+    drain(llm.engine)
+    assert [delta.request_id for delta in deltas] == ["other"]
+
+
 def test_others_keep_stepping_while_a_grammar_compiles_and_it_can_be_aborted(llm, monkeypatch):
     may_finish, write = threading.Event(), guides.write_grammar
     monkeypatch.setattr(guides, "write_grammar", lambda *given: may_finish.wait(30) and write(*given))
