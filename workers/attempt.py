@@ -27,6 +27,7 @@ class Attempt:
     def __init__(self, row: Request) -> None:
         self.row = row
         self.patient = row.batch_id is not None
+        self.may_have_budget = True  # False if its claim has found that its key has none, which saves a query
         self.acquitted = False  # whether it was a suspect, and has passed its trial
         self.died_with = 0  # how many attempts its engine held, if that died under it
         self.ended = threading.Event()

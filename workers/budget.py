@@ -18,7 +18,7 @@ def await_budget(attempt: Attempt, order: Order, inputs: list[Input], database: 
     `turn` is the key's, so that only one of its requests keeps asking.
     """
     row = attempt.row
-    if database.run(tokens_left, row.key_id) is None:
+    if not attempt.may_have_budget or database.run(tokens_left, row.key_id) is None:
         return inputs
     if row.reserved_tokens is not None:  # an earlier attempt's. Two that kept theirs could wait for each other
         database.run_unsynced(row.reserve, None)

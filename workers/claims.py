@@ -103,7 +103,8 @@ class Claims:
         if self._taken or not self.accepting:
             return self._hand_over()
         waiting = Batch.objects.waiting_for(self._replica.model_id).order_by("created_at")
-        keys = dict(waiting.values_list("pk", "key"))
+        batches = list(waiting.values_list("pk", "key", "key__monthly_tokens"))
+        keys = {pk: key_id for pk, key_id, _ in batches}
         self._turns = {pk: self._turns.get(pk, 0) for pk in keys}
         by_key, by_batch = self._count(patient=True), Counter(attempt.row.batch_id for attempt in self.held.values())
         wanted: Counter[str] = Counter()
@@ -116,6 +117,9 @@ class Claims:
             self._turns[chosen] = next(self._clock)
         for batch_id, places in wanted.items():
             self._claim_rows(batch_id, places)
+        budgeted = {key_id for _, key_id, budget in batches if budget}
+        for attempt in self._taken:
+            attempt.may_have_budget = attempt.row.key_id in budgeted
         return self._hand_over()
 
     def begin_trials(self) -> bool:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.batch_files import ended, jsonl, submit
 from tests.e2e.conftest import ENDLESS
 from tests.e2e.service import events, wait_for
 
@@ -68,3 +69,8 @@ def test_what_is_left_of_a_budget_bounds_what_a_key_can_start(service):
         answers = list(pool.map(lambda _: client.post("/v1/completions", json=body | {"max_tokens": 37}), range(12)))
         assert sorted(answer.status_code for answer in answers) == [200] * 5 + [429] * 7
         assert sum(row["usage"]["total_tokens"] for row in client.get("/v1/requests").json()["data"]) == budget
+
+        service.sql(f"UPDATE accounts_apikey SET monthly_tokens = {2 * budget} WHERE name = '{name}'")
+        sdk = service.sdk.with_options(api_key=client.headers["Authorization"].removeprefix("Bearer "))
+        batch = ended(sdk, submit(sdk, jsonl([body | {"max_tokens": 37}] * 12)))
+        assert (batch.request_counts.completed, batch.usage.total_tokens) == (5, budget)
