@@ -27,6 +27,7 @@ RESERVE = 16  # single requests held beyond what the engine runs, so that one is
 TEXT_PLACES = 8  # of those, the ones that no request with media takes
 OVERFLOW = 4  # times its places that a worker may hold, while keys that came late get their shares on top
 MAX_PASSES = 8
+CLAIMS_AT_ONCE = 32  # of waiting requests, since the heartbeat needs the same thread
 FRESH_ENGINE_SECONDS = 5  # before a busy engine is cleared for suspects, if no new one is on its way
 PUT_OFF_SECONDS = 30  # for a request whose claim couldn't be written, as when its row doesn't fit the free disk
 IN_TRANSIT = timedelta(seconds=1)  # how long a request may be queued before its message is missed
@@ -84,7 +85,7 @@ class Claims:
             return self._hand_over()
         queues = self._overdue()
         open_to = set(queues)
-        while open_to:
+        while open_to and len(self._taken) < CLAIMS_AT_ONCE:
             held = self._count(patient=False)
             which = min(open_to, key=lambda one: (held[one[0]], queues[one][0]))
             if not self._has_place(*which):  # nor will it later, since places are only being taken

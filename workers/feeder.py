@@ -38,6 +38,8 @@ class Feeder:
                 self._running.append(task := self._threads.submit(self._tasks.answer, attempt))
                 if attempt.patient:
                     task.add_done_callback(self._note_row_ended)
+                elif self._claims.passed_over:  # one call takes only so many
+                    self._tasks.has_room.set()
 
     def _note_row_ended(self, _: Future[None]) -> None:
         self._rows_ended += 1

@@ -23,6 +23,7 @@ from inference_site.redis_url import client_options
 
 WATCH_SECONDS = 1
 RECONNECT_SECONDS = 0.2
+EVENTS_A_TURN = 64  # of the event loop. Each wakes a stream, and other requests wait for all that are awake
 
 
 class Relay:
@@ -63,8 +64,10 @@ class Relay:
                 async with redis.pubsub(ignore_subscribe_messages=True) as subscription:
                     await subscription.subscribe(listener_channel(self.listener))
                     async for message in subscription.listen():
-                        for event in decoder.decode(message["data"]):
+                        for count, event in enumerate(decoder.decode(message["data"]), start=1):
                             self._deliver(event)
+                            if count % EVENTS_A_TURN == 0:
+                                await asyncio.sleep(0)
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def watch(self) -> None:

@@ -145,6 +145,13 @@ def test_a_key_that_comes_to_a_full_worker_is_taken_at_once_and_then_gets_equal_
     assert {attempt.row for attempt in claims.take_waiting()} == {*crowd[claims.window :][:half], *late[half:]}
 
 
+def test_a_long_queue_is_claimed_in_several_calls_so_that_heartbeats_get_between(model, new_request):
+    claims = ready_replica(model, 100)
+    for _ in range(claims_module.CLAIMS_AT_ONCE + 3):
+        new_request(queued_at=LONG_AGO)
+    assert [len(claims.take_waiting()) for _ in range(3)] == [claims_module.CLAIMS_AT_ONCE, 3, 0]
+
+
 def test_only_a_request_whose_message_is_overdue_is_taken_without_one(claims, new_request):
     new_request(queued_at=timezone.now() + timedelta(minutes=1))
     lost = new_request(queued_at=LONG_AGO)
