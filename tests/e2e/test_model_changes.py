@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from tests.checkpoints import make_checkpoint
-from tests.e2e.service import CREDENTIALS, Service, frozen, wait_for
+from tests.e2e.conftest import ENDLESS
+from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
 from tests.hub import REPOSITORY, hub_server
 
 MODEL = "/api/models/1"
@@ -89,6 +90,22 @@ def test_serve_keeps_the_commit_through_a_restart_with_bad_flags_until_an_update
         after = ready_replica(operator, after=before)
         assert after["commit"] == operator.get(MODEL).json()["commit"] == newest
         assert after["fingerprint"] != before["fingerprint"] and answer(service) != expected
+
+
+def test_a_stream_whose_weights_are_replaced_ends_in_an_error_and_not_in_the_new_models_words(
+    checkpoint, fine_tune, tmp_path
+):
+    folder = shutil.copytree(checkpoint, tmp_path / "folder")
+    with serve(tmp_path, folder) as service:
+        body = ENDLESS | {"stream": True}
+        with service.wait_until_ready().http.stream("POST", "/v1/completions", json=body) as response:
+            next(chunks := events(response))
+            with frozen(engine := service.find("engine")):
+                shutil.copy(fine_tune / "model.safetensors", folder)
+                engine.kill()
+            *_, last = chunks
+        assert last != "[DONE]" and last["error"]["code"] == "model_replaced"
+        assert answer(service)
 
 
 @pytest.mark.long
