@@ -59,6 +59,7 @@ def test_the_heartbeat_goes_before_a_burst_of_calls(database):
 
 
 def test_a_row_that_does_not_fit_waits_alone_and_takes_no_space(database, data_dir, replica, new_request, caplog):
+    connection.cursor().execute("VACUUM")  # earlier tests may have left free pages that the row would fit in
     (pages,) = connection.cursor().execute("PRAGMA page_count").fetchone()
     options = connection.settings_dict["OPTIONS"]
     roomy = options["init_command"]
