@@ -13,9 +13,10 @@ from PIL import Image
 
 from engine.errors import BadMedia
 from engine.media import limits
-from engine.media.containers import DAMAGED, clip_type, packets, video_stream
+from engine.media.containers import DAMAGED, packets, video_stream
 from engine.media.limits import check_bytes, check_duration, check_frame_count, check_size, refusing
 from engine.media.screen import Screen
+from engine.media.signatures import media_type
 from engine.media.timeline import Order, Run, find_timing
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Clip:
     def __init__(self, source: bytes) -> None:
         check_bytes(len(source), limits.MAX_CLIP_BYTES)
         self._source = source
-        self.mime_type = clip_type(source)
+        self.mime_type = media_type(source, "video")
         self.digest = hashlib.sha256(source).hexdigest()
         with refusing(DAMAGED), video_stream(source) as stream:
             if stream.width and stream.height:

@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING
 
 from engine.errors import BadMedia
 from engine.media import limits
-from engine.media.pictures import picture_type
+from engine.media.signatures import media_type
 
 if TYPE_CHECKING:
     from av import Packet, VideoStream
 
-UNKNOWN = "isn't a clip in a format that we read (MP4, MOV, WebM, Matroska or GIF)."
 DAMAGED = "is a clip that is damaged or cut short."
 
-CONTAINERS = {  # the first match counts
-    "video/quicktime": (rb"....(ftypqt  |moov|mdat|wide|free|skip)", "mov"),
-    "video/mp4": (rb"....ftyp", "mov"),
-    "video/webm": (rb"\x1a\x45\xdf\xa3.{,64}webm", "matroska"),
-    "video/x-matroska": (rb"\x1a\x45\xdf\xa3", "matroska"),
-    "image/gif": (rb"GIF8[79]a", "gif"),
+DEMUXERS = {
+    "video/quicktime": "mov",
+    "video/mp4": "mov",
+    "video/webm": "matroska",
+    "video/x-matroska": "matroska",
+    "image/gif": "gif",
 }
 DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "h263", "mjpeg", "prores", "gif")
 MAX_STREAMS = 32
@@ -30,20 +29,11 @@ COMPRESSED_TABLES = b"dcomzlib"
 SEGMENT = b"\x18\x53\x80\x67"  # Matroska's outermost element
 
 
-def clip_type(content: bytes) -> str:
-    if picture_type(content) not in (None, "image/gif"):  # HEIC and AVIF begin as MP4 does
-        raise BadMedia("is a picture, not a clip. Send it as an image.")
-    for mime_type, (start, _) in CONTAINERS.items():
-        if re.match(start, content, re.DOTALL):
-            return mime_type
-    raise BadMedia(UNKNOWN)
-
-
 @contextmanager
 def video_stream(content: bytes, threads: int = 1) -> Iterator["VideoStream"]:
     import av
 
-    _, demuxer = CONTAINERS[clip_type(content)]
+    demuxer = DEMUXERS[media_type(content, "video")]
     if demuxer == "matroska" and _segment_end(content) > len(content):
         raise BadMedia(DAMAGED)  # FFmpeg would just stop early
     if demuxer == "mov" and _claimed_samples(content) > len(content):

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 from importlib import import_module
 from typing import Any
 
@@ -14,20 +13,20 @@ from engine.media.arrays import as_image
 from engine.media.cicp import Cicp, read_cicp
 from engine.media.colours import on_white
 from engine.media.limits import check_bytes, check_size, refusing
+from engine.media.signatures import media_type
 
-UNKNOWN = "isn't a picture in a format that we read (JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF)."
 DAMAGED = "is a picture that is damaged or cut short."
 
 # Readers are called directly: `Image.open` has a pixel limit of its own, which only a global can lift.
 READERS = {
-    "image/jpeg": (rb"\xff\xd8\xff", "PIL.JpegImagePlugin", "JpegImageFile"),  # of an MPO, the first picture
-    "image/png": (rb"\x89PNG\r\n\x1a\n", "PIL.PngImagePlugin", "PngImageFile"),
-    "image/webp": (rb"RIFF....WEBP", "PIL.WebPImagePlugin", "WebPImageFile"),
-    "image/gif": (rb"GIF8[79]a", "PIL.GifImagePlugin", "GifImageFile"),
-    "image/bmp": (rb"BM.{13}\0\0\0", "PIL.BmpImagePlugin", "BmpImageFile"),
-    "image/tiff": (rb"II[*+]\0|MM\0[*+]", "PIL.TiffImagePlugin", "TiffImageFile"),
-    "image/avif": (rb"....ftyp(avi[fs]|m[is]f1(....){1,6}avi[fs])", "PIL.AvifImagePlugin", "AvifImageFile"),
-    "image/heic": (rb"....ftyp(he[iv][cxms]|m[is]f1)", "pillow_heif", "HeifImageFile"),
+    "image/jpeg": ("PIL.JpegImagePlugin", "JpegImageFile"),  # of an MPO, the first picture
+    "image/png": ("PIL.PngImagePlugin", "PngImageFile"),
+    "image/webp": ("PIL.WebPImagePlugin", "WebPImageFile"),
+    "image/gif": ("PIL.GifImagePlugin", "GifImageFile"),
+    "image/bmp": ("PIL.BmpImagePlugin", "BmpImageFile"),
+    "image/tiff": ("PIL.TiffImagePlugin", "TiffImageFile"),
+    "image/avif": ("PIL.AvifImagePlugin", "AvifImageFile"),
+    "image/heic": ("pillow_heif", "HeifImageFile"),
 }
 TURNS = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -60,8 +59,7 @@ class Picture:
                 self.digest = hashlib.sha256(b"%d %d " % shown.size + shown.tobytes()).hexdigest()
             else:
                 check_bytes(len(source), limits.MAX_PICTURE_BYTES)
-                if (mime_type := picture_type(source)) is None:
-                    raise BadMedia(UNKNOWN)
+                mime_type = media_type(source, "image")
                 image = _open(source, mime_type)
                 self.size = turned_size(image.size, _orientation(image))
                 self.digest = hashlib.sha256(source).hexdigest()
@@ -84,10 +82,6 @@ class Picture:
         return shown
 
 
-def picture_type(content: bytes) -> str | None:
-    return next((name for name, (start, *_) in READERS.items() if re.match(start, content, re.DOTALL)), None)
-
-
 def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation >= 5 else size
 
@@ -97,7 +91,7 @@ def turned(image: Image.Image, orientation: int) -> Image.Image:
 
 
 def _open(content: bytes, mime_type: str) -> ImageFile.ImageFile:
-    _, module, reader = READERS[mime_type]
+    module, reader = READERS[mime_type]
     limit = limits.MAX_GIF_OR_TIFF_PIXELS if mime_type in ("image/gif", "image/tiff") else limits.MAX_PICTURE_PIXELS
     try:
         image = getattr(import_module(module), reader)(io.BytesIO(content))
