@@ -33,9 +33,8 @@ class Job:
 
 class Encoder:
     def __init__(self, tower: Tower | None, step_flops: int) -> None:
-        self.jobs: dict[
-            str, Job
-        ] = {}  # each owner's in order of arrival, and the owner that was served last at the end
+        # Each owner's jobs are in order of arrival, and the owner that was served last is at the end.
+        self.jobs: dict[str, Job] = {}
         self.encoded_tiles = 0
         self._tower = tower
         self._step_flops = step_flops
