@@ -6,10 +6,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from engine.config import EngineConfig
-from engine.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
-from engine.params import SamplingParams
-from engine.structured import StructuredOutputsParams
+from engine.types.config import EngineConfig
+from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
+from engine.types.params import SamplingParams
+from engine.types.structured import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from engine.core import Engine

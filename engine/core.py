@@ -3,24 +3,24 @@
 from array import array
 from concurrent import futures
 
-from engine.config import EngineConfig, Speculation
-from engine.errors import InvalidRequest
-from engine.execution.encoder import Encoder
-from engine.hub import Progress
+from engine.checkpoints.hub import Progress
+from engine.grammar.builder import is_constrained
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
-from engine.messages import Delta, Request, TokenLogprobs
+from engine.loader.startup import load_model
 from engine.outputs.answer import Answer
 from engine.outputs.choice import Choice
-from engine.params import SamplingParams
-from engine.replies.grammar import is_constrained
-from engine.sampling.guides import Guides
+from engine.runner.encoder import Encoder
+from engine.sampling.matchers import Guides
 from engine.sampling.sampler import Sample, Samples
 from engine.sampling.scores import Scores
 from engine.sampling.speculation import Speculator
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from engine.startup import load_model
+from engine.types.config import EngineConfig, Speculation
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Delta, Request, TokenLogprobs
+from engine.types.params import SamplingParams
 
 IDLE_SECONDS = 0.005  # that a step with nothing to run waits for a grammar
 

@@ -13,19 +13,19 @@ from typing import Any
 
 from tqdm import tqdm
 
-from engine.checks import Check
-from engine.config import EngineConfig, read_template
+from engine.chat.messages import Message
+from engine.chat.prompts import PromptBuilder
 from engine.core import Engine
-from engine.errors import InvalidConfig, InvalidRequest
-from engine.inputs.chat import Message
-from engine.inputs.media import Draft
-from engine.inputs.parts import offline_parts
-from engine.inputs.processor import given_options
-from engine.inputs.prompts import PromptBuilder
-from engine.messages import Delta, Request
-from engine.params import SamplingParams
-from engine.replies.trial import GrammarTrials
-from engine.results import RequestOutput
+from engine.grammar.trial import GrammarTrials
+from engine.multimodal.layout import Draft
+from engine.multimodal.parts import offline_parts
+from engine.multimodal.processor import given_options
+from engine.types.checks import Check
+from engine.types.config import EngineConfig, read_template
+from engine.types.errors import InvalidConfig, InvalidRequest
+from engine.types.messages import Delta, Request
+from engine.types.params import SamplingParams
+from engine.types.results import RequestOutput
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None

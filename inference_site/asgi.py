@@ -19,20 +19,19 @@ from django.core.handlers.exception import convert_exception_to_response
 from django.db import DatabaseError, InterfaceError
 from django.urls import get_resolver
 
-from inference_site import retention
-from inference_site.api.bursts import SingleFlight
-from inference_site.api.headers import Stamp
 from inference_site.api.health import health
-from inference_site.api.senders import Sender, api_sender, console_sender
-from inference_site.api.uploads import Upload, Uploads
-from inference_site.api.wire import error_response, explain
-from inference_site.batches import clerk
-from inference_site.errors import NO_STORAGE, ApiError
-from inference_site.jobs import reaper
-from inference_site.jobs.questions import Asker
+from inference_site.api.http.bursts import SingleFlight
+from inference_site.api.http.headers import Stamp
+from inference_site.api.http.senders import Sender, api_sender, console_sender
+from inference_site.api.http.uploads import Upload, Uploads
+from inference_site.api.http.wire import error_response, explain
+from inference_site.batches import processor
+from inference_site.common.errors import NO_STORAGE, ApiError
+from inference_site.common.periodic import repeating
+from inference_site.common.threads import on_database_thread
 from inference_site.jobs.relay import Relay
-from inference_site.jobs.threads import on_database_thread
-from inference_site.rounds import repeating
+from inference_site.jobs.rpc import Asker
+from inference_site.monitoring import reaper, retention
 
 THREADS = 4  # each for the API's reads, for its writes, which may wait for a lock or the disk, and for the admin
 ADMIN_PREFIXES = ("/admin/", "/static/")
@@ -74,7 +73,7 @@ class Application:
         with (
             repeating("reaper", reaper.Reaper().reap, reaper.ROUND_SECONDS),
             repeating("sweeper", retention.sweep, retention.ROUND_SECONDS),
-            repeating("clerk", clerk.Clerk(after=clerk.STANDBY).work, clerk.STANDBY_ROUND_SECONDS),
+            repeating("clerk", processor.Clerk(after=processor.STANDBY).work, processor.STANDBY_ROUND_SECONDS),
         ):
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self.relay.read()), group.create_task(self.relay.watch())]

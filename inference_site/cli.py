@@ -12,9 +12,9 @@ from django.core.management import BaseCommand, CommandError, CommandParser, exe
 from django.db import DatabaseError, InterfaceError, connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from inference_site.datadir import DataDir
+from inference_site.common.datadir import DataDir
+from inference_site.common.redis_url import redis_address
 from inference_site.db.upkeep import sqlite_file
-from inference_site.redis_url import redis_address
 
 STANDALONE = {"help", "version", "status", "batch", "check", "makemigrations"}
 INSTALLING = {"serve", "setup", "migrate", "restore"}  # every other command needs an installation to be there

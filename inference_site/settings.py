@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import environ
 from django.core.exceptions import ImproperlyConfigured
 
-from inference_site.datadir import DataDir
+from inference_site.common.datadir import DataDir
 
 MAX_DAYS = 36_500
 
@@ -112,13 +112,13 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 MEDIA_ROOT = Path(env.str("INFERENCE_STORAGE_DIR", "") or DATA_DIR.storage).expanduser().resolve()
 STORAGE_URL = url("INFERENCE_STORAGE_URL", "s3")
 STORAGES: dict[str, dict[str, Any]] = {
-    "default": {"BACKEND": "inference_site.folder.Folder"},
+    "default": {"BACKEND": "inference_site.storage.folder.Folder"},
     "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
 }
 if STORAGE_URL:  # boto3 reads the endpoint and the credentials from AWS_*
     bucket, _, prefix = STORAGE_URL.removeprefix("s3://").partition("/")
     STORAGES["default"] = {
-        "BACKEND": "inference_site.s3.Bucket",
+        "BACKEND": "inference_site.storage.s3.Bucket",
         "OPTIONS": {"bucket_name": bucket, "location": prefix.strip("/")},
     }
 FILE_UPLOAD_PERMISSIONS = 0o600
@@ -176,13 +176,13 @@ TIME_ZONE = "UTC"
 USE_I18N = False
 
 REST_FRAMEWORK = {
-    "DEFAULT_AUTHENTICATION_CLASSES": ["inference_site.api.auth.BearerKey"],
+    "DEFAULT_AUTHENTICATION_CLASSES": ["inference_site.api.http.auth.BearerKey"],
     "DEFAULT_PERMISSION_CLASSES": [],  # authentication refuses every request that has no good key
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.wire.AnyMediaType",
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.http.wire.AnyMediaType",
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_PARSER_CLASSES": [],
     "DEFAULT_SCHEMA_CLASS": "drf_spectacular.openapi.AutoSchema",
-    "EXCEPTION_HANDLER": "inference_site.api.wire.handle_exception",
+    "EXCEPTION_HANDLER": "inference_site.api.http.wire.handle_exception",
     "UNAUTHENTICATED_USER": None,
 }
 
@@ -203,7 +203,7 @@ LOGGING = {
     "disable_existing_loggers": False,
     "formatters": {
         "plain": {
-            "class": "inference_site.logs.Formatter",
+            "class": "inference_site.common.logs.Formatter",
             "format": "%(asctime)s %(levelname)s %(message)s",
             "datefmt": "%Y-%m-%d %H:%M:%S",
         }

@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 
-from inference_site.api import wire
+from inference_site.api.http import wire
 
 urlpatterns = [
     path("", include("inference_site.api.urls")),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from django.db import connections
 
-from inference_site.datadir import DataDir
+from inference_site.common.datadir import DataDir
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 
 from tests.checkpoints import SHAPE, make_tokenizer, randomise
-from tests.engine.general.architectures import QWEN3_5
+from tests.engine.transformers_backend.architectures import QWEN3_5
 from tests.media import data_url, encoded
 
 FIXTURES = Path(__file__).parent / "fixtures"

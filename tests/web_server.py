@@ -17,7 +17,7 @@ import uvloop
 from inference_site.accounts.models import ApiKey
 from inference_site.asgi import Application
 from tests.e2e.service import PATIENCE
-from workers.web import Server
+from workers.serve.web import Server
 
 
 class Web:

@@ -10,8 +10,8 @@ from pathlib import Path
 from engine.bench.gpu.command import PARTS, run_parts
 from engine.bench.remote import Server
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
-from engine.config import DEVICES, KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig
-from engine.errors import InvalidValue, LoadError
+from engine.types.config import DEVICES, KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig
+from engine.types.errors import InvalidValue, LoadError
 
 NAMES = ("single", "mixed", "prefix")
 

@@ -4,11 +4,11 @@ import time
 from collections import deque
 
 from engine.bench.workloads import Outcome, Workload
-from engine.config import EngineConfig
+from engine.chat.prompts import PromptBuilder
 from engine.core import Engine
-from engine.inputs.prompts import PromptBuilder
-from engine.messages import Request
-from engine.params import SamplingParams
+from engine.types.config import EngineConfig
+from engine.types.messages import Request
+from engine.types.params import SamplingParams
 
 
 class LocalEngine:

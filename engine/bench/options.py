@@ -8,9 +8,9 @@ from typing import Any
 
 from engine.bench.workloads import BenchmarkError
 from engine.llm import LLM
-from engine.params import SamplingParams
-from engine.results import RequestOutput
-from engine.structured import StructuredOutputsParams
+from engine.types.params import SamplingParams
+from engine.types.results import RequestOutput
+from engine.types.structured import StructuredOutputsParams
 
 Result = dict[str, Any]
 

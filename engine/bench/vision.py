@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from engine.bench.workloads import BenchmarkError
-from engine.inputs.prompts import PromptBuilder
+from engine.chat.prompts import PromptBuilder
 from engine.llm import LLM
-from engine.messages import Request
-from engine.params import SamplingParams
+from engine.types.messages import Request
+from engine.types.params import SamplingParams
 
 QUESTIONS = ("Describe this picture.", "Which colours does it have?")
 FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1)

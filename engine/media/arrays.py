@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from engine.errors import BadMedia
 from engine.media.limits import MAX_PICTURE_PIXELS, check_size, refusing
+from engine.types.errors import BadMedia
 
 NOT_PIXELS = "must be a PIL image, an array of [height, width, 3] or [3, height, width], a file's bytes, or a URL."
 NOT_LEVELS = "must hold whole numbers from 0 to 255, as a uint8 array does. Embeddings aren't taken."

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image
 
-from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.containers import DAMAGED, packets, video_stream
 from engine.media.limits import check_bytes, check_duration, check_frame_count, check_size, refusing
 from engine.media.screen import Screen
 from engine.media.signatures import media_type
 from engine.media.timeline import Order, Run, find_timing
+from engine.types.errors import BadMedia
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.signatures import media_type
+from engine.types.errors import BadMedia
 
 if TYPE_CHECKING:
     from av import Packet, VideoStream

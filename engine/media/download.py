@@ -18,9 +18,9 @@ from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
-from engine.errors import BadMedia
 from engine.media.limits import check_bytes
 from engine.media.rule import FetchRule
+from engine.types.errors import BadMedia
 
 PORTS = {"http": 80, "https": 443}
 REDIRECTS = (301, 302, 303, 307, 308)

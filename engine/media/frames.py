@@ -9,12 +9,12 @@ from typing import Any
 
 from PIL import Image
 
-from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.arrays import as_image
 from engine.media.limits import check_duration, check_frame_count, check_size, refusing
 from engine.media.pictures import Picture
 from engine.media.screen import fitted
+from engine.types.errors import BadMedia
 
 USUAL_FPS = 2
 NOT_FRAMES = "must be a list of PIL images, an array of [frames, height, width, 3], a file's bytes, or a URL."

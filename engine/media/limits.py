@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.errors import BadMedia
+from engine.types.errors import BadMedia
 
 MIB = 2**20
 

@@ -7,13 +7,13 @@ from typing import Any
 
 from PIL import ExifTags, Image, ImageFile
 
-from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.arrays import as_image
 from engine.media.cicp import Cicp, read_cicp
 from engine.media.colours import on_white
 from engine.media.limits import check_bytes, check_size, refusing
 from engine.media.signatures import media_type
+from engine.types.errors import BadMedia
 
 DAMAGED = "is a picture that is damaged or cut short."
 

@@ -2,7 +2,7 @@
 
 import re
 
-from engine.errors import BadMedia
+from engine.types.errors import BadMedia
 
 NO_PICTURE = "isn't a picture in a format that we read (JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF)."
 NO_CLIP = "isn't a clip in a format that we read (MP4, MOV, WebM, Matroska or GIF)."

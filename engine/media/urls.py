@@ -5,9 +5,9 @@ import binascii
 import re
 from urllib.parse import unquote_to_bytes
 
-from engine.errors import BadMedia
 from engine.media.limits import check_bytes
 from engine.media.rule import FetchRule
+from engine.types.errors import BadMedia
 
 __all__ = ["FetchRule", "read_url"]
 

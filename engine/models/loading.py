@@ -6,12 +6,12 @@ Where a family orders a projection's outputs in its own way, they are reordered 
 import torch
 from torch import Tensor
 
+from engine.checkpoints.weights import Weights
 from engine.kernels.interface import Kernels, Matrix, Norm, Reach
 from engine.models.decoder import Decoder, Layer
 from engine.models.rotations import rotation_table
 from engine.models.spec import DecoderSpec
 from engine.models.tensors import embedding_shapes
-from engine.models.weights import Weights
 
 
 def load_decoder(

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engine.checks import Check
-from engine.errors import InvalidValue
 from engine.models.families import Family
+from engine.types.checks import Check
+from engine.types.errors import InvalidValue
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from engine.checks import Check
-from engine.errors import InvalidValue, UnsupportedModel
 from engine.kernels.interface import Heads
 from engine.models.families import FAMILIES, Family
 from engine.models.rope import Rope, read_rope
 from engine.models.vision.families import VISION_FAMILIES
+from engine.types.checks import Check
+from engine.types.errors import InvalidValue, UnsupportedModel
 
 VARIANTS = ("hidden_act", "partial_rotary_factor", "rope_parameters")  # that transformers may implement
 

@@ -4,11 +4,11 @@ import codecs
 from collections.abc import Collection
 from typing import NamedTuple
 
-from engine.messages import CallPiece, FinishReason, Reply
+from engine.checkpoints.vocabulary import Vocabulary
+from engine.outputs.reply_parser import Parts, ReplyParser
 from engine.outputs.stops import StopStrings
-from engine.outputs.vocabulary import Vocabulary
-from engine.params import SamplingParams
-from engine.replies.parser import Parts, ReplyParser
+from engine.types.messages import CallPiece, FinishReason, Reply
+from engine.types.params import SamplingParams
 
 
 class Piece(NamedTuple):

@@ -1,11 +1,11 @@
 """One choice's deltas: its tokens as text, thinking and calls, with their logprobs and those of its prompt."""
 
-from engine.errors import InvalidRequest
-from engine.messages import Delta, FinishReason, Logprob, TokenLogprobs
+from engine.checkpoints.vocabulary import Vocabulary
 from engine.outputs.answer import Answer, Piece
-from engine.outputs.vocabulary import Vocabulary
 from engine.sampling.scores import Scores
 from engine.scheduling.sequence import Sequence
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Delta, FinishReason, Logprob, TokenLogprobs
 
 NO_FINITE_LOGITS = "No token could be drawn: the model's output isn't finite, or every token is forbidden."
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels
+from engine.kernels.transfer import upload
 from engine.scheduling.sequence import Sequence
-from engine.transfer import upload
 
 
 def apply_grammars(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Draw, Kernels
+from engine.kernels.transfer import Download, upload
 from engine.sampling.edits import Penalties, apply_biases, apply_grammars
 from engine.sampling.scores import Scores, read_scores, score
 from engine.scheduling.sequence import Sequence
-from engine.transfer import Download, upload
 
 COLDEST = 1e-5  # a lower temperature is greedy
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.params import MAX_LOGPROBS
+from engine.types.params import MAX_LOGPROBS
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,10 +8,10 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from engine.config import Speculation
 from engine.sampling.sampler import Sample
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Chunk, Sequence
+from engine.types.config import Speculation
 
 FIRST_GUESSES = 2
 LONGEST_REST = 16  # steps

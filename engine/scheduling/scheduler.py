@@ -6,7 +6,7 @@ Running sequences get blocks for all their tokens before any is scheduled, so no
 """
 
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.lane import Lane, OwnerQueue
+from engine.scheduling.queue import Lane, OwnerQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
 PATIENT_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on

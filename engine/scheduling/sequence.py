@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from engine.messages import Media
-from engine.params import SamplingParams
+from engine.types.messages import Media
+from engine.types.params import SamplingParams
 
 if TYPE_CHECKING:
-    from engine.execution.inlays import Inlay
-    from engine.sampling.guides import Guide
+    from engine.runner.multimodal import Inlay
+    from engine.sampling.matchers import Guide
 
 
 @dataclass(eq=False, slots=True)

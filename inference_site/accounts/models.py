@@ -11,7 +11,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from inference_site.errors import ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 
 LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests", "monthly_tokens")
 NOT_ALLOWED = Failure(

@@ -9,15 +9,15 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from engine import InvalidRequest
-from engine.checks import Check
-from inference_site.api.auth import caller
-from inference_site.api.body import read_body
-from inference_site.api.fields import Fields
+from engine.types.checks import Check
 from inference_site.api.files import life_seconds
-from inference_site.api.pages import after_cursor, page_limit, page_response
-from inference_site.api.wire import json_response
+from inference_site.api.http.auth import caller
+from inference_site.api.http.pages import after_cursor, page_limit, page_response
+from inference_site.api.http.wire import json_response
 from inference_site.batches.models import ENDPOINTS, Batch, Stage
-from inference_site.errors import ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
+from inference_site.protocols.body import read_body
+from inference_site.protocols.fields import Fields
 
 WINDOW = re.compile(r"([1-9][0-9]{0,6})([smhd])")
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

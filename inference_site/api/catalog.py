@@ -6,8 +6,8 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from inference_site.api.auth import caller
-from inference_site.api.wire import json_response
+from inference_site.api.http.auth import caller
+from inference_site.api.http.wire import json_response
 from inference_site.jobs.dispatch import find_model
 from inference_site.registry.models import ServedModel
 

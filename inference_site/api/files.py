@@ -15,17 +15,17 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from engine import InvalidRequest
-from engine.checks import Check
-from inference_site.api.auth import caller
-from inference_site.api.body import too_large_a_file
-from inference_site.api.pages import after_cursor, page_limit, page_response
-from inference_site.api.uploads import Upload
-from inference_site.api.views import AsyncView
-from inference_site.api.wire import json_response
-from inference_site.errors import NO_STORAGE, ApiError, Failure
+from engine.types.checks import Check
+from inference_site.api.http.auth import caller
+from inference_site.api.http.pages import after_cursor, page_limit, page_response
+from inference_site.api.http.uploads import Upload
+from inference_site.api.http.views import AsyncView
+from inference_site.api.http.wire import json_response
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, FileQuerySet, Purpose
-from inference_site.storage import storing
+from inference_site.protocols.body import too_large_a_file
+from inference_site.storage.blobs import storing
 
 PAGE = 10_000
 UPLOADED = (Purpose.BATCH.value, Purpose.VISION.value, Purpose.USER_DATA.value)

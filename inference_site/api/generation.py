@@ -14,22 +14,22 @@ from rest_framework.request import Request as HttpRequest
 
 from engine import InvalidRequest
 from inference_site.accounts.models import digest
-from inference_site.api.auth import caller
-from inference_site.api.body import read_body
-from inference_site.api.formats import Chunks, event, request_object, response_object
-from inference_site.api.intake import file_parts
-from inference_site.api.parsing import Order, parse
-from inference_site.api.reception import Reception
-from inference_site.api.uploads import Upload
-from inference_site.api.views import AsyncView
-from inference_site.api.wire import explain, json_response, large_json_response
+from inference_site.api.http.auth import caller
+from inference_site.api.http.reception import Reception
+from inference_site.api.http.uploads import Upload
+from inference_site.api.http.views import AsyncView
+from inference_site.api.http.wire import explain, json_response, large_json_response
+from inference_site.common.logs import current_request
 from inference_site.jobs import dispatch
 from inference_site.jobs.call import Call
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Ended, Piece
-from inference_site.logs import current_request
 from inference_site.media.models import Link
+from inference_site.protocols.body import read_body
+from inference_site.protocols.formats import Chunks, event, request_object, response_object
+from inference_site.protocols.intake import file_parts
+from inference_site.protocols.parsing import Order, parse
 
 KEEP_ALIVE_SECONDS = 5
 WRITE_BYTES = 2**14

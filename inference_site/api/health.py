@@ -8,8 +8,8 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, HttpResponse
 
-from inference_site.api.wire import error_response, json_response
-from inference_site.errors import NO_DATABASE, Failure
+from inference_site.api.http.wire import error_response, json_response
+from inference_site.common.errors import NO_DATABASE, Failure
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import ServedModel
 

@@ -5,9 +5,9 @@ import asyncio
 from django.http import HttpResponseBase
 from rest_framework.request import Request
 
-from inference_site.api.auth import caller
-from inference_site.api.views import AsyncView
-from inference_site.errors import ApiError, Failure
+from inference_site.api.http.auth import caller
+from inference_site.api.http.views import AsyncView
+from inference_site.common.errors import ApiError, Failure
 from inference_site.media.models import MediaFile
 from inference_site.media.store import file_response
 

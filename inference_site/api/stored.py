@@ -9,14 +9,14 @@ from django.http import HttpResponse
 from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
-from inference_site.api.auth import caller
-from inference_site.api.formats import request_object
-from inference_site.api.pages import after_cursor, page_limit, page_response
-from inference_site.api.views import AsyncView
-from inference_site.api.wire import json_response, large_json_response
-from inference_site.errors import NO_SUCH_REQUEST, ApiError
+from inference_site.api.http.auth import caller
+from inference_site.api.http.pages import after_cursor, page_limit, page_response
+from inference_site.api.http.views import AsyncView
+from inference_site.api.http.wire import json_response, large_json_response
+from inference_site.common.errors import NO_SUCH_REQUEST, ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
+from inference_site.protocols.formats import request_object
 
 PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
 STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0)

@@ -11,17 +11,17 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 
 from engine import InvalidRequest
-from engine.checks import Check
+from engine.types.checks import Check
 from inference_site.accounts.models import ApiKey
-from inference_site.api.auth import caller
-from inference_site.api.body import read_body
-from inference_site.api.fields import Fields
-from inference_site.api.sources import read_detokenize, read_tokenize
-from inference_site.api.views import AsyncView
-from inference_site.api.wire import json_response
-from inference_site.errors import ApiError
+from inference_site.api.http.auth import caller
+from inference_site.api.http.views import AsyncView
+from inference_site.api.http.wire import json_response
+from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
-from inference_site.jobs.questions import BUSY, WAIT_SECONDS, Topic
+from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, Topic
+from inference_site.protocols.body import read_body
+from inference_site.protocols.fields import Fields
+from inference_site.protocols.sources import read_detokenize, read_tokenize
 from inference_site.registry.models import ServedModel
 
 READERS: dict[Topic, Callable[[Fields], Any]] = {"tokenize": read_tokenize, "detokenize": read_detokenize}

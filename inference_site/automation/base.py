@@ -12,10 +12,10 @@ from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
 from engine import InvalidRequest
-from inference_site.api.auth import caller
-from inference_site.api.body import read_body
+from inference_site.api.http.auth import caller
+from inference_site.common.errors import ApiError, Failure
 from inference_site.console.pages import record
-from inference_site.errors import ApiError, Failure
+from inference_site.protocols.body import read_body
 
 NOT_AN_OPERATOR = Failure(403, "not_an_operator", "This needs an operator key, as from `key create NAME --operator`.")
 AUTHOR = "(API)"  # of changes in the history. No one can log in with it, or choose such a name

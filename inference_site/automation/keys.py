@@ -10,8 +10,8 @@ from rest_framework.response import Response
 
 from inference_site.accounts.models import LIMITS, ApiKey
 from inference_site.automation.base import OperatorView
+from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.registry.models import ServedModel
-from inference_site.revocation import cancel_revoked_work
 from inference_site.usage.models import tokens_this_month
 
 MAX_MODELS = 1000

@@ -12,13 +12,13 @@ from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
 from inference_site.accounts.models import ApiKey
-from inference_site.api.auth import find_any_key
-from inference_site.errors import ApiError, Failure
+from inference_site.api.http.auth import find_any_key
+from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request, Status
+from inference_site.monitoring.gauges import Gauges, read_gauges
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Node
 from inference_site.usage import ledger
-from inference_site.usage.gauges import Gauges, read_gauges
 from inference_site.usage.models import EVER, Stretch
 from inference_site.usage.tally import BOUNDS, Tally
 

@@ -13,11 +13,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from engine import InvalidRequest
-from inference_site.api.views import AsyncView
-from inference_site.api.wire import json_response
+from inference_site.api.http.views import AsyncView
+from inference_site.api.http.wire import json_response
 from inference_site.automation.base import OperatorView, validated
-from inference_site.errors import ApiError, Failure
-from inference_site.jobs.threads import on_database_thread
+from inference_site.common.errors import ApiError, Failure
+from inference_site.common.threads import on_database_thread
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check

@@ -19,9 +19,9 @@ from inference_site.backups.manifest import (
     digest_of,
     live_database,
 )
+from inference_site.common.disk import sync
 from inference_site.db.upkeep import connect
-from inference_site.disk import sync
-from inference_site.folder import removals_paused
+from inference_site.storage.folder import removals_paused
 
 logger = logging.getLogger(__name__)
 

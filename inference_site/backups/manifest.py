@@ -10,8 +10,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from inference_site.common.disk import sync
 from inference_site.db.upkeep import connect, sqlite_file
-from inference_site.disk import sync
 
 MANIFEST, DATABASE, SECRET_KEY, STORAGE = "backup.json", "db.sqlite3", "secret-key", "storage"
 READ_BYTES = 2**20

@@ -27,8 +27,8 @@ from inference_site.backups.manifest import (
     digest_of,
     live_database,
 )
+from inference_site.common.disk import sync
 from inference_site.db.upkeep import connect, wal_of
-from inference_site.disk import sync
 
 STORAGE_FOLDERS = ("files", "media")  # anything else there isn't ours
 

@@ -13,17 +13,17 @@ from typing import Any
 from django.utils import timezone
 
 from engine import InvalidRequest
-from inference_site.api.intake import Intake
-from inference_site.api.parsing import Order
 from inference_site.batches.lines import Line, Problem, read_lines
 from inference_site.batches.models import ENDPOINTS, Batch
-from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs.dispatch import find_model
 from inference_site.jobs.models import Request, Status
 from inference_site.media.models import Link
-from inference_site.storage import storing
+from inference_site.protocols.intake import Intake
+from inference_site.protocols.parsing import Order
+from inference_site.storage.blobs import storing
 
 MAX_PROBLEMS = 100
 STEP_ROWS = 250

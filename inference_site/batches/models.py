@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.batches.lines import Problem
-from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.limits import check_budget

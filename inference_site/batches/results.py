@@ -8,12 +8,12 @@ from typing import IO, Any
 
 import msgspec
 
-from inference_site.api.formats import one_line, response_object
 from inference_site.batches.models import Batch, Stage
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.models import Request, Status
-from inference_site.storage import storing
+from inference_site.protocols.formats import one_line, response_object
+from inference_site.storage.blobs import storing
 
 STEP_ROWS = 500
 STEP_TOKENS = 20_000  # with their logprobs, a few tens of megabytes

@@ -7,12 +7,12 @@ from tempfile import TemporaryFile
 import msgspec
 
 from inference_site.batches.models import Batch
-from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.limits import check_budget
 from inference_site.jobs.models import Status
-from inference_site.storage import storing
+from inference_site.storage.blobs import storing
 
 NOTHING = Failure(409, "nothing_to_retry", "This batch has no failed row whose body is still stored.")
 

@@ -5,10 +5,10 @@ from django.http import HttpRequest, HttpResponse
 from inference_site.accounts.models import ApiKey
 from inference_site.console.charts import PERIODS, Traffic
 from inference_site.console.pages import page
+from inference_site.monitoring.gauges import Gauges, read_gauges
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Node
 from inference_site.usage import ledger
-from inference_site.usage.gauges import Gauges, read_gauges
 from inference_site.usage.models import DailyUsage
 
 

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from inference_site.api.formats import one_line, request_object
+from inference_site.common.threads import on_database_thread
 from inference_site.console.search import Place, RequestFilter
 from inference_site.jobs.models import Request
-from inference_site.jobs.threads import on_database_thread
+from inference_site.protocols.formats import one_line, request_object
 
 ROWS = 100
 CONTENT = ("body", "inputs", "output", "ignored_fields")

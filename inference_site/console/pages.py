@@ -15,8 +15,8 @@ from django.shortcuts import redirect, render
 from django.urls import URLPattern, path
 
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import ApiError
-from inference_site.storage import DOWNLOAD_HEADERS
+from inference_site.common.errors import ApiError
+from inference_site.storage.blobs import DOWNLOAD_HEADERS
 
 READ_CONTENT = "jobs.read_content"
 ROWS = 50

@@ -10,9 +10,9 @@ from django.http import StreamingHttpResponse
 from django.utils import timezone
 
 from engine.media.signatures import picture_type
-from inference_site.errors import ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 from inference_site.files.models import File, Purpose
-from inference_site.storage import download, open_verified, remove_stored, storing
+from inference_site.storage.blobs import download, open_verified, remove_stored, storing
 
 HOLD = timedelta(hours=1)  # for a draft, should its process die
 RETRY = timedelta(minutes=10)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 from redis import Redis, RedisError, exceptions
 
-from inference_site.celery import GENERATE, make_celery
+from inference_site.common.celery import GENERATE, make_celery
+from inference_site.common.redis_url import REDIS_TIMEOUT_SECONDS, client_options
 from inference_site.jobs.outbox import Outbox
 from inference_site.jobs.values import Ended, Stop, Update
-from inference_site.redis_url import REDIS_TIMEOUT_SECONDS, client_options
 
 MESSAGE_BYTES = 256  # what one takes in the outbox, beside its payload
 NOBODY = 0  # the id of no model and no replica, under which Redis is probed

@@ -13,10 +13,10 @@ from datetime import datetime
 
 from django.utils import timezone
 
-from inference_site.errors import NO_SUCH_REQUEST, ApiError, Failure
+from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
+from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Choice, Ended, Piece, Update
 
 MAX_BACKLOG = 4096  # tokens and logprobs that wait for a client, once it has been behind for BEHIND_SECONDS

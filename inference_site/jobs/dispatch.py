@@ -10,7 +10,7 @@ from django.db import DatabaseError, IntegrityError
 from django.db.models import Count
 
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
-from inference_site.errors import ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request

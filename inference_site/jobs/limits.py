@@ -9,7 +9,7 @@ from django.db.models import F, Max, Sum
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import NO_QUOTA, ApiError, Failure
+from inference_site.common.errors import NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
 from inference_site.usage.models import TOKENS, Charge, next_month_start, tokens_this_month

@@ -13,7 +13,7 @@ from django.db.models import F, Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.jobs.inputs import InputsField
 from inference_site.jobs.queries import UNFINISHED, Kind, RequestQuerySet, Status

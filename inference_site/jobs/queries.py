@@ -12,7 +12,7 @@ from django.db import models, transaction
 from django.db.models import Case, F, Func, Q, When
 from django.utils import timezone
 
-from inference_site.errors import INTERNAL, Failure
+from inference_site.common.errors import INTERNAL, Failure
 from inference_site.media.models import Link
 from inference_site.registry.models import Replica
 from inference_site.usage.models import Charge

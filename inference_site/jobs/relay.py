@@ -12,14 +12,14 @@ from django.db import DatabaseError, InterfaceError
 from redis import RedisError
 from redis.asyncio import Redis
 
-from inference_site.errors import NO_DATABASE, Failure
+from inference_site.common.errors import NO_DATABASE, Failure
+from inference_site.common.redis_url import client_options
+from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
 from inference_site.jobs.broker import listener_channel
 from inference_site.jobs.call import Call, Event, Quiet
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.threads import on_database_thread
 from inference_site.jobs.values import Ended, Update
-from inference_site.redis_url import client_options
 
 WATCH_SECONDS = 1
 RECONNECT_SECONDS = 0.2

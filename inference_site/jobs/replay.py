@@ -1,7 +1,7 @@
 """Runs a stored request again, with its media and its seed, as a new request of another key."""
 
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Kind, Request
 from inference_site.media.models import Link

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from msgspec import Struct, field
 
-from engine.messages import CallPiece, Prompt
-from engine.params import SamplingParams
-from engine.results import join_calls
+from engine.types.messages import CallPiece, Prompt
+from engine.types.params import SamplingParams
+from engine.types.results import join_calls
 
 
 class Echo(Struct, frozen=True):

@@ -11,9 +11,9 @@ from django.http import StreamingHttpResponse
 
 from engine.media.limits import check_bytes, most_bytes
 from engine.media.signatures import media_type
-from inference_site.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.media.models import Link, MediaFile
-from inference_site.storage import download, open_verified, remove_stored, storing
+from inference_site.storage.blobs import download, open_verified, remove_stored, storing
 
 SWEEP_FILES = 256  # in one go
 LOST = Failure(500, "media_lost", "A stored picture or clip is missing or damaged. Send its bytes again.")

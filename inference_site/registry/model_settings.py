@@ -11,10 +11,10 @@ from django.db import models
 from msgspec import Struct
 
 from engine import EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
-from engine.checks import Check
-from engine.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
-from engine.inputs.template_trial import try_template
-from engine.params import NEUTRAL
+from engine.chat.template_trial import try_template
+from engine.types.checks import Check
+from engine.types.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
+from engine.types.params import NEUTRAL
 from inference_site.fields import JSONText
 
 ENGINE_SETTINGS = (

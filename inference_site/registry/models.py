@@ -18,7 +18,7 @@ from django.utils import timezone
 from msgspec import Struct
 
 from engine import EngineConfig
-from engine.info import ModelInfo
+from engine.types.info import ModelInfo
 from inference_site.fields import JSONText
 from inference_site.registry import nodes  # noqa: F401 (its tables belong to this app)
 from inference_site.registry.model_settings import ModelSettings, Reverted, Working

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.bench.remote import Server
 from engine.bench.workloads import summarise, workloads
-from engine.machine import usable_cores
+from engine.host.machine import usable_cores
 from tests.benchmarks.batches import serving
 
 ROUNDS = 3

@@ -9,10 +9,10 @@ from django.db import connection, transaction
 from django.utils import timezone
 
 from engine import SamplingParams
-from engine.messages import Prompt
+from engine.types.messages import Prompt
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch, Stage
-from inference_site.errors import INTERNAL
+from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Input
 from inference_site.registry.models import ServedModel

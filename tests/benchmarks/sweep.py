@@ -136,7 +136,7 @@ def main(families):
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # a fork can't use its parent's threads
     compile_interpreter()
-    import engine.general.loading  # noqa: F401 (once, instead of in every fork)
+    import engine.transformers_backend.loading  # noqa: F401 (once, instead of in every fork)
 
     counts = Counter()
     for family in families or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

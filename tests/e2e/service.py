@@ -19,8 +19,8 @@ import psutil
 import psycopg
 from django.test import override_settings
 
-from inference_site.datadir import DataDir
-from workers import roster
+from inference_site.common.datadir import DataDir
+from workers.process import pid_files
 
 ROOT = Path(__file__).resolve().parents[2]
 KEY = "sk-the-first-key-of-these-tests-0123456789"
@@ -153,7 +153,7 @@ class Service:
     def roster(self, data_dir=None):
         """What `status` prints, without starting it."""
         with override_settings(DATA_DIR=DataDir(data_dir or self.data_dir)):
-            return roster.running()
+            return pid_files.running()
 
     def find(self, role, model=None):
         (entry,) = (p for p in self.roster() if p["role"] == role and model in (None, p["model"]))

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from engine import LLM
-from engine.hub import fetch_weights, find_checkpoint
+from engine.checkpoints.hub import fetch_weights, find_checkpoint
 from tests.checkpoints import SMOLLM2, make_checkpoint
 
 

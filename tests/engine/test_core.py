@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, InvalidRequest, SamplingParams
-from engine.messages import Prompt, Request
+from engine.types.messages import Prompt, Request
 from tests.engine.driving import LOOPS, cramped, drain, generate, random_prompts
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from engine import LLM, SamplingParams
-from engine.messages import Prompt, Request
+from engine.types.messages import Prompt, Request
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, answers, cramped, drain, generate, random_prompts
 

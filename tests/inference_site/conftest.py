@@ -7,11 +7,11 @@ from django.conf import settings
 from django.utils import timezone
 
 from engine import SamplingParams
-from engine.info import ModelInfo
-from engine.messages import Prompt
+from engine.types.info import ModelInfo
+from engine.types.messages import Prompt
 from inference_site.accounts.models import ApiKey
-from inference_site.batches.clerk import Clerk
 from inference_site.batches.models import Batch
+from inference_site.batches.processor import Clerk
 from inference_site.files import store
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Request, Status

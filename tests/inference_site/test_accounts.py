@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from inference_site.accounts.credentials import ensure_admin, ensure_first_key
 from inference_site.accounts.models import ApiKey, AppliedPassword
-from workers.banner import banner
+from workers.serve.banner import banner
 
 pytestmark = pytest.mark.django_db
 

@@ -9,11 +9,12 @@ from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
 from inference_site.accounts.models import ApiKey
+from inference_site.common.errors import INTERNAL
 from inference_site.console.charts import PERIODS, Traffic
-from inference_site.errors import INTERNAL
 from inference_site.jobs.models import Request, Status
+from inference_site.monitoring import gauges
 from inference_site.registry.models import EngineLoad
-from inference_site.usage import gauges, ledger
+from inference_site.usage import ledger
 from inference_site.usage.models import Charge, DailyUsage, Stretch
 from inference_site.usage.tally import Histogram
 from tests.inference_site.conftest import answered

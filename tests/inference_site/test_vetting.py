@@ -7,13 +7,13 @@ import pytest
 from django.utils import timezone
 
 from engine import InvalidConfig, LoadError
-from engine.preflight import SmallFiles
+from engine.loader.preflight import SmallFiles
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check, Findings, Node
 from tests.checkpoints import make_checkpoint
+from tests.inference_site.api.test_automation import call  # noqa: F401
 from tests.inference_site.conftest import INFO
-from tests.inference_site.test_automation import call  # noqa: F401
-from workers import checker
+from workers.node import checker
 
 # ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
@@ -58,7 +58,7 @@ def working(db, folder, monkeypatch):
 
     monkeypatch.setattr(checker, "_examine", examine)
     monkeypatch.setattr(Check, "poll", answer_and_poll)
-    monkeypatch.setattr("inference_site.jobs.threads.close_old_connections", lambda: None)
+    monkeypatch.setattr("inference_site.common.threads.close_old_connections", lambda: None)
     Node.objects.create(name="a node", cores=1, memories=[], heard_at=timezone.now())
     model = ServedModel.objects.create(name="m", source=str(folder))
     Replica.begin(model, "a node").become_ready(INFO)

@@ -1,9 +1,9 @@
 from engine import SamplingParams
-from engine.messages import Delta, Prompt
-from inference_site.errors import Failure
+from engine.types.messages import Delta, Prompt
+from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Input
-from workers.attempt import Attempt
+from workers.replica.attempt import Attempt
 
 
 def attempt_at(prompts, n, output=None):

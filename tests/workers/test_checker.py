@@ -3,14 +3,14 @@
 from django.template.loader import render_to_string
 
 from engine import EngineConfig
-from engine.sizing import GIB
+from engine.loader.sizing import GIB
 from inference_site.registry.nodes import Check
 from tests.checkpoints import make_checkpoint
-from workers import checker
+from workers.node import checker
 
 
 def test_a_model_too_large_for_the_nodes_container_is_refused_with_its_figures(db, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.machine._memory_limits", lambda root: [(1000, 0)])
+    monkeypatch.setattr("engine.host.machine._memory_limits", lambda root: [(1000, 0)])
     check = Check.ask(EngineConfig(model=str(make_checkpoint(tmp_path / "tiny"))))
     assert checker.answer_check("a node") and not checker.answer_check("another")
     assert check.poll().problem.startswith("It is too large")

@@ -10,13 +10,13 @@ from django.db import OperationalError, connection
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import INTERNAL
+from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request, Status
 from inference_site.registry.models import Replica
 from tests.batch_files import jsonl
 from tests.inference_site.conftest import INFO, app_key, files, model, new_batch, new_request, replica  # noqa: F401
-from workers import claims as claims_module
-from workers.claims import Claims
+from workers.replica import claims as claims_module
+from workers.replica.claims import Claims
 
 ROW = {"model": "m", "prompt": "a"}
 LONG_AGO = timezone.now() - timedelta(hours=1)

@@ -13,12 +13,12 @@ from inference_site.jobs.models import Request
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import app_key, model, new_request, replica  # noqa: F401
 from tests.on_disk import data_dir, synced  # noqa: F401
-from workers.database import QUEUED_CALLS, Database
+from workers.replica.database import QUEUED_CALLS, Database
 
 
 @pytest.fixture
 def database(data_dir, monkeypatch):
-    monkeypatch.setattr("workers.database.RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("workers.replica.database.RETRY_SECONDS", 0.01)
     yield (database := Database())
     database.run(connections.close_all)
 

@@ -5,10 +5,10 @@ import pytest
 from msgspec import msgpack
 
 from engine import EngineConfig
-from engine.messages import Delta
+from engine.types.messages import Delta
 from tests.inference_site.conftest import INFO
-from workers.engine_process import EngineLoop, Outbox
-from workers.protocol import Crashed, Load, Loaded, Report
+from workers.ipc.engine_process import EngineLoop, Outbox
+from workers.ipc.messages import Crashed, Load, Loaded, Report
 
 
 def reports_of(tokens, step_seconds):

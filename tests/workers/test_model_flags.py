@@ -5,7 +5,7 @@ from django.core.management import CommandError
 
 from tests.e2e.service import ROOT
 from workers.management.commands.serve import Command
-from workers.model_flags import read_model_flags
+from workers.serve.model_flags import read_model_flags
 
 
 def read(*flags):

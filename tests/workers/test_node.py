@@ -4,13 +4,13 @@ from types import SimpleNamespace
 from inference_site.registry.models import Replica
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import model  # noqa: F401
-from workers import children
-from workers.node import Node
+from workers.node.node import Node
+from workers.process import children
 
 
 def test_a_model_that_keeps_crashing_on_start_backs_off_and_shows_why(model, monkeypatch):
-    monkeypatch.setattr("workers.node.python", lambda *_: [sys.executable, "-S", "-c", "raise SystemExit(3)"])
-    monkeypatch.setattr("workers.roster.record", lambda *_: None)
+    monkeypatch.setattr("workers.node.node.python", lambda *_: [sys.executable, "-S", "-c", "raise SystemExit(3)"])
+    monkeypatch.setattr("workers.process.pid_files.record", lambda *_: None)
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(children, "time", clock)
     node, seen, starts = Node("a node"), set(), []

@@ -9,16 +9,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine import InvalidConfig, LoadError, machine
+from engine import InvalidConfig, LoadError
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, shape
-from engine.checkpoint import Checkpoint
-from engine.models.blueprint import read_blueprint
-from engine.sizing import GIB, Room, estimate
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.host import machine
+from engine.loader.sizing import GIB, Room, estimate
+from engine.models.model_config import read_blueprint
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
 from tests.workers.nvidia import H100, UNUSABLE, needs_torch_with_cuda, pretend_cards
-from workers import census, placement
-from workers.cards import Card, usable_cards
+from workers.devices import node_report
+from workers.devices.cards import Card, usable_cards
+from workers.replica import placement
 
 pytestmark = pytest.mark.django_db
 
@@ -38,7 +40,7 @@ class Node:
         monkeypatch.setattr(machine, "total_memory", lambda: 100 * GIB)
         monkeypatch.setattr(machine, "available_memory", lambda: self.available)
         monkeypatch.setattr(machine, "childrens_memory", lambda pid: 0)
-        monkeypatch.setattr("engine.driver.CONTROL_DEVICE", folder / "absent")
+        monkeypatch.setattr("engine.host.driver.CONTROL_DEVICE", folder / "absent")
         monkeypatch.setenv("PATH", str(folder))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
@@ -91,7 +93,7 @@ def test_cpu_models_do_not_count_each_others_untouched_caches_as_free(node):
     assert first.context == 40960 > second.context and first.gib + second.gib <= 16
     with pytest.raises(LoadError, match=r"doesn't fit in this node's memory.*Other replicas hold"):
         node.start("small", "c")
-    assert census.memories("here")[0].free_bytes == 16 * GIB - first.ram_bytes - second.ram_bytes
+    assert node_report.memories("here")[0].free_bytes == 16 * GIB - first.ram_bytes - second.ram_bytes
 
 
 def test_memory_that_a_replica_has_filled_counts_once(node, monkeypatch):
@@ -214,7 +216,7 @@ class TestOnCards:
 
     def test_a_torch_without_cuda_gives_the_cpu_too(self, node, tmp_path, monkeypatch, caplog):
         pretend_cards(tmp_path, H100)
-        monkeypatch.setattr("engine.driver._torch_cuda", lambda: None)
+        monkeypatch.setattr("engine.host.driver._torch_cuda", lambda: None)
         assert node.start("tiny").ram_bytes and "built without CUDA" in caplog.text
 
     def test_a_card_that_reports_no_memory_is_left_to_the_engine(self, node, tmp_path):

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 
 from engine import InvalidRequest, SamplingParams
-from engine.messages import Prompt
-from engine.params import NEUTRAL
-from inference_site.api.parsing import parse
-from inference_site.errors import ApiError
+from engine.types.messages import Prompt
+from engine.types.params import NEUTRAL
+from inference_site.common.errors import ApiError
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Input
+from inference_site.protocols.parsing import parse
 from tests.inference_site.conftest import INFO, app_key, model, new_request, replica  # noqa: F401
-from workers.prompts import Prompts
+from workers.replica.prompts import Prompts
 
 ORDER = parse({"model": "m", "prompt": "a"}, chat=False)
 INPUTS, BEGUN = [Input(Prompt((1,)), SamplingParams(seed=7))], [Choice([5], "a")]
@@ -20,7 +20,7 @@ INPUTS, BEGUN = [Input(Prompt((1,)), SamplingParams(seed=7))], [Choice([5], "a")
 
 @pytest.fixture
 def prompts(replica, monkeypatch):
-    monkeypatch.setattr("workers.prompts.PromptBuilder", lambda *_: None)
+    monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: None)
     monkeypatch.setattr(Prompts, "_prompt", lambda *_: Prompt((1,)))
     return Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL, fingerprint="ours", max_model_len=2**20))
 

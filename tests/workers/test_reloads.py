@@ -7,11 +7,11 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from inference_site.jobs.reaper import Reaper
+from inference_site.monitoring.reaper import Reaper
 from inference_site.registry.models import Replica, ServedModel
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import INFO, app_key, model, new_request, redis, redis_url  # noqa: F401
-from workers.node import Node
+from workers.node.node import Node
 
 pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
 
@@ -61,9 +61,9 @@ class Fleet:
 
 @pytest.fixture
 def fleet(model, monkeypatch):
-    monkeypatch.setattr("workers.node.python", lambda *_: ["sleep", "600"])
-    monkeypatch.setattr("workers.roster.record", lambda *_: None)
-    monkeypatch.setattr("workers.children.Backoff.due", property(lambda backoff: backoff._delay < 30))
+    monkeypatch.setattr("workers.node.node.python", lambda *_: ["sleep", "600"])
+    monkeypatch.setattr("workers.process.pid_files.record", lambda *_: None)
+    monkeypatch.setattr("workers.process.children.Backoff.due", property(lambda backoff: backoff._delay < 30))
     yield (fleet := Fleet(model))
     for post in (post for node in fleet.nodes.values() for post in node._posts.values() if post.worker):
         post.worker[0].close()

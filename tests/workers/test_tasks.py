@@ -11,23 +11,23 @@ import pytest
 from django.db import connections
 from msgspec import msgpack
 
-from engine.inputs.parts import media_parts
-from engine.messages import Delta, Prompt
-from engine.params import NEUTRAL
+from engine.multimodal.parts import media_parts
+from engine.types.messages import Delta, Prompt
+from engine.types.params import NEUTRAL
 from inference_site.accounts.models import ApiKey
-from inference_site.errors import INTERNAL
+from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Stop
 from inference_site.media import store
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import INFO, app_key, files, model, new_request, replica  # noqa: F401
 from tests.media import LOOPBACK, Reply, encoded, picture, serving
-from workers import tasks as tasks_module
-from workers.backlog import Backlog
-from workers.claims import TEXT_PLACES
-from workers.database import Database
-from workers.protocol import Add
-from workers.tasks import PREPARING_THREADS, Tasks
+from workers.ipc.messages import Add
+from workers.replica import tasks as tasks_module
+from workers.replica.backlog import Backlog
+from workers.replica.claims import TEXT_PLACES
+from workers.replica.database import Database
+from workers.replica.tasks import PREPARING_THREADS, Tasks
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("files")]
 PNG = encoded(picture(20, 10))
@@ -82,7 +82,7 @@ class Bench:
 def bench(new_request, replica, monkeypatch):
     with ThreadPoolExecutor(32) as threads:
         bench = Bench(new_request, threads)
-        monkeypatch.setattr("workers.prompts.PromptBuilder", lambda *_: bench)
+        monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: bench)
         monkeypatch.setattr(tasks_module, "Backlog", lambda *_: Backlog(limit=1))
         bench.tasks = Tasks(replica, replace(INFO, sampling_defaults=NEUTRAL), bench, bench.database)
         bench.tasks.open.set()

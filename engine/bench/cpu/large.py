@@ -16,12 +16,12 @@ from tokenizers import Tokenizer, models
 
 from engine.bench.cpu.limits import measure_limits
 from engine.bench.gpu.plan import TOY, Result, folder_with, shape
+from engine.checkpoints.weights import RandomWeights
 from engine.llm import LLM
-from engine.messages import Prompt, Request
 from engine.models.spec import DecoderSpec, read_spec
 from engine.models.tensors import count_values, tensor_shapes
-from engine.models.weights import RandomWeights
-from engine.params import SamplingParams
+from engine.types.messages import Prompt, Request
+from engine.types.params import SamplingParams
 
 LLAMA_1B = shape("llama", 16, 2048, 32, 8, 64, 8192, 128256) | {"tie_word_embeddings": True}
 CONTEXT = 8192

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 
+from engine.host.machine import usable_cores
 from engine.kernels.cpu.memory import zeros
 from engine.kernels.cpu.vectors import LANES, floats, fma, lane_sum, load, splat
-from engine.machine import usable_cores
 
 BYTES = 2**30  # far more than any cache holds
 STREAMS = 8

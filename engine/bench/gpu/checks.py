@@ -16,8 +16,8 @@ from engine.bench.gpu.plan import Plan, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels, Reach
 from engine.kernels.reference import ReferenceKernels
 from engine.llm import LLM
-from engine.params import SamplingParams
-from engine.results import RequestOutput
+from engine.types.params import SamplingParams
+from engine.types.results import RequestOutput
 
 KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
 LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "int8": 0.35}

@@ -15,7 +15,7 @@ from engine.kernels.interface import BLOCK_SIZE, Span, Step
 from engine.llm import LLM
 from engine.models.spec import read_spec
 from engine.models.tensors import tensor_shapes
-from engine.params import SamplingParams
+from engine.types.params import SamplingParams
 
 ITEM_BYTES = 2
 

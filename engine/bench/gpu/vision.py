@@ -14,14 +14,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from engine.bench.gpu.checks import LOGPROB_TOLERANCE, no_accidental_waits, verdict
 from engine.bench.gpu.plan import Plan, Result, folder_with, shape
-from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Processor
+from engine.checkpoints.checkpoint import Checkpoint
 from engine.llm import LLM
-from engine.models.blueprint import read_blueprint
+from engine.models.model_config import read_blueprint
 from engine.models.tensors import Shapes
 from engine.models.vision import open_vision
-from engine.params import SamplingParams
-from engine.results import RequestOutput
+from engine.multimodal.processor import Processor
+from engine.types.params import SamplingParams
+from engine.types.results import RequestOutput
 
 CONTEXT = 1024
 FORCED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, logit_bias={5: 100})  # so every run has one answer

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.errors import LoadError
 from engine.kernels.cpu import attention, integers, linear, sampling, towers
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
@@ -16,6 +15,7 @@ from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import BLOCK_SIZE, GROUP, Gelu, Heads, LayerCache, Matrix, Norm, Reach, Step
+from engine.types.errors import LoadError
 
 Argument = Tensor | int | float | None
 NO_WINDOW = 2**31

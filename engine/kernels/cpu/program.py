@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import njit, types
 
 from engine.kernels import interface
-from engine.kernels.cpu import attention, courtesy, integers, linear, rowwise, sampling, towers
+from engine.kernels.cpu import attention, integers, linear, rowwise, sampling, towers, yielding
 from engine.kernels.cpu.tiles import Lines
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
@@ -114,7 +114,7 @@ def _next_weights(address: int, end: int, thread: int, threads: int) -> Lines:
 
 @compiled
 def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads: int, scratch: int) -> None:
-    start, work, given = courtesy.nanoseconds(), 0, 0
+    start, work, given = yielding.nanoseconds(), 0, 0
     for index in range(count):
         address = ops + 8 * OP_WORDS * index
         kind, tasks, rows = _words(address)[0], _words(address)[1], _words(address)[2]
@@ -134,10 +134,10 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
                         following = _next_weights(address, ops + 8 * OP_WORDS * count, thread, threads)
                         linear.linear(task, op, following, floats(scratch))
                     finished += 1
-                    work += courtesy.TASK_WORK + (rows if kind < Op.EMBED else 0)
-                if work >= courtesy.WORK_BETWEEN_OFFERS:
+                    work += yielding.TASK_WORK + (rows if kind < Op.EMBED else 0)
+                if work >= yielding.WORK_BETWEEN_OFFERS:
                     _fetch_and_add(done, finished)  # or the others would wait for this thread to come back
-                    finished, work, given = 0, 0, courtesy.offer_core(start, given)
+                    finished, work, given = 0, 0, yielding.offer_core(start, given)
         if finished:
             _fetch_and_add(done, finished)
         spins = 0

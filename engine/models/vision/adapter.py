@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.errors import UnsupportedModel
-from engine.inputs.processor import Processor
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.weights import Weights
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.models.tensors import Shapes
 from engine.models.vision.parts import Loader
 from engine.models.vision.tower import Tower
-from engine.models.weights import Weights
+from engine.multimodal.processor import Processor
+from engine.types.errors import UnsupportedModel
 
 
 class Survey(NamedTuple):

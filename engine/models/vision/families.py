@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.checks import Check
-from engine.errors import InvalidValue
 from engine.models.families import ATTENTION, FAMILIES, Family, Names
+from engine.types.checks import Check
+from engine.types.errors import InvalidValue
 
 Config = Mapping[str, Any]
 

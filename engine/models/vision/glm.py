@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from engine.inputs.processor import Options, Slots
-from engine.inputs.resizing import CLIP
-from engine.messages import Tile
 from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
 from engine.models.vision.parts import Loader
 from engine.models.vision.tower import Block, Stack, Work, each_stretch
+from engine.multimodal.processor import Options, Slots
+from engine.multimodal.resizing import CLIP
+from engine.types.messages import Tile
 
 START, END, IMAGE, VIDEO = "<|begin_of_image|>", "<|end_of_image|>", "<|image|>", "<|video|>"
 DEFAULTS = {

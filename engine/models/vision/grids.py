@@ -17,9 +17,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from engine.checkpoint import Checkpoint
-from engine.errors import BadMedia
-from engine.inputs.processor import (
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.kernels.transfer import upload
+from engine.models.vision.parts import Loader
+from engine.models.vision.tower import Tower
+from engine.multimodal.processor import (
     MAX_ASPECT,
     Options,
     Plan,
@@ -32,11 +34,9 @@ from engine.inputs.processor import (
     frame_options,
     integer,
 )
-from engine.inputs.resizing import Colours, Look
-from engine.messages import Grid, Tile
-from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Tower
-from engine.transfer import upload
+from engine.multimodal.resizing import Colours, Look
+from engine.types.errors import BadMedia
+from engine.types.messages import Grid, Tile
 
 MAX_FRAMES = 768
 LOW_DETAIL_TOKENS = 256

@@ -9,9 +9,11 @@ from typing import Any
 
 from PIL import Image
 
-from engine.checkpoint import Checkpoint
-from engine.errors import BadMedia
-from engine.inputs.processor import (
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.models.vision.families import minicpm_version
+from engine.models.vision.resampler import ResamplerTower
+from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing
+from engine.multimodal.processor import (
     Item,
     Options,
     Plan,
@@ -23,11 +25,9 @@ from engine.inputs.processor import (
     frame_options,
     integer,
 )
-from engine.inputs.resizing import HALVES, Look
-from engine.messages import Pixels, Tile
-from engine.models.vision.families import minicpm_version
-from engine.models.vision.resampler import ResamplerTower
-from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing
+from engine.multimodal.resizing import HALVES, Look
+from engine.types.errors import BadMedia
+from engine.types.messages import Pixels, Tile
 
 MAX_GROUP = 6  # frames that 4.5 can pool
 USUAL_GROUP = 3

@@ -12,8 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.inputs.processor import (
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.models.vision import siglip
+from engine.models.vision.parts import Loader
+from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing, multiple
+from engine.models.vision.tower import Work, mean_of, squares
+from engine.multimodal.processor import (
     MAX_ASPECT,
     Options,
     Plan,
@@ -25,12 +29,8 @@ from engine.inputs.processor import (
     frame_options,
     integer,
 )
-from engine.inputs.resizing import HALVES, Look
-from engine.messages import Tile
-from engine.models.vision import siglip
-from engine.models.vision.parts import Loader
-from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing, multiple
-from engine.models.vision.tower import Work, mean_of, squares
+from engine.multimodal.resizing import HALVES, Look
+from engine.types.messages import Tile
 
 TOKEN_SIDES = {"16x": 4, "4x": 2}  # in patches, by downsample_mode
 USUAL: dict[str, Any] = {"max_slice_nums": 9, "scale_resolution": 448, "downsample_mode": "16x", "use_image_id": True}

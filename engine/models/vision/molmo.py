@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
-from engine.inputs.resizing import CLIP, Array, Look
-from engine.messages import Tile
+from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.parts import Linear, Loader, Mlp
 from engine.models.vision.tower import Block, Stack, Tower, Work, mean_of, squares
+from engine.multimodal.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
+from engine.multimodal.resizing import CLIP, Array, Look
+from engine.types.messages import Tile
 
 CROP, PATCH, HEAD_SIZE, EPS = 336, 14, 64, 1e-5
 PATCHES, TOKENS = CROP // PATCH, CROP // PATCH // 2  # along a crop's side

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer
-from engine.inputs.resizing import HALVES, Array, Look
-from engine.messages import Tile
+from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
 from engine.models.vision.parts import Loader
 from engine.models.vision.siglip import siglip_stack
 from engine.models.vision.tower import Tower, Work, stretches
+from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer
+from engine.multimodal.resizing import HALVES, Array, Look
+from engine.types.messages import Tile
 
 SLOT, COLUMN, START, END = "<im_patch>", "<im_col>", "<im_start>", "<im_end>"
 OVERVIEW, FRAME_START, FRAME_END = "<low_res_im_start>", "<frame_start>", "<frame_end>"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from engine.checks import Check
-from engine.errors import InvalidValue
 from engine.kernels.interface import Gelu, Kernels, Matrix, Norm
 from engine.models.tensors import Shapes
+from engine.types.checks import Check
+from engine.types.errors import InvalidValue
 
 GELUS: dict[str, Gelu] = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "quick_gelu": "quick"}
 

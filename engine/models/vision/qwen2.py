@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Options, Slots
-from engine.inputs.resizing import CLIP
-from engine.messages import Tile
+from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
 from engine.models.vision.parts import Loader
 from engine.models.vision.tower import Block, Stack, Work, each_stretch
+from engine.multimodal.processor import Options, Slots
+from engine.multimodal.resizing import CLIP
+from engine.types.messages import Tile
 
 START, END, IMAGE, VIDEO = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 EPS = 1e-6

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.inputs.processor import Options, Slots
-from engine.inputs.resizing import CLIP, HALVES
-from engine.messages import Tile
 from engine.models.vision.grids import Budget, GridTower, grid_slots
 from engine.models.vision.parts import Loader, Mlp, Normalise
 from engine.models.vision.qwen2 import END, EPS, IMAGE, START, VIDEO, QwenProcessor
 from engine.models.vision.tower import Block, Stack, Work, each_stretch
+from engine.multimodal.processor import Options, Slots
+from engine.multimodal.resizing import CLIP, HALVES
+from engine.types.messages import Tile
 
 DEFAULTS = {
     "depth": 27,

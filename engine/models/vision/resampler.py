@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.messages import Pixels, Tile
+from engine.kernels.transfer import upload
 from engine.models.vision.parts import Loader
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.tower import Work
-from engine.transfer import upload
+from engine.types.messages import Pixels, Tile
 
 HEAD_SIZE = 128
 EPS = 1e-6

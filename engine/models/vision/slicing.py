@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.inputs.processor import Size, Slots, check_aspect
-from engine.inputs.resizing import Array
+from engine.multimodal.processor import Size, Slots, check_aspect
+from engine.multimodal.resizing import Array
 
 MAX_SLICES = 36
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
-from engine.inputs.processor import Options, Plan, Processor, Size, Slots, TileShape, check, frame_options, integer
-from engine.inputs.resizing import HALVES, Array, Look
-from engine.messages import Tile
+from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.parts import Loader
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.tower import Work
+from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, check, frame_options, integer
+from engine.multimodal.resizing import HALVES, Array, Look
+from engine.types.messages import Tile
 
 FENCE, OVERVIEW, SLOT = "<fake_token_around_image>", "<global-img>", "<image>"
 LONGEST_EDGE = 4096

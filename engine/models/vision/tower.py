@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels
-from engine.messages import Pixels, Tile
+from engine.kernels.transfer import upload
 from engine.models.vision.parts import Linear, Loader, Mlp, Normalise
-from engine.transfer import upload
+from engine.types.messages import Pixels, Tile
 
 T = TypeVar("T")
 Work = Generator[int, None, T]

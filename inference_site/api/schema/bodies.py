@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine import params
-from engine.inputs.chat import MAX_MESSAGES, ROLES
-from engine.inputs.parts import DETAILS
-from engine.replies.formats import NAME
-from engine.replies.tools import MAX_NAME, MAX_TOOLS
+from engine.chat.messages import MAX_MESSAGES, ROLES
+from engine.grammar.formats import NAME
+from engine.grammar.tools import MAX_NAME, MAX_TOOLS
+from engine.multimodal.parts import DETAILS
+from engine.types import params
 from inference_site.api import batches, files
-from inference_site.api.parsing import MAX_SALT_LENGTH
 from inference_site.api.schema.shapes import (
     COUNT,
     FLAG,
@@ -26,10 +25,11 @@ from inference_site.api.schema.shapes import (
     one_of,
     ref,
 )
-from inference_site.api.sources import MAX_DETOKENIZED, MAX_PROMPTS, ONLY_IN_A_CHAT
-from inference_site.api.structure import REFUSED
-from inference_site.api.unsupported import UNSUPPORTED
 from inference_site.batches.models import ENDPOINTS
+from inference_site.protocols.parsing import MAX_SALT_LENGTH
+from inference_site.protocols.sources import MAX_DETOKENIZED, MAX_PROMPTS, ONLY_IN_A_CHAT
+from inference_site.protocols.structure import REFUSED
+from inference_site.protocols.unsupported import UNSUPPORTED
 
 
 def _refused(fields: Mapping[str, tuple[Any, ...]]) -> dict[str, Schema]:

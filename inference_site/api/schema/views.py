@@ -6,11 +6,11 @@ from importlib.resources import files
 
 from django.http import HttpRequest, HttpResponse
 
+from inference_site.api.http.wire import json_response
 from inference_site.api.schema.answers import ANSWERS
 from inference_site.api.schema.bodies import BODIES
 from inference_site.api.schema.routes import PATHS
 from inference_site.api.schema.shapes import Schema
-from inference_site.api.wire import json_response
 
 OWN_ORIGIN_ONLY = "default-src 'self' 'unsafe-inline' data: blob:; frame-ancestors 'none'"
 

@@ -13,10 +13,10 @@ from django.urls import URLPattern
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget, UnfoldAdminTextInputWidget
 
 from inference_site.accounts.models import LIMITS, ApiKey
+from inference_site.batches.revocation import cancel_revoked_work, describe_unfinished
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import api_url, page, paged, record
 from inference_site.registry.models import ServedModel
-from inference_site.revocation import cancel_revoked_work, describe_unfinished
 from inference_site.usage.models import tokens_this_month
 
 

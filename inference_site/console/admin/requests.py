@@ -14,12 +14,12 @@ from django.urls import URLPattern
 
 from inference_site.accounts.console_keys import own_key
 from inference_site.batches.retry import input_file, written_lines
+from inference_site.common.errors import ApiError, Failure
 from inference_site.console import export, facts
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import READ_CONTENT, ROWS, api_url, attachment, may_read, page, record, require
 from inference_site.console.search import RequestFilter
 from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, excerpt, parting, visible
-from inference_site.errors import ApiError, Failure
 from inference_site.files.models import File
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status

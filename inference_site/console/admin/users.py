@@ -13,7 +13,7 @@ from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from inference_site.accounts import roles
 from inference_site.accounts.models import ApiKey
-from inference_site.revocation import cancel_revoked_work, describe_unfinished
+from inference_site.batches.revocation import cancel_revoked_work, describe_unfinished
 
 ROLES = (
     "A viewer sees everything but prompts and answers. An operator also manages models, keys and batches, and has the "

@@ -16,11 +16,11 @@ from engine.bench.cases import (
     sample,
     varied_draws,
 )
-from engine.errors import LoadError
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
+from engine.types.errors import LoadError
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 STORED = [torch.float32, torch.bfloat16, torch.float16]

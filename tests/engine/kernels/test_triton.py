@@ -12,9 +12,9 @@ from torch.testing import assert_close
 
 from engine import LLM, SamplingParams
 from engine.bench.cases import add_rms_norm, attend, gated_silu, linear_int8, noise, sample, varied_draws
-from engine.execution.cpu import Cpu
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Draw, Heads, Reach
 from engine.kernels.reference import ReferenceKernels
+from engine.loader.cpu import Cpu
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
 from tests.media import clip
@@ -135,7 +135,7 @@ def test_sampling_at_its_edges():
     [("qwen3", {"head_dim": 24}, torch.float32, 1e-4), ("mistral", {"sliding_window": 20}, torch.float16, 3e-2)],
 )
 def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatch, family, config, dtype, tolerance):
-    monkeypatch.setattr("engine.startup.open_device", interpreted(dtype))
+    monkeypatch.setattr("engine.loader.startup.open_device", interpreted(dtype))
     reference = load_reference(make_checkpoint(tmp_path, family, dtype="float16", **config))
     llm = LLM(tmp_path, max_num_batched_tokens=48, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])
     params = SamplingParams(seed=1, top_p=0.9, max_tokens=4, logprobs=10, ignore_eos=True)
@@ -143,8 +143,10 @@ def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatc
 
 
 def test_mutual_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.startup.open_device", interpreted(torch.float32))
-    monkeypatch.setattr("engine.general.loading.probe", lambda *given: 0)  # most of the time, in the interpreter
+    monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
+    monkeypatch.setattr(
+        "engine.transformers_backend.loading.probe", lambda *given: 0
+    )  # most of the time, in the interpreter
     stock = Stock(make_vision_checkpoint(tmp_path, "molmo2"))
     llm, cached = LLM(tmp_path, kv_cache_memory_bytes=2**20, max_model_len=128), []
     for content in ([clip(2, fps=1), "What?"], [clip(2, fps=1), "Then?"]):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.clips import Clip
+from engine.types.errors import BadMedia
 from tests.engine.media.mutations import mutated
 from tests.media import clip, encoded, filmed, picture
 

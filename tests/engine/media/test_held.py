@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from engine.errors import BadMedia
 from engine.media.frames import Frames
 from engine.media.pictures import Picture
+from engine.types.errors import BadMedia
 from tests.media import picture
 
 IMAGES = [picture(64, 48, seed) for seed in range(3)]

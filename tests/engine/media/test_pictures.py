@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from engine.errors import BadMedia
 from engine.media import limits
 from engine.media.pictures import Picture
+from engine.types.errors import BadMedia
 from tests.engine.media.mutations import mutated
 from tests.media import clip, encoded, picture
 

@@ -11,9 +11,9 @@ from urllib.parse import quote
 
 import pytest
 
-from engine.errors import BadMedia
 from engine.media import urls
 from engine.media.urls import FetchRule, read_url
+from engine.types.errors import BadMedia
 from tests.media import LOOPBACK, Reply, data_url, redirect, serving
 
 CONTENT = bytes(range(256))

@@ -2,7 +2,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, SamplingParams
-from engine.messages import Prompt, Request
+from engine.types.messages import Prompt, Request
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import answers, drain, generate, load_reference, random_prompts, worst_logprob_error
 

@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from engine import SamplingParams
+from engine.checkpoints.vocabulary import Vocabulary
 from engine.outputs.answer import Answer
-from engine.outputs.vocabulary import Vocabulary
 from tests.checkpoints import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()

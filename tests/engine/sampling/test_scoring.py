@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from engine import LLM, InvalidRequest, SamplingParams
-from engine.messages import Prompt, Request
 from engine.sampling.scores import score
+from engine.types.messages import Prompt, Request
 from tests.engine.driving import LOOPS, cramped, drain, generate, load_reference, random_prompts
 
 SCORED = SamplingParams(prompt_logprobs=3, max_tokens=40, temperature=0, ignore_eos=True)

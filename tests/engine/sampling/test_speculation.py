@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from engine import LLM, InvalidConfig, SamplingParams, StructuredOutputsParams
-from engine.config import EngineConfig
-from engine.messages import Prompt, Request
 from engine.sampling import speculation
+from engine.types.config import EngineConfig
+from engine.types.messages import Prompt, Request
 from tests.engine.driving import PADDED, answers, cramped, drain, generate, random_prompts
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}

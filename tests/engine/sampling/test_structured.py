@@ -7,11 +7,11 @@ import jsonschema
 import pytest
 
 from engine import LLM, GuidedDecodingParams, InvalidRequest, SamplingParams, StructuredOutputsParams
-from engine.messages import Prompt, Request
-from engine.replies import trial
-from engine.replies.schemas import closed
-from engine.results import CompletionOutput
-from engine.sampling import guides
+from engine.grammar import trial
+from engine.grammar.schemas import closed
+from engine.sampling import matchers
+from engine.types.messages import Prompt, Request
+from engine.types.results import CompletionOutput
 from tests.checkpoints import EOS, make_tokenizer
 from tests.engine.driving import LOOPS, answers, cramped, drain, generate, random_prompts
 from tests.replies import DIGIT, SCHEMAS, record, tool
@@ -151,20 +151,20 @@ def test_a_resumed_attempt_carries_on_inside_a_tool_call(llm):
 
 
 def test_prompts_that_share_a_grammar_compile_it_once_and_follow_it_apart(llm, monkeypatch):
-    written, write = [], guides.write_grammar
-    monkeypatch.setattr(guides, "write_grammar", lambda *given: written.append(given) or write(*given))
+    written, write = [], matchers.write_grammar
+    monkeypatch.setattr(matchers, "write_grammar", lambda *given: written.append(given) or write(*given))
     results = llm.generate([[5 + i] for i in range(20)], held_to(choice=["Yes", "No"]), use_tqdm=False)
     assert len(written) == 1 and {result.outputs[0].text for result in results} <= {"Yes", "No"}
 
 
 def test_an_owners_slow_grammars_hold_up_no_others(llm, monkeypatch):
-    may_finish, write = threading.Event(), guides.write_grammar
+    may_finish, write = threading.Event(), matchers.write_grammar
 
     def slow_unless_yes(structure, reply):
         assert structure.choice == ("Yes",) or may_finish.wait(30)
         return write(structure, reply)
 
-    monkeypatch.setattr(guides, "write_grammar", slow_unless_yes)
+    monkeypatch.setattr(matchers, "write_grammar", slow_unless_yes)
     for name in "abc":
         llm.engine.add(Request(name, Prompt((5,)), held_to(choice=[name]), owner="crowd"))
     llm.engine.add(Request("other", Prompt((5,)), held_to(choice=["Yes"]), owner="other"))
@@ -176,8 +176,8 @@ def test_an_owners_slow_grammars_hold_up_no_others(llm, monkeypatch):
 
 
 def test_others_keep_stepping_while_a_grammar_compiles_and_it_can_be_aborted(llm, monkeypatch):
-    may_finish, write = threading.Event(), guides.write_grammar
-    monkeypatch.setattr(guides, "write_grammar", lambda *given: may_finish.wait(30) and write(*given))
+    may_finish, write = threading.Event(), matchers.write_grammar
+    monkeypatch.setattr(matchers, "write_grammar", lambda *given: may_finish.wait(30) and write(*given))
     for name in ("slow", "aborted"):
         llm.engine.add(Request(name, Prompt((5,)), held_to(choice=["Yes"])))
     llm.engine.add(Request("free", Prompt((5,)), SamplingParams(max_tokens=5, ignore_eos=True)))

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.lane import MAX_LEAD
+from engine.scheduling.queue import MAX_LEAD
 from engine.scheduling.scheduler import SLICE, Scheduler
 from tests.engine.scheduling.test_scheduler import SIZE, run_step, sequence
 

@@ -1,7 +1,7 @@
 """Ways to ask a vision model, and to see what it was shown."""
 
 from engine import SamplingParams
-from engine.messages import Request
+from engine.types.messages import Request
 from tests.vision import REMOTE, STOCK, user
 
 FAMILIES = [*STOCK, *REMOTE]

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from engine import LLM, SamplingParams
-from engine.hub import fetch_weights, find_checkpoint
+from engine.checkpoints.hub import fetch_weights, find_checkpoint
 from tests.media import clip, picture
 from tests.vision import FIXTURES, REMOTE, SMOLVLM2, STOCK, Stock, part, user
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from engine import LLM, InvalidRequest, SamplingParams
-from engine.inputs.prompts import PromptBuilder
+from engine.chat.prompts import PromptBuilder
 from tests.checkpoints import edit_json
 from tests.engine.vision.asking import SCORED, ask, placeholders_in, prompt_of, raw_prompt, slots_of, tiles_of
 from tests.media import clip, picture
@@ -82,7 +82,7 @@ def test_max_slice_nums_holds_for_its_own_request_only(llm_of):
 
 
 def test_a_thousand_distinct_sets_of_options_leave_memory_flat(llm_of, monkeypatch, tmp_path):
-    monkeypatch.setattr("engine.inputs.media.CACHE_BYTES", 2**16)
+    monkeypatch.setattr("engine.multimodal.layout.CACHE_BYTES", 2**16)
     folder = shutil.copytree(FIXTURES / "minicpm-v-4.5", tmp_path / "model")
     edit_json(folder / "preprocessor_config.json", scale_resolution=28)
     builder = PromptBuilder(replace(llm_of("minicpm-v-4.5").engine.info, folder=str(folder)))

@@ -6,8 +6,8 @@ from itertools import groupby
 import pytest
 
 from engine import LLM
-from engine.execution.encoder import PATIENCE, Encoder
-from engine.messages import Prompt, Request
+from engine.runner.encoder import PATIENCE, Encoder
+from engine.types.messages import Prompt, Request
 from tests.engine.driving import LOOPS, answers, cramped, drain
 from tests.engine.vision.asking import ADAPTERS, SCORED, ask, placeholders_in, prompt_of, request, tiles_of
 from tests.media import clip, picture
@@ -43,12 +43,12 @@ def test_the_same_answer_alone_in_a_crowd_warm_chunked_preempted_and_on_any_thre
     def run(llm):
         return llm.chat(chats, params, use_tqdm=False)
 
-    monkeypatch.setattr("engine.machine.usable_cores", lambda: 3)
+    monkeypatch.setattr("engine.host.machine.usable_cores", lambda: 3)
     alone = run(LLM(folder_of(family), device="cpu", max_num_seqs=1, enable_prefix_caching=False))
     assert not placeholders_in(llm := LLM(folder_of(family), device="cpu"), alone[1].prompt_token_ids)
     assert answers(run(llm)) == answers(run(llm)) == answers(alone)
 
-    monkeypatch.setattr("engine.machine.usable_cores", lambda: 1)
+    monkeypatch.setattr("engine.host.machine.usable_cores", lambda: 1)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)  # which would slow every later test
     tokens = (max(len(result.prompt_token_ids) for result in alone) + 40 + 31) // 32 * 32
     llm = cramped(folder_of(family), tokens=tokens, device="cpu", max_num_batched_tokens=13, **LOOPS["as on a GPU"])
@@ -88,7 +88,7 @@ def test_a_picture_is_encoded_once_for_each_salt(llm_of):
 
 
 def test_features_too_large_for_the_cache_still_serve_their_request(folder_of, llm_of, monkeypatch):
-    monkeypatch.setattr("engine.execution.encoder.CACHE_BYTES", 100)
+    monkeypatch.setattr("engine.runner.encoder.CACHE_BYTES", 100)
     assert ask(LLM(folder_of("smolvlm")), unique(4)).outputs == ask(llm_of("smolvlm"), unique(4)).outputs
 
 

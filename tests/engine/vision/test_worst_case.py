@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.checkpoint import Checkpoint
-from engine.errors import BadMedia
-from engine.inputs.processor import Slots
+from engine.checkpoints.checkpoint import Checkpoint
 from engine.media.pictures import Picture
 from engine.models.vision import open_vision
+from engine.multimodal.processor import Slots
+from engine.types.errors import BadMedia
 from tests.media import picture
 
 GLM_PIXELS = {"preprocessor_config.json": 9_633_792, "video_preprocessor_config.json": 47_040_000}  # as published

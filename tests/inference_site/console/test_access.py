@@ -12,10 +12,10 @@ from django.utils import timezone
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import ApiKey, LoginAttempt
 from inference_site.batches.models import Batch
-from inference_site.errors import Failure
+from inference_site.common.errors import Failure
+from inference_site.common.logs import Formatter, current_request
 from inference_site.files.models import File
 from inference_site.jobs.models import Request
-from inference_site.logs import Formatter, current_request
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Memory, Node
 from tests.batch_files import jsonl

@@ -6,10 +6,10 @@ from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
+from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.files.models import File
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.reaper import Reaper
-from inference_site.revocation import cancel_revoked_work
+from inference_site.monitoring.reaper import Reaper
 from tests.batch_files import jsonl
 from tests.inference_site.conftest import answered, do_paperwork, upload
 

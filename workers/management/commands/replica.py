@@ -9,7 +9,7 @@ from django.db import connection
 from inference_site import cli
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import Replica
-from workers.worker import Worker
+from workers.replica.worker import Worker
 
 
 class Command(cli.Command):

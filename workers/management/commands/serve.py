@@ -11,13 +11,13 @@ from redis import RedisError
 from inference_site import cli
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import Replica, ServedModel
-from workers.address import add_address_flags, listen, local_url
-from workers.banner import banner
-from workers.children import python
-from workers.installation import Installation
-from workers.model_flags import add_model_flags
-from workers.private_redis import private_redis, redis_answers
-from workers.supervisor import Program, Supervisor
+from workers.process.children import python
+from workers.serve.address import add_address_flags, listen, local_url
+from workers.serve.banner import banner
+from workers.serve.installation import Installation
+from workers.serve.model_flags import add_model_flags
+from workers.serve.private_redis import private_redis, redis_answers
+from workers.serve.supervisor import Program, Supervisor
 
 
 class Command(cli.Command):

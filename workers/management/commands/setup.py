@@ -5,8 +5,8 @@ from typing import Any
 from django.core.management import CommandParser
 
 from inference_site import cli
-from workers.installation import Installation
-from workers.model_flags import add_model_flags
+from workers.serve.installation import Installation
+from workers.serve.model_flags import add_model_flags
 
 
 class Command(cli.Command):

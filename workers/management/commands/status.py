@@ -7,7 +7,7 @@ from django.conf import settings
 from django.core.management import CommandParser
 
 from inference_site import cli
-from workers import roster
+from workers.process import pid_files
 
 
 class Command(cli.Command):
@@ -17,7 +17,7 @@ class Command(cli.Command):
         parser.add_argument("--json", action="store_true", dest="as_json", help="for scripts")
 
     def handle(self, *, as_json: bool, **_: Any) -> str:
-        processes = roster.running()
+        processes = pid_files.running()
         if as_json:
             return json.dumps({"processes": processes})
         lines = [f"{entry['role']:8}{entry['pid']:<9}{entry['model'] or ''}".rstrip() for entry in processes]

@@ -7,8 +7,8 @@ from typing import Any
 from django.core.management import CommandParser
 
 from inference_site import cli
-from workers.address import add_address_flags, listen
-from workers.web import run_web
+from workers.serve.address import add_address_flags, listen
+from workers.serve.web import run_web
 
 
 class Command(cli.Command):

@@ -8,8 +8,8 @@ from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
 from inference_site import cli
-from workers import roster
-from workers.node import Node
+from workers.node.node import Node
+from workers.process import pid_files
 
 
 class Command(cli.Command):
@@ -21,5 +21,5 @@ class Command(cli.Command):
     def handle(self, *, name: str | None, **_: Any) -> None:
         if not settings.SHARED_REDIS_URL and not settings.DATA_DIR.redis_socket.parent.exists():
             raise CommandError("A node needs REDIS_URL and DATABASE_URL, or the --data-dir of a running serve.")
-        roster.record("node", os.getpid())
+        pid_files.record("node", os.getpid())
         Node(name or f"{socket.gethostname()}-{os.getpid()}").run()

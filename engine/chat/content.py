@@ -1,0 +1,43 @@
+"""A checked message's content, which is text, a list of text and media parts, or nothing."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from engine.chat.messages import TEXT_PARTS
+
+Content = str | Sequence[Mapping[str, Any]] | None
+
+
+def with_text(content: Content, change: Callable[[str], str]) -> Content:
+    """The content, with each of its texts changed."""
+    if isinstance(content, str):
+        return change(content)
+    return content and [{**p, p["type"]: change(p[p["type"]])} if _is_text(p) else p for p in content]
+
+
+def join(given: Iterable[Content], separator: str = "\n\n") -> Content:
+    """Joins contents into one, with the separator wherever the text of one meets that of the next."""
+    contents = [content for content in given if content]
+    if all(isinstance(content, str) for content in contents):
+        return separator.join(map(str, contents))
+    parts: list[Mapping[str, Any]] = []
+    for is_text, run in groupby((p for one in contents for p in (*_parts(one), None)), lambda p: not p or _is_text(p)):
+        if not is_text:
+            parts += filter(None, run)
+            continue
+        texts = ("\n".join(p[p["type"]] for p in same if p) for _, same in groupby(run, bool))
+        parts += [{"type": "text", "text": text}] if (text := separator.join(filter(None, texts))) else []
+    return parts
+
+
+def is_blank(content: Content) -> bool:
+    return all(_is_text(part) and not part[part["type"]].strip() for part in _parts(content))
+
+
+def _parts(content: Content) -> Sequence[Mapping[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
+
+
+def _is_text(part: Mapping[str, Any]) -> bool:
+    return part["type"] in TEXT_PARTS

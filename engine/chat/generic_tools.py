@@ -1,0 +1,33 @@
+"""Tools for a model whose template has none: they, the earlier calls and their results all become ordinary messages."""
+
+import json
+
+from engine.chat.content import join
+from engine.chat.history import INSTRUCTING, History, write_calls_as_text
+from engine.grammar.tools import Toolset
+
+INSTRUCTIONS = """You can call these functions:
+{functions}
+
+To call one, write exactly this, with its arguments as a JSON object:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
+</tool_call>
+Its result will come back between <tool_response> and </tool_response>. {duty}"""
+
+
+def rewrite(messages: History, tools: Toolset) -> History:
+    plain = write_calls_as_text(messages)
+    if not tools.allowed:
+        return plain
+    first, instructions = plain[0], _instructions(tools)
+    if first["role"] in INSTRUCTING:
+        return [{**first, "content": join([first["content"], instructions])}, *plain[1:]]
+    return [{"role": "system", "content": instructions}, *plain]
+
+
+def _instructions(tools: Toolset) -> str:
+    names = {tool.name for tool in tools.allowed}
+    listed = (tool["function"] for tool in tools.shown if tool["function"]["name"] in names)
+    duty = "You must call a function now." if tools.must_call else "If you need no function, just answer."
+    return INSTRUCTIONS.format(functions="\n".join(json.dumps(one, ensure_ascii=False) for one in listed), duty=duty)

@@ -1,0 +1,243 @@
+"""Rewrites of a chat's history, each for one thing that some templates have no place for.
+
+Every rewrite keeps all text and calls, keeps media in their order, and takes time in proportion to the history.
+"""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any
+
+from engine.chat.content import Content, is_blank, join, with_text
+from engine.chat.messages import Message
+
+History = Sequence[Message]
+
+INSTRUCTING = ("system", "developer")
+BLANK = "…"  # what a turn says where a template takes no empty one
+
+
+def parse_arguments(messages: History) -> History:
+    """Turns calls' arguments from JSON text into values. Blank and null are no arguments; broken JSON stays text."""
+
+    def parsed(given: Any) -> Any:
+        with suppress(ValueError, RecursionError):
+            if isinstance(given, str):
+                value = json.loads(given.strip() or "null")
+                json.dumps(value, ensure_ascii=False).encode()  # an escape can spell half a character
+                given = value
+        return {} if given is None else given
+
+    return [with_arguments(message, parsed) for message in messages]
+
+
+def wrap_arguments(messages: History) -> History:
+    """Makes arguments that aren't an object, such as cut JSON, the one value of an object."""
+    return [with_arguments(m, lambda a: a if isinstance(a, Mapping) else {"arguments": a}) for m in messages]
+
+
+def rename_developer(messages: History) -> History:
+    return [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def merge_first_systems(messages: History) -> History:
+    count = _count_first_systems(messages)
+    return [_merge(messages[:count]), *messages[count:]] if count else messages
+
+
+def carry_later_systems(messages: History) -> History:
+    """Puts instructions that come in mid-chat into the user's turn beside them, or into one of their own."""
+    count = _count_first_systems(messages)
+    return [*messages[:count], *carry_all_systems(messages[count:])]
+
+
+def carry_all_systems(messages: History) -> History:
+    carried: list[Message] = []
+    for is_callers, group in groupby(messages, lambda message: message["role"] in (*INSTRUCTING, "user")):
+        run = list(group)
+        instructs = is_callers and any(message["role"] != "user" for message in run)
+        carried += [{**_merge(run), "role": "user"}] if instructs else run
+    return carried
+
+
+def carry_stray_results(messages: History) -> History:
+    """Puts a result that doesn't directly follow its call into a user's turn."""
+    carried: list[Message] = []
+    for message, results in _exchanges(messages):
+        count = len(message.get("tool_calls") or ()) if message else 0
+        carried += [message, *results[:count]] if message else []
+        if strays := [frame_result(result["content"]) for result in results[count:]]:
+            carried.append({"role": "user", "content": join(strays, "\n")})
+    return carried
+
+
+def answer_every_call(messages: History) -> History:
+    """Adds an empty result for each call that the chat went on without."""
+    answered: list[Message] = []
+    for message, results in _exchanges(messages):
+        answered += [message, *results] if message else results
+        if message and (results or message is not messages[-1]):
+            unanswered = [call for call, result in _pair(message, results) if result is None]
+            answered += [{"role": "tool", "tool_call_id": call.get("id"), "content": ""} for call in unanswered]
+    return answered
+
+
+def match_result_ids(messages: History) -> History:
+    """Gives a result whose id is missing or unknown that of a call which has no other."""
+    matched: list[Message] = []
+    for message, results in _exchanges(messages):
+        if message and message.get("tool_calls"):
+            numbered = enumerate(_pair(message, results), start=len(matched))
+            pairs = [({**call, "id": call.get("id") or f"call{i:05}"}, result) for i, (call, result) in numbered]
+            message = {**message, "tool_calls": [call for call, _ in pairs]}
+            results = [{**r, "tool_call_id": call["id"]} for call, r in pairs if r] + results[len(pairs) :]
+        matched += [message, *results] if message else results
+    return matched
+
+
+def merge_users(messages: History) -> History:
+    return _merge_runs(messages, "user")
+
+
+def merge_assistants(messages: History) -> History:
+    return _merge_runs(messages, "assistant")
+
+
+def split_parallel_calls(messages: History) -> History:
+    """Gives each call a turn of its own, with its result after it."""
+    split: list[Message] = []
+    for message, results in _exchanges(messages):
+        pairs = _pair(message, results) if message else []
+        split += [message] if message and not pairs else []
+        for place, (call, result) in enumerate(pairs):
+            turn = message if message and not place else {"role": "assistant"}
+            split += [{**turn, "tool_calls": [call]}, *([result] if result else [])]
+        split += results[len(pairs) :]
+    return split
+
+
+def split_text_from_calls(messages: History) -> History:
+    split: list[Message] = []
+    for message in messages:
+        if message.get("tool_calls") and not is_blank(message.get("content")):
+            split += [{"role": message["role"], "content": message["content"]}, {**message, "content": None}]
+        else:
+            split.append(message)
+    return split
+
+
+def carry_text_before_calls(messages: History) -> History:
+    """Puts what the assistant said before its calls into their first result."""
+    carried: list[Message] = []
+    for message in messages:
+        said = carried[-2] if len(carried) > 1 and message["role"] == "tool" and carried[-1].get("tool_calls") else None
+        if said and said["role"] == "assistant" and not said.get("tool_calls") and is_blank(carried[-1].get("content")):
+            del carried[-2]
+            told = join(["Before this call, the assistant said:", said.get("content")], " ")
+            message = {**message, "content": join([told, message["content"]])}
+        carried.append(message)
+    return carried
+
+
+def open_with_user(messages: History) -> History:
+    """Adds an empty user's turn before an assistant that speaks first. Instructions that stand alone become one."""
+    count = _count_first_systems(messages)
+    if count == len(messages):
+        return carry_all_systems(messages)
+    opening = [] if messages[count]["role"] == "user" else [{"role": "user", "content": ""}]
+    return [*messages[:count], *opening, *messages[count:]]
+
+
+def close_results(messages: History) -> History:
+    """Adds an empty assistant's turn between a result and a user who speaks next."""
+    closed: list[Message] = []
+    for message in messages:
+        if closed and closed[-1]["role"] == "tool" and message["role"] == "user":
+            closed.append({"role": "assistant", "content": ""})
+        closed.append(message)
+    return closed
+
+
+def fill_blanks(messages: History) -> History:
+    return [{**m, "content": BLANK} if is_blank(m.get("content")) and not m.get("tool_calls") else m for m in messages]
+
+
+def write_calls_as_text(messages: History) -> History:
+    """Writes calls into the assistant's text, and their results into a user's turn."""
+    plain: list[Message] = []
+    results: list[Content] = []
+    for message in messages:
+        if message["role"] == "tool":
+            results.append(frame_result(message["content"]))
+            continue
+        if results and message["role"] == "user":  # many templates insist that turns alternate
+            message = {**message, "content": join([*results, message["content"]], "\n")}
+        elif results:
+            plain.append({"role": "user", "content": join(results, "\n")})
+        if calls := [_written(call["function"]) for call in message.get("tool_calls") or ()]:
+            message = {**message, "tool_calls": None, "content": join([message.get("content"), *calls], "\n")}
+        plain.append(message)
+        results = []
+    return [*plain, {"role": "user", "content": join(results, "\n")}] if results else plain
+
+
+def frame_result(content: Content) -> Content:
+    """Puts a result between tags that it can't end itself."""
+    inside = with_text(content, lambda text: text.replace("</tool_response>", r"<\/tool_response>"))
+    return join(["<tool_response>", inside, "</tool_response>"], "\n")
+
+
+def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    calls = [
+        {**call, "function": {**call["function"], "arguments": change(call["function"].get("arguments"))}}
+        for call in message.get("tool_calls") or ()
+    ]
+    return {**message, "tool_calls": calls} if calls else message
+
+
+def _count_first_systems(messages: History) -> int:
+    return next((i for i, message in enumerate(messages) if message["role"] not in INSTRUCTING), len(messages))
+
+
+def _merge(run: History) -> Message:
+    if len(run) == 1:
+        return run[0]
+    fields = {name: value for message in run for name, value in message.items() if value}
+    calls = [call for message in run for call in message.get("tool_calls") or ()]
+    return {**fields, "role": run[0]["role"], "content": join(m.get("content") for m in run), "tool_calls": calls}
+
+
+def _merge_runs(messages: History, role: str) -> History:
+    runs = groupby(messages, lambda message: message["role"] == role)
+    return [message for is_role, run in runs for message in ([_merge(list(run))] if is_role else run)]
+
+
+def _exchanges(messages: History) -> list[tuple[Message | None, list[Message]]]:
+    """Each message that is no result, with the results that follow it. None stands before those that open a chat."""
+    exchanges: list[tuple[Message | None, list[Message]]] = [(None, [])]
+    for message in messages:
+        if message["role"] == "tool":
+            exchanges[-1][1].append(message)
+        else:
+            exchanges.append((message, []))
+    return exchanges
+
+
+def _pair(message: Message, results: History) -> list[tuple[Message, Message | None]]:
+    """Each call with its result, by id or else by position, in the order of the results."""
+    calls = dict(enumerate(message.get("tool_calls") or ()))
+    results = results[: len(calls)]
+    places: defaultdict[str, deque[int]] = defaultdict(deque)
+    for place, call in calls.items():
+        places[ascii(call.get("id"))].append(place)
+    named = [calls.pop(own.popleft()) if (own := places[ascii(r.get("tool_call_id"))]) else None for r in results]
+    others = iter(calls.values())
+    answered = [(call or next(others), result) for call, result in zip(named, results, strict=True)]
+    return [*answered, *((call, None) for call in others)]
+
+
+def _written(function: Mapping[str, Any]) -> str:
+    call = json.dumps({"name": function.get("name"), "arguments": function["arguments"]}, ensure_ascii=False)
+    return "<tool_call>\n" + call.replace("</tool_call>", r"<\/tool_call>") + "\n</tool_call>"

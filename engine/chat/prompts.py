@@ -1,0 +1,151 @@
+"""Builds prompts from text, ids or a conversation. Nothing is ever cut to fit. Safe to share between threads."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from engine.chat.history import parse_arguments
+from engine.chat.messages import Message, check_messages, final_text
+from engine.chat.normalizer import HistoryNormalizer
+from engine.chat.renderer import Dialect
+from engine.chat.tool_format import Manner
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.grammar.tools import read_tools
+from engine.models.vision import open_vision
+from engine.multimodal.layout import Draft, MediaLayout, Reader, check_counts, read_source
+from engine.multimodal.literals import Literals
+from engine.multimodal.parts import MediaPart, media_parts
+from engine.multimodal.processor import Options, Processor
+from engine.types.checks import Check
+from engine.types.errors import InvalidRequest
+from engine.types.info import ModelInfo
+from engine.types.messages import Prompt
+
+ALWAYS_THINKING = ("glm4v",)  # families whose template doesn't show it
+
+_check = Check(InvalidRequest)
+
+
+class PromptBuilder:
+    def __init__(self, info: ModelInfo, chat_template: str | None = None) -> None:
+        checkpoint = Checkpoint(Path(info.folder))
+        tokenizer = checkpoint.load_tokenizer()
+        vision = open_vision(checkpoint, info.family, {"image": 0, "video": 0} | info.media_limits)
+        self._info = info
+        self._tokenizer = tokenizer
+        self._processor = vision.processor if vision else Processor(checkpoint, {})
+        self._literals = Literals(tokenizer, self._processor.markers)
+        self._layout = MediaLayout(self._processor, self._literals)
+        self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
+        source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
+        variables = {**checkpoint.named_tokens, **defaults}
+        self._chat: tuple[Dialect, Manner, HistoryNormalizer] | None = None
+        if source:
+            dialect = Dialect(source, variables, self._processor.placeholders, self._literals)
+            manner = Manner(source, dialect.render_plainly, always_thinks=info.family in ALWAYS_THINKING)
+            self._chat = dialect, manner, HistoryNormalizer(source, dialect.render)
+
+    def to_text(self, token_ids: Sequence[int], field: str = "tokens") -> str:
+        self._info.check_ids(field, token_ids, self._info.added_tokens)
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False)
+
+    def to_pieces(self, token_ids: Iterable[int]) -> list[str]:
+        """As the vocabulary writes them."""
+        return [self._tokenizer.id_to_token(token) or "" for token in token_ids]
+
+    def from_ids(self, token_ids: Iterable[int]) -> Prompt:
+        ids = tuple(token_ids)
+        if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids))):
+            _check.refuse("prompt", ids, "a list of integer token ids")
+        return Prompt(tuple(map(int, ids)))
+
+    def from_text(self, text: str, **options: Any) -> Prompt:
+        return self.draft_text(text, **options).complete()
+
+    def from_chat(self, messages: Sequence[Message], **options: Any) -> Prompt:
+        return self.draft_chat(messages, **options).complete()
+
+    def draft_text(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        parts: Sequence[MediaPart] = (),
+        mm_processor_kwargs: Options | None = None,
+    ) -> Draft:
+        """The text is the caller's own template, so control tokens in it are parsed, and media markers found."""
+        check_counts(parts, self._info.media_limits)
+        return self._draft(text, parts, mm_processor_kwargs, read_source, "", "prompt", add_special_tokens)
+
+    def draft_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        parse_reply: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Options | None = None,
+        read: Reader = read_source,
+        cache_salt: str = "",
+    ) -> Draft:
+        """`read` is called once for each part, in order, and only after every check that needs no media.
+
+        `continue_final_message` overrides `add_generation_prompt`.
+        """
+        check_messages(messages)
+        check_counts(parts := list(media_parts(messages)), self._info.media_limits)
+        if self._chat is None:
+            message = "This model has no chat template. Send it completions, or give it one with --chat-template."
+            raise InvalidRequest(message, "messages")
+        (dialect, manner, normalizer), toolset = self._chat, read_tools(tools, tool_choice, parallel_tool_calls)
+        begun = final_text(messages) if continue_final_message else None
+        sent = parse_arguments(messages)
+        presented, shown = manner.present(sent, toolset, parsed=parse_reply)
+        own = {"tools": shown, "add_generation_prompt": add_generation_prompt and not continue_final_message}
+        if taken := {"messages", *own} & (chat_template_kwargs or {}).keys():
+            raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
+        variables = {**(chat_template_kwargs or {}), **own}
+        normalize = partial(normalizer.normalize, variables=variables, sent=sent)
+        if continue_final_message:
+            text = dialect.render_unfinished(presented, variables, normalize)
+        else:
+            text = dialect.render(normalize(presented), variables)
+        rendered, add_special = self._processor.before_chat + text, self._processor.chat_adds_special_tokens
+        draft = self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
+        reply = manner.reply(draft.prompt.text or "", begun, toolset) if parse_reply else None
+        return replace(draft, prompt=replace(draft.prompt, reply=reply))
+
+    def _draft(
+        self, rendered: str, parts: Sequence[MediaPart], given: Any, read: Reader, salt: str, field: str, special: bool
+    ) -> Draft:
+        options, text = self._processor.read_options(given), self._literals.reveal(rendered)
+        self._check_text(text, field)
+        arranged = self._layout.arrange(rendered, parts, options, read, field)
+        if special and not text.startswith(self._processor.first_token):
+            arranged.insert(0, self._processor.first_token)
+        most = self._info.max_model_len
+        if (slots := sum(one[1].slots for one in arranged if not isinstance(one, str))) > 8 * most:
+            raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)  # too many to lay out
+        draft = self._layout.draft(arranged, text, salt, add_special=special)
+        if parts:
+            self._info.room_after(draft.prompt, field)
+        return draft
+
+    def _check_text(self, text: str, field: str) -> None:
+        if not self._longest_token:
+            raise InvalidRequest("This checkpoint has no tokenizer.json, so it takes only token ids.", field)
+        # Refuse what can't fit without spending seconds on tokenizing it.
+        if (fewest := len(text) // self._longest_token) > self._info.max_model_len:
+            raise self._info.too_long(f"{len(text)} characters, at least {fewest} tokens", field)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            message = f"{field} holds {text[error.start]!a}, half of a surrogate pair. Send whole characters."
+            raise InvalidRequest(message, field) from error

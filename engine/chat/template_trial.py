@@ -1,0 +1,71 @@
+"""Tries a chat template in a process of its own, with limits on time and memory.
+
+A template is a program, and some of what it can call can't be interrupted.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from engine.types.errors import InvalidConfig
+
+MAX_SECONDS = 5  # of the processor's time
+MAX_BYTES = 2**30
+TOO_COSTLY = f"chat_template needs more than {MAX_SECONDS} seconds or {MAX_BYTES >> 30} GiB for a chat of one line."
+
+
+def try_template(source: str, variables: Mapping[str, Any] | None = None, *, must_render: bool = False) -> None:
+    """Raises `InvalidConfig` if the template doesn't compile within the limits.
+
+    Given its `variables`, it also renders a short chat. With `must_render`, it may not refuse that chat.
+    """
+    if objection := _ask(json.dumps([source, variables, must_render])):
+        raise InvalidConfig(objection, "chat_template")
+
+
+@lru_cache(maxsize=8)
+def _ask(question: str) -> str:
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    command, environment = [sys.executable, "-P", "-m", __name__], {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    child = subprocess.run(command, input=question.encode(), stdout=subprocess.PIPE, env=environment)
+    if child.returncode:  # raised, and so not remembered: the machine may have been short of memory
+        raise InvalidConfig(TOO_COSTLY, "chat_template")
+    return json.loads(child.stdout)
+
+
+def _objection(source: str, variables: dict[str, Any] | None, must_render: bool) -> str:
+    from engine.chat.template import compile_template  # only this process needs Jinja
+
+    resource.setrlimit(resource.RLIMIT_CPU, (MAX_SECONDS, MAX_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    try:
+        template = compile_template(source)
+    except InvalidConfig as error:
+        return error.message
+    except (RecursionError, SyntaxError, ValueError, MemoryError) as error:  # the limits of Python's own compiler
+        return f"chat_template can't be compiled: {str(error) or type(error).__name__}"
+    if variables is None:
+        return ""
+    refusals = []
+    for roles, content in product((["user"], ["system", "user"]), ("Hello", [{"type": "text", "text": "Hello"}])):
+        messages = [{"role": role, "content": content} for role in roles]
+        try:
+            template.render(variables, messages=messages, tools=None, add_generation_prompt=True)
+        except MemoryError:
+            return TOO_COSTLY
+        except Exception as error:  # a template can fail in any way
+            refusals.append(error)
+        else:
+            return ""
+    return f"chat_template fails on a chat of one line: {refusals[0]}" if must_render else ""
+
+
+if __name__ == "__main__":
+    json.dump(_objection(*json.load(sys.stdin)), sys.stdout)

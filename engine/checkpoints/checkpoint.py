@@ -1,0 +1,156 @@
+"""A checkpoint's folder and its small files: configs, generation defaults, tokenizer and chat template."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+
+from engine.types.errors import InvalidRequest, LoadError, UnsupportedModel
+from engine.types.params import NEUTRAL, SamplingParams
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    WEIGHTS_INDEX,
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    revision: str | None = None
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").is_file():
+            raise UnsupportedModel("The checkpoint has no config.json. It must be in transformers' format, not GGUF.")
+        return self._read_json("config.json")
+
+    @property
+    def weight_files(self) -> list[str]:
+        """Only these hold the model: some repositories keep a second copy in another layout beside them."""
+        shards = self._read_json(WEIGHTS_INDEX).get("weight_map") or {}
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise UnsupportedModel(f"The weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor.")
+        return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
+
+    def check_weights(self) -> None:
+        """Raises `LoadError` if a file of weights is missing or cut short. Reads only headers, and needs no torch."""
+        for name in self.weight_files:
+            try:
+                safe_open(self.folder / name, "numpy")
+            except (SafetensorError, OSError) as error:
+                raise LoadError(f"{name} is missing, damaged or incomplete ({error}).") from error
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        given = self._read_json("generation_config.json")
+        defaults = NEUTRAL | {name: given[name] for name in NEUTRAL if given.get(name) is not None}
+        if given.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        if given.get("max_new_tokens"):
+            defaults["max_tokens"] = given["max_new_tokens"]
+        try:
+            SamplingParams(**defaults)  # type: ignore[arg-type]
+        except InvalidRequest as error:
+            raise UnsupportedModel(
+                f"generation_config.json: {error}".replace("max_tokens", "max_new_tokens")
+            ) from error
+        return defaults
+
+    def eos_token_ids(self, tokenizer: Tokenizer, vocab_size: int, unlisted: Iterable[str] = ()) -> tuple[int, ...]:
+        """Checkpoints spread these over three files, and often name the end of a turn in only one."""
+        ids = set(map(tokenizer.token_to_id, [self.named_tokens.get("eos_token", ""), *unlisted]))
+        for source in (self.config, self.config.get("text_config") or {}, self._read_json("generation_config.json")):
+            given = source.get("eos_token_id")
+            ids.update(given if isinstance(given, list) else [given])
+        return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size))
+
+    @property
+    def processor_config(self) -> dict[str, Any]:
+        return self._read_json("processor_config.json")
+
+    def preprocessing(self, modality: str) -> dict[str, Any]:
+        """How pictures or clips are prepared. Newer checkpoints keep both in one file, and the oldest have only one."""
+        own = self._read_json("video_preprocessor_config.json") if modality == "video" else None
+        joint = self.processor_config
+        given = joint.get(f"{modality}_processor") or own or joint.get("image_processor")
+        given = given or self._read_json("preprocessor_config.json")
+        return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, as chat templates use them."""
+        given = self._read_json("special_tokens_map.json") | self._tokenizer_config
+        named = {name: value.get("content") if isinstance(value, dict) else value for name, value in given.items()}
+        return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}
+
+    @property
+    def chat_template(self) -> str | None:
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8-sig")
+        given = self._read_json("chat_template.json").get("chat_template", self._tokenizer_config.get("chat_template"))
+        if isinstance(given, list):
+            return next((entry["template"] for entry in given if entry["name"] == "default"), None)
+        return given
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").is_file()
+
+    def load_tokenizer(self) -> Tokenizer:
+        """A checkpoint without one gets an empty tokenizer, in which every token spells nothing."""
+        if not self.has_tokenizer:
+            return Tokenizer(models.BPE())
+        try:
+            tokenizer = Tokenizer.from_str((self.folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UnsupportedModel(f"tokenizer.json can't be read: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        listed = self._tokenizer_config.get("added_tokens_decoder", {})
+        for token_id in sorted(listed, key=int):  # some checkpoints list their newest tokens only here
+            if tokenizer.id_to_token(int(token_id)) is None:
+                tokenizer.add_tokens([AddedToken(**listed[token_id])])
+        self._mark_spaces_as_configured(tokenizer)
+        return tokenizer
+
+    def _mark_spaces_as_configured(self, tokenizer: Tokenizer) -> None:
+        """Older SentencePiece conversions put a space after every control token, whatever their config asks for."""
+        config = self._tokenizer_config
+        if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast") and tokenizer.token_to_id("▁"):
+            where = (
+                "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+            )
+            tokenizer.normalizer = None
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=where, split=False)
+
+    @cached_property
+    def _tokenizer_config(self) -> dict[str, Any]:
+        return self._read_json("tokenizer_config.json")
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        if not (path := self.folder / name).is_file():
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UnsupportedModel(f"{name} isn't valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise UnsupportedModel(f"{name} must hold a JSON object.")
+        return content

@@ -1,0 +1,82 @@
+"""A model's identity: a digest of its files' contents, and of the settings that change its answers.
+
+Names of folders and times of files aren't in it, so copies on two machines agree.
+"""
+
+import hashlib
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from engine.checkpoints.checkpoint import SMALL_FILES, Checkpoint
+from engine.types.config import DTYPES, EngineConfig
+from engine.types.info import ModelInfo
+
+LENGTH = 32  # hexadecimal digits
+THREADS = 8
+REMEMBERED_BYTES = 2**24  # a smaller file is read every time
+MAX_REMEMBERED = 4096  # files
+SETTLED_SECONDS = 2  # a file's times are coarse, so one that was just written may change again and keep them
+
+Stamp = tuple[int, int, int, int]
+
+
+def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
+    """Reads every byte of the model once. The folder `cache` keeps the digests of large files until they change."""
+    files = _files(Path(info.folder), weights=config.load_format != "dummy")
+    with ThreadPoolExecutor(THREADS) as pool:
+        digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
+    settings = {
+        "dtype": DTYPES[config.dtype],
+        "quantization": config.quantization,
+        "kv_cache_dtype": config.kv_cache_dtype,
+        "kernels": config.kernels,
+        "device": info.device.partition(":")[0],
+        "route": info.route,
+        "chat_template": config.chat_template,
+    }
+    return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()[:LENGTH]
+
+
+def stamps(folder: Path) -> dict[str, Stamp]:
+    """A cheap reading of a checkpoint's files. If two are equal, no file was written or replaced between them."""
+    return {name: _stamp(path) for name, path in _files(folder, weights=True).items()}
+
+
+def _files(folder: Path, *, weights: bool) -> dict[str, Path]:
+    names = [*SMALL_FILES, *(Checkpoint(folder).weight_files if weights else ())]
+    return {name: folder / name for name in names if (folder / name).is_file()}
+
+
+def _stamp(path: Path) -> Stamp:
+    """Copying can keep a file's size and its time of modification, but nothing can set the time of its last change."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(path: Path, cache: Path) -> str:
+    stamp, began = _stamp(path), time.time()
+    _, size, _, changed_ns = stamp
+    entry = cache / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    with suppress(OSError, ValueError):  # it is missing, or half written
+        *known, digest = json.loads(entry.read_text())
+        if tuple(known) == stamp:
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if size >= REMEMBERED_BYTES and began - changed_ns / 1e9 >= SETTLED_SECONDS:
+        with suppress(OSError):  # a full disk is no reason not to run
+            _remember(entry, json.dumps([*stamp, digest]))
+    return digest
+
+
+def _remember(entry: Path, text: str) -> None:
+    entry.parent.mkdir(mode=0o700, exist_ok=True)
+    entry.touch(mode=0o600)
+    entry.write_text(text)
+    for oldest in sorted(entry.parent.iterdir(), key=os.path.getmtime)[:-MAX_REMEMBERED]:
+        oldest.unlink()

@@ -1,0 +1,183 @@
+"""What a model may write, as a grammar for llguidance: its thinking, and then an answer or tool calls."""
+
+import json
+import re
+from typing import Any
+
+from engine.grammar.argument_types import NULLS, SchemaTypes
+from engine.grammar.formats import FORMATS, CallFormat, Channels, Pairs, naming
+from engine.grammar.notation import NotationGrammar
+from engine.grammar.rules import ANY_TEXT, ONE_LINE, Rules, any_literal, literal, regex
+from engine.grammar.schemas import PLAIN_OBJECT, Schema, closed, embedded, properties
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Function, Reply
+from engine.types.structured import FIELD, StructuredOutputsParams
+
+# Indented JSON is allowed, but only so much space at a time that a model which favours it must still go on.
+SPACED = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
+EXACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_OBJECT = {"type": "object"}
+HALF_A_MESSAGE = 250
+
+
+def is_constrained(structure: StructuredOutputsParams | None, reply: Reply | None) -> bool:
+    return bool(structure or (reply and reply.functions))
+
+
+def refusal(field: str, reason: str) -> InvalidRequest:
+    reason = " ".join(re.split(r"\n\s*\d+ \||<state>|\ngrammar:", reason)[0].split())  # what follows quotes our grammar
+    brief = reason if len(reason) <= 2 * HALF_A_MESSAGE else f"{reason[:HALF_A_MESSAGE]}…{reason[-HALF_A_MESSAGE:]}"
+    return InvalidRequest(f"{field} can't be enforced: {brief}", field)
+
+
+def write_grammar(structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+    if reply is None:
+        assert structure is not None
+        return json.dumps({"grammars": [_answer(structure)]})
+    return _Writer(structure, reply).write()
+
+
+def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, trigger: str = "") -> dict[str, Any]:
+    """Text may not begin with `trigger`, or it would pass for a call. JSON never does; a grammar can't be narrowed."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    if structure.regex is not None or structure.choice:
+        text = any_literal(structure.choice) if structure.choice else regex(structure.regex)
+        but = f" & ~({literal(trigger)} {ANY_TEXT})" if trigger else ""
+        return {"lark_grammar": f"start: TEXT\nTEXT: ({text}){but}"}
+    if structure.grammar is not None:
+        try:
+            return {"lark_grammar": any_to_lark(structure.grammar)}
+        except Exception as error:  # the converter raises nothing narrower
+            raise refusal(FIELD, f"the grammar is neither GBNF nor Lark: {error}") from error
+    own = {"whitespace_pattern": structure.whitespace_pattern} if structure.whitespace_pattern else SPACED
+    schema = closed(structure.json) if isinstance(structure.json, str) else ANY_OBJECT
+    one_line = structure.disable_any_whitespace or structure.whitespace_pattern == ""
+    return {"json_schema": {**schema, "x-guidance": spacing or (ONE_LINE if one_line else own)}}
+
+
+class _Writer:
+    """The lexer is greedy and never goes back, so whatever ends at a mark is one lazy lexeme that includes the mark."""
+
+    def __init__(self, structure: StructuredOutputsParams | None, reply: Reply) -> None:
+        self._structure = structure
+        self._reply = reply
+        self._format: CallFormat = FORMATS[reply.call_format]
+        self._rules = Rules()
+        self._others: list[dict[str, Any]] = []
+
+    def write(self) -> str:
+        reply, starts = self._reply, []
+        if self._format.channels:
+            starts.append(self._messages(self._format.channels))
+        elif reply.thinking:
+            opening = "" if reply.thinking_open else rf"/\n?/ {literal(reply.thinking[0])}"
+            thought = self._rules.rule(f"{opening} ANY {literal(reply.thinking[1])}", lazy=True)
+            starts.append(f"{thought} NEWLINES? ({self._body(' & ~(NEWLINES ANY)')})")
+            if not reply.thinking_open:
+                starts.append(self._body(f" & ~({opening} ANY)"))
+        rules = [f"start: {' | '.join(starts) or self._body('')}", *self._rules.lines]
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._others]})
+
+    def _messages(self, channels: Channels) -> str:
+        """Thinking, and then an answer, or calls that a preamble may lead up to."""
+        reply, rules, end = self._reply, self._rules, literal(channels.end)
+        text = rules.rule(f"ANY {end}", lazy=True)
+        message = f"{text} {literal(channels.start)}"
+        begun = reply.thinking is None  # the prompt ends inside the answer
+        answer, preamble = ("", "") if begun else (f"({any_literal(channels.answers)})", literal(channels.preamble))
+        calls = self._calls(f"{end} {literal(channels.start)}" if begun else "") if reply.functions else None
+        if reply.must_call:
+            endings = [calls]
+        elif self._structure:
+            endings = [f"{answer} {self._structured()}", None if begun else calls]
+        else:
+            endings = [f"{answer} ({rules.terminal(f'ANY & ~(ANY {end} ANY)')} | {text})"]
+            endings += [self._calls(message if begun else f"({preamble} {message})?")] if calls else []
+        thought = "" if begun else message if reply.thinking_open else f"({literal(channels.thinking)} {message})?"
+        return f"{thought} ({' | '.join(filter(None, endings))})"
+
+    def _body(self, but: str) -> str:
+        """`but` narrows free text, so that it can't be taken for what comes before it."""
+        reply, form = self._reply, self._format
+        if not reply.functions:
+            return self._structured()
+        if reply.must_call:
+            return self._calls(literal(form.trigger))
+        if self._structure and not form.trigger:  # both begin with a brace, so both must be JSON of one kind
+            return f"{self._structured(EXACT)} | {' | '.join(map(self._call_as_json, reply.functions))}"
+        if self._structure:
+            return f"{self._structured()} | {self._calls(literal(form.trigger))}"
+        if not form.trigger:
+            heads = any_literal(head for function in reply.functions for head in form.heads(function.name))
+            return f"{self._rules.terminal(f'ANY & ~(({heads}) ANY){but}')} | {self._calls('')}"
+        trigger = literal(form.trigger)
+        text = self._rules.terminal(f"ANY & ~(ANY {trigger} ANY){but}")
+        return f"{text} | {self._calls(self._rules.rule(f'(ANY {trigger}){but}', lazy=True))}"
+
+    def _structured(self, spacing: Schema | None = None) -> str:
+        assert self._structure is not None
+        if not self._others:
+            trigger = self._format.trigger if self._reply.functions else ""
+            self._others.append({"name": "answer", **_answer(self._structure, spacing, trigger)})
+        return "@answer"
+
+    def _calls(self, opening: str) -> str:
+        form, reply = self._format, self._reply
+        if form.channels:
+            header = f"({form.channels.call}){form.after_name}"
+            heads = [self._rules.terminal(regex(naming(header, function.name))) for function in reply.functions]
+        elif not form.trigger:
+            heads = [self._rules.terminal(any_literal(form.heads(function.name))) for function in reply.functions]
+        else:
+            heads = [self._rules.terminal(f"{literal(f.name)} {regex(form.after_name)}") for f in reply.functions]
+        each = " | ".join(f"{head} {self._arguments(f)}" for head, f in zip(heads, reply.functions, strict=True))
+        call = self._rules.rule(f"({each}) {regex(form.after_arguments)}")
+        more = f"({regex(form.again)} {call})*" if reply.parallel and form.again else ""
+        return f"{opening} {regex(form.first)} {call} {more} {regex(form.last)}"
+
+    def _call_as_json(self, function: Function) -> str:
+        schema = json.loads(function.schema) if function.schema else ANY_OBJECT
+        arguments, definitions = embedded(schema, schema)
+        fields = {"name": {"const": function.name}, "parameters": arguments}
+        call = {**ANY_OBJECT, "properties": fields, "required": list(fields), "additionalProperties": False}
+        return self._rules.json({**call, "$defs": definitions}, EXACT)
+
+    def _arguments(self, function: Function) -> str:
+        schema: Schema = json.loads(function.schema) if function.schema else ANY_OBJECT
+        if self._format.notation:
+            return NotationGrammar(self._rules, self._format.notation, schema, function.name).write()
+        if (pairs := self._format.pairs) is None:
+            return self._rules.json(schema)
+        forbidden = '<>"' if '"' in pairs.after_key else "<>"
+        if function.schema is None:
+            return f"({self._key(pairs, f'/[^{forbidden}]{{1,256}}/')} {self._free_value(pairs)})*"
+        field = f"{function.field}.parameters"
+        if others := schema.keys() - PLAIN_OBJECT:
+            raise refusal(field, f"this model's calls can't follow {min(others)} at the top of a schema")
+        required = schema.get("required", [])
+        if not isinstance(required, list) or not isinstance(schema.get("properties", {}), dict):
+            raise refusal(field, "properties must be an object, and required a list")
+        written, types = [], SchemaTypes(schema)
+        unquoted = {*function.text_keys, *(argument.key for argument in function.typed)}
+        for key, inner in properties(schema):
+            if re.search(f"[{forbidden}]", key):
+                raise refusal(
+                    field, f"this model's calls can't have any of {forbidden} in a name of properties: {key!r}"
+                )
+            if key not in unquoted:
+                value = f"{self._rules.json_part(inner, schema)} {literal(pairs.after_value)}"
+            elif (allowed := types.allowed(inner)).texts is not None:
+                texts = [*sorted(allowed.texts), *(NULLS if "null" in allowed.types else ())]
+                value = self._rules.terminal(f"({any_literal(texts)}) {literal(pairs.after_value)}")
+            else:
+                value = self._free_value(pairs)
+            written.append(f"({self._key(pairs, literal(key))} {value}){'' if key in required else '?'}")
+        return " ".join(written)
+
+    def _key(self, pairs: Pairs, key: str) -> str:
+        tags = literal(pairs.before_key), key, literal(pairs.after_key), regex(pairs.gap), literal(pairs.before_value)
+        return self._rules.terminal(rf"/\n?/ {' '.join(tags)}")
+
+    def _free_value(self, pairs: Pairs) -> str:
+        return self._rules.rule(f"ANY {literal(pairs.after_value)}", lazy=True)

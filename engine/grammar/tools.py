@@ -1,0 +1,95 @@
+"""OpenAI's `tools` and `tool_choice`, checked and reduced to the functions that may be called, whatever the model."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.grammar.formats import NAME
+from engine.types.checks import Check
+from engine.types.errors import InvalidRequest
+from engine.types.structured import schema_text
+
+MAX_TOOLS = 1024
+MAX_NAME = 128
+NO_PARAMETERS = {"type": "object", "properties": {}}
+CHOICES = '"none", "auto", "required", or an object such as {"type": "function", "function": {"name": …}}'
+
+_check = Check(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class Tool:
+    field: str  # what an error calls it
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Toolset:
+    shown: tuple[Mapping[str, Any], ...] = ()  # as the caller wrote them, for the prompt
+    allowed: tuple[Tool, ...] = ()
+    must_call: bool = False
+    parallel: bool = True
+
+
+def read_tools(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None) -> Toolset:
+    """Raises `InvalidRequest`. With a choice of "none", the model isn't told of the tools at all."""
+    if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
+        _check.refuse("tools", tools, f"a list of at most {MAX_TOOLS} tools")
+    if parallel_tool_calls is not None:
+        _check.boolean("parallel_tool_calls", parallel_tool_calls)
+    by_name: dict[str, Tool] = {}
+    for position, given in enumerate(tools or ()):
+        tool = _read_tool(f"tools[{position}]", given)
+        if by_name.setdefault(tool.name, tool) is not tool:
+            raise InvalidRequest(f"Two tools are named {tool.name}.", f"{tool.field}.name")
+    mode, names = _read_choice(tool_choice, list(by_name))
+    if mode in ("required", "named") and not names:
+        raise InvalidRequest("tool_choice asks for a call, and there is no tool to call.", "tool_choice")
+    if mode == "none" or not names:
+        return Toolset()
+    shown = tuple({**_set(tool), "function": _set(tool["function"])} for tool in tools or ())
+    parallel = parallel_tool_calls is not False and mode != "named"
+    return Toolset(shown, tuple(by_name[name] for name in dict.fromkeys(names)), mode != "auto", parallel)
+
+
+def _read_tool(field: str, given: Any) -> Tool:
+    if not isinstance(given, Mapping):
+        _check.refuse(field, given, 'an object such as {"type": "function", "function": {"name": …}}')
+    _check.choice(f"{field}.type", given.get("type") or "function", ["function"])
+    field, function = f"{field}.function", given.get("function")
+    if not isinstance(function, Mapping):
+        _check.refuse(field, function, "an object with a name")
+    if not isinstance(name := function.get("name"), str) or not re.fullmatch(f"{NAME}{{1,{MAX_NAME}}}", name):
+        _check.refuse(f"{field}.name", name, f"1 to {MAX_NAME} letters, digits and the signs _-.:/")
+    if not isinstance(function.get("description"), str | None):
+        _check.refuse(f"{field}.description", function["description"], "a string")
+    if function.get("strict") is not None:
+        _check.boolean(f"{field}.strict", function["strict"])
+    parameters = json.loads(schema_text(f"{field}.parameters", function.get("parameters") or NO_PARAMETERS))
+    return Tool(field, name, parameters, bool(function.get("strict")))
+
+
+def _read_choice(choice: Any, names: list[str]) -> tuple[str, list[str]]:
+    match choice:
+        case None | "auto" | "none" | "required":
+            return choice or "auto", names
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
+            return mode, [_chosen_name(one, names) for one in listed]
+    return "named", [_chosen_name(choice, names)]
+
+
+def _chosen_name(choice: Any, names: Sequence[str]) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} if name in names:
+            return name
+        case {"function": {"name": str(name)}}:
+            _check.refuse("tool_choice", name, "the name of one of the tools")
+    _check.refuse("tool_choice", choice, CHOICES)
+
+
+def _set(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

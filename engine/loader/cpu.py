@@ -1,0 +1,50 @@
+"""The CPU as a device: its kernels, its defaults, and how much of its memory the KV cache may take."""
+
+from collections.abc import Callable
+
+import torch
+
+from engine.host import machine
+from engine.kernels.interface import Kernels
+from engine.kernels.reference import ReferenceKernels
+from engine.loader.shares import full_share
+from engine.loader.sizing import PROCESS_BYTES, Needs, Room
+from engine.runner.runner import Runner
+from engine.types.config import DTYPES, EngineConfig
+
+
+class Cpu:
+    cheap_rows = 12
+    overlaps = False  # the host is the device
+    captures_any_shape = True
+
+    def __init__(self, config: EngineConfig) -> None:
+        total = machine.total_memory()
+        free = machine.available_memory() + PROCESS_BYTES  # this process has taken its part already
+        self.room = Room(total_bytes=total, free_bytes=min(free, total))
+        cores = machine.usable_cores()
+        if torch.get_num_threads() > cores:
+            torch.set_num_threads(cores)
+        dtype = DTYPES[config.dtype]
+        # Widening is exact and happens in registers, so only a 16-bit dtype changes the weights.
+        self.narrow_to: torch.dtype | None = getattr(torch, dtype) if dtype.endswith("16") else None
+        cache_dtype = torch.float32 if config.kv_cache_dtype == "auto" else torch.float16
+        self.kernels: Kernels
+        if config.kernels == "reference":
+            self.kernels = ReferenceKernels(torch.device("cpu"), torch.float32, cache_dtype)
+        else:
+            from engine.kernels.cpu.kernels import CpuKernels  # Numba takes a second to import
+
+            self.kernels = CpuKernels(cores, cache_dtype)
+
+    def ladder(self, max_sequences: int) -> list[int]:
+        return []  # a padding row costs as much as a real one
+
+    def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
+        """The kernels were compiled when they were made."""
+
+    def share(self, needs: Needs) -> int:
+        return full_share(needs, self.room)
+
+    def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
+        return needs.config.kv_cache_memory_bytes or needs.cache_bytes + max(share - needs.total_bytes, 0)

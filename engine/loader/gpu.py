@@ -1,0 +1,74 @@
+"""An NVIDIA GPU as a device. The KV cache takes what is left of the engine's share once a worst-case step has run."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from engine.kernels.interface import Kernels
+from engine.kernels.reference import ReferenceKernels
+from engine.loader.shares import USUAL_GPU_SHARE, first_share
+from engine.loader.sizing import CUDA_BYTES, LATER_BYTES, Needs, Room
+from engine.runner.profile_run import each_kind_of_step, rehearse, worst_case
+from engine.runner.runner import Runner
+from engine.types.config import DTYPES, EngineConfig
+from engine.types.errors import LoadError
+
+LARGEST_GRAPH = 512
+
+
+class Gpu:
+    cheap_rows = 128
+    overlaps = True
+    captures_any_shape = False
+
+    def __init__(self, config: EngineConfig, stored_dtype: str) -> None:
+        self._config = config
+        device = torch.device("cuda", torch.cuda.current_device())
+        card = torch.cuda.get_device_properties(device)
+        gc.collect()  # an earlier engine's tensors are free memory, and its graphs must not die during our capture
+        torch.cuda.empty_cache()
+        self._others_bytes = torch.cuda.memory_reserved()  # whatever else this process keeps on the card
+        free = torch.cuda.mem_get_info()[0] + CUDA_BYTES  # this process has its context already
+        self.room = Room(total_bytes=card.total_memory, free_bytes=min(free, card.total_memory), is_gpu=True)
+
+        named = DTYPES[config.dtype]
+        dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
+        if config.kv_cache_dtype != "auto" and dtype != torch.float16:
+            raise LoadError("A GPU's KV cache has the model's dtype. Unset kv_cache_dtype, or set dtype to float16.")
+        self.narrow_to: torch.dtype | None = dtype
+        self.kernels: Kernels
+        if config.kernels == "reference":
+            self.kernels = ReferenceKernels(device, dtype)
+        else:
+            from engine.kernels.gpu.kernels import Card, GpuKernels  # Triton is installed only on Linux
+
+            self.kernels = GpuKernels(device, dtype, Card.of(device))
+
+    def ladder(self, max_sequences: int) -> list[int]:
+        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
+        return sorted({min(size, max_sequences) for size in sizes})
+
+    def share(self, needs: Needs) -> int:
+        usual = 0 if self._config.gpu_memory_utilization else int(USUAL_GPU_SHARE * self.room.total_bytes)
+        return min(max(usual, first_share(needs, self.room)), self.room.free_bytes)
+
+    def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
+        torch.cuda.empty_cache()  # of what loading left behind
+        runner.allocate_cache(1)
+        rehearse(runner, worst_case(runner))
+        encode()
+        # Torch keeps what the step needed, so what it holds now is our peak, and the rest of the card is really free.
+        used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES
+        free = torch.cuda.mem_get_info()[0] - LATER_BYTES
+        if (asked := self._config.kv_cache_memory_bytes) is None:
+            return max(0, min(free, share - used - LATER_BYTES))
+        if asked > free:
+            raise LoadError(f"kv_cache_memory_bytes is {asked}, and only {max(free, 0)} bytes are free on the GPU.")
+        return asked
+
+    def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
+        """Compile what the first requests will need, and take back the memory that capturing made torch release."""
+        for chunks in each_kind_of_step(runner):
+            rehearse(runner, chunks)
+        encode()

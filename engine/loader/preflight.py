@@ -1,0 +1,90 @@
+"""Every check of a model that needs none of its weights, and what it will take to run."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenizers import Tokenizer
+
+from engine.chat.template_trial import try_template
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.hub import find_checkpoint
+from engine.host import machine
+from engine.loader.shares import full_share
+from engine.loader.sizing import Room, estimate
+from engine.models.model_config import Blueprint, read_blueprint
+from engine.models.vision import open_vision
+from engine.multimodal.processor import Processor
+from engine.types.config import EngineConfig
+from engine.types.errors import LoadError, UnsupportedModel
+
+if TYPE_CHECKING:
+    from engine.models.vision.adapter import Vision
+
+
+class SmallFiles:
+    """A checkpoint's configs and tokenizer, fetched and found servable. Raises `LoadError` or `InvalidConfig`."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.checkpoint: Checkpoint = find_checkpoint(config.model, config.revision)
+        checkpoint = self.checkpoint
+        self.blueprint: Blueprint = read_blueprint(checkpoint)
+        self.blueprint.context_for(config.max_model_len)  # refuses one that the model lacks
+        if not checkpoint.has_tokenizer and config.load_format != "dummy":
+            raise UnsupportedModel(
+                "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
+            )
+        self.tokenizer: Tokenizer = checkpoint.load_tokenizer()
+        self.template = config.chat_template or checkpoint.chat_template
+        self.vision: Vision | None = open_vision(checkpoint, self.blueprint.family, config.limit_mm_per_prompt)
+        self.processor = self.vision.processor if self.vision else Processor(checkpoint, {})
+        if self.template:
+            variables = {**checkpoint.named_tokens, **self.processor.template_defaults}
+            try_template(self.template, variables, must_render=bool(config.chat_template))
+        if checkpoint.has_tokenizer:
+            self.processor.check_tokenizer(self.tokenizer)
+        self.sampling_defaults = checkpoint.sampling_defaults
+        self.eos_token_ids = checkpoint.eos_token_ids(
+            self.tokenizer, self.blueprint.vocab_size, self.processor.eos_tokens
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preflight:
+    family: str
+    route: str
+    media_limits: dict[str, int]
+    context: int
+    sequences: int
+    has_chat_template: bool
+    weight_bytes: int
+    cache_bytes: int  # for one whole context
+    total_bytes: int
+    shortened: str  # how the default context or sequences were lowered to fit
+    misfit: str  # why it can't start in this room; the figures are then the least that it needs
+
+
+def preflight(config: EngineConfig, room: Room | None = None) -> Preflight:
+    """Says how the model would run in `room`, which by default is all of this machine's RAM. This may load torch.
+
+    A model of the general route can still be refused when it is loaded, by the probe that needs its weights.
+    """
+    room = room or Room(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
+    files = SmallFiles(config)
+    whole = estimate(config, files.checkpoint, files.blueprint, files.vision, room)
+    try:
+        needs, misfit = whole.fit(min(full_share(whole, room), room.free_bytes)), ""
+    except LoadError as error:
+        needs, misfit = whole.least, str(error)
+    return Preflight(
+        family=files.blueprint.family,
+        route=files.blueprint.route,
+        media_limits=files.processor.limits,
+        context=needs.context,
+        sequences=needs.sequences,
+        has_chat_template=bool(files.template),
+        weight_bytes=needs.weight_bytes,
+        cache_bytes=needs.cache_bytes,
+        total_bytes=needs.total_bytes,
+        shortened="" if misfit else needs.shortfall(whole),
+        misfit=misfit,
+    )

@@ -1,0 +1,1 @@
+"""Plans how pictures and clips stand in a prompt, and prepares their pixels."""

@@ -1,0 +1,162 @@
+"""Lays pictures and clips out in a prompt. The whole text is tokenized once, and where each placeholder lands is
+noted from the text as it is built: no id is ever searched for.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from engine.host.lru import Cache
+from engine.media.clips import Clip
+from engine.media.frames import USUAL_FPS, Frames, is_frame
+from engine.media.limits import most_bytes
+from engine.media.pictures import Picture
+from engine.media.urls import FetchRule, read_url
+from engine.multimodal.literals import Literals, any_of
+from engine.multimodal.parts import MediaPart, blaming
+from engine.multimodal.processor import Item, Options, Plan, Processor, Slots
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Grid, Media, Prompt, Tile
+
+CACHE_BYTES = 2**27
+NOUNS = {"image": "a picture", "video": "a clip"}
+
+Reader = Callable[[MediaPart], Any]  # gives a part's bytes
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt that is whole but for its pixels, which are large and slow to make."""
+
+    prompt: Prompt
+    cutters: Sequence[Callable[[], tuple[Tile, ...]]] = ()
+
+    def complete(self) -> Prompt:
+        media = zip(self.prompt.media, self.cutters, strict=True)
+        return replace(self.prompt, media=tuple(replace(item, tiles=cut()) for item, cut in media))
+
+
+class Planned(NamedTuple):
+    item: Item
+    plan: Plan
+    characters: tuple[int, int]
+
+
+def read_source(part: MediaPart) -> Any:
+    rule = FetchRule(max_bytes=most_bytes(part.modality))
+    return read_url(part.source, rule) if isinstance(part.source, str) else part.source
+
+
+def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
+    counts: Counter[str] = Counter()
+    for part in parts:
+        counts[part.modality] += 1
+        if counts[part.modality] > (limit := limits.get(part.modality, 0)):
+            allowed = f"at most {limit} in a prompt" if limit else "none" if limits else "only text"
+            raise InvalidRequest(f"{part.field} is {NOUNS[part.modality]}, and this model takes {allowed}.", part.field)
+
+
+class MediaLayout:
+    def __init__(self, processor: Processor, literals: Literals) -> None:
+        self.processor = processor
+        self._literals = literals
+        self._tiles: Cache[tuple[Tile, ...]] = Cache(CACHE_BYTES)
+
+    def arrange(
+        self, text: str, parts: Sequence[MediaPart], options: Options, read: Reader, field: str
+    ) -> list[str | Planned]:
+        """The text between the items, and each item with its plan."""
+        items = [Item(part, _open(part, read, options)) for part in parts]
+        arranged: list[str | Planned] = []
+        counts: Counter[str] = Counter()
+        markers = self._find_markers(text, parts) if parts else {}
+        for piece in self.processor.place(text, items, options, field) if items else [text]:
+            if isinstance(piece, str):
+                arranged.append(piece)
+                continue
+            own = {**options, **self.processor.cheapest} if piece.part.detail == "low" else options
+            modality = piece.part.modality
+            plan = self.processor.plan_video if modality == "video" else self.processor.plan_image
+            with blaming(piece.part):
+                planned = plan(piece.source, own, counts[modality])
+            arranged.append(Planned(piece, planned, markers.get(piece.part.field, (0, 0))))
+            counts[modality] += 1
+        return arranged
+
+    def draft(self, arranged: Sequence[str | Planned], text: str, salt: str, *, add_special: bool) -> Draft:
+        pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
+        ids, starts = self._tokenize(pieces, add_special)
+        planned = [one for one in arranged if not isinstance(one, str)]
+        mutual = self.processor.mutual_tokens
+        media = [replace(_describe(item, plan, starts, mutual), characters=span) for item, plan, span in planned]
+        cutters = [
+            self._cutter(one.item, one.plan, (salt, item.digest)) for one, item in zip(planned, media, strict=True)
+        ]
+        return Draft(Prompt(tuple(ids), text, tuple(media)), cutters)
+
+    def _find_markers(self, text: str, parts: Sequence[MediaPart]) -> dict[str, tuple[int, int]]:
+        """By each part's field, where its marker stands once the text is revealed. One that was typed is none."""
+        pieces = any_of(self.processor.markers).split(text)
+        ends = list(accumulate(len(self._literals.reveal(piece)) for piece in pieces))
+        found: dict[str, tuple[int, int]] = {}
+        for modality in NOUNS:
+            places = (i for i in range(1, len(pieces), 2) if self.processor.markers[pieces[i]] == modality)
+            own = (part for part in parts if part.modality == modality)
+            found |= {part.field: (ends[i - 1], ends[i]) for part, i in zip(own, places, strict=False)}
+        return found
+
+    def _tokenize(self, pieces: Sequence[str | Slots], add_special: bool) -> tuple[list[int], Iterator[int]]:
+        """The ids, and where each run of slots starts. A run is tokenized as one token, and then repeated."""
+        runs = {i: piece for i, piece in enumerate(pieces) if isinstance(piece, Slots)}
+        texts = [piece if isinstance(piece, str) else piece.token for piece in pieces]
+        short, places = self._literals.encode(texts, runs, add_special_tokens=add_special)
+        ids: list[int] = []
+        starts, done = [], 0
+        for place, run in zip(places, runs.values(), strict=True):
+            ids += short[done:place]
+            starts.append(len(ids))
+            ids += [short[place]] * run.length
+            done = place + 1
+        return ids + short[done:], iter(starts)
+
+    def _cutter(self, item: Item, plan: Plan, key: tuple[str, str]) -> Callable[[], tuple[Tile, ...]]:
+        def cut() -> tuple[Tile, ...]:
+            if (tiles := self._tiles.get(key)) is None:
+                with blaming(item.part):
+                    tiles = tuple(plan.cut(item.source))
+                self._tiles.put(key, tiles, sum(len(frame.data) for tile in tiles for frame in tile.frames))
+            return tiles
+
+        return cut
+
+
+def _open(part: MediaPart, read: Reader, options: Options) -> Any:
+    with blaming(part):
+        source = read(part)
+        if part.modality == "image":
+            return Picture(source)
+        if isinstance(source, bytes):
+            return Clip(source)
+        paired = isinstance(source, tuple) and len(source) == 2 and not is_frame(source[0])
+        frames, metadata = source if paired else (source, None)
+        return Frames(frames, metadata, options.get("fps", USUAL_FPS))
+
+
+def _describe(item: Item, plan: Plan, starts: Iterator[int], mutual_tokens: Collection[str]) -> Media:
+    slots: list[int] = []
+    grids: list[tuple[int, Grid]] = []
+    mutual: list[tuple[int, int]] = []
+    for run in plan.pieces:
+        if isinstance(run, Slots):
+            start = next(starts)
+            slots += range(start, start + run.length)
+            grids += [(start, run.grid)] if run.grid else []
+            if run.token in mutual_tokens:
+                first = mutual.pop()[0] if mutual and mutual[-1][1] == start else start
+                mutual.append((first, start + run.length))
+    ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
+    length = slots[-1] + 1 - slots[0]
+    digest = plan.digest(item.source)
+    return Media(item.part.modality, digest, slots[0], length, tuple(ordered), tuple(grids), mutual=tuple(mutual))

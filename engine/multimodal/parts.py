@@ -1,0 +1,81 @@
+"""The pictures and clips in a conversation or beside a raw prompt, whatever the model."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from engine.types.checks import Check
+from engine.types.errors import BadMedia, InvalidRequest
+
+MODALITIES = {"image_url": "image", "video_url": "video", "image_pil": "image"}  # by the type of a part
+DETAILS = ("auto", "low", "high", "original")
+
+_check = Check(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    field: str  # what an error calls it, as in messages[0].content[1]
+    modality: str
+    source: Any  # a URL; offline, also a file's bytes, a PIL image, an array, or frames
+    detail: str = "auto"
+
+
+@contextmanager
+def blaming(part: MediaPart) -> Iterator[None]:
+    try:
+        yield
+    except BadMedia as error:
+        raise InvalidRequest(f"{part.field} {error}", part.field) from error
+
+
+def read_part(field: str, part: Mapping[str, Any]) -> MediaPart:
+    """Raises `InvalidRequest` unless the part is well formed. Nothing is fetched or decoded."""
+    kind = part["type"]
+    given = part.get(kind)
+    if kind == "image_pil":
+        if not hasattr(given, "getbands"):
+            _check.refuse(f"{field}.{kind}", given, "a PIL image (over HTTP, send an image_url part)")
+        return MediaPart(field, "image", given)
+    url, detail = (given.get("url"), given.get("detail")) if isinstance(given, Mapping) else (given, None)
+    if not isinstance(url, str):
+        _check.refuse(f"{field}.{kind}", given, 'an object such as {"url": "https://…"}')
+    if detail is not None:
+        _check.choice(f"{field}.{kind}.detail", detail, DETAILS)
+    return MediaPart(field, MODALITIES[kind], url, detail or "auto")
+
+
+def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
+    """Those of checked messages, in order."""
+    for position, message in enumerate(messages):
+        content = message.get("content")
+        for place, part in enumerate(content if isinstance(content, list | tuple) else ()):
+            if part["type"] in MODALITIES:
+                yield read_part(f"messages[{position}].content[{place}]", part)
+
+
+def offline_parts(given: Any) -> list[MediaPart]:
+    """vLLM's `multi_modal_data`: for each modality, one item or a list of them."""
+    if given is None:
+        return []
+    if not isinstance(given, Mapping) or not given.keys() <= set(MODALITIES.values()):
+        _check.refuse("multi_modal_data", given, 'an object with "image", "video" or both')
+    return [
+        MediaPart(f"multi_modal_data.{modality}[{i}]", modality, item)
+        for modality, items in given.items()
+        for i, item in enumerate(_listed(modality, items))
+    ]
+
+
+def _listed(modality: str, given: Any) -> Iterable[Any]:
+    """A list of frames is one clip, and so is a pair of frames and metadata. Arrays may be stacked."""
+    if given is None:
+        return []
+    if modality == "image":
+        several = isinstance(given, list | tuple) or getattr(given, "ndim", None) == 4
+    elif isinstance(given, list):
+        several = not given or not (hasattr(given[0], "getbands") or getattr(given[0], "ndim", None) == 3)
+    else:
+        several = getattr(given, "ndim", None) == 5
+    return given if several else [given]

@@ -1,0 +1,169 @@
+"""What a vision family must say about its inputs: where media stand in a text, and what each becomes.
+
+A plan is made from a header alone, so a prompt's length is known before any pixel is decoded.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
+
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.multimodal.literals import any_of
+from engine.multimodal.parts import MediaPart
+from engine.types.checks import Check
+from engine.types.errors import BadMedia, InvalidRequest, UnsupportedModel
+from engine.types.messages import Grid, Tile
+
+USUAL_LIMITS = {"image": 64, "video": 8}
+MAX_ASPECT = 200
+
+Size = tuple[int, int]  # width and height
+Options = Mapping[str, Any]
+OptionCheck = Callable[[str, Any], None]
+
+check = Check(InvalidRequest)
+
+
+class Slots(NamedTuple):
+    """A run of one placeholder token."""
+
+    token: str
+    length: int
+    grid: Grid | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    part: MediaPart
+    source: Any  # a `Picture`, a `Clip`, or something of the family's own with a digest
+
+
+@dataclass(frozen=True)
+class Plan:
+    pieces: Sequence[str | Slots]  # what stands in the marker's place
+    cut: "partial[Iterator[Tile]]"  # takes the source; its tiles must depend on nothing but that and its arguments
+    order: Sequence[int] | None = None  # each feature's place among the slots, or -1; None if they are in order
+
+    @property
+    def slots(self) -> int:
+        return sum(piece.length for piece in self.pieces if isinstance(piece, Slots))
+
+    def digest(self, source: Any) -> str:
+        """Options that lead to the same tiles share a digest, and so share the caches."""
+        return hashlib.sha256(f"{source.digest} {self.cut.func.__name__} {self.cut.args}".encode()).hexdigest()
+
+
+class TileShape(NamedTuple):
+    frames: int
+    size: Size
+    facts: tuple[int, ...] = ()
+
+
+class Processor:
+    """As it stands, a text model's. It holds nothing that a request changes."""
+
+    placeholders: Mapping[str, str] = {}  # for each modality that it takes, what a chat gets in an item's place
+    markers: Mapping[str, str] = {}  # each text that a plan replaces, with its modality
+    slot_tokens: tuple[str, ...] = ()
+    options: Mapping[str, OptionCheck] = {}  # those of an inner object are named as in size.longest_edge
+    cheapest: Options = {}  # for a low detail
+    most: Mapping[str, int] = {}  # items in one prompt, whatever the operator allows
+    most_frames = 0  # of one clip, that the model sees
+    mutual_tokens: tuple[str, ...] = ()  # a prompt's slots of these all see each other
+    template_defaults: Options = {}
+    eos_tokens: tuple[str, ...] = ()  # that the checkpoint's files leave out
+    first_token = ""  # a BOS that the tokenizer doesn't add by itself
+    before_chat = ""
+    chat_adds_special_tokens = False
+
+    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
+        asked = {modality: limits.get(modality, USUAL_LIMITS[modality]) for modality in self.placeholders}
+        self.limits = {
+            modality: min(count, self.most.get(modality, count)) for modality, count in asked.items() if count
+        }
+
+    def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
+        """`number` counts the prompt's items of this modality from 0. Raises `BadMedia` if the family can't take it."""
+        raise BadMedia("is a picture, and this model takes none.")
+
+    def plan_video(self, clip: Any, options: Options, number: int) -> Plan:
+        raise BadMedia("is a clip, and this model takes none.")
+
+    def sample(self, clip: Any, options: Options) -> Sequence[int]:
+        """The frames that the family's own code would take: at least one."""
+        raise BadMedia("is a clip, and this model takes none.")
+
+    def frames_of(self, clip: Any, options: Options) -> list[int]:
+        """Frames that the caller has already picked are all kept, unless an option asks for a number of them."""
+        if not clip.sampled or "num_frames" in options:
+            return list(self.sample(clip, options))
+        if clip.frame_count > self.most_frames:
+            raise BadMedia(f"has {clip.frame_count} frames, and this model takes {self.most_frames}. Set num_frames.")
+        return list(range(clip.frame_count))
+
+    def largest_tile(self, context: int) -> TileShape:
+        """No request under these limits and this context has a tile that is costlier to encode."""
+        return TileShape(0, (0, 0))
+
+    def most_unsplit(self, context: int) -> int:
+        """The longest start of a prompt that must run in one step."""
+        return context if self.mutual_tokens and self.limits else 0
+
+    def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        whole = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+        if missing := {*self.slot_tokens, *self.mutual_tokens} - whole:
+            raise UnsupportedModel(f"The tokenizer lacks {min(missing)}, a placeholder for this family's media.")
+
+    def read_options(self, given: Any) -> Options:
+        options = given_options(given)
+        for name, value in options.items():
+            if name not in self.options:
+                known = ", ".join(self.options) or "none"
+                check.refuse("mm_processor_kwargs", name, f"limited to this model's options ({known})")
+            self.options[name](f"mm_processor_kwargs.{name}", value)
+        return options
+
+    def place(self, text: str, items: list[Item], options: Options, field: str) -> list[str | Item]:
+        """Each modality's items take the places of its markers, in order."""
+        placed: list[Any] = any_of(self.markers).split(text)
+        found = [self.markers[marker] for marker in placed[1::2]]
+        for modality, placeholder in self.placeholders.items():
+            own = [item for item in items if item.part.modality == modality]
+            places = [2 * i + 1 for i, kind in enumerate(found) if kind == modality]
+            if len(places) != len(own):
+                advice = f"Write {placeholder} for each" if field == "prompt" else "Put them in user messages"
+                message = f"The prompt has places for {len(places)} {modality}s, and {len(own)} were given. {advice}."
+                raise InvalidRequest(message, field)
+            for place, item in zip(places, own, strict=True):
+                placed[place] = item
+        return placed
+
+
+def given_options(given: Any) -> Options:
+    if not isinstance(given, Mapping | None):
+        check.refuse("mm_processor_kwargs", given, "an object")
+    return flattened(given or {})
+
+
+def flattened(given: Options) -> Options:
+    flat: dict[str, Any] = {}
+    for name, value in given.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, Mapping) else {name: value}
+    return {name: value for name, value in flat.items() if value is not None}
+
+
+def integer(low: int, high: int) -> OptionCheck:
+    return partial(check.integer, low=low, high=high)
+
+
+def frame_options(most_frames: int) -> dict[str, OptionCheck]:
+    return {"fps": partial(check.number, low=0.001, high=120), "num_frames": integer(1, most_frames)}
+
+
+def check_aspect(size: Size) -> None:
+    if max(size) > MAX_ASPECT * min(size):
+        raise BadMedia(f"is {size[0]} by {size[1]} pixels. One side may be at most {MAX_ASPECT} times the other.")

@@ -1,0 +1,51 @@
+"""Resizes and normalises pixels as a checkpoint's preprocessor config says. Arrays are [height, width, 3]."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from engine.types.messages import Pixels
+
+Array = NDArray[Any]
+Colours = tuple[float, float, float]
+
+FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
+CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+@dataclass(frozen=True)
+class Look:
+    """How a model expects its pixels."""
+
+    filter: str
+    mean: tuple[float, ...]  # both on a scale from 0 to 255
+    spread: tuple[float, ...]
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any], usual_filter: int, usual: tuple[Colours, Colours]) -> "Look":
+        if not settings.get("do_resize", True) or settings.get("resample", usual_filter) not in FILTERS:
+            raise ValueError(f"do_resize must be true, and resample one of {FILTERS}.")
+        mean, spread = settings.get("image_mean", usual[0]), settings.get("image_std", usual[1])
+        if not settings.get("do_normalize", True):
+            mean, spread = 0, 1
+        unit = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+        mean, spread = (tuple((np.broadcast_to(values, 3) / unit).tolist()) for values in (mean, spread))
+        return cls(FILTERS[settings.get("resample", usual_filter)], mean, spread)
+
+    def resize(self, image: Any, size: tuple[int, int], *, antialias: bool = True) -> Array:
+        """With torch's filters, as transformers does. Pillow's round differently, which is enough to move logprobs."""
+        array = np.require(image, requirements="W")  # as torch wants, and an array of floats is too large to copy
+        if array.shape[1::-1] == size:
+            return array
+        planes = torch.from_numpy(array)[None].permute(0, 3, 1, 2)
+        resized = functional.interpolate(planes, size[::-1], mode=self.filter, antialias=antialias)
+        return resized[0].permute(1, 2, 0).numpy()
+
+    def pixels(self, array: Array) -> Pixels:
+        return Pixels(array.tobytes(), array.dtype.name, array.shape[0], array.shape[1], self.mean, self.spread)

@@ -1,0 +1,245 @@
+"""Takes a reply apart as it grows: thinking, content and tool calls. How the text is cut up changes nothing.
+
+The grammar has made sure that calls are well formed, so this only has to find their parts.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Generator
+from typing import NamedTuple, TypeVar
+
+from engine.grammar.argument_types import NULLS, PYTHON, is_json, to_json
+from engine.grammar.formats import FORMATS, NAME, Channels, Notation, Pairs
+from engine.types.messages import Argument, CallPiece, Function, Reply
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # it yields when it needs more text
+
+_NAME = re.compile(f"{NAME}*")
+_PUNCTUATION = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": ", " ": ""}
+
+
+class Parts(NamedTuple):
+    content: str
+    reasoning: str = ""
+    calls: tuple[CallPiece, ...] = ()
+
+
+class ReplyParser:
+    def __init__(self, reply: Reply, *, structured: bool) -> None:
+        self.is_thinking = reply.thinking_open
+        self._reply = reply
+        self._format = FORMATS[reply.call_format]
+        self._structured = structured
+        self._unread, self._final = "", False
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[CallPiece] = []
+        self._index = -1  # of the call being read
+        self._reading = self._read()
+
+    def feed(self, text: str, *, final: bool = False) -> Parts:
+        """At the end, what was held back in case it began a mark is given out, except inside a call."""
+        self._unread, self._final = self._unread + text, final
+        next(self._reading)
+        parts = Parts("".join(self._content), "".join(self._reasoning), tuple(self._calls))
+        for taken in (self._content, self._reasoning, self._calls):
+            taken.clear()
+        return parts
+
+    def _read(self) -> Reading[None]:
+        reply, form = self._reply, self._format
+        if form.channels:
+            yield from self._read_messages(form.channels)
+        if reply.thinking:
+            yield from self._read_thinking(*reply.thinking)
+        if not reply.functions:
+            calling = False
+        elif not form.trigger:
+            calling = yield from self._begins_with([head for f in reply.functions for head in form.heads(f.name)])
+        elif self._structured or reply.must_call:
+            calling = yield from self._begins_with([form.trigger])
+        else:
+            yield from self._pass_until([form.trigger], self._content.append, trim=" \n")
+            calling, self._unread = True, form.trigger + self._unread
+        while calling:
+            yield from self._pass_until([(self._index >= 0 and form.before_later_name) or form.before_name])
+            while (length := _NAME.match(self._unread).end()) == len(self._unread):  # type: ignore[union-attr]
+                yield
+            yield from self._read_call(self._take(length))
+        yield from self._pass_until([], self._content.append)
+
+    def _read_thinking(self, opening: str, closing: str) -> Reading[None]:
+        if not self.is_thinking:
+            if not (yield from self._begins_with([opening, "\n" + opening])):
+                return
+            yield from self._pass_until([opening])
+        self.is_thinking = True
+        while (yield from self._begins_with(["\n"])):
+            self._take(1)
+        yield from self._pass_until([closing], self._reasoning.append, trim="\n")
+        self.is_thinking = False
+        for _ in range(2):
+            self._take((yield from self._begins_with(["\n"])))
+
+    def _read_messages(self, channels: Channels) -> Reading[None]:
+        """Never returns. Text without a header is content, and a structured answer runs to the end of the reply."""
+        reply = self._reply
+        names = {function.name for function in reply.functions}
+        starts = [*channels.header_starts, *(f"{name}<|" for name in names)]
+        call = re.compile(channels.call.replace("@", f"({NAME}+)"))
+        header = channels.thinking if reply.thinking_open else "" if reply.thinking is None else None
+        while True:
+            if header is None:
+                self._take(len(channels.start) * (yield from self._begins_with([channels.start])))
+                header = (yield from self._read_header(channels)) if (yield from self._begins_with(starts)) else ""
+            called = call.fullmatch(header)
+            if called and (name := next(filter(None, called.groups()))) in names:
+                yield from self._read_call(name)
+                yield from self._pass_until([channels.end])
+            elif _channel(header) == _channel(channels.thinking):
+                self.is_thinking = True
+                yield from self._pass_until([channels.end], self._reasoning.append)
+                self.is_thinking = False
+            else:
+                yield from self._pass_until([] if self._structured else [channels.end], self._content.append)
+            header = None
+
+    def _read_header(self, channels: Channels) -> Reading[str]:
+        pieces: list[str] = []
+        end = yield from self._pass_until(list(channels.header_ends), pieces.append)
+        return "".join(pieces) + end
+
+    def _read_call(self, name: str) -> Reading[None]:
+        form, self._index = self._format, self._index + 1
+        self._calls.append(CallPiece(self._index, name, ""))
+        if form.pairs:
+            unknown = Function(name, "", None)  # a caller's own grammar can spell a call of anything
+            yield from self._read_pairs(form.pairs, next((f for f in self._reply.functions if f.name == name), unknown))
+        elif form.notation and not (yield from self._begins_with(["(**"])):
+            yield from self._read_notation(form.notation)
+        else:
+            yield from self._pass_until([form.before_arguments])
+            yield from self._read_object()
+
+    def _read_object(self) -> Reading[None]:
+        yield from self._pass_until(["{"])
+        self._add("{")
+        depth, quoted, escaped = 1, False, False
+        while True:
+            for position, letter in enumerate(self._unread):
+                if quoted:
+                    quoted, escaped = escaped or letter != '"', not escaped and letter == "\\"
+                    continue
+                quoted, depth = letter == '"', depth + (letter == "{") - (letter == "}")
+                if depth == 0:
+                    self._add(self._take(position + 1))
+                    return
+            self._add(self._take(len(self._unread)))
+            yield
+
+    def _read_pairs(self, pairs: Pairs, function: Function) -> Reading[None]:
+        self._add("{")
+        arguments = {one.key: one for one in (*function.typed, *(Argument(k, ("string",)) for k in function.text_keys))}
+        separator = ""
+        while (yield from self._pass_until([pairs.before_key, pairs.end])) == pairs.before_key:
+            key = yield from self._collect(pairs.after_key)
+            gap = yield from self._collect(pairs.before_value)
+            self._add(f"{separator}{_quoted(key)}: ")
+            separator, argument = ", ", arguments.get(key) or arguments.get(None) or Argument(key)
+            may_be_text = "string" in argument.types or not argument.types
+            if pairs.says_text and pairs.says_text in gap and may_be_text and not function.schema:
+                argument = Argument(key, ("string",))
+            yield from self._read_value(pairs.after_value, argument, enforced=bool(function.schema))
+        self._add("}")
+
+    def _read_value(self, end: str, argument: Argument, *, enforced: bool) -> Reading[None]:
+        nulls = [null + end for null in NULLS if "null" in argument.types]
+        if set(argument.types) - {"null"} == {"string"} and not (yield from self._begins_with(nulls)):
+            yield from self._read_text(end)
+            return
+        value = yield from self._collect(end)
+        while enforced and not argument.types and not is_json(value):  # the tag stood inside a JSON string
+            value += end + (yield from self._collect(end))
+        self._add(to_json(value, argument))
+
+    def _read_text(self, end: str) -> Reading[None]:
+        self._add('"')
+        yield from self._pass_until([end], lambda text: self._add(_quoted(text)[1:-1]))
+        self._add('"')
+
+    def _read_notation(self, notation: Notation) -> Reading[None]:
+        depth = 0
+        while True:
+            while not self._unread:
+                yield
+            if notation.quote and (yield from self._begins_with([notation.quote])):
+                self._take(len(notation.quote))
+                yield from self._read_text(notation.quote)
+            elif self._unread[0] in "'\"":
+                yield from self._read_escaped(self._take(1))
+            elif self._unread[0] in _PUNCTUATION:
+                self._add(_PUNCTUATION[sign := self._take(1)])
+                if (depth := depth + (sign in "{[(") - (sign in "}])")) == 0:
+                    return
+            else:
+                pieces: list[str] = []
+                end = yield from self._pass_until(list(":=,}])"), pieces.append)
+                word, self._unread = "".join(pieces), end + self._unread
+                self._add(_quoted(word) if end in ":=" else PYTHON.get(word, word))
+
+    def _read_escaped(self, quote: str) -> Reading[None]:
+        """Reads the rest of a string of Python's or JSON's."""
+        self._add('"')
+        while (yield from self._pass_until([quote, "\\"], lambda text: self._add(_quoted(text)[1:-1]))) != quote:
+            while not self._unread:
+                yield
+            self._add("'" if (letter := self._take(1)) == "'" else "\\" + letter)
+        self._add('"')
+
+    def _add(self, arguments: str) -> None:
+        if self._calls and self._calls[-1].index == self._index:
+            last = self._calls.pop()
+            self._calls.append(CallPiece(self._index, last.name, last.arguments + arguments))
+        elif arguments:
+            self._calls.append(CallPiece(self._index, None, arguments))
+
+    def _begins_with(self, marks: Collection[str]) -> Reading[bool]:
+        while not self._unread.startswith(tuple(marks)):
+            if self._final or not any(mark.startswith(self._unread) for mark in marks):
+                return False
+            yield
+        return True
+
+    def _collect(self, mark: str) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._pass_until([mark], pieces.append)
+        return "".join(pieces)
+
+    def _pass_until(self, marks: list[str], give: Callable[[str], object] = len, trim: str = "") -> Reading[str]:
+        """Give out all that precedes the first of the marks, less `trim` at its end. Skips and returns that mark."""
+        while not (found := [(start, mark) for mark in marks if (start := self._unread.find(mark)) >= 0]):
+            text = self._unread
+            if not self._final or self._index >= 0:
+                starts = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
+                held = next((i for i in starts if any(mark.startswith(text[i:]) for mark in marks)), len(text))
+                text = text[:held].rstrip(trim)
+            give(self._take(len(text)))
+            yield
+        start, mark = min(found)
+        give(self._take(start).rstrip(trim))
+        self._take(len(mark))
+        return mark
+
+    def _take(self, length: int) -> str:
+        taken, self._unread = self._unread[:length], self._unread[length:]
+        return taken
+
+
+def _channel(header: str) -> str:
+    """A header up to the end of its first word."""
+    return re.split(r"(?<=\w)(?= |<\|)", header)[0]
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,87 @@
+"""A step's inputs as one array of int32, copied to one reusable buffer on the device.
+
+Where each input lies depends only on the step's shape, so a captured step finds the next one's inputs in place.
+"""
+
+from array import array
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, Span, Step
+from engine.kernels.transfer import stage
+from engine.scheduling.sequence import Chunk, Sequence
+
+ALIGNMENT = 4  # in values: 16 bytes
+KNOWN = -1  # a row whose token id the host already has
+
+
+class Shape(NamedTuple):
+    rows: int
+    samples: int
+    spans: int
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the token ids, their sources, the positions, the slots, the sample rows and the spans."""
+        return [self.rows] * 4 + [self.samples, self.spans * len(Span._fields)]
+
+    @property
+    def starts(self) -> list[int]:
+        """Of those, and then of the block tables."""
+        return [0, *accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in self.sizes)]
+
+
+class StepBuffer:
+    def __init__(self, device: torch.device, *, largest: Shape, max_blocks: int, span_rows: int) -> None:
+        self._span_rows = span_rows
+        self._values = torch.zeros(largest.starts[-1] + max_blocks, dtype=torch.int32, device=device)
+
+    def shape_of(self, chunks: list[Chunk]) -> Shape:
+        lengths = [chunk.rows for chunk in chunks]
+        spans = sum(-(-length // self._span_rows) for length in lengths)
+        return Shape(sum(lengths), sum(chunk.samples + len(chunk.guesses) for chunk in chunks), spans)
+
+    def view(self, shape: Shape) -> Step:
+        token_ids, _, positions, slots, sample_rows, spans = self._sections(shape)
+        tables = self._values[shape.starts[-1] :]
+        return Step(token_ids, positions, slots, sample_rows, spans.view(-1, len(Span._fields)), tables)
+
+    def fill(self, chunks: list[Chunk], shape: Shape, sampled: Tensor, sampled_rows: Mapping[Sequence, int]) -> None:
+        """Pad the step to `shape`. A token still in flight is taken from `sampled`, without leaving the device."""
+        token_ids, sources, positions, slots, sample_rows, spans, tables = sections = [array("i") for _ in range(7)]
+        in_flight = False
+        for chunk in chunks:
+            sequence, start, end, row = chunk.sequence, chunk.start, chunk.end, len(token_ids)
+            tokens = (chunk.guesses[-1] if chunk.guesses else sequence).tokens
+            token_ids += tokens[start:end]
+            sources.extend([KNOWN] * (len(token_ids) - row))
+            if end > len(tokens):
+                token_ids.append(0)
+                sources.append(sampled_rows[sequence])
+                in_flight = True
+            position = sequence.inlay.position(start) if sequence.inlay else start
+            positions.extend(range(position, position + end - start))
+            slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
+            if chunk.samples:
+                sample_rows.extend(range(len(token_ids) - 1 - len(chunk.guesses), len(token_ids)))
+            for first in range(start, end, self._span_rows):
+                spans.extend(Span(row + first - start, min(self._span_rows, end - first), first, len(tables)))
+            tables.fromlist(sequence.blocks)
+
+        packed = array("i")
+        for section, end, filler in zip(sections, shape.starts[1:], (0, KNOWN, 0, NO_SLOT, 0, 0), strict=False):
+            packed += section
+            packed.extend([filler] * (end - len(packed)))
+        packed += tables
+        self._values[: len(packed)].copy_(stage(packed, torch.int32, self._values.device), non_blocking=True)
+        if in_flight:
+            ids, origins = self._sections(shape)[:2]
+            fed = sampled.index_select(0, origins.clamp(min=0)).clamp_(min=0)  # a failed sample is no valid id
+            torch.where(origins == KNOWN, ids, fed, out=ids)
+
+    def _sections(self, shape: Shape) -> list[Tensor]:
+        return [self._values[start : start + size] for start, size in zip(shape.starts, shape.sizes, strict=False)]

@@ -1,0 +1,126 @@
+"""Turns requests' pixels into features, a little in each step, before their sequences reach the scheduler.
+
+A step gives the tower about as much arithmetic as the decoder may have, so streams keep flowing beside a large picture.
+Only one tile is ever in progress, since start-up measures the memory of one.
+"""
+
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine.host.lru import Cache
+from engine.models.vision.tower import Tower, Work
+from engine.runner.multimodal import Inlay
+from engine.scheduling.sequence import Sequence
+from engine.types.messages import Request, Tile
+
+CACHE_BYTES = 2**28
+PATIENCE = 7  # live tiles that may pass a patient one
+
+Turns = Generator[int | None, None, Inlay]  # a tower's work, with None between tiles
+
+
+@dataclass(eq=False)
+class Job:
+    request_id: str
+    sequences: list[Sequence]
+    work: Turns  # it holds the pixels, which therefore go when it ends
+    patient: bool
+    owner: str
+    cached: bool  # wholly, when it came, and no step has run since
+
+
+class Encoder:
+    def __init__(self, tower: Tower | None, step_flops: int) -> None:
+        # Each owner's jobs are in order of arrival, and the owner that was served last is at the end.
+        self.jobs: dict[str, Job] = {}
+        self.encoded_tiles = 0
+        self._tower = tower
+        self._step_flops = step_flops
+        self._cache: Cache[Tensor] = Cache(CACHE_BYTES)
+        self._in_progress: Job | None = None
+        self._passed = 0
+
+    def add(self, request: Request, sequences: list[Sequence]) -> None:
+        cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
+        work = self._encode(request)
+        self.jobs[request.id] = Job(request.id, list(sequences), work, request.patient, request.owner, cached)
+
+    def withdraw(self, sequence: Sequence) -> bool:
+        """False unless the sequence was still here."""
+        if (job := self.jobs.get(sequence.request_id)) is None:
+            return False
+        job.sequences.remove(sequence)
+        if not job.sequences:
+            self._drop(job)
+        return True
+
+    def advance(self, waiting: Iterable[Sequence]) -> list[Sequence]:
+        """Do one step's work, and return the sequences that now have all their features.
+
+        Features that are `waiting` for a seat take memory, so their owner gets only more urgent ones made meanwhile.
+        """
+        unseated = {(one.owner, one.patient) for one in waiting if one.media}
+        due = {job for job in self.jobs.values() if not unseated & {(job.owner, False), (job.owner, job.patient)}}
+        ready: list[Sequence] = []
+        for job in [job for job in self.jobs.values() if job.cached]:  # first, so nothing can have been evicted
+            job.cached = False
+            if job in due:
+                self._resume(job, ready)
+        budget = self._step_flops
+        while (jobs := [job for job in self.jobs.values() if job in due]) and budget > 0:
+            self._in_progress = self._in_progress or self._next_turn(jobs)
+            if (flops := self._resume(self._in_progress, ready)) is None:
+                self._in_progress = None
+            budget -= flops or 0
+        return ready
+
+    def _next_turn(self, jobs: list[Job]) -> Job:
+        """Whose tile is next. Owners take turns, each with its oldest live request, and now and then a patient one."""
+        live = next((job for job in jobs if not job.patient), None)
+        patient = next((job for job in jobs if job.patient), None)
+        passes = live is not None and patient is not None and self._passed < PATIENCE
+        self._passed = self._passed + 1 if passes else 0
+        job = live if passes else patient or live
+        assert job is not None
+        self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
+        return job
+
+    def _resume(self, job: Job, ready: list[Sequence]) -> int | None:
+        try:
+            return next(job.work)
+        except StopIteration as done:
+            for sequence in job.sequences:
+                sequence.inlay = done.value
+            ready += job.sequences
+            self._drop(job)
+            return None
+
+    def _drop(self, job: Job) -> None:
+        del self.jobs[job.request_id]
+        if job is self._in_progress:
+            self._in_progress = None
+
+    def _encode(self, request: Request) -> Turns:
+        assert self._tower is not None
+        features, first = [], True
+        for item in request.prompt.media:
+            if (rows := self._cache.get(key := (request.cache_salt, item.digest))) is None:
+                rows, done = self._tower.new_features(len(item.slots)), 0
+                for tile in item.tiles:
+                    if not first:
+                        yield None
+                    first = False
+                    done += yield from self._encode_tile(self._tower, tile, rows[done:])
+                assert done == len(rows)
+                self._cache.put(key, rows, rows.nbytes)
+            features.append(rows)
+        return Inlay(request.prompt, features, adds=self._tower.adds)
+
+    def _encode_tile(self, tower: Tower, tile: Tile, out: Tensor) -> Work[int]:
+        """Returns how many features it wrote. Their copy on the device is gone before the next tile begins."""
+        rows = yield from tower.encode(tile)
+        out[: len(rows)].copy_(rows.unflatten(1, out.shape[1:]), non_blocking=True)
+        self.encoded_tiles += 1
+        return len(rows)

@@ -1,0 +1,84 @@
+"""What a prompt's media put into a step: features at their placeholders, and positions on three axes.
+
+Features stay on the host for the sequence's whole life, so a chunk may end anywhere, and preemption loses nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.kernels.transfer import upload
+from engine.models.decoder import Decoder
+from engine.scheduling.sequence import Chunk, with_first_rows
+from engine.types.messages import Prompt
+
+
+class Inlay:
+    """`features` has a tensor for each item, [slots, levels, width]. Levels past the first go to early layers."""
+
+    def __init__(self, prompt: Prompt, features: Sequence[Tensor], *, adds: bool) -> None:
+        self.adds = adds  # to the placeholders' embeddings, instead of replacing them
+        self.end = max(item.offset + item.length for item in prompt.media)
+        self.grids = [placed for item in prompt.media for placed in item.grids]
+        self._items = [(np.array(item.slots), rows) for item, rows in zip(prompt.media, features, strict=True)]
+        self._shift = prompt.position_shift
+
+    def position(self, index: int) -> int:
+        """Right for a token past the media. For the others it is only harmless, and `positions` knows better."""
+        return max(index + self._shift, 0)
+
+    def positions(self, start: int, end: int) -> NDArray[np.int64]:
+        """[tokens, 3]: a time, a row and a column, which are equal for text."""
+        indices = np.arange(start, end)
+        positions, shift = np.repeat(indices[:, None], 3, axis=1), 0
+        for offset, grid in self.grids:
+            inside = (offset <= indices) & (indices < offset + grid.tokens)
+            time, row, column = np.unravel_index(indices[inside] - offset, (len(grid.times), grid.rows, grid.columns))
+            positions[inside] = np.stack([np.array(grid.times)[time], row, column], axis=1) + offset + shift
+            positions[indices >= offset + grid.tokens] += grid.extent - grid.tokens
+            shift += grid.extent - grid.tokens
+        return positions
+
+    def features(self, start: int, end: int, device: torch.device) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
+        """The tokens in this range that have features, counted from its start, with those features on the device."""
+        for slots, features in self._items:
+            if len(wanted := np.flatnonzero((start <= slots) & (slots < end))):
+                # The host must not read features that may still be on their way to it, so the device picks them out.
+                stretch = features[wanted[0] : wanted[-1] + 1].to(device, non_blocking=True)
+                yield slots[wanted] - start, stretch[upload(wanted - wanted[0], torch.int64, device)]
+
+
+def reaches_media(chunk: Chunk) -> bool:
+    return chunk.sequence.inlay is not None and chunk.start < chunk.sequence.inlay.end
+
+
+def lay_in(chunks: list[Chunk], embedded: Tensor) -> list[Tensor]:
+    """Edit an embedded step. Returns what is to be added after its first layers, with zeros for text."""
+    extras: list[Tensor] = []
+    for first, chunk, inlay in _with_media(chunks):
+        for tokens, features in inlay.features(chunk.start, chunk.end, embedded.device):
+            rows, (embeddings, *deeper) = upload(first + tokens, torch.int64, embedded.device), features.unbind(1)
+            (embedded.index_add_ if inlay.adds else embedded.index_copy_)(0, rows, embeddings)
+            extras = extras or [torch.zeros_like(embedded) for _ in deeper]
+            for extra, level in zip(extras, deeper, strict=True):
+                extra.index_copy_(0, rows, level)
+    return extras
+
+
+def turn_by_grids(chunks: list[Chunk], decoder: Decoder, rotations: Tensor) -> None:
+    for first, chunk, inlay in _with_media(chunks):
+        if inlay.grids:
+            positions = upload(inlay.positions(chunk.start, chunk.end), torch.int64, rotations.device)
+            torch.gather(
+                decoder.rotations, 0, positions[:, decoder.axes], out=rotations[first : first + len(positions)]
+            )
+
+
+def _with_media(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk, Inlay]]:
+    """Each with its first row in the step."""
+    for row, chunk in with_first_rows(chunks):
+        if chunk.sequence.inlay is not None and reaches_media(chunk):
+            yield row, chunk, chunk.sequence.inlay

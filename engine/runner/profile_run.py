@@ -1,0 +1,72 @@
+"""Made-up steps, for measuring memory and compiling kernels before any request. They write only to block 0."""
+
+from array import array
+
+import torch
+
+from engine.kernels.interface import BLOCK_SIZE
+from engine.models.vision.tower import Tower
+from engine.multimodal.processor import TileShape
+from engine.runner.multimodal import Inlay
+from engine.runner.runner import Runner
+from engine.scheduling.sequence import Chunk, Sequence
+from engine.types.messages import Grid, Media, Pixels, Prompt, Tile
+from engine.types.params import MAX_LOGPROBS, SamplingParams
+
+
+def rehearse(runner: Runner, chunks: list[Chunk]) -> None:
+    """Runs a made-up step, and frees its recurrent states, which the sampler's last rows would keep alive."""
+    runner.launch(chunks).read()
+    for chunk in chunks:
+        chunk.sequence.state = None
+
+
+def worst_case(runner: Runner) -> list[Chunk]:
+    """As many rows and as many sequences as a step can have, each with the costliest sampling."""
+    limits = runner.limits
+    each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
+    chunks = [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
+    if runner.is_recurrent:  # such layers run sequence by sequence, so their workspace goes by the longest chunk
+        longest = min(limits.token_budget - limits.max_sequences + 1, limits.context)
+        chunks = [*(_chunk(1) for _ in chunks[1:]), _chunk(longest)]
+    if limits.unsplit:
+        chunks[-1] = _chunk(limits.unsplit)
+        chunks[-1].sequence.mutual = ((0, limits.unsplit),)
+    return chunks
+
+
+def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) -> None:
+    """The largest tile. A paused tower keeps its activations, so a worst-case step runs whenever it holds the most."""
+    if tower is None:
+        return
+    frames, (width, height), facts = shape
+    pixels = Pixels(bytes(3 * width * height), "uint8", height, width, (0,) * 3, (1,) * 3)
+    most = -1
+    for _ in tower.encode(Tile((pixels,) * frames, facts)):
+        if torch.cuda.memory_allocated() > most:
+            rehearse(runner, _with_features(worst_case(runner), tower))
+            most = torch.cuda.memory_allocated()
+
+
+def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:
+    """Decoding and prompts, few and many: attention is compiled apart for each."""
+    limits = runner.limits
+    decoding = [_chunk(1) for _ in range(limits.max_sequences)]
+    return [decoding[:1], decoding, [_chunk(min(2, limits.token_budget, limits.context))], worst_case(runner)]
+
+
+def _with_features(chunks: list[Chunk], tower: Tower) -> list[Chunk]:
+    for chunk in chunks:
+        item = Media("image", "", 0, chunk.end, tuple(range(chunk.end)), ((0, Grid((0,), 1, chunk.end)),))
+        features = tower.new_features(chunk.end).zero_()
+        chunk.sequence.inlay = Inlay(Prompt((), media=(item,)), [features], adds=tower.adds)
+    return chunks
+
+
+def _chunk(length: int) -> Chunk:
+    params = SamplingParams(
+        temperature=1, top_k=2, top_p=0.5, seed=0, repetition_penalty=2, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
+    )
+    sequence = Sequence("", 0, params, array("i", [0] * length), length, length + 1, computed=length, in_flight=1)
+    sequence.blocks = [0] * -(-length // BLOCK_SIZE)
+    return Chunk(sequence, 0, length, samples=True)

@@ -1,0 +1,92 @@
+"""Runs steps on a device, in order. Launching one returns a handle, and only reading that waits for the device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache
+from engine.kernels.transfer import Download, upload
+from engine.loader.sizing import FEWEST_LOGIT_ROWS
+from engine.models.model_config import Blueprint
+from engine.models.tensors import count_values
+from engine.runner.buffers import Shape, StepBuffer
+from engine.sampling.sampler import Sampler, Samples
+from engine.sampling.scores import score
+from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
+
+
+@dataclass(frozen=True)
+class Limits:
+    token_budget: int
+    max_sequences: int  # at most the budget
+    context: int
+    unsplit: int = 0  # the longest start of a prompt that must run in one step, whatever the budget
+
+
+class Runner(ABC):
+    is_recurrent = False  # sequences carry a state, so no prefix can be reused and no token taken back
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        blueprint: Blueprint,
+        limits: Limits,
+        eos_token_ids: Collection[int],
+        span_rows: int,
+        block_bytes: int,
+    ) -> None:
+        seats, rows = limits.max_sequences, limits.token_budget + limits.unsplit
+        self.kernels = kernels
+        self.limits = limits
+        self.step_flops = 2 * count_values(blueprint.shapes) * limits.token_budget  # roughly, of a full step
+        self.logit_rows = max(seats, FEWEST_LOGIT_ROWS)
+        self.block_bytes = block_bytes
+        self.blocks = 0
+        self._cache: list[LayerCache] = []
+        self._buffer = StepBuffer(
+            kernels.device,
+            largest=Shape(rows, self.logit_rows, seats + rows // span_rows),
+            max_blocks=seats * -(-limits.context // BLOCK_SIZE),
+            span_rows=span_rows,
+        )
+        self._logits = torch.empty(self.logit_rows, blueprint.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        self._sampler = Sampler(kernels, self.logit_rows, blueprint.vocab_size, eos_token_ids)
+
+    def allocate_cache(self, blocks: int) -> None:
+        self._cache, self.blocks = self._new_cache(blocks), blocks
+
+    def launch(self, chunks: list[Chunk]) -> Samples:
+        self.run(chunks)
+        return self.sample(chunks)
+
+    @abstractmethod
+    def run(self, chunks: list[Chunk]) -> None:
+        """Start the forward pass, up to the logits of the rows that sample. `sample` must come before the next."""
+
+    def sample(self, chunks: list[Chunk]) -> Samples:
+        sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.guesses)]
+        samples = self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
+        return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
+
+    @abstractmethod
+    def _new_cache(self, blocks: int) -> list[LayerCache]: ...
+
+    @abstractmethod
+    def _project(self, rows: slice, logits: Tensor) -> None:
+        """Write the logits of these rows of the last step."""
+
+    def _score_prompts(self, chunks: list[Chunk]) -> Iterator[tuple[Sequence, Download]]:
+        """In the buffer that sampling has just finished with."""
+        for row, chunk in with_first_rows(chunks):
+            sequence = chunk.sequence
+            while sequence.unscored and (start := sequence.unscored.start) < chunk.end:
+                count = min(len(sequence.unscored), chunk.end - start, len(self._logits))
+                first, logits = row + start - chunk.start, self._logits[:count]
+                self._project(slice(first, first + count), logits)
+                self.kernels.log_softmax(logprobs := logits.float(), logprobs)
+                tokens = upload(sequence.tokens[start + 1 : start + 1 + count], torch.int64, self.kernels.device)
+                sequence.unscored = sequence.unscored[count:]
+                yield sequence, Download(score(logprobs, tokens))

@@ -1,0 +1,54 @@
+"""Attention for mutual tokens, which see all that comes before them and also the mutual tokens that come later.
+
+It overwrites what causal attention gave their rows, and needs no mask. With the mutual keys put first and the text's
+after them, each run of mutual tokens sees a prefix of the keys.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache, Reach, Span, Step
+from engine.kernels.transfer import upload
+from engine.scheduling.sequence import Chunk
+
+
+class MutualRows:
+    """Of one chunk, which holds all of its sequence's mutual tokens, or only their tail after a cached prefix."""
+
+    def __init__(self, kernels: Kernels, step: Step, chunk: Chunk, first_row: int) -> None:
+        sequence, device = chunk.sequence, kernels.device
+        tail, end, shift = sequence.mutual_tail(BLOCK_SIZE), sequence.unsplit, first_row - chunk.start
+        assert chunk.start in (0, tail) and chunk.end >= end
+        self._kernels = kernels
+
+        marked = np.zeros(end, bool)
+        for start, stop in sequence.mutual:
+            marked[start:stop] = True
+        seen = marked.sum() + np.cumsum(~marked)
+        runs = [(start, min(stop, tail)) for start, stop in sequence.mutual if chunk.start <= start < tail]
+        self._runs = [(slice(shift + start, shift + stop), int(seen[start])) for start, stop in runs]
+        self._key_rows = upload(shift + np.argsort(~marked, kind="stable"), torch.int64, device)
+
+        # The tail sees every token, so each of its rows can read the cache as if it were the last of them.
+        self._tail = slice(shift + tail, shift + end)
+        spans = upload([Span(row, 1, end - 1, 0) for row in range(end - tail)], torch.int32, device)
+        self._tail_step = replace(step, spans=spans, block_tables=upload(sequence.blocks, torch.int32, device))
+
+    def attend(self, qkv: Tensor, cache: LayerCache, out: Tensor) -> None:
+        """Once the step's keys are stored. `out` is [rows, heads, size]."""
+        heads, kernels = cache.heads, self._kernels
+        if len(tail := qkv[self._tail]):
+            kernels.attention(tail, self._tail_step, cache, Reach(), out[self._tail].flatten(1))
+        if not self._runs:
+            return
+        width = heads.queries * heads.size
+        keys, values = qkv[:, width:].index_select(0, self._key_rows).chunk(2, dim=1)
+        for rows, seen in self._runs:
+            # The heads of a group share their keys, so each token gives `group` rows of queries.
+            queries = qkv[rows, :width].unflatten(1, (heads.kv, heads.group, -1)).transpose(1, 2)
+            flat = queries.reshape(-1, heads.kv * heads.size)
+            kernels.attend(flat, keys[:seen], values[:seen], heads.size, 1, attended := flat.new_empty(flat.shape))
+            out[rows] = attended.view(queries.shape).transpose(1, 2).flatten(1, 2)

@@ -1,0 +1,143 @@
+"""Loads a checkpoint through transformers, as it is stored, and hands its weights over to our kernels."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.weights import StoredWeights, some_names
+from engine.kernels.interface import Kernels
+from engine.kernels.reference import ReferenceKernels
+from engine.models.tensors import Shapes, count_values
+from engine.models.vision.families import VISION_FAMILIES
+from engine.transformers_backend.meta_model import Outline, blaming_the_model
+from engine.transformers_backend.model import StockModel
+from engine.transformers_backend.precision import Reference
+from engine.transformers_backend.probe import probe, probe_prompts
+from engine.transformers_backend.weights import Storage, adopt, settle, transient_weights
+from engine.types.config import EngineConfig
+from engine.types.errors import UnsupportedModel
+
+
+class Stock(NamedTuple):
+    model: StockModel
+    tower: "TowerWeights"
+    state_bytes: int  # of each running sequence
+
+
+class TowerWeights:
+    """A vision model's tensors outside its decoder and head, under transformers' names. The model gives them up."""
+
+    def __init__(self, whole: Any, *, has_tower: bool) -> None:
+        self._tensors: dict[str, Tensor] = {}
+        if has_tower:
+            kept = {id(one) for part in (whole.get_decoder(), whole.lm_head) for one in part.parameters()}
+            for name, one in whole.named_parameters():
+                if id(one) not in kept:
+                    self._tensors[name], one.data = one.data, one.new_empty(0)
+        self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def expect(self, shapes: Shapes) -> None:
+        if differing := {name for name, _ in self.shapes.items() ^ shapes.items()}:
+            raise UnsupportedModel(f"This vision tower is a variant that we don't implement: {some_names(differing)}.")
+
+    def bytes_as(self, dtype: torch.dtype | None) -> int:
+        return count_values(self.shapes) * dtype.itemsize if dtype else sum(t.nbytes for t in self._tensors.values())
+
+    def read(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+
+def load_stock(
+    config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
+) -> Stock:
+    outline, on_cpu = Outline(checkpoint), kernels.device.type == "cpu"
+    # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
+    options = {"attn_implementation": "eager", "trust_remote_code": False}
+    options |= {"experts_implementation": "eager"} if on_cpu or config.quantization else {}
+    with blaming_the_model(outline.family, "to load"):
+        if config.load_format == "dummy":
+            whole = outline.auto.from_config(outline.config, dtype=getattr(torch, outline.blueprint.dtype), **options)
+        else:
+            whole = _read(outline, checkpoint, options)
+    tower = TowerWeights(whole.eval(), has_tower=outline.family in VISION_FAMILIES)
+    storage = Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization))
+    with blaming_the_model(outline.family, "to run"):
+        reference = _reference(config, whole, outline, storage, narrow_to, context)
+        _place_buffers(whole, outline, kernels)
+    adopt(whole, storage, narrow_to)
+    with blaming_the_model(outline.family, "to run on packed rows"):
+        model = StockModel(whole, kernels, context)
+        state_bytes = probe(model, outline.blueprint.vocab_size, context, reference)
+    settle(whole)
+    return Stock(model, tower, state_bytes)
+
+
+def _reference(
+    config: EngineConfig, whole: Any, outline: Outline, storage: Storage, narrow_to: torch.dtype | None, context: int
+) -> Reference | None:
+    """Runs the probe's prompts in float32, unless nothing is rounded to 16 bits or the weights are random.
+
+    It is one pass, before any weights are on the device. Int8 is the user's choice, so it is part of the reference.
+    """
+    stored, dtype = whole.get_input_embeddings().weight.dtype, storage.kernels.dtype
+    if dtype == torch.float32 and narrow_to not in (None, stored):
+        dtype = narrow_to  # a CPU rounds only the weights
+    if dtype == torch.float32 or config.load_format == "dummy":
+        return None
+    wide = ReferenceKernels(storage.kernels.device, torch.float32)
+    _place_buffers(whole, outline, wide)
+    tries = probe_prompts(outline.blueprint.vocab_size, context)
+    prompts = [torch.tensor(prompt) for prompts in tries for prompt in prompts]
+    padded = nn.utils.rnn.pad_sequence(prompts, batch_first=True)  # on the right, where no token sees it
+    with transient_weights(whole, storage._replace(kernels=wide)), torch.no_grad():
+        rows = iter(whole(input_ids=padded.to(wide.device), use_cache=False).logits.cpu())
+    torch.cuda.empty_cache()  # or the weights would be scattered through its large blocks
+    logits = [torch.cat([next(rows)[: len(prompt)] for prompt in prompts]) for prompts in tries]
+    if any(one.isnan().any() for one in logits):
+        raise UnsupportedModel("This model's logits are NaN even in float32.")
+    is_default = config.dtype == config.kv_cache_dtype == "auto"
+    return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
+
+
+def _read(outline: Outline, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    dtype = StoredWeights(checkpoint).main_dtype  # which also names a missing or damaged file
+    reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
+    whole, found = outline.auto.from_pretrained(
+        checkpoint.folder, dtype=dtype, output_loading_info=True, **reading, **options
+    )
+    complaints: dict[str, Collection[str]] = {
+        "has tensors of other shapes than its config calls for": [key[0] for key in found["mismatched_keys"]],
+        "lacks tensors that its config calls for": found["missing_keys"],
+        "has tensors that its config doesn't explain": [k for k in found["unexpected_keys"] if not _is_harmless(k)],
+    }
+    for complaint, names in complaints.items():
+        if names:
+            raise UnsupportedModel(f"The checkpoint {complaint}: {some_names(names)}.")
+    return whole
+
+
+def _is_harmless(name: str) -> bool:
+    """Masks and angles that older releases of transformers saved."""
+    return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))
+
+
+def _place_buffers(whole: nn.Module, outline: Outline, kernels: Kernels) -> None:
+    """Those that aren't stored are made again for the type that we compute in, which may be wider than the weights'."""
+
+    def without_memory(module: nn.Module, name: str, one: Tensor) -> Any:
+        return one if one.is_meta else nn.Parameter(one.to("meta"), requires_grad=False)
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(without_memory)
+    try:
+        fresh = outline.auto.from_config(outline.config, dtype=kernels.dtype, attn_implementation="eager")
+    finally:
+        hook.remove()
+    stored = whole.state_dict().keys()
+    for path, buffer in list(whole.named_buffers(remove_duplicate=False)):
+        module, _, name = path.rpartition(".")
+        made = fresh.get_buffer(path)
+        value = buffer.to(made.dtype) if path in stored or made.is_meta else made
+        setattr(whole.get_submodule(module), name, value.to(kernels.device, copy=True))

@@ -1,0 +1,93 @@
+"""A transformers model in two halves: its decoder on a step's rows, and all that it does from there to logits."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import Kernels, LayerCache, Step
+from engine.scheduling.sequence import Chunk
+from engine.transformers_backend import attention
+from engine.transformers_backend.states import States
+from engine.types.errors import UnsupportedModel
+
+SURVEY_ROWS = 5
+
+
+class StockModel:
+    def __init__(self, whole: Any, kernels: Kernels, context: int) -> None:
+        self.kernels = kernels
+        self._whole, self._body = whole, whole.get_decoder()
+        self._states = States(self._body)
+        self._token = torch.ones(1, 1, dtype=torch.int64, device=kernels.device)
+        attention.register()
+        self._use(attention.NAME)
+        rows = min(SURVEY_ROWS, context)
+        survey, last = attention.Survey(rows, context), torch.arange(context - rows, context, device=kernels.device)
+        with self._running(), attention.attending(survey):
+            output = self._body(input_ids=self._token.repeat(1, rows), position_ids=last[None], use_cache=False)
+        if not survey.layers:
+            raise UnsupportedModel("None of this model's layers uses transformers' attention interface.")
+        self.layers = survey.layers
+        self._output_type = type(output)
+        self._counts = Counter(layer.heads for layer in self.layers)
+        self.span_rows = min(map(kernels.span_rows, self._counts))
+        self.block_bytes = sum(kernels.block_bytes(count, heads) for heads, count in self._counts.items())
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._states.layers)
+
+    def new_cache(self, blocks: int) -> list[LayerCache]:
+        made = {heads: iter(self.kernels.new_cache(count, heads, blocks)) for heads, count in self._counts.items()}
+        return [next(made[layer.heads]) for layer in self.layers]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        with self._running():
+            return self._body.get_input_embeddings()(token_ids.long()[None])[0]
+
+    def run(
+        self, step: Step, chunks: list[Chunk], cache: Sequence[LayerCache], embedded: Tensor | None = None
+    ) -> Tensor:
+        """Every row's last hidden state."""
+        given = {"input_ids": step.token_ids.long()[None]} if embedded is None else {"inputs_embeds": embedded[None]}
+        paged = attention.Paged(self.kernels, self.layers, cache, step, chunks)
+        with self._running(), attention.attending(paged), self._states.of(chunks):
+            return self._body(**given, position_ids=step.positions.long()[None], use_cache=False).last_hidden_state[0]
+
+    def project(self, hidden: Tensor) -> Tensor:
+        """Through the model's own forward pass with its decoder left out, so that no scale or cap is missed."""
+        self._body.forward = lambda *given, **options: self._output_type(last_hidden_state=hidden[None])
+        try:
+            with self._running():
+                return self._whole(input_ids=self._token.repeat(1, len(hidden)), use_cache=False).logits[0]
+        finally:
+            del self._body.forward
+
+    def stock_logits(self, token_ids: Sequence[int], **given: Tensor) -> Tensor:
+        """As transformers computes them for one whole sequence, with its own attention and masks."""
+        self._use("eager")
+        try:
+            with self._running():
+                return self._whole(input_ids=self._token.new_tensor([token_ids]), **given, use_cache=False).logits[0]
+        finally:
+            self._use(attention.NAME)
+
+    def _use(self, implementation: str) -> None:
+        for module in self._body.modules():
+            if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+                config._attn_implementation = implementation  # type: ignore[union-attr]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """On one of torch's threads: its idle ones would spin on the cores that our kernels need."""
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            torch.set_num_threads(threads)

@@ -1,0 +1,101 @@
+"""Compares a model on packed, chunked rows with its stock forward pass in float32, before it answers anyone."""
+
+import random
+from array import array
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import BLOCK_SIZE
+from engine.runner.buffers import Shape, StepBuffer
+from engine.scheduling.sequence import Chunk, Sequence
+from engine.transformers_backend.model import StockModel
+from engine.transformers_backend.precision import Reference, drift
+from engine.transformers_backend.states import state_bytes
+from engine.types.errors import UnsupportedModel
+from engine.types.params import SamplingParams
+
+CHUNKS = ((3, 1, 1, 6), (1, 4, 2, 1), (5, 26, 1, 4))  # of three sequences, step by step
+TRIES = 3  # a tie between two experts may fall either way, but not with every choice of tokens
+FLOAT32_TOLERANCE = 1e-3  # of the worst row's error, relative to the spread of its logits
+NARROW_TOLERANCE = 0.08  # of the median row's: 16 bits round far more, and tip many such ties
+LEAST_TOLERANCE = 0.02  # of the same, where a reference shows how much the dtype rounds
+
+
+def probe_prompts(vocab_size: int, context: int) -> list[list[list[int]]]:
+    """The three prompts of each try."""
+    choosers = map(random.Random, range(TRIES))
+    return [[one.choices(range(vocab_size), k=min(sum(sizes), context)) for sizes in CHUNKS] for one in choosers]
+
+
+def probe(model: StockModel, vocab_size: int, context: int, reference: Reference | None) -> int:
+    """Returns the bytes of a sequence's recurrent state. Raises `UnsupportedModel` or `PrecisionError`.
+
+    Our rows are at fault if they are much further from the reference than transformers' own are in the same dtype.
+    Otherwise any distance is the dtype's.
+    """
+    exact, drifts = model.kernels.cache_dtype == torch.float32, []
+    _check_positions(model, vocab_size, context)
+    for index, prompts in enumerate(probe_prompts(vocab_size, context)):
+        sequences = [Sequence("", 0, SamplingParams(), array("i", prompt), len(prompt), context) for prompt in prompts]
+        stock = torch.cat([model.stock_logits(prompt) for prompt in prompts]).float().cpu()
+        if stock.shape[1] != vocab_size:
+            raise UnsupportedModel(f"This model gives {stock.shape[1]} logits for {vocab_size} tokens.")
+        got, expected = _packed(model, sequences).float().cpu(), reference.logits[index] if reference else stock
+        usable = ~(expected <= torch.finfo(model.kernels.dtype).min)  # some models rule tokens out
+        if exact:
+            error, tolerance = float(_errors(got, stock, usable).max()), FLOAT32_TOLERANCE
+        else:
+            error, rounding = (float(_errors(one, expected, usable).median()) for one in (got, stock))
+            tolerance = max(3 * rounding, LEAST_TOLERANCE) if reference else NARROW_TOLERANCE
+        if error <= tolerance:  # both are infinite if the dtype overflows
+            drifts.append(drift(got, expected))
+            if reference is None or drifts[-1] <= reference.limit:
+                return max(state_bytes(sequence.state) for sequence in sequences)
+    if reference and drifts:
+        raise reference.refusal(min(drifts))
+    raise UnsupportedModel(
+        f"In a batch and in chunks, this model's logits differ from transformers' own by {error:.1%} of their spread. "
+        "Its layers mix tokens in some way that we don't implement."
+    )
+
+
+def _errors(logits: Tensor, expected: Tensor, usable: Tensor) -> Tensor:
+    """Each row's error relative to its spread, or infinity. A shift of a whole row changes no probability."""
+
+    def spread(rows: Tensor) -> Tensor:
+        mean = rows.where(usable, 0).sum(1, keepdim=True) / usable.sum(1, keepdim=True)
+        return (rows - mean).where(usable, 0).norm(dim=1)
+
+    return (spread(logits - expected) / spread(expected)).nan_to_num(torch.inf, torch.inf)
+
+
+def _check_positions(model: StockModel, vocab_size: int, context: int) -> None:
+    """Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance."""
+    prompt = random.Random(0).choices(range(vocab_size), k=min(8, context))
+    from_zero = torch.arange(len(prompt), device=model.kernels.device)[None]
+    own, again, ours = (model.stock_logits(prompt, **given) for given in ({}, {}, {"position_ids": from_zero}))
+    if torch.equal(own, again) and not torch.allclose(own, ours, 0, 1e-5):  # overflow or chance would prove nothing
+        raise UnsupportedModel("This model doesn't count its positions from zero.")
+
+
+def _packed(model: StockModel, sequences: list[Sequence]) -> Tensor:
+    rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
+    blocks, device = each * len(sequences), model.kernels.device
+    buffer = StepBuffer(device, largest=Shape(rows, rows, rows), max_blocks=blocks, span_rows=model.span_rows)
+    cache, hidden = model.new_cache(blocks), {sequence: list[Tensor]() for sequence in sequences}
+    for place, sequence in enumerate(sequences):
+        sequence.blocks = list(reversed(range(place, blocks, len(sequences))))
+    for sizes in zip(*CHUNKS, strict=True):
+        ends = [min(one.computed + size, one.length) for one, size in zip(sequences, sizes, strict=True)]
+        chunks = [
+            Chunk(one, one.computed, end, False) for one, end in zip(sequences, ends, strict=True) if end > one.computed
+        ]
+        if not chunks:
+            break
+        buffer.fill(chunks, shape := buffer.shape_of(chunks), torch.empty(0), {})
+        parts = model.run(buffer.view(shape), chunks, cache).split([chunk.rows for chunk in chunks])
+        for chunk, part in zip(chunks, parts, strict=True):
+            hidden[chunk.sequence].append(part)
+            chunk.sequence.computed = chunk.end
+    return model.project(torch.cat([part for parts in hidden.values() for part in parts]))

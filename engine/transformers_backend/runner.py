@@ -1,0 +1,37 @@
+"""Steps on the general route. They run eagerly, since the layers are Python."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import LayerCache
+from engine.models.model_config import Blueprint
+from engine.runner.multimodal import lay_in, reaches_media
+from engine.runner.runner import Limits, Runner
+from engine.scheduling.sequence import Chunk
+from engine.transformers_backend.model import StockModel
+
+
+class StockRunner(Runner):
+    def __init__(self, model: StockModel, blueprint: Blueprint, limits: Limits, eos_token_ids: Collection[int]) -> None:
+        super().__init__(model.kernels, blueprint, limits, eos_token_ids, model.span_rows, model.block_bytes)
+        self.is_recurrent = model.is_recurrent
+        self._model = model
+        self._hidden = torch.empty(0)
+
+    def run(self, chunks: list[Chunk]) -> None:
+        shape = self._buffer.shape_of(chunks)
+        self._buffer.fill(chunks, shape, self._sampler.tokens, self._sampler.rows)
+        step, embedded = self._buffer.view(shape), None
+        if any(map(reaches_media, chunks)):
+            lay_in(chunks, embedded := self._model.embed(step.token_ids))
+        self._hidden = self._model.run(step, chunks, self._cache, embedded)
+        if shape.samples:
+            self._logits[: shape.samples] = self._model.project(self._hidden.index_select(0, step.sample_rows))
+
+    def _new_cache(self, blocks: int) -> list[LayerCache]:
+        return self._model.new_cache(blocks)
+
+    def _project(self, rows: slice, logits: Tensor) -> None:
+        logits.copy_(self._model.project(self._hidden[rows]))

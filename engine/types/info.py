@@ -1,0 +1,73 @@
+"""Facts about a loaded model, and the check of a request against them. Needs no torch, so a worker can run it."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Prompt
+from engine.types.params import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    folder: str  # where the checkpoint's files are on this machine
+    revision: str | None  # the hub commit; None for a folder
+    fingerprint: str = ""  # of its files, and of the settings that change answers; a worker fills it in
+    family: str
+    route: str = "own"  # "general" is transformers' layers over our attention
+    device: str
+    vocab_size: int
+    added_tokens: int = 0  # ids past the vocabulary, which a prompt may hold
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int
+    shortened: str = ""  # a sentence, if memory cut the default context or number of sequences
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, Any]  # for every key of `params.NEUTRAL`, and `max_tokens` if the checkpoint has one
+    media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
+
+    def admit(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
+        """The settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to what the context leaves.
+
+        Raises `InvalidRequest` unless the engine can run the request. Admitting the result again changes nothing.
+        """
+        if not prompt.token_ids:
+            raise InvalidRequest(f"{prompt_field} is empty: give at least one token.", prompt_field)
+        room = self.room_after(prompt, prompt_field, least=params.max_tokens != 0)
+        self.check_ids(prompt_field, prompt.token_ids, self.added_tokens)
+        unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
+        if "max_tokens" in unset:
+            unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
+        params = replace(params, **unset)
+        self.check_ids("stop_token_ids", params.stop_token_ids or ())
+        self.check_ids("logit_bias", params.logit_bias or ())
+        if params.min_tokens > room:
+            message = f"min_tokens is {params.min_tokens}, but the prompt leaves room for only {room} tokens."
+            raise InvalidRequest(message, "min_tokens")
+        seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive any JSON reader
+        asked = room if params.max_tokens is None else params.max_tokens
+        return replace(params, seed=int(seed), max_tokens=min(asked, room))
+
+    def room_after(self, prompt: Prompt, prompt_field: str, least: int = 1) -> int:
+        """How long an answer can be. A long clip may take up more positions than it has tokens."""
+        length = len(prompt.token_ids) + max(prompt.position_shift, 0)
+        if length + least > self.max_model_len:
+            raise self.too_long(f"{length} tokens", prompt_field, media=bool(prompt.media))
+        return self.max_model_len - length
+
+    def too_long(self, size: str, prompt_field: str, *, media: bool = False) -> InvalidRequest:
+        advice = ", or its media with mm_processor_kwargs or a low detail" if media else ""
+        message = (  # clients know this error by its words: LangChain by the first five, LiteLLM by the limit's name
+            f"The prompt is too long: it has {size}, and this model's maximum context length is "
+            f"{self.max_model_len} tokens, including at least one for the answer. Shorten the prompt{advice}."
+        )
+        return InvalidRequest(message, prompt_field, "context_length_exceeded")
+
+    def check_ids(self, name: str, token_ids: Iterable[int], added: int = 0) -> None:
+        last = self.vocab_size + added - 1
+        for token in token_ids:
+            if not 0 <= token <= last:
+                message = f"{name} holds the token id {token}; this model's ids run from 0 to {last}."
+                raise InvalidRequest(message, name)

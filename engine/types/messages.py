@@ -1,0 +1,171 @@
+"""What goes into an engine and what comes out: frozen values that can cross a process boundary."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from engine.types.params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Pixels:
+    """[height, width, 3]. The model sees (value - mean) / spread, for each colour."""
+
+    data: bytes
+    dtype: str
+    height: int
+    width: int
+    mean: tuple[float, ...]
+    spread: tuple[float, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """What a tower encodes in one go: a picture, a part of one, or frames that it merges."""
+
+    frames: tuple[Pixels, ...]
+    facts: tuple[int, ...] = ()  # whatever else the family's tower must know
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """Consecutive tokens whose positions are a time, a row and a column, each counted from the first token's."""
+
+    times: tuple[int, ...]
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.times) * self.rows * self.columns
+
+    @property
+    def extent(self) -> int:
+        """How many positions it takes up."""
+        return max(self.times[-1] + 1, self.rows, self.columns)
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """A picture or clip in a prompt, from its first placeholder to its last."""
+
+    modality: str
+    digest: str  # of the content and of how it was prepared
+    offset: int
+    length: int
+    slots: tuple[int, ...] = ()  # for each feature of each tile, the token that it goes to; -1 if to none
+    grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
+    tiles: tuple[Tile, ...] = ()
+    mutual: tuple[tuple[int, int], ...] = ()  # ranges of tokens that see all such tokens of the prompt, even later ones
+    characters: tuple[int, int] = (0, 0)  # where its marker starts and ends in the prompt's text; empty if it has none
+
+
+class Argument(NamedTuple):
+    """The types that a tagged argument may have, where its text doesn't show which."""
+
+    key: str | None  # None stands for every key that the schema doesn't name
+    types: tuple[str, ...] = ()  # as JSON Schema names them; none if the schema doesn't say
+    texts: tuple[str, ...] = ()  # strings of its enum that would read as another type
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    name: str
+    field: str  # what an error calls it
+    schema: str | None  # the JSON schema that its arguments are held to; None allows any
+    text_keys: tuple[str, ...] = ()  # where arguments are tagged, those that are strings, written unquoted
+    typed: tuple[Argument, ...] = ()  # and the others that aren't simply JSON
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """The form of a chat's answer, if it can be more than content."""
+
+    thinking: tuple[str, str] | None  # the marks between which it may think first; None once its answer has begun
+    thinking_open: bool  # the prompt has written the first of them
+    call_format: str
+    functions: tuple[Function, ...] = ()
+    must_call: bool = False
+    parallel: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    text: str | None = None  # as rendered, with one marker for each picture or clip; None when the caller gave ids
+    media: tuple[Media, ...] = ()
+    reply: Reply | None = None
+
+    @property
+    def position_shift(self) -> int:
+        """What to add to a token's index for its position, once the grids are behind it."""
+        return sum(grid.extent - grid.tokens for item in self.media for _, grid in item.grids)
+
+    def outline(self) -> "Prompt":
+        """Enough to show where the media stand, and too little to run."""
+        return replace(self, media=tuple(replace(item, slots=(), grids=(), tiles=()) for item in self.media))
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: Prompt
+    params: SamplingParams
+    cache_salt: str = ""  # only requests with one salt share cached blocks
+    # Per choice, the ids that an earlier attempt delivered. Deltas carry on after them, with the text that was
+    # still held back. None marks a choice that has ended, and gets no delta.
+    resume: tuple[tuple[int, ...] | None, ...] = ()
+    group: str = ""  # a group with many choices waiting takes turns with the rest; without one, order of arrival holds
+    patient: bool = False  # it gives way to requests that aren't, but is never starved
+    owner: str = ""  # owners share the engine equally, by the tokens that each is served
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model itself, before temperature, penalties and masks."""
+
+    token_id: int
+    logprob: float
+    rank: int  # 1 is the likeliest. A prompt's first token has 0, and no logprob to speak of.
+    token_bytes: bytes  # may be part of a character
+
+    @property
+    def decoded_token(self) -> str:
+        return self.token_bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    chosen: Logprob
+    top: tuple[Logprob, ...]  # likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class CallPiece:
+    """A tool call, or what a step added to one."""
+
+    index: int
+    name: str | None  # only in its first piece
+    arguments: str  # JSON, once the pieces are joined
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What one step added to one choice. Each choice gets exactly one delta with a finish reason, its last."""
+
+    request_id: str
+    index: int
+    offset: int  # how many tokens the choice had before these
+    token_ids: tuple[int, ...]
+    text: str  # the content: with a `Reply`, neither thinking nor calls
+    logprobs: tuple[TokenLogprobs, ...] = ()  # one per token, when asked for
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # the caller's stop token or stop string; None for EOS
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
+    error: str | None = None  # why the reason is "error"
+    error_param: str | None = None  # the caller's field that is to blame for it, if one is
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # how many of `token_ids` were thinking
+    calls: tuple[CallPiece, ...] = ()
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # when asked for: one per prompt token, in the delta at offset 0

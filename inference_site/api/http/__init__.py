@@ -1,0 +1,1 @@
+"""HTTP plumbing for the views: keys, uploads, headers, pages and errors."""

@@ -1,0 +1,34 @@
+"""OpenAI's lists: `after` and `limit` in, and a page out, ordered by time of creation."""
+
+from typing import Any, TypeVar
+
+from django.db.models import Q, QuerySet
+from django.http import HttpResponse
+from rest_framework.request import Request
+
+from engine import InvalidRequest
+from inference_site.api.http.wire import json_response
+
+Rows = TypeVar("Rows", bound=QuerySet[Any])
+
+
+def page_limit(request: Request, default: int = 20, most: int = 100) -> int:
+    given = request.query_params.get("limit", str(default))
+    if not (given.isdecimal() and len(given) < 10 and 1 <= int(given) <= most):
+        raise InvalidRequest(f"limit must be an integer from 1 to {most}.", "limit")
+    return int(given)
+
+
+def after_cursor(request: Request, rows: Rows, noun: str, *, ascending: bool = False) -> Rows:
+    if after := request.query_params.get("after"):
+        at = rows.filter(pk=after).values_list("created_at", flat=True).first() if after.isprintable() else None
+        if at is None:
+            raise InvalidRequest(f"after must be the id of one of this key's {noun}.", "after")
+        past = "gt" if ascending else "lt"
+        rows = rows.filter(Q(**{f"created_at__{past}": at}) | Q(created_at=at, **{f"id__{past}": after}))
+    return rows.order_by("created_at", "id") if ascending else rows.order_by("-created_at", "-id")
+
+
+def page_response(data: list[dict[str, Any]], *, has_more: bool) -> HttpResponse:
+    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+    return json_response({"object": "list", "data": data, "has_more": has_more, **ends})

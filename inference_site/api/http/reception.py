@@ -1,0 +1,49 @@
+"""Runs an `Intake` for a waiting client, on the upload threads.
+
+So only as many large bodies are in memory as there are of those threads. The rest wait on disk.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from typing import IO, Any
+
+from django.db import DatabaseError, InterfaceError, close_old_connections
+
+from inference_site.common.threads import on_database_thread
+from inference_site.jobs.models import Kind
+from inference_site.media.models import Link
+from inference_site.protocols.intake import Intake
+from inference_site.protocols.parsing import Order
+
+
+class Reception:
+    """On leaving it, the links that no stored request has taken over are let go."""
+
+    def __init__(self, key_id: int, threads: Executor, precheck: Callable[[Order], None] = lambda _: None) -> None:
+        self._intake = Intake(key_id)
+        self.links = self._intake.links
+        self._threads = threads
+        self._precheck = precheck
+        self._work: Future[tuple[dict[str, Any], Order]] | None = None
+
+    async def __aenter__(self) -> "Reception":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._intake.abandoned = True
+        if self._work and not self._work.done():  # the client hung up
+            await asyncio.gather(asyncio.wrap_future(self._work), return_exceptions=True)
+        if self.links:
+            with suppress(DatabaseError, InterfaceError):  # the holds run out by themselves
+                await on_database_thread(Link.objects.among(self.links).held().release)
+
+    async def read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
+        self._work = self._threads.submit(self._read, file)
+        return await asyncio.wrap_future(self._work)
+
+    def _read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
+        close_old_connections()
+        file.seek(0)
+        return self._intake.read(file.read(), Kind.CHAT, self._precheck)

@@ -1,0 +1,27 @@
+"""Tells from a request's headers who is sending its body, before any of it is read."""
+
+from dataclasses import dataclass
+
+from django.conf import settings
+from django.contrib.auth import SESSION_KEY
+from django.contrib.sessions.backends.db import SessionStore
+from django.http import parse_cookie
+
+from inference_site.api.http.auth import find_key
+
+
+@dataclass(frozen=True)
+class Sender:
+    name: str  # the bodies of one sender are counted together
+    anonymous: bool = False
+
+
+def api_sender(authorization: str) -> Sender:
+    """Raises `ApiError` unless the key is good."""
+    return Sender(f"key {find_key(authorization).pk}")
+
+
+def console_sender(cookies: str, address: str) -> Sender:
+    """The login form is sent by someone who isn't known yet."""
+    user_id = SessionStore(parse_cookie(cookies).get(settings.SESSION_COOKIE_NAME)).get(SESSION_KEY)
+    return Sender(f"user {user_id}") if user_id else Sender(f"address {address}", anonymous=True)

@@ -1,0 +1,81 @@
+"""JSON responses. Whatever goes wrong in the API, the caller gets OpenAI's error object."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from django.core.exceptions import SuspiciousOperation
+from django.db import DatabaseError, InterfaceError
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.csrf import csrf_exempt
+from rest_framework.exceptions import APIException
+from rest_framework.negotiation import BaseContentNegotiation
+
+from engine import InvalidRequest
+from inference_site.common.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
+from inference_site.jobs.models import CRASHED
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Or the SDK would send again a request that was cancelled, that kills engines, or whose key's budget is spent.
+NO_RETRY = {"x-should-retry": "false"}
+HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    409: NO_RETRY,
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+class AnyMediaType(BaseContentNegotiation):
+    """The body decides between JSON and a stream, whatever the Accept header says."""
+
+    def select_renderer(self, request: Any, renderers: Any, format_suffix: str | None = None) -> tuple[Any, str]:
+        return renderers[0], renderers[0].media_type
+
+
+def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> HttpResponse:
+    body = msgspec.json.encode(content)
+    headers = {"Content-Length": str(len(body)), "X-Content-Type-Options": "nosniff", **(headers or {})}
+    return HttpResponse(body, content_type="application/json", status=status, headers=headers)
+
+
+async def large_json_response(build: Callable[[T], Any], source: T) -> HttpResponse:
+    """Built on a spare thread, since an answer with logprobs can take seconds that no other request should wait."""
+    return await asyncio.to_thread(lambda: json_response(build(source)))
+
+
+def error_response(failure: Failure) -> HttpResponse:
+    headers = NO_RETRY if failure == CRASHED or failure.code == NO_QUOTA else HEADERS.get(failure.status)
+    return json_response({"error": failure.as_openai()}, failure.status, headers)
+
+
+def explain(error: Exception) -> Failure:
+    match error:
+        case ApiError():
+            return error.failure
+        case InvalidRequest():
+            return Failure.of(error)
+        case SuspiciousOperation():
+            return Failure(400, "invalid_request", str(error))
+        case APIException():
+            return Failure(error.status_code, error.default_code, str(error.detail))
+        case DatabaseError() | InterfaceError():
+            logger.warning("A request couldn't use the database: %s", error)
+            return NO_DATABASE
+    logger.error("A request failed.", exc_info=error)
+    return INTERNAL
+
+
+def handle_exception(error: Exception, _context: Any) -> HttpResponse:
+    return error_response(explain(error))
+
+
+@csrf_exempt
+def unknown_route(request: HttpRequest) -> HttpResponse:
+    message = f"There is no route {request.method} {request.path[:200]!a}. The API's base URL ends with /v1."
+    return error_response(Failure(404, "unknown_route", message))

@@ -1,0 +1,96 @@
+"""Does a batch's paperwork, before and after its rows run. Keys take turns, a step each, and so do a key's batches.
+
+Every node runs a clerk, since the work would slow a web process's streams. A web process's stands by for when no node
+does it. A lease keeps clerks from repeating each other's work, and runs out if one dies.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+
+from django.db import DatabaseError, InterfaceError
+
+from inference_site.batches.loading import load
+from inference_site.batches.models import LEASE, Batch, Stage
+from inference_site.batches.results import stop_rows, write_results
+from inference_site.batches.revocation import cancel_revoked_work
+from inference_site.common.errors import ApiError, Failure
+from inference_site.jobs.models import Status
+from inference_site.jobs.shares import has_place
+
+logger = logging.getLogger(__name__)
+
+ROUND_SECONDS = 0.25
+STANDBY = timedelta(seconds=10)
+STANDBY_ROUND_SECONDS = 2
+AT_ONCE = 16
+REMOVED = Failure(404, "model_not_found", "The model was removed before it could answer.", "model")
+
+
+class Clerk:
+    def __init__(self, after: timedelta = timedelta()) -> None:
+        """It takes up a batch that has needed a clerk for `after`."""
+        self._after = after
+        self._steps: dict[Batch, Iterator[None]] = {}  # the one that has waited longest comes first
+        self._next_look = 0.0
+
+    def work(self) -> bool:
+        """One step for each key that has a batch in hand. True if there are more."""
+        if not self._steps or time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + ROUND_SECONDS
+            self._look()
+        for batch in {batch.key_id: batch for batch in reversed(self._steps)}.values():
+            steps = self._steps.pop(batch)  # after any failure, the work is taken up again once its lease has run out
+            try:
+                next(steps)
+            except StopIteration:
+                pass
+            except ApiError as error:
+                logger.warning("%s will be tried again: %s", batch.pk, error)
+            except (DatabaseError, InterfaceError):
+                raise
+            except Exception:
+                logger.exception("%s will be tried again.", batch.pk)
+            else:
+                self._steps[batch] = steps
+        return bool(self._steps)
+
+    def _look(self) -> None:
+        if not Batch.objects.filter(finished_at=None).exists():
+            return
+        cancel_revoked_work()
+        for batch in Batch.objects.waiting_for(None):
+            batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
+        for batch in Batch.objects.in_progress().filter(key__monthly_tokens__isnull=False).select_related("key"):
+            batch.enforce_budget()
+        for batch in Batch.objects.over():
+            batch.finalize()
+        held = Counter(batch.key_id for batch in self._steps)
+        due = Batch.objects.due(self._after).exclude(pk__in=[batch.pk for batch in self._steps])
+        for batch in due.only("key").order_by("due_at"):
+            if has_place(held, batch.key_id, AT_ONCE) and batch.lease():
+                held[batch.key_id] += 1
+                self._steps[batch] = _leased(batch, _paperwork(batch.pk))
+
+
+def _paperwork(pk: str) -> Iterator[None]:
+    batch = Batch.objects.get(pk=pk)
+    if batch.source_id:
+        yield from load(batch)
+    elif batch.status in (Stage.FINALIZING, Stage.CANCELLING):
+        stop_rows(batch)
+        if batch.requests.unfinished().exists():
+            batch.release()
+        else:
+            yield from write_results(batch)
+
+
+def _leased(batch: Batch, steps: Iterator[None]) -> Iterator[None]:
+    renewed = time.monotonic()
+    for _ in steps:
+        if time.monotonic() - renewed > LEASE.total_seconds() / 4:
+            renewed = time.monotonic()
+            batch.lease(renew=True)
+        yield

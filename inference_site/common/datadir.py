@@ -1,0 +1,82 @@
+"""The folder that holds an installation's state. Every file in it is for its owner only."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from inference_site.common.disk import sync
+
+
+@dataclass(frozen=True)
+class DataDir:
+    path: Path
+
+    @classmethod
+    def locate(cls, given: str | None = None) -> "DataDir":
+        return cls(Path(given or os.environ.get("INFERENCE_DATA_DIR") or "data").expanduser().resolve())
+
+    @property
+    def database(self) -> Path:
+        return self.path / "db.sqlite3"
+
+    @property
+    def storage(self) -> Path:
+        return self.path / "storage"
+
+    @property
+    def run(self) -> Path:
+        """Holds what is true only while processes run."""
+        return self.path / "run"
+
+    @property
+    def secret_key(self) -> str:
+        return self._read("secret-key")
+
+    @property
+    def node_name(self) -> str:
+        return self._read("node-name")
+
+    @property
+    def redis_socket(self) -> Path:
+        """Outside the folder, whose path may be longer than the hundred bytes that a socket's can have."""
+        name = hashlib.sha256(os.fsencode(f"{self.secret_key}{self.path}")).hexdigest()[:20]
+        return Path("/tmp", f"inference-site-{name}", "redis.sock")
+
+    def prepare(self) -> None:
+        new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        sync(*(folder.parent for folder in new))
+        self.run.mkdir(mode=0o700, exist_ok=True)
+        self._create("secret-key", secrets.token_urlsafe(48))
+        self._create("node-name", f"{socket.gethostname()}-{secrets.token_hex(3)}")
+        self._create(self.database.name, "")  # SQLite gives its journal files this one's mode
+
+    @contextmanager
+    def sole_use(self) -> Iterator[None]:
+        """Held by `serve` and by `restore`. Raises `BlockingIOError` if another process has it."""
+        (lock := self.run / "serve.lock").touch(mode=0o600)
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+
+    def _read(self, name: str) -> str:
+        file = self.path / name
+        return file.read_text().strip() if file.exists() else ""
+
+    def _create(self, name: str, content: str) -> None:
+        """The file appears whole or not at all, and the first of two processes wins."""
+        if (self.path / name).exists():
+            return
+        with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
+            draft.write(content)
+            draft.flush()
+            os.fsync(draft.fileno())
+            os.link(draft.name, self.path / name)
+        sync(self.path)

@@ -1,0 +1,36 @@
+"""Why a request failed, in the form that is stored with it and sent to its caller."""
+
+from msgspec import Struct
+
+from engine.types.errors import InvalidValue
+
+TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+NO_QUOTA = "insufficient_quota"  # both a code and a type
+
+
+class Failure(Struct, frozen=True):
+    status: int  # HTTP's
+    code: str
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: InvalidValue) -> "Failure":
+        return cls(400, error.code, error.message, error.param)
+
+    def as_openai(self) -> dict[str, str | None]:
+        kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
+        kind = NO_QUOTA if self.code == NO_QUOTA else kind
+        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+
+
+class ApiError(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+INTERNAL = Failure(500, "internal_error", "The server failed on this request. Its log says why.")
+NO_DATABASE = Failure(503, "database_unavailable", "The service can't use its database. Try again shortly.")
+NO_STORAGE = Failure(503, "storage_unavailable", "The service's file storage is full or failing. Try again later.")
+NO_SUCH_REQUEST = Failure(404, "request_not_found", "This key has no stored request with that id.")

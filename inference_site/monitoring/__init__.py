@@ -1,0 +1,1 @@
+"""Periodic tasks that watch the whole service: recovery, retention and gauges."""

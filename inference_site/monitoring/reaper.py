@@ -1,0 +1,74 @@
+"""Moves on whatever a dead process left behind, so that no request waits for nothing.
+
+Every web process runs one. Each step is conditional, so they need no leader, and an idle round only reads.
+"""
+
+import logging
+import time
+from datetime import datetime, timedelta
+
+from django.conf import settings
+from django.db import DatabaseError, InterfaceError
+from django.utils import timezone
+
+from inference_site.batches.revocation import cancel_revoked_work
+from inference_site.common.errors import Failure
+from inference_site.jobs.dispatch import BROKEN
+from inference_site.jobs.models import Request, RequestQuerySet, Status
+from inference_site.registry.models import Replica, ServedModel
+
+logger = logging.getLogger(__name__)
+
+ROUND_SECONDS = 1
+RECOVERY_SECONDS = 5  # after the database was down, for workers to be heard again
+WITHDRAWN = Failure(503, "model_unavailable", "The model was disabled or removed before it could answer.", "model")
+
+
+class Reaper:
+    def __init__(self) -> None:
+        self._down_since: dict[int, datetime] = {}  # for the models that have requests waiting
+        self._not_before = 0.0
+
+    def reap(self) -> None:
+        if time.monotonic() < self._not_before:
+            return
+        try:
+            self._reap()
+        except (DatabaseError, InterfaceError):  # then no heartbeat could be written, and no request claimed
+            self._down_since, self._not_before = {}, time.monotonic() + RECOVERY_SECONDS
+            raise
+
+    def _reap(self) -> None:
+        if (silent := Replica.objects.silent()).exists():
+            silent.end("Its worker stopped sending heartbeats.")
+        if (orphans := Request.objects.orphaned()).exists():
+            logger.warning("Queued %d interrupted requests again.", orphans.requeue())
+        if (delivered := Request.objects.due_for_erasing()).exists():
+            delivered.erase()
+        cancel_revoked_work()
+        waiting = Request.objects.single().queued()
+        model_ids = set(waiting.values_list("model", flat=True).distinct())
+        self._down_since = {pk: since for pk, since in self._down_since.items() if pk in model_ids}
+        for model_id in model_ids:
+            self._tend_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
+
+    def _tend_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
+        now = timezone.now()
+        waiting.filter(cancel_requested=True).end(Status.CANCELLED)
+        if model is None or not model.enabled:
+            waiting.end(Status.FAILED, WITHDRAWN)
+            return
+        with_callers = waiting.filter(background=False)
+        if model.is_broken():
+            with_callers.end(Status.FAILED, BROKEN)
+        elif model.is_ready() or model.is_reloading():
+            self._down_since.pop(model.pk, None)
+        else:
+            self._give_up_waiting(model, with_callers, now)
+
+    def _give_up_waiting(self, model: ServedModel, waiting: RequestQuerySet, now: datetime) -> None:
+        deadline = now - timedelta(seconds=settings.REPLICA_WAIT_SECONDS)
+        if self._down_since.setdefault(model.pk, now) <= deadline:
+            message = f"No replica of the model could be reached for {settings.REPLICA_WAIT_SECONDS} seconds."
+            failure = Failure(503, "model_unavailable", f"{message} GET /ready says when one is.", "model")
+            waiting.filter(queued_at__lte=deadline).end(Status.FAILED, failure)

@@ -1,0 +1,83 @@
+"""Reads a chat's body without parsing its data URLs.
+
+The JSON parser holds the interpreter for as long as it runs, and can make thirty bytes of objects from each byte that
+it reads. So long data URLs are cut out first, and it never sees more than the limit on a body's text.
+"""
+
+import binascii
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from django.conf import settings
+
+from engine.media.urls import read_url
+from inference_site.protocols.body import malformed, read_body, too_much_text
+from inference_site.protocols.parsing import Order, parse
+
+SHORTEST = 256  # bytes; a shorter one is parsed with the rest
+OPENING = re.compile(rb'"data:(?<!\\"data:)[^"]{%d}' % SHORTEST)  # an escaped quote is inside a string
+PLAIN_HEAD = re.compile(rb"data:[\w/+.-]{0,100};base64,")
+PIECE = 2**18  # characters of base64
+
+
+class ChatBody:
+    def __init__(self, raw: bytes) -> None:
+        self._raw = raw
+        stem = f"data:{secrets.token_hex(8)}"
+        self._cuts = {f"{stem}{number}": span for number, span in enumerate(self._find())}  # by stand-in
+
+    def read(self, rewrite: Callable[[dict[str, Any]], None] = lambda _: None) -> tuple[dict[str, Any], Order]:
+        """The URL of a media part may be a stand-in, which `content` reads. Everything else is as it was sent."""
+        body = read_body(self._text())
+        rewrite(body)
+        order = parse(body, chat=True)
+        used = {part.source for part in order.media}
+        if self._cuts.keys() <= used:
+            return body, order
+        self._cuts = {name: span for name, span in self._cuts.items() if name in used}  # the others are just text
+        return self.read(rewrite)
+
+    def content(self, given: str) -> bytes:
+        """The bytes of a data URL. The usual kind is decoded a piece at a time, so that other threads keep running."""
+        start, end = self._cuts.get(given, (0, 0))
+        if (head := PLAIN_HEAD.match(self._raw, start, end)) and self._raw.find(b"=", start, end - 2) < 0:
+            digits = memoryview(self._raw)[head.end() : end]
+            pieces = (digits[at : at + PIECE] for at in range(0, len(digits), PIECE))
+            with suppress(binascii.Error):
+                return b"".join(binascii.a2b_base64(piece, strict_mode=True) for piece in pieces)
+        return read_url(self.url(given))
+
+    def url(self, given: str) -> str:
+        if given not in self._cuts:
+            return given
+        start, end = self._cuts[given]
+        try:
+            if self._raw.find(b"\\", start, end) < 0:
+                return str(memoryview(self._raw)[start:end], "utf-8")
+            return json.loads(self._raw[start - 1 : end + 1])
+        except ValueError:
+            raise malformed("The body isn't valid JSON: a data URL is not a well-formed string.") from None
+
+    def _find(self) -> Iterable[tuple[int, int]]:
+        """The insides of the strings. The search ends where the text between them has passed its limit."""
+        position = cut = 0
+        while found := OPENING.search(self._raw, position, cut + settings.MAX_TEXT_BYTES + 2 * SHORTEST):
+            if (end := self._raw.find(b'"', found.end())) < 0:
+                return
+            if not self._raw.endswith(b"\\", 0, end):
+                yield found.start() + 1, end
+                cut += end - found.start() - SHORTEST  # so that their number is bounded too
+            position = end + 1
+
+    def _text(self) -> bytes:
+        if len(self._raw) - sum(end - start for start, end in self._cuts.values()) > settings.MAX_TEXT_BYTES:
+            raise too_much_text()
+        pieces, position = [], 0
+        for name, (start, end) in self._cuts.items():
+            pieces += [self._raw[position:start], name.encode()]
+            position = end
+        return b"".join([*pieces, self._raw[position:]])

@@ -1,0 +1,1 @@
+"""The file storage, in a folder or a bucket."""

@@ -1,0 +1,49 @@
+"""A client that lags is sent many tokens in one piece, and must hear what a prompt one does."""
+
+import json
+
+import openai
+import pydantic
+import pytest
+from django.utils import timezone
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
+
+from engine.types.messages import CallPiece
+from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.values import Choice, Piece
+from inference_site.protocols.formats import Chunks
+from tests.inference_site.api.test_parsing import CHAT, order_of
+
+ONE, TWO = CallPiece(0, "adopt", '{"legs": 4}'), CallPiece(1, "adopt", '{"legs": 2}')
+
+
+class Pet(pydantic.BaseModel):
+    legs: int
+
+
+def heard(*stretches):
+    chunks = Chunks(Request(id="chatcmpl-1", kind=Kind.CHAT, created_at=timezone.now()), order_of(CHAT))
+    sent = b"".join(chunks.of(Piece(0, 0, added), prompt_tokens=1) for added in stretches)
+    state = ChatCompletionStreamState(input_tools=[openai.pydantic_function_tool(Pet, name="adopt")])
+    given = [json.loads(line.removeprefix(b"data: ")) for line in sent.split(b"\n") if line]
+    return [event for chunk in given for event in state.handle_chunk(ChatCompletionChunk(**chunk))]
+
+
+@pytest.mark.parametrize(
+    "stretches",
+    [
+        [Choice(calls=[ONE, TWO], finish_reason="stop")],
+        [Choice(calls=[ONE]), Choice(calls=[TWO], finish_reason="stop")],
+        [Choice(text="Yes."), Choice(calls=[ONE, TWO], finish_reason="stop")],
+        [Choice(calls=[ONE]), Choice(calls=[TWO]), Choice(finish_reason="stop")],
+    ],
+)
+def test_the_sdk_hears_every_call_end(stretches):
+    done = [event for event in heard(*stretches) if event.type == "tool_calls.function.arguments.done"]
+    assert [event.parsed_arguments for event in done] == [Pet(legs=4), Pet(legs=2)]
+
+
+def test_the_sdk_hears_that_an_answer_in_one_piece_was_cut_short():
+    with pytest.raises(openai.LengthFinishReasonError):
+        heard(Choice(text="Once upon", finish_reason="length"))

@@ -1,0 +1,116 @@
+"""What a client is sent when messages are lost, or when a second attempt answers differently, as a GPU's may."""
+
+import asyncio
+
+import pytest
+from asgiref.sync import async_to_sync
+
+from inference_site.common.errors import ApiError
+from inference_site.jobs import call
+from inference_site.jobs.call import Call, Quiet
+from inference_site.jobs.models import Request, Status
+from inference_site.jobs.values import Choice, Ended, Piece, Update
+
+pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("redis")]
+
+
+def spelling(text, finish_reason=None):
+    return Choice(list(text.encode()), text, finish_reason=finish_reason)
+
+
+class Client:
+    def __init__(self, request):
+        self.id, self.text = request.id, ""
+        self.call = Call(request, 1, owner=True)
+
+    def hears(self, event):
+        self.call.hear(event)
+        self.reads()
+
+    def reads(self):
+        while not self.call.events.empty():
+            self.text += "".join(piece.added.text for piece in async_to_sync(self.call.advance)())
+
+    def hears_from(self, attempt, offset, text):
+        self.hears(Update(self.id, attempt.attempt, 1, Piece(0, offset, spelling(text))))
+
+
+def finish(attempt, text):
+    attempt.output = [spelling(text, "stop")]
+    return attempt.finish(Status.COMPLETED)
+
+
+@pytest.fixture
+def client(new_request):
+    return Client(new_request(stream=True))
+
+
+@pytest.fixture
+def first(client, replica):
+    attempt = Request.claim(client.id, replica)
+    client.hears_from(attempt, 0, "ab")
+    return attempt
+
+
+def test_after_a_gap_a_new_attempt_carries_on_from_what_was_sent(client, first, replica):
+    client.hears_from(first, 3, "d")
+    client.hears_from(first, 2, "c")
+    assert not finish(first, "abcd")
+    second = Request.claim(client.id, replica)
+    assert second.output == [spelling("ab")]
+    client.hears_from(second, 2, "X")
+    assert finish(second, "abXY")
+    client.hears(Ended(client.id))
+    assert client.text == "abXY"
+
+
+def test_an_interrupted_request_learns_what_was_sent_while_it_waits(client, first, replica):
+    Request.objects.requeue()
+    client.hears(Quiet(queued=True))
+    assert Request.claim(client.id, replica).output == [spelling("ab")]
+
+
+def test_an_attempt_that_started_afresh_is_never_spliced_in(client, first, replica):
+    Request.objects.requeue()
+    afresh = Request.claim(client.id, replica)
+    client.hears_from(afresh, 2, "Z")
+    assert client.text == "ab"
+    assert not finish(afresh, "XYZ")
+    assert Request.claim(client.id, replica).output == [spelling("ab")]
+
+
+def test_lost_pieces_of_a_finished_answer_come_from_its_row(client, first):
+    finish(first, "abcde")
+    client.hears_from(first, 3, "d")
+    assert client.text == "abcde"
+
+
+def test_a_finished_answer_that_disagrees_with_what_was_sent_is_an_error(client, first, replica):
+    Request.objects.requeue()
+    finish(Request.claim(client.id, replica), "aXYZ")
+    with pytest.raises(ApiError, match="answered differently"):
+        client.hears(Ended(client.id))
+    assert client.text == "ab"
+
+
+def test_a_client_that_is_behind_gets_an_unstored_answer_though_its_row_is_erased(new_request, replica, monkeypatch):
+    monkeypatch.setattr(call, "BEHIND_SECONDS", 0)
+    client = Client(new_request(stream=True, store=False))
+    finish(Request.claim(client.id, replica), "abc")
+
+    async def read_late():
+        client.call.hear(Ended(client.id))
+        client.call.keep_result()
+        while not await Request.objects.filter(erased=True).aexists():
+            await asyncio.sleep(0.01)
+        return await client.call.advance()
+
+    assert [piece.added.text for piece in async_to_sync(read_late)()] == ["abc"]
+
+
+def test_one_large_step_is_streamed_to_a_client_that_keeps_up(client, first, monkeypatch):
+    monkeypatch.setattr(call, "BEHIND_SECONDS", 3600)
+    for offset in range(2, 2 + 3 * call.MAX_BACKLOG, call.MAX_BACKLOG):
+        client.call.hear(Update(client.id, first.attempt, 1, Piece(0, offset, spelling("x" * call.MAX_BACKLOG))))
+    client.reads()
+    assert client.text == "ab" + "x" * 3 * call.MAX_BACKLOG

@@ -1,0 +1,1 @@
+"""The GPUs, cores and memory of this machine."""

@@ -1,0 +1,59 @@
+"""The GPUs that this node may use, as the driver reports them. Asking torch would cost a CUDA context on each."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+from engine.host.driver import OLDEST_GPU, TOO_OLD, NoGpu, check_driver, query
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    uuid: str
+    total_bytes: int
+    free_bytes: int
+
+
+def usable_cards() -> list[Card]:
+    try:
+        return find_cards()
+    except NoGpu:
+        return []
+
+
+def find_cards() -> list[Card]:
+    """Raises `NoGpu` if there is none to use.
+
+    An empty list means that there is one which reports no memory: a partition, or one that shares the host's.
+    """
+    check_driver()
+    cards, too_old = [], False
+    unmeasured = any(name.startswith("MIG-") for name in _listed() or ())
+    for row in query("index", "uuid", "compute_cap", "memory.total", "memory.free"):
+        with suppress(ValueError):  # a line that describes no card
+            index, uuid, capability, total, free = row
+            if not _is_visible(index, uuid):
+                continue
+            if float(capability) < OLDEST_GPU:
+                too_old = True
+            elif total.isdecimal() and free.isdecimal():
+                cards.append(Card(int(index), uuid, int(total) * MIB, int(free) * MIB))
+            else:
+                unmeasured = True
+    if cards or unmeasured:
+        return cards
+    among = "" if _listed() is None else " that CUDA_VISIBLE_DEVICES names"
+    raise NoGpu(TOO_OLD if too_old else f"nvidia-smi lists no GPU{among}")
+
+
+def _listed() -> list[str] | None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return None if listed is None else [name.strip() for name in listed.split(",")]
+
+
+def _is_visible(index: str, uuid: str) -> bool:
+    names = _listed()
+    return names is None or index in names or any(name.startswith("GPU-") and uuid.startswith(name) for name in names)

@@ -1,0 +1,55 @@
+"""What a node has of cores and memory, how much of it is left for another replica, and its report of both."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+
+import psutil
+from django.conf import settings
+from django.utils import timezone
+
+from engine.host import machine
+from engine.loader.sizing import Room
+from inference_site.registry.models import Replica
+from inference_site.registry.nodes import REPORT_SECONDS, Memory, Node
+from workers.devices.cards import Card, usable_cards
+
+FORGOTTEN_AFTER = timedelta(hours=1)
+
+
+def ram_room(tenants: Sequence[Replica]) -> Room:
+    """The RAM that is left beside these replicas. The system counts a cache as free until it has been filled."""
+    total = min(machine.total_memory(), settings.NODE_MEMORY_BYTES)
+    promised = sum(tenant.ram_bytes for tenant in tenants)
+    not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in tenants if one.pid)
+    return Room(total_bytes=total, free_bytes=max(min(total - promised, machine.available_memory() - not_yet_taken), 0))
+
+
+def card_room(card: Card, tenants: Sequence[Replica]) -> Room:
+    """The memory that is left on a card beside these replicas, which take all of theirs as they start."""
+    promised = sum(tenant.gpu_bytes for tenant in tenants)
+    not_yet_taken = sum(tenant.gpu_bytes for tenant in tenants if tenant.state in Replica.STARTING)
+    free = max(min(card.total_bytes - promised, card.free_bytes - not_yet_taken), 0)
+    return Room(total_bytes=card.total_bytes, free_bytes=free, is_gpu=True)
+
+
+def memories(node: str) -> list[Memory]:
+    """RAM first."""
+    ram = ram_room(list(Replica.objects.filter(node=node, ram_bytes__gt=0).live()))
+    cards = [Memory(f"GPU {card.index}", card.total_bytes, card.free_bytes, card.uuid) for card in usable_cards()]
+    return [Memory("RAM", ram.total_bytes, ram.free_bytes), *cards]
+
+
+class Census:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self._next_report = 0.0
+
+    def report(self) -> None:
+        if time.monotonic() < self._next_report:
+            return
+        self._next_report = time.monotonic() + REPORT_SECONDS
+        facts = {"cores": psutil.cpu_count() or 1, "memories": memories(self._node), "heard_at": timezone.now()}
+        if not Node.objects.filter(name=self._node).update(**facts):
+            Node.objects.filter(heard_at__lt=timezone.now() - FORGOTTEN_AFTER).delete()
+            Node.objects.create(name=self._node, **facts)

@@ -1,0 +1,1 @@
+"""The engine's process, and the socket between it and its worker."""

@@ -1,0 +1,51 @@
+"""A worker's end of its engine. Sending never blocks, however long the engine's step is."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import Pipe
+
+from msgspec import msgpack
+
+from workers.ipc.messages import Command, Load, Report
+from workers.process import pid_files
+from workers.process.children import describe_exit, python
+
+
+class EngineHost:
+    def __init__(self, model_name: str) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:  # the engine stays in the worker's process group, and so ends with it
+            command = python("workers.ipc.engine_process", str(theirs.fileno()))
+            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        pid_files.record("engine", self._process.pid, model_name)
+        self._sender = ThreadPoolExecutor(1, "engine-sender")
+        self.heard_at = time.monotonic()
+
+    def send(self, message: Command | Load) -> None:
+        """What is sent to a dead engine is dropped: `reports` is where its death shows."""
+        self.send_encoded(msgpack.encode(message))
+
+    def send_encoded(self, message: bytes) -> Future[None]:
+        """The future is done once the engine has read it."""
+        return self._sender.submit(self._connection.send_bytes, message)
+
+    def reports(self) -> Iterator[Report]:
+        """Ends when the engine does."""
+        decoder: msgpack.Decoder[Report] = msgpack.Decoder(Report)
+        with suppress(EOFError, OSError):
+            while True:
+                report = decoder.decode(self._connection.recv_bytes())
+                self.heard_at = time.monotonic()
+                yield report
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        return f"The engine {describe_exit(self._process.returncode)}."

@@ -1,0 +1,156 @@
+"""The engine's process: load, then take every waiting command, step, and report. It sleeps when it has no work.
+
+The only one that imports torch, and it imports no Django.
+"""
+
+import gc
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from msgspec import msgpack
+
+import engine
+from engine.loader import stages
+from engine.types.messages import Delta
+from workers.ipc.messages import (
+    HOLD_SECONDS,
+    Abort,
+    Add,
+    Command,
+    Crashed,
+    Downloading,
+    Load,
+    Loaded,
+    LoadFailed,
+    Refused,
+    Report,
+    Stage,
+    Stepped,
+)
+
+if TYPE_CHECKING:
+    from engine.core import Engine
+
+PROGRESS_SECONDS = 0.5
+
+
+class Outbox:
+    """Lets quick steps share a report, since each one wakes three processes on the cores that the engine is using.
+
+    A choice's first and last tokens are never held.
+    """
+
+    def __init__(self, send: Callable[[Stepped], None]) -> None:
+        self._send = send
+        self._deltas: list[Delta] = []
+        self._seconds = 0.0
+
+    def add(self, deltas: list[Delta], step_seconds: float) -> None:
+        self._deltas += deltas
+        self._seconds += step_seconds
+        urgent = any(delta.offset == 0 or delta.finish_reason for delta in deltas)
+        if urgent or self._seconds + step_seconds > HOLD_SECONDS:  # the next step will likely take as long
+            self.flush()
+
+    def flush(self) -> None:
+        if self._deltas or self._seconds:
+            self._send(Stepped(self._deltas))
+            self._deltas, self._seconds = [], 0.0
+
+
+class StageReporter(logging.Handler):
+    """Passes on the stages that a starting engine announces."""
+
+    def __init__(self, send: Callable[[Stage], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(Stage(record.getMessage()))
+
+
+class EngineLoop:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._commands: msgpack.Decoder[Command] = msgpack.Decoder(Command)
+        self._sending = threading.Lock()  # a download reports from several threads
+        self._next_progress = 0.0
+
+    def run(self) -> None:
+        load = msgpack.decode(self._connection.recv_bytes(), type=Load)
+        if load.gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
+        if (core := self._load(load.config)) is None:
+            return
+        core.guides.prepare()  # or the first structured request would hold up every other
+        gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
+        self._send(Loaded(core.info))
+        outbox = Outbox(lambda report: self._send(_with_load(report, core)))
+        while True:
+            while not core.has_work or self._connection.poll():
+                outbox.flush()  # what comes next is a sleep, or may be a long step
+                self._obey(core, self._commands.decode(self._connection.recv_bytes()))
+            started = time.monotonic()
+            try:
+                deltas = core.step()
+            except Exception as error:  # such as a CUDA fault, which only a new process gets over
+                self._send(Crashed(_describe(error)))
+                raise
+            outbox.add(deltas, time.monotonic() - started)
+
+    def _load(self, config: engine.EngineConfig) -> "Engine | None":
+        stages.logger.addHandler(StageReporter(self._send))
+        stages.logger.setLevel(logging.INFO)
+        stages.logger.propagate = False
+        stages.announce("starting the engine")
+        try:
+            return engine.Engine(config, self._report_download)
+        except (engine.LoadError, engine.InvalidConfig) as error:
+            self._send(LoadFailed(_describe(error, expected=True)))
+        except Exception as error:
+            traceback.print_exc()
+            self._send(LoadFailed(_describe(error)))
+        return None
+
+    def _obey(self, core: "Engine", command: Command) -> None:
+        match command:
+            case Add():
+                for request in command.requests():
+                    try:
+                        core.add(request)
+                    except engine.InvalidRequest as error:
+                        self._send(Refused(request.id, error.message, error.param, error.code))
+            case Abort(request_id):
+                core.abort(request_id)
+
+    def _report_download(self, done: int, total: int) -> None:
+        if done >= total or time.monotonic() >= self._next_progress:
+            self._next_progress = time.monotonic() + PROGRESS_SECONDS
+            self._send(Downloading(int(done), int(total)))
+
+    def _send(self, report: Report) -> None:
+        with self._sending:
+            self._connection.send_bytes(msgpack.encode(report))
+
+
+def _with_load(report: Stepped, core: "Engine") -> Stepped:
+    scheduler, pool = core.scheduler, core.scheduler.pool
+    return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count)
+
+
+def _describe(error: Exception, *, expected: bool = False) -> str:
+    text = str(error) if expected else f"{type(error).__name__}: {error}"
+    return text.encode(errors="replace").decode()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):  # the worker has gone
+        EngineLoop(Connection(int(sys.argv[1]))).run()

@@ -1,0 +1,1 @@
+"""A node, which keeps the replicas of its machine running and checks models."""

@@ -1,0 +1,61 @@
+"""Answers checks of models, one at a time, each in a process of its own that meets no engine's queue."""
+
+import subprocess
+from pathlib import Path
+
+import msgspec
+
+from engine import EngineConfig, LoadError
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.host.driver import NoGpu
+from engine.loader.sizing import Room
+from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
+from workers.devices.cards import find_cards
+from workers.devices.node_report import memories
+from workers.process.children import child_environment, describe_exit, python
+
+
+def answer_check(node: str) -> bool:
+    """True if there may be more."""
+    if (check := Check.claim(node)) is None:
+        return False
+    try:
+        if check.with_weights and (folder := Path(check.config.model).expanduser()).is_dir():
+            Checkpoint(folder).check_weights()
+        findings = _examine(check.config, node)
+    except LoadError as error:
+        check.answer(None, str(error))
+    else:
+        check.answer(
+            findings, findings.misfit and f"It is too large for the node's {findings.room.device}. {findings.misfit}"
+        )
+    return True
+
+
+def _examine(config: EngineConfig, node: str) -> Findings:
+    """Judges the model as if it had the device to itself, since what holds the memory now may be its own replicas."""
+    ram, *cards = memories(node)
+    if config.device == "cuda" and not cards:
+        try:
+            find_cards()
+        except NoGpu as reason:
+            raise LoadError(reason.refusal) from None
+    room = max(cards, key=lambda card: (card.total_bytes, card.free_bytes)) if cards and config.device != "cpu" else ram
+    empty = Room(total_bytes=room.total_bytes, free_bytes=room.total_bytes, is_gpu=room is not ram)
+    question = msgspec.json.encode((config, empty))
+    try:
+        reply = subprocess.run(
+            python("workers.node.check_process"),
+            input=question,
+            env=child_environment(),
+            stdout=subprocess.PIPE,
+            timeout=CHECK_SECONDS,
+            check=True,
+        )
+    except subprocess.TimeoutExpired:
+        raise LoadError(f"The check took more than {CHECK_SECONDS} seconds. Can the node reach the hub?") from None
+    except subprocess.CalledProcessError as error:
+        raise LoadError(f"The check {describe_exit(error.returncode)}. The node's log says why.") from None
+    if isinstance(answer := msgspec.json.decode(reply.stdout), str):
+        raise LoadError(answer)
+    return msgspec.convert({**answer, "room": room}, Findings)

@@ -1,0 +1,171 @@
+"""A node keeps the replicas of every enabled model running on its machine, with the settings that it has now."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from django.db import DatabaseError, InterfaceError, connection
+
+from inference_site.batches import processor
+from inference_site.common.periodic import repeating
+from inference_site.monitoring import gauges
+from inference_site.registry import nodes
+from inference_site.registry.models import Replica, ServedModel
+from workers.devices.node_report import Census
+from workers.node.checker import answer_check
+from workers.process.children import Alarm, Backoff, Child, describe_exit, python
+from workers.process.log_tail import LogTail
+
+logger = logging.getLogger(__name__)
+
+ROUND_SECONDS = 1
+STOP_SECONDS = 5
+RELOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
+LONGEST_BACKOFF_SECONDS = 600
+TRIAL_DEATHS = 2  # while loading a change, before it is blamed: one may be chance
+
+
+@dataclass
+class Post:
+    """A replica's place on this node."""
+
+    saved_at: datetime
+    backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
+    worker: tuple[Child, Replica, LogTail] | None = None
+    ready: bool = False
+    unloadable: bool = False  # its last replica said why it can't load, and no revert will mend that
+    failing: bool = False  # its last replica ended with an error, which no revert will mend
+    deaths: int = 0  # of replicas that were loading the model as it was last saved
+    reloading: bool = False  # from when a working replica is drained until the next one is ready
+
+    @property
+    def is_coming_up(self) -> bool:
+        return not self.ready and not self.unloadable and (self.worker is not None or self.backoff.due)
+
+
+class Node:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._posts: dict[tuple[int, int], Post] = {}  # by model, and by number within it
+        self._has_begun = False
+
+    def run(self) -> None:
+        alarm = Alarm()
+        with (
+            repeating("clerk", processor.Clerk().work, processor.ROUND_SECONDS),
+            repeating("bookkeeper", gauges.keep_books, gauges.ROUND_SECONDS),
+            repeating("census", Census(self._name).report, ROUND_SECONDS),
+            repeating("checker", lambda: answer_check(self._name), ROUND_SECONDS),
+        ):
+            while not alarm.stopping:
+                try:
+                    self.reconcile()
+                except (DatabaseError, InterfaceError) as error:
+                    logger.warning("The node can't use the database: %s", error)
+                    connection.close()
+                alarm.sleep(ROUND_SECONDS)
+        workers = [post.worker for post in self._posts.values() if post.worker]
+        alarm.stop_children([child for child, _, _ in workers], STOP_SECONDS)
+        for child, replica, log in workers:
+            log.close()
+            if status := child.close():
+                logger.warning("%s stopped with its node: Its worker %s.", replica.model.name, describe_exit(status))
+        with suppress(DatabaseError, InterfaceError):  # their heartbeats will be missed
+            Replica.objects.filter(node=self._name).end()
+            nodes.Node.objects.filter(name=self._name).delete()
+
+    def reconcile(self) -> None:
+        if not self._has_begun:
+            self._end_leftovers()
+        models = ServedModel.objects.filter(enabled=True)
+        for model in models:
+            if model.failure_of_change() and (reverted := model.revert_failed_change()):
+                change = f"The change of {', '.join(reverted.tried)}" if reverted.tried else "The update"
+                message = "%s is back on the last settings that worked. %s was reverted: %s"
+                logger.error(message, model.name, change, reverted.error)
+        wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
+        live = Replica.objects.filter(node=self._name).live().defer("log").in_bulk()
+        for pk in Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True):
+            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._posts.values()):
+                live.pop(pk, None)  # it may hold SQLite's lock, and then no reaper can end it
+        for key, post in list(self._posts.items()):
+            self._tend(post, wanted.get(key), live, its_turn=not any(other.reloading for other in self._siblings(key)))
+            if post.worker is None and key not in wanted:
+                del self._posts[key]
+        for key, model in wanted.items():
+            post = self._posts.setdefault(key, Post(model.updated_at))
+            if post.unloadable and any(other.is_coming_up for other in self._siblings(key)):
+                continue  # or it could take the memory that the other has just let go
+            if post.worker is None and (post.backoff.due or post.saved_at != model.updated_at):
+                self._start(post, model, key[1])
+
+    def _end_leftovers(self) -> None:
+        """Ends the replicas of a killed node of this name, whose memory would otherwise stay reserved."""
+        if (leftovers := Replica.objects.filter(node=self._name).live()).exists():
+            logger.warning("Ended %d replicas that this node's last run left.", leftovers.end("Its node stopped."))
+        self._has_begun = True
+
+    def _siblings(self, key: tuple[int, int]) -> list[Post]:
+        return [post for place, post in self._posts.items() if place[0] == key[0] and place != key]
+
+    def _start(self, post: Post, model: ServedModel, number: int) -> None:
+        if post.saved_at != model.updated_at:
+            post.saved_at, post.backoff, post.deaths = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS), 0
+            post.reloading &= not post.failing  # it held the others back from older settings than these
+        replica = Replica.begin(model, self._name, number, reload=post.reloading and not post.failing)
+        origin = "@".join(filter(None, [model.source, replica.config.revision]))
+        logger.info("Loading %s.", model.name if origin == model.name else f"{model.name} from {origin}")
+        command, log = python("inference_site", "replica", str(replica.pk)), LogTail()
+        post.worker = Child("worker", command, model.name, log=log.fd), replica, log
+
+    def _tend(self, post: Post, model: ServedModel | None, live: dict[int, Replica], *, its_turn: bool) -> None:
+        """A model's replicas reload one at a time, so the rest serve meanwhile, and stay if the new settings fail."""
+        if post.worker is None:
+            return
+        child, replica, log = post.worker
+        if child.alive and (now := live.get(replica.pk)):
+            ready, outdated = now.state == Replica.State.READY, model is None or now.is_outdated(model)
+            post.reloading &= not ready
+            post.unloadable &= not ready
+            post.ready = ready
+            if outdated and now.state != Replica.State.DRAINING and (its_turn or not ready or model is None):
+                logger.info("Unloading %s: %s.", replica.model.name, _why_unloaded(now, model))
+                replica.drain()
+                post.reloading, post.ready = post.reloading or ready, False
+            return
+        last = _end_worker(child, replica, log)
+        on_trial = model is not None and model.is_on_trial
+        if on_trial and last.error and last.info is None:
+            post.deaths += 1
+            if post.deaths >= TRIAL_DEATHS:
+                replica.blame_settings()
+        pause = RELOAD_SECONDS if last.state == Replica.State.FAILED else 0
+        post.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
+        post.worker, post.failing = None, bool(last.error) and not (on_trial and replica.reload)
+        post.ready, post.unloadable = False, post.failing and last.state == Replica.State.FAILED
+
+
+def _why_unloaded(replica: Replica, model: ServedModel | None) -> str:
+    if model is None:
+        return "it was stopped, or has fewer replicas now"
+    if replica.restarts != model.restarts:
+        return "a restart was asked for"
+    return "its newest commit was asked for" if model.wants_newest else "its settings have changed"
+
+
+def _end_worker(child: Child, replica: Replica, log: LogTail) -> Replica:
+    """Kills what is left of a worker, logs why it ended unless it has said so itself, and returns its row as it is.
+
+    One that is still alive has lost its row or is about to exit, or else it is frozen.
+    """
+    frozen, alive, status = child.frozen, child.alive, child.close()
+    cause = "Its worker was frozen, and sent no heartbeats." if frozen else f"Its worker {describe_exit(status)}."
+    replica.end(cause)
+    last = Replica.objects.filter(pk=replica.pk).first()
+    replica.keep_log(lines := log.close())
+    if last is None and (alive or status):
+        logger.warning("%s stopped: %s Its model was deleted or saved meanwhile.", replica.model.name, cause)
+    elif last and last.error not in lines:
+        logger.error("%s stopped: %s", replica.model.name, last.error)
+    return last or replica

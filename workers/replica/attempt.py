@@ -1,0 +1,132 @@
+"""One attempt at one request: its prompts for the engine, and its answers so far. It ends once."""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from django.utils import timezone
+
+from engine import InvalidRequest
+from engine.types import messages
+from inference_site.common.errors import Failure
+from inference_site.jobs.models import SUSPECT_AT, Request, Status
+from inference_site.jobs.values import Candidate, Choice, Echo, Input, Piece, Position, Preface
+from inference_site.protocols.structure import as_sent
+from workers.ipc.messages import HOLD_SECONDS
+
+TRIAL_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
+TRIAL_GROWTH, TRIAL_STEPS = 4, 3  # with each further death, for a fault that takes its time
+
+
+class AttemptOver(Exception):
+    """It was cancelled, or has lost its claim, before it reached the engine."""
+
+
+class Attempt:
+    def __init__(self, row: Request) -> None:
+        self.row = row
+        self.patient = row.batch_id is not None
+        self.may_have_budget = True  # False if its claim has found that its key has none, which saves a query
+        self.acquitted = False  # whether it was a suspect, and has passed its trial
+        self.died_with = 0  # how many attempts its engine held, if that died under it
+        self.ended = threading.Event()
+        self.status = Status.RUNNING
+        self.error: Failure | None = None
+        self.first_choice: dict[str, int] = {}  # for each of its engine requests, where its choices start
+        self._echoes: dict[str, Echo] = {}  # for those of them that have one
+        self._open = 0
+        self._unheard: set[int] = set()  # the open choices that this attempt has added nothing to
+        self._all_heard_at = float("inf")
+
+    def go_on(self) -> None:
+        if self.ended.is_set():
+            raise AttemptOver
+
+    def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[messages.Request]:
+        """One engine request for each prompt that has a choice left to finish."""
+        row, requests = self.row, []
+        n = inputs[0].params.n
+        row.output = row.output or [Choice() for _ in range(len(inputs) * n)]
+        self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
+        self._open = len(self._unheard)
+        sharing: dict[str, Any] = {"group": row.id, "patient": self.patient, "owner": str(row.key_id)}
+        for position, item in enumerate(inputs):
+            choices = row.output[position * n : position * n + n]
+            resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
+            if any(ids is not None for ids in resume):
+                request_id = f"{row.id}/{row.attempt}/{position}"
+                self.first_choice[request_id] = position * n
+                if item.echo:
+                    self._echoes[request_id] = item.echo
+                prompt = replace(item.prompt, text=None)
+                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume, **sharing))
+        return requests
+
+    def take(self, delta: messages.Delta) -> Piece | None:
+        """Returns what may be streamed. The request's last piece may not: it is read from the committed row."""
+        if delta.finish_reason == "error":
+            self.end(Status.FAILED, self._failure(delta))
+            return None
+        index = self.first_choice[delta.request_id] + delta.index
+        added = Choice(
+            list(delta.token_ids),
+            delta.text,
+            _positions(delta.logprobs),
+            delta.finish_reason,
+            delta.stop_reason,
+            delta.cached_tokens,
+            delta.reasoning,
+            delta.reasoning_tokens,
+            list(delta.calls),
+        )
+        if delta.offset == 0 and (echo := self._echoes.get(delta.request_id)):
+            added.preface = _preface(echo, delta.prompt_logprobs)
+        self.row.output[index].extend(added)
+        self.row.first_token_at = self.row.first_token_at or timezone.now()
+        self._open -= delta.finish_reason is not None
+        if self._open == 0:
+            self.end(Status.COMPLETED)
+            return None
+        if self.row.suspect:
+            self._stand_trial(index)
+        return Piece(index, delta.offset, added)
+
+    def end(self, status: Status, error: Failure | None = None) -> None:
+        """`Status.QUEUED` hands it back, for a later attempt to carry on."""
+        if self.ended.is_set():
+            return
+        self.status, self.error = status, error
+        if status != Status.QUEUED:
+            for choice in self.row.output or ():
+                choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
+        self.ended.set()
+
+    def _failure(self, delta: messages.Delta) -> Failure:
+        if delta.error and delta.error_param:
+            return Failure.of(as_sent(InvalidRequest(delta.error, delta.error_param), self.row.body))
+        return Failure(500, "generation_failed", f"The engine failed: {delta.error}")
+
+    def _stand_trial(self, index: int) -> None:
+        """A suspect carries on from where the engine died, so it is acquitted once it is clearly past that point."""
+        self._unheard.discard(index)
+        if not self._unheard:
+            self._all_heard_at = min(self._all_heard_at, now := time.monotonic())
+            growth = TRIAL_GROWTH ** min(self.row.engine_deaths - SUSPECT_AT, TRIAL_STEPS)
+            if now - self._all_heard_at >= TRIAL_SECONDS * growth:
+                self.acquitted = True
+                self.end(Status.QUEUED)
+
+
+def _preface(echo: Echo, scored: Sequence[messages.TokenLogprobs]) -> Preface:
+    inline, apart = ([] if top is None else _positions(scored, top) for top in (echo.logprobs, echo.prompt_logprobs))
+    return Preface(echo.text, inline, apart)
+
+
+def _positions(scored: Sequence[messages.TokenLogprobs], top: int | None = None) -> list[Position]:
+    return [Position(_candidate(one.chosen), tuple(map(_candidate, one.top[:top]))) for one in scored]
+
+
+def _candidate(given: messages.Logprob) -> Candidate:
+    return Candidate(given.token_bytes, given.logprob, given.token_id, given.rank)

@@ -1,0 +1,69 @@
+"""A worker's two ears on Redis: Celery's consumer of its model's queue, and the channel on which it is told to stop."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery.worker.consumer import Consumer as CeleryConsumer
+from kombu.transport.virtual import QoS
+from msgspec import msgpack
+from redis import RedisError
+
+from inference_site.common.celery import GENERATE
+from inference_site.jobs.broker import broker, queue_name, replica_channel
+from inference_site.jobs.values import Stop
+
+RECONNECT_SECONDS = 0.2
+
+
+class _Reconnecting(CeleryConsumer):
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery's own pauses grow to half a minute, and no setting shortens them."""
+        while not broker().is_up():
+            time.sleep(RECONNECT_SECONDS)
+        return super().ensure_connected(connection)
+
+
+class Consumer:
+    """Takes at most `window` requests at once, each on a thread of Celery's pool."""
+
+    def __init__(self, model_id: int, window: int, generate: Callable[[str, int], None]) -> None:
+        QoS.restore_at_shutdown = False  # putting messages back into a Redis that has died would end the worker
+        app = broker().celery
+        app.set_default()  # where the pool's threads look their task up
+
+        @app.task(name=GENERATE, shared=False, lazy=False)
+        def task(request_id: str, passes: int) -> None:
+            generate(request_id, passes)
+
+        self.ready = threading.Event()
+        self._queue = queue_name(model_id)
+        self._controller = app.WorkController(
+            pool_cls="threads",
+            consumer_cls=_Reconnecting,
+            concurrency=window,
+            queues=[self._queue],
+            without_mingle=True,
+            without_gossip=True,
+            without_heartbeat=True,
+            ready_callback=lambda _: self.ready.set(),
+        )
+
+    def run(self) -> None:
+        self._controller.start()
+
+    def stop_taking(self) -> None:
+        consumer = self._controller.consumer
+        consumer.call_soon(consumer.cancel_task_queue, self._queue)
+
+
+def listen_for_stops(replica_id: int, stop: Callable[[Stop], None]) -> None:
+    while True:
+        with suppress(RedisError), broker().redis.pubsub(ignore_subscribe_messages=True) as subscription:
+            subscription.subscribe(replica_channel(replica_id))
+            while True:
+                if message := subscription.get_message(timeout=60):
+                    stop(msgpack.decode(message["data"], type=Stop))
+        time.sleep(RECONNECT_SECONDS)

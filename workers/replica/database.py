@@ -1,0 +1,106 @@
+"""A worker's one database thread, so that its many task threads share one connection.
+
+The thread only ever makes one try at one call. Callers do the waiting, for the next try and for the disk, so no call
+holds up the others or the heartbeat. Each call is a transaction of its own, and those that end together share a sync.
+The thread that made the `Database` is the one that beats, and its calls go before those that are waiting.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+from django.db import InterfaceError, InternalError, OperationalError, connection
+
+from inference_site.common.disk import sync
+from inference_site.db.upkeep import drop_failed_writes, sqlite_file, wal_of
+
+logger = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1
+WARNING_SECONDS = 5
+QUEUED_CALLS = 4  # the most that can be ahead of a heartbeat
+UNAVAILABLE = (OperationalError, InterfaceError, InternalError)  # the last is how a read-only server refuses
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Database:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "database")
+        self._beating = threading.current_thread()
+        self._queue_places = threading.Semaphore(QUEUED_CALLS)
+        self._file = sqlite_file()
+        self._connection: object = None  # the one that has been told to leave syncing to us
+        self._writes = 0  # calls that have written to SQLite
+        self._synced = 0  # how many of them are on the disk
+        self._syncing = threading.Lock()
+        self._next_warning = 0.0
+
+    def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls the function on the database thread, and returns once what it wrote is on the disk.
+
+        It waits out a database that is down or full, since an answer that was computed shouldn't be lost.
+        """
+        result, write = self._persist(partial(function, *args, **kwargs))
+        while write > self._synced:
+            try:
+                self._sync(write)
+            except OSError as error:
+                self._pause(error)
+        return result
+
+    def run_unsynced(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Does the same without waiting for the disk, for a write that promises nothing to anyone."""
+        return self._persist(partial(function, *args, **kwargs))[0]
+
+    def _persist(self, call: Callable[[], T]) -> tuple[T, int]:
+        place = nullcontext() if threading.current_thread() is self._beating else self._queue_places
+        while True:
+            try:
+                with place:
+                    return self._thread.submit(self._try, call).result()
+            except UNAVAILABLE as error:
+                self._pause(error)
+
+    def _try(self, call: Callable[[], T]) -> tuple[T, int]:
+        """Returns the result, and the number of the call's write, or 0 if it has left nothing to sync."""
+        try:
+            if self._file is None:
+                return call(), 0
+            connection.ensure_connection()
+            if (sqlite := connection.connection) is not self._connection:
+                with connection.wrap_database_errors:
+                    sqlite.execute("PRAGMA synchronous=NORMAL")
+                self._connection = sqlite
+            before, result = sqlite.total_changes, call()
+            if connection.connection is sqlite and sqlite.total_changes == before:
+                return result, 0
+            self._writes += 1
+            return result, self._writes
+        except UNAVAILABLE:
+            connection.close()
+            if self._file:
+                drop_failed_writes(self._file)
+            raise
+
+    def _sync(self, write: int) -> None:
+        """A commit is in the WAL, or a checkpoint has moved it to the database's file and synced that."""
+        assert self._file
+        with self._syncing:
+            if write > self._synced:
+                writes = self._writes
+                with suppress(FileNotFoundError):
+                    sync(wal_of(self._file))
+                self._synced = writes
+
+    def _pause(self, error: Exception) -> None:
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + WARNING_SECONDS
+            logger.warning("A worker is waiting for the database: %s", error)
+        time.sleep(RETRY_SECONDS)

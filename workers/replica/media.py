@@ -1,0 +1,60 @@
+"""The bytes of one attempt's pictures and clips. They always come from the storage, so every attempt sees the same."""
+
+import time
+
+from django.conf import settings
+
+from engine.media.limits import most_bytes
+from engine.media.urls import FetchRule, read_url
+from engine.multimodal.parts import MediaPart, blaming
+from engine.types.errors import BadMedia
+from inference_site.accounts.models import digest
+from inference_site.common.errors import ApiError
+from inference_site.media import store
+from inference_site.media.limits import FETCH_SECONDS, Allowance
+from inference_site.media.models import REFERENCE_PREFIX
+from workers.replica.attempt import Attempt, AttemptOver
+from workers.replica.database import Database
+
+
+class AttemptMedia:
+    def __init__(self, attempt: Attempt, parts: list[MediaPart], database: Database) -> None:
+        self._attempt = attempt
+        self._parts = parts
+        self._database = database
+        self._files = database.run(attempt.row.links.by_source)
+
+    @property
+    def complete(self) -> bool:
+        return all(digest(part.source) in self._files for part in self._parts)
+
+    def fetch(self) -> None:
+        """Get and record each URL that no attempt has yet."""
+        allowance, deadline = Allowance(), time.monotonic() + FETCH_SECONDS
+        for part in self._parts:
+            self._attempt.go_on()
+            with blaming(part):
+                if file := self._files.get(digest(part.source)):
+                    allowance.spend(file.size)
+                else:
+                    self._fetch(part, allowance, deadline - time.monotonic())
+
+    def read(self, part: MediaPart) -> bytes:
+        self._attempt.go_on()
+        return store.read(self._files[digest(part.source)])
+
+    def _fetch(self, part: MediaPart, allowance: Allowance, seconds: float) -> None:
+        if part.source.startswith(REFERENCE_PREFIX):  # linked with the row, so the row has been erased or deleted
+            raise ApiError(store.LOST)
+        if seconds <= 0:
+            raise BadMedia(f"wasn't fetched: this request's URLs have {FETCH_SECONDS} seconds together.")
+        most = min(most_bytes(part.modality), settings.MAX_MEDIA_BYTES)
+        rule = FetchRule(settings.MEDIA_NETWORKS, most, min(FetchRule.seconds, round(seconds, 1)))
+        content = read_url(part.source, rule)
+        allowance.spend(len(content))
+        self._attempt.go_on()
+        row, run = self._attempt.row, self._database.run
+        link = store.keep(content, part.modality, row.key_id, part.source, run)
+        if not run(row.attach, link):
+            raise AttemptOver
+        self._files[link.source] = link.file

@@ -1,0 +1,169 @@
+"""Gives a replica a device of its node, a card or the RAM, and a share of that device's memory.
+
+A share is written on the replica's row before its engine starts, so no two replicas count on the same free memory. It
+lapses when the replica ends. Replicas that start together each claim a modest share first, and then divide the rest.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from django.db import transaction
+
+from engine import InvalidConfig, LoadError
+from engine.host import driver
+from engine.loader.shares import first_share, full_share
+from engine.loader.sizing import GIB, Needs, Room, estimate
+from engine.models.model_config import read_blueprint
+from engine.models.vision import open_vision
+from inference_site.registry.models import Replica
+from workers.devices.cards import Card, find_cards
+from workers.devices.node_report import card_room, ram_room
+from workers.ipc.messages import Load
+from workers.replica.database import Database
+
+logger = logging.getLogger(__name__)
+
+CLAIM_SECONDS = 30  # that a replica waits for those that start with it to say what they need
+POLL_SECONDS = 0.1
+
+
+class Offer(NamedTuple):
+    card: Card | None  # None is the RAM
+    needs: Needs
+    room: Room
+    tenants: list[Replica]
+
+    @property
+    def uuid(self) -> str:
+        return self.card.uuid if self.card else ""
+
+    @property
+    def least(self) -> int:
+        return max(self.needs.least.total_bytes, first_share(self.needs, self.room))
+
+    @property
+    def rivals(self) -> list[int]:
+        return [tenant.wanted_bytes for tenant in self.tenants if tenant.wanted_bytes]
+
+
+def plan(replica: Replica, database: Database) -> Load:
+    """Reserves memory, and returns what the engine is to load. Raises `LoadError` or `InvalidConfig`."""
+    from engine.checkpoints.hub import find_checkpoint  # slow to import, and the node itself doesn't need it
+
+    config = replica.config
+    if not (devices := _devices(replica)):
+        return Load(replace(config, device="cuda"))
+    checkpoint = find_checkpoint(config.model, config.revision)
+    model = read_blueprint(checkpoint)
+    vision = open_vision(checkpoint, model.family, config.limit_mm_per_prompt)
+    needs = {card: estimate(config, checkpoint, model, vision, _room(card, [])) for card in devices}
+    card = database.run(claim, replica, needs)
+    deadline = time.monotonic() + CLAIM_SECONDS
+    while database.run(_awaits_claims, replica) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    size = database.run(settle, replica, card, needs[card])
+    return Load(replace(config, device="cuda" if card else "cpu", memory_bytes=size), card.uuid if card else None)
+
+
+@transaction.atomic
+def claim(replica: Replica, needs: dict[Card | None, Needs]) -> Card | None:
+    """Chooses a device, and reserves a first share of it. Raises `LoadError` if the replica fits on none."""
+    neighbours = replica.lock_neighbours()
+    offers = [_offer(card, one, neighbours) for card, one in needs.items()]
+    if not (possible := [offer for offer in offers if offer.least <= offer.room.free_bytes]):
+        raise LoadError(_misfit(offers))
+
+    def drawbacks(offer: Offer) -> tuple[bool, int, int]:
+        left = offer.room.free_bytes - sum(offer.rivals)
+        twins = sum(tenant.model_id == replica.model_id for tenant in offer.tenants)
+        return left < offer.needs.total_bytes, twins, -left
+
+    best = min(possible, key=drawbacks)
+    size = first_share(best.needs, best.room)
+    best.needs.fit(size)  # a share or a cache size that was asked for may be too small
+    earlier, is_binding = _earlier_share(replica, best)
+    size, is_final = max(size, earlier), is_binding or (best.card and replica.config.gpu_memory_utilization)
+    _reserve(replica, best, size, wanted=0 if is_final else max(best.needs.total_bytes - size, 1))
+    return best.card
+
+
+@transaction.atomic
+def settle(replica: Replica, card: Card | None, needs: Needs) -> int:
+    """Raises the replica's claim to its full share, and returns that."""
+    offer = _offer(card, needs, replica.lock_neighbours())
+    claimed = Replica.objects.get(pk=replica.pk)
+    size = claimed.gpu_bytes or claimed.ram_bytes
+    if claimed.wanted_bytes:
+        twins, is_binding = _earlier_share(replica, offer)  # one that started with it may have settled by now
+        size = max(size, twins if is_binding else full_share(needs, offer.room, offer.rivals))
+    _reserve(replica, offer, size, wanted=0)
+    return size
+
+
+def _devices(replica: Replica) -> Sequence[Card | None]:
+    """The cards, or else the RAM. Empty if the GPU reports no memory, so that none can be reserved."""
+    if replica.config.device == "cpu":
+        return [None]
+    try:
+        return find_cards()
+    except driver.NoGpu as reason:
+        if replica.config.device == "cuda":
+            raise InvalidConfig(reason.refusal, "device") from None
+        if driver.is_installed():
+            logger.warning("%s runs on the CPU, because %s.", replica.model.name, reason)
+        return [None]
+
+
+def _room(card: Card | None, tenants: Sequence[Replica]) -> Room:
+    return card_room(card, tenants) if card else ram_room(tenants)
+
+
+def _offer(card: Card | None, needs: Needs, neighbours: Sequence[Replica]) -> Offer:
+    tenants = [other for other in neighbours if (other.gpu == card.uuid if card else other.ram_bytes)]
+    return Offer(card, needs, _room(card, tenants), tenants)
+
+
+def _reserve(replica: Replica, offer: Offer, size: int, wanted: int) -> None:
+    held = {"gpu": offer.uuid, "gpu_bytes": size} if offer.card else {"ram_bytes": size}
+    replica.reserve(**held, wanted_bytes=wanted, pid=os.getpid())
+
+
+def _earlier_share(replica: Replica, offer: Offer) -> tuple[int, bool]:
+    """What the model last got here with these settings, and so its old context, as far as that is free.
+
+    Also whether it must take no more. It may once an operator has saved or restarted the model.
+    """
+    earlier = Replica.objects.filter(model=replica.model_id, node=replica.node, gpu=offer.uuid, wanted_bytes=0)
+    for other in earlier.exclude(pk=replica.pk).exclude(state=Replica.State.FAILED):
+        size = min(other.gpu_bytes or other.ram_bytes, offer.room.free_bytes)
+        is_alike = replace(other.config, revision=replica.config.revision) == replica.config  # the first has none yet
+        if is_alike and size >= offer.least:
+            return size, other.started_at >= replica.model.updated_at
+    return 0, False
+
+
+def _awaits_claims(replica: Replica) -> bool:
+    """Whether it wants more, while another replica that is starting has yet to say what it needs."""
+    starting = Replica.objects.filter(node=replica.node, state__in=Replica.STARTING)
+    return starting.filter(pk=replica.pk, wanted_bytes__gt=0).exists() and starting.filter(pid=None).exists()
+
+
+def _misfit(offers: Sequence[Offer]) -> str:
+    figures = "; ".join(
+        f"{f'GPU {offer.card.index}' if offer.card else 'RAM'} has {offer.room.free_bytes / GIB:.1f} GiB left, "
+        f"and it needs {offer.least / GIB:.1f} GiB"
+        for offer in offers
+    )
+    best = max(offers, key=lambda offer: offer.room.free_bytes)
+    if best.card and best.needs.config.gpu_memory_utilization:
+        advice = "Lower its gpu_memory_utilization or another model's."
+    else:
+        advice = best.needs.advice(best.room.free_bytes)
+    if held := sum(tenant.gpu_bytes or tenant.ram_bytes for tenant in best.tenants):
+        advice += f" Other replicas hold {held / GIB:.1f} GiB, which stopping one or shortening its context would free."
+    where = "fits on no GPU of this node" if best.card else "doesn't fit in this node's memory"
+    return f"It {where}: {figures}. {advice}"

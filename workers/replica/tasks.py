@@ -1,0 +1,244 @@
+"""The task that answers a request: claim the row, build the prompts, hand them to the engine, wait, commit.
+
+Tasks wait in threads of their own and share the engine's one running batch. Tokens never wake them: the thread that
+reads the engine passes each step on as one message for each web process.
+
+A request with media is started by two small pools instead, one that fetches and one that prepares pixels. Its task
+only waits, so a cancel ends it at once, and a text request meets neither pool. Each key has pools of its own.
+"""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+from weakref import WeakValueDictionary
+
+from msgspec import msgpack
+
+from engine import InvalidRequest
+from engine.types.info import ModelInfo
+from engine.types.messages import Delta
+from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
+from inference_site.jobs.broker import broker
+from inference_site.jobs.models import Kind, Status
+from inference_site.jobs.values import Ended, Input, Stop, Update
+from inference_site.protocols.parsing import Order, parse
+from inference_site.registry.models import Replica
+from workers.ipc.engine_host import EngineHost
+from workers.ipc.messages import Abort, Add, Refused
+from workers.replica.attempt import Attempt, AttemptOver
+from workers.replica.backlog import Backlog
+from workers.replica.budget import await_budget
+from workers.replica.claims import MAX_PASSES, Claims
+from workers.replica.database import Database
+from workers.replica.media import AttemptMedia
+from workers.replica.prompts import Prompts, cache_salt
+
+logger = logging.getLogger(__name__)
+
+BUILDING_THREADS = 4
+FETCHING_THREADS = 8
+PREPARING_THREADS = 2
+ROW_BACKLOG_BYTES = 2**26
+STORAGE_RETRY_SECONDS = 5
+
+
+class KeyPools:
+    """One key's way to the engine, for its single requests or for its rows, so that it holds up no other key's."""
+
+    def __init__(self) -> None:
+        self.building = threading.Semaphore(BUILDING_THREADS)
+        self.fetching = ThreadPoolExecutor(FETCHING_THREADS, "fetching")
+        self.preparing = ThreadPoolExecutor(PREPARING_THREADS, "preparing")
+        self.budget = threading.Lock()  # held by the one request that is waiting for its key's tokens
+
+
+class Tasks:
+    def __init__(self, replica: Replica, info: ModelInfo, engine: EngineHost, database: Database) -> None:
+        self.claims = Claims(replica, info.max_num_seqs, info.fingerprint)
+        self.open = threading.Event()  # set unless suspects have the engine
+        self.has_room = threading.Event()  # tells the feeder to look for work
+        self._model_id = replica.model_id
+        self.prompts = Prompts(replica, info)
+        self._engine = engine
+        self._database = database
+        self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
+        self._in_engine: dict[str, Attempt] = {}
+        self._busy_since = 0.0
+        # These are each by whether their requests are patient. A key's pools last while it has such a request here.
+        self._pools: WeakValueDictionary[tuple[int, bool], KeyPools] = WeakValueDictionary()
+        self._backlogs = {False: Backlog(), True: Backlog(ROW_BACKLOG_BYTES)}
+        self._decoding = {patient: threading.Semaphore(PREPARING_THREADS) for patient in (False, True)}
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the engine has had work and said nothing."""
+        return time.monotonic() - max(self._busy_since, self._engine.heard_at) if self._in_engine else 0
+
+    def generate(self, request_id: str, passes: int = 0) -> None:
+        self.open.wait()
+        if not self.claims.accepting or self._database.run(self.claims.should_pass_on, passes):
+            if passes < MAX_PASSES:
+                broker().enqueue(request_id, self._model_id, passes + 1)
+            return
+        if attempt := self._database.run_unsynced(self.claims.take, request_id):
+            self.answer(attempt)
+
+    def answer(self, attempt: Attempt) -> None:
+        row = attempt.row
+        with self._lock:
+            pools = self._pools.get(which := (row.key_id, attempt.patient)) or self._pools.setdefault(which, KeyPools())
+        self._try(self._start, attempt, pools)
+        attempt.ended.wait()
+        self._withdraw(attempt)
+        committed = self._commit(attempt)
+        if attempt.patient:
+            return
+        if self.claims.passed_over:
+            self.has_room.set()
+        if committed and attempt.status == Status.QUEUED:
+            broker().enqueue(row.id, self._model_id)
+        elif committed:
+            if row.listener:
+                broker().tell_listener(row.listener, [Ended(row.id)])
+            tokens = sum(len(choice.token_ids) for choice in row.output or ())
+            logger.info("%s %s: %d tokens in, %d out", row.id, attempt.status, row.prompt_tokens, tokens)
+
+    def on_step(self, deltas: list[Delta]) -> None:
+        updates = defaultdict(list)
+        with self._lock:
+            for delta in deltas:
+                attempt = self._in_engine.get(delta.request_id)
+                if attempt and attempt.row.has_media:
+                    self._backlogs[attempt.patient].leave(attempt)
+                if attempt and not attempt.ended.is_set() and (piece := attempt.take(delta)):
+                    row = attempt.row
+                    if row.stream and row.listener:
+                        updates[row.listener].append(Update(row.id, row.attempt, row.prompt_tokens, piece))
+        for listener, messages in updates.items():
+            broker().tell_listener(listener, messages)
+
+    def on_refused(self, refusal: Refused) -> None:
+        if attempt := self._in_engine.get(refusal.request_id):
+            self._end(attempt, Status.FAILED, Failure(400, refusal.code, refusal.message, refusal.param))
+
+    def stop(self, which: Stop) -> None:
+        """If the attempt has lost its claim, its commit will change nothing, so this too ends as a cancel."""
+        if attempt := self.claims.held.get(which):
+            self._end(attempt, Status.CANCELLED)
+
+    def hand_back(self, failure: Failure | None = None) -> None:
+        """End every attempt, keeping what it has generated for the next. With `failure`, single requests fail."""
+        for attempt in list(self.claims.held.values()):
+            if failure and not attempt.patient:
+                self._end(attempt, Status.FAILED, failure)
+            else:
+                self._end(attempt, Status.QUEUED)
+
+    def on_engine_death(self) -> None:
+        with self._lock:
+            self.claims.accepting = False
+            present = set(self._in_engine.values())
+            for attempt in present:
+                if not attempt.ended.is_set():
+                    attempt.died_with = len(present)
+                    attempt.end(Status.QUEUED)
+
+    def _try(self, stage: Callable[..., None], attempt: Attempt, *args: Any) -> None:
+        """Run a stage on the way to the engine. Whatever stops it ends the attempt."""
+        try:
+            attempt.go_on()
+            stage(attempt, *args)
+        except AttemptOver:
+            self._end(attempt, Status.CANCELLED)
+        except InvalidRequest as error:
+            self._end(attempt, Status.FAILED, Failure.of(error))
+        except ApiError as error:
+            if error.failure == NO_STORAGE and attempt.row.background:  # no one is kept waiting, so it can wait
+                attempt.ended.wait(STORAGE_RETRY_SECONDS)
+                self._end(attempt, Status.QUEUED)
+            else:
+                self._end(attempt, Status.FAILED, error.failure)
+        except Exception:
+            logger.exception("%s couldn't be started.", attempt.row.id)
+            self._end(attempt, Status.FAILED, INTERNAL)
+
+    def _commit(self, attempt: Attempt) -> bool:
+        """Store how the attempt ended. If that can't be done, its request fails, or failing that is queued again."""
+        try:
+            return self._database.run(self.claims.commit, attempt)
+        except Exception:
+            logger.exception("The result of %s couldn't be stored.", attempt.row.id)
+        try:
+            attempt.status = Status.FAILED
+            return self._database.run(attempt.row.give_up, INTERNAL)
+        except Exception:
+            logger.exception("%s will be run again.", attempt.row.id)
+            return False
+        finally:
+            self._database.run(self.claims.forget, attempt)
+
+    def _start(self, attempt: Attempt, pools: KeyPools) -> None:
+        row = attempt.row
+        order = parse(row.body, chat=row.kind == Kind.CHAT)
+        if not order.media:
+            with pools.building:
+                attempt.go_on()
+                inputs = self.prompts.inputs(row, order)
+            self._send(attempt, self._accept(attempt, pools, order, inputs))
+            return
+        self.prompts.check_media(row, order)
+        media = AttemptMedia(attempt, order.media, self._database)
+        pool, stage = (pools.preparing, self._prepare) if media.complete else (pools.fetching, self._fetch)
+        pool.submit(self._try, stage, attempt, pools, order, media)
+
+    def _fetch(self, attempt: Attempt, pools: KeyPools, order: Order, media: AttemptMedia) -> None:
+        media.fetch()
+        pools.preparing.submit(self._try, self._prepare, attempt, pools, order, media)
+
+    def _prepare(self, attempt: Attempt, pools: KeyPools, order: Order, media: AttemptMedia) -> None:
+        """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
+        with self._decoding[attempt.patient]:
+            inputs = self.prompts.inputs(attempt.row, order, media.read)
+        command = self._accept(attempt, pools, order, inputs)
+        del inputs  # the command has its own copy of the pixels
+        self._backlogs[attempt.patient].enter(attempt, len(command))
+        wait([self._send(attempt, command)])
+
+    def _accept(self, attempt: Attempt, pools: KeyPools, order: Order, inputs: list[Input]) -> bytes:
+        """Record the inputs, and return the command that gives them to the engine."""
+        row, prompts = attempt.row, self.prompts
+        if not prompts.carries_on(row):
+            inputs = await_budget(attempt, order, inputs, self._database, pools.budget)
+        if not self._database.run_unsynced(row.accept, inputs, prompts.checkpoint, prompts.fingerprint):
+            raise AttemptOver
+        if row.stream and row.listener:
+            broker().tell_listener(row.listener, [Update(row.id, row.attempt, row.prompt_tokens)])
+        with self._lock:
+            attempt.go_on()
+            if not (requests := attempt.begin(inputs, cache_salt(row, order))):  # an earlier attempt ended them all
+                attempt.end(Status.COMPLETED)
+            attempt.go_on()
+        return msgpack.encode(Add.of(requests))
+
+    def _send(self, attempt: Attempt, command: bytes) -> Future[None]:
+        with self._lock:
+            attempt.go_on()
+            if not self._in_engine:
+                self._busy_since = time.monotonic()
+            self._in_engine |= dict.fromkeys(attempt.first_choice, attempt)
+            return self._engine.send_encoded(command)
+
+    def _end(self, attempt: Attempt, status: Status, error: Failure | None = None) -> None:
+        with self._lock:
+            attempt.end(status, error)
+
+    def _withdraw(self, attempt: Attempt) -> None:
+        with self._lock:
+            for request_id in attempt.first_choice:
+                if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:
+                    self._engine.send(Abort(request_id))
+        self._backlogs[attempt.patient].leave(attempt)

@@ -1,0 +1,187 @@
+"""A worker's life: start an engine, serve its model's queue, and beat while all is well.
+
+It repairs nothing. When any part of it fails it hands its requests back, records why and exits, and its node starts
+another.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from django.conf import settings
+
+from engine import InvalidConfig, LoadError
+from engine.checkpoints.fingerprint import Stamp, fingerprint, stamps
+from engine.types.info import ModelInfo
+from inference_site.monitoring.reaper import WITHDRAWN
+from inference_site.registry.models import Replica
+from workers.ipc.engine_host import EngineHost
+from workers.ipc.messages import Crashed, Downloading, Loaded, LoadFailed, Refused, Stage, Stepped
+from workers.process.children import Alarm
+from workers.replica.consumer import Consumer, listen_for_stops
+from workers.replica.database import Database
+from workers.replica.feeder import Feeder
+from workers.replica.load_meter import LoadMeter
+from workers.replica.placement import plan
+from workers.replica.rpc import answer_questions
+from workers.replica.tasks import Tasks
+
+logger = logging.getLogger(__name__)
+
+BEAT_SECONDS = 2
+DRAINING_BEAT_SECONDS = 0.2
+HAND_BACK_SECONDS = 4
+PROGRESS_SECONDS = 5
+
+
+class Worker:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._name = replica.model.name
+        self._alarm = Alarm()
+        self._database = Database()
+        self._engine = EngineHost(self._name)
+        self._meter = LoadMeter()
+        self._tasks: Tasks | None = None
+        self._consumer: Consumer | None = None
+        self._drain_deadline: float | None = None
+        self._next_progress_line = 0.0
+        self._stamps: dict[str, Stamp] | None = None  # of a folder's files, before the engine read any
+        self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
+
+    def run(self) -> None:
+        self._spawn(self._read_engine)
+        while not self._faults and not self._alarm.out_of_time and self._beat():
+            self._alarm.sleep(BEAT_SECONDS if self._drain_deadline is None else DRAINING_BEAT_SECONDS)
+        self._hand_back()
+        error, failed = self._faults[0] if self._faults else ("", False)
+        if error:
+            logger.error("%s %s: %s", self._name, "can't be loaded" if failed else "stopped", error)
+        elif self._alarm.stopping:
+            logger.info("%s stopped: Its worker was told to, by a signal.", self._name)
+        self._database.run(self._replica.end, error, failed=failed)
+        self._engine.kill()
+
+    def _beat(self) -> bool:
+        """False when it is time to stop."""
+        if self._alarm.stopping:
+            self._database.run(self._replica.drain)
+        state = self._database.run_unsynced(self._replica.beat, self._meter.read())
+        if (tasks := self._tasks) is None or self._consumer is None:
+            return state in Replica.STARTING
+        for which in self._database.run_unsynced(tasks.claims.reconcile):
+            tasks.stop(which)
+        if tasks.stalled_seconds > settings.STALL_SECONDS:
+            self._lose_engine(f"The engine made no progress for {settings.STALL_SECONDS} seconds.")
+        if state != Replica.State.DRAINING:
+            return state is not None
+        if self._drain_deadline is None:
+            self._drain_deadline = time.monotonic() + settings.DRAIN_SECONDS
+            self._database.run(tasks.claims.close)
+            self._consumer.stop_taking()
+        if time.monotonic() < self._drain_deadline:
+            return bool(tasks.claims.held)
+        if held := len(tasks.claims.held):
+            logger.warning("%s still has %d requests after %s s of draining.", self._name, held, settings.DRAIN_SECONDS)
+        if not self._database.run(self._replica.has_successor):
+            tasks.hand_back(WITHDRAWN)  # no one will carry them on, so what they have is stored now
+        return False
+
+    def _hand_back(self) -> None:
+        """What can't be committed in time is queued again by the reaper, and loses only its progress."""
+        if tasks := self._tasks:
+            self._database.run(tasks.claims.close)
+            tasks.hand_back()
+            deadline = time.monotonic() + HAND_BACK_SECONDS
+            while tasks.claims.held and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def _read_engine(self) -> None:
+        try:
+            if (folder := Path(self._replica.config.model).expanduser()).is_dir():
+                self._stamps = stamps(folder)
+            self._engine.send(plan(self._replica, self._database))
+        except (LoadError, InvalidConfig) as error:
+            self._fail(str(error), failed=True)
+            return
+        for report in self._engine.reports():
+            match report:
+                case Stepped(deltas) if self._tasks:
+                    self._tasks.on_step(deltas)
+                    self._meter.note(report)
+                case Refused() if self._tasks:
+                    self._tasks.on_refused(report)
+                case Stage(text):
+                    self._note_stage(text)
+                case Downloading(done, total):
+                    self._note_download(done, total)
+                case Loaded(info):
+                    self._open(info)
+                case LoadFailed(message):
+                    self._fail(message, failed=True)
+                case Crashed(message):
+                    self._lose_engine(f"The engine failed: {message}")
+        self._lose_engine(self._engine.cause_of_death())
+
+    def _note_stage(self, stage: str) -> None:
+        logger.info("%s: %s.", self._name, stage)
+        self._database.run_unsynced(self._replica.report_stage, stage)
+
+    def _note_download(self, done: int, total: int) -> None:
+        self._database.run_unsynced(self._replica.report_download, done, total)
+        if time.monotonic() >= self._next_progress_line:
+            self._next_progress_line = time.monotonic() + PROGRESS_SECONDS
+            logger.info("Downloading %s: %d of %d MB.", self._replica.config.model, done // 10**6, total // 10**6)
+
+    def _open(self, info: ModelInfo) -> None:
+        self._note_stage("taking the fingerprint of its files")
+        info = replace(
+            info,
+            fingerprint=fingerprint(self._replica.config, info, settings.DATA_DIR.path / "digests"),
+            sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults,
+        )
+        try:
+            tasks = Tasks(self._replica, info, self._engine, self._database)
+        except (LoadError, InvalidConfig) as error:  # the tokenizer or the chat template
+            self._fail(str(error), failed=True)
+            return
+        if info.revision is None and stamps(Path(info.folder)) != self._stamps:  # it may hold parts of two models
+            self._fail("Its files changed while they were being loaded.")
+            return
+        self._tasks = tasks
+        self._consumer = Consumer(self._replica.model_id, self._tasks.claims.most_held + 1, self._tasks.generate)
+        self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
+        self._spawn(answer_questions, self._replica.model_id, self._tasks.prompts)
+        self._spawn(self._consumer.run)
+        self._consumer.ready.wait()
+        self._database.run(self._replica.become_ready, info)
+        self._spawn(Feeder(self._tasks, self._database).run)
+        logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
+        if info.shortened:
+            logger.warning("%s: %s", self._name, info.shortened)
+
+    def _spawn(self, target: Callable[..., None], *args: Any) -> None:
+        """None of these threads ends while the worker is well."""
+
+        def run() -> None:
+            try:
+                target(*args)
+            except Exception:
+                logger.exception("A thread of %s's worker failed.", self._name)
+            self._fail("Its worker failed. The log says why.")
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _lose_engine(self, error: str) -> None:
+        """A stop signal that was sent to every process is no request's fault."""
+        if self._tasks and not self._alarm.stopping:
+            self._tasks.on_engine_death()
+        self._fail(error)
+
+    def _fail(self, error: str, *, failed: bool = False) -> None:
+        self._faults.append((error, failed))
+        self._alarm.ring()

@@ -1,0 +1,1 @@
+"""What `serve` and `web` run: the supervisor, its private Redis and the web server."""

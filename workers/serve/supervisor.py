@@ -1,0 +1,67 @@
+"""Keeps a fixed set of processes running, and stops them in the reverse of the order they were started in."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from workers.process.children import Alarm, Backoff, Child, describe_exit
+
+logger = logging.getLogger(__name__)
+
+ROUND_SECONDS = 1
+STEADY_SECONDS = 5  # a process that lasted this long is restarted at once
+SILENT_SECONDS = 5  # one that hasn't answered for this long is replaced
+STOP_SECONDS = 8
+LONGEST_BACKOFF_SECONDS = 10
+
+
+@dataclass
+class Program:
+    role: str
+    command: Sequence[str]
+    fds: Sequence[int] = ()
+    after_exit: Callable[[], None] | None = None
+    answers: Callable[[], bool] = lambda: True
+    answered_at: float = 0
+    child: Child | None = None
+    backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self._alarm = Alarm()
+        self._programs: list[Program] = []
+
+    def start(self, program: Program) -> None:
+        self._programs.append(program)
+        self._tend(program)
+
+    def run(self) -> None:
+        """Returns on Ctrl-C or SIGTERM."""
+        while not self._alarm.stopping:
+            for program in self._programs:
+                self._tend(program)
+            self._alarm.sleep(ROUND_SECONDS)
+        logger.info("Stopping." if self._alarm.out_of_time else "Finishing running requests. Signal again to stop now.")
+
+    def close(self) -> None:
+        for program in reversed(self._programs):
+            if program.child:
+                self._alarm.stop_children([program.child], STOP_SECONDS)
+
+    def _tend(self, program: Program) -> None:
+        if (child := program.child) and child.alive:
+            if program.answers():
+                program.answered_at = time.monotonic()
+            elif time.monotonic() - max(program.answered_at, child.started) >= SILENT_SECONDS:
+                logger.error("The %s process hasn't answered for %d seconds.", program.role, SILENT_SECONDS)
+                child.close()
+        if child and not child.alive:
+            logger.error("The %s process %s, and will be restarted.", program.role, describe_exit(child.close()))
+            program.backoff.note_exit(healthy=time.monotonic() - child.started >= STEADY_SECONDS)
+            program.child = None
+            if program.after_exit:
+                program.after_exit()
+        if program.child is None and program.backoff.due:
+            program.child = Child(program.role, program.command, fds=program.fds)
