@@ -19,7 +19,7 @@ from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
 from engine.types.config import EngineConfig, Speculation
 from engine.types.errors import InvalidRequest
-from engine.types.messages import Delta, Request, TokenLogprobs
+from engine.types.messages import Delta, EngineRequest, TokenLogprobs
 from engine.types.params import SamplingParams
 
 IDLE_SECONDS = 0.005  # that a step with nothing to run waits for a grammar
@@ -54,7 +54,7 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self._unfinished or self._deltas or self._in_flight)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         """Raises `InvalidRequest`, and then nothing was added. A grammar that can't be compiled ends in an error."""
         params = self.info.admit(request.prompt, request.params)
         if request.id in self._unfinished:
@@ -102,23 +102,23 @@ class Engine:
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def _sequences(self, request: Request, params: SamplingParams) -> list[Sequence]:
+    def _sequences(self, request: EngineRequest, params: SamplingParams) -> list[Sequence]:
         resume = request.resume or ((),) * params.n
         if len(resume) != params.n:
             raise InvalidRequest(f"resume must have an entry for each of the {params.n} choices.", "resume")
         for delivered in resume:
             self.info.check_ids("resume", delivered or ())
-        prompt, media = array("i", request.prompt.token_ids), request.prompt.outline().media
+        prompt, media = array("i", request.prompt.token_ids), request.prompt.without_pixels().media
         longest = len(prompt) + (params.max_tokens or 1)  # with max_tokens 0, one token is drawn and dropped
-        shared = (len(prompt), longest, request.cache_salt, request.group, media, request.patient, request.owner)
-        mutual = tuple(run for item in media for run in item.mutual)
+        shared = (len(prompt), longest, request.cache_salt, request.group, media, request.low_priority, request.owner)
+        bidirectional = tuple(run for item in media for run in item.bidirectional)
         return [
-            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, mutual=mutual)
+            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, bidirectional=bidirectional)
             for index, delivered in enumerate(resume)
             if delivered is not None
         ]
 
-    def _choices(self, request: Request, sequences: list[Sequence]) -> dict[Sequence, Choice]:
+    def _choices(self, request: EngineRequest, sequences: list[Sequence]) -> dict[Sequence, Choice]:
         params, vocabulary = sequences[0].params, self._model.vocabulary
         scoring = [one for one in sequences if params.prompt_logprobs is not None and not one.generated]
         prompt_logprobs: list[TokenLogprobs] = []

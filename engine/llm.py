@@ -20,10 +20,10 @@ from engine.grammar.trial import GrammarTrials
 from engine.multimodal.layout import Draft
 from engine.multimodal.parts import offline_parts
 from engine.multimodal.processor import given_options
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.config import EngineConfig, read_template
 from engine.types.errors import InvalidConfig, InvalidRequest
-from engine.types.messages import Delta, Request
+from engine.types.messages import Delta, EngineRequest
 from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
@@ -35,7 +35,7 @@ MEDIA_AHEAD = 16  # requests whose pixels are made before the engine has encoded
 NO_EFFECT = ("disable_log_stats", "enable_chunked_prefill", "swap_space")  # vLLM's, and no answer depends on them
 
 logger = logging.getLogger(__name__)
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 class LLM:
@@ -142,16 +142,16 @@ class LLM:
                 self.engine.reset()
                 raise
 
-    def _request(self, draft: Draft, params: SamplingParams) -> Request:
+    def _request(self, draft: Draft, params: SamplingParams) -> EngineRequest:
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
         if params.max_tokens is None:  # offline, that asks for the whole context
             params = replace(params, max_tokens=max(self.engine.info.max_model_len, params.min_tokens))
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
-        return Request(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))
+        return EngineRequest(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))
 
-    def _drain(self, requests: list[Request], drafts: list[Draft], bar: tqdm) -> list[RequestOutput]:
+    def _drain(self, requests: list[EngineRequest], drafts: list[Draft], bar: tqdm) -> list[RequestOutput]:
         results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
         choices = {request.id: request.params.n for request in requests}
         growing: dict[tuple[str, int], list[Delta]] = {}

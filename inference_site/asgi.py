@@ -73,7 +73,11 @@ class Application:
         with (
             repeating("reaper", reaper.Reaper().reap, reaper.ROUND_SECONDS),
             repeating("sweeper", retention.sweep, retention.ROUND_SECONDS),
-            repeating("clerk", processor.Clerk(after=processor.STANDBY).work, processor.STANDBY_ROUND_SECONDS),
+            repeating(
+                "batch processor",
+                processor.BatchProcessor(after=processor.STANDBY).work,
+                processor.STANDBY_ROUND_SECONDS,
+            ),
         ):
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self.relay.read()), group.create_task(self.relay.watch())]

@@ -9,8 +9,8 @@ from tests.media import data_url, encoded
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-GENERAL = ["molmo2", "minicpmv4_6"]  # whose decoders take the general route
-STOCK = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v", *GENERAL]
+ON_TRANSFORMERS_BACKEND = ["molmo2", "minicpmv4_6"]  # whose decoders take the general route
+IN_TRANSFORMERS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v", *ON_TRANSFORMERS_BACKEND]
 REMOTE = ["molmo-7b-d", "minicpm-v-2.5", "minicpm-v-2.6", "minicpm-v-4", "minicpm-v-4.5"]
 
 TEXT = {**SHAPE, "num_hidden_layers": 3, "max_position_embeddings": 4096}
@@ -185,7 +185,7 @@ def part(item, **fields):
     )
 
 
-class Stock:
+class Oracle:
     """transformers' processor and model, in float32."""
 
     def __init__(self, folder):

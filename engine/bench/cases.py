@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, Draw, Heads, Kernels, Norm, Reach, Span, Step
+from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, AttentionOptions, Draw, Heads, Kernels, Norm, Span, Step
 
-PLAIN = Reach()
+PLAIN = AttentionOptions()
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
@@ -91,7 +91,7 @@ def attend(
     lengths: Sequence[int],
     cuts: Iterable[int],
     *,
-    reach: Reach = PLAIN,
+    reach: AttentionOptions = PLAIN,
     normed: bool = False,
     padding: int = 0,
     first_block: int = 0,

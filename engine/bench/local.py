@@ -7,7 +7,7 @@ from engine.bench.workloads import Outcome, Workload
 from engine.chat.prompts import PromptBuilder
 from engine.core import Engine
 from engine.types.config import EngineConfig
-from engine.types.messages import Request
+from engine.types.messages import EngineRequest
 from engine.types.params import SamplingParams
 
 
@@ -26,7 +26,7 @@ class LocalEngine:
                 now, prompt = time.perf_counter(), self._prompts.from_text(job.prompt)
                 params = SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True)
                 started[str(number)] = now, len(prompt.token_ids)
-                self._engine.add(Request(str(number), prompt, params))
+                self._engine.add(EngineRequest(str(number), prompt, params))
             for delta in self._engine.step():
                 first = first_token.setdefault(delta.request_id, time.perf_counter())
                 if delta.finish_reason:

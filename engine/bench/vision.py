@@ -13,7 +13,7 @@ from PIL import Image
 from engine.bench.workloads import BenchmarkError
 from engine.chat.prompts import PromptBuilder
 from engine.llm import LLM
-from engine.types.messages import Request
+from engine.types.messages import EngineRequest
 from engine.types.params import SamplingParams
 
 QUESTIONS = ("Describe this picture.", "Which colours does it have?")
@@ -64,9 +64,9 @@ def measure(model: str, device: str, rounds: int) -> Iterator[dict[str, Any]]:
 def _pauses(llm: LLM, image: Image.Image) -> dict[str, float]:
     engine, prompts = llm.engine, PromptBuilder(llm.engine.info)
     prompt = prompts.from_chat(_chat(image, QUESTIONS[0]))
-    engine.add(Request("stream", prompts.from_text("Once"), SamplingParams(max_tokens=None, ignore_eos=True)))
+    engine.add(EngineRequest("stream", prompts.from_text("Once"), SamplingParams(max_tokens=None, ignore_eos=True)))
     engine.step()
-    engine.add(Request("picture", prompt, FIRST_TOKEN))
+    engine.add(EngineRequest("picture", prompt, FIRST_TOKEN))
     ticks, encoded_at, heard = [time.perf_counter()], 0.0, set[str]()
     while "picture" not in heard:
         encoding = bool(engine.encoder.jobs)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.multimodal.parts import MODALITIES, read_part
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidRequest
 
 MAX_MESSAGES = 10_000
@@ -14,7 +14,7 @@ TEXT_PARTS = ("text", "refusal")  # a part keeps its text under its type's name
 
 Message = Mapping[str, Any]
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 def check_messages(messages: Any) -> None:

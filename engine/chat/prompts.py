@@ -19,14 +19,14 @@ from engine.multimodal.layout import Draft, MediaLayout, Reader, check_counts, r
 from engine.multimodal.literals import Literals
 from engine.multimodal.parts import MediaPart, media_parts
 from engine.multimodal.processor import Options, Processor
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidRequest
 from engine.types.info import ModelInfo
 from engine.types.messages import Prompt
 
 ALWAYS_THINKING = ("glm4v",)  # families whose template doesn't show it
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 class PromptBuilder:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.grammar.formats import NAME
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidRequest
 from engine.types.structured import schema_text
 
@@ -16,7 +16,7 @@ MAX_NAME = 128
 NO_PARAMETERS = {"type": "object", "properties": {}}
 CHOICES = '"none", "auto", "required", or an object such as {"type": "function", "function": {"name": …}}'
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from engine.kernels.interface import (
     GROUP,
     NO_SLOT,
     NO_TOKEN,
+    AttentionOptions,
     Draw,
     Gelu,
     Heads,
     LayerCache,
     Matrix,
     Norm,
-    Reach,
     Span,
     Step,
 )
@@ -99,7 +99,7 @@ class ReferenceKernels:
         cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
         cache.values[blocks, :, offsets] = values[stored].to(self.cache_dtype)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
         heads = cache.heads
         queries = _split_heads(qkv, heads)[0]
         for span in map(Span._make, step.spans.tolist()):

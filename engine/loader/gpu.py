@@ -9,7 +9,7 @@ from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.shares import USUAL_GPU_SHARE, first_share
 from engine.loader.sizing import CUDA_BYTES, LATER_BYTES, Needs, Room
-from engine.runner.profile_run import each_kind_of_step, rehearse, worst_case
+from engine.runner.profile_run import dummy_run, each_kind_of_step, worst_case
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
 from engine.types.errors import LoadError
@@ -56,7 +56,7 @@ class Gpu:
     def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
         torch.cuda.empty_cache()  # of what loading left behind
         runner.allocate_cache(1)
-        rehearse(runner, worst_case(runner))
+        dummy_run(runner, worst_case(runner))
         encode()
         # Torch keeps what the step needed, so what it holds now is our peak, and the rest of the card is really free.
         used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES
@@ -70,5 +70,5 @@ class Gpu:
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
         """Compile what the first requests will need, and take back the memory that capturing made torch release."""
         for chunks in each_kind_of_step(runner):
-            rehearse(runner, chunks)
+            dummy_run(runner, chunks)
         encode()

@@ -11,7 +11,7 @@ from engine.checkpoints.hub import find_checkpoint
 from engine.host import machine
 from engine.loader.shares import full_share
 from engine.loader.sizing import Room, estimate
-from engine.models.model_config import Blueprint, read_blueprint
+from engine.models.model_config import ModelConfig, read_model_config
 from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
 from engine.types.config import EngineConfig
@@ -27,15 +27,15 @@ class SmallFiles:
     def __init__(self, config: EngineConfig) -> None:
         self.checkpoint: Checkpoint = find_checkpoint(config.model, config.revision)
         checkpoint = self.checkpoint
-        self.blueprint: Blueprint = read_blueprint(checkpoint)
-        self.blueprint.context_for(config.max_model_len)  # refuses one that the model lacks
+        self.model_config: ModelConfig = read_model_config(checkpoint)
+        self.model_config.context_for(config.max_model_len)  # refuses one that the model lacks
         if not checkpoint.has_tokenizer and config.load_format != "dummy":
             raise UnsupportedModel(
                 "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
             )
         self.tokenizer: Tokenizer = checkpoint.load_tokenizer()
         self.template = config.chat_template or checkpoint.chat_template
-        self.vision: Vision | None = open_vision(checkpoint, self.blueprint.family, config.limit_mm_per_prompt)
+        self.vision: Vision | None = open_vision(checkpoint, self.model_config.family, config.limit_mm_per_prompt)
         self.processor = self.vision.processor if self.vision else Processor(checkpoint, {})
         if self.template:
             variables = {**checkpoint.named_tokens, **self.processor.template_defaults}
@@ -44,7 +44,7 @@ class SmallFiles:
             self.processor.check_tokenizer(self.tokenizer)
         self.sampling_defaults = checkpoint.sampling_defaults
         self.eos_token_ids = checkpoint.eos_token_ids(
-            self.tokenizer, self.blueprint.vocab_size, self.processor.eos_tokens
+            self.tokenizer, self.model_config.vocab_size, self.processor.eos_tokens
         )
 
 
@@ -70,14 +70,14 @@ def preflight(config: EngineConfig, room: Room | None = None) -> Preflight:
     """
     room = room or Room(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
     files = SmallFiles(config)
-    whole = estimate(config, files.checkpoint, files.blueprint, files.vision, room)
+    whole = estimate(config, files.checkpoint, files.model_config, files.vision, room)
     try:
         needs, misfit = whole.fit(min(full_share(whole, room), room.free_bytes)), ""
     except LoadError as error:
         needs, misfit = whole.least, str(error)
     return Preflight(
-        family=files.blueprint.family,
-        route=files.blueprint.route,
+        family=files.model_config.family,
+        route=files.model_config.route,
         media_limits=files.processor.limits,
         context=needs.context,
         sequences=needs.sequences,

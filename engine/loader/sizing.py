@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.kernels.interface import BLOCK_SIZE, GROUP, Heads
-from engine.models.model_config import Blueprint
+from engine.models.model_config import ModelConfig
 from engine.models.tensors import count_values
 from engine.types.config import DTYPES, EngineConfig
 from engine.types.errors import LoadError
@@ -61,7 +61,7 @@ class Needs:
     block_bytes: int  # of the KV cache
     logit_bytes: int  # for each row that samples
     state_bytes: int = 0  # each sequence's recurrent state
-    working_bytes: Callable[[int], int] = lambda context: 0  # rope's table, the largest tile and mutual tokens
+    working_bytes: Callable[[int], int] = lambda context: 0  # rope's table, the largest tile and bidirectional tokens
 
     @property
     def cache_bytes(self) -> int:
@@ -148,7 +148,7 @@ class Needs:
 
 
 def estimate(
-    config: EngineConfig, checkpoint: Checkpoint, model: Blueprint, vision: "Vision | None", room: Room
+    config: EngineConfig, checkpoint: Checkpoint, model: ModelConfig, vision: "Vision | None", room: Room
 ) -> Needs:
     """What the model needs of this device with its whole context and the usual number of sequences."""
     config, dtype = replace(config, device="cuda" if room.is_gpu else "cpu"), DTYPES[config.dtype]
@@ -182,7 +182,7 @@ def estimate(
     )
 
 
-def block_bytes(model: Blueprint, of_layers: Callable[[int, Heads], int]) -> int:
+def block_bytes(model: ModelConfig, of_layers: Callable[[int, Heads], int]) -> int:
     """Adds up one KV block over the model's kinds of attention layer."""
     return sum(of_layers(count, heads) for heads, count in Counter(model.cached_heads).items())
 
@@ -192,12 +192,12 @@ def _block_values(layers: int, heads: Heads, padded: bool) -> int:
     return (layers * 2 * heads.kv + padded) * BLOCK_SIZE * size
 
 
-def _row_values(model: Blueprint) -> int:
+def _row_values(model: ModelConfig) -> int:
     """The activations of one token in a step. transformers' layers keep temporaries that ours don't."""
     return (3 * model.width + 2 * model.heads.qkv_width + 3 * model.mlp_width) * (1 if model.spec else 2)
 
 
-def _survey(vision: "Vision", model: Blueprint, context: int) -> tuple[int, Callable[[int], int]]:
+def _survey(vision: "Vision", model: ModelConfig, context: int) -> tuple[int, Callable[[int], int]]:
     """The values of the tower's weights, and those that media take while they run under a context."""
     tower, processor = vision.survey(model.width, context), vision.processor
 

@@ -49,15 +49,15 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     except torch.OutOfMemoryError as error:
         advice = "Lower max_num_batched_tokens, max_num_seqs or max_model_len, or free memory on the GPU."
         raise LoadError(f"The GPU ran out of memory at start. {advice} {error}") from error
-    device, blueprint = start.device, files.blueprint
+    device, model_config = start.device, files.model_config
     info = ModelInfo(
         folder=str(files.checkpoint.folder),
         revision=files.checkpoint.revision,
-        family=blueprint.family,
-        route=blueprint.route,
+        family=model_config.family,
+        route=model_config.route,
         device=str(device.kernels.device),
-        vocab_size=blueprint.vocab_size,
-        added_tokens=blueprint.added_tokens,
+        vocab_size=model_config.vocab_size,
+        added_tokens=model_config.added_tokens,
         max_model_len=runner.limits.context,
         max_num_seqs=runner.limits.max_sequences,
         kv_cache_tokens=runner.blocks * BLOCK_SIZE,
@@ -94,12 +94,12 @@ def _load_precisely(
 class Startup:
     def __init__(self, config: EngineConfig, files: SmallFiles, dtype: str | None = None) -> None:
         """Fits the model to its memory, or refuses it, before any weights are fetched. `dtype` replaces "auto"."""
-        self._config, self._files, blueprint = config, files, files.blueprint
+        self._config, self._files, model_config = config, files, files.model_config
         config = replace(config, dtype=dtype or config.dtype)
         announce("compiling kernels, which is slow only the first time")
-        self.device: Device = open_device(config, blueprint.dtype)
-        whole = estimate(config, files.checkpoint, blueprint, files.vision, self.device.room)
-        self._whole = replace(whole, block_bytes=block_bytes(blueprint, self.device.kernels.block_bytes))
+        self.device: Device = open_device(config, model_config.dtype)
+        whole = estimate(config, files.checkpoint, model_config, files.vision, self.device.room)
+        self._whole = replace(whole, block_bytes=block_bytes(model_config, self.device.kernels.block_bytes))
         self._share = config.memory_bytes or self.device.share(self._whole)
         self._needs = self._whole.fit(self._share)
 
@@ -109,10 +109,10 @@ class Startup:
 
     def load(self) -> tuple[Runner, Tower | None]:
         announce("loading weights")
-        files, device, spec = self._files, self.device, self._files.blueprint.spec
+        files, device, spec = self._files, self.device, self._files.model_config.spec
         vision = files.vision
         runner, weights = self._load_own(spec) if spec else self._load_general()
-        tower = vision.load(files.blueprint.width, weights, device.kernels, device.narrow_to) if vision else None
+        tower = vision.load(files.model_config.width, weights, device.kernels, device.narrow_to) if vision else None
         announce("warming up, and compiling GPU kernels" if device.room.is_gpu else "setting up the KV cache")
         encode = partial(encode_beside_a_step, runner, tower, files.processor.largest_tile(self._needs.context))
         cache = device.cache_bytes(runner, self._needs, self._share, encode)
@@ -120,7 +120,7 @@ class Startup:
         runner.limits = self._limits
         runner.allocate_cache(cache // runner.block_bytes)
         if isinstance(runner, DecoderRunner):
-            runner.capture_ladder(self._ladder())
+            runner.capture_sizes(self._ladder())
         device.warm_up(runner, encode)
         return runner, tower
 
@@ -138,7 +138,7 @@ class Startup:
     def _load_own(self, spec: DecoderSpec) -> tuple[Runner, Weights]:
         files, device, int8 = self._files, self.device, bool(self._config.quantization)
         if self._config.load_format == "dummy":
-            shapes = {**files.blueprint.shapes, **self._survey({}).shapes}
+            shapes = {**files.model_config.shapes, **self._survey({}).shapes}
             weights: Weights = RandomWeights(shapes, getattr(torch, spec.dtype), device.kernels.device)
         else:
             weights = stored = StoredWeights(files.checkpoint, spec.traits.names.other_prefixes)
@@ -148,15 +148,15 @@ class Startup:
         if not int8 and (files.processor.limits or not files.vision):  # otherwise they don't all take their size
             self._correct(replace(self._needs, weight_bytes=weights.bytes_as(device.narrow_to)))
         decoder = load_decoder(spec, weights, device.kernels, self._needs.context, device.narrow_to, int8=int8)
-        given = files.blueprint, self._limits, files.eos_token_ids
+        given = files.model_config, self._limits, files.eos_token_ids
         return DecoderRunner(decoder, *given, any_shape=device.captures_any_shape), weights
 
     def _load_general(self) -> tuple[Runner, Weights]:
-        from engine.transformers_backend.loading import load_stock  # transformers takes seconds to import
-        from engine.transformers_backend.runner import StockRunner
+        from engine.transformers_backend.loading import load_with_transformers  # transformers takes seconds to import
+        from engine.transformers_backend.runner import TransformersRunner
 
         files, device = self._files, self.device
-        model, tower, state_bytes = load_stock(
+        model, tower, state_bytes = load_with_transformers(
             self._config, files.checkpoint, device.kernels, device.narrow_to, self._needs.context
         )
         tower.expect(self._survey(tower.shapes).shapes)
@@ -164,10 +164,10 @@ class Startup:
             message = "speculative_config must be unset for this model, whose recurrent state can't take a guess back."
             raise InvalidConfig(message, "speculative_config")
         self._correct(replace(self._needs, block_bytes=model.block_bytes, state_bytes=state_bytes))
-        return StockRunner(model, files.blueprint, self._limits, files.eos_token_ids), tower
+        return TransformersRunner(model, files.model_config, self._limits, files.eos_token_ids), tower
 
     def _survey(self, stored: Shapes) -> Survey:
-        vision, width = self._files.vision, self._files.blueprint.width
+        vision, width = self._files.vision, self._files.model_config.width
         return vision.survey(width, self._needs.context, stored) if vision else Survey({}, 0)
 
     def _ladder(self) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Kernels, LayerCache, Matrix, Norm, Reach, Step
+from engine.kernels.interface import AttentionOptions, Kernels, LayerCache, Matrix, Norm, Step
 from engine.models.spec import DecoderSpec
 
 
@@ -15,7 +15,7 @@ class Layer:
     attention_norm: Norm
     qkv: Matrix
     qk_norms: tuple[Norm, Norm] | None
-    reach: Reach
+    reach: AttentionOptions
     attention_out: Matrix
     mlp_norm: Norm
     gate_up: Matrix

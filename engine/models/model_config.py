@@ -12,7 +12,7 @@ from engine.types.errors import InvalidConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class ModelConfig:
     family: str
     vocab_size: int
     added_tokens: int  # ids past the vocabulary, which a prompt may hold
@@ -37,14 +37,14 @@ class Blueprint:
         return max_model_len or self.context
 
 
-def read_blueprint(checkpoint: Checkpoint) -> Blueprint:
+def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
     """Raises `UnsupportedModel`. Only the general route loads torch and transformers."""
     try:
         spec = read_spec(checkpoint.config)
     except Uncovered:
-        return import_module("engine.transformers_backend.meta_model").Outline(checkpoint).blueprint
+        return import_module("engine.transformers_backend.meta_model").MetaModel(checkpoint).model_config
     shared = {name: getattr(spec, name) for name in ("family", "vocab_size", "added_tokens", "width", "mlp_width")}
-    return Blueprint(
+    return ModelConfig(
         **shared,
         heads=spec.heads,
         cached_heads=(spec.heads,) * spec.layers,

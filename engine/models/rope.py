@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.models.families import Family
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ SCALINGS = {
     "longrope": ("factor",),
 }
 
-_check = Check(InvalidValue)
+_check = Validator(InvalidValue)
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from engine.kernels.interface import Heads
 from engine.models.families import FAMILIES, Family
 from engine.models.rope import Rope, read_rope
 from engine.models.vision.families import VISION_FAMILIES
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidValue, UnsupportedModel
 
 VARIANTS = ("hidden_act", "partial_rotary_factor", "rope_parameters")  # that transformers may implement
 
-_check = Check(InvalidValue)
+_check = Validator(InvalidValue)
 
 
 class Uncovered(UnsupportedModel):

@@ -89,8 +89,8 @@ class MediaLayout:
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
-        mutual = self.processor.mutual_tokens
-        media = [replace(_describe(item, plan, starts, mutual), characters=span) for item, plan, span in planned]
+        bidirectional = self.processor.bidirectional_tokens
+        media = [replace(_describe(item, plan, starts, bidirectional), characters=span) for item, plan, span in planned]
         cutters = [
             self._cutter(one.item, one.plan, (salt, item.digest)) for one, item in zip(planned, media, strict=True)
         ]
@@ -144,19 +144,21 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
         return Frames(frames, metadata, options.get("fps", USUAL_FPS))
 
 
-def _describe(item: Item, plan: Plan, starts: Iterator[int], mutual_tokens: Collection[str]) -> Media:
+def _describe(item: Item, plan: Plan, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
     slots: list[int] = []
     grids: list[tuple[int, Grid]] = []
-    mutual: list[tuple[int, int]] = []
+    bidirectional: list[tuple[int, int]] = []
     for run in plan.pieces:
         if isinstance(run, Slots):
             start = next(starts)
             slots += range(start, start + run.length)
             grids += [(start, run.grid)] if run.grid else []
-            if run.token in mutual_tokens:
-                first = mutual.pop()[0] if mutual and mutual[-1][1] == start else start
-                mutual.append((first, start + run.length))
+            if run.token in bidirectional_tokens:
+                first = bidirectional.pop()[0] if bidirectional and bidirectional[-1][1] == start else start
+                bidirectional.append((first, start + run.length))
     ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
     length = slots[-1] + 1 - slots[0]
     digest = plan.digest(item.source)
-    return Media(item.part.modality, digest, slots[0], length, tuple(ordered), tuple(grids), mutual=tuple(mutual))
+    return Media(
+        item.part.modality, digest, slots[0], length, tuple(ordered), tuple(grids), bidirectional=tuple(bidirectional)
+    )

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import BadMedia, InvalidRequest
 
 MODALITIES = {"image_url": "image", "video_url": "video", "image_pil": "image"}  # by the type of a part
 DETAILS = ("auto", "low", "high", "original")
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 @dataclass(frozen=True)

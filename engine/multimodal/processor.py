@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.multimodal.literals import any_of
 from engine.multimodal.parts import MediaPart
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import BadMedia, InvalidRequest, UnsupportedModel
 from engine.types.messages import Grid, Tile
 
@@ -25,7 +25,7 @@ Size = tuple[int, int]  # width and height
 Options = Mapping[str, Any]
 OptionCheck = Callable[[str, Any], None]
 
-check = Check(InvalidRequest)
+check = Validator(InvalidRequest)
 
 
 class Slots(NamedTuple):
@@ -73,7 +73,7 @@ class Processor:
     cheapest: Options = {}  # for a low detail
     most: Mapping[str, int] = {}  # items in one prompt, whatever the operator allows
     most_frames = 0  # of one clip, that the model sees
-    mutual_tokens: tuple[str, ...] = ()  # a prompt's slots of these all see each other
+    bidirectional_tokens: tuple[str, ...] = ()  # a prompt's slots of these all see each other
     template_defaults: Options = {}
     eos_tokens: tuple[str, ...] = ()  # that the checkpoint's files leave out
     first_token = ""  # a BOS that the tokenizer doesn't add by itself
@@ -111,11 +111,11 @@ class Processor:
 
     def most_unsplit(self, context: int) -> int:
         """The longest start of a prompt that must run in one step."""
-        return context if self.mutual_tokens and self.limits else 0
+        return context if self.bidirectional_tokens and self.limits else 0
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
         whole = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-        if missing := {*self.slot_tokens, *self.mutual_tokens} - whole:
+        if missing := {*self.slot_tokens, *self.bidirectional_tokens} - whole:
             raise UnsupportedModel(f"The tokenizer lacks {min(missing)}, a placeholder for this family's media.")
 
     def read_options(self, given: Any) -> Options:

@@ -63,7 +63,7 @@ class StepBuffer:
                 token_ids.append(0)
                 sources.append(sampled_rows[sequence])
                 in_flight = True
-            position = sequence.inlay.position(start) if sequence.inlay else start
+            position = sequence.mm_embeddings.position(start) if sequence.mm_embeddings else start
             positions.extend(range(position, position + end - start))
             slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
             if chunk.samples:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.kernels.interface import LayerCache
 from engine.models.decoder import Activations, Decoder
-from engine.models.model_config import Blueprint
+from engine.models.model_config import ModelConfig
 from engine.runner.buffers import Shape
 from engine.runner.multimodal import lay_in, reaches_media, turn_by_grids
 from engine.runner.runner import Limits, Runner
@@ -19,18 +19,24 @@ RECENT_CAPTURES = 128
 
 class DecoderRunner(Runner):
     def __init__(
-        self, decoder: Decoder, blueprint: Blueprint, limits: Limits, eos_token_ids: Collection[int], *, any_shape: bool
+        self,
+        decoder: Decoder,
+        model_config: ModelConfig,
+        limits: Limits,
+        eos_token_ids: Collection[int],
+        *,
+        any_shape: bool,
     ) -> None:
         spec, kernels = decoder.spec, decoder.kernels
         sizes = kernels.span_rows(spec.heads), kernels.block_bytes(spec.layers, spec.heads)
-        super().__init__(kernels, blueprint, limits, eos_token_ids, *sizes)
+        super().__init__(kernels, model_config, limits, eos_token_ids, *sizes)
         self._decoder = decoder
         self._activations = Activations.allocate(spec, kernels, limits.token_budget)
         self._captures_any_shape = any_shape
         self._ladder: dict[int, Callable[[], None]] = {}
         self._recent: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
 
-    def capture_ladder(self, sizes: Collection[int]) -> None:
+    def capture_sizes(self, sizes: Collection[int]) -> None:
         """From now on, a step of one token for each sequence is padded to the next of these sizes and replayed."""
         for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
             shape = Shape(size, size, size)

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from engine.host.lru import Cache
 from engine.models.vision.tower import Tower, Work
-from engine.runner.multimodal import Inlay
+from engine.runner.multimodal import MultimodalEmbeddings
 from engine.scheduling.sequence import Sequence
-from engine.types.messages import Request, Tile
+from engine.types.messages import EngineRequest, Tile
 
 CACHE_BYTES = 2**28
-PATIENCE = 7  # live tiles that may pass a patient one
+MAX_PASSED_OVER = 7  # live tiles that may pass a low-priority one
 
-Turns = Generator[int | None, None, Inlay]  # a tower's work, with None between tiles
+Turns = Generator[int | None, None, MultimodalEmbeddings]  # a tower's work, with None between tiles
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Job:
     request_id: str
     sequences: list[Sequence]
     work: Turns  # it holds the pixels, which therefore go when it ends
-    patient: bool
+    low_priority: bool
     owner: str
     cached: bool  # wholly, when it came, and no step has run since
 
@@ -42,10 +42,10 @@ class Encoder:
         self._in_progress: Job | None = None
         self._passed = 0
 
-    def add(self, request: Request, sequences: list[Sequence]) -> None:
+    def add(self, request: EngineRequest, sequences: list[Sequence]) -> None:
         cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
         work = self._encode(request)
-        self.jobs[request.id] = Job(request.id, list(sequences), work, request.patient, request.owner, cached)
+        self.jobs[request.id] = Job(request.id, list(sequences), work, request.low_priority, request.owner, cached)
 
     def withdraw(self, sequence: Sequence) -> bool:
         """False unless the sequence was still here."""
@@ -61,8 +61,8 @@ class Encoder:
 
         Features that are `waiting` for a seat take memory, so their owner gets only more urgent ones made meanwhile.
         """
-        unseated = {(one.owner, one.patient) for one in waiting if one.media}
-        due = {job for job in self.jobs.values() if not unseated & {(job.owner, False), (job.owner, job.patient)}}
+        unseated = {(one.owner, one.low_priority) for one in waiting if one.media}
+        due = {job for job in self.jobs.values() if not unseated & {(job.owner, False), (job.owner, job.low_priority)}}
         ready: list[Sequence] = []
         for job in [job for job in self.jobs.values() if job.cached]:  # first, so nothing can have been evicted
             job.cached = False
@@ -77,12 +77,12 @@ class Encoder:
         return ready
 
     def _next_turn(self, jobs: list[Job]) -> Job:
-        """Whose tile is next. Owners take turns, each with its oldest live request, and now and then a patient one."""
-        live = next((job for job in jobs if not job.patient), None)
-        patient = next((job for job in jobs if job.patient), None)
-        passes = live is not None and patient is not None and self._passed < PATIENCE
+        """Whose tile is next. Owners take turns, each with its oldest live request, and now and then a low-priority one."""
+        live = next((job for job in jobs if not job.low_priority), None)
+        low_priority = next((job for job in jobs if job.low_priority), None)
+        passes = live is not None and low_priority is not None and self._passed < MAX_PASSED_OVER
         self._passed = self._passed + 1 if passes else 0
-        job = live if passes else patient or live
+        job = live if passes else low_priority or live
         assert job is not None
         self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
         return job
@@ -92,7 +92,7 @@ class Encoder:
             return next(job.work)
         except StopIteration as done:
             for sequence in job.sequences:
-                sequence.inlay = done.value
+                sequence.mm_embeddings = done.value
             ready += job.sequences
             self._drop(job)
             return None
@@ -102,7 +102,7 @@ class Encoder:
         if job is self._in_progress:
             self._in_progress = None
 
-    def _encode(self, request: Request) -> Turns:
+    def _encode(self, request: EngineRequest) -> Turns:
         assert self._tower is not None
         features, first = [], True
         for item in request.prompt.media:
@@ -116,7 +116,7 @@ class Encoder:
                 assert done == len(rows)
                 self._cache.put(key, rows, rows.nbytes)
             features.append(rows)
-        return Inlay(request.prompt, features, adds=self._tower.adds)
+        return MultimodalEmbeddings(request.prompt, features, adds=self._tower.adds)
 
     def _encode_tile(self, tower: Tower, tile: Tile, out: Tensor) -> Work[int]:
         """Returns how many features it wrote. Their copy on the device is gone before the next tile begins."""

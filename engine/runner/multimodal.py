@@ -16,7 +16,7 @@ from engine.scheduling.sequence import Chunk, with_first_rows
 from engine.types.messages import Prompt
 
 
-class Inlay:
+class MultimodalEmbeddings:
     """`features` has a tensor for each item, [slots, levels, width]. Levels past the first go to early layers."""
 
     def __init__(self, prompt: Prompt, features: Sequence[Tensor], *, adds: bool) -> None:
@@ -52,16 +52,16 @@ class Inlay:
 
 
 def reaches_media(chunk: Chunk) -> bool:
-    return chunk.sequence.inlay is not None and chunk.start < chunk.sequence.inlay.end
+    return chunk.sequence.mm_embeddings is not None and chunk.start < chunk.sequence.mm_embeddings.end
 
 
 def lay_in(chunks: list[Chunk], embedded: Tensor) -> list[Tensor]:
     """Edit an embedded step. Returns what is to be added after its first layers, with zeros for text."""
     extras: list[Tensor] = []
-    for first, chunk, inlay in _with_media(chunks):
-        for tokens, features in inlay.features(chunk.start, chunk.end, embedded.device):
+    for first, chunk, media in _with_media(chunks):
+        for tokens, features in media.features(chunk.start, chunk.end, embedded.device):
             rows, (embeddings, *deeper) = upload(first + tokens, torch.int64, embedded.device), features.unbind(1)
-            (embedded.index_add_ if inlay.adds else embedded.index_copy_)(0, rows, embeddings)
+            (embedded.index_add_ if media.adds else embedded.index_copy_)(0, rows, embeddings)
             extras = extras or [torch.zeros_like(embedded) for _ in deeper]
             for extra, level in zip(extras, deeper, strict=True):
                 extra.index_copy_(0, rows, level)
@@ -69,16 +69,16 @@ def lay_in(chunks: list[Chunk], embedded: Tensor) -> list[Tensor]:
 
 
 def turn_by_grids(chunks: list[Chunk], decoder: Decoder, rotations: Tensor) -> None:
-    for first, chunk, inlay in _with_media(chunks):
-        if inlay.grids:
-            positions = upload(inlay.positions(chunk.start, chunk.end), torch.int64, rotations.device)
+    for first, chunk, media in _with_media(chunks):
+        if media.grids:
+            positions = upload(media.positions(chunk.start, chunk.end), torch.int64, rotations.device)
             torch.gather(
                 decoder.rotations, 0, positions[:, decoder.axes], out=rotations[first : first + len(positions)]
             )
 
 
-def _with_media(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk, Inlay]]:
+def _with_media(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk, MultimodalEmbeddings]]:
     """Each with its first row in the step."""
     for row, chunk in with_first_rows(chunks):
-        if chunk.sequence.inlay is not None and reaches_media(chunk):
-            yield row, chunk, chunk.sequence.inlay
+        if chunk.sequence.mm_embeddings is not None and reaches_media(chunk):
+            yield row, chunk, chunk.sequence.mm_embeddings

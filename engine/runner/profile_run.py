@@ -7,14 +7,14 @@ import torch
 from engine.kernels.interface import BLOCK_SIZE
 from engine.models.vision.tower import Tower
 from engine.multimodal.processor import TileShape
-from engine.runner.multimodal import Inlay
+from engine.runner.multimodal import MultimodalEmbeddings
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.types.messages import Grid, Media, Pixels, Prompt, Tile
 from engine.types.params import MAX_LOGPROBS, SamplingParams
 
 
-def rehearse(runner: Runner, chunks: list[Chunk]) -> None:
+def dummy_run(runner: Runner, chunks: list[Chunk]) -> None:
     """Runs a made-up step, and frees its recurrent states, which the sampler's last rows would keep alive."""
     runner.launch(chunks).read()
     for chunk in chunks:
@@ -31,7 +31,7 @@ def worst_case(runner: Runner) -> list[Chunk]:
         chunks = [*(_chunk(1) for _ in chunks[1:]), _chunk(longest)]
     if limits.unsplit:
         chunks[-1] = _chunk(limits.unsplit)
-        chunks[-1].sequence.mutual = ((0, limits.unsplit),)
+        chunks[-1].sequence.bidirectional = ((0, limits.unsplit),)
     return chunks
 
 
@@ -44,7 +44,7 @@ def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) 
     most = -1
     for _ in tower.encode(Tile((pixels,) * frames, facts)):
         if torch.cuda.memory_allocated() > most:
-            rehearse(runner, _with_features(worst_case(runner), tower))
+            dummy_run(runner, _with_features(worst_case(runner), tower))
             most = torch.cuda.memory_allocated()
 
 
@@ -59,7 +59,7 @@ def _with_features(chunks: list[Chunk], tower: Tower) -> list[Chunk]:
     for chunk in chunks:
         item = Media("image", "", 0, chunk.end, tuple(range(chunk.end)), ((0, Grid((0,), 1, chunk.end)),))
         features = tower.new_features(chunk.end).zero_()
-        chunk.sequence.inlay = Inlay(Prompt((), media=(item,)), [features], adds=tower.adds)
+        chunk.sequence.mm_embeddings = MultimodalEmbeddings(Prompt((), media=(item,)), [features], adds=tower.adds)
     return chunks
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache
 from engine.kernels.transfer import Download, upload
 from engine.loader.sizing import FEWEST_LOGIT_ROWS
-from engine.models.model_config import Blueprint
+from engine.models.model_config import ModelConfig
 from engine.models.tensors import count_values
 from engine.runner.buffers import Shape, StepBuffer
 from engine.sampling.sampler import Sampler, Samples
@@ -32,7 +32,7 @@ class Runner(ABC):
     def __init__(
         self,
         kernels: Kernels,
-        blueprint: Blueprint,
+        model_config: ModelConfig,
         limits: Limits,
         eos_token_ids: Collection[int],
         span_rows: int,
@@ -41,7 +41,7 @@ class Runner(ABC):
         seats, rows = limits.max_sequences, limits.token_budget + limits.unsplit
         self.kernels = kernels
         self.limits = limits
-        self.step_flops = 2 * count_values(blueprint.shapes) * limits.token_budget  # roughly, of a full step
+        self.step_flops = 2 * count_values(model_config.shapes) * limits.token_budget  # roughly, of a full step
         self.logit_rows = max(seats, FEWEST_LOGIT_ROWS)
         self.block_bytes = block_bytes
         self.blocks = 0
@@ -52,8 +52,8 @@ class Runner(ABC):
             max_blocks=seats * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
-        self._logits = torch.empty(self.logit_rows, blueprint.vocab_size, dtype=kernels.dtype, device=kernels.device)
-        self._sampler = Sampler(kernels, self.logit_rows, blueprint.vocab_size, eos_token_ids)
+        self._logits = torch.empty(self.logit_rows, model_config.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        self._sampler = Sampler(kernels, self.logit_rows, model_config.vocab_size, eos_token_ids)
 
     def allocate_cache(self, blocks: int) -> None:
         self._cache, self.blocks = self._new_cache(blocks), blocks

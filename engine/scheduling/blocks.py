@@ -89,7 +89,7 @@ class BlockPool:
             if (block := self._by_digest.get(self._digest(sequence, index))) is None:
                 break
             prefix.append(block)
-        return prefix if len(prefix) * self.block_size >= sequence.mutual_tail(self.block_size) else []
+        return prefix if len(prefix) * self.block_size >= sequence.bidirectional_tail(self.block_size) else []
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Covers the salt, every token up to the block's end, and every picture or clip that has begun by then."""
@@ -104,6 +104,6 @@ class BlockPool:
 
     def _root(self, sequence: Sequence) -> bytes:
         """Where tokens see later ones, even the first block depends on all of them."""
-        media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if item.mutual)
+        media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if item.bidirectional)
         salt = hashlib.sha256(sequence.cache_salt.encode()).digest()
         return hashlib.sha256(salt + sequence.tokens[: sequence.unsplit].tobytes() + media.encode()).digest()

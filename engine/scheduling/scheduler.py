@@ -1,4 +1,4 @@
-"""Shares each step's token budget: live sequences before patient ones, and the least served owner before the others.
+"""Shares each step's token budget: live sequences before low-priority ones, and the least served owner first.
 
 There is no prefill or decode phase. Chunking, a cache hit, preemption and resuming all come down to computing a
 sequence's tokens from `computed` on. The pool holds at least one whole context, so some sequence always advances.
@@ -9,8 +9,8 @@ from engine.scheduling.blocks import BlockPool
 from engine.scheduling.queue import Lane, OwnerQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
-PATIENT_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
-PATIENCE = 32  # steps that pass patient sequences by before one of them counts as live
+LOW_PRIORITY_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
+MAX_PASSED_OVER = 32  # steps that pass low-priority sequences by before one of them counts as live
 SLICE = 32  # tokens that a sequence gets to generate when it has taken an owner's last seat
 SLICE_SHARE = 1 / 8  # of its length, on top, so that recomputing it stays the smaller part of the work
 
@@ -19,7 +19,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
         self.pool = pool
         self.preemptions = 0
-        self._live, self._patient = Lane(), Lane()
+        self._live, self._low_priority = Lane(), Lane()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
         self._promoted: Sequence | None = None
@@ -29,11 +29,11 @@ class Scheduler:
 
     @property
     def running(self) -> list[Sequence]:
-        return self._live.running + self._patient.running
+        return self._live.running + self._low_priority.running
 
     @property
     def waiting(self) -> list[Sequence]:
-        return self._live.waiting + self._patient.waiting
+        return self._live.waiting + self._low_priority.waiting
 
     def add(self, sequence: Sequence) -> None:
         self._lane(sequence).queue_of(sequence).wait(sequence)
@@ -46,16 +46,16 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Plan a step, and count its tokens as computed. The step must then run, before any later one."""
-        if self._passed_by >= PATIENCE and self._promoted is None and self._patient.queues:
+        if self._passed_by >= MAX_PASSED_OVER and self._promoted is None and self._low_priority.queues:
             self._promote()
         for sequence in self.running:
             self._grow(sequence)
         chunks = self._share(self._live, self._token_budget)
         left = self._token_budget - sum(chunk.rows for chunk in chunks)
-        if any(not chunk.sequence.patient for chunk in chunks):
-            left = min(left, max(1, int(self._token_budget * PATIENT_SHARE)))
-        chunks += self._share(self._patient, left)
-        passed = self._patient.queues and not any(chunk.sequence.patient for chunk in chunks)
+        if any(not chunk.sequence.low_priority for chunk in chunks):
+            left = min(left, max(1, int(self._token_budget * LOW_PRIORITY_SHARE)))
+        chunks += self._share(self._low_priority, left)
+        passed = self._low_priority.queues and not any(chunk.sequence.low_priority for chunk in chunks)
         self._passed_by = self._passed_by + 1 if passed else 0
         return chunks
 
@@ -66,14 +66,14 @@ class Scheduler:
         self.pool.publish(sequence)
 
     def _lane(self, sequence: Sequence) -> Lane:
-        return self._patient if sequence.patient and sequence is not self._promoted else self._live
+        return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._live
 
     def _promote(self) -> None:
-        """Count the oldest sequence of the least served patient owner as live, until it ends."""
-        queue = self._patient.least_served_first()[0]
+        """Count the oldest sequence of the least served low-priority owner as live, until it ends."""
+        queue = self._low_priority.least_served_first()[0]
         self._promoted = sequence = queue.running[0] if queue.running else queue.next
         queue.served += sequence.length  # so that the next one is another owner's
-        self._patient.remove(sequence)
+        self._low_priority.remove(sequence)
         if sequence.blocks:
             self._live.queue_of(sequence).running.append(sequence)
         else:
@@ -82,7 +82,7 @@ class Scheduler:
     def _grow(self, sequence: Sequence) -> None:
         """Preempt until a running sequence has a block for its next token. It yields to equals, unless sliced."""
         while sequence.blocks and not sequence.is_ending and not self.pool.extend(sequence, sequence.length):
-            equals = (self._patient if self._patient.seats else self._live).youngest()
+            equals = (self._low_priority if self._low_priority.seats else self._live).youngest()
             self._preempt(min(equals, key=lambda one: (one is self._sliced, one is not sequence)))
 
     def _share(self, lane: Lane, budget: int) -> list[Chunk]:
@@ -114,13 +114,13 @@ class Scheduler:
         return chunks
 
     def _admit(self, lane: Lane, queue: OwnerQueue) -> bool:
-        """Start the queue's next sequence if there is room. A live one takes the room of patient ones."""
-        if not queue.waiting or (lane is self._patient and self._live.has_waiting):
+        """Start the queue's next sequence if there is room. A live one takes the room of low-priority ones."""
+        if not queue.waiting or (lane is self._low_priority and self._live.has_waiting):
             return False
         while not self._start(queue):
-            if lane is self._patient or not self._patient.seats:
+            if lane is self._low_priority or not self._low_priority.seats:
                 return False
-            self._preempt(self._patient.youngest()[0])
+            self._preempt(self._low_priority.youngest()[0])
         return True
 
     def _rebalance(self, lane: Lane, queues: list[OwnerQueue]) -> None:
@@ -128,7 +128,7 @@ class Scheduler:
 
         An owner with nothing running may even take the others' last seats, for a time slice, one owner at a time.
         """
-        if self._live.has_waiting if lane is self._patient else self._patient.seats:
+        if self._live.has_waiting if lane is self._low_priority else self._low_priority.seats:
             return
         if self._sliced and self._sliced.length >= self._slice_end:
             self._sliced = None
@@ -150,7 +150,7 @@ class Scheduler:
 
     @property
     def _free_seats(self) -> int:
-        return self._max_sequences - self._live.seats - self._patient.seats
+        return self._max_sequences - self._live.seats - self._low_priority.seats
 
     def _start(self, queue: OwnerQueue) -> bool:
         if not self._free_seats or not self.pool.start(sequence := queue.next):

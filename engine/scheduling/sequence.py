@@ -9,7 +9,7 @@ from engine.types.messages import Media
 from engine.types.params import SamplingParams
 
 if TYPE_CHECKING:
-    from engine.runner.multimodal import Inlay
+    from engine.runner.multimodal import MultimodalEmbeddings
     from engine.sampling.matchers import Guide
 
 
@@ -24,10 +24,10 @@ class Sequence:
     cache_salt: str = ""
     group: str = ""
     media: tuple[Media, ...] = ()  # in outline
-    patient: bool = False
+    low_priority: bool = False
     owner: str = ""
-    inlay: "Inlay | None" = None  # their features, from before it is first scheduled
-    mutual: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
+    mm_embeddings: "MultimodalEmbeddings | None" = None  # their features, from before it is first scheduled
+    bidirectional: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
     state: Any = None  # a recurrent model's, which covers the computed tokens
     guide: "Guide | None" = None
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
@@ -55,11 +55,11 @@ class Sequence:
     @property
     def unsplit(self) -> int:
         """No chunk may end before this, since some of the tokens see later ones."""
-        return self.mutual[-1][1] if self.mutual else 0
+        return self.bidirectional[-1][1] if self.bidirectional else 0
 
-    def mutual_tail(self, block_size: int) -> int:
-        """Where the last mutual tokens begin to share a block with text. Only here may a chunk start among them."""
-        return max(self.mutual[-1][0], self.unsplit // block_size * block_size) if self.mutual else 0
+    def bidirectional_tail(self, block_size: int) -> int:
+        """Where the last bidirectional tokens begin to share a block with text. Only here may a chunk start among them."""
+        return max(self.bidirectional[-1][0], self.unsplit // block_size * block_size) if self.bidirectional else 0
 
 
 @dataclass(frozen=True, slots=True)

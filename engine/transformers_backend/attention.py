@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from engine.kernels.interface import Heads, Kernels, LayerCache, Reach, Step
+from engine.kernels.interface import AttentionOptions, Heads, Kernels, LayerCache, Step
 from engine.scheduling.sequence import Chunk, with_first_rows
-from engine.transformers_backend.bidirectional import MutualRows
+from engine.transformers_backend.bidirectional import BidirectionalRows
 from engine.types.errors import UnsupportedModel
 
 NAME = "inference_site_rows"
@@ -34,7 +34,7 @@ class Layer:
     """One call of attention. Keys and values of different or odd sizes are padded with zeros to `heads.size`."""
 
     heads: Heads
-    reach: Reach
+    reach: AttentionOptions
     query_scale: float  # times the kernels' own, it gives the model's
 
 
@@ -83,7 +83,7 @@ class Survey:
         if (size := -(-max(q.shape[3], v.shape[3]) // 2) * 2) > MAX_HEAD_SIZE or q.shape[1] % k.shape[1]:
             raise UnsupportedModel(f"This model's heads are larger than {MAX_HEAD_SIZE}, or grouped unevenly.")
         sinks = None if sinks is None else sinks.float().flatten().clone()
-        reach = Reach(self._window(mask, q.device), soft_cap, sinks)
+        reach = AttentionOptions(self._window(mask, q.device), soft_cap, sinks)
         scale = (q.shape[3] ** -0.5 if scaling is None else float(scaling)) * size**0.5
         self.layers.append(Layer(Heads(q.shape[1], k.shape[1], size), reach, scale))
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
@@ -112,8 +112,8 @@ class Paged:
         self._calls = iter(zip(layers, cache, strict=True))
         self._step = step
         self._unturned: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
-        self._mutual = [
-            MutualRows(kernels, step, chunk, row)
+        self._bidirectional = [
+            BidirectionalRows(kernels, step, chunk, row)
             for row, chunk in with_first_rows(chunks)
             if chunk.start < chunk.sequence.unsplit
         ]
@@ -129,6 +129,6 @@ class Paged:
         out = qkv.new_empty(rows, heads.queries, size)
         kernels.rope_and_store(qkv, self._unturned[size], None, self._step, cache)
         kernels.attention(qkv, self._step, cache, layer.reach, out.view(rows, -1))
-        for mutual in self._mutual:
-            mutual.attend(qkv, cache, out)
+        for bidirectional in self._bidirectional:
+            bidirectional.attend(qkv, cache, out)
         return out[None, :, :, : v.shape[3]].to(v.dtype).contiguous()

@@ -1,7 +1,7 @@
-"""Attention for mutual tokens, which see all that comes before them and also the mutual tokens that come later.
+"""Attention for bidirectional tokens, which see all that comes before them and also the bidirectional tokens that come later.
 
-It overwrites what causal attention gave their rows, and needs no mask. With the mutual keys put first and the text's
-after them, each run of mutual tokens sees a prefix of the keys.
+It overwrites what causal attention gave their rows, and needs no mask. With the bidirectional keys put first and the text's
+after them, each run of bidirectional tokens sees a prefix of the keys.
 """
 
 from dataclasses import replace
@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache, Reach, Span, Step
+from engine.kernels.interface import BLOCK_SIZE, AttentionOptions, Kernels, LayerCache, Span, Step
 from engine.kernels.transfer import upload
 from engine.scheduling.sequence import Chunk
 
 
-class MutualRows:
-    """Of one chunk, which holds all of its sequence's mutual tokens, or only their tail after a cached prefix."""
+class BidirectionalRows:
+    """Of one chunk, which holds all of its sequence's bidirectional tokens, or only their tail after a cached prefix."""
 
     def __init__(self, kernels: Kernels, step: Step, chunk: Chunk, first_row: int) -> None:
         sequence, device = chunk.sequence, kernels.device
-        tail, end, shift = sequence.mutual_tail(BLOCK_SIZE), sequence.unsplit, first_row - chunk.start
+        tail, end, shift = sequence.bidirectional_tail(BLOCK_SIZE), sequence.unsplit, first_row - chunk.start
         assert chunk.start in (0, tail) and chunk.end >= end
         self._kernels = kernels
 
         marked = np.zeros(end, bool)
-        for start, stop in sequence.mutual:
+        for start, stop in sequence.bidirectional:
             marked[start:stop] = True
         seen = marked.sum() + np.cumsum(~marked)
-        runs = [(start, min(stop, tail)) for start, stop in sequence.mutual if chunk.start <= start < tail]
+        runs = [(start, min(stop, tail)) for start, stop in sequence.bidirectional if chunk.start <= start < tail]
         self._runs = [(slice(shift + start, shift + stop), int(seen[start])) for start, stop in runs]
         self._key_rows = upload(shift + np.argsort(~marked, kind="stable"), torch.int64, device)
 
@@ -41,7 +41,7 @@ class MutualRows:
         """Once the step's keys are stored. `out` is [rows, heads, size]."""
         heads, kernels = cache.heads, self._kernels
         if len(tail := qkv[self._tail]):
-            kernels.attention(tail, self._tail_step, cache, Reach(), out[self._tail].flatten(1))
+            kernels.attention(tail, self._tail_step, cache, AttentionOptions(), out[self._tail].flatten(1))
         if not self._runs:
             return
         width = heads.queries * heads.size

@@ -12,8 +12,8 @@ from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.models.tensors import Shapes, count_values
 from engine.models.vision.families import VISION_FAMILIES
-from engine.transformers_backend.meta_model import Outline, blaming_the_model
-from engine.transformers_backend.model import StockModel
+from engine.transformers_backend.meta_model import MetaModel, blaming_the_model
+from engine.transformers_backend.model import TransformersModel
 from engine.transformers_backend.precision import Reference
 from engine.transformers_backend.probe import probe, probe_prompts
 from engine.transformers_backend.weights import Storage, adopt, settle, transient_weights
@@ -22,7 +22,7 @@ from engine.types.errors import UnsupportedModel
 
 
 class Stock(NamedTuple):
-    model: StockModel
+    model: TransformersModel
     tower: "TowerWeights"
     state_bytes: int  # of each running sequence
 
@@ -50,16 +50,18 @@ class TowerWeights:
         return self._tensors[name]
 
 
-def load_stock(
+def load_with_transformers(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
 ) -> Stock:
-    outline, on_cpu = Outline(checkpoint), kernels.device.type == "cpu"
+    outline, on_cpu = MetaModel(checkpoint), kernels.device.type == "cpu"
     # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
     options = {"attn_implementation": "eager", "trust_remote_code": False}
     options |= {"experts_implementation": "eager"} if on_cpu or config.quantization else {}
     with blaming_the_model(outline.family, "to load"):
         if config.load_format == "dummy":
-            whole = outline.auto.from_config(outline.config, dtype=getattr(torch, outline.blueprint.dtype), **options)
+            whole = outline.auto.from_config(
+                outline.config, dtype=getattr(torch, outline.model_config.dtype), **options
+            )
         else:
             whole = _read(outline, checkpoint, options)
     tower = TowerWeights(whole.eval(), has_tower=outline.family in VISION_FAMILIES)
@@ -69,14 +71,14 @@ def load_stock(
         _place_buffers(whole, outline, kernels)
     adopt(whole, storage, narrow_to)
     with blaming_the_model(outline.family, "to run on packed rows"):
-        model = StockModel(whole, kernels, context)
-        state_bytes = probe(model, outline.blueprint.vocab_size, context, reference)
+        model = TransformersModel(whole, kernels, context)
+        state_bytes = probe(model, outline.model_config.vocab_size, context, reference)
     settle(whole)
     return Stock(model, tower, state_bytes)
 
 
 def _reference(
-    config: EngineConfig, whole: Any, outline: Outline, storage: Storage, narrow_to: torch.dtype | None, context: int
+    config: EngineConfig, whole: Any, outline: MetaModel, storage: Storage, narrow_to: torch.dtype | None, context: int
 ) -> Reference | None:
     """Runs the probe's prompts in float32, unless nothing is rounded to 16 bits or the weights are random.
 
@@ -89,7 +91,7 @@ def _reference(
         return None
     wide = ReferenceKernels(storage.kernels.device, torch.float32)
     _place_buffers(whole, outline, wide)
-    tries = probe_prompts(outline.blueprint.vocab_size, context)
+    tries = probe_prompts(outline.model_config.vocab_size, context)
     prompts = [torch.tensor(prompt) for prompts in tries for prompt in prompts]
     padded = nn.utils.rnn.pad_sequence(prompts, batch_first=True)  # on the right, where no token sees it
     with transient_weights(whole, storage._replace(kernels=wide)), torch.no_grad():
@@ -102,7 +104,7 @@ def _reference(
     return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
 
 
-def _read(outline: Outline, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+def _read(outline: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     dtype = StoredWeights(checkpoint).main_dtype  # which also names a missing or damaged file
     reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
     whole, found = outline.auto.from_pretrained(
@@ -124,7 +126,7 @@ def _is_harmless(name: str) -> bool:
     return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))
 
 
-def _place_buffers(whole: nn.Module, outline: Outline, kernels: Kernels) -> None:
+def _place_buffers(whole: nn.Module, outline: MetaModel, kernels: Kernels) -> None:
     """Those that aren't stored are made again for the type that we compute in, which may be wider than the weights'."""
 
     def without_memory(module: nn.Module, name: str, one: Tensor) -> Any:

@@ -12,7 +12,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.kernels.interface import Heads
-from engine.models.model_config import Blueprint
+from engine.models.model_config import ModelConfig
 from engine.models.spec import stored_dtype
 from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.states import foreseen_state_bytes
@@ -38,7 +38,7 @@ def blaming_the_model(family: str, doing: str) -> Iterator[None]:
         raise UnsupportedModel(f"This {family} model failed {doing}. {reason}") from error
 
 
-class Outline:
+class MetaModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.family = family = str(checkpoint.config.get("model_type"))
         self._check_kind(checkpoint.config)
@@ -53,7 +53,7 @@ class Outline:
             with torch.device("meta"):
                 model = self.auto.from_config(self.config, attn_implementation="eager", trust_remote_code=False)
             self._check_layers(model.get_decoder())
-            self.blueprint = self._describe(model, stored_dtype(checkpoint.config))
+            self.model_config = self._describe(model, stored_dtype(checkpoint.config))
 
     def _check_kind(self, config: Mapping[str, Any]) -> None:
         family, named = self.family, config.get("architectures")
@@ -83,7 +83,7 @@ class Outline:
             if CACHE_POSITIONS.intersection(inspect.unwrap(kind.forward).__code__.co_names):
                 raise UnsupportedModel(f"{kind.__name__} takes positions from transformers' cache, which we don't use.")
 
-    def _describe(self, model: Any, dtype: str) -> Blueprint:
+    def _describe(self, model: Any, dtype: str) -> ModelConfig:
         text = model.config.get_text_config()
         stated = text.to_dict()
 
@@ -97,7 +97,7 @@ class Outline:
         layers = getattr(text, "layer_types", None) or [""] * size("num_hidden_layers", 1)
         heads = Heads(queries, size("num_key_value_heads", queries), size("head_dim", width // queries))
         attending = max(sum(kind not in UNCACHED_LAYERS for kind in layers), 1)
-        return Blueprint(
+        return ModelConfig(
             family=self.family,
             vocab_size=len(head.weight),
             added_tokens=max(len(model.get_input_embeddings().weight) - len(head.weight), 0),

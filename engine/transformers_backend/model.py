@@ -17,7 +17,7 @@ from engine.types.errors import UnsupportedModel
 SURVEY_ROWS = 5
 
 
-class StockModel:
+class TransformersModel:
     def __init__(self, whole: Any, kernels: Kernels, context: int) -> None:
         self.kernels = kernels
         self._whole, self._body = whole, whole.get_decoder()

@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.kernels.interface import BLOCK_SIZE
 from engine.runner.buffers import Shape, StepBuffer
 from engine.scheduling.sequence import Chunk, Sequence
-from engine.transformers_backend.model import StockModel
+from engine.transformers_backend.model import TransformersModel
 from engine.transformers_backend.precision import Reference, drift
 from engine.transformers_backend.states import state_bytes
 from engine.types.errors import UnsupportedModel
@@ -28,7 +28,7 @@ def probe_prompts(vocab_size: int, context: int) -> list[list[list[int]]]:
     return [[one.choices(range(vocab_size), k=min(sum(sizes), context)) for sizes in CHUNKS] for one in choosers]
 
 
-def probe(model: StockModel, vocab_size: int, context: int, reference: Reference | None) -> int:
+def probe(model: TransformersModel, vocab_size: int, context: int, reference: Reference | None) -> int:
     """Returns the bytes of a sequence's recurrent state. Raises `UnsupportedModel` or `PrecisionError`.
 
     Our rows are at fault if they are much further from the reference than transformers' own are in the same dtype.
@@ -70,7 +70,7 @@ def _errors(logits: Tensor, expected: Tensor, usable: Tensor) -> Tensor:
     return (spread(logits - expected) / spread(expected)).nan_to_num(torch.inf, torch.inf)
 
 
-def _check_positions(model: StockModel, vocab_size: int, context: int) -> None:
+def _check_positions(model: TransformersModel, vocab_size: int, context: int) -> None:
     """Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance."""
     prompt = random.Random(0).choices(range(vocab_size), k=min(8, context))
     from_zero = torch.arange(len(prompt), device=model.kernels.device)[None]
@@ -79,7 +79,7 @@ def _check_positions(model: StockModel, vocab_size: int, context: int) -> None:
         raise UnsupportedModel("This model doesn't count its positions from zero.")
 
 
-def _packed(model: StockModel, sequences: list[Sequence]) -> Tensor:
+def _packed(model: TransformersModel, sequences: list[Sequence]) -> Tensor:
     rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
     blocks, device = each * len(sequences), model.kernels.device
     buffer = StepBuffer(device, largest=Shape(rows, rows, rows), max_blocks=blocks, span_rows=model.span_rows)

@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import LayerCache
-from engine.models.model_config import Blueprint
+from engine.models.model_config import ModelConfig
 from engine.runner.multimodal import lay_in, reaches_media
 from engine.runner.runner import Limits, Runner
 from engine.scheduling.sequence import Chunk
-from engine.transformers_backend.model import StockModel
+from engine.transformers_backend.model import TransformersModel
 
 
-class StockRunner(Runner):
-    def __init__(self, model: StockModel, blueprint: Blueprint, limits: Limits, eos_token_ids: Collection[int]) -> None:
-        super().__init__(model.kernels, blueprint, limits, eos_token_ids, model.span_rows, model.block_bytes)
+class TransformersRunner(Runner):
+    def __init__(
+        self, model: TransformersModel, model_config: ModelConfig, limits: Limits, eos_token_ids: Collection[int]
+    ) -> None:
+        super().__init__(model.kernels, model_config, limits, eos_token_ids, model.span_rows, model.block_bytes)
         self.is_recurrent = model.is_recurrent
         self._model = model
         self._hidden = torch.empty(0)

@@ -10,7 +10,7 @@ from engine.types.errors import InvalidValue
 
 
 @dataclass(frozen=True)
-class Check:
+class Validator:
     error: type[InvalidValue]
 
     def refuse(self, name: str, value: Any, expected: str) -> NoReturn:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidConfig
 
 DTYPES = {
@@ -56,7 +56,7 @@ class Speculation:
     @classmethod
     def read(cls, given: Any) -> "Speculation":
         """From vLLM's `speculative_config`."""
-        check, field = Check(InvalidConfig), "speculative_config"
+        check, field = Validator(InvalidConfig), "speculative_config"
         if not isinstance(given, Mapping):
             check.refuse(field, given, 'an object such as {"method": "ngram", "num_speculative_tokens": 5}')
         rest = {name: value for name, value in given.items() if value is not None}
@@ -106,7 +106,7 @@ class EngineConfig:
     speculative_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        check = Check(InvalidConfig)
+        check = Validator(InvalidConfig)
         if not isinstance(self.model, str) or not self.model:
             check.refuse("model", self.model, "a hub id or a folder")
         check.choice("dtype", self.dtype, DTYPES)

@@ -57,7 +57,9 @@ class Media:
     slots: tuple[int, ...] = ()  # for each feature of each tile, the token that it goes to; -1 if to none
     grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
     tiles: tuple[Tile, ...] = ()
-    mutual: tuple[tuple[int, int], ...] = ()  # ranges of tokens that see all such tokens of the prompt, even later ones
+    bidirectional: tuple[
+        tuple[int, int], ...
+    ] = ()  # ranges of tokens that see all such tokens of the prompt, even later ones
     characters: tuple[int, int] = (0, 0)  # where its marker starts and ends in the prompt's text; empty if it has none
 
 
@@ -102,13 +104,13 @@ class Prompt:
         """What to add to a token's index for its position, once the grids are behind it."""
         return sum(grid.extent - grid.tokens for item in self.media for _, grid in item.grids)
 
-    def outline(self) -> "Prompt":
+    def without_pixels(self) -> "Prompt":
         """Enough to show where the media stand, and too little to run."""
         return replace(self, media=tuple(replace(item, slots=(), grids=(), tiles=()) for item in self.media))
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class EngineRequest:
     id: str
     prompt: Prompt
     params: SamplingParams
@@ -117,7 +119,7 @@ class Request:
     # still held back. None marks a choice that has ended, and gets no delta.
     resume: tuple[tuple[int, ...] | None, ...] = ()
     group: str = ""  # a group with many choices waiting takes turns with the rest; without one, order of arrival holds
-    patient: bool = False  # it gives way to requests that aren't, but is never starved
+    low_priority: bool = False  # it gives way to requests that aren't, but is never starved
     owner: str = ""  # owners share the engine equally, by the tokens that each is served
 
 

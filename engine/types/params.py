@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidRequest
 from engine.types.structured import StructuredOutputsParams
 
@@ -19,7 +19,7 @@ MAX_COUNT = 2**31 - 1
 # What a setting is when neither the request nor the checkpoint's generation_config gives it.
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 @dataclass(kw_only=True)

@@ -4,14 +4,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidRequest
 
 FIELD = "structured_outputs"
 KINDS = ("json", "json_object", "regex", "choice", "grammar")
 MAX_CHARACTERS = 2**20
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 @dataclass(frozen=True, kw_only=True)

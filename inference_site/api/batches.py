@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from engine import InvalidRequest
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from inference_site.api.files import life_seconds
 from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
@@ -26,7 +26,7 @@ MAX_PAIRS, MAX_NAME, MAX_VALUE = 16, 64, 512  # of metadata
 ENDINGS = (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED, Stage.EXPIRED)
 NO_SUCH_BATCH = Failure(404, "batch_not_found", "This key has no batch with that id.")
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 class BatchList(APIView):

@@ -15,7 +15,7 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from engine import InvalidRequest
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
 from inference_site.api.http.uploads import Upload
@@ -33,7 +33,7 @@ SHORTEST_LIFE, LONGEST_LIFE = 3600, 30 * 86400
 NO_SUCH_FILE = Failure(404, "file_not_found", "This key has no file with that id.")
 FORM = "Send multipart/form-data with the fields file and purpose."
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 class FileList(AsyncView):

@@ -11,7 +11,7 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 
 from engine import InvalidRequest
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from inference_site.accounts.models import ApiKey
 from inference_site.api.http.auth import caller
 from inference_site.api.http.views import AsyncView
@@ -26,7 +26,7 @@ from inference_site.registry.models import ServedModel
 
 READERS: dict[Topic, Callable[[Fields], Any]] = {"tokenize": read_tokenize, "detokenize": read_detokenize}
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 class Tokens(AsyncView):

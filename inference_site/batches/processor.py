@@ -29,7 +29,7 @@ AT_ONCE = 16
 REMOVED = Failure(404, "model_not_found", "The model was removed before it could answer.", "model")
 
 
-class Clerk:
+class BatchProcessor:
     def __init__(self, after: timedelta = timedelta()) -> None:
         """It takes up a batch that has needed a clerk for `after`."""
         self._after = after

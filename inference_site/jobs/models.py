@@ -160,7 +160,7 @@ class Request(models.Model):
         An answer that hasn't begun is stored as None, which says that only this attempt knows what its client was sent.
         """
         facts = {
-            "inputs": [Input(item.prompt.outline(), item.params) for item in inputs],
+            "inputs": [Input(item.prompt.without_pixels(), item.params) for item in inputs],
             "prompt_tokens": sum(len(item.prompt.token_ids) for item in inputs),
             "started_at": self.started_at or timezone.now(),
             "checkpoint": checkpoint,

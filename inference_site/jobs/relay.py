@@ -84,8 +84,8 @@ class Relay:
                 events = await on_database_thread(_look_up, {call.request.id for call in quiet}) if quiet else {}
                 database_seen = time.monotonic()
             except (DatabaseError, InterfaceError):
-                patient = time.monotonic() - database_seen < settings.REPLICA_WAIT_SECONDS
-                events = {call.request.id: Quiet() if patient else NO_DATABASE for call in quiet}
+                still_waiting = time.monotonic() - database_seen < settings.REPLICA_WAIT_SECONDS
+                events = {call.request.id: Quiet() if still_waiting else NO_DATABASE for call in quiet}
             for call in quiet:
                 if not call.heard:
                     call.hear(events[call.request.id])

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine import InvalidRequest
-from engine.types.checks import Check
+from engine.types.checks import Validator
 
 LIMITS = ("min_tokens", "max_tokens", "max_completion_tokens")
 INTEGERS = ("n", "top_k", "seed", "logprobs", "top_logprobs", "prompt_logprobs", *LIMITS)
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 class Fields:

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine import InvalidRequest, SamplingParams
 from engine.multimodal.parts import MediaPart, media_parts
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.params import MAX_COUNT, MAX_LOGPROBS
 from inference_site.media.limits import MAX_PARTS
 from inference_site.protocols.fields import Fields
@@ -37,7 +37,7 @@ AS_IN_THE_ENGINE = (
     "skip_special_tokens",
 )
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 @dataclass(frozen=True, kw_only=True)

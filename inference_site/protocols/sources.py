@@ -7,7 +7,7 @@ from engine import InvalidRequest
 from engine.chat.messages import check_messages, final_text
 from engine.grammar.tools import read_tools
 from engine.multimodal.parts import media_parts
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.params import MAX_COUNT
 from inference_site.protocols.fields import Fields
 from inference_site.protocols.unsupported import refuse_unless
@@ -20,7 +20,7 @@ ONLY_IN_A_CHAT: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
 }
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine import InvalidRequest
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
 from inference_site.protocols.fields import Fields
 from inference_site.protocols.unsupported import refuse_unless
@@ -15,7 +15,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {"structural_tag": (), "disable_additional
 
 Given = dict[str, tuple[str, Any]]  # by the engine's name for a setting: the field that it came in, and its value
 
-_check = Check(InvalidRequest)
+_check = Validator(InvalidRequest)
 
 
 def read_structure(fields: Fields) -> StructuredOutputsParams | None:

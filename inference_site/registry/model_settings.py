@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from engine import EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
 from engine.chat.template_trial import try_template
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
 from engine.types.params import NEUTRAL
 from inference_site.fields import JSONText
@@ -136,7 +136,7 @@ class ModelSettings(models.Model):
             self.engine_config()
             if self.chat_template:
                 try_template(self.chat_template)
-            Check(InvalidRequest).number("temperature", self.temperature or 0, 0, 2)
+            Validator(InvalidRequest).number("temperature", self.temperature or 0, 0, 2)
             SamplingParams(**self.sampling_defaults())
         except (InvalidConfig, InvalidRequest) as error:
             field = error.param if error.param in (*ENGINE_SETTINGS, *SAMPLING_SETTINGS) else "source"

@@ -7,12 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, InvalidRequest, SamplingParams
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import LOOPS, cramped, drain, generate, random_prompts
 
 
 def request(name, ids, salt="", **params):
-    return Request(name, Prompt(tuple(ids)), SamplingParams(**params), salt)
+    return EngineRequest(name, Prompt(tuple(ids)), SamplingParams(**params), salt)
 
 
 @pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from engine import LLM, SamplingParams
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, answers, cramped, drain, generate, random_prompts
 
@@ -55,7 +55,7 @@ def test_under_forced_preemption_in_small_chunks(folder, alone, loop):
 @pytest.mark.parametrize("delivered", [1, 17, 39])
 def test_when_a_later_attempt_resumes_from_the_ids_that_were_delivered(llm, delivered):
     params = replace(PENALISED, n=3, stop=["e never", "\ufffd never"])
-    request = Request("first", Prompt(tuple(PREFIX)), params)
+    request = EngineRequest("first", Prompt(tuple(PREFIX)), params)
     llm.engine.add(request)
     first = [replace(delta, cached_tokens=0) for delta in drain(llm.engine)]
     sent = [tuple(delta.token_ids[0] for delta in first if delta.index == index) for index in range(3)]

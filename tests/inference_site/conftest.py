@@ -11,7 +11,7 @@ from engine.types.info import ModelInfo
 from engine.types.messages import Prompt
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
-from inference_site.batches.processor import Clerk
+from inference_site.batches.processor import BatchProcessor
 from inference_site.files import store
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Request, Status
@@ -92,7 +92,7 @@ def upload(content, key, purpose="batch"):
 
 def do_paperwork():
     for _ in range(2):  # a batch's second stage may follow its first at once
-        clerk = Clerk()
+        clerk = BatchProcessor()
         while clerk.work():
             pass
 

@@ -96,8 +96,8 @@ def test_rows_are_taken_in_order_within_a_window_that_leaves_single_requests_the
     new_batch(jsonl([ROW] * 30))
     first, larger = claims.take_rows(), ready_replica(model, 8).take_rows()
     assert [[attempt.row.line for attempt in taken] for taken in (first, larger)] == [[*range(1, 7)], [*range(7, 17)]]
-    assert claims.take_rows() == [] and all(attempt.patient for attempt in first)
-    assert not claims.take(new_request().id).patient
+    assert claims.take_rows() == [] and all(attempt.low_priority for attempt in first)
+    assert not claims.take(new_request().id).low_priority
     finish(claims, first[:2])
     first[2].end(Status.QUEUED)
     claims.commit(first[2])

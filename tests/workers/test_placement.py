@@ -14,7 +14,7 @@ from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, shape
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.host import machine
 from engine.loader.sizing import GIB, Room, estimate
-from engine.models.model_config import read_blueprint
+from engine.models.model_config import read_model_config
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
 from tests.workers.nvidia import H100, UNUSABLE, needs_torch_with_cuda, pretend_cards
@@ -76,7 +76,7 @@ class Node:
         if load.gpu:
             total = usable_cards()[0].total_bytes
         room = Room(total_bytes=total, free_bytes=total, is_gpu=load.config.device == "cuda")
-        needs = estimate(load.config, checkpoint, read_blueprint(checkpoint), None, room)
+        needs = estimate(load.config, checkpoint, read_model_config(checkpoint), None, room)
         replica.context, replica.gib = needs.fit(load.config.memory_bytes).context, load.config.memory_bytes / GIB
         return [replica, *later]
 

@@ -40,7 +40,7 @@ def memories(node: str) -> list[Memory]:
     return [Memory("RAM", ram.total_bytes, ram.free_bytes), *cards]
 
 
-class Census:
+class NodeReporter:
     def __init__(self, node: str) -> None:
         self._node = node
         self._next_report = 0.0

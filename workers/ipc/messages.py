@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from engine import EngineConfig
 from engine.types.info import ModelInfo
-from engine.types.messages import Delta, Prompt, Request
+from engine.types.messages import Delta, EngineRequest, Prompt
 
 HOLD_SECONDS = 0.1  # the longest that an engine keeps tokens back, so that quick steps share a report
 
@@ -30,15 +30,15 @@ class Sibling(Struct, frozen=True, array_like=True):
 class Add(Struct, frozen=True, tag=True):
     """The prompts of one API request. Their settings, which may hold a large schema, are sent once."""
 
-    request: Request
+    request: EngineRequest
     siblings: tuple[Sibling, ...] = ()
 
     @classmethod
-    def of(cls, requests: Sequence[Request]) -> "Add":
+    def of(cls, requests: Sequence[EngineRequest]) -> "Add":
         rest = (Sibling(one.id, one.prompt, one.resume, one.params.seed, one.params.max_tokens) for one in requests[1:])
         return cls(requests[0], tuple(rest))
 
-    def requests(self) -> Iterator[Request]:
+    def requests(self) -> Iterator[EngineRequest]:
         yield self.request
         for one in self.siblings:
             params = self.request.params.for_prompt(one.seed, one.max_tokens)

@@ -12,7 +12,7 @@ from inference_site.common.periodic import repeating
 from inference_site.monitoring import gauges
 from inference_site.registry import nodes
 from inference_site.registry.models import Replica, ServedModel
-from workers.devices.node_report import Census
+from workers.devices.node_report import NodeReporter
 from workers.node.checker import answer_check
 from workers.process.children import Alarm, Backoff, Child, describe_exit, python
 from workers.process.log_tail import LogTail
@@ -53,9 +53,9 @@ class Node:
     def run(self) -> None:
         alarm = Alarm()
         with (
-            repeating("clerk", processor.Clerk().work, processor.ROUND_SECONDS),
+            repeating("batch processor", processor.BatchProcessor().work, processor.ROUND_SECONDS),
             repeating("bookkeeper", gauges.keep_books, gauges.ROUND_SECONDS),
-            repeating("census", Census(self._name).report, ROUND_SECONDS),
+            repeating("census", NodeReporter(self._name).report, ROUND_SECONDS),
             repeating("checker", lambda: answer_check(self._name), ROUND_SECONDS),
         ):
             while not alarm.stopping:

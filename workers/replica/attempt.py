@@ -27,7 +27,7 @@ class AttemptOver(Exception):
 class Attempt:
     def __init__(self, row: Request) -> None:
         self.row = row
-        self.patient = row.batch_id is not None
+        self.low_priority = row.batch_id is not None
         self.may_have_budget = True  # False if its claim has found that its key has none, which saves a query
         self.acquitted = False  # whether it was a suspect, and has passed its trial
         self.died_with = 0  # how many attempts its engine held, if that died under it
@@ -44,14 +44,14 @@ class Attempt:
         if self.ended.is_set():
             raise AttemptOver
 
-    def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[messages.Request]:
+    def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[messages.EngineRequest]:
         """One engine request for each prompt that has a choice left to finish."""
         row, requests = self.row, []
         n = inputs[0].params.n
         row.output = row.output or [Choice() for _ in range(len(inputs) * n)]
         self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
         self._open = len(self._unheard)
-        sharing: dict[str, Any] = {"group": row.id, "patient": self.patient, "owner": str(row.key_id)}
+        sharing: dict[str, Any] = {"group": row.id, "low_priority": self.low_priority, "owner": str(row.key_id)}
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
@@ -61,7 +61,7 @@ class Attempt:
                 if item.echo:
                     self._echoes[request_id] = item.echo
                 prompt = replace(item.prompt, text=None)
-                requests.append(messages.Request(request_id, prompt, item.params, cache_salt, resume, **sharing))
+                requests.append(messages.EngineRequest(request_id, prompt, item.params, cache_salt, resume, **sharing))
         return requests
 
     def take(self, delta: messages.Delta) -> Piece | None:

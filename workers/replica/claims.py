@@ -86,7 +86,7 @@ class Claims:
         queues = self._overdue()
         open_to = set(queues)
         while open_to and len(self._taken) < CLAIMS_AT_ONCE:
-            held = self._count(patient=False)
+            held = self._count(low_priority=False)
             which = min(open_to, key=lambda one: (held[one[0]], queues[one][0]))
             if not self._has_place(*which):  # nor will it later, since places are only being taken
                 open_to.remove(which)
@@ -107,7 +107,10 @@ class Claims:
         batches = list(waiting.values_list("pk", "key", "key__monthly_tokens"))
         keys = {pk: key_id for pk, key_id, _ in batches}
         self._turns = {pk: self._turns.get(pk, 0) for pk in keys}
-        by_key, by_batch = self._count(patient=True), Counter(attempt.row.batch_id for attempt in self.held.values())
+        by_key, by_batch = (
+            self._count(low_priority=True),
+            Counter(attempt.row.batch_id for attempt in self.held.values()),
+        )
         wanted: Counter[str] = Counter()
         while keys and by_key.total() < OVERFLOW * self.row_window:
             chosen = min(keys, key=lambda pk: (by_key[keys[pk]], by_batch[pk] + wanted[pk], self._turns[pk]))
@@ -222,14 +225,16 @@ class Claims:
         )
 
     def _has_place(self, key_id: int, has_media: bool) -> bool:
-        held = self._count(patient=False)
+        held = self._count(low_priority=False)
         if held.total() >= self.most_held or not has_place(held, key_id, self.window):
             return False
-        return not has_media or has_place(self._count(patient=False, media=True), key_id, self.window - TEXT_PLACES)
+        return not has_media or has_place(
+            self._count(low_priority=False, media=True), key_id, self.window - TEXT_PLACES
+        )
 
-    def _count(self, *, patient: bool, media: bool = False) -> Counter[int]:
+    def _count(self, *, low_priority: bool, media: bool = False) -> Counter[int]:
         """How many places each key holds: for rows or for single requests, and perhaps only for those with media."""
-        rows = (attempt.row for attempt in self.held.values() if attempt.patient == patient)
+        rows = (attempt.row for attempt in self.held.values() if attempt.low_priority == low_priority)
         return Counter(row.key_id for row in rows if row.has_media or not media)
 
     def _hold(self, row: Request) -> Attempt:

@@ -36,7 +36,7 @@ class Feeder:
         for take in [self._claims.take_waiting] * singles + [self._claims.take_rows]:
             for attempt in self._database.run_unsynced(take):
                 self._running.append(task := self._threads.submit(self._tasks.answer, attempt))
-                if attempt.patient:
+                if attempt.low_priority:
                     task.add_done_callback(self._note_row_ended)
                 elif self._claims.passed_over:  # one call takes only so many
                     self._tasks.has_room.set()

@@ -17,7 +17,7 @@ from engine import InvalidConfig, LoadError
 from engine.host import driver
 from engine.loader.shares import first_share, full_share
 from engine.loader.sizing import GIB, Needs, Room, estimate
-from engine.models.model_config import read_blueprint
+from engine.models.model_config import read_model_config
 from engine.models.vision import open_vision
 from inference_site.registry.models import Replica
 from workers.devices.cards import Card, find_cards
@@ -58,7 +58,7 @@ def plan(replica: Replica, database: Database) -> Load:
     if not (devices := _devices(replica)):
         return Load(replace(config, device="cuda"))
     checkpoint = find_checkpoint(config.model, config.revision)
-    model = read_blueprint(checkpoint)
+    model = read_model_config(checkpoint)
     vision = open_vision(checkpoint, model.family, config.limit_mm_per_prompt)
     needs = {card: estimate(config, checkpoint, model, vision, _room(card, [])) for card in devices}
     card = database.run(claim, replica, needs)

@@ -68,10 +68,10 @@ class Tasks:
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
         self._in_engine: dict[str, Attempt] = {}
         self._busy_since = 0.0
-        # These are each by whether their requests are patient. A key's pools last while it has such a request here.
+        # These are each by whether their requests are low-priority. A key's pools last while it has such a request here.
         self._pools: WeakValueDictionary[tuple[int, bool], KeyPools] = WeakValueDictionary()
         self._backlogs = {False: Backlog(), True: Backlog(ROW_BACKLOG_BYTES)}
-        self._decoding = {patient: threading.Semaphore(PREPARING_THREADS) for patient in (False, True)}
+        self._decoding = {low_priority: threading.Semaphore(PREPARING_THREADS) for low_priority in (False, True)}
 
     @property
     def stalled_seconds(self) -> float:
@@ -90,12 +90,14 @@ class Tasks:
     def answer(self, attempt: Attempt) -> None:
         row = attempt.row
         with self._lock:
-            pools = self._pools.get(which := (row.key_id, attempt.patient)) or self._pools.setdefault(which, KeyPools())
+            pools = self._pools.get(which := (row.key_id, attempt.low_priority)) or self._pools.setdefault(
+                which, KeyPools()
+            )
         self._try(self._start, attempt, pools)
         attempt.ended.wait()
         self._withdraw(attempt)
         committed = self._commit(attempt)
-        if attempt.patient:
+        if attempt.low_priority:
             return
         if self.claims.passed_over:
             self.has_room.set()
@@ -113,7 +115,7 @@ class Tasks:
             for delta in deltas:
                 attempt = self._in_engine.get(delta.request_id)
                 if attempt and attempt.row.has_media:
-                    self._backlogs[attempt.patient].leave(attempt)
+                    self._backlogs[attempt.low_priority].leave(attempt)
                 if attempt and not attempt.ended.is_set() and (piece := attempt.take(delta)):
                     row = attempt.row
                     if row.stream and row.listener:
@@ -133,7 +135,7 @@ class Tasks:
     def hand_back(self, failure: Failure | None = None) -> None:
         """End every attempt, keeping what it has generated for the next. With `failure`, single requests fail."""
         for attempt in list(self.claims.held.values()):
-            if failure and not attempt.patient:
+            if failure and not attempt.low_priority:
                 self._end(attempt, Status.FAILED, failure)
             else:
                 self._end(attempt, Status.QUEUED)
@@ -201,11 +203,11 @@ class Tasks:
 
     def _prepare(self, attempt: Attempt, pools: KeyPools, order: Order, media: AttemptMedia) -> None:
         """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
-        with self._decoding[attempt.patient]:
+        with self._decoding[attempt.low_priority]:
             inputs = self.prompts.inputs(attempt.row, order, media.read)
         command = self._accept(attempt, pools, order, inputs)
         del inputs  # the command has its own copy of the pixels
-        self._backlogs[attempt.patient].enter(attempt, len(command))
+        self._backlogs[attempt.low_priority].enter(attempt, len(command))
         wait([self._send(attempt, command)])
 
     def _accept(self, attempt: Attempt, pools: KeyPools, order: Order, inputs: list[Input]) -> bytes:
@@ -241,4 +243,4 @@ class Tasks:
             for request_id in attempt.first_choice:
                 if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:
                     self._engine.send(Abort(request_id))
-        self._backlogs[attempt.patient].leave(attempt)
+        self._backlogs[attempt.low_priority].leave(attempt)

@@ -20,7 +20,7 @@ from engine.checkpoints.weights import RandomWeights
 from engine.llm import LLM
 from engine.models.spec import DecoderSpec, read_spec
 from engine.models.tensors import count_values, tensor_shapes
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from engine.types.params import SamplingParams
 
 LLAMA_1B = shape("llama", 16, 2048, 32, 8, 64, 8192, 128256) | {"tie_word_embeddings": True}
@@ -54,7 +54,7 @@ def _flops(spec: DecoderSpec, length: int) -> float:
 
 def _step_seconds(llm: LLM, length: int, new_tokens: int) -> list[float]:
     prompt = Prompt(tuple(random.choices(range(llm.engine.info.vocab_size), k=length)))
-    llm.engine.add(Request("", prompt, SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)))
+    llm.engine.add(EngineRequest("", prompt, SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)))
     seconds = []
     while llm.engine.has_work:
         start = time.perf_counter()

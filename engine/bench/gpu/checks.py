@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from engine.bench import cases
 from engine.bench.gpu.card import triton_kernels
 from engine.bench.gpu.plan import Plan, Result, folder_with
-from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels, Reach
+from engine.kernels.interface import BLOCK_SIZE, AttentionOptions, Heads, Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.llm import LLM
 from engine.types.params import SamplingParams
@@ -22,10 +22,10 @@ from engine.types.results import RequestOutput
 KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
 LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "int8": 0.35}
 ATTENTION_CASES = [
-    (Heads(32, 8, 128), Reach()),
-    (Heads(9, 3, 64), Reach()),
-    (Heads(7, 1, 80), Reach(100)),
-    (Heads(8, 4, 256), Reach(300, soft_cap=2.0)),
+    (Heads(32, 8, 128), AttentionOptions()),
+    (Heads(9, 3, 64), AttentionOptions()),
+    (Heads(7, 1, 80), AttentionOptions(100)),
+    (Heads(8, 4, 256), AttentionOptions(300, soft_cap=2.0)),
 ]
 GENERAL_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window": 100},

@@ -16,7 +16,7 @@ from engine.bench.gpu.checks import LOGPROB_TOLERANCE, no_accidental_waits, verd
 from engine.bench.gpu.plan import Plan, Result, folder_with, shape
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.llm import LLM
-from engine.models.model_config import read_blueprint
+from engine.models.model_config import read_model_config
 from engine.models.tensors import Shapes
 from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
@@ -90,12 +90,12 @@ def families(plan: Plan) -> Iterator[Result]:
 
 def _write_checkpoint(folder: Path, case: Case) -> Processor:
     (folder / "preprocessor_config.json").write_text(json.dumps(case.preprocessing))
-    model = read_blueprint(checkpoint := Checkpoint(folder))
+    model = read_model_config(checkpoint := Checkpoint(folder))
     vision = open_vision(checkpoint, model.family, None)
     assert vision is not None
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.add_special_tokens([*vision.processor.slot_tokens, *vision.processor.mutual_tokens, "<im_col>"])
+    tokenizer.add_special_tokens([*vision.processor.slot_tokens, *vision.processor.bidirectional_tokens, "<im_col>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     tensors, generator = {}, torch.Generator().manual_seed(0)
     for name, size in {**model.shapes, **vision.survey(model.width, CONTEXT, case.stored).shapes}.items():

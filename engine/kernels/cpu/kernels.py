@@ -14,7 +14,7 @@ from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
-from engine.kernels.interface import BLOCK_SIZE, GROUP, Gelu, Heads, LayerCache, Matrix, Norm, Reach, Step
+from engine.kernels.interface import BLOCK_SIZE, GROUP, AttentionOptions, Gelu, Heads, LayerCache, Matrix, Norm, Step
 from engine.types.errors import LoadError
 
 Argument = Tensor | int | float | None
@@ -121,7 +121,7 @@ class CpuKernels:
         arguments = (*_describe(cache), qkv, rotations, step.slots, *normalised, _per_word(cache))
         self._by_rows(Op.ROPE_AND_STORE, qkv, *arguments)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
         spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0), reach.sinks)
         arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, _per_word(cache))
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))

@@ -9,7 +9,17 @@ from triton import cdiv, next_power_of_2
 
 from engine.kernels.gpu import attention, linear, rowwise, sampling
 from engine.kernels.gpu.graphs import Graphs
-from engine.kernels.interface import BLOCK_SIZE, GROUP, NO_TOKEN, Heads, LayerCache, Matrix, Norm, Reach, Step
+from engine.kernels.interface import (
+    BLOCK_SIZE,
+    GROUP,
+    NO_TOKEN,
+    AttentionOptions,
+    Heads,
+    LayerCache,
+    Matrix,
+    Norm,
+    Step,
+)
 from engine.kernels.reference import ReferenceKernels
 
 MAX_SHARES = 32
@@ -87,7 +97,7 @@ class GpuKernels(ReferenceKernels):
         grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv, tile_heads))
         rowwise.rope_and_store[grid](*tensors, float(eps), *sizes, num_warps=4)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: Reach, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
         heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
         tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
         programs = heads.kv * cdiv(heads.group, tiling.rows)  # for one span

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.models.families import ATTENTION, FAMILIES, Family, Names
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
 Config = Mapping[str, Any]
@@ -14,7 +14,7 @@ MINICPM_DECODERS = {"2.5": "llama", "2.6": "qwen2", "4.0": "llama", "4.5": "qwen
 NESTED = (("model.language_model.", "model."), ("model.visual.", "visual."))
 FROM_THE_TOP = ("architectures", "quantization_config", "dtype", "torch_dtype")
 
-_check = Check(InvalidValue)
+_check = Validator(InvalidValue)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Molmo2Processor(Processor):
     placeholders = {"image": "<|image|>", "video": "<|video|>"}
     markers = {text: modality for modality, text in placeholders.items()}
     slot_tokens = (SLOT,)
-    mutual_tokens = (SLOT, COLUMN, START, END, OVERVIEW, FRAME_START, FRAME_END)
+    bidirectional_tokens = (SLOT, COLUMN, START, END, OVERVIEW, FRAME_START, FRAME_END)
     most_frames = 384
     options = {"max_crops": integer(1, MAX_CROPS), **frame_options(most_frames)}
     cheapest = {"max_crops": 1}
@@ -132,7 +132,7 @@ class Molmo2Processor(Processor):
 
 
 def _plan(pieces: list[str | Slots], cut: "partial[Iterator[Tile]]") -> Plan:
-    """Fences and the ends of rows are slots too, since they are mutual, but no feature goes to them."""
+    """Fences and the ends of rows are slots too, since they are bidirectional, but no feature goes to them."""
     tokens = [run.token for run in pieces if isinstance(run, Slots) for _ in range(run.length)]
     return Plan(pieces, cut, [place for place, token in enumerate(tokens) if token == SLOT])
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from engine.kernels.interface import Gelu, Kernels, Matrix, Norm
 from engine.models.tensors import Shapes
-from engine.types.checks import Check
+from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
 GELUS: dict[str, Gelu] = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "quick_gelu": "quick"}
 
-_check = Check(InvalidValue)
+_check = Validator(InvalidValue)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from triton.runtime import JITFunction
 
 from engine.bench import cases
 from engine.kernels.gpu.kernels import Card, GpuKernels
-from engine.kernels.interface import Heads, Reach, Step
+from engine.kernels.interface import AttentionOptions, Heads, Step
 
 
 class AbsentCard:
@@ -32,8 +32,8 @@ def usual(make):
     small, large = make(torch.bfloat16, 1), make(torch.bfloat16, 132)
     cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
     cases.attend(large, Heads(9, 3, 64), [3], [-1])
-    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=Reach(4096, sinks=torch.zeros(7)))
-    cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=Reach(4096, soft_cap=50.0))
+    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=AttentionOptions(4096, sinks=torch.zeros(7)))
+    cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=AttentionOptions(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)
     cases.linear_int8(large, 1, 64, 4096)
@@ -50,7 +50,7 @@ def wide_heads(make):
 
 def every_size(make):
     """Each tiling, with results written both directly and in shares. Sizes off a multiple of 8 are loaded otherwise."""
-    full = Reach(4096, soft_cap=50.0, sinks=torch.zeros(256))
+    full = AttentionOptions(4096, soft_cap=50.0, sinks=torch.zeros(256))
     for size in (16, 32, 64, 128, 256, 512, 1024):
         for group in (1, 32, 64, 200):
             attend(make(torch.bfloat16, 132), Heads(group, 1, size), prompt=group == 1)

@@ -12,13 +12,13 @@ from torch.testing import assert_close
 
 from engine import LLM, SamplingParams
 from engine.bench.cases import add_rms_norm, attend, gated_silu, linear_int8, noise, sample, varied_draws
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, Draw, Heads, Reach
+from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.cpu import Cpu
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
 from tests.media import clip
-from tests.vision import Stock, make_vision_checkpoint, user
+from tests.vision import Oracle, make_vision_checkpoint, user
 
 gpu = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux")
 
@@ -61,13 +61,13 @@ def test_the_gate_matches_the_reference(dtype, width, size):
 @pytest.mark.parametrize(
     ("dtype", "heads", "reach"),
     [
-        (torch.float16, Heads(6, 2, 64), Reach()),
-        (torch.float16, Heads(7, 1, 80), Reach(20, sinks=3 * noise(7))),
-        (torch.float16, Heads(2, 2, 128), Reach(70, soft_cap=1.5)),
-        (torch.float16, Heads(4, 1, 256), Reach(soft_cap=30.0)),
-        (torch.float16, Heads(20, 1, 96), Reach(1)),
-        (torch.float32, Heads(2, 1, 6), Reach()),
-        (torch.float32, Heads(3, 1, 64), Reach(20, soft_cap=1.5)),
+        (torch.float16, Heads(6, 2, 64), AttentionOptions()),
+        (torch.float16, Heads(7, 1, 80), AttentionOptions(20, sinks=3 * noise(7))),
+        (torch.float16, Heads(2, 2, 128), AttentionOptions(70, soft_cap=1.5)),
+        (torch.float16, Heads(4, 1, 256), AttentionOptions(soft_cap=30.0)),
+        (torch.float16, Heads(20, 1, 96), AttentionOptions(1)),
+        (torch.float32, Heads(2, 1, 6), AttentionOptions()),
+        (torch.float32, Heads(3, 1, 64), AttentionOptions(20, soft_cap=1.5)),
     ],
     ids=str,
 )
@@ -81,11 +81,11 @@ def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(
 @pytest.mark.parametrize(
     ("dtype", "heads", "reach"),
     [
-        (torch.float16, Heads(16, 2, 512), Reach()),
-        (torch.float16, Heads(40, 2, 1024), Reach(20, sinks=3 * noise(40))),
-        (torch.float16, Heads(71, 1, 256), Reach(soft_cap=1.5)),
-        (torch.float32, Heads(6, 2, 510), Reach()),
-        (torch.float32, Heads(10, 2, 1024), Reach(sinks=noise(10))),
+        (torch.float16, Heads(16, 2, 512), AttentionOptions()),
+        (torch.float16, Heads(40, 2, 1024), AttentionOptions(20, sinks=3 * noise(40))),
+        (torch.float16, Heads(71, 1, 256), AttentionOptions(soft_cap=1.5)),
+        (torch.float32, Heads(6, 2, 510), AttentionOptions()),
+        (torch.float32, Heads(10, 2, 1024), AttentionOptions(sinks=noise(10))),
     ],
     ids=str,
 )
@@ -142,16 +142,16 @@ def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatc
     assert worst_logprob_error(reference, generate(llm, random_prompts([1, 30, 40]), params)) < tolerance
 
 
-def test_mutual_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp_path, monkeypatch):
+def test_bidirectional_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
     monkeypatch.setattr(
         "engine.transformers_backend.loading.probe", lambda *given: 0
     )  # most of the time, in the interpreter
-    stock = Stock(make_vision_checkpoint(tmp_path, "molmo2"))
+    oracle = Oracle(make_vision_checkpoint(tmp_path, "molmo2"))
     llm, cached = LLM(tmp_path, kv_cache_memory_bytes=2**20, max_model_len=128), []
     for content in ([clip(2, fps=1), "What?"], [clip(2, fps=1), "Then?"]):
         (result,) = llm.chat([user(*content)], SamplingParams(max_tokens=1, logprobs=10), use_tqdm=False)
-        assert stock.worst_error(stock.inputs(content), result) < 2e-4
+        assert oracle.worst_error(oracle.inputs(content), result) < 2e-4
         cached.append(result.num_cached_tokens)
     assert cached == [0, 32]
 

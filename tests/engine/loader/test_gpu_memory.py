@@ -19,7 +19,7 @@ from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate
 from tests.engine.transformers_backend.architectures import QWEN3_5
 from tests.media import picture
-from tests.vision import FIXTURES, GENERAL, REMOTE, make_vision_checkpoint, part, user
+from tests.vision import FIXTURES, ON_TRANSFORMERS_BACKEND, REMOTE, make_vision_checkpoint, part, user
 
 MIB = 2**20
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # the tiny checkpoint's layers, keys and values, heads, channels, bfloat16
@@ -147,7 +147,7 @@ def tiles(card, monkeypatch):
 
     def beside_the_tile(runner, chunks):
         samples = launch(runner, chunks)
-        card.reserved += 1024 * tiles[0] if any(chunk.sequence.inlay for chunk in chunks) else 0
+        card.reserved += 1024 * tiles[0] if any(chunk.sequence.mm_embeddings for chunk in chunks) else 0
         return samples
 
     monkeypatch.setattr(GlmTower, "encode", noted)
@@ -199,7 +199,8 @@ def test_a_step_is_measured_in_each_pause_in_which_the_tower_holds_more_than_bef
 
 
 @pytest.mark.parametrize(
-    "family", ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5", *GENERAL]
+    "family",
+    ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5", *ON_TRANSFORMERS_BACKEND],
 )
 def test_every_tower_is_measured_at_start_and_then_answers_in_bfloat16(card, tmp_path, family):
     folder = FIXTURES / family if family in REMOTE else make_vision_checkpoint(tmp_path, family)

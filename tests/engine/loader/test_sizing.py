@@ -79,7 +79,7 @@ def test_the_cache_and_states_that_are_foreseen_are_those_that_the_model_keeps(t
 
     folder = make_checkpoint(tmp_path, family, **config)
     files = SmallFiles(settings := EngineConfig(model=str(folder), kv_cache_memory_bytes=MIB))
-    foreseen = estimate(settings, files.checkpoint, files.blueprint, None, Room(total_bytes=GIB, free_bytes=GIB))
+    foreseen = estimate(settings, files.checkpoint, files.model_config, None, Room(total_bytes=GIB, free_bytes=GIB))
     llm, kept = LLM(folder, kernels="reference"), []
     runner = llm.engine._model.runner
     sample = runner.sample

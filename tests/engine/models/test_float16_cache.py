@@ -2,7 +2,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from engine import LLM, SamplingParams
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import answers, drain, generate, load_reference, random_prompts, worst_logprob_error
 
@@ -32,5 +32,5 @@ def test_what_float16_cannot_hold_ends_in_an_error(tmp_path, matrix):
     save_file({name: tensor * (1e5 if matrix in name else 1) for name, tensor in tensors.items()}, file)
     for dtype, ending in (("auto", "length"), ("float16", "error")):
         engine = LLM(tmp_path, kv_cache_dtype=dtype).engine
-        engine.add(Request("", Prompt(tuple(random_prompts([20])[0])), PARAMS))
+        engine.add(EngineRequest("", Prompt(tuple(random_prompts([20])[0])), PARAMS))
         assert drain(engine)[-1].finish_reason == ending

@@ -3,7 +3,7 @@ import torch
 
 from engine import LLM, InvalidRequest, SamplingParams
 from engine.sampling.scores import score
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import LOOPS, cramped, drain, generate, load_reference, random_prompts
 
 SCORED = SamplingParams(prompt_logprobs=3, max_tokens=40, temperature=0, ignore_eos=True)
@@ -34,7 +34,7 @@ def test_they_are_the_same_in_a_crowd_under_preemption(tiny, llm, loop):
 
 def test_every_fresh_choice_gets_them_and_only_one_computes_them(llm):
     params = SamplingParams(n=3, prompt_logprobs=0, max_tokens=2, ignore_eos=True)
-    llm.engine.add(Request("r", Prompt(tuple(random_prompts([70], seed=5)[0])), params, resume=((7,), (), ())))
+    llm.engine.add(EngineRequest("r", Prompt(tuple(random_prompts([70], seed=5)[0])), params, resume=((7,), (), ())))
     deltas = drain(llm.engine)
     assert sorted((d.index, d.offset, len(d.prompt_logprobs)) for d in deltas if d.prompt_logprobs) == [
         (1, 0, 70),

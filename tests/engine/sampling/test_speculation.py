@@ -7,7 +7,7 @@ import pytest
 from engine import LLM, InvalidConfig, SamplingParams, StructuredOutputsParams
 from engine.sampling import speculation
 from engine.types.config import EngineConfig
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import PADDED, answers, cramped, drain, generate, random_prompts
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
@@ -73,14 +73,14 @@ def test_an_end_in_the_middle_of_accepted_tokens_is_like_any_other(llm, guessing
 def steps_and_guesses(llm, count=1):
     engine, steps, before = llm.engine, 0, llm.engine.speculator.guessed
     for number in range(count):
-        engine.add(Request(str(number), Prompt((5,)), GREEDY))
+        engine.add(EngineRequest(str(number), Prompt((5,)), GREEDY))
     while engine.has_work:
         steps += bool(engine.step())
     return steps, engine.speculator.guessed - before
 
 
 def test_it_speeds_up_on_right_guesses_and_backs_off_on_wrong_ones_or_in_a_full_batch(llm, guessing, foresight):
-    llm.engine.add(Request("", Prompt((5,)), GREEDY))
+    llm.engine.add(EngineRequest("", Prompt((5,)), GREEDY))
     right = [5, *(delta.token_ids[0] for delta in drain(llm.engine))]
     foresight(right)
     assert steps_and_guesses(guessing)[0] <= 14

@@ -10,7 +10,7 @@ from engine import LLM, GuidedDecodingParams, InvalidRequest, SamplingParams, St
 from engine.grammar import trial
 from engine.grammar.schemas import closed
 from engine.sampling import matchers
-from engine.types.messages import Prompt, Request
+from engine.types.messages import EngineRequest, Prompt
 from engine.types.results import CompletionOutput
 from tests.checkpoints import EOS, make_tokenizer
 from tests.engine.driving import LOOPS, answers, cramped, drain, generate, random_prompts
@@ -94,7 +94,9 @@ def test_a_model_that_favours_commas_adds_no_keys_to_those_listed_in_an_answer_o
     answer = generate(llm, [[5]], held_to(settings=commas, json=schema))[0].outputs[0]
     options = {"tools": [tool("f", schema)], "tool_choice": "required", "parallel_tool_calls": False}
     prompt = llm._prompts.from_chat([{"role": "user", "content": "?"}], **options)
-    llm.engine.add(Request("r", replace(prompt, token_ids=(5,)), SamplingParams(seed=1, max_tokens=200, **commas)))
+    llm.engine.add(
+        EngineRequest("r", replace(prompt, token_ids=(5,)), SamplingParams(seed=1, max_tokens=200, **commas))
+    )
     for text in (answer.text, CompletionOutput.join(drain(llm.engine)).tool_calls[0].arguments):
         jsonschema.validate(json.loads(text), schema)
         assert re.findall(r'"(\w+)"', text) == keys
@@ -141,7 +143,7 @@ def test_constrained_and_free_requests_share_a_batch_through_preemption(tiny, ll
 def test_a_resumed_attempt_carries_on_inside_a_tool_call(llm):
     options = {"tools": [tool("f", SCHEMAS["pattern"])], "tool_choice": "required", "parallel_tool_calls": False}
     prompt = llm._prompts.from_chat([{"role": "user", "content": "?"}], **options)
-    request = Request("r", replace(prompt, token_ids=(5, 6)), SamplingParams(seed=3, max_tokens=99))
+    request = EngineRequest("r", replace(prompt, token_ids=(5, 6)), SamplingParams(seed=3, max_tokens=99))
     llm.engine.add(request)
     calm = drain(llm.engine)
     jsonschema.validate(json.loads(CompletionOutput.join(calm).tool_calls[0].arguments), SCHEMAS["pattern"])
@@ -166,8 +168,8 @@ def test_an_owners_slow_grammars_hold_up_no_others(llm, monkeypatch):
 
     monkeypatch.setattr(matchers, "write_grammar", slow_unless_yes)
     for name in "abc":
-        llm.engine.add(Request(name, Prompt((5,)), held_to(choice=[name]), owner="crowd"))
-    llm.engine.add(Request("other", Prompt((5,)), held_to(choice=["Yes"]), owner="other"))
+        llm.engine.add(EngineRequest(name, Prompt((5,)), held_to(choice=[name]), owner="crowd"))
+    llm.engine.add(EngineRequest("other", Prompt((5,)), held_to(choice=["Yes"]), owner="other"))
     while not (deltas := llm.engine.step()):
         pass
     may_finish.set()
@@ -179,8 +181,8 @@ def test_others_keep_stepping_while_a_grammar_compiles_and_it_can_be_aborted(llm
     may_finish, write = threading.Event(), matchers.write_grammar
     monkeypatch.setattr(matchers, "write_grammar", lambda *given: may_finish.wait(30) and write(*given))
     for name in ("slow", "aborted"):
-        llm.engine.add(Request(name, Prompt((5,)), held_to(choice=["Yes"])))
-    llm.engine.add(Request("free", Prompt((5,)), SamplingParams(max_tokens=5, ignore_eos=True)))
+        llm.engine.add(EngineRequest(name, Prompt((5,)), held_to(choice=["Yes"])))
+    llm.engine.add(EngineRequest("free", Prompt((5,)), SamplingParams(max_tokens=5, ignore_eos=True)))
     assert [delta.request_id for _ in range(6) for delta in llm.engine.step()] == ["free"] * 5
     llm.engine.abort("aborted")
     may_finish.set()
@@ -229,7 +231,7 @@ def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
 
 
 def test_a_grammar_that_fails_in_the_engine_ends_only_its_own_request(llm):
-    llm.engine.add(Request("bad", Prompt((5,)), held_to(regex="(")))
-    llm.engine.add(Request("good", Prompt((5,)), held_to(choice=["Yes"])))
+    llm.engine.add(EngineRequest("bad", Prompt((5,)), held_to(regex="(")))
+    llm.engine.add(EngineRequest("good", Prompt((5,)), held_to(choice=["Yes"])))
     endings = {delta.request_id: (delta.finish_reason, delta.error_param) for delta in drain(llm.engine)}
     assert endings == {"bad": ("error", "structured_outputs"), "good": ("stop", None)}

@@ -13,17 +13,17 @@ from tests.engine.scheduling.test_scheduler import SIZE, run_step, sequence
 ROOMS = pytest.mark.parametrize(("blocks", "seats"), [(9999, 16), (120, 999)], ids=["few seats", "few blocks"])
 
 
-def owned(owner, length, new_tokens, *, patient=False, token=1):
+def owned(owner, length, new_tokens, *, low_priority=False, token=1):
     one = sequence([token] * length, new_tokens, owner)
-    one.owner, one.patient = owner, patient
+    one.owner, one.low_priority = owner, low_priority
     return one
 
 
-def crowded(blocks, seats, *, budget=64, patient=False, caching=True):
+def crowded(blocks, seats, *, budget=64, low_priority=False, caching=True):
     """A scheduler that one owner has filled with long answers."""
     scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=budget, max_sequences=seats)
     for token in range(64):
-        scheduler.add(owned("crowd", 8, 400, patient=patient, token=token))
+        scheduler.add(owned("crowd", 8, 400, low_priority=low_priority, token=token))
     for _ in range(40):
         run_step(scheduler)
     assert scheduler.waiting
@@ -40,10 +40,10 @@ def served(scheduler, steps, arrivals=lambda: None):
 
 
 @ROOMS
-@pytest.mark.parametrize("patient", [False, True])
-def test_a_short_request_beside_a_crowd_gets_a_token_in_every_step_from_the_first(blocks, seats, patient):
-    scheduler = crowded(blocks, seats, patient=patient)
-    scheduler.add(short := owned("other", 12, 30, patient=patient))
+@pytest.mark.parametrize("low_priority", [False, True])
+def test_a_short_request_beside_a_crowd_gets_a_token_in_every_step_from_the_first(blocks, seats, low_priority):
+    scheduler = crowded(blocks, seats, low_priority=low_priority)
+    scheduler.add(short := owned("other", 12, 30, low_priority=low_priority))
     for step in range(1, 31):
         run_step(scheduler)
         assert short.generated == step

@@ -7,7 +7,7 @@ import pytest
 
 from engine import SamplingParams
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.scheduler import PATIENCE, Scheduler
+from engine.scheduling.scheduler import MAX_PASSED_OVER, Scheduler
 from engine.scheduling.sequence import Sequence
 
 SIZE = 4
@@ -39,7 +39,7 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
         for _ in range(25)
     ]
     for one in arriving:
-        one.group, one.patient = "all", chooser.random() < seed % 3 / 3
+        one.group, one.low_priority = "all", chooser.random() < seed % 3 / 3
         one.owner = chooser.choice("wxyz"[: 1 + seed // 3 % 4])
     truth, slots, unread = {}, {}, []  # the device's view of each live sequence's tokens, and of the cache
 
@@ -127,16 +127,21 @@ def test_a_group_of_many_choices_takes_turns_with_a_later_request(group, place):
     assert [one for one, _, _ in order] == [*crowd[:place], late, *crowd[place:]]
 
 
-def patient(tokens, new_tokens):
+def low_priority(tokens, new_tokens):
     one = sequence(tokens, new_tokens)
-    one.patient = True
+    one.low_priority = True
     return one
 
 
 @pytest.mark.parametrize(("blocks", "seats"), [(20, 2), (4, 8)], ids=["no seat", "no blocks"])
-def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_patient_one(blocks, seats):
+def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_low_priority_one(blocks, seats):
     scheduler = Scheduler(BlockPool(blocks, SIZE), token_budget=16, max_sequences=seats)
-    old, young, queued, live = patient([1] * 5, 3), patient([2] * 5, 3), patient([3] * 5, 3), sequence([4] * 5)
+    old, young, queued, live = (
+        low_priority([1] * 5, 3),
+        low_priority([2] * 5, 3),
+        low_priority([3] * 5, 3),
+        sequence([4] * 5),
+    )
     for one in (old, young, queued):
         scheduler.add(one)
     run_step(scheduler)
@@ -145,9 +150,9 @@ def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_patie
     assert [one for one, _, _ in run_step(scheduler)] == [old, young]
 
 
-def test_patient_prompts_keep_steps_short_only_while_a_live_request_runs():
+def test_low_priority_prompts_keep_steps_short_only_while_a_live_request_runs():
     scheduler = Scheduler(BlockPool(99, SIZE), token_budget=32, max_sequences=4)
-    row, live = patient(range(99), 1), sequence([1, 1], 2)
+    row, live = low_priority(range(99), 1), sequence([1, 1], 2)
     scheduler.add(row)
     scheduler.add(live)
     steps = [run_step(scheduler) for _ in range(3)]
@@ -157,13 +162,13 @@ def test_patient_prompts_keep_steps_short_only_while_a_live_request_runs():
 @pytest.mark.parametrize(
     ("blocks", "seats", "budget"), [(99, 2, 64), (6, 8, 64), (99, 8, 2)], ids=["seats", "blocks", "budget"]
 )
-def test_patient_requests_finish_one_at_a_time_under_endless_live_load(blocks, seats, budget):
+def test_low_priority_requests_finish_one_at_a_time_under_endless_live_load(blocks, seats, budget):
     scheduler = Scheduler(BlockPool(blocks, SIZE, caching=False), token_budget=budget, max_sequences=seats)
-    rows = [patient([i] * 6, 5) for i in range(4)]
+    rows = [low_priority([i] * 6, 5) for i in range(4)]
     for row in rows:
         scheduler.add(row)
-    for _ in range(len(rows) * (PATIENCE + 40)):
-        while sum(not one.patient for one in scheduler.waiting) < 10:
+    for _ in range(len(rows) * (MAX_PASSED_OVER + 40)):
+        while sum(not one.low_priority for one in scheduler.waiting) < 10:
             scheduler.add(sequence([9] * 6, 5))
-        assert sum(one.patient for one, _, _ in run_step(scheduler)) <= 1
+        assert sum(one.low_priority for one, _, _ in run_step(scheduler)) <= 1
     assert [row.generated for row in rows] == [5] * 4

@@ -1,11 +1,11 @@
 """Ways to ask a vision model, and to see what it was shown."""
 
 from engine import SamplingParams
-from engine.types.messages import Request
-from tests.vision import REMOTE, STOCK, user
+from engine.types.messages import EngineRequest
+from tests.vision import IN_TRANSFORMERS, REMOTE, user
 
-FAMILIES = [*STOCK, *REMOTE]
-ADAPTERS = [*STOCK, "molmo-7b-d", "minicpm-v-4.5"]  # one family of each
+FAMILIES = [*IN_TRANSFORMERS, *REMOTE]
+ADAPTERS = [*IN_TRANSFORMERS, "molmo-7b-d", "minicpm-v-4.5"]  # one family of each
 FILMING = [family for family in ADAPTERS if family != "molmo-7b-d"]
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True)
 
@@ -23,7 +23,7 @@ def raw_prompt(llm, text, **media):
 
 
 def request(llm, name, *content, params=SCORED, **fields):
-    return Request(name, prompt_of(llm, *content), params, **fields)
+    return EngineRequest(name, prompt_of(llm, *content), params, **fields)
 
 
 def processor_of(llm):

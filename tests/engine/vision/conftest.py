@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from engine import LLM
-from tests.vision import FIXTURES, REMOTE, Stock, make_vision_checkpoint
+from tests.vision import FIXTURES, REMOTE, Oracle, make_vision_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -24,5 +24,5 @@ def llm_of(folder_of):
 
 
 @pytest.fixture(scope="session")
-def stock_of(folder_of):
-    return cache(lambda family: Stock(folder_of(family)))
+def oracle_of(folder_of):
+    return cache(lambda family: Oracle(folder_of(family)))

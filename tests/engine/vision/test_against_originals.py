@@ -9,7 +9,7 @@ from PIL import Image
 from engine import LLM, SamplingParams
 from engine.checkpoints.hub import fetch_weights, find_checkpoint
 from tests.media import clip, picture
-from tests.vision import FIXTURES, REMOTE, SMOLVLM2, STOCK, Stock, part, user
+from tests.vision import FIXTURES, IN_TRANSFORMERS, REMOTE, SMOLVLM2, Oracle, part, user
 
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True)
 CASES = [
@@ -55,11 +55,11 @@ def test_families_that_ship_their_own_code(llm_of, family, case):
 
 
 @pytest.mark.parametrize("question", QUESTIONS)
-@pytest.mark.parametrize("family", STOCK)
-def test_families_that_transformers_implements(llm_of, stock_of, family, question):
-    content, stock = QUESTIONS[question](), stock_of(family)
+@pytest.mark.parametrize("family", IN_TRANSFORMERS)
+def test_families_that_transformers_implements(llm_of, oracle_of, family, question):
+    content, oracle = QUESTIONS[question](), oracle_of(family)
     sampling = {"fps": 2} if family == "qwen2_5_vl" and "clip" in question else {}  # it has no default of its own
-    assert stock.worst_error(stock.inputs(content, **sampling), ask(llm_of(family), content)) < 2e-4
+    assert oracle.worst_error(oracle.inputs(content, **sampling), ask(llm_of(family), content)) < 2e-4
 
 
 @pytest.mark.parametrize(
@@ -81,24 +81,24 @@ def test_families_that_transformers_implements(llm_of, stock_of, family, questio
         ("minicpmv4_6", "a clip", {"downsample_mode": "4x"}),
     ],
 )
-def test_options_mean_what_they_mean_to_transformers(llm_of, stock_of, family, question, options):
-    content, stock = QUESTIONS[question](), stock_of(family)
+def test_options_mean_what_they_mean_to_transformers(llm_of, oracle_of, family, question, options):
+    content, oracle = QUESTIONS[question](), oracle_of(family)
     for_the_model = {name: options[name] for name in options.keys() & {"downsample_mode"}}
-    inputs = {**stock.inputs(content, **options), **for_the_model}
-    assert stock.worst_error(inputs, ask(llm_of(family), content, **options)) < 2e-4
+    inputs = {**oracle.inputs(content, **options), **for_the_model}
+    assert oracle.worst_error(inputs, ask(llm_of(family), content, **options)) < 2e-4
 
 
-@pytest.mark.parametrize("family", STOCK)
-def test_the_reference_kernels_which_a_gpu_uses_for_towers(folder_of, stock_of, family):
-    llm, stock = LLM(folder_of(family), device="cpu", kernels="reference"), stock_of(family)
+@pytest.mark.parametrize("family", IN_TRANSFORMERS)
+def test_the_reference_kernels_which_a_gpu_uses_for_towers(folder_of, oracle_of, family):
+    llm, oracle = LLM(folder_of(family), device="cpu", kernels="reference"), oracle_of(family)
     content = QUESTIONS["two pictures"]()
-    assert stock.worst_error(stock.inputs(content), ask(llm, content)) < 2e-4
+    assert oracle.worst_error(oracle.inputs(content), ask(llm, content)) < 2e-4
 
 
 @pytest.mark.parametrize(("family", "clips"), [("qwen3_vl", 1), ("minicpmv4_6", 2)])
-def test_a_picture_and_clips_in_one_prompt(llm_of, stock_of, family, clips):
-    content, stock = [*[clip(30, (96, 64))] * clips, "and", picture(200, 130), "differ how?"], stock_of(family)
-    assert stock.worst_error(stock.inputs(content), ask(llm_of(family), content)) < 2e-4
+def test_a_picture_and_clips_in_one_prompt(llm_of, oracle_of, family, clips):
+    content, oracle = [*[clip(30, (96, 64))] * clips, "and", picture(200, 130), "differ how?"], oracle_of(family)
+    assert oracle.worst_error(oracle.inputs(content), ask(llm_of(family), content)) < 2e-4
 
 
 @pytest.mark.parametrize(
@@ -115,5 +115,5 @@ def test_smolvlm2_on_its_published_weights(question, options):
     """With few tiles, since each takes transformers seconds."""
     checkpoint = find_checkpoint(SMOLVLM2)
     fetch_weights(SMOLVLM2, checkpoint)
-    llm, stock, content = LLM(checkpoint.folder, device="cpu"), Stock(checkpoint.folder), question()
-    assert stock.worst_error(stock.inputs(content, **options), ask(llm, content, **options)) < 2e-3
+    llm, oracle, content = LLM(checkpoint.folder, device="cpu"), Oracle(checkpoint.folder), question()
+    assert oracle.worst_error(oracle.inputs(content, **options), ask(llm, content, **options)) < 2e-3

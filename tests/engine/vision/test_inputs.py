@@ -54,7 +54,7 @@ def test_typed_markers_stay_text_and_a_real_picture_keeps_its_slots(llm_of, fami
     assert len(slots_of(prompt)) == len(slots_of(plain)) > 0
     assert tokenizer.decode(prompt.token_ids, skip_special_tokens=True).count(typed.strip()) == 2
     assert not placeholders_in(llm, prompt_of(llm, typed).token_ids)
-    (start, end), (plain_start, plain_end) = prompt.outline().media[0].characters, plain.media[0].characters
+    (start, end), (plain_start, plain_end) = prompt.without_pixels().media[0].characters, plain.media[0].characters
     assert prompt.text[start:end] == plain.text[plain_start:plain_end] in [*processor.markers, ""]
     assert prompt.text[:start].count(typed.strip()) == (start < end)
 

@@ -6,12 +6,12 @@ from itertools import groupby
 import pytest
 
 from engine import LLM
-from engine.runner.encoder import PATIENCE, Encoder
-from engine.types.messages import Prompt, Request
+from engine.runner.encoder import MAX_PASSED_OVER, Encoder
+from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import LOOPS, answers, cramped, drain
 from tests.engine.vision.asking import ADAPTERS, SCORED, ask, placeholders_in, prompt_of, request, tiles_of
 from tests.media import clip, picture
-from tests.vision import GENERAL, part, user
+from tests.vision import ON_TRANSFORMERS_BACKEND, part, user
 
 LONG = replace(SCORED, max_tokens=40)
 PREAMBLE = "Look closely, and tell me everything that you can see here. " * 2
@@ -33,7 +33,7 @@ def ends(deltas):
     return [(delta.request_id, delta.finish_reason) for delta in deltas if delta.finish_reason]
 
 
-@pytest.mark.parametrize("family", [family for family in ADAPTERS if family not in GENERAL])
+@pytest.mark.parametrize("family", [family for family in ADAPTERS if family not in ON_TRANSFORMERS_BACKEND])
 def test_the_same_answer_alone_in_a_crowd_warm_chunked_preempted_and_on_any_threads(folder_of, family, monkeypatch):
     first, second = (part(unique(seed, (200, 150)), detail="low") for seed in range(2))
     chats = [[user(first, "What?")], [user("Only text")], [user("And", second, "?")], [user(first, "Why?")]]
@@ -95,7 +95,7 @@ def test_features_too_large_for_the_cache_still_serve_their_request(folder_of, l
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
 def test_a_stream_gets_a_token_in_every_step_while_a_picture_is_encoded(folder_of, family):
     llm = LLM(folder_of(family), device="cpu", max_num_batched_tokens=8)
-    llm.engine.add(Request("stream", Prompt((5,)), replace(SCORED, max_tokens=None)))
+    llm.engine.add(EngineRequest("stream", Prompt((5,)), replace(SCORED, max_tokens=None)))
     llm.engine.add(request(llm, "picture", unique(5, (600, 500))))
     steps = 0
     while llm.engine.encoder.jobs:
@@ -121,14 +121,14 @@ def test_a_second_question_does_not_wait_for_anothers_tile(slow):
     ask(slow, unique(7), "What?")
     slow.engine.add(request(slow, "new", unique(8)))
     slow.engine.step()
-    slow.engine.add(request(slow, "second", unique(7), "Why?", patient=True))
+    slow.engine.add(request(slow, "second", unique(7), "Why?", low_priority=True))
     slow.engine.step()
     assert list(slow.engine.encoder.jobs) == ["new"]
 
 
-def test_live_tiles_go_before_patient_ones_after_the_tile_in_progress_and_starve_none(slow, llm_of, monkeypatch):
+def test_live_tiles_go_before_low_priority_ones_after_the_tile_in_progress_and_starve_none(slow, llm_of, monkeypatch):
     engine, tower, pieces = slow.engine, slow.engine._model.tower, []
-    requests = [request(slow, "row", unique(9), patient=True), *(request(slow, n, unique(ord(n))) for n in "ab")]
+    requests = [request(slow, "row", unique(9), low_priority=True), *(request(slow, n, unique(ord(n))) for n in "ab")]
     owners = {id(tile): one.id for one in requests for tile in tiles_of(one.prompt)}
     encode = tower.encode
 
@@ -145,8 +145,8 @@ def test_live_tiles_go_before_patient_ones_after_the_tile_in_progress_and_starve
         engine.add(live)
     deltas = drain(engine)
     assert set(pieces[1::2]) == {"ends"}
-    turns = [(len(list(run)), patient) for patient, run in groupby(pieces[::2], "row begins".__eq__)]
-    assert turns[:4] == [(1, True), (PATIENCE, False), (1, True), (PATIENCE, False)]
+    turns = [(len(list(run)), low_priority) for low_priority, run in groupby(pieces[::2], "row begins".__eq__)]
+    assert turns[:4] == [(1, True), (MAX_PASSED_OVER, False), (1, True), (MAX_PASSED_OVER, False)]
     assert [name for name, _ in ends(deltas)] == ["a", "b", "row"]
     logprobs = [delta.logprobs[0].chosen.logprob for delta in deltas if delta.request_id == "row"]
     assert sum(logprobs) == ask(llm_of("smolvlm"), unique(9)).outputs[0].cumulative_logprob

@@ -13,7 +13,7 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.batches import loading
 from inference_site.batches.models import Batch
-from inference_site.batches.processor import STANDBY, Clerk
+from inference_site.batches.processor import STANDBY, BatchProcessor
 from inference_site.batches.results import write_results
 from inference_site.files import store
 from inference_site.files.models import File
@@ -58,10 +58,10 @@ def chat(*parts):
 
 def test_a_clerk_carries_on_after_a_frozen_one_which_then_adds_nothing(new_batch, monkeypatch):
     monkeypatch.setattr(loading, "STEP_ROWS", 3)
-    batch, sleeper = new_batch(jsonl([ROW] * 10), loaded=False), Clerk()
+    batch, sleeper = new_batch(jsonl([ROW] * 10), loaded=False), BatchProcessor()
     while not batch.requests.exists():
         assert sleeper.work()
-    assert not Clerk().work() and not Batch.objects.waiting_for(batch.requests[0].model_id)
+    assert not BatchProcessor().work() and not Batch.objects.waiting_for(batch.requests[0].model_id)
     assert settled(batch).status == "in_progress"
     while sleeper.work():
         pass
@@ -85,9 +85,9 @@ def test_two_clerks_that_write_the_results_end_the_batch_once(new_batch, replica
 
 def test_a_web_process_does_the_paperwork_only_when_no_node_has(new_batch):
     new_batch(jsonl([ROW]), loaded=False)
-    assert not Clerk(after=STANDBY).work()
+    assert not BatchProcessor(after=STANDBY).work()
     Batch.objects.update(due_at=timezone.now() - STANDBY)
-    assert Clerk(after=STANDBY).work()
+    assert BatchProcessor(after=STANDBY).work()
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), EndpointConnectionError(endpoint_url="s3")])
@@ -230,7 +230,7 @@ def test_one_keys_many_batches_do_not_keep_another_keys_batch_validating(new_bat
     for _ in range(20):
         new_batch(jsonl([ROW] * 3), loaded=False)
     (other := ApiKey(name="another app")).issue()
-    last, clerk = new_batch(jsonl([ROW] * 3), loaded=False), Clerk()
+    last, clerk = new_batch(jsonl([ROW] * 3), loaded=False), BatchProcessor()
     Batch.objects.filter(pk=last.pk).update(key=other)
     while not Batch.objects.in_progress().exists():
         clerk.work()

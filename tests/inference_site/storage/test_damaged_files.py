@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from inference_site.batches import loading
 from inference_site.batches.models import Batch
-from inference_site.batches.processor import Clerk
+from inference_site.batches.processor import BatchProcessor
 from inference_site.batches.retry import retry
 from inference_site.common.errors import ApiError
 from inference_site.files import store
@@ -57,7 +57,7 @@ def test_a_damaged_file_fails_its_batch_by_name(new_batch, damage):
 @pytest.mark.parametrize("damage", ["a line short", "altered"])
 def test_a_file_that_is_damaged_while_its_lines_are_read_fails_its_batch(new_batch, monkeypatch, damage, when):
     monkeypatch.setattr(loading, "STEP_ROWS", 1)
-    batch, clerk = new_batch(jsonl([ROW | {"user": "u" * 200_000, "prompt": "a"}] * 4), loaded=False), Clerk()
+    batch, clerk = new_batch(jsonl([ROW | {"user": "u" * 200_000, "prompt": "a"}] * 4), loaded=False), BatchProcessor()
     while clerk.work() and when == "stored" and not batch.requests.exists():
         pass
     spoil(batch.source.name, DAMAGE[damage])

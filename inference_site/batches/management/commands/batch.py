@@ -43,7 +43,7 @@ class Command(cli.Command):
             batch = self._follow(self._begin(input, options["completion_window"], again=options["again"]))
             if batch["status"] == "failed":
                 raise CommandError("\n".join(problem["message"] for problem in batch["errors"]["data"]))
-            self._patiently(lambda: self._save(batch, output))
+            self._retrying(lambda: self._save(batch, output))
         except (Refused, Unavailable) as error:
             raise CommandError(str(error)) from error
         except OSError as error:
@@ -57,7 +57,7 @@ class Command(cli.Command):
 
     def _begin(self, path: Path, window: str, *, again: bool) -> Json:
         endpoint, digest = _endpoint(path), digest_of(path)
-        earlier = self._client.find(digest)  # not patiently: a wrong address should be an error
+        earlier = self._client.find(digest)  # not retried: a wrong address should be an error
         if earlier and not again and earlier["status"] != "failed":
             self.stderr.write(f"Picking up {earlier['id']}.", style_func=str)
             return earlier
@@ -69,7 +69,7 @@ class Command(cli.Command):
                 return newest
             return self._client.create(path, digest, endpoint, window)
 
-        batch = self._patiently(create)
+        batch = self._retrying(create)
         self.stderr.write(f"Started {batch['id']}. It carries on if this command is stopped.", style_func=str)
         return batch
 
@@ -84,7 +84,7 @@ class Command(cli.Command):
                 if batch["status"] in ENDED:
                     return batch
                 time.sleep(POLL_SECONDS)
-                batch = self._patiently(lambda: self._client.retrieve(batch_id))
+                batch = self._retrying(lambda: self._client.retrieve(batch_id))
 
     def _save(self, batch: Json, output: Path) -> None:
         """The output appears whole or not at all."""
@@ -98,7 +98,7 @@ class Command(cli.Command):
         finally:
             draft.unlink(missing_ok=True)
 
-    def _patiently(self, action: Callable[[], T]) -> T:
+    def _retrying(self, action: Callable[[], T]) -> T:
         """Waits out a restart of the service."""
         said = None
         while True:
