@@ -77,7 +77,7 @@ class Encoder:
         return ready
 
     def _next_turn(self, jobs: list[Job]) -> Job:
-        """Whose tile is next. Owners take turns, each with its oldest live request, and now and then a low-priority one."""
+        """Picks the job whose tile is next. Owners take turns, and a low-priority request gets one now and then."""
         live = next((job for job in jobs if not job.low_priority), None)
         low_priority = next((job for job in jobs if job.low_priority), None)
         passes = live is not None and low_priority is not None and self._passed < MAX_PASSED_OVER

@@ -58,7 +58,7 @@ class Sequence:
         return self.bidirectional[-1][1] if self.bidirectional else 0
 
     def bidirectional_tail(self, block_size: int) -> int:
-        """Where the last bidirectional tokens begin to share a block with text. Only here may a chunk start among them."""
+        """Where the last bidirectional tokens begin to share a block with text. A chunk may start there."""
         return max(self.bidirectional[-1][0], self.unsplit // block_size * block_size) if self.bidirectional else 0
 
 

@@ -1,7 +1,7 @@
-"""Attention for bidirectional tokens, which see all that comes before them and also the bidirectional tokens that come later.
+"""Attention for bidirectional tokens, which see all earlier tokens and also the later bidirectional ones.
 
-It overwrites what causal attention gave their rows, and needs no mask. With the bidirectional keys put first and the text's
-after them, each run of bidirectional tokens sees a prefix of the keys.
+It overwrites what causal attention gave their rows, and needs no mask. With the bidirectional keys put first and
+the text's after them, each run of bidirectional tokens sees a prefix of the keys.
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from engine.scheduling.sequence import Chunk
 
 
 class BidirectionalRows:
-    """Of one chunk, which holds all of its sequence's bidirectional tokens, or only their tail after a cached prefix."""
+    """The bidirectional tokens of one chunk: all of its sequence's, or only their tail after a cached prefix."""
 
     def __init__(self, kernels: Kernels, step: Step, chunk: Chunk, first_row: int) -> None:
         sequence, device = chunk.sequence, kernels.device

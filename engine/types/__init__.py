@@ -1,1 +1,66 @@
-"""The values that cross the engine's edge: settings, requests, outputs and errors. The service stores them as JSON."""
+"""The values that cross the engine's edge: settings, requests, outputs and errors. A service stores them as JSON."""
+
+from engine.types.checks import Validator
+from engine.types.config import (
+    DEVICES,
+    DTYPES,
+    KERNELS,
+    KV_CACHE_DTYPES,
+    LOAD_FORMATS,
+    QUANTIZATIONS,
+    EngineConfig,
+    read_template,
+)
+from engine.types.errors import BadMedia, InvalidConfig, InvalidRequest, InvalidValue, LoadError
+from engine.types.info import ModelInfo
+from engine.types.messages import CallPiece, Delta, EngineRequest, Logprob, Prompt, TokenLogprobs
+from engine.types.params import (
+    MAX_CHOICES,
+    MAX_COUNT,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_TOKEN_IDS,
+    MAX_STOPS,
+    NEUTRAL,
+    SamplingParams,
+)
+from engine.types.results import join_calls
+from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
+
+__all__ = [
+    "DEVICES",
+    "DTYPES",
+    "FIELD",
+    "KERNELS",
+    "KINDS",
+    "KV_CACHE_DTYPES",
+    "LOAD_FORMATS",
+    "MAX_CHOICES",
+    "MAX_COUNT",
+    "MAX_LOGIT_BIASES",
+    "MAX_LOGPROBS",
+    "MAX_STOPS",
+    "MAX_STOP_LENGTH",
+    "MAX_STOP_TOKEN_IDS",
+    "NEUTRAL",
+    "QUANTIZATIONS",
+    "BadMedia",
+    "CallPiece",
+    "Delta",
+    "EngineConfig",
+    "EngineRequest",
+    "InvalidConfig",
+    "InvalidRequest",
+    "InvalidValue",
+    "LoadError",
+    "Logprob",
+    "ModelInfo",
+    "Prompt",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TokenLogprobs",
+    "Validator",
+    "join_calls",
+    "read_template",
+]

@@ -8,8 +8,7 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from engine import InvalidRequest
-from engine.types.checks import Validator
+from engine.types import InvalidRequest, Validator
 from inference_site.api.files import life_seconds
 from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import after_cursor, page_limit, page_response

@@ -14,8 +14,7 @@ from django.http.multipartparser import MultiPartParser, MultiPartParserError
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from engine import InvalidRequest
-from engine.types.checks import Validator
+from engine.types import InvalidRequest, Validator
 from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
 from inference_site.api.http.uploads import Upload

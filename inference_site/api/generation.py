@@ -12,7 +12,7 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, StreamingHttpResponse
 from rest_framework.request import Request as HttpRequest
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.accounts.models import digest
 from inference_site.api.http.auth import caller
 from inference_site.api.http.reception import Reception

@@ -10,8 +10,7 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse
 from rest_framework.request import Request
 
-from engine import InvalidRequest
-from engine.types.checks import Validator
+from engine.types import InvalidRequest, Validator
 from inference_site.accounts.models import ApiKey
 from inference_site.api.http.auth import caller
 from inference_site.api.http.views import AsyncView

@@ -11,7 +11,7 @@ from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.api.http.auth import caller
 from inference_site.common.errors import ApiError, Failure
 from inference_site.console.pages import record

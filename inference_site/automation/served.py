@@ -12,7 +12,7 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.api.http.views import AsyncView
 from inference_site.api.http.wire import json_response
 from inference_site.automation.base import OperatorView, validated

@@ -12,7 +12,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.batches.lines import Line, Problem, read_lines
 from inference_site.batches.models import ENDPOINTS, Batch
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from engine.types.errors import InvalidValue
+from engine.types import InvalidValue
 
 TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 NO_QUOTA = "insufficient_quota"  # both a code and a type

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from django.utils import timezone
 
-from engine import SamplingParams
+from engine.types import SamplingParams
 from inference_site.jobs.models import Kind, Request
 
 ALWAYS_SHOWN = ("seed", "temperature", "top_p", "max_tokens")

@@ -7,7 +7,7 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404
 
-from engine.multimodal.parts import MediaPart, media_parts
+from engine.validation import MediaPart, media_parts
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import digest
 from inference_site.console.pages import may_read, page, require

@@ -9,8 +9,8 @@ from typing import Any
 
 from django.urls import reverse
 
-from engine.multimodal.parts import MODALITIES, read_part
-from engine.types.messages import Prompt
+from engine.types import Prompt
+from engine.validation import MODALITIES, read_part
 from inference_site.accounts.models import digest
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Choice, Position

@@ -9,7 +9,7 @@ from django.core.files.storage import default_storage as storage
 from django.http import StreamingHttpResponse
 from django.utils import timezone
 
-from engine.media.signatures import picture_type
+from engine.validation import picture_type
 from inference_site.common.errors import ApiError, Failure
 from inference_site.files.models import File, Purpose
 from inference_site.storage.blobs import download, open_verified, remove_stored, storing

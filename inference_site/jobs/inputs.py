@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 from django.db import models
 
-from engine.types.messages import Prompt
-from engine.types.params import SamplingParams
+from engine.types import Prompt, SamplingParams
 from inference_site.jobs.values import Input
 
 COMPRESSION = 3  # higher levels are several times slower on token ids

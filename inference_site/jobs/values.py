@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from msgspec import Struct, field
 
-from engine.types.messages import CallPiece, Prompt
-from engine.types.params import SamplingParams
-from engine.types.results import join_calls
+from engine.types import CallPiece, Prompt, SamplingParams, join_calls
 
 
 class Echo(Struct, frozen=True):

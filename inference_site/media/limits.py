@@ -2,7 +2,7 @@
 
 from django.conf import settings
 
-from engine.types.errors import BadMedia
+from engine.types import BadMedia
 
 MAX_PARTS = 256
 MAX_URL_LENGTH = 8192  # of one to be fetched

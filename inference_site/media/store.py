@@ -9,8 +9,7 @@ from django.core.files.base import ContentFile
 from django.core.files.storage import default_storage as storage
 from django.http import StreamingHttpResponse
 
-from engine.media.limits import check_bytes, most_bytes
-from engine.media.signatures import media_type
+from engine.validation import check_bytes, media_type, most_bytes
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.media.models import Link, MediaFile
 from inference_site.storage.blobs import download, open_verified, remove_stored, storing

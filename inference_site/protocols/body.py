@@ -5,7 +5,7 @@ from typing import Any
 
 from django.conf import settings
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.common.errors import ApiError, Failure
 
 MAX_DEPTH = 64

@@ -14,7 +14,7 @@ from typing import Any
 
 from django.conf import settings
 
-from engine.media.urls import read_url
+from engine.validation import read_url
 from inference_site.protocols.body import malformed, read_body, too_much_text
 from inference_site.protocols.parsing import Order, parse
 

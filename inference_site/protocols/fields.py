@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine import InvalidRequest
-from engine.types.checks import Validator
+from engine.types import InvalidRequest, Validator
 
 LIMITS = ("min_tokens", "max_tokens", "max_completion_tokens")
 INTEGERS = ("n", "top_k", "seed", "logprobs", "top_logprobs", "prompt_logprobs", *LIMITS)

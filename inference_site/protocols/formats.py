@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from engine.types.messages import CallPiece
+from engine.types import CallPiece
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Choice, Piece
 from inference_site.protocols.logprobs import chat_logprobs, completion_logprobs, prompt_logprobs, text_length

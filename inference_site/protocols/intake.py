@@ -6,8 +6,8 @@ from typing import Any
 
 from django.conf import settings
 
-from engine.multimodal.parts import MODALITIES, MediaPart, blaming
-from engine.types.errors import BadMedia, InvalidRequest
+from engine.types import BadMedia, InvalidRequest
+from engine.validation import MODALITIES, MediaPart, blaming
 from inference_site.files import store as files
 from inference_site.files.models import File
 from inference_site.jobs.models import Kind

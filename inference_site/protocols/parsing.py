@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from engine import InvalidRequest, SamplingParams
-from engine.multimodal.parts import MediaPart, media_parts
-from engine.types.checks import Validator
-from engine.types.params import MAX_COUNT, MAX_LOGPROBS
+from engine.types import MAX_COUNT, MAX_LOGPROBS, InvalidRequest, SamplingParams, Validator
+from engine.validation import MediaPart, media_parts
 from inference_site.media.limits import MAX_PARTS
 from inference_site.protocols.fields import Fields
 from inference_site.protocols.sources import MAX_PROMPTS, Source, read_conversation, read_prompts

@@ -3,12 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from engine import InvalidRequest
-from engine.chat.messages import check_messages, final_text
-from engine.grammar.tools import read_tools
-from engine.multimodal.parts import media_parts
-from engine.types.checks import Validator
-from engine.types.params import MAX_COUNT
+from engine.types import MAX_COUNT, InvalidRequest, Validator
+from engine.validation import check_messages, final_text, media_parts, read_tools
 from inference_site.protocols.fields import Fields
 from inference_site.protocols.unsupported import refuse_unless
 

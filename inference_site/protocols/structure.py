@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine import InvalidRequest
-from engine.types.checks import Validator
-from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
+from engine.types import FIELD, KINDS, InvalidRequest, StructuredOutputsParams, Validator
 from inference_site.protocols.fields import Fields
 from inference_site.protocols.unsupported import refuse_unless
 

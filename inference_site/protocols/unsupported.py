@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 
 # Each with the values that ask for nothing, beside null.
 UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {

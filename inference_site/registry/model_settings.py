@@ -10,11 +10,21 @@ from django.core.exceptions import ValidationError
 from django.db import models
 from msgspec import Struct
 
-from engine import EngineConfig, InvalidConfig, InvalidRequest, SamplingParams
-from engine.chat.template_trial import try_template
-from engine.types.checks import Validator
-from engine.types.config import DEVICES, DTYPES, KERNELS, KV_CACHE_DTYPES, LOAD_FORMATS, QUANTIZATIONS
-from engine.types.params import NEUTRAL
+from engine.types import (
+    DEVICES,
+    DTYPES,
+    KERNELS,
+    KV_CACHE_DTYPES,
+    LOAD_FORMATS,
+    NEUTRAL,
+    QUANTIZATIONS,
+    EngineConfig,
+    InvalidConfig,
+    InvalidRequest,
+    SamplingParams,
+    Validator,
+)
+from engine.validation import try_template
 from inference_site.fields import JSONText
 
 ENGINE_SETTINGS = (

@@ -17,8 +17,7 @@ from django.db.models import F, Q
 from django.utils import timezone
 from msgspec import Struct
 
-from engine import EngineConfig
-from engine.types.info import ModelInfo
+from engine.types import EngineConfig, ModelInfo
 from inference_site.fields import JSONText
 from inference_site.registry import nodes  # noqa: F401 (its tables belong to this app)
 from inference_site.registry.model_settings import ModelSettings, Reverted, Working

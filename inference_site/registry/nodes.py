@@ -6,7 +6,7 @@ from django.db import models
 from django.utils import timezone
 from msgspec import Struct
 
-from engine import EngineConfig
+from engine.types import EngineConfig
 from inference_site.fields import JSONText
 
 REPORT_SECONDS = 10

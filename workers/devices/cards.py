@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-from engine.host.driver import OLDEST_GPU, TOO_OLD, NoGpu, check_driver, query
+from engine.resources import driver
 
 MIB = 2**20
 
@@ -20,24 +20,24 @@ class Card:
 def usable_cards() -> list[Card]:
     try:
         return find_cards()
-    except NoGpu:
+    except driver.NoGpu:
         return []
 
 
 def find_cards() -> list[Card]:
-    """Raises `NoGpu` if there is none to use.
+    """Raises `driver.NoGpu` if there is none to use.
 
     An empty list means that there is one which reports no memory: a partition, or one that shares the host's.
     """
-    check_driver()
+    driver.check_driver()
     cards, too_old = [], False
     unmeasured = any(name.startswith("MIG-") for name in _listed() or ())
-    for row in query("index", "uuid", "compute_cap", "memory.total", "memory.free"):
+    for row in driver.query("index", "uuid", "compute_cap", "memory.total", "memory.free"):
         with suppress(ValueError):  # a line that describes no card
             index, uuid, capability, total, free = row
             if not _is_visible(index, uuid):
                 continue
-            if float(capability) < OLDEST_GPU:
+            if float(capability) < driver.OLDEST_GPU:
                 too_old = True
             elif total.isdecimal() and free.isdecimal():
                 cards.append(Card(int(index), uuid, int(total) * MIB, int(free) * MIB))
@@ -46,7 +46,7 @@ def find_cards() -> list[Card]:
     if cards or unmeasured:
         return cards
     among = "" if _listed() is None else " that CUDA_VISIBLE_DEVICES names"
-    raise NoGpu(TOO_OLD if too_old else f"nvidia-smi lists no GPU{among}")
+    raise driver.NoGpu(driver.TOO_OLD if too_old else f"nvidia-smi lists no GPU{among}")
 
 
 def _listed() -> list[str] | None:

@@ -8,8 +8,7 @@ import psutil
 from django.conf import settings
 from django.utils import timezone
 
-from engine.host import machine
-from engine.loader.sizing import Room
+from engine.resources import Room, machine
 from inference_site.registry.models import Replica
 from inference_site.registry.nodes import REPORT_SECONDS, Memory, Node
 from workers.devices.cards import Card, usable_cards

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING
 from msgspec import msgpack
 
 import engine
-from engine.loader import stages
-from engine.types.messages import Delta
+from engine.resources import stages
+from engine.types import Delta
 from workers.ipc.messages import (
     HOLD_SECONDS,
     Abort,
@@ -37,7 +37,7 @@ from workers.ipc.messages import (
 )
 
 if TYPE_CHECKING:
-    from engine.core import Engine
+    from engine import Engine
 
 PROGRESS_SECONDS = 0.5
 

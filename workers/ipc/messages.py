@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from msgspec import Struct
 
-from engine import EngineConfig
-from engine.types.info import ModelInfo
-from engine.types.messages import Delta, EngineRequest, Prompt
+from engine.types import Delta, EngineConfig, EngineRequest, ModelInfo, Prompt
 
 HOLD_SECONDS = 0.1  # the longest that an engine keeps tokens back, so that quick steps share a report
 

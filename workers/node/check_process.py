@@ -5,14 +5,14 @@ from contextlib import redirect_stdout
 
 import msgspec
 
-from engine import EngineConfig, InvalidConfig, LoadError
-from engine.loader.sizing import Room
+from engine.resources import Room
+from engine.types import EngineConfig, InvalidConfig, LoadError
 
 if __name__ == "__main__":
     answer: object
     try:
         with redirect_stdout(sys.stderr):
-            from engine.loader.preflight import preflight
+            from engine.preflight import preflight
 
             answer = preflight(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[EngineConfig, Room]))
     except (LoadError, InvalidConfig) as error:

@@ -5,10 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from engine import EngineConfig, LoadError
-from engine.checkpoints.checkpoint import Checkpoint
-from engine.host.driver import NoGpu
-from engine.loader.sizing import Room
+from engine.resources import Checkpoint, Room, driver
+from engine.types import EngineConfig, LoadError
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
 from workers.devices.cards import find_cards
 from workers.devices.node_report import memories
@@ -38,7 +36,7 @@ def _examine(config: EngineConfig, node: str) -> Findings:
     if config.device == "cuda" and not cards:
         try:
             find_cards()
-        except NoGpu as reason:
+        except driver.NoGpu as reason:
             raise LoadError(reason.refusal) from None
     room = max(cards, key=lambda card: (card.total_bytes, card.free_bytes)) if cards and config.device != "cpu" else ram
     empty = Room(total_bytes=room.total_bytes, free_bytes=room.total_bytes, is_gpu=room is not ram)

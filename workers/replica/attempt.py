@@ -8,8 +8,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from engine import InvalidRequest
-from engine.types import messages
+from engine.types import Delta, EngineRequest, InvalidRequest, Logprob, TokenLogprobs
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import SUSPECT_AT, Request, Status
 from inference_site.jobs.values import Candidate, Choice, Echo, Input, Piece, Position, Preface
@@ -44,7 +43,7 @@ class Attempt:
         if self.ended.is_set():
             raise AttemptOver
 
-    def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[messages.EngineRequest]:
+    def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[EngineRequest]:
         """One engine request for each prompt that has a choice left to finish."""
         row, requests = self.row, []
         n = inputs[0].params.n
@@ -61,10 +60,10 @@ class Attempt:
                 if item.echo:
                     self._echoes[request_id] = item.echo
                 prompt = replace(item.prompt, text=None)
-                requests.append(messages.EngineRequest(request_id, prompt, item.params, cache_salt, resume, **sharing))
+                requests.append(EngineRequest(request_id, prompt, item.params, cache_salt, resume, **sharing))
         return requests
 
-    def take(self, delta: messages.Delta) -> Piece | None:
+    def take(self, delta: Delta) -> Piece | None:
         """Returns what may be streamed. The request's last piece may not: it is read from the committed row."""
         if delta.finish_reason == "error":
             self.end(Status.FAILED, self._failure(delta))
@@ -103,7 +102,7 @@ class Attempt:
                 choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
         self.ended.set()
 
-    def _failure(self, delta: messages.Delta) -> Failure:
+    def _failure(self, delta: Delta) -> Failure:
         if delta.error and delta.error_param:
             return Failure.of(as_sent(InvalidRequest(delta.error, delta.error_param), self.row.body))
         return Failure(500, "generation_failed", f"The engine failed: {delta.error}")
@@ -119,14 +118,14 @@ class Attempt:
                 self.end(Status.QUEUED)
 
 
-def _preface(echo: Echo, scored: Sequence[messages.TokenLogprobs]) -> Preface:
+def _preface(echo: Echo, scored: Sequence[TokenLogprobs]) -> Preface:
     inline, apart = ([] if top is None else _positions(scored, top) for top in (echo.logprobs, echo.prompt_logprobs))
     return Preface(echo.text, inline, apart)
 
 
-def _positions(scored: Sequence[messages.TokenLogprobs], top: int | None = None) -> list[Position]:
+def _positions(scored: Sequence[TokenLogprobs], top: int | None = None) -> list[Position]:
     return [Position(_candidate(one.chosen), tuple(map(_candidate, one.top[:top]))) for one in scored]
 
 
-def _candidate(given: messages.Logprob) -> Candidate:
+def _candidate(given: Logprob) -> Candidate:
     return Candidate(given.token_bytes, given.logprob, given.token_id, given.rank)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.common.errors import NO_QUOTA, ApiError, Failure
 from inference_site.jobs.values import Input
 from inference_site.protocols.parsing import Order

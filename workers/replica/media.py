@@ -4,10 +4,8 @@ import time
 
 from django.conf import settings
 
-from engine.media.limits import most_bytes
-from engine.media.urls import FetchRule, read_url
-from engine.multimodal.parts import MediaPart, blaming
-from engine.types.errors import BadMedia
+from engine.types import BadMedia
+from engine.validation import FetchRule, MediaPart, blaming, most_bytes, read_url
 from inference_site.accounts.models import digest
 from inference_site.common.errors import ApiError
 from inference_site.media import store

@@ -13,12 +13,8 @@ from typing import NamedTuple
 
 from django.db import transaction
 
-from engine import InvalidConfig, LoadError
-from engine.host import driver
-from engine.loader.shares import first_share, full_share
-from engine.loader.sizing import GIB, Needs, Room, estimate
-from engine.models.model_config import read_model_config
-from engine.models.vision import open_vision
+from engine.resources import GIB, Needs, Room, driver, estimate, first_share, full_share, open_vision, read_model_config
+from engine.types import InvalidConfig, LoadError
 from inference_site.registry.models import Replica
 from workers.devices.cards import Card, find_cards
 from workers.devices.node_report import card_room, ram_room
@@ -52,7 +48,7 @@ class Offer(NamedTuple):
 
 def plan(replica: Replica, database: Database) -> Load:
     """Reserves memory, and returns what the engine is to load. Raises `LoadError` or `InvalidConfig`."""
-    from engine.checkpoints.hub import find_checkpoint  # slow to import, and the node itself doesn't need it
+    from engine.preflight import find_checkpoint  # slow to import, and the node itself doesn't need it
 
     config = replica.config
     if not (devices := _devices(replica)):

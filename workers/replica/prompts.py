@@ -7,12 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from engine import InvalidRequest
-from engine.chat.prompts import PromptBuilder
-from engine.grammar.trial import GrammarTrials, TrialInterrupted
-from engine.multimodal.parts import MediaPart
-from engine.types.info import ModelInfo
-from engine.types.messages import Prompt
+from engine.prompts import GrammarTrials, PromptBuilder, TrialInterrupted
+from engine.types import InvalidRequest, ModelInfo, Prompt
+from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Kind, Request
 from inference_site.jobs.values import Echo, Input

@@ -18,9 +18,7 @@ from weakref import WeakValueDictionary
 
 from msgspec import msgpack
 
-from engine import InvalidRequest
-from engine.types.info import ModelInfo
-from engine.types.messages import Delta
+from engine.types import Delta, InvalidRequest, ModelInfo
 from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Kind, Status
@@ -68,7 +66,7 @@ class Tasks:
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
         self._in_engine: dict[str, Attempt] = {}
         self._busy_since = 0.0
-        # These are each by whether their requests are low-priority. A key's pools last while it has such a request here.
+        # Each of these is kept by priority. A key's pools last while it has such a request here.
         self._pools: WeakValueDictionary[tuple[int, bool], KeyPools] = WeakValueDictionary()
         self._backlogs = {False: Backlog(), True: Backlog(ROW_BACKLOG_BYTES)}
         self._decoding = {low_priority: threading.Semaphore(PREPARING_THREADS) for low_priority in (False, True)}

@@ -14,9 +14,8 @@ from typing import Any
 
 from django.conf import settings
 
-from engine import InvalidConfig, LoadError
-from engine.checkpoints.fingerprint import Stamp, fingerprint, stamps
-from engine.types.info import ModelInfo
+from engine.resources import Stamp, fingerprint, stamps
+from engine.types import InvalidConfig, LoadError, ModelInfo
 from inference_site.monitoring.reaper import WITHDRAWN
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost

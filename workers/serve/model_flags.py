@@ -7,8 +7,7 @@ from typing import Any
 
 from django.core.management import CommandError, CommandParser
 
-from engine import EngineConfig, InvalidConfig
-from engine.types.config import read_template
+from engine.types import EngineConfig, InvalidConfig, read_template
 from inference_site.registry.model_settings import ENGINE_SETTINGS
 
 FLAG_NAMES = {"source": "model", "name": "served-model-name", "replica_count": "replicas"}

@@ -6,7 +6,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpResponse
 from rest_framework.request import Request
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.api.http.wire import json_response
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])

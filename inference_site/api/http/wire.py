@@ -13,7 +13,7 @@ from django.views.decorators.csrf import csrf_exempt
 from rest_framework.exceptions import APIException
 from rest_framework.negotiation import BaseContentNegotiation
 
-from engine import InvalidRequest
+from engine.types import InvalidRequest
 from inference_site.common.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import CRASHED
 

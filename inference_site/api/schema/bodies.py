@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.chat.messages import MAX_MESSAGES, ROLES
-from engine.grammar.formats import NAME
-from engine.grammar.tools import MAX_NAME, MAX_TOOLS
-from engine.multimodal.parts import DETAILS
-from engine.types import params
+from engine.types import (
+    MAX_CHOICES,
+    MAX_COUNT,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_TOKEN_IDS,
+    MAX_STOPS,
+)
+from engine.validation import DETAILS, MAX_MESSAGES, MAX_NAME, MAX_TOOLS, NAME, ROLES
 from inference_site.api import batches, files
 from inference_site.api.schema.shapes import (
     COUNT,
@@ -42,11 +47,11 @@ def _part(kind: str, content: Schema) -> Schema:
 
 
 MODEL = noted({**TEXT, "minLength": 1}, "A name from /v1/models.")
-TOKEN = integer(0, params.MAX_COUNT)
+TOKEN = integer(0, MAX_COUNT)
 LIMIT = integer(0, 2**63 - 1)
-TOP = integer(0, params.MAX_LOGPROBS)
+TOP = integer(0, MAX_LOGPROBS)
 IDS = array(TOKEN, minItems=1)
-STOP = {**TEXT, "minLength": 1, "maxLength": params.MAX_STOP_LENGTH}
+STOP = {**TEXT, "minLength": 1, "maxLength": MAX_STOP_LENGTH}
 JSON_SCHEMA = noted(either(OBJECT, TEXT), "A JSON schema. One that can't be enforced is a 400 naming the keyword.")
 URL = either(accepted(["url"], url=TEXT, detail=one_of(*DETAILS)), TEXT)
 NAMED = accepted(["function"], type=one_of("function"), function=accepted(["name"], name=TEXT))
@@ -69,20 +74,20 @@ GENERATION = {
     "max_completion_tokens": noted(LIMIT, "Wins over max_tokens."),
     "min_tokens": noted(COUNT, "No ending token comes before this many. At most max_tokens."),
     "ignore_eos": FLAG,
-    "n": noted(integer(1, params.MAX_CHOICES), "Answers for each prompt.", default=1),
+    "n": noted(integer(1, MAX_CHOICES), "Answers for each prompt.", default=1),
     "temperature": noted(number(0, 2), "0 is greedy. This and the next four default to the checkpoint's."),
     "top_p": number(0, 1),
-    "top_k": noted(integer(-1, params.MAX_COUNT), "0 and -1 keep every token."),
+    "top_k": noted(integer(-1, MAX_COUNT), "0 and -1 keep every token."),
     "min_p": number(0, 1),
     "repetition_penalty": number(0.01, 100),
     "presence_penalty": number(-2, 2),
     "frequency_penalty": number(-2, 2),
     "logit_bias": mapping(
-        number(-100, 100), propertyNames={"pattern": "^[0-9]{1,10}$"}, maxProperties=params.MAX_LOGIT_BIASES
+        number(-100, 100), propertyNames={"pattern": "^[0-9]{1,10}$"}, maxProperties=MAX_LOGIT_BIASES
     ),
     "seed": integer(-(2**63), 2**63 - 1),
-    "stop": either(STOP, array(STOP, maxItems=params.MAX_STOPS)),
-    "stop_token_ids": array(TOKEN, maxItems=params.MAX_STOP_TOKEN_IDS),
+    "stop": either(STOP, array(STOP, maxItems=MAX_STOPS)),
+    "stop_token_ids": array(TOKEN, maxItems=MAX_STOP_TOKEN_IDS),
     "include_stop_str_in_output": FLAG,
     "skip_special_tokens": noted(FLAG, "Leave control tokens out of the text.", default=True),
     "response_format": ref("ResponseFormat"),
@@ -99,7 +104,7 @@ GENERATION = {
     "cache_salt": noted({**TEXT, "maxLength": MAX_SALT_LENGTH}, "Divides this key's prefix cache."),
     "store": noted(FLAG, "False erases the content once it is delivered.", default=True),
     "background": noted(FLAG, "Return the stored request at once, to be polled."),
-    "best_of": noted(integer(1, params.MAX_CHOICES), "Not supported unless it equals n."),
+    "best_of": noted(integer(1, MAX_CHOICES), "Not supported unless it equals n."),
 }
 
 BODIES = {

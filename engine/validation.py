@@ -1,0 +1,34 @@
+"""What a service needs to check a request before any model sees it. Loads no tokenizer, media decoder or torch."""
+
+from engine.chat.messages import MAX_MESSAGES, ROLES, check_messages, final_text
+from engine.chat.template_trial import try_template
+from engine.grammar.formats import NAME
+from engine.grammar.tools import MAX_NAME, MAX_TOOLS, read_tools
+from engine.media.limits import check_bytes, most_bytes
+from engine.media.signatures import media_type, picture_type
+from engine.media.urls import FetchRule, read_url
+from engine.multimodal.parts import DETAILS, MODALITIES, MediaPart, blaming, media_parts, read_part
+
+__all__ = [
+    "DETAILS",
+    "MAX_MESSAGES",
+    "MAX_NAME",
+    "MAX_TOOLS",
+    "MODALITIES",
+    "NAME",
+    "ROLES",
+    "FetchRule",
+    "MediaPart",
+    "blaming",
+    "check_bytes",
+    "check_messages",
+    "final_text",
+    "media_parts",
+    "media_type",
+    "most_bytes",
+    "picture_type",
+    "read_part",
+    "read_tools",
+    "read_url",
+    "try_template",
+]
