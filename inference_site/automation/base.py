@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.contrib.admin.models import CHANGE
+from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.db.models import Model
@@ -14,7 +14,6 @@ from rest_framework.request import Request
 from engine.types import InvalidRequest
 from inference_site.api.http.auth import caller
 from inference_site.common.errors import ApiError, Failure
-from inference_site.console.pages import record
 from inference_site.protocols.body import read_body
 
 NOT_AN_OPERATOR = Failure(403, "not_an_operator", "This needs an operator key, as from `key create NAME --operator`.")
@@ -50,7 +49,7 @@ class OperatorView(GenericAPIView):
         author, _ = User.objects.get_or_create(
             username=AUTHOR, defaults={"is_active": False, "password": make_password(None)}
         )
-        record(author, row, f"{what}, with the key “{caller(self.request).name}”.", flag)
+        LogEntry.objects.log_actions(author.pk, [row], flag, f"{what}, with the key “{caller(self.request).name}”.")
 
 
 def validated(kind: Any, request: Request, instance: Model | None = None) -> Any:
