@@ -1,16 +1,7 @@
 """The values that cross the engine's edge: settings, requests, outputs and errors. A service stores them as JSON."""
 
 from engine.types.checks import Validator
-from engine.types.config import (
-    DEVICES,
-    DTYPES,
-    KERNELS,
-    KV_CACHE_DTYPES,
-    LOAD_FORMATS,
-    QUANTIZATIONS,
-    EngineConfig,
-    read_template,
-)
+from engine.types.config import SETTINGS, EngineConfig, FormSection, Setting
 from engine.types.errors import BadMedia, InvalidConfig, InvalidRequest, InvalidValue, LoadError
 from engine.types.info import ModelInfo
 from engine.types.messages import CallPiece, Delta, EngineRequest, Logprob, Prompt, TokenLogprobs
@@ -29,13 +20,8 @@ from engine.types.results import join_calls
 from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
 
 __all__ = [
-    "DEVICES",
-    "DTYPES",
     "FIELD",
-    "KERNELS",
     "KINDS",
-    "KV_CACHE_DTYPES",
-    "LOAD_FORMATS",
     "MAX_CHOICES",
     "MAX_COUNT",
     "MAX_LOGIT_BIASES",
@@ -44,12 +30,13 @@ __all__ = [
     "MAX_STOP_LENGTH",
     "MAX_STOP_TOKEN_IDS",
     "NEUTRAL",
-    "QUANTIZATIONS",
+    "SETTINGS",
     "BadMedia",
     "CallPiece",
     "Delta",
     "EngineConfig",
     "EngineRequest",
+    "FormSection",
     "InvalidConfig",
     "InvalidRequest",
     "InvalidValue",
@@ -58,9 +45,9 @@ __all__ = [
     "ModelInfo",
     "Prompt",
     "SamplingParams",
+    "Setting",
     "StructuredOutputsParams",
     "TokenLogprobs",
     "Validator",
     "join_calls",
-    "read_template",
 ]

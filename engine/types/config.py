@@ -1,10 +1,19 @@
-"""An engine's settings, under vLLM's names. An `EngineConfig` that exists is valid."""
+"""An engine's settings, under vLLM's names. An `EngineConfig` that exists is valid.
 
+Each setting is declared once, as a field of `EngineConfig`. Its validation follows from that declaration, and so do its
+flag, API field, form field and storage in the service, which reads `SETTINGS`.
+"""
+
+import ast
+import inspect
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from engine.types.checks import Validator
 from engine.types.errors import InvalidConfig
@@ -18,18 +27,12 @@ DTYPES = {
     "float": "float32",
 }
 DEVICES = ("auto", "cpu", "cuda")
-KERNELS = ("auto", "reference")
 KV_CACHE_DTYPES = ("auto", "float16")
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
 QUANTIZATIONS = ("int8",)
-MOST_GUESSES = 32
-LIMITS = {
-    "max_model_len": 2**24,
-    "max_num_seqs": 1024,
-    "max_num_batched_tokens": 2**17,
-    "kv_cache_memory_bytes": 2**42,
-    "memory_bytes": 2**50,
-}
+MAX_SEQUENCES = 1024
+MAX_DRAFT_TOKENS = 32
+
+_check = Validator(InvalidConfig)
 
 
 def is_jinja(text: Any) -> bool:
@@ -37,7 +40,7 @@ def is_jinja(text: Any) -> bool:
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
-    """A chat template as people give it: the Jinja itself, or a file of it."""
+    """Returns a chat template's Jinja source, given either that source or the path of a file that holds it."""
     if is_jinja(given):
         return str(given)
     try:
@@ -48,99 +51,192 @@ def read_template(given: str | os.PathLike[str]) -> str:
 
 @dataclass(frozen=True)
 class Speculation:
-    tokens: int
+    """The settings of n-gram speculative decoding."""
+
+    tokens: int  # the most draft tokens for one sequence in one step
     shortest_match: int
     longest_match: int
-    most_sequences: int
+    most_sequences: int  # a larger batch gets no draft tokens
 
     @classmethod
     def read(cls, given: Any) -> "Speculation":
-        """From vLLM's `speculative_config`."""
-        check, field = Validator(InvalidConfig), "speculative_config"
+        """Parses vLLM's `speculative_config`, and refuses what it can't honour."""
+        param = "speculative_config"
         if not isinstance(given, Mapping):
-            check.refuse(field, given, 'an object such as {"method": "ngram", "num_speculative_tokens": 5}')
+            _check.refuse(param, given, 'an object such as {"method": "ngram", "num_speculative_tokens": 5}')
         rest = {name: value for name, value in given.items() if value is not None}
         if {str(rest.pop(name)).strip("[]") for name in ("method", "model") if name in rest} != {"ngram"}:
-            check.refuse(field, given, 'an object with "method": "ngram", the only kind of speculation here')
+            _check.refuse(param, given, 'an object with "method": "ngram", the only kind of speculation here')
 
         def take(name: str, default: int, low: int, high: int) -> int:
             if type(value := rest.pop(name, default)) is not int or not low <= value <= high:
-                raise InvalidConfig(f"{field}'s {name} must be an integer from {low} to {high}, not {value!r}.", field)
+                raise InvalidConfig(f"{param}'s {name} must be an integer from {low} to {high}, not {value!r}.", param)
             return value
 
-        shortest = take("prompt_lookup_min", 1 if rest.get("prompt_lookup_max") == 1 else 2, 1, MOST_GUESSES)
-        longest = take("prompt_lookup_max", max(shortest, 5), shortest, MOST_GUESSES)
-        tokens = take("num_speculative_tokens", 5, 1, MOST_GUESSES)
-        most_sequences = take("disable_by_batch_size", LIMITS["max_num_seqs"], 1, LIMITS["max_num_seqs"])
+        shortest = take("prompt_lookup_min", 1 if rest.get("prompt_lookup_max") == 1 else 2, 1, MAX_DRAFT_TOKENS)
+        longest = take("prompt_lookup_max", max(shortest, 5), shortest, MAX_DRAFT_TOKENS)
+        tokens = take("num_speculative_tokens", 5, 1, MAX_DRAFT_TOKENS)
+        most_sequences = take("disable_by_batch_size", MAX_SEQUENCES, 1, MAX_SEQUENCES)
         if rest:
-            raise InvalidConfig(f"{field}'s {min(map(str, rest))} is not supported.", field)
+            raise InvalidConfig(f"{param}'s {min(map(str, rest))} is not supported.", param)
         return cls(tokens, shortest, longest, most_sequences)
+
+
+def _check_jinja(template: Any) -> None:
+    if not is_jinja(template):
+        _check.refuse("chat_template", template, "a Jinja template")
+
+
+def _check_capture_sizes(sizes: Any) -> None:
+    if not isinstance(sizes, Sequence):
+        _check.refuse("cudagraph_capture_sizes", sizes, "a list of batch sizes")
+    for size in sizes:
+        _check.integer("cudagraph_capture_sizes", size, 1, MAX_SEQUENCES)
+
+
+def _check_media(limits: Any) -> None:
+    if not isinstance(limits, Mapping):
+        _check.refuse("limit_mm_per_prompt", limits, 'an object such as {"image": 1}')
+    for modality, count in limits.items():
+        if modality not in ("image", "video", "audio"):  # vLLM scripts turn audio off, and no model takes it
+            _check.refuse("limit_mm_per_prompt", modality, 'keyed by "image" and "video"')
+        _check.integer("limit_mm_per_prompt", count, 0, 1024)
+
+
+def _check_one_device(size: Any) -> None:
+    if size != 1:
+        _check.refuse("tensor_parallel_size", size, "1 (a model runs on one device)")
+
+
+class FormSection(StrEnum):
+    """A part of the console's form for a model, by its title. Within one, settings keep their declared order."""
+
+    MAIN = ""
+    MEMORY = "Memory"
+    SPEED = "Speed"
+    OTHER = "Prompts and troubleshooting"
+
+
+MAIN, MEMORY, SPEED, OTHER = FormSection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """One setting's declaration. The first four fields are read from `EngineConfig`. `setting` takes the rest."""
+
+    name: str
+    kind: type  # bool, int, float, str, Mapping or Sequence
+    default: Any
+    help: str  # for the flag and the form alike
+    section: FormSection | None  # None is for a setting that the service doesn't store, show or pass on
+    label: str | None = None  # in the form; by default, its name
+    has_flag: bool = True
+    choices: Collection[str] = ()  # a mapping gives the usual spelling of each
+    most: int = 2**31  # a number must be above 0, and at most this
+    check: Callable[[Any], object] | None = None  # raises `InvalidConfig`, for what choices or a bound can't express
+    read_file: Callable[[str], str] | None = None  # for text of many lines, whose flag may name a file instead
+    changes_answers: bool = False  # whether it is part of the model's fingerprint
+
+    def validate(self, value: Any) -> None:
+        """Raises `InvalidConfig` unless the setting may have this value. None is allowed where it is the default."""
+        if value is None and self.default is None:
+            return
+        if self.check:
+            self.check(value)
+        elif self.choices:
+            _check.choice(self.name, value, self.choices)
+        elif self.kind is bool:
+            _check.boolean(self.name, value)
+        elif self.kind is int:
+            _check.integer(self.name, value, 1, self.most)
+        elif self.kind is float:
+            _check.number(self.name, value, 0, self.most, above_low=True)
+
+    def usual_spelling(self, value: Any) -> Any:
+        return self.choices[value] if isinstance(self.choices, Mapping) else value
+
+
+def setting(default: Any, section: FormSection | None, **options: Any) -> Any:
+    """Declares a field of `EngineConfig`, with options of `Setting`. As in vLLM, the docstring below it is its help."""
+    return field(default=default, metadata={"section": section, **options})
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """None leaves a setting to the engine, which picks by model and device."""
+    """Which model an engine loads, and how. None leaves a setting to the engine, which picks by model and device."""
 
     model: str  # a hub id or a folder
-    revision: str | None = None
-    dtype: str = "auto"
-    device: str = "auto"
-    kernels: str = "auto"  # "reference" is plain torch, for ruling our kernels out
-    load_format: str = "auto"  # "dummy" gives random weights from the config alone
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    kv_cache_dtype: str = "auto"  # "auto" is that of the activations, which is float32 on a CPU
-    gpu_memory_utilization: float | None = None
-    memory_bytes: int | None = None  # all that it may take of its device, which a node sets to what it has reserved
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False  # no CUDA graphs
-    cudagraph_capture_sizes: Sequence[int] | None = None  # the batch sizes that decode steps are padded to
-    async_scheduling: bool | None = None  # prepare a step while the one before it runs
-    chat_template: str | None = None  # Jinja source, in place of the checkpoint's
-    limit_mm_per_prompt: Mapping[str, int] | None = None  # text models take no media, so they meet any limit
-    trust_remote_code: bool = False  # changes nothing: a checkpoint's code is never run
-    tensor_parallel_size: int = 1
-    quantization: str | None = None  # of the decoder's matrices, as they are loaded
-    speculative_config: Mapping[str, Any] | None = None
+    revision: str | None = setting(None, MAIN)
+    """A branch, tag or commit on the hub. The default is main."""
+
+    max_model_len: int | None = setting(None, MEMORY, label="context length", most=2**24)
+    """Tokens of prompt and answer together. The default is the model's own, or the longest that fits."""
+    dtype: str = setting("auto", MEMORY, choices=DTYPES, changes_answers=True)
+    """How weights are kept. “auto” is as the checkpoint has them."""
+    quantization: str | None = setting(None, MEMORY, choices=QUANTIZATIONS, changes_answers=True)
+    """“int8” takes less memory and gives faster tokens, with slightly different logprobs."""
+    device: str = setting("auto", MEMORY, choices=DEVICES)
+    """“auto” is a GPU when there is one."""
+    kv_cache_memory_bytes: int | None = setting(None, MEMORY, label="KV cache bytes", most=2**42)
+    """The KV cache's size, which must hold one whole context. The default depends on the free memory."""
+    kv_cache_dtype: str = setting("auto", MEMORY, label="KV cache dtype", choices=KV_CACHE_DTYPES, changes_answers=True)
+    """On a CPU, “auto” is float32, and “float16” holds twice the tokens with slightly different logprobs."""
+    gpu_memory_utilization: float | None = setting(None, MEMORY, label="GPU memory share", most=1)
+    """The share of one GPU's memory that it may use, up to 1. The default depends on the model's size."""
+
+    max_num_seqs: int | None = setting(None, SPEED, label="sequences at once", most=MAX_SEQUENCES)
+    """Running more sequences at once serves more callers, each more slowly. The default is 64, or 256 on a GPU."""
+    max_num_batched_tokens: int | None = setting(None, SPEED, label="tokens per step", most=2**17)
+    """Fewer tokens in a step keep streams smooth while prompts are read. The default depends on the device."""
+    enable_prefix_caching: bool = setting(True, SPEED, label="prefix caching")
+    """Reuse the computed start of a key's earlier prompts. On by default."""
+    speculative_config: Mapping[str, Any] | None = setting(None, SPEED, label="speculation", check=Speculation.read)
+    """Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}."""
+
+    chat_template: str | None = setting(None, OTHER, check=_check_jinja, read_file=read_template, changes_answers=True)
+    """A Jinja template, in place of the checkpoint's own."""
+    limit_mm_per_prompt: Mapping[str, int] | None = setting(None, OTHER, label="media per prompt", check=_check_media)
+    """The most pictures and clips in a prompt, as in {"image": 1, "video": 0}. The default is the model's own."""
+    enforce_eager: bool = setting(False, OTHER)
+    """Never use CUDA graphs."""
+    load_format: str = setting("auto", OTHER, choices=("auto", "safetensors", "dummy"))
+    """“dummy” gives random weights, for measuring speed without a download."""
+    kernels: str = setting("auto", OTHER, choices=("auto", "reference"), changes_answers=True)
+    """“reference” is plain torch: slow, for ruling our kernels out."""
+
+    trust_remote_code: bool = setting(False, None)
+    """Changes nothing: a checkpoint's code is never run."""
+    tensor_parallel_size: int = setting(1, None, check=_check_one_device)
+    """Only 1 is supported."""
+    memory_bytes: int | None = setting(None, None, has_flag=False, most=2**50)
+    """All that it may take of its device's memory. A node sets this to what it has reserved."""
+    cudagraph_capture_sizes: Sequence[int] | None = setting(None, None, has_flag=False, check=_check_capture_sizes)
+    """The batch sizes that decode steps are padded to."""
+    async_scheduling: bool | None = setting(None, None, has_flag=False)
+    """Prepare a step while the one before it runs."""
 
     def __post_init__(self) -> None:
-        check = Validator(InvalidConfig)
         if not isinstance(self.model, str) or not self.model:
-            check.refuse("model", self.model, "a hub id or a folder")
-        check.choice("dtype", self.dtype, DTYPES)
-        check.choice("device", self.device, DEVICES)
-        check.choice("kernels", self.kernels, KERNELS)
-        check.choice("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
-        check.choice("load_format", self.load_format, LOAD_FORMATS)
-        for name, limit in LIMITS.items():
-            if (value := getattr(self, name)) is not None:
-                check.integer(name, value, 1, limit)
-        for name in ("enable_prefix_caching", "enforce_eager"):
-            check.boolean(name, getattr(self, name))
-        if self.async_scheduling is not None:
-            check.boolean("async_scheduling", self.async_scheduling)
-        if self.chat_template is not None and not is_jinja(self.chat_template):
-            check.refuse("chat_template", self.chat_template, "a Jinja template")
-        if not isinstance(self.cudagraph_capture_sizes, Sequence | None):
-            check.refuse("cudagraph_capture_sizes", self.cudagraph_capture_sizes, "a list of batch sizes")
-        for size in self.cudagraph_capture_sizes or ():
-            check.integer("cudagraph_capture_sizes", size, 1, LIMITS["max_num_seqs"])
-        if self.gpu_memory_utilization is not None:
-            check.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_low=True)
-        if self.limit_mm_per_prompt is not None:
-            if not isinstance(self.limit_mm_per_prompt, Mapping):
-                check.refuse("limit_mm_per_prompt", self.limit_mm_per_prompt, 'an object such as {"image": 1}')
-            for modality, count in self.limit_mm_per_prompt.items():
-                if modality not in ("image", "video", "audio"):  # vLLM scripts turn audio off, and no model takes it
-                    check.refuse("limit_mm_per_prompt", modality, 'keyed by "image" and "video"')
-                check.integer("limit_mm_per_prompt", count, 0, 1024)
-        if self.tensor_parallel_size != 1:
-            check.refuse("tensor_parallel_size", self.tensor_parallel_size, "1 (a model runs on one device)")
-        if self.quantization is not None:
-            check.choice("quantization", self.quantization, QUANTIZATIONS)
-        if self.speculative_config is not None:
-            Speculation.read(self.speculative_config)
-            if self.async_scheduling:
-                check.refuse("async_scheduling", True, "off with speculative_config, whose guesses need the last token")
+            _check.refuse("model", self.model, "a hub id or a folder")
+        for declared in SETTINGS:
+            declared.validate(getattr(self, declared.name))
+        if self.speculative_config is not None and self.async_scheduling:
+            _check.refuse("async_scheduling", True, "off with speculative_config, whose drafts need the last token")
+
+    def answer_settings(self) -> dict[str, Any]:
+        """Returns the settings that change a model's answers, for its fingerprint."""
+        return {one.name: one.usual_spelling(getattr(self, one.name)) for one in SETTINGS if one.changes_answers}
+
+
+def _read_settings() -> Iterator[Setting]:
+    """Yields each setting's declaration. Python keeps no field's docstring, so those are read from the source."""
+    definition: Any = ast.parse(inspect.getsource(EngineConfig)).body[0]
+    below = {line.target.id: after for line, after in pairwise(definition.body) if hasattr(line, "target")}
+    for one in fields(EngineConfig):
+        if one.metadata:
+            hint: Any = get_args(one.type)[0] if isinstance(one.type, UnionType) else one.type
+            kind, help_text = get_origin(hint) or hint, inspect.cleandoc(below[one.name].value.value)
+            yield Setting(name=one.name, kind=kind, default=one.default, help=help_text, **one.metadata)
+
+
+SETTINGS = tuple(_read_settings())

@@ -18,7 +18,7 @@ from inference_site.api.http.wire import json_response
 from inference_site.automation.base import OperatorView, validated
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread
-from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
+from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check
 from inference_site.registry.vetting import Vetting
@@ -47,11 +47,11 @@ class CandidateSerializer(serializers.ModelSerializer):
     class Meta:
         model = ServedModel
         fields: list[str] = list(SETTINGS)
-        extra_kwargs = {"chat_template": {"trim_whitespace": False}, "name": {"validators": []}}
+        extra_kwargs = {"name": {"validators": []}, **{name: {"trim_whitespace": False} for name in VERBATIM_SETTINGS}}
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
         model = copy(self.instance) if isinstance(self.instance, ServedModel) else ServedModel()
-        vars(model).update(attrs)
+        model.assign(attrs)
         self.check(model)
         return attrs | {name: getattr(model, name) for name in ("source", "name", "chat_template")}
 
@@ -107,7 +107,7 @@ class OneModel(AsyncView, ModelView):
 
     def _vet(self, pk: int) -> Vetting:
         change = self.read(model := self.find(pk))
-        vars(model).update(change.validated_data)
+        model.assign(change.validated_data)
         return Vetting.of_change(model)
 
     def _change(self, pk: int) -> Response:

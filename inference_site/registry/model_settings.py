@@ -1,63 +1,33 @@
 """What an operator chooses about how a model runs, and the last choice that worked.
 
-The engine's own checks judge the values.
+Engine settings are declared on `EngineConfig`, and stored together in one JSON column, so a new one needs no migration.
 """
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from django.core.exceptions import ValidationError
 from django.db import models
 from msgspec import Struct
 
-from engine.types import (
-    DEVICES,
-    DTYPES,
-    KERNELS,
-    KV_CACHE_DTYPES,
-    LOAD_FORMATS,
-    NEUTRAL,
-    QUANTIZATIONS,
-    EngineConfig,
-    InvalidConfig,
-    InvalidRequest,
-    SamplingParams,
-    Validator,
-)
+from engine.types import NEUTRAL, SETTINGS, EngineConfig, InvalidRequest, InvalidValue, SamplingParams, Validator
 from engine.validation import try_template
 from inference_site.fields import JSONText
 
-ENGINE_SETTINGS = (
-    "revision",
-    "dtype",
-    "quantization",
-    "device",
-    "kernels",
-    "load_format",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "kv_cache_memory_bytes",
-    "kv_cache_dtype",
-    "gpu_memory_utilization",
-    "enable_prefix_caching",
-    "enforce_eager",
-    "speculative_config",
-    "limit_mm_per_prompt",
-    "chat_template",
-)
+ENGINE_SETTINGS = tuple(setting.name for setting in SETTINGS if setting.section is not None)
+VERBATIM_SETTINGS = tuple(setting.name for setting in SETTINGS if setting.read_file)  # whose outer whitespace counts
 SAMPLING_SETTINGS = tuple(NEUTRAL)
 
 
-class Working(Struct, frozen=True):
-    """What a model had when a replica last became ready."""
+class WorkingSettings(Struct, frozen=True):
+    """What a model had when a replica last became ready. A change that can't be loaded is reverted to this."""
 
     settings: dict[str, Any]
     commit: str  # on the hub; empty for a folder
     serve_flags: list[str]
 
 
-class Reverted(Struct, frozen=True):
+class RevertedChange(Struct, frozen=True):
     """A change that was taken back, since the model couldn't be loaded with it."""
 
     tried: dict[str, Any]  # the settings that it changed; none for an update to the newest commit
@@ -65,82 +35,40 @@ class Reverted(Struct, frozen=True):
     at: datetime
 
 
-def _default(help_text: str) -> "models.FloatField[float | None, float | None]":
+def _sampling_default(help_text: str) -> "models.FloatField[float | None, float | None]":
     return models.FloatField(null=True, blank=True, help_text=help_text)
 
 
-def _choice(options: Any, help_text: str, name: str | None = None) -> "models.CharField[str, str]":
-    return models.CharField(name, max_length=16, default="auto", choices=[(o, o) for o in options], help_text=help_text)
-
-
-def _size(name: str, help_text: str) -> "models.BigIntegerField[int | None, int | None]":
-    return models.BigIntegerField(name, null=True, blank=True, help_text=help_text)
-
-
 class ModelSettings(models.Model):
+    """The part of `ServedModel` that says what a replica must load."""
+
     source = models.CharField(
         "hub id or folder",
         max_length=1024,
         help_text="A Hugging Face id, as in Qwen/Qwen3-0.6B, or a folder on the nodes.",
     )
-    revision = models.CharField(
-        max_length=255, blank=True, help_text="A branch, tag or commit on the hub. Empty is main."
-    )
-    dtype = _choice(DTYPES, "How weights are kept. “auto” is as the checkpoint has them.")
-    quantization = models.CharField(
-        max_length=16,
-        blank=True,
-        choices=[(name, name) for name in QUANTIZATIONS],
-        help_text="“int8” takes less memory and gives faster tokens, with slightly different logprobs.",
-    )
-    device = _choice(DEVICES, "“auto” is a GPU when the node has one.")
-    kernels = _choice(KERNELS, "“reference” is plain torch: slow, for ruling our kernels out.")
-    load_format = _choice(LOAD_FORMATS, "“dummy” gives random weights, for measuring speed without a download.")
-    max_model_len = _size(
-        "context length", "Tokens of prompt and answer together. Empty is the model's own, or the longest that fits."
-    )
-    max_num_seqs = _size(
-        "sequences at once", "More serves more callers, each more slowly. Empty is 64, or 256 on a GPU."
-    )
-    max_num_batched_tokens = _size(
-        "tokens per step", "Fewer keeps streams smooth while prompts are read. Empty goes by the device."
-    )
-    kv_cache_memory_bytes = _size("KV cache bytes", "It must hold one whole context. Empty goes by the free memory.")
-    kv_cache_dtype = _choice(
-        KV_CACHE_DTYPES,
-        "On a CPU, “float16” holds twice the tokens, with slightly different logprobs.",
-        "KV cache dtype",
-    )
-    gpu_memory_utilization = models.FloatField(
-        "GPU memory share", null=True, blank=True, help_text="Of one card, up to 1. Empty goes by the model's size."
-    )
-    enable_prefix_caching = models.BooleanField(
-        "prefix caching", default=True, help_text="Reuse the computed start of a key's earlier prompts."
-    )
-    enforce_eager = models.BooleanField(default=False, help_text="Never use CUDA graphs.")
-    speculative_config = models.JSONField(
-        "speculation",
-        null=True,
-        blank=True,
-        help_text='Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}.',
-    )
-    limit_mm_per_prompt = models.JSONField(
-        "media per prompt", null=True, blank=True, help_text='As in {"image": 1, "video": 0}. Empty is its own.'
-    )
-    chat_template = models.TextField(blank=True, help_text="Jinja, in place of the checkpoint's own.")
-    temperature = _default("From 0, which always takes the likeliest token, to 2.")
-    top_p = _default("Sample only from the likeliest tokens that add up to this share, from 0 to 1.")
+    engine_settings = JSONText(dict[str, Any], default=dict)  # by name. One that is missing has its default
+    temperature = _sampling_default("From 0, which always takes the likeliest token, to 2.")
+    top_p = _sampling_default("Sample only from the likeliest tokens that add up to this share, from 0 to 1.")
     top_k = models.IntegerField(null=True, blank=True, help_text="Sample only from this many tokens. 0 keeps all.")
-    min_p = _default("Drop tokens less likely than this share of the likeliest, from 0 to 1.")
-    repetition_penalty = _default("Above 1 discourages tokens that have already appeared.")
-    working = JSONText(Working)
+    min_p = _sampling_default("Drop tokens less likely than this share of the likeliest, from 0 to 1.")
+    repetition_penalty = _sampling_default("Above 1 discourages tokens that have already appeared.")
+    restarts = models.IntegerField(default=0, editable=False)  # how many were asked for
+    serve_flags = JSONText(list[str])  # the settings that `serve` was given for it; None unless `serve` names it
+    working = JSONText(WorkingSettings)
     wants_newest = models.BooleanField(default=False, editable=False)  # from an update until a replica is ready
-    reverted = JSONText(Reverted)  # until the next change
+    reverted = JSONText(RevertedChange)  # until the next change
+
+    # Every engine setting is an attribute (see setting_fields.py). These are those that typed code reads by name.
+    revision: str
+    max_model_len: int | None
+    chat_template: str
 
     class Meta:
         abstract = True
 
     def clean(self) -> None:
+        """Has the engine's own checks judge the settings, and reports a refusal beside its field."""
         self.chat_template = self.chat_template.replace("\r\n", "\n")
         try:
             self.engine_config()
@@ -148,35 +76,53 @@ class ModelSettings(models.Model):
                 try_template(self.chat_template)
             Validator(InvalidRequest).number("temperature", self.temperature or 0, 0, 2)
             SamplingParams(**self.sampling_defaults())
-        except (InvalidConfig, InvalidRequest) as error:
-            field = error.param if error.param in (*ENGINE_SETTINGS, *SAMPLING_SETTINGS) else "source"
+        except InvalidValue as error:
+            field = error.param if error.param in self.settings else "source"
             raise ValidationError({field: error.message}) from error
+
+    def row(self) -> models.QuerySet[Self]:
+        """Returns a queryset of its own row, which is empty once it has been deleted."""
+        return type(self)._default_manager.filter(pk=self.pk)
+
+    def assign(self, values: dict[str, Any]) -> None:
+        """Sets these fields by name, without saving."""
+        for name, value in values.items():
+            setattr(self, name, value)
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The source, the engine settings and the sampling defaults, by name."""
         return {name: getattr(self, name) for name in ("source", *ENGINE_SETTINGS, *SAMPLING_SETTINGS)}
+
+    @property
+    def untested_changes(self) -> list[str]:
+        """The names of the settings that differ from those that last worked. Empty if it has never worked."""
+        return self.changes_from(self.working.settings) if self.working else []
 
     @property
     def commit(self) -> str:
         """The hub's commit that the model stays on. Empty for a folder, and until a replica has loaded one."""
-        if self.working is None or self.wants_newest:
+        if self.working is None or self.wants_newest or {"source", "revision"} & set(self.untested_changes):
             return ""
-        return "" if {"source", "revision"} & set(self.changes_from(self.working.settings)) else self.working.commit
+        return self.working.commit
 
     @property
     def is_on_trial(self) -> bool:
-        """Whether it has worked, and has a change that no replica has loaded yet."""
-        return self.working is not None and (self.wants_newest or bool(self.changes_from(self.working.settings)))
+        """Whether it has worked, and has a change or an update that no replica has loaded yet."""
+        return self.working is not None and (self.wants_newest or bool(self.untested_changes))
 
     def changes_from(self, earlier: dict[str, Any]) -> list[str]:
-        """The names of the settings that differ from those."""
-        return [name for name, value in self.settings.items() if earlier.get(name, value) != value]
+        """Returns the names of the settings that differ from those. One that didn't exist then had its default."""
+        earlier = type(self)().settings | earlier
+        return [name for name, value in self.settings.items() if earlier[name] != value]
 
     def engine_config(self) -> EngineConfig:
+        """Returns what a new replica's engine is to be given, with the revision pinned to `commit` if there is one."""
         settings = {name: value for name in ENGINE_SETTINGS if (value := getattr(self, name)) != ""}
         if self.commit:
             settings["revision"] = self.commit
         return EngineConfig(model=self.source, **settings)
 
     def sampling_defaults(self) -> dict[str, Any]:
+        """Returns the sampling settings that the operator has set, for requests that leave them out."""
         return {name: value for name in SAMPLING_SETTINGS if (value := getattr(self, name)) is not None}

@@ -42,8 +42,9 @@ class Vetting:
         if not Node.objects.up().exists():
             return cls()
         node = model.replicas.ready().values_list("node", flat=True).first() or ""
-        in_place = "source" not in changed and model.load_format != "dummy"  # no revert can mend the same folder
-        return cls(Check.ask(model.engine_config(), only_on=node, with_weights=in_place), changed)
+        config = model.engine_config()
+        in_place = "source" not in changed and config.load_format != "dummy"  # no revert can mend the same folder
+        return cls(Check.ask(config, only_on=node, with_weights=in_place), changed)
 
     def is_pending(self) -> bool:
         return self.check is not None and time.monotonic() < self.deadline and not self.check.poll().done

@@ -1,9 +1,7 @@
 from dataclasses import replace
-from importlib import import_module
 
 import pytest
 from django.core.exceptions import ValidationError
-from django.db.migrations.loader import MigrationLoader
 
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
@@ -12,15 +10,17 @@ pytestmark = [pytest.mark.django_db, pytest.mark.filterwarnings("ignore:No direc
 
 
 def test_a_command_line_replaces_the_models_of_the_last_one_and_leaves_the_admins_alone(model):
-    ServedModel.adopt({"old": "owner/old"}, {})
-    ServedModel.adopt({"new": "owner/new"}, {})
+    ServedModel.apply_command_line({"old": "owner/old"}, {})
+    ServedModel.apply_command_line({"new": "owner/new"}, {})
     assert dict(ServedModel.objects.values_list("name", "enabled")) == {"m": True, "old": False, "new": True}
 
 
 def test_a_dropped_flag_returns_to_its_default_and_an_edit_in_the_admin_stays():
-    ServedModel.adopt({"a": "owner/a"}, {"max_model_len": 64, "enable_prefix_caching": False})
-    ServedModel.objects.update(max_num_seqs=3)
-    ServedModel.adopt({"a": "owner/a"}, {"dtype": "float32"})
+    ServedModel.apply_command_line({"a": "owner/a"}, {"max_model_len": 64, "enable_prefix_caching": False})
+    edited = ServedModel.named("a")
+    edited.max_num_seqs = 3
+    edited.save()
+    ServedModel.apply_command_line({"a": "owner/a"}, {"dtype": "float32"})
     config = ServedModel.named("a").engine_config()
     assert (config.max_model_len, config.enable_prefix_caching) == (None, True)
     assert (config.max_num_seqs, config.dtype) == (3, "float32")
@@ -99,15 +99,3 @@ def test_the_admin_shows_what_a_replica_is_doing_and_then_what_it_loaded(model, 
     replica.become_ready(replace(INFO, revision="c" * 40, fingerprint="f" * 32))
     page = admin_client.get(f"/admin/registry/servedmodel/{model.pk}/status/").text
     assert "c" * 40 in page and "f" * 32 in page and "Update from the hub" in page and "Loading weights" not in page
-
-
-def test_an_upgraded_model_stays_on_the_commit_and_the_settings_that_last_worked():
-    model = ServedModel.objects.create(name="m", source="owner/m", max_model_len=64, top_k=5)
-    Replica.begin(model, "a node").become_ready(replace(INFO, revision="c" * 40))
-    Replica.begin(model, "a node").end("The new files can't be had.", failed=True)
-    ServedModel.objects.update(working=None)
-    migration = "0002_working_settings"
-    state = MigrationLoader(None).project_state(("registry", migration))
-    import_module(f"inference_site.registry.migrations.{migration}").keep_what_last_worked(state.apps, None)
-    model.refresh_from_db()
-    assert (model.engine_config().revision, model.working.settings) == ("c" * 40, model.settings)

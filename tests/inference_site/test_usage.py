@@ -13,7 +13,7 @@ from inference_site.common.errors import INTERNAL
 from inference_site.console.charts import PERIODS, Traffic
 from inference_site.jobs.models import Request, Status
 from inference_site.monitoring import gauges
-from inference_site.registry.models import EngineLoad
+from inference_site.registry.replicas import EngineLoad
 from inference_site.usage import ledger
 from inference_site.usage.models import Charge, DailyUsage, Stretch
 from inference_site.usage.tally import Histogram

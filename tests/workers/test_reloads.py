@@ -30,7 +30,7 @@ class Fleet:
         self.model.refresh_from_db()
 
     def save(self, **changes):
-        vars(self.model).update(changes)
+        self.model.assign(changes)
         self.model.save()
         self.reconcile()
 
@@ -171,16 +171,27 @@ def test_a_replica_that_never_fitted_leaves_the_memory_to_the_one_that_reloads(f
 
 
 def test_bad_flags_are_reverted_and_a_restored_flag_still_lapses(fleet):
-    ServedModel.adopt({"m": "owner/m"}, {"max_num_seqs": 2})
+    ServedModel.apply_command_line({"m": "owner/m"}, {"max_num_seqs": 2})
     Replica.begin(ServedModel.named("m"), "a").become_ready(INFO)
     Replica.objects.end()
-    ServedModel.adopt({"m": "owner/m"}, {"max_model_len": 10**6})
+    ServedModel.apply_command_line({"m": "owner/m"}, {"max_model_len": 10**6})
     fleet.model.refresh_from_db()
     fleet.start("a")
     fleet.fail()
     assert (fleet.replica().config.max_model_len, fleet.replica().config.max_num_seqs) == (None, 2)
-    ServedModel.adopt({"m": "owner/m"}, {})
+    ServedModel.apply_command_line({"m": "owner/m"}, {})
     assert ServedModel.named("m").max_num_seqs is None
+
+
+def test_a_bad_change_of_a_setting_that_is_newer_than_the_working_ones_is_reverted(fleet):
+    fleet.start("a")
+    fleet.load()
+    del fleet.model.working.settings["max_num_seqs"]
+    fleet.model.save(update_fields=["working"])
+    fleet.save(max_num_seqs=1000)
+    fleet.end()
+    fleet.fail()
+    assert (fleet.model.max_num_seqs, fleet.model.reverted.tried) == (None, {"max_num_seqs": 1000})
 
 
 def test_every_node_serves_the_commit_that_was_loaded_first(fleet):

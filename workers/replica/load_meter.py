@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from inference_site.registry.models import EngineLoad
+from inference_site.registry.replicas import EngineLoad
 from workers.ipc.messages import Stepped
 
 BEATS = 4  # the one under way, and three before it

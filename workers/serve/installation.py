@@ -28,7 +28,7 @@ class Installation:
         ensure_roles()
         try:
             if self.sources:
-                ServedModel.adopt(self.sources, self._flags)
+                ServedModel.apply_command_line(self.sources, self._flags)
         except ValidationError as error:
             field, messages = next(iter(error.message_dict.items()))
             raise CommandError(f"{flag(field)}: {messages[0]}") from error

@@ -11,24 +11,15 @@ from django.shortcuts import get_object_or_404, render
 from django.urls import URLPattern
 from unfold.widgets import UnfoldAdminTextInputWidget
 
+from engine.types import SETTINGS, FormSection
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import page, record
-from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS
+from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import MAX_REPLICAS, ServedModel
 from inference_site.registry.nodes import Check, Node
 from inference_site.registry.vetting import Vetting
 
-MEMORY = (
-    "max_model_len",
-    "dtype",
-    "quantization",
-    "device",
-    "kv_cache_memory_bytes",
-    "kv_cache_dtype",
-    "gpu_memory_utilization",
-)
-SPEED = ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative_config")
-REST = tuple(name for name in reversed(ENGINE_SETTINGS) if name not in ("revision", *MEMORY, *SPEED))
+FOLDED = {"classes": ["collapse"]}
 DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."
 DONE = {"start": "Started.", "stop": "Stopped.", "restart": "Restarted.", "update": "Asked for the newest commit."}
 
@@ -80,18 +71,16 @@ class ServedModelAdmin(ConsoleAdmin):
         return super().render_change_form(request, context, *args, **kwargs)
 
     def get_fieldsets(self, request: HttpRequest, obj: ServedModel | None = None) -> list[Any]:
-        folded = {"classes": ["collapse"]}
-        return [
-            (None, {"fields": ["source", "name", "revision", *(() if obj else ["replica_count"])]}),
-            ("Memory", {"fields": MEMORY, **folded}),
-            ("Speed", {"fields": SPEED, **folded}),
-            ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": DEFAULTS, **folded}),
-            ("Prompts and troubleshooting", {"fields": REST, **folded}),
-        ]
+        """Returns the form's sections, with each engine setting where its declaration puts it."""
+        names = {section: [one.name for one in SETTINGS if one.section is section] for section in FormSection}
+        main = ["source", "name", *names.pop(FormSection.MAIN), *(() if obj else ["replica_count"])]
+        folded: list[Any] = [(str(title), {"fields": fields, **FOLDED}) for title, fields in names.items()]
+        folded.insert(-1, ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": DEFAULTS, **FOLDED}))
+        return [(None, {"fields": main}), *folded]
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
-        if db_field.name == "chat_template":
-            kwargs["strip"] = False  # its outer whitespace is part of the prompt
+        if db_field.name in VERBATIM_SETTINGS:
+            kwargs["strip"] = False
         if db_field.get_internal_type() == "JSONField":
             kwargs |= {"form_class": OptionalJSON, "widget": UnfoldAdminTextInputWidget}
         return super().formfield_for_dbfield(db_field, request, **kwargs)

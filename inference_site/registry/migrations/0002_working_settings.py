@@ -1,82 +1,51 @@
+"""Moves the engine settings from a column each into one JSON column, and records the settings that last worked."""
+
 from typing import Any
 
 from django.db import migrations, models
 
-import inference_site.fields
+from inference_site.fields import JSONText
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 EMPTY_AS_TEXT = ("revision", "quantization", "chat_template")
+CHOICES = ("dtype", "device", "kernels", "load_format", "kv_cache_dtype", "enable_prefix_caching", "enforce_eager")
+SIZES = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes", "gpu_memory_utilization")
+COLUMNS = (*EMPTY_AS_TEXT, *CHOICES, *SIZES, "speculative_config", "limit_mm_per_prompt")
 
 
-def keep_what_last_worked(apps: Any, schema_editor: Any) -> None:
-    """Gives each model the settings and the hub commit of its last replica that became ready."""
-    served = apps.get_model("registry", "ServedModel").objects
-    for model in served.all():
+def move_settings(apps: Any, schema_editor: Any) -> None:
+    """Fills `engine_settings`, and gives each model the settings and commit of its last replica that became ready."""
+    served = apps.get_model("registry", "ServedModel")
+    for model in served.objects.all():
+        changed = [name for name in COLUMNS if getattr(model, name) != getattr(served(), name)]
+        model.engine_settings = {name: getattr(model, name) for name in changed}
         if replica := model.replicas.filter(info__isnull=False).order_by("-pk").first():
-            settings = {name: value for name, value in replica.config.items() if hasattr(model, name)}
+            settings = {name: replica.config[name] for name in COLUMNS}
             settings |= {name: settings[name] or "" for name in EMPTY_AS_TEXT}
             settings |= {name: replica.sampling_defaults.get(name) for name in SAMPLING}
-            working = {
+            model.working = {
                 "settings": {**settings, "source": replica.config["model"]},
                 "commit": replica.info["revision"] or "",
                 "serve_flags": model.serve_flags or [],
             }
-            served.filter(pk=model.pk).update(working=working)
+        model.save(update_fields=["engine_settings", "working"])
 
 
 class Migration(migrations.Migration):
-    dependencies = [
-        ("registry", "0001_initial"),
-    ]
+    dependencies = [("registry", "0001_initial")]
 
     operations = [
-        migrations.AddField(
-            model_name="check",
-            name="only_on",
-            field=models.CharField(blank=True, max_length=300),
-        ),
-        migrations.AddField(
-            model_name="replica",
-            name="number",
-            field=models.IntegerField(default=0),
-        ),
-        migrations.AddField(
-            model_name="replica",
-            name="ram_bytes",
-            field=models.BigIntegerField(default=0, verbose_name="RAM bytes"),
-        ),
-        migrations.AddField(
-            model_name="replica",
-            name="stage",
-            field=models.CharField(blank=True, max_length=200),
-        ),
-        migrations.AddField(
-            model_name="servedmodel",
-            name="reverted",
-            field=inference_site.fields.JSONText(editable=False, null=True),
-        ),
-        migrations.AddField(
-            model_name="servedmodel",
-            name="wants_newest",
-            field=models.BooleanField(default=False, editable=False),
-        ),
-        migrations.AddField(
-            model_name="servedmodel",
-            name="working",
-            field=inference_site.fields.JSONText(editable=False, null=True),
-        ),
-        migrations.AddField(model_name="replica", name="wanted_bytes", field=models.BigIntegerField(default=0)),
-        migrations.AddField(model_name="replica", name="pid", field=models.IntegerField(null=True)),
-        migrations.AlterField(
-            model_name="servedmodel",
-            name="max_model_len",
-            field=models.BigIntegerField(
-                blank=True,
-                help_text="Tokens of prompt and answer together. Empty is the model's own, or the longest that fits.",
-                null=True,
-                verbose_name="context length",
-            ),
-        ),
-        migrations.AddField(model_name="check", name="with_weights", field=models.BooleanField(default=False)),
-        migrations.RunPython(keep_what_last_worked, migrations.RunPython.noop),
+        migrations.AddField("check", "only_on", models.CharField(blank=True, max_length=300)),
+        migrations.AddField("check", "with_weights", models.BooleanField(default=False)),
+        migrations.AddField("replica", "number", models.IntegerField(default=0)),
+        migrations.AddField("replica", "ram_bytes", models.BigIntegerField("RAM bytes", default=0)),
+        migrations.AddField("replica", "wanted_bytes", models.BigIntegerField(default=0)),
+        migrations.AddField("replica", "pid", models.IntegerField(null=True)),
+        migrations.AddField("replica", "stage", models.CharField(blank=True, max_length=200)),
+        migrations.AddField("servedmodel", "engine_settings", JSONText(default=dict)),
+        migrations.AddField("servedmodel", "working", JSONText()),
+        migrations.AddField("servedmodel", "wants_newest", models.BooleanField(default=False, editable=False)),
+        migrations.AddField("servedmodel", "reverted", JSONText()),
+        migrations.RunPython(move_settings),
+        *(migrations.RemoveField("servedmodel", name) for name in COLUMNS),
     ]

@@ -33,7 +33,8 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
     batch = new_batch(jsonl([{"model": "m", "prompt": SECRET}, {"model": "m", "prompt": "a", "top_p": SECRET}]))
     answered(batch.requests.claim(replica)[0], SECRET)
     do_paperwork()
-    ServedModel.objects.update(name=NAME, source=NAME, chat_template=NAME, limit_mm_per_prompt={NAME: 1})
+    settings = {"chat_template": NAME, "limit_mm_per_prompt": {NAME: 1}}
+    ServedModel.objects.update(name=NAME, source=NAME, engine_settings=settings)
     ApiKey.objects.update(name=NAME, allowed_models=[NAME])
     File.objects.update(filename=NAME)
     Batch.objects.update(model_name=NAME, metadata={NAME: SECRET})

@@ -1,0 +1,194 @@
+"""`Replica`: one running copy of a model on one node.
+
+A replica's state only moves forward: once it has ended, nothing that its worker writes can bring it back.
+"""
+
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from django.db import models, transaction
+from django.db.models import Q
+from django.utils import timezone
+from msgspec import Struct
+
+from engine.types import EngineConfig, ModelInfo
+from inference_site.fields import JSONText
+from inference_site.registry.model_settings import ModelSettings, WorkingSettings
+
+HEARTBEAT_TIMEOUT = timedelta(seconds=10)
+STARTING_TIMEOUT = timedelta(seconds=60)  # longer, since its machine is busy loading and it holds no request
+ENDED_KEPT = timedelta(hours=1)
+MAX_ERROR_LENGTH = 2000
+
+
+class EngineLoad(Struct, frozen=True):
+    """An engine's peak load over the last few seconds."""
+
+    running: int  # sequences
+    waiting: int
+    cache_use: float  # the share of its KV cache that they hold
+
+
+class ReplicaQuerySet(models.QuerySet["Replica"]):
+    """Selects replicas by their state and their heartbeats."""
+
+    def live(self) -> "ReplicaQuerySet":
+        return self.exclude(state__in=Replica.ENDED)
+
+    def ended(self) -> "ReplicaQuerySet":
+        return self.filter(state__in=Replica.ENDED)
+
+    def silent(self) -> "ReplicaQuerySet":
+        """Returns the live replicas whose heartbeat is overdue."""
+        now = timezone.now()
+        late = self.live().filter(heartbeat_at__lt=now - HEARTBEAT_TIMEOUT)
+        return late.exclude(state__in=Replica.STARTING, heartbeat_at__gte=now - STARTING_TIMEOUT)
+
+    def ready(self) -> "ReplicaQuerySet":
+        """Returns the replicas that take requests, and whose heartbeat is recent."""
+        return self.filter(state=Replica.State.READY, heartbeat_at__gte=timezone.now() - HEARTBEAT_TIMEOUT)
+
+    def end(self, error: str = "", *, failed: bool = False) -> int:
+        """Ends those that are live, and returns how many. `failed` means that the model couldn't be loaded."""
+        text = error[:MAX_ERROR_LENGTH].replace("\0", "").encode(errors="replace").decode()
+        return self.live().update(state=Replica.State.FAILED if failed else Replica.State.STOPPED, error=text)
+
+
+class Replica(models.Model):
+    """One run of one worker and its engine, from start to exit. A restart makes a new row."""
+
+    class State(models.TextChoices):
+        LOADING = "loading"
+        DOWNLOADING = "downloading"
+        READY = "ready"
+        DRAINING = "draining"  # finishing its requests, and taking no more
+        STOPPED = "stopped"
+        FAILED = "failed"  # the engine said why it can't load the model
+
+    ENDED = (State.STOPPED, State.FAILED)
+    STARTING = (State.LOADING, State.DOWNLOADING)
+    BEST_FIRST = ("ready", "draining", "downloading", "failed", "loading", "stopped")
+
+    model = models.ForeignKey("registry.ServedModel", models.CASCADE, related_name="replicas")
+    node = models.CharField(max_length=300)
+    number = models.IntegerField(default=0)  # among its model's replicas on that node. Its successor has the same
+    state = models.CharField(max_length=16, choices=State, default=State.LOADING)
+    stage = models.CharField(max_length=200, blank=True)  # what it is doing while it loads
+    error = models.TextField(blank=True)
+    downloaded_bytes = models.BigIntegerField(default=0)
+    download_bytes = models.BigIntegerField(default=0)
+    gpu = models.CharField("GPU", max_length=64, blank=True)  # the card's UUID
+    gpu_bytes = models.BigIntegerField(default=0)  # reserved for it on that card, while it lives
+    ram_bytes = models.BigIntegerField("RAM bytes", default=0)  # reserved for it on its node, while it lives
+    wanted_bytes = models.BigIntegerField(default=0)  # more that it would take, while it waits for its share
+    pid = models.IntegerField(null=True)  # its worker's, from when it reserves memory
+    config = JSONText(EngineConfig)
+    sampling_defaults = JSONText(dict[str, Any])
+    restarts = models.IntegerField(default=0)  # its model's count, when it began
+    reload = models.BooleanField(default=False)  # whether it replaces a working replica that was drained
+    info = JSONText(ModelInfo)  # None until it has loaded
+    load = JSONText(EngineLoad)  # None while it is idle
+    log = models.TextField(blank=True)  # the last lines, once it has ended
+    started_at = models.DateTimeField("started", auto_now_add=True)
+    heartbeat_at = models.DateTimeField("heartbeat", default=timezone.now)
+
+    objects = ReplicaQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["-id"]
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"Replica {self.pk} on {self.node}"
+
+    @property
+    def shown_state(self) -> str:
+        """The state that operators see, in which one that died counts as failed too."""
+        return "failed" if self.error else self.state
+
+    @classmethod
+    def begin(cls, model: ModelSettings, node: str, number: int = 0, *, reload: bool = False) -> "Replica":
+        """Creates a replica with the model's present settings, and deletes old ones that have ended.
+
+        The last one that ended with this node and number is kept, to show why another was needed.
+        """
+        ended = cls.objects.filter(model=model.pk).ended()
+        earlier = list(ended.filter(node=node, number=number).values_list("pk", flat=True)[1:])
+        ended.filter(Q(pk__in=earlier) | Q(heartbeat_at__lt=timezone.now() - ENDED_KEPT)).delete()
+        settings = {"model": model, "config": model.engine_config(), "sampling_defaults": model.sampling_defaults()}
+        return cls.objects.create(node=node, number=number, restarts=model.restarts, reload=reload, **settings)
+
+    def is_outdated(self, model: ModelSettings) -> bool:
+        """Tells whether the model's settings, commit or restarts have changed since this replica began.
+
+        One that began with no commit has loaded whichever it found, and is up to date if the model stays on that one.
+        """
+        if self.restarts != model.restarts or (self.info and (self.info.revision or "") != model.commit):
+            return True
+        wanted = model.engine_config()
+        if self.config.revision == (model.revision or None):
+            wanted = replace(wanted, revision=self.config.revision)
+        return self.config != wanted or self.sampling_defaults != model.sampling_defaults()
+
+    def keep_log(self, log: str) -> None:
+        self._row().update(log=log)
+
+    def beat(self, load: EngineLoad | None = None) -> str | None:
+        """Records a heartbeat. Returns the state, which others may have changed, or None once the replica has ended."""
+        self._row().live().update(heartbeat_at=timezone.now(), load=load)
+        return self._row().live().values_list("state", flat=True).first()
+
+    def lock_neighbours(self) -> list["Replica"]:
+        """Returns the node's other live replicas. Until the transaction ends, none of them can reserve anything."""
+        rows = Replica.objects.filter(node=self.node).live().select_for_update()
+        return [other for other in rows if other != self]
+
+    def reserve(self, **fields: Any) -> None:
+        """Records the memory that is reserved for it: `gpu` with `gpu_bytes`, or `ram_bytes`."""
+        self._row().update(**fields)
+
+    def report_download(self, done: int, total: int) -> None:
+        state = self.State.DOWNLOADING if done < total else self.State.LOADING
+        self._while_starting().update(state=state, downloaded_bytes=done, download_bytes=total)
+
+    def report_stage(self, stage: str) -> None:
+        self._while_starting().update(state=self.State.LOADING, stage=stage)
+
+    @transaction.atomic
+    def become_ready(self, info: ModelInfo) -> None:
+        """Marks it as ready, and records its model's settings as working.
+
+        The first replica to load a commit pins the model to it, and a replica that has loaded another is drained.
+        """
+        model = self.model.row().select_for_update().first()
+        if not model or not self._while_starting().update(state=self.State.READY, info=info, stage=""):
+            return
+        model.replicas.filter(node=self.node, number=self.number, state=self.State.FAILED).delete()
+        if model.commit not in ("", info.revision):
+            self.drain()
+        elif not self.is_outdated(model):
+            working = WorkingSettings(model.settings, info.revision or "", model.serve_flags or [])
+            model.row().update(working=working, wants_newest=False)
+
+    def blame_settings(self) -> None:
+        """Counts a replica that died while loading as one that failed to load, so that the change can be reverted."""
+        self._row().ended().update(state=self.State.FAILED)
+
+    def has_successor(self) -> bool:
+        """Tells whether its model is still to be served, so that another replica can take its requests."""
+        return self.model.row().filter(enabled=True).exists()
+
+    def drain(self) -> None:
+        """Tells its worker, at the next heartbeat, to finish its requests and exit."""
+        self._row().live().update(state=self.State.DRAINING)
+
+    def end(self, error: str = "", *, failed: bool = False) -> bool:
+        """Marks it as ended. Returns False if it had ended already."""
+        return bool(self._row().end(error, failed=failed))
+
+    def _row(self) -> ReplicaQuerySet:
+        return Replica.objects.filter(pk=self.pk)
+
+    def _while_starting(self) -> ReplicaQuerySet:
+        return self._row().filter(state__in=self.STARTING)
