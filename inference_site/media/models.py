@@ -1,89 +1,120 @@
-"""Stored files, and the links that keep them. A key owns a file for as long as one of its requests links to it.
+"""Stored pictures and clips, and their links. A key owns a file for as long as one of its requests links to it.
 
-A file's row is made before its bytes are written and deleted after they are removed, so no crash leaves bytes that
-nothing names. In between, it can be found by its digest only while it is whole and wanted. Linking and discarding
-both lock the row, and no name is used twice, so a removal never takes the bytes of a new upload.
+A file can be found by its digest only while it is written and wanted. Linking and unlisting both lock its row, so a
+file that is being removed gets no new link.
 """
 
 import secrets
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import PurePath
 
 from django.db import IntegrityError, models, transaction
 from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey, digest
+from inference_site.common.errors import Failure
+from inference_site.storage.blobs import Blob
 
-HOLD = timedelta(minutes=10)  # for a link whose request isn't stored yet, should its process die
+HOLD = timedelta(minutes=10)  # how long a link waits for its request to be stored, should its process die
 REFERENCE_PREFIX = "/v1/media/"
 
 
 class MediaFileQuerySet(models.QuerySet["MediaFile"]):
+    """Finds media by its owner, and links to it."""
+
     def owned_by(self, key_id: int) -> "MediaFileQuerySet":
+        """Returns the files that a stored request of this key links to."""
         used = Link.objects.filter(file=models.OuterRef("pk"), key=key_id, request__isnull=False)
         return self.filter(models.Exists(used))
 
-    def unlist(self) -> int:
-        return self.update(digest=None)
+    @transaction.atomic(savepoint=False)
+    def hold(self, key_id: int, source: str) -> "Link | None":
+        """Locks the first of these files, and returns a new held link to it. Returns None if there is no file."""
+        if (file := self.select_for_update().first()) is None:
+            return None
+        return Link.objects.create(file=file, key_id=key_id, source=source, held_until=timezone.now() + HOLD)
 
 
-class MediaFile(models.Model):
+class MediaFile(Blob):
+    """One picture or clip, shared by all the requests that have the same bytes."""
+
+    lost = Failure(500, "media_lost", "A stored picture or clip is missing or damaged. Send its bytes again.")
+
     name = models.CharField(max_length=100)  # in the storage
     digest = models.CharField(max_length=64, null=True, unique=True)  # SHA-256; None while it is written or removed
     mime_type = models.CharField(max_length=64)  # from its header, never from the client
-    size = models.BigIntegerField()
 
     objects = MediaFileQuerySet.as_manager()
 
-    def __str__(self) -> str:
-        return self.name
+    @property
+    def sha256(self) -> str:
+        """The digest, read from the name, since an unlisted file's column is empty."""
+        return PurePath(self.name).stem
 
     @property
     def reference(self) -> str:
+        """The URL that stands for this file in a request's body."""
         return f"{REFERENCE_PREFIX}{self.digest}"
 
-    @classmethod
+    def unlist(self) -> None:
+        """Stops the file from being found by its digest, so that the same bytes can be stored under a new name."""
+        MediaFile.objects.filter(pk=self.pk).update(digest=None)
+
     @transaction.atomic
-    def discard_if_unused(cls, pk: int) -> "MediaFile | None":
-        """Drop the file's loose links. If it has no others, return it instead: its bytes are now to be removed."""
-        if (file := cls.objects.filter(pk=pk).select_for_update().first()) is None:
-            return None
-        links = Link.objects.filter(file=file)
-        loose = links.filter(pk__in=list(links.loose().select_for_update().values_list("pk", flat=True)))
-        if links.exclude(pk__in=loose).exists():
-            loose.delete()
-            return None
-        cls.objects.filter(pk=pk).unlist()
-        return file
+    def unlist_if_unused(self) -> bool:
+        """Unlists the file if all its links are loose, and otherwise deletes the loose ones.
+
+        An unlisted file keeps its links, since they are how a sweep finds it if this process dies.
+        """
+        if not MediaFile.objects.filter(pk=self.pk).select_for_update().first():
+            return False
+        loose = list(self.links.loose().select_for_update().values_list("pk", flat=True))
+        if self.links.exclude(pk__in=loose).exists():
+            self.links.filter(pk__in=loose).delete()
+            return False
+        self.unlist()
+        return True
+
+    def sweep_after(self, delay: timedelta) -> None:
+        self.links.update(held_until=timezone.now() + delay)
 
 
 class LinkQuerySet(models.QuerySet["Link"]):
+    """Finds links by their state, and changes it."""
+
     def held(self) -> "LinkQuerySet":
+        """Returns the links that are still waiting for their request to be stored."""
         return self.filter(request=None, held_until__gt=timezone.now())
 
     def loose(self) -> "LinkQuerySet":
+        """Returns the links that keep their file no longer: they have no request, and no hold."""
         return self.filter(Q(held_until=None) | Q(held_until__lte=timezone.now()), request=None)
 
     def among(self, links: Collection["Link"]) -> "LinkQuerySet":
+        """Returns the rows of these instances, so that one query can change them all."""
         return self.filter(pk__in=[link.pk for link in links])
 
     def attach(self, request_id: str) -> int:
+        """Gives the links that are still held to a request, and returns how many they were."""
         return self.held().update(request=request_id, held_until=None)
 
     def release(self) -> int:
+        """Makes these links loose, which leaves their files to the next sweep."""
         return self.update(request=None, held_until=None)
 
-    def postpone(self) -> int:
-        return self.update(held_until=timezone.now() + HOLD)
-
     def by_source(self) -> "dict[str, MediaFile]":
+        """Returns the linked files, each under the digest of the URL that the body gives for it."""
         return {link.source: link.file for link in self.select_related("file")}
 
 
 class Link(models.Model):
-    """Starts out held, is then attached to a request, and is loose once that lets go or the hold runs out."""
+    """Ties a file to a key and a request, which keeps the file and gives the key access to it.
+
+    A link starts out held, and is then attached to a request. It is loose once it is released or its hold runs out.
+    """
 
     file = models.ForeignKey(MediaFile, models.CASCADE, related_name="links", db_index=False)
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="+", db_index=False)
@@ -96,44 +127,37 @@ class Link(models.Model):
     class Meta:
         indexes = [models.Index(name="link_by_owner", fields=["file", "key"])]
 
-    def __str__(self) -> str:
-        return f"Link {self.pk}"
+    @staticmethod
+    def to_own(key_id: int, file_digest: str, url: str) -> "Link | None":
+        """Returns a held link to the file with this digest, or None unless the key already owns it."""
+        return MediaFile.objects.owned_by(key_id).filter(digest=file_digest).hold(key_id, digest(url))
 
-    @classmethod
+    @staticmethod
     @transaction.atomic
-    def to_own(cls, key_id: int, file_digest: str, url: str) -> "Link | None":
-        """Hold a file that the key already owns."""
-        file = MediaFile.objects.owned_by(key_id).filter(digest=file_digest).select_for_update().first()
-        return cls._hold(file, key_id, digest(url)) if file else None
-
-    @classmethod
-    @transaction.atomic
-    def to_draft(cls, key_id: int, file_digest: str, url: str, mime_type: str, size: int) -> "Link":
-        """Hold a new file, whose bytes are yet to be written."""
+    def to_draft(key_id: int, file_digest: str, url: str, mime_type: str, size: int) -> "Link":
+        """Returns a held link to a new file, whose bytes are yet to be written."""
         name = f"media/{file_digest[:2]}/{file_digest}.{secrets.token_hex(8)}"
-        return cls._hold(MediaFile.objects.create(name=name, mime_type=mime_type, size=size), key_id, digest(url))
+        file = MediaFile.objects.create(name=name, mime_type=mime_type, size=size)
+        return file.links.create(key_id=key_id, source=digest(url), held_until=timezone.now() + HOLD)
 
-    @transaction.atomic
     def lend(self, key_id: int) -> "Link | None":
-        """Hold the same file for a copy of the request. None if the file is being removed."""
-        file = MediaFile.objects.filter(pk=self.file_id, digest__isnull=False).select_for_update().first()
-        return self._hold(file, key_id, self.source) if file else None
+        """Returns a held link to the same file, for a copy of the request, or None if the file is being removed."""
+        return MediaFile.objects.filter(pk=self.file_id, digest__isnull=False).hold(key_id, self.source)
 
-    def publish(self, file_digest: str) -> "Link | None":
-        """List this written draft, or let it go for a twin that is listed already. None if the hold has run out."""
+    def publish(self) -> "Link | None":
+        """Lists this link's written draft, and returns the link to use, or None if the hold has run out.
+
+        If a file with the same bytes is listed already, the draft is released, and the link is a new one to that file.
+        """
         while True:
-            with suppress(IntegrityError), transaction.atomic():  # a twin may be listed at any moment
+            with suppress(IntegrityError), transaction.atomic():  # a duplicate may be listed at any moment
                 draft = MediaFile.objects.filter(pk=self.file_id)
                 row = Link.objects.filter(pk=self.pk)
                 if not (draft.select_for_update().first() and row.held().exists()):
                     return None
-                if twin := MediaFile.objects.filter(digest=file_digest).select_for_update().first():
+                if link := MediaFile.objects.filter(digest=self.file.sha256).hold(self.key_id, self.source):
                     row.release()
-                    return self._hold(twin, self.key_id, self.source)
-                draft.update(digest=file_digest)
-                self.file.digest = file_digest
+                    return link
+                draft.update(digest=self.file.sha256)
+                self.file.digest = self.file.sha256
                 return self
-
-    @classmethod
-    def _hold(cls, file: MediaFile, key_id: int, source: str) -> "Link":
-        return cls.objects.create(file=file, key_id=key_id, source=source, held_until=timezone.now() + HOLD)

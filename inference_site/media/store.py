@@ -1,94 +1,59 @@
-"""Moves bytes into and out of the file storage, in step with their rows. No transaction waits for the storage."""
+"""Stores the pictures and clips of requests, once for each content, and removes those that no request uses."""
 
 import hashlib
+import io
+import operator
 from collections.abc import Callable
-from pathlib import PurePath
-from typing import IO, ParamSpec, Protocol, TypeVar
-
-from django.core.files.base import ContentFile
-from django.core.files.storage import default_storage as storage
-from django.http import StreamingHttpResponse
+from typing import Any
 
 from engine.validation import check_bytes, media_type, most_bytes
-from inference_site.common.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import NO_STORAGE, ApiError
 from inference_site.media.models import Link, MediaFile
-from inference_site.storage.blobs import download, open_verified, remove_stored, storing
+from inference_site.storage import blobs
 
-SWEEP_FILES = 256  # in one go
-LOST = Failure(500, "media_lost", "A stored picture or clip is missing or damaged. Send its bytes again.")
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-class Run(Protocol):
-    """Calls a function where its process may query the database."""
-
-    def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+SWEEP_FILES = 256  # at most, in one sweep
+LOST = MediaFile.lost
+read = MediaFile.read
+file_response = MediaFile.download
 
 
-def here(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    return function(*args, **kwargs)
+def keep(
+    content: bytes, modality: str, key_id: int, url: str | None = None, run: Callable[..., Any] = operator.call
+) -> Link:
+    """Stores these bytes and returns a held link to them, for a body that names them by `url` or by reference.
 
-
-def keep(content: bytes, modality: str, key_id: int, url: str | None = None, run: Run = here) -> Link:
-    """Store these bytes and return a held link to them, for a body that names them by `url` or by reference.
-
-    Only their size and signature are checked: decoding is for a worker.
-    They are written even if another key has them, so that neither the time taken nor a full disk gives that away.
-    Raises `BadMedia` and `ApiError`.
+    Only their size and signature are checked, since only workers load a decoder. They are written even if another key
+    has them, so that neither the time taken nor a full disk gives that away. `run` makes each query, as in
+    `Blob.write`. Raises `BadMedia` and `ApiError`.
     """
     check_bytes(len(content), most_bytes(modality))
     mime_type = media_type(content, modality)
     digest = hashlib.sha256(content).hexdigest()
     url = url or MediaFile(digest=digest).reference
-    if (known := run(MediaFile.objects.filter(digest=digest).first)) and not _is_whole(known):
-        run(MediaFile.objects.filter(pk=known.pk).unlist)
+    if (known := run(MediaFile.objects.filter(digest=digest).first)) and not _is_intact(known):
+        run(known.unlist)
     if link := run(Link.to_own, key_id, digest, url):
         return link
     draft = run(Link.to_draft, key_id, digest, url, mime_type, len(content))
-    try:
-        with storing():
-            storage.save(draft.file.name, ContentFile(content))
-            if link := run(draft.publish, digest):
-                return link
-            storage.delete(draft.file.name)  # its row may have been swept before it was written
-            raise ApiError(NO_STORAGE)
-    except ApiError:
-        run(Link.objects.among([draft]).release)
-        raise
-
-
-def file_response(file: MediaFile) -> StreamingHttpResponse:
-    return download(_open(file), file.size, file.mime_type)
-
-
-def read(file: MediaFile) -> bytes:
-    with storing(), _open(file) as stream:
-        return stream.read()
+    draft.file.write(io.BytesIO(content), run)
+    if link := run(draft.publish):
+        return link
+    draft.file.remove_bytes()  # its row may have been swept before they were written
+    raise ApiError(NO_STORAGE)
 
 
 def sweep() -> None:
-    """Remove the files that no request uses any more. Any number of processes may do so at once."""
-    for pk in set(Link.objects.loose().values_list("file", flat=True)[:SWEEP_FILES]):
-        if file := MediaFile.discard_if_unused(pk):
-            if not remove_stored(file.name):
-                Link.objects.filter(file=file).postpone()
-                return  # each further failure might take a timeout
-            file.delete()
+    """Removes the files that no request uses any more."""
+    due = set(Link.objects.loose().values_list("file", flat=True)[:SWEEP_FILES])
+    blobs.sweep(MediaFile.objects.filter(pk__in=due))
 
 
-def _open(file: MediaFile) -> IO[bytes]:
-    digest = PurePath(file.name).stem  # which an unlisted file's row no longer has
-    return open_verified(file.name, file.size, digest, LOST)
-
-
-def _is_whole(file: MediaFile) -> bool:
-    """A failing disk, or a restored database, can leave a row without its bytes."""
+def _is_intact(file: MediaFile) -> bool:
+    """Tells whether the storage has the file's bytes. A failing disk, or a restored database, can leave a bare row."""
     try:
-        _open(file).close()
+        file.open().close()
     except ApiError as error:
-        if error.failure != LOST:
+        if error.failure != file.lost:
             raise
         return False
     return True
