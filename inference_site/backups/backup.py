@@ -8,18 +8,9 @@ from pathlib import Path
 from django.conf import settings
 from django.utils import timezone
 
-from inference_site.backups.manifest import (
-    DATABASE,
-    SECRET_KEY,
-    STORAGE,
-    BackupError,
-    Manifest,
-    check_integrity,
-    copy,
-    digest_of,
-    live_database,
-)
-from inference_site.common.disk import sync
+from inference_site.backups.manifest import BackupError, Manifest, check_integrity, live_database
+from inference_site.common.datadir import DATABASE, SECRET_KEY, STORAGE
+from inference_site.common.disk import copy, digest_of, sync
 from inference_site.db.upkeep import connect
 from inference_site.storage.folder import removals_paused
 
@@ -65,7 +56,7 @@ def _fill(backup: Path, database: Path) -> Manifest:
             digests |= _copy_stored_files(backup)
     check_integrity(backup / DATABASE, "The database")
     sync(backup / DATABASE)
-    digests[DATABASE] = digest_of(backup / DATABASE) or ""
+    digests[DATABASE] = digest_of(backup / DATABASE)
     with suppress(FileNotFoundError):  # INFERENCE_SECRET_KEY can stand for it
         digests[SECRET_KEY] = copy(settings.DATA_DIR.path / SECRET_KEY, backup / SECRET_KEY)
     manifest = Manifest(taken_at=taken_at, digests=digests, has_storage=has_storage)

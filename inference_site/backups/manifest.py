@@ -1,7 +1,5 @@
 """What a backup holds. It is laid out as a data folder, and is whole once it has its manifest, which comes last."""
 
-import hashlib
-import os
 import sqlite3
 from datetime import datetime
 from pathlib import Path
@@ -10,11 +8,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from inference_site.common.datadir import DATABASE, STORAGE
 from inference_site.common.disk import sync
 from inference_site.db.upkeep import connect, sqlite_file
 
-MANIFEST, DATABASE, SECRET_KEY, STORAGE = "backup.json", "db.sqlite3", "secret-key", "storage"
-READ_BYTES = 2**20
+MANIFEST = "backup.json"
 ON_POSTGRESQL = (
     'This installation uses PostgreSQL. Back it up with pg_dump --format=custom "$DATABASE_URL", and then copy the '
     "bucket or the storage folder. To restore, stop every process, run pg_restore, and put the files back."
@@ -60,27 +58,6 @@ def live_database() -> Path:
     if (file := sqlite_file()) is None:
         raise BackupError(ON_POSTGRESQL)
     return file
-
-
-def copy(source: Path, target: Path) -> str:
-    """Copies a file durably, and returns its SHA-256."""
-    digest = hashlib.sha256()
-    with source.open("rb") as reader:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as writer:
-            while chunk := reader.read(READ_BYTES):
-                digest.update(chunk)
-                writer.write(chunk)
-            writer.flush()
-            os.fsync(writer.fileno())
-    return digest.hexdigest()
-
-
-def digest_of(file: Path) -> str | None:
-    if not file.is_file():
-        return None
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def check_integrity(file: Path, what: str) -> None:

@@ -16,18 +16,9 @@ from django.conf import settings
 from django.db.migrations.loader import MigrationLoader
 from django.utils import timezone
 
-from inference_site.backups.manifest import (
-    DATABASE,
-    SECRET_KEY,
-    STORAGE,
-    BackupError,
-    Manifest,
-    check_integrity,
-    copy,
-    digest_of,
-    live_database,
-)
-from inference_site.common.disk import sync
+from inference_site.backups.manifest import BackupError, Manifest, check_integrity, live_database
+from inference_site.common.datadir import DATABASE, SECRET_KEY, STORAGE
+from inference_site.common.disk import copy, digest_of, sync
 from inference_site.db.upkeep import connect, wal_of
 
 STORAGE_FOLDERS = ("files", "media")  # anything else there isn't ours
@@ -47,7 +38,7 @@ def restore(backup: Path) -> tuple[Manifest, Path | None]:
         except BlockingIOError:
             raise BackupError(f"{database} is in use. Stop the service, and all else that has it open.") from None
         for name, digest in manifest.digests.items():
-            if digest_of(backup / name) != digest:
+            if not digest or digest_of(backup / name) != digest:
                 raise BackupError(f"{backup / name} is missing or damaged, so nothing was restored.")
         draft = _draft_of(database)
         stack.callback(draft.unlink, missing_ok=True)
@@ -112,7 +103,7 @@ def _keep_aside(database: Path, undo: ExitStack) -> Path | None:
 def _add_stored_files(backup: Path, manifest: Manifest, undo: ExitStack) -> None:
     root = settings.MEDIA_ROOT
     for name, digest in manifest.stored_files.items():
-        if (found := digest_of(root / name)) is None:
+        if not (found := digest_of(root / name)):
             undo.callback((root / name).unlink, missing_ok=True)
         if found != digest:
             _put(backup / STORAGE / name, root / name)

@@ -6,12 +6,13 @@ import os
 import secrets
 import socket
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from inference_site.common.disk import sync
+from inference_site.common.disk import locked, sync
+
+DATABASE, SECRET_KEY, STORAGE = "db.sqlite3", "secret-key", "storage"
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class DataDir:
 
     @property
     def database(self) -> Path:
-        return self.path / "db.sqlite3"
+        return self.path / DATABASE
 
     @property
     def storage(self) -> Path:
-        return self.path / "storage"
+        return self.path / STORAGE
 
     @property
     def run(self) -> Path:
@@ -37,7 +38,7 @@ class DataDir:
 
     @property
     def secret_key(self) -> str:
-        return self._read("secret-key")
+        return self._read(SECRET_KEY)
 
     @property
     def node_name(self) -> str:
@@ -54,17 +55,14 @@ class DataDir:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         sync(*(folder.parent for folder in new))
         self.run.mkdir(mode=0o700, exist_ok=True)
-        self._create("secret-key", secrets.token_urlsafe(48))
+        self._create(SECRET_KEY, secrets.token_urlsafe(48))
         self._create("node-name", f"{socket.gethostname()}-{secrets.token_hex(3)}")
-        self._create(self.database.name, "")  # SQLite gives its journal files this one's mode
+        self._create(DATABASE, "")  # SQLite gives its journal files this one's mode
 
-    @contextmanager
-    def sole_use(self) -> Iterator[None]:
+    def sole_use(self) -> AbstractContextManager[None]:
         """Held by `serve` and by `restore`. Raises `BlockingIOError` if another process has it."""
         (lock := self.run / "serve.lock").touch(mode=0o600)
-        with lock.open() as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
+        return locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _read(self, name: str) -> str:
         file = self.path / name

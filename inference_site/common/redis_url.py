@@ -1,20 +1,17 @@
 """Reads REDIS_URL once, so that Celery and our own clients reach the same Redis in the same way."""
 
+from inspect import signature
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from redis.asyncio import Redis
 from redis.connection import parse_url
 
 REDIS_TIMEOUT_SECONDS = 3
 ADDRESS = {"host", "port", "path", "db", "username", "password", "client_name"}
-TLS = {
-    f"ssl_{name}"
-    for name in (
-        *("cert_reqs", "ca_certs", "ca_path", "ca_data", "check_hostname", "certfile", "keyfile", "password"),
-        *("min_version", "ciphers", "include_verify_flags", "exclude_verify_flags"),
-    )
-}
+# The asyncio client's, which the blocking client takes too.
+TLS = {name for name in signature(Redis).parameters if name.startswith("ssl_")}
 # Each of our connections sets these for its own job: one that waits for messages can't have a timeout, for instance.
 IGNORED = {
     *("socket_timeout", "socket_connect_timeout", "timeout", "socket_keepalive", "socket_read_size"),

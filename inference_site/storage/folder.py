@@ -1,15 +1,13 @@
 """The file storage in a folder. What it has saved or removed stays so after a power cut."""
 
 import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from django.core.files import File
 from django.core.files.storage import FileSystemStorage
 
-from inference_site.common.disk import check_room, sync
+from inference_site.common.disk import check_room, locked, sync
 
 
 class Folder(FileSystemStorage):
@@ -24,23 +22,11 @@ class Folder(FileSystemStorage):
 
     def delete(self, name: str) -> None:
         """Raises `BlockingIOError` while a backup is being taken."""
-        with suppress(FileNotFoundError), _locked(Path(self.location), fcntl.LOCK_SH | fcntl.LOCK_NB):
+        with suppress(FileNotFoundError), locked(Path(self.location), fcntl.LOCK_SH | fcntl.LOCK_NB):
             super().delete(name)
             sync(Path(self.path(name)).parent)
 
 
-@contextmanager
-def removals_paused(root: Path) -> Iterator[None]:
+def removals_paused(root: Path) -> AbstractContextManager[None]:
     """Keeps every process from removing files, so that all those that the database names can be copied."""
-    with _locked(root, fcntl.LOCK_EX):
-        yield
-
-
-@contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
+    return locked(root, fcntl.LOCK_EX)

@@ -1,8 +1,6 @@
 """The file storage on an S3-compatible server. Only an installation that has one imports this."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from boto3.s3.transfer import TransferConfig
@@ -29,27 +27,18 @@ class Bucket(S3Storage):
         }
 
     def _open(self, name: str, mode: str = "rb") -> Any:
-        with self._missing_if_forbidden(name):
-            return super()._open(name, mode)
-
-    def size(self, name: str) -> int:
-        with self._missing_if_forbidden(name):
-            return super().size(name)
-
-    @contextmanager
-    def _missing_if_forbidden(self, name: str) -> Iterator[None]:
-        """Raises `FileNotFoundError` for a 403 that only means that the object isn't there.
+        """Opens an object, and raises `FileNotFoundError` for a 403 that only means that it isn't there.
 
         S3 answers so to whoever lacks ListBucket. Bad credentials get a 403 too, but can't read a new object beside it.
         """
         try:
-            yield
+            return super()._open(name, mode)
         except ClientError as error:
             if error.response["ResponseMetadata"]["HTTPStatusCode"] != 403:
                 raise
             probe = self.save(f"{name}.probe-{secrets.token_hex(8)}", ContentFile(b""))
             try:
-                super().size(probe)
+                self.size(probe)
             finally:
                 self.delete(probe)
             raise FileNotFoundError(name) from error

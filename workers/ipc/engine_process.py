@@ -13,7 +13,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
 
 from msgspec import msgpack
 
@@ -35,9 +34,6 @@ from workers.ipc.messages import (
     Stage,
     Stepped,
 )
-
-if TYPE_CHECKING:
-    from engine import Engine
 
 PROGRESS_SECONDS = 0.5
 
@@ -64,17 +60,6 @@ class Outbox:
         if self._deltas or self._seconds:
             self._send(Stepped(self._deltas))
             self._deltas, self._seconds = [], 0.0
-
-
-class StageReporter(logging.Handler):
-    """Passes on the stages that a starting engine announces."""
-
-    def __init__(self, send: Callable[[Stage], None]) -> None:
-        super().__init__()
-        self._send = send
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._send(Stage(record.getMessage()))
 
 
 class EngineLoop:
@@ -106,10 +91,9 @@ class EngineLoop:
                 raise
             outbox.add(deltas, time.monotonic() - started)
 
-    def _load(self, config: engine.EngineConfig) -> "Engine | None":
-        stages.logger.addHandler(StageReporter(self._send))
+    def _load(self, config: engine.EngineConfig) -> "engine.Engine | None":
+        stages.logger.addFilter(self._report_stage)
         stages.logger.setLevel(logging.INFO)
-        stages.logger.propagate = False
         stages.announce("starting the engine")
         try:
             return engine.Engine(config, self._report_download)
@@ -120,7 +104,7 @@ class EngineLoop:
             self._send(LoadFailed(_describe(error)))
         return None
 
-    def _obey(self, core: "Engine", command: Command) -> None:
+    def _obey(self, core: "engine.Engine", command: Command) -> None:
         match command:
             case Add():
                 for request in command.requests():
@@ -130,6 +114,11 @@ class EngineLoop:
                         self._send(Refused(request.id, error.message, error.param, error.code))
             case Abort(request_id):
                 core.abort(request_id)
+
+    def _report_stage(self, record: logging.LogRecord) -> bool:
+        """Sends the worker a stage that the engine has logged. As a log filter, it keeps the line out of the log."""
+        self._send(Stage(record.getMessage()))
+        return False
 
     def _report_download(self, done: int, total: int) -> None:
         if done >= total or time.monotonic() >= self._next_progress:
@@ -141,7 +130,7 @@ class EngineLoop:
             self._connection.send_bytes(msgpack.encode(report))
 
 
-def _with_load(report: Stepped, core: "Engine") -> Stepped:
+def _with_load(report: Stepped, core: "engine.Engine") -> Stepped:
     scheduler, pool = core.scheduler, core.scheduler.pool
     return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count)
 
