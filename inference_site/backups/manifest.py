@@ -63,8 +63,8 @@ def live_database() -> Path:
 def check_integrity(file: Path, what: str) -> None:
     try:
         with connect(file) as database:
-            (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+            (result,) = database.execute("PRAGMA integrity_check(1)").fetchone()
     except sqlite3.DatabaseError as error:
-        verdict = str(error)
-    if verdict != "ok":
-        raise BackupError(f"{what} is damaged: {' '.join(verdict.split())}.")
+        result = str(error)
+    if result != "ok":
+        raise BackupError(f"{what} is damaged: {' '.join(result.split())}.")

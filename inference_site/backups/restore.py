@@ -40,17 +40,17 @@ def restore(backup: Path) -> tuple[Manifest, Path | None]:
         for name, digest in manifest.digests.items():
             if not digest or digest_of(backup / name) != digest:
                 raise BackupError(f"{backup / name} is missing or damaged, so nothing was restored.")
-        draft = _draft_of(database)
-        stack.callback(draft.unlink, missing_ok=True)
-        copy(backup / DATABASE, draft)
-        check_integrity(draft, "The backup's database")
-        _check_version(draft)
+        temporary = _temporary_name(database)
+        stack.callback(temporary.unlink, missing_ok=True)
+        copy(backup / DATABASE, temporary)
+        check_integrity(temporary, "The backup's database")
+        _check_version(temporary)
 
         with ExitStack() as undo:
             aside = _keep_aside(database, undo)
             _add_stored_files(backup, manifest, undo)
             undo.pop_all()
-        _replace_database(draft, database)
+        _replace_database(temporary, database)
         if SECRET_KEY in manifest.digests:
             _put(backup / SECRET_KEY, settings.DATA_DIR.path / SECRET_KEY)
         if manifest.has_storage and aside:
@@ -65,9 +65,9 @@ def _check_unused(database: Path) -> None:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _check_version(draft: Path) -> None:
+def _check_version(temporary: Path) -> None:
     ours = MigrationLoader(None)
-    with connect(draft) as database:
+    with connect(temporary) as database:
         applied = set(database.execute("SELECT app, name FROM django_migrations"))
     if any(app in ours.migrated_apps for app, _ in applied - ours.disk_migrations.keys()):
         raise BackupError("The backup was taken by a newer version. Upgrade, and then restore it.")
@@ -110,26 +110,26 @@ def _add_stored_files(backup: Path, manifest: Manifest, undo: ExitStack) -> None
     sync(*{root / folder for name in manifest.stored_files for folder in Path(name).parents})
 
 
-def _replace_database(draft: Path, database: Path) -> None:
+def _replace_database(temporary: Path, database: Path) -> None:
     """The old WAL goes first, since SQLite would apply it to any file of that name."""
     for suffix in ("-wal", "-shm", "-journal"):
         database.with_name(database.name + suffix).unlink(missing_ok=True)
     sync(database.parent)
-    draft.replace(database)
+    temporary.replace(database)
     sync(database.parent)
 
 
 def _put(source: Path, target: Path) -> None:
-    draft = _draft_of(target)
+    temporary = _temporary_name(target)
     try:
-        copy(source, draft)
-        draft.replace(target)
+        copy(source, temporary)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     sync(target.parent)
 
 
-def _draft_of(file: Path) -> Path:
+def _temporary_name(file: Path) -> Path:
     return file.with_name(f"{file.name}.restoring")
 
 

@@ -72,9 +72,9 @@ class DataDir:
         """The file appears whole or not at all, and the first of two processes wins."""
         if (self.path / name).exists():
             return
-        with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
-            draft.write(content)
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, self.path / name)
+        with tempfile.NamedTemporaryFile("w", dir=self.path) as temporary, suppress(FileExistsError):
+            temporary.write(content)
+            temporary.flush()
+            os.fsync(temporary.fileno())
+            os.link(temporary.name, self.path / name)
         sync(self.path)

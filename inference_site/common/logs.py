@@ -8,7 +8,7 @@ from typing import Any
 current_request: ContextVar[str] = ContextVar("current_request", default="")
 
 # Their messages name files and code. Those of other errors may quote the value that caused them.
-HARMLESS = (OSError, MemoryError, ImportError, NameError, AttributeError, TypeError)
+SAFE_TO_QUOTE = (OSError, MemoryError, ImportError, NameError, AttributeError, TypeError)
 
 
 class Formatter(logging.Formatter):
@@ -27,5 +27,5 @@ class Formatter(logging.Formatter):
 
 def _describe(error: BaseException) -> str:
     frames = "".join(traceback.format_tb(error.__traceback__))
-    message = f": {error}" if isinstance(error, HARMLESS) else ""
+    message = f": {error}" if isinstance(error, SAFE_TO_QUOTE) else ""
     return f"Traceback (most recent call last):\n{frames}{type(error).__qualname__}{message}"

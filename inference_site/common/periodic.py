@@ -1,4 +1,4 @@
-"""A chore that a process repeats on a thread of its own, whatever went wrong the last time."""
+"""A task that a process repeats on a thread of its own, whatever went wrong the last time."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ RETRY_SECONDS = 2
 
 
 @contextmanager
-def repeating(name: str, chore: Callable[[], bool | None], seconds: float) -> Iterator[None]:
+def repeating(name: str, task: Callable[[], bool | None], seconds: float) -> Iterator[None]:
     """A round that returns True has more to do, and is followed by the next at once."""
     stopped = threading.Event()
 
@@ -23,7 +23,7 @@ def repeating(name: str, chore: Callable[[], bool | None], seconds: float) -> It
             pause = max(seconds, RETRY_SECONDS)
             try:
                 close_old_connections()
-                pause = 0 if chore() else seconds
+                pause = 0 if task() else seconds
             except (DatabaseError, InterfaceError) as error:
                 logger.warning("The %s can't use the database: %s", name, error)
             except Exception:

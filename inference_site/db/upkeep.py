@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 INCREMENTAL = 2  # as `PRAGMA auto_vacuum` answers
 SPARE_PAGES = 256  # free ones that the next writes would take again at once
 STEP_PAGES = 512  # given back in one transaction, which needs as much room in the WAL
-ROUND_SECONDS = 1
+SHRINK_SECONDS = 1
 WAIT_SECONDS = 0.1  # for others to leave the WAL, during which no one can write
 # From SQLite's file format. A frame of the WAL is one page, after a header.
 WAL_HEADER = struct.Struct(">8xI4x8s8x")  # the page size, and the salt of the frames that count
@@ -58,11 +58,11 @@ def shrink() -> None:
     """Empties the WAL, which holds old versions of rows, and cuts free pages off the file. What is left over waits."""
     if (file := sqlite_file()) is None:
         return
-    deadline = time.monotonic() + ROUND_SECONDS
+    deadline = time.monotonic() + SHRINK_SECONDS
     try:
         with connect(file, WAIT_SECONDS) as database:
             database.executescript("PRAGMA secure_delete=ON; PRAGMA synchronous=NORMAL")
-            while _empty_wal(database) and _has_pages_to_give(database) and time.monotonic() < deadline:
+            while _empty_wal(database) and _has_pages_to_free(database) and time.monotonic() < deadline:
                 database.executescript(f"PRAGMA incremental_vacuum({STEP_PAGES})")
     except sqlite3.OperationalError as error:
         if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
@@ -97,7 +97,7 @@ def _empty_wal(database: sqlite3.Connection) -> bool:
     return not _pragma(database, "wal_checkpoint(TRUNCATE)")
 
 
-def _has_pages_to_give(database: sqlite3.Connection) -> bool:
+def _has_pages_to_free(database: sqlite3.Connection) -> bool:
     return _pragma(database, "auto_vacuum") == INCREMENTAL and _pragma(database, "freelist_count") > SPARE_PAGES
 
 

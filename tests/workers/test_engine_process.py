@@ -7,17 +7,17 @@ from msgspec import msgpack
 from engine import EngineConfig
 from engine.types.messages import Delta
 from tests.inference_site.conftest import INFO
-from workers.ipc.engine_process import EngineLoop, Outbox
+from workers.ipc.engine_process import EngineLoop, ReportBuffer
 from workers.ipc.messages import Crashed, Load, Loaded, Report
 
 
 def reports_of(tokens, step_seconds):
     reports = []
-    outbox = Outbox(reports.append)
+    buffer = ReportBuffer(reports.append)
     for offset in range(tokens):
         reason = "length" if offset == tokens - 1 else None
-        outbox.add([Delta("r", 0, offset, (5,), "a", finish_reason=reason)], step_seconds)
-    outbox.flush()
+        buffer.add([Delta("r", 0, offset, (5,), "a", finish_reason=reason)], step_seconds)
+    buffer.flush()
     return [[delta.offset for delta in report.deltas] for report in reports]
 
 
@@ -31,7 +31,7 @@ def test_quick_steps_share_a_report_and_slow_ones_do_not(step_seconds, expected)
 
 def test_a_slow_step_with_no_tokens_is_still_a_sign_of_life():
     reports = []
-    Outbox(reports.append).add([], 1.0)
+    ReportBuffer(reports.append).add([], 1.0)
     assert [report.deltas for report in reports] == [[]]
 
 

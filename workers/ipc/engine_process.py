@@ -38,7 +38,7 @@ from workers.ipc.messages import (
 PROGRESS_SECONDS = 0.5
 
 
-class Outbox:
+class ReportBuffer:
     """Lets quick steps share a report, since each one wakes three processes on the cores that the engine is using.
 
     A choice's first and last tokens are never held.
@@ -78,18 +78,18 @@ class EngineLoop:
         core.guides.prepare()  # or the first structured request would hold up every other
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
-        outbox = Outbox(lambda report: self._send(_with_load(report, core)))
+        buffer = ReportBuffer(lambda report: self._send(_with_load(report, core)))
         while True:
             while not core.has_work or self._connection.poll():
-                outbox.flush()  # what comes next is a sleep, or may be a long step
-                self._obey(core, self._commands.decode(self._connection.recv_bytes()))
+                buffer.flush()  # what comes next is a sleep, or may be a long step
+                self._handle(core, self._commands.decode(self._connection.recv_bytes()))
             started = time.monotonic()
             try:
                 deltas = core.step()
             except Exception as error:  # such as a CUDA fault, which only a new process gets over
                 self._send(Crashed(_describe(error)))
                 raise
-            outbox.add(deltas, time.monotonic() - started)
+            buffer.add(deltas, time.monotonic() - started)
 
     def _load(self, config: engine.EngineConfig) -> "engine.Engine | None":
         stages.logger.addFilter(self._report_stage)
@@ -104,7 +104,7 @@ class EngineLoop:
             self._send(LoadFailed(_describe(error)))
         return None
 
-    def _obey(self, core: "engine.Engine", command: Command) -> None:
+    def _handle(self, core: "engine.Engine", command: Command) -> None:
         match command:
             case Add():
                 for request in command.requests():

@@ -15,7 +15,7 @@ class Load(Struct, frozen=True):
     gpu: str | None = None  # the UUID of the only card that the engine may see
 
 
-class Sibling(Struct, frozen=True, array_like=True):
+class ExtraPrompt(Struct, frozen=True, array_like=True):
     """What sets a further prompt of an API request apart from its first."""
 
     id: str
@@ -29,16 +29,18 @@ class Add(Struct, frozen=True, tag=True):
     """The prompts of one API request. Their settings, which may hold a large schema, are sent once."""
 
     request: EngineRequest
-    siblings: tuple[Sibling, ...] = ()
+    extra_prompts: tuple[ExtraPrompt, ...] = ()
 
     @classmethod
     def of(cls, requests: Sequence[EngineRequest]) -> "Add":
-        rest = (Sibling(one.id, one.prompt, one.resume, one.params.seed, one.params.max_tokens) for one in requests[1:])
+        rest = (
+            ExtraPrompt(one.id, one.prompt, one.resume, one.params.seed, one.params.max_tokens) for one in requests[1:]
+        )
         return cls(requests[0], tuple(rest))
 
     def requests(self) -> Iterator[EngineRequest]:
         yield self.request
-        for one in self.siblings:
+        for one in self.extra_prompts:
             params = self.request.params.for_prompt(one.seed, one.max_tokens)
             yield replace(self.request, id=one.id, prompt=one.prompt, resume=one.resume, params=params)
 

@@ -110,7 +110,7 @@ class Alarm:
     def __init__(self) -> None:
         self.stopping = False
         self._deadline = float("inf")
-        self._rings: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to use from a signal handler
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to use from a signal handler
         signal.signal(signal.SIGCHLD, self.ring)
         signal.signal(signal.SIGINT, self._stop)
         signal.signal(signal.SIGTERM, self._stop)
@@ -120,11 +120,11 @@ class Alarm:
         return time.monotonic() >= self._deadline
 
     def ring(self, *_: Any) -> None:
-        self._rings.put(None)
+        self._wakeups.put(None)
 
     def sleep(self, seconds: float) -> None:
         with suppress(Empty):
-            self._rings.get(timeout=seconds)
+            self._wakeups.get(timeout=seconds)
 
     def stop_children(self, children: Sequence[Child], grace_seconds: float) -> None:
         """Let them drain for the time that is left, then tell them to hurry, and kill those that outlast the grace."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 LINES = 40
 LINE_BYTES = 1000
-LAST_WORDS_SECONDS = 1
+FLUSH_SECONDS = 1
 
 
 class LogTail:
@@ -21,7 +21,7 @@ class LogTail:
     def close(self) -> str:
         """Once the child has exited."""
         os.close(self.fd)
-        self._thread.join(LAST_WORDS_SECONDS)
+        self._thread.join(FLUSH_SECONDS)
         return b"".join(self._lines.copy()).decode(errors="replace").replace("\0", "").rstrip()
 
     def _copy(self, reading: int) -> None:

@@ -33,7 +33,7 @@ def test_chaos(service, pytestconfig):
 
 
 def test_sigterm_lets_a_stream_finish_and_a_batch_carry_on_after_the_restart(service):
-    calm = service.http.post("/v1/completions", json=LONG).json()["choices"]
+    expected = service.http.post("/v1/completions", json=LONG).json()["choices"]
     short = LONG | {"max_tokens": 20}
     engine = service.find("engine", "tiny")
     with service.http.stream("POST", "/v1/completions", json=LONG | {"stream": True}) as response:
@@ -45,7 +45,7 @@ def test_sigterm_lets_a_stream_finish_and_a_batch_carry_on_after_the_restart(ser
             service.process.send_signal(signal.SIGTERM)
             wait_for(lambda: not is_listening(httpx.URL(service.url).port), "new clients to be refused")
         *rest, done = chunks
-    assert ("".join(chunk["choices"][0]["text"] for chunk in [first, *rest]), done) == (calm[0]["text"], "[DONE]")
+    assert ("".join(chunk["choices"][0]["text"] for chunk in [first, *rest]), done) == (expected[0]["text"], "[DONE]")
     service.process.wait()
     assert service.process.returncode == 0
     assert service.sql("SELECT id FROM jobs_request WHERE status = 'running'") == []
@@ -92,13 +92,13 @@ def test_a_request_that_kills_real_engines_fails_and_its_neighbours_do_not(check
     flags = ["--model", checkpoint, "--served-model-name", "tiny"]
     with Service(tmp_path / "data", *flags, PYTHONPATH=str(tmp_path), **CREDENTIALS) as service:
         body = LONG | {"max_tokens": 3000}
-        calm = service.wait_until_ready().http.post("/v1/completions", json=body).json()["choices"]
+        expected = service.wait_until_ready().http.post("/v1/completions", json=body).json()["choices"]
         with service.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
             batch = submit(service.sdk, jsonl([body] * 5 + [body | {"seed": 666}]))
             *chunks, done = events(response)
-        assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), done) == (calm[0]["text"], "[DONE]")
+        assert ("".join(chunk["choices"][0]["text"] for chunk in chunks), done) == (expected[0]["text"], "[DONE]")
         batch = ended(service.sdk, batch)
-        assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == [calm] * 5
+        assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == [expected] * 5
         (error,) = results(service.sdk, batch.error_file_id)
         assert (error["custom_id"], error["response"]["body"]["error"]["code"]) == ("row-5", "engine_crashed")
         assert service.log.count("The engine exited with status 1") <= 5

@@ -112,12 +112,12 @@ def halve(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 
-@pytest.mark.parametrize("spoil", [halve, Path.unlink])
+@pytest.mark.parametrize("corrupt", [halve, Path.unlink])
 @pytest.mark.parametrize("name", ["db.sqlite3", "backup.json", "secret-key", "storage/files/*"])
-def test_a_bad_backup_is_refused_by_name_and_changes_nothing(backup, killed, spoil, name):
+def test_a_bad_backup_is_refused_by_name_and_changes_nothing(backup, killed, corrupt, name):
     data = killed()
     before = {path: path.read_bytes() for path in data.path.rglob("*") if path.is_file()}
-    spoil(path := next(backup.glob(name)))
+    corrupt(path := next(backup.glob(name)))
     with pytest.raises(BackupError, match=path.name):
         restore(backup)
     assert all(path.read_bytes() == content for path, content in before.items())

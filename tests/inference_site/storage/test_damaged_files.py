@@ -33,7 +33,7 @@ DAMAGE = {
 each_damage = pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 
 
-def spoil(name, damage):
+def corrupt(name, damage):
     path = Path(default_storage.path(name))
     path.write_bytes(damage(path.read_bytes()))
 
@@ -49,7 +49,7 @@ def why_it_failed(batch):
 @each_damage
 def test_a_damaged_file_fails_its_batch_by_name(new_batch, damage):
     batch = new_batch(ROWS, loaded=False)
-    spoil(batch.source.name, damage)
+    corrupt(batch.source.name, damage)
     assert why_it_failed(batch) == "file_lost" and not batch.requests.exists()
 
 
@@ -57,11 +57,14 @@ def test_a_damaged_file_fails_its_batch_by_name(new_batch, damage):
 @pytest.mark.parametrize("damage", ["a line short", "altered"])
 def test_a_file_that_is_damaged_while_its_lines_are_read_fails_its_batch(new_batch, monkeypatch, damage, when):
     monkeypatch.setattr(loading, "STEP_ROWS", 1)
-    batch, clerk = new_batch(jsonl([ROW | {"user": "u" * 200_000, "prompt": "a"}] * 4), loaded=False), BatchProcessor()
-    while clerk.work() and when == "stored" and not batch.requests.exists():
+    batch, processor = (
+        new_batch(jsonl([ROW | {"user": "u" * 200_000, "prompt": "a"}] * 4), loaded=False),
+        BatchProcessor(),
+    )
+    while processor.work() and when == "stored" and not batch.requests.exists():
         pass
-    spoil(batch.source.name, DAMAGE[damage])
-    while clerk.work():
+    corrupt(batch.source.name, DAMAGE[damage])
+    while processor.work():
         pass
     assert why_it_failed(batch) == "file_lost" and not batch.requests.unfinished().exists()
 
@@ -71,7 +74,7 @@ def test_a_damaged_file_is_neither_downloaded_nor_retried(new_batch, damage):
     (batch := new_batch(ROWS)).cancel()
     file = (batch := settled(batch)).key.files.get(pk=batch.input_file_id)
     assert streamed(store.file_response(file)) == ROWS
-    spoil(file.name, damage)
+    corrupt(file.name, damage)
     for use in (lambda: store.file_response(file), lambda: retry(batch)):
         with pytest.raises(ApiError, match=file.id):
             use()
@@ -80,14 +83,14 @@ def test_a_damaged_file_is_neither_downloaded_nor_retried(new_batch, damage):
 
 def test_a_download_breaks_off_if_its_file_is_altered_meanwhile(app_key, files):
     response = store.file_response(file := upload(ROWS, app_key))
-    spoil(file.name, DAMAGE["altered"])
+    corrupt(file.name, DAMAGE["altered"])
     with pytest.raises(ApiError, match=file.id):
         streamed(response)
 
 
-def test_an_altered_picture_is_never_used_and_is_mended_by_sending_it_again(app_key, files):
+def test_an_altered_picture_is_never_used_and_is_repaired_by_sending_it_again(app_key, files):
     file = media.keep(PNG, "image", app_key.pk).file
-    spoil(file.name, DAMAGE["altered"])
+    corrupt(file.name, DAMAGE["altered"])
     for use in (media.read, media.file_response):
         with pytest.raises(ApiError, match="damaged"):
             use(file)

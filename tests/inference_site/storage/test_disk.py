@@ -55,7 +55,7 @@ def test_deleted_requests_give_their_space_back(data_dir, new_request, written_b
     upkeep.make_shrinkable()
     for row in rows:
         dispatch.delete(row)
-    for _ in range(20):  # each round has only so much time
+    for _ in range(20):  # each sweep has only so much time
         retention.sweep()
     assert 4 * MEGABYTE < len(database_bytes(data_dir)) < 6 * MEGABYTE
     assert (Request.objects.get().body, pragma("integrity_check")) == (kept.body, "ok")

@@ -25,7 +25,7 @@ def key(new_request):
 
 
 @pytest.fixture
-def stranger(db):
+def other_key(db):
     key = ApiKey(name="another app")
     key.issue()
     return key
@@ -63,8 +63,8 @@ def fill_disk():
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def test_the_same_bytes_are_stored_once_and_go_with_their_last_request(send, stranger, files):
-    requests = [send(), send(), send(stranger)]
+def test_the_same_bytes_are_stored_once_and_go_with_their_last_request(send, other_key, files):
+    requests = [send(), send(), send(other_key)]
     store.sweep()
     for request in requests:
         assert files() == [PNG] == [content_of(request)]
@@ -72,12 +72,12 @@ def test_the_same_bytes_are_stored_once_and_go_with_their_last_request(send, str
     assert (files(), MediaFile.objects.count(), Link.objects.count()) == ([], 0, 0)
 
 
-def test_a_key_owns_a_file_only_while_one_of_its_own_requests_has_it(send, key, stranger):
+def test_a_key_owns_a_file_only_while_one_of_its_own_requests_has_it(send, key, other_key):
     ours, digest = send(), MediaFile.objects.get().digest
-    assert Link.to_own(stranger.pk, digest, "") is None
-    send(stranger)
+    assert Link.to_own(other_key.pk, digest, "") is None
+    send(other_key)
     dispatch.delete(ours)
-    assert [MediaFile.objects.owned_by(who.pk).count() for who in (key, stranger)] == [0, 1]
+    assert [MediaFile.objects.owned_by(who.pk).count() for who in (key, other_key)] == [0, 1]
 
 
 def test_bytes_that_are_sent_again_while_they_are_being_removed_survive(send, files, monkeypatch):
@@ -94,12 +94,12 @@ def test_bytes_that_are_held_for_a_new_request_survive_the_deletion_of_the_old_o
     assert files() == [PNG] == [store.read(link.file)]
 
 
-def test_twins_that_are_written_together_end_as_one_file(send, files, monkeypatch):
-    twins = []
-    before(monkeypatch, "save", lambda: twins.append(send()))
-    twins.append(send())
+def test_duplicates_that_are_written_together_end_as_one_file(send, files, monkeypatch):
+    duplicates = []
+    before(monkeypatch, "save", lambda: duplicates.append(send()))
+    duplicates.append(send())
     store.sweep()
-    assert files() == [PNG] and list(map(content_of, twins)) == [PNG, PNG]
+    assert files() == [PNG] and list(map(content_of, duplicates)) == [PNG, PNG]
 
 
 def test_what_a_dead_process_held_is_removed_when_the_hold_runs_out(key, files):
@@ -115,8 +115,8 @@ def test_what_a_dead_process_held_is_removed_when_the_hold_runs_out(key, files):
     assert (files(), Request.objects.filter(pk="late").count()) == ([], 0)
 
 
-def test_a_full_disk_is_a_503_whether_or_not_another_key_has_the_bytes(send, key, stranger, files, monkeypatch):
-    send(stranger)
+def test_a_full_disk_is_a_503_whether_or_not_another_key_has_the_bytes(send, key, other_key, files, monkeypatch):
+    send(other_key)
     before(monkeypatch, "save", fill_disk)
     with pytest.raises(ApiError) as raised:
         store.keep(PNG, "image", key.pk)
@@ -159,10 +159,10 @@ def test_a_refused_request_keeps_no_media(send, replica, files, failure, kept):
 
 def test_only_the_attempt_with_the_claim_records_what_a_url_gave(new_request, replica, files):
     request, newer = new_request(has_media=True), encoded(picture(10, 20))
-    sleeper = Request.claim(request.id, replica)
+    stale = Request.claim(request.id, replica)
     Request.objects.requeue()
     successor = Request.claim(request.id, replica)
     assert successor.attach(store.keep(newer, "image", request.key_id, "https://example.com/a"))
-    assert not sleeper.attach(store.keep(PNG, "image", request.key_id, "https://example.com/a"))
+    assert not stale.attach(store.keep(PNG, "image", request.key_id, "https://example.com/a"))
     store.sweep()
     assert files() == [newer] == [content_of(request)]
