@@ -1,1 +1,1 @@
-"""The Django project: the API, the admin and the tables. It never imports torch."""
+"""The Django project: the API, the console and the tables. It never imports torch."""

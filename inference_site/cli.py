@@ -16,12 +16,13 @@ from inference_site.common.datadir import DataDir
 from inference_site.common.redis_url import redis_address
 from inference_site.db.upkeep import sqlite_file
 
-STANDALONE = {"help", "version", "status", "batch", "check", "makemigrations"}
-INSTALLING = {"serve", "setup", "migrate", "restore"}  # every other command needs an installation to be there
+STANDALONE = {"help", "version", "status", "batch", "check", "makemigrations"}  # these need no installation
+INSTALLING = {"serve", "setup", "migrate", "restore"}  # these can create one; every other command needs it to exist
 SERVING = {"web", "worker"}  # each machine of an installation has a data folder of its own
 
 
 def main() -> None:
+    """Prepares the data folder and checks the settings as far as the command needs, and hands over to Django."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--data-dir")
     options, arguments = parser.parse_known_args()
@@ -35,7 +36,7 @@ def main() -> None:
         except OSError as error:
             sys.exit(f"Can't keep data in {data.path}: {error.strerror}. Choose another --data-dir.")
     try:
-        settings.INSTALLED_APPS  # noqa: B018 (Django would take a bad setting for an unknown command)
+        settings.INSTALLED_APPS  # noqa: B018 (loads them, or Django would report a bad one as an unknown command)
         if command in SERVING | {"serve"}:
             redis_address()
     except (ImproperlyConfigured, OSError) as error:
@@ -48,7 +49,10 @@ def main() -> None:
 
 
 def _require_installation() -> None:
-    """Exits if the database has no tables. One that can't be reached is left to the command, which may wait for it."""
+    """Exits if the database has no tables.
+
+    A database that can't be reached is left to the command, which may wait for it.
+    """
     file = sqlite_file()
     try:
         if (file is None or (file.is_file() and file.stat().st_size)) and MigrationRecorder(connection).has_table():
@@ -68,7 +72,7 @@ def _require_installation() -> None:
 
 
 class Command(BaseCommand):
-    """One of our commands: it takes `--data-dir`, and reports an unusable database in one line."""
+    """The base of our commands, which adds `--data-dir` and reports an unusable database in one line."""
 
     requires_system_checks: list[str] = []
     suppressed_base_arguments = {

@@ -1,4 +1,4 @@
-"""A column for typed JSON. It is text, because PostgreSQL's own JSON refuses NUL and reorders keys."""
+"""A model field for typed JSON. Migrations import it by this path."""
 
 from typing import Any
 
@@ -9,8 +9,13 @@ SQLITE_PAGE = b" " * 4096
 
 
 class JSONText(models.Field):
+    """Stores a value as JSON, and reads it back as the msgspec type `schema`.
+
+    The column is text, because PostgreSQL's own JSON refuses NUL and reorders keys. `erased_unless` names a flag of the
+    model. In a row where it is false, the text of this column and of the later ones is going to be erased.
+    """
+
     def __init__(self, schema: Any = Any, *, erased_unless: str = "", **options: Any) -> None:
-        """`erased_unless` names the flag that is false in a row whose text, from this column on, will be erased."""
         self._decoder, self._erased_unless = msgspec.json.Decoder(schema), erased_unless
         super().__init__(**{**options, "null": True, "editable": False})
 
@@ -23,7 +28,8 @@ class JSONText(models.Field):
     def pre_save(self, model_instance: models.Model, add: bool) -> Any:
         """Puts a page of spaces before text that will be erased, so that SQLite keeps it in overflow pages.
 
-        Those are overwritten when they are freed. A row's first page isn't when rows are moved from it to another.
+        Those are overwritten when they are freed. The page that holds the start of a row can keep an old copy of it,
+        when SQLite moves rows to another page.
         """
         value, flag = super().pre_save(model_instance, add), self._erased_unless
         if value is not None and flag and not getattr(model_instance, flag) and connection.vendor == "sqlite":

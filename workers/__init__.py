@@ -1,1 +1,1 @@
-"""The processes: the supervisor, the web server, nodes, workers and the host of each engine."""
+"""The service's processes: the supervisor, the web server, nodes, workers and their engines."""

@@ -1,1 +1,1 @@
-"""API keys and the first credentials."""
+"""API keys, the console's roles and login, and the first credentials."""

@@ -21,23 +21,26 @@ SESSION_PREFIX_LENGTH = 12  # of 32. Scripts can read a token, so it holds enoug
 
 
 def own_key(user: Any) -> ApiKey:
-    """Return the key that this user's work runs under. Raises `ApiError` if it may run none."""
+    """Returns the key that this user's work runs under. Raises `ApiError` if that key may run nothing."""
     key = _ensure_key(user)
     key.require_inference()
     return key
 
 
 def may_call(user: Any) -> bool:
+    """Tells whether this user may send requests or batches from the console."""
     return user.is_staff and (user.has_perm("jobs.add_request") or user.has_perm("batches.add_batch"))
 
 
 def issue_token(request: HttpRequest) -> str:
+    """Returns a signed token that stands for the logged-in user's key, for `LIFE` at most."""
     assert request.session.session_key
     claims = {"key": _ensure_key(request.user).pk, "session": request.session.session_key[:SESSION_PREFIX_LENGTH]}
     return PREFIX + signing.dumps(claims, salt=__name__)
 
 
 def key_of(token: str) -> ApiKey | None:
+    """Returns the key that a console token stands for, or None if the token, its session or its user isn't valid."""
     if not token.startswith(PREFIX):
         return None
     try:
@@ -49,13 +52,13 @@ def key_of(token: str) -> ApiKey | None:
 
 
 def _ensure_key(user: Any) -> ApiKey:
-    """Find or make the user's key. It has no secret, so only tokens stand for it."""
+    """Finds or creates the user's key. It has no secret, so only tokens stand for it."""
     defaults = {"name": f"Console: {user.username}"[:100], "digest": secrets.token_hex(32)}
     return ApiKey.objects.get_or_create(owner=user, defaults=defaults)[0]
 
 
 def _logged_in_user(session_prefix: str) -> Any:
-    """Return whom the session is logged in as, by Django's own checks of its expiry, its user and their password."""
+    """Returns the session's user, after Django's own checks of its expiry, the user and their password."""
     sessions = Session.objects.filter(session_key__startswith=session_prefix)
     request = HttpRequest()
     request.session = SessionStore(sessions.values_list("session_key", flat=True).first())

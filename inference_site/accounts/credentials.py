@@ -1,4 +1,7 @@
-"""The first key and the admin's password. A given secret applies when it changes; a missing one is made only once."""
+"""Sets up the first API key and the admin's password.
+
+A secret that is given is applied whenever its value changes. One that isn't given is generated, only once.
+"""
 
 import logging
 import secrets
@@ -15,7 +18,7 @@ ADMIN = "admin"
 
 
 def ensure_first_key(given: str | None) -> str | None:
-    """Returns the secret if it had to be generated."""
+    """Creates the first key, or gives it a new secret. Returns the secret if it had to be generated."""
     key = ApiKey.objects.filter(first=True).first() or ApiKey(name="First key", first=True)
     if not given:
         return None if key.pk else key.issue()
@@ -28,7 +31,7 @@ def ensure_first_key(given: str | None) -> str | None:
 
 
 def ensure_admin(given: str | None) -> str | None:
-    """Returns the password if it had to be generated."""
+    """Creates the admin, or applies a password that has changed. Returns the password if it had to be generated."""
     admin, applied = User.objects.filter(username=ADMIN).first(), AppliedPassword.objects.first()
     if admin is None and not User.objects.filter(is_superuser=True).exists():
         encoded = make_password(password := given or secrets.token_hex(12))
@@ -40,7 +43,7 @@ def ensure_admin(given: str | None) -> str | None:
         _remember(admin.password)
     elif given and applied:
         _apply(make_password(given), remember=True)
-    elif applied is None:  # the installation is older than the record, so the console's password may be the newer one
+    elif applied is None:  # just upgraded: a password that was set in the console may be the newer one
         _remember(make_password(given) if given else "")
         if given:
             logger.warning("INFERENCE_ADMIN_PASSWORD isn't the password of %s. It applies when it next changes.", ADMIN)
@@ -48,7 +51,7 @@ def ensure_admin(given: str | None) -> str | None:
 
 
 def is_admin_password(given: str) -> bool:
-    """Tell whether `admin` has the password that `ensure_admin` was given. Usually that takes no slow hash."""
+    """Tells whether `admin` has the password that `ensure_admin` was given. Usually that takes no slow hash."""
     admin = User.objects.filter(username=ADMIN).first()
     if admin is None:
         return False
@@ -57,6 +60,7 @@ def is_admin_password(given: str) -> bool:
 
 @transaction.atomic
 def _apply(encoded: str, *, remember: bool) -> None:
+    """Sets the admin's password, creating the user if needed. `remember` is False for a generated one."""
     new = {"password": encoded, "is_staff": True, "is_superuser": True}
     User.objects.update_or_create(username=ADMIN, defaults={"password": encoded}, create_defaults=new)
     _remember(encoded if remember else "")

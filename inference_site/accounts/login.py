@@ -1,4 +1,7 @@
-"""The login form. An attempt is recorded before its password is checked, so guesses made at once are all counted."""
+"""The console's login form.
+
+An attempt is recorded before its password is checked, so that attempts made at once are all counted.
+"""
 
 import logging
 from datetime import timedelta
@@ -13,11 +16,13 @@ from inference_site.accounts.models import LoginAttempt, digest
 logger = logging.getLogger(__name__)
 
 WINDOW_MINUTES = 15
-PER_NAME = 5  # from one address, so that a stranger elsewhere can't lock a user out
+PER_NAME = 5  # counted for each address, so that no one elsewhere can lock a user out
 PER_ADDRESS = 30
 
 
 class ThrottledLoginForm(AuthenticationForm):
+    """Refuses a login after too many recent failures from the same address."""
+
     def clean(self) -> dict[str, Any]:
         LoginAttempt.objects.filter(at__lt=timezone.now() - timedelta(minutes=WINDOW_MINUTES)).delete()
         address, name = self.request.META.get("REMOTE_ADDR", "")[:64], digest(self.cleaned_data.get("username", ""))

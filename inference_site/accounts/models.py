@@ -20,6 +20,7 @@ NOT_ALLOWED = Failure(
 
 
 def digest(secret: str) -> str:
+    """Returns the SHA-256 of a text, in hex."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
@@ -29,13 +30,17 @@ def _limit(name: str, most: int, help_text: str) -> "models.BigIntegerField[int 
 
 
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
+    """Finds keys by their state."""
+
     def usable(self) -> "ApiKeyQuerySet":
-        """The keys whose `state` is "active"."""
+        """Returns the keys whose `state` is "active"."""
         unexpired = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
         return self.filter(unexpired, Q(owner=None) | Q(owner__is_active=True), revoked=False)
 
 
 class ApiKey(models.Model):
+    """A client's credential, with what it may do and its limits. Requests, files and batches belong to one."""
+
     name = models.CharField(max_length=100, help_text="Who or what uses it.")
     operator = models.BooleanField(default=False, help_text="It may also manage models and keys, and read /metrics.")
     metrics_only = models.BooleanField(default=False, help_text="It may read /metrics, and do nothing else.")
@@ -46,8 +51,9 @@ class ApiKey(models.Model):
     tokens_per_minute = _limit("tokens a minute", 10**12, "Of prompts and answers, counted as each request ends.")
     concurrent_requests = _limit("requests at once", 10**6, "Queued or running.")
     monthly_tokens = _limit("tokens a month", 10**15, "A budget for each calendar month in UTC, batches included.")
-    refilled_at = models.DateTimeField(default=timezone.now, editable=False)  # when it has all its requests again
-    owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, editable=False)  # of a console's
+    refilled_at = models.DateTimeField(default=timezone.now, editable=False)  # when its request bucket is full
+    # Set on the key that a console user's own work runs under.
+    owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, editable=False)
     first = models.BooleanField(default=False, editable=False)  # the one that INFERENCE_API_KEY sets
     prefix = models.CharField(max_length=8, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
@@ -67,10 +73,12 @@ class ApiKey(models.Model):
 
     @classmethod
     def find(cls, secret: str) -> "ApiKey | None":
+        """Returns the active key that has this secret, if there is one."""
         return cls.objects.usable().filter(digest=digest(secret)).first()
 
     @property
     def state(self) -> str:
+        """One of "active", "revoked", "expired" and, if its owner's account is switched off, "deactivated"."""
         if self.revoked:
             return "revoked"
         if self.expires_at is not None and self.expires_at <= timezone.now():
@@ -78,7 +86,7 @@ class ApiKey(models.Model):
         return "deactivated" if self.owner and not self.owner.is_active else "active"
 
     def require_inference(self) -> None:
-        """Raise `ApiError` unless requests may run under this key. The console starts some without calling `/v1`."""
+        """Raises `ApiError` unless requests may run under this key. The console starts some without calling `/v1`."""
         if (state := "for metrics alone" if self.metrics_only else self.state) != "active":
             raise ApiError(Failure(403, "key_inactive", f"The key “{self.name}” is {state}, so it can't run anything."))
 
@@ -86,7 +94,7 @@ class ApiKey(models.Model):
         return not self.allowed_models or model_name in self.allowed_models
 
     def issue(self, secret: str | None = None) -> str:
-        """Save the key with this secret or a new one, and return the secret."""
+        """Saves the key with this secret or a new one, and returns the secret."""
         secret = secret or f"sk-{secrets.token_hex(24)}"
         self.prefix = secret[:8] if len(secret) >= 32 else ""  # eight characters would give a short one away
         self.digest = digest(secret)
@@ -95,7 +103,7 @@ class ApiKey(models.Model):
 
 
 class LoginAttempt(models.Model):
-    """One that failed, or is being checked."""
+    """A console login that failed, or whose password is being checked."""
 
     address = models.CharField(max_length=64, db_index=True)
     name = models.CharField(max_length=64)  # a digest, since people type passwords there by mistake

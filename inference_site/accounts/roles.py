@@ -12,7 +12,7 @@ ROLES = {"Viewer": VIEWING, "Operator": VIEWING + OPERATING, "Prompt reader": ("
 
 
 def ensure_roles() -> None:
-    """A role that exists is left as the administrators have made it."""
+    """Creates the roles that are missing. One that exists is left as the administrators have made it."""
     for name, codenames in ROLES.items():
         group, created = Group.objects.get_or_create(name=name)
         if created:
@@ -20,7 +20,7 @@ def ensure_roles() -> None:
 
 
 def refuse_last_administrator(user: User) -> None:
-    """Raise `ValidationError` if this user is the only administrator who can log in.
+    """Raises `ValidationError` if this user is the only administrator who can log in.
 
     Call it in the transaction that changes the user. It locks the administrators, so two can't both step down.
     """

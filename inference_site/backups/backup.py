@@ -25,7 +25,10 @@ STORED_FILES = """
 
 
 def back_up(backup: Path) -> Manifest:
-    """Fills a new or empty folder, and leaves nothing in it if that fails. Raises `BackupError` and `OSError`."""
+    """Writes a backup to a new or empty folder, and returns its manifest.
+
+    Leaves nothing in the folder if that fails. Raises `BackupError` and `OSError`.
+    """
     database, is_new = live_database(), not backup.exists()
     if not is_new and (not backup.is_dir() or any(backup.iterdir())):
         raise BackupError(f"{backup} already exists. Name a new folder, or an empty one.")
@@ -43,6 +46,7 @@ def back_up(backup: Path) -> Manifest:
 
 
 def _fill(backup: Path, database: Path) -> Manifest:
+    """Copies the database, the files that it names and the secret key, and then writes the manifest."""
     digests: dict[str, str] = {}
     has_storage = not settings.STORAGE_URL
     with ExitStack() as stack:
@@ -57,7 +61,7 @@ def _fill(backup: Path, database: Path) -> Manifest:
     check_integrity(backup / DATABASE, "The database")
     sync(backup / DATABASE)
     digests[DATABASE] = digest_of(backup / DATABASE)
-    with suppress(FileNotFoundError):  # INFERENCE_SECRET_KEY can stand for it
+    with suppress(FileNotFoundError):  # with INFERENCE_SECRET_KEY set, there may be no such file
         digests[SECRET_KEY] = copy(settings.DATA_DIR.path / SECRET_KEY, backup / SECRET_KEY)
     manifest = Manifest(taken_at=taken_at, digests=digests, has_storage=has_storage)
     manifest.write(backup)
@@ -65,6 +69,7 @@ def _fill(backup: Path, database: Path) -> Manifest:
 
 
 def _copy_stored_files(backup: Path) -> dict[str, str]:
+    """Copies the files that the backup's database names, and returns their digests. A damaged one is only logged."""
     digests = {}
     with connect(backup / DATABASE) as snapshot:
         for name, expected in snapshot.execute(STORED_FILES):

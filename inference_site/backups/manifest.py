@@ -1,4 +1,7 @@
-"""What a backup holds. It is laid out as a data folder, and is whole once it has its manifest, which comes last."""
+"""A backup's manifest, and the checks that `backup` and `restore` share.
+
+A backup is laid out as a data folder. Its manifest is written last, so a folder that has one is complete.
+"""
 
 import sqlite3
 from datetime import datetime
@@ -22,10 +25,12 @@ Name = Annotated[str, Meta(pattern=r"^(db\.sqlite3|secret-key|storage/(files|med
 
 
 class BackupError(Exception):
-    """Its message tells the operator what is wrong."""
+    """A backup or a restore can't go ahead. The message tells the operator why."""
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
+    """The list of a backup's files, by their paths in it."""
+
     taken_at: datetime
     digests: dict[Name, str]  # the SHA-256 of each file
     has_storage: bool  # False if the files are in a bucket
@@ -38,6 +43,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def read(cls, backup: Path) -> "Manifest":
+        """Reads a backup's manifest. Raises `BackupError` if it is missing or damaged."""
         try:
             manifest = msgspec.json.decode((backup / MANIFEST).read_bytes(), type=cls)
         except (FileNotFoundError, NotADirectoryError):
@@ -49,18 +55,21 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return manifest
 
     def write(self, backup: Path) -> None:
+        """Syncs the backup's folders, and then writes the manifest, which marks the backup as complete."""
         sync(*{backup / folder for name in self.digests for folder in Path(name).parents})
         (backup / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(self)))
         sync(backup / MANIFEST, backup, backup.parent)
 
 
 def live_database() -> Path:
+    """Returns the installation's SQLite file. On PostgreSQL, raises `BackupError` with what to do instead."""
     if (file := sqlite_file()) is None:
         raise BackupError(ON_POSTGRESQL)
     return file
 
 
 def check_integrity(file: Path, what: str) -> None:
+    """Raises `BackupError` if SQLite finds this database damaged. The message calls it `what`."""
     try:
         with connect(file) as database:
             (result,) = database.execute("PRAGMA integrity_check(1)").fetchone()

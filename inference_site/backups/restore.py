@@ -25,7 +25,11 @@ STORAGE_FOLDERS = ("files", "media")  # anything else there isn't ours
 
 
 def restore(backup: Path) -> tuple[Manifest, Path | None]:
-    """Returns the manifest, and the folder that has what was replaced. Raises `BackupError` and `OSError`."""
+    """Replaces the installation with a backup, having checked all of the backup first.
+
+    Returns the manifest, and the folder that has what was replaced, if there was anything. Raises `BackupError` and
+    `OSError`.
+    """
     database, manifest = live_database(), Manifest.read(backup)
     if manifest.stored_files and settings.STORAGE_URL:
         raise BackupError(f"Unset INFERENCE_STORAGE_URL, restore, and then copy {backup / STORAGE} to the bucket.")
@@ -60,12 +64,13 @@ def restore(backup: Path) -> tuple[Manifest, Path | None]:
 
 
 def _check_unused(database: Path) -> None:
-    """Raises `BlockingIOError` if a process has it open: every connection in WAL mode keeps a lock on the file."""
+    """Raises `BlockingIOError` if a process has the database open. Every connection in WAL mode locks the file."""
     with suppress(FileNotFoundError), database.open("r+b") as file:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _check_version(temporary: Path) -> None:
+    """Raises `BackupError` if this database has a migration that this version doesn't know."""
     ours = MigrationLoader(None)
     with connect(temporary) as database:
         applied = set(database.execute("SELECT app, name FROM django_migrations"))
@@ -74,7 +79,10 @@ def _check_version(temporary: Path) -> None:
 
 
 def _keep_aside(database: Path, undo: ExitStack) -> Path | None:
-    """Makes a data folder of what is there now, by hard links where it can. None if nothing is there."""
+    """Saves the present installation as a new data folder, by hard links where it can.
+
+    Returns that folder, or None if there is nothing to save.
+    """
     has_database, names = database.exists() and database.stat().st_size > 0, _stored_names()
     if not has_database and not names:
         return None
@@ -94,13 +102,14 @@ def _keep_aside(database: Path, undo: ExitStack) -> Path | None:
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
                 os.link(source, target)
-            except OSError:  # it is on another disk
+            except OSError:  # a hard link can't cross file systems
                 copy(source, target)
     sync(*(folder for folder in aside.rglob("*") if folder.is_dir()), aside, aside.parent)
     return aside
 
 
 def _add_stored_files(backup: Path, manifest: Manifest, undo: ExitStack) -> None:
+    """Copies in those of the backup's files that the storage lacks, or has with other bytes."""
     root = settings.MEDIA_ROOT
     for name, digest in manifest.stored_files.items():
         if not (found := digest_of(root / name)):
@@ -111,7 +120,7 @@ def _add_stored_files(backup: Path, manifest: Manifest, undo: ExitStack) -> None
 
 
 def _replace_database(temporary: Path, database: Path) -> None:
-    """The old WAL goes first, since SQLite would apply it to any file of that name."""
+    """Renames a file over the database. The old WAL goes first, as SQLite would apply it to any file of that name."""
     for suffix in ("-wal", "-shm", "-journal"):
         database.with_name(database.name + suffix).unlink(missing_ok=True)
     sync(database.parent)
@@ -120,6 +129,7 @@ def _replace_database(temporary: Path, database: Path) -> None:
 
 
 def _put(source: Path, target: Path) -> None:
+    """Copies a file so that the target appears whole or not at all."""
     temporary = _temporary_name(target)
     try:
         copy(source, temporary)
@@ -134,6 +144,7 @@ def _temporary_name(file: Path) -> Path:
 
 
 def _stored_names() -> set[str]:
+    """Returns the names of all our files in the storage folder."""
     root = settings.MEDIA_ROOT
     paths = (path for folder in STORAGE_FOLDERS for path in (root / folder).rglob("*"))
     return {str(path.relative_to(root)) for path in paths if path.is_file()}

@@ -11,6 +11,7 @@ GENERATE = "generate"  # the task's name: the web process sends it without impor
 
 
 def make_celery() -> Celery:
+    """Returns a Celery app whose broker is the Redis at REDIS_URL."""
     app, address = Celery("inference_site", set_as_current=False, fixups=[]), redis_address()
     app.conf.update(
         broker_url=_broker_url(address),
@@ -38,7 +39,7 @@ def make_celery() -> Celery:
 
 
 def _broker_url(address: dict[str, Any]) -> str:
-    """Spells the address for Celery, which has another scheme for a socket and takes none of redis-py's options."""
+    """Returns the address as Celery's URL, which has another scheme for a socket and none of redis-py's options."""
     login = ":".join(quote(address.get(name, ""), safe="") for name in ("username", "password"))
     if "path" in address:
         return f"redis+socket://{login}@{quote(address['path'])}?virtual_host={address.get('db', 0)}"

@@ -17,10 +17,13 @@ DATABASE, SECRET_KEY, STORAGE = "db.sqlite3", "secret-key", "storage"
 
 @dataclass(frozen=True)
 class DataDir:
+    """The paths in a data folder. Nothing is created until `prepare` is called."""
+
     path: Path
 
     @classmethod
     def locate(cls, given: str | None = None) -> "DataDir":
+        """Returns the folder that is given, or else the one at INFERENCE_DATA_DIR, or else ./data."""
         return cls(Path(given or os.environ.get("INFERENCE_DATA_DIR") or "data").expanduser().resolve())
 
     @property
@@ -33,7 +36,7 @@ class DataDir:
 
     @property
     def run(self) -> Path:
-        """Holds what is true only while processes run."""
+        """The folder of pid files and locks, which mean something only while processes run."""
         return self.path / "run"
 
     @property
@@ -46,11 +49,15 @@ class DataDir:
 
     @property
     def redis_socket(self) -> Path:
-        """Outside the folder, whose path may be longer than the hundred bytes that a socket's can have."""
+        """The socket of the Redis that `serve` starts.
+
+        It is outside the data folder, whose path may be longer than the hundred bytes that a socket's can have.
+        """
         name = hashlib.sha256(os.fsencode(f"{self.secret_key}{self.path}")).hexdigest()[:20]
         return Path("/tmp", f"inference-site-{name}", "redis.sock")
 
     def prepare(self) -> None:
+        """Creates whichever of the folder, its secret key, its node name and its empty database are missing."""
         new = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         sync(*(folder.parent for folder in new))
@@ -60,7 +67,7 @@ class DataDir:
         self._create(DATABASE, "")  # SQLite gives its journal files this one's mode
 
     def sole_use(self) -> AbstractContextManager[None]:
-        """Held by `serve` and by `restore`. Raises `BlockingIOError` if another process has it."""
+        """Returns the lock that `serve` and `restore` hold. Entering it raises `BlockingIOError` if it is taken."""
         (lock := self.run / "serve.lock").touch(mode=0o600)
         return locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
@@ -69,7 +76,7 @@ class DataDir:
         return file.read_text().strip() if file.exists() else ""
 
     def _create(self, name: str, content: str) -> None:
-        """The file appears whole or not at all, and the first of two processes wins."""
+        """Creates a file unless it exists. It appears whole or not at all, and the first of two processes wins."""
         if (self.path / name).exists():
             return
         with tempfile.NamedTemporaryFile("w", dir=self.path) as temporary, suppress(FileExistsError):

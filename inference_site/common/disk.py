@@ -1,4 +1,4 @@
-"""Makes writes to the local disk durable, and keeps large ones from taking the last of its space."""
+"""Syncs, copies and locks files on the local disk, and keeps large writes from taking the last of its space."""
 
 import errno
 import fcntl

@@ -9,6 +9,8 @@ NO_QUOTA = "insufficient_quota"  # both a code and a type
 
 
 class Failure(Struct, frozen=True):
+    """An error as a value, with the HTTP status, the code and the message that its caller gets."""
+
     status: int  # HTTP's
     code: str
     message: str
@@ -16,15 +18,19 @@ class Failure(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: InvalidValue) -> "Failure":
+        """Returns the 400 for a value that failed validation."""
         return cls(400, error.code, error.message, error.param)
 
     def as_openai(self) -> dict[str, str | None]:
+        """Returns the `error` object of OpenAI's API."""
         kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
         kind = NO_QUOTA if self.code == NO_QUOTA else kind
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 
 class ApiError(Exception):
+    """Raised to end a request with a `Failure`."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure

@@ -1,4 +1,4 @@
-"""The form of a log line: it names the request that it is about, and never quotes one."""
+"""Formats log lines so that they name the request that they are about, and never quote its content."""
 
 import logging
 import traceback
@@ -7,11 +7,13 @@ from typing import Any
 
 current_request: ContextVar[str] = ContextVar("current_request", default="")
 
-# Their messages name files and code. Those of other errors may quote the value that caused them.
+# The messages of these errors name only files and code. Those of other errors may quote the value that caused them.
 SAFE_TO_QUOTE = (OSError, MemoryError, ImportError, NameError, AttributeError, TypeError)
 
 
 class Formatter(logging.Formatter):
+    """Adds the current request's id to a line, and leaves out of a traceback any message that may quote a prompt."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         if (request_id := current_request.get()) not in record.message:
             record.message = f"{request_id}: {record.message}"

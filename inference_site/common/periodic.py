@@ -1,4 +1,4 @@
-"""A task that a process repeats on a thread of its own, whatever went wrong the last time."""
+"""Runs a periodic task on a thread of its own. A run that fails is logged, and the task goes on."""
 
 import logging
 import threading
@@ -14,7 +14,10 @@ RETRY_SECONDS = 2
 
 @contextmanager
 def repeating(name: str, task: Callable[[], bool | None], seconds: float) -> Iterator[None]:
-    """A round that returns True has more to do, and is followed by the next at once."""
+    """Calls `task` in the background, `seconds` apart, for as long as the context lasts.
+
+    A run that returns True has more to do, and is followed by the next at once.
+    """
     stopped = threading.Event()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Reads REDIS_URL once, so that Celery and our own clients reach the same Redis in the same way."""
+"""Parses REDIS_URL in one place, so that Celery and our own clients reach the same Redis in the same way."""
 
 from inspect import signature
 from typing import Any
@@ -25,7 +25,7 @@ def redis_address() -> dict[str, Any]:
     try:
         given = parse_url(settings.REDIS_URL)
     except ValueError as error:
-        # Python's own words would quote a mistyped port, which may be a part of the password.
+        # redis-py's messages are safe to show. urllib's quotes a mistyped port, which may be a part of the password.
         cause = error if "connection URL" in str(error) else "Check its host and port, and percent-encode its password."
         raise ImproperlyConfigured(f"REDIS_URL can't be read. {cause}") from None
     given.pop("connection_class", None)

@@ -1,4 +1,4 @@
-"""Queries from a coroutine that may have been waiting for a long time."""
+"""Lets a coroutine query the database, however long it has been waiting."""
 
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 async def on_database_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Django checks a connection only when a request begins, and this one may have died since."""
+    """Calls a function as `sync_to_async` does, after dropping a database connection that has died.
+
+    Django checks a connection only when a request begins, which may be long ago.
+    """
 
     def run() -> T:
         close_old_connections()

@@ -1,4 +1,7 @@
-"""Gives the space of deleted rows back to the disk, and their text with it. PostgreSQL looks after its own files."""
+"""Gives the space of deleted SQLite rows back to the disk, which also erases their text.
+
+PostgreSQL looks after its own files.
+"""
 
 import logging
 import os
@@ -13,28 +16,29 @@ from django.db import connection
 logger = logging.getLogger(__name__)
 
 INCREMENTAL = 2  # as `PRAGMA auto_vacuum` answers
-SPARE_PAGES = 256  # free ones that the next writes would take again at once
+SPARE_PAGES = 256  # free pages that are kept, since the next writes would take them again
 STEP_PAGES = 512  # given back in one transaction, which needs as much room in the WAL
 SHRINK_SECONDS = 1
-WAIT_SECONDS = 0.1  # for others to leave the WAL, during which no one can write
+WAIT_SECONDS = 0.1  # for other connections to finish with the WAL; no one can write meanwhile
 # From SQLite's file format. A frame of the WAL is one page, after a header.
 WAL_HEADER = struct.Struct(">8xI4x8s8x")  # the page size, and the salt of the frames that count
 FRAME_HEADER = struct.Struct(">4xI8s8x")  # a number that is 0 unless the frame ends a commit, and its salt
 
 
 def sqlite_file() -> Path | None:
-    """The database's file. None for PostgreSQL, and for a database in memory."""
+    """Returns the database's file, or None for PostgreSQL and for a database in memory."""
     if connection.vendor != "sqlite" or connection.is_in_memory_db():  # type: ignore[attr-defined]
         return None
     return Path(connection.settings_dict["NAME"]).resolve()
 
 
 def wal_of(database: Path) -> Path:
+    """Returns the path of a SQLite database's write-ahead log."""
     return database.with_name(f"{database.name}-wal")
 
 
 def connect(database: Path, wait_seconds: float = 20) -> closing[sqlite3.Connection]:
-    """Opens a file that exists, apart from Django's connections."""
+    """Opens an existing SQLite file, on a connection that Django doesn't manage."""
     return closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", wait_seconds, isolation_level=None, uri=True))
 
 
@@ -55,7 +59,10 @@ def make_shrinkable() -> None:
 
 
 def shrink() -> None:
-    """Empties the WAL, which holds old versions of rows, and cuts free pages off the file. What is left over waits."""
+    """Empties the WAL, which holds old versions of rows, and cuts free pages off the file.
+
+    What isn't done within `SHRINK_SECONDS` is left for the next call.
+    """
     if (file := sqlite_file()) is None:
         return
     deadline = time.monotonic() + SHRINK_SECONDS
@@ -92,7 +99,7 @@ def drop_failed_writes(file: Path) -> None:
 
 
 def _empty_wal(database: sqlite3.Connection) -> bool:
-    """False if a reader, such as a backup, still needs it."""
+    """Checkpoints and truncates the WAL. Returns False if a reader, such as a backup, still needs it."""
     _pragma(database, "wal_checkpoint(PASSIVE)")  # does the copying while others can still write
     return not _pragma(database, "wal_checkpoint(TRUNCATE)")
 

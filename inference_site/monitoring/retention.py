@@ -1,4 +1,7 @@
-"""Removes what has been kept for long enough, a bounded amount at a time. Any number of processes may do so at once."""
+"""Deletes requests, batches, media and files whose retention has run out.
+
+Each sweep does a bounded amount, and any number of processes may sweep at once.
+"""
 
 from django.conf import settings
 from django.db import OperationalError
@@ -11,13 +14,14 @@ from inference_site.jobs.models import Request, RequestQuerySet
 from inference_site.media import store as media
 
 ROUND_SECONDS = 2
-ROWS = 900  # in one go
+ROWS = 900  # at most, in one delete
 
 
 def sweep() -> None:
+    """Deletes some of what has expired, and gives the freed space back to the disk."""
     try:
         _remove_expired()
-    finally:  # above all when the disk was too full for that
+    finally:  # shrinking matters most when the disk was too full for the deletes
         shrink()
 
 
@@ -33,13 +37,17 @@ def _remove_expired() -> None:
 
 
 def _delete(rows: RequestQuerySet) -> int:
+    """Deletes up to `ROWS` of these requests, and returns how many."""
     if ids := list(rows.values_list("pk", flat=True)[:ROWS]):
         _delete_in_parts(ids)
     return len(ids)
 
 
 def _delete_in_parts(ids: list[str]) -> None:
-    """SQLite overwrites what it deletes, by way of the WAL, so a disk that is nearly full takes only a few at once."""
+    """Deletes these requests, in ever smaller halves for as long as the database refuses.
+
+    SQLite overwrites what it deletes, by way of the WAL, so a disk that is nearly full takes only a few at once.
+    """
     try:
         Request.objects.filter(pk__in=ids).only("pk").delete()
     except OperationalError:

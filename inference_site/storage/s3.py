@@ -11,6 +11,8 @@ from storages.backends.s3 import S3Storage
 
 
 class Bucket(S3Storage):
+    """The S3 storage of django-storages, with short timeouts, and with no need for the ListBucket permission."""
+
     def get_default_settings(self) -> dict[str, Any]:
         return {
             **super().get_default_settings(),

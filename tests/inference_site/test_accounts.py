@@ -1,3 +1,5 @@
+"""The first key, the admin's password and `key create`."""
+
 import pytest
 from django.contrib.auth import authenticate
 from django.contrib.auth.models import User

@@ -1,3 +1,5 @@
+"""The engine process's reports: when steps share one, and what a crash sends."""
+
 from multiprocessing import Pipe
 from types import SimpleNamespace
 

@@ -1,4 +1,4 @@
-"""A worker's end of its engine. Sending never blocks, however long the engine's step is."""
+"""The worker's side of the socket to its engine. Sending never blocks, however long the engine's step is."""
 
 import subprocess
 import time
@@ -15,6 +15,8 @@ from workers.process.children import describe_exit, python
 
 
 class EngineHost:
+    """Starts an engine's process, sends it commands and reads its reports."""
+
     def __init__(self, model_name: str) -> None:
         self._connection, theirs = Pipe()
         with theirs:  # the engine stays in the worker's process group, and so ends with it
@@ -25,15 +27,15 @@ class EngineHost:
         self.heard_at = time.monotonic()
 
     def send(self, message: Command | Load) -> None:
-        """What is sent to a dead engine is dropped: `reports` is where its death shows."""
+        """Queues a message for the engine. One for a dead engine is dropped: its death shows in `reports`."""
         self.send_encoded(msgpack.encode(message))
 
     def send_encoded(self, message: bytes) -> Future[None]:
-        """The future is done once the engine has read it."""
+        """Queues a message that is already msgpack. The future is done once the engine has read it."""
         return self._sender.submit(self._connection.send_bytes, message)
 
     def reports(self) -> Iterator[Report]:
-        """Ends when the engine does."""
+        """Yields the engine's reports as they come, until its process ends."""
         decoder: msgpack.Decoder[Report] = msgpack.Decoder(Report)
         with suppress(EOFError, OSError):
             while True:
@@ -46,6 +48,7 @@ class EngineHost:
         self._process.wait()
 
     def cause_of_death(self) -> str:
+        """Waits briefly for the process to exit, and returns a sentence that says how it did."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         return f"The engine {describe_exit(self._process.returncode)}."

@@ -1,6 +1,6 @@
-"""The engine's process: load, then take every waiting command, step, and report. It sleeps when it has no work.
+"""The engine's process, which loads the model and then steps it for its worker. It sleeps when it has no work.
 
-The only one that imports torch, and it imports no Django.
+It imports torch, and never Django.
 """
 
 import gc
@@ -39,9 +39,9 @@ PROGRESS_SECONDS = 0.5
 
 
 class ReportBuffer:
-    """Lets quick steps share a report, since each one wakes three processes on the cores that the engine is using.
+    """Lets quick steps share a report, since each report wakes three processes on the cores that the engine is using.
 
-    A choice's first and last tokens are never held.
+    A choice's first and last tokens are never held back.
     """
 
     def __init__(self, send: Callable[[Stepped], None]) -> None:
@@ -50,6 +50,7 @@ class ReportBuffer:
         self._seconds = 0.0
 
     def add(self, deltas: list[Delta], step_seconds: float) -> None:
+        """Adds a step's deltas, and sends all that is held if any is urgent or another step would hold it too long."""
         self._deltas += deltas
         self._seconds += step_seconds
         urgent = any(delta.offset == 0 or delta.finish_reason for delta in deltas)
@@ -57,12 +58,15 @@ class ReportBuffer:
             self.flush()
 
     def flush(self) -> None:
+        """Sends a report, unless no step has run since the last one."""
         if self._deltas or self._seconds:
             self._send(Stepped(self._deltas))
             self._deltas, self._seconds = [], 0.0
 
 
 class EngineLoop:
+    """Runs one engine on the commands that come over a worker's socket."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._commands: msgpack.Decoder[Command] = msgpack.Decoder(Command)
@@ -70,6 +74,7 @@ class EngineLoop:
         self._next_progress = 0.0
 
     def run(self) -> None:
+        """Loads the model, and then repeats: take every waiting command, step, and report."""
         load = msgpack.decode(self._connection.recv_bytes(), type=Load)
         if load.gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
@@ -86,12 +91,13 @@ class EngineLoop:
             started = time.monotonic()
             try:
                 deltas = core.step()
-            except Exception as error:  # such as a CUDA fault, which only a new process gets over
+            except Exception as error:  # such as a CUDA fault, from which only a new process recovers
                 self._send(Crashed(_describe(error)))
                 raise
             buffer.add(deltas, time.monotonic() - started)
 
     def _load(self, config: engine.EngineConfig) -> "engine.Engine | None":
+        """Returns the loaded engine, or None once it has told the worker why loading failed."""
         stages.logger.addFilter(self._report_stage)
         stages.logger.setLevel(logging.INFO)
         stages.announce("starting the engine")
@@ -131,11 +137,13 @@ class EngineLoop:
 
 
 def _with_load(report: Stepped, core: "engine.Engine") -> Stepped:
+    """Returns the report with the scheduler's present counts and KV cache use filled in."""
     scheduler, pool = core.scheduler, core.scheduler.pool
     return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count)
 
 
 def _describe(error: Exception, *, expected: bool = False) -> str:
+    """Returns an error's text as valid UTF-8, with its type in front unless it is one that we expect."""
     text = str(error) if expected else f"{type(error).__name__}: {error}"
     return text.encode(errors="replace").decode()
 

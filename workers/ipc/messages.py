@@ -1,4 +1,4 @@
-"""What a worker and its engine say to each other over their socket, after the `Load` that opens it."""
+"""The messages between a worker and its engine. The worker sends one `Load` and then commands; the engine reports."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,12 +11,14 @@ HOLD_SECONDS = 0.1  # the longest that an engine keeps tokens back, so that quic
 
 
 class Load(Struct, frozen=True):
+    """The worker's first message, which says what to load."""
+
     config: EngineConfig
     gpu: str | None = None  # the UUID of the only card that the engine may see
 
 
 class ExtraPrompt(Struct, frozen=True, array_like=True):
-    """What sets a further prompt of an API request apart from its first."""
+    """A further prompt of an API request, with only the fields in which it differs from the first."""
 
     id: str
     prompt: Prompt
@@ -26,19 +28,21 @@ class ExtraPrompt(Struct, frozen=True, array_like=True):
 
 
 class Add(Struct, frozen=True, tag=True):
-    """The prompts of one API request. Their settings, which may hold a large schema, are sent once."""
+    """Adds the prompts of one API request. Their settings, which may hold a large schema, are sent once."""
 
     request: EngineRequest
     extra_prompts: tuple[ExtraPrompt, ...] = ()
 
     @classmethod
     def of(cls, requests: Sequence[EngineRequest]) -> "Add":
+        """Packs the engine requests of one API request."""
         rest = (
             ExtraPrompt(one.id, one.prompt, one.resume, one.params.seed, one.params.max_tokens) for one in requests[1:]
         )
         return cls(requests[0], tuple(rest))
 
     def requests(self) -> Iterator[EngineRequest]:
+        """Yields the engine requests that `of` packed."""
         yield self.request
         for one in self.extra_prompts:
             params = self.request.params.for_prompt(one.seed, one.max_tokens)
@@ -46,31 +50,45 @@ class Add(Struct, frozen=True, tag=True):
 
 
 class Abort(Struct, frozen=True, tag=True):
+    """Stops a request, and frees what it holds in the engine."""
+
     request_id: str
 
 
 class Downloading(Struct, frozen=True, tag=True):
+    """Reports how many bytes of the checkpoint have been downloaded."""
+
     done: int
     total: int
 
 
 class Stage(Struct, frozen=True, tag=True):
-    text: str  # what the starting engine is doing now
+    """Reports what a starting engine is doing."""
+
+    text: str  # such as "loading weights"
 
 
 class Loaded(Struct, frozen=True, tag=True):
+    """Reports that the engine is ready for commands."""
+
     info: ModelInfo
 
 
 class LoadFailed(Struct, frozen=True, tag=True):
+    """Reports why the model can't be loaded. The process then exits."""
+
     message: str
 
 
 class Crashed(Struct, frozen=True, tag=True):
+    """Reports the error that a step raised. The process then exits."""
+
     message: str
 
 
 class Refused(Struct, frozen=True, tag=True):
+    """Reports that the engine found a request invalid, and didn't add it."""
+
     request_id: str
     message: str
     param: str
@@ -78,7 +96,7 @@ class Refused(Struct, frozen=True, tag=True):
 
 
 class Stepped(Struct, frozen=True, tag=True):
-    """One step, or a few quick ones. Sent even with no deltas, since it is also the engine's sign of life."""
+    """Reports one step, or a few quick ones. It is sent even with no deltas, to show that the engine is alive."""
 
     deltas: list[Delta]
     running: int = 0  # sequences

@@ -1,4 +1,4 @@
-"""Child processes that never outlive their parent, and the waiting that goes with them."""
+"""Starts child processes that never outlive their parent, spaces out their restarts, and stops them."""
 
 import os
 import signal
@@ -22,22 +22,27 @@ WATCH_SECONDS = 0.1
 
 
 def python(module: str, *arguments: str) -> list[str]:
-    """-P keeps the working directory from shadowing our modules."""
+    """Returns the command that runs a module in this Python. -P keeps the working directory from shadowing our own."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
 def child_environment() -> dict[str, str]:
-    root = str(Path(__file__).resolve().parents[2])  # a checkout need not be installed
+    """Returns our environment with this code's folder on PYTHONPATH, since a checkout need not be installed."""
+    root = str(Path(__file__).resolve().parents[2])
     paths = dict.fromkeys([root, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def describe_exit(code: int | None) -> str:
+    """Returns the rest of a sentence about a process, such as "exited with status 1"."""
     return f"was killed by signal {-code}" if code and code < 0 else f"exited with status {code}"
 
 
 class Child:
-    """A process and its descendants, in a group of their own, so that Ctrl-C reaches only whoever stops them."""
+    """A child process and its descendants, in a process group of their own, so that Ctrl-C reaches only the parent.
+
+    `role` and `model` go into its pid file. It inherits `fds`, and writes its standard error to `log` if that is given.
+    """
 
     def __init__(
         self,
@@ -65,6 +70,7 @@ class Child:
 
     @property
     def frozen(self) -> bool:
+        """Whether a signal such as SIGSTOP has stopped the process."""
         with suppress(psutil.NoSuchProcess):
             return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         return False
@@ -73,7 +79,7 @@ class Child:
         self._process.send_signal(number)
 
     def close(self, grace_seconds: float = 0) -> int:
-        """Wait that long for it to exit, kill whatever is left of its group, and return its exit status."""
+        """Waits that long for the process to exit, kills whatever is left of its group, and returns its exit status."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
         if self._guard.stdin and not self._guard.stdin.closed:  # the group's id may be another's by a second call
@@ -84,7 +90,7 @@ class Child:
 
 
 class Backoff:
-    """Spaces out restarts: none before the first, and longer each time that a process doesn't last."""
+    """Spaces out restarts. The first is immediate, and the delay doubles each time that a process fails early."""
 
     def __init__(self, longest_seconds: float) -> None:
         self._longest = longest_seconds
@@ -93,16 +99,18 @@ class Backoff:
 
     @property
     def due(self) -> bool:
+        """Whether the next start may happen now."""
         return time.monotonic() >= self._not_before
 
     def note_exit(self, *, healthy: bool, at_least_seconds: float = 0) -> None:
+        """Sets the time of the next start. The exit of a process that was `healthy` resets the delay."""
         self._delay = max(0 if healthy else self._delay, at_least_seconds)
         self._not_before = time.monotonic() + self._delay
         self._delay = min(max(2 * self._delay, 1), self._longest)
 
 
 class Alarm:
-    """A main loop's sleep, cut short when a child exits, a thread rings, or the process is told to stop.
+    """Handles a process's signals, and wakes its main loop when a child exits, a thread asks, or it must stop.
 
     SIGTERM leaves time to drain. Ctrl-C, or a second signal, leaves none.
     """
@@ -117,17 +125,20 @@ class Alarm:
 
     @property
     def out_of_time(self) -> bool:
+        """Whether the process has been told to stop, and has no time left to drain."""
         return time.monotonic() >= self._deadline
 
     def ring(self, *_: Any) -> None:
+        """Wakes the main loop from `sleep`. Any thread or signal handler may call it."""
         self._wakeups.put(None)
 
     def sleep(self, seconds: float) -> None:
+        """Sleeps for that long, or until `ring` is called."""
         with suppress(Empty):
             self._wakeups.get(timeout=seconds)
 
     def stop_children(self, children: Sequence[Child], grace_seconds: float) -> None:
-        """Let them drain for the time that is left, then tell them to hurry, and kill those that outlast the grace."""
+        """Lets the children drain for the time that is left, sends SIGINT, and kills those that outlast the grace."""
         if self.stopping and not self.out_of_time:
             for child in children:
                 child.send_signal(signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Passes a child's log on to our own, and remembers how it ended."""
+"""Copies a child's log to our own, and keeps its last lines to explain its exit."""
 
 import os
 import sys
@@ -12,6 +12,8 @@ FLUSH_SECONDS = 1
 
 
 class LogTail:
+    """A pipe for a child's standard error. Give the child `fd`."""
+
     def __init__(self) -> None:
         reading, self.fd = os.pipe()
         self._lines: deque[bytes] = deque(maxlen=LINES)
@@ -19,7 +21,7 @@ class LogTail:
         self._thread.start()
 
     def close(self) -> str:
-        """Once the child has exited."""
+        """Closes the pipe and returns the last lines. Call it once the child has exited."""
         os.close(self.fd)
         self._thread.join(FLUSH_SECONDS)
         return b"".join(self._lines.copy()).decode(errors="replace").replace("\0", "").rstrip()

@@ -1,4 +1,4 @@
-"""Which of the service's processes run on this machine: a small file for each, believed only while it lives."""
+"""Lists the service's processes on this machine, with a pid file for each. A dead process's file is ignored."""
 
 import json
 from contextlib import suppress
@@ -11,6 +11,7 @@ ROLES = ("web", "redis", "node", "worker", "engine")
 
 
 def record(role: str, pid: int, model: str | None = None) -> None:
+    """Writes a process's pid file, and removes those of processes that have ended."""
     with suppress(psutil.NoSuchProcess, OSError):  # a full disk is no reason not to run
         running()
         entry = {"role": role, "pid": pid, "model": model, "started": _started(pid)}
@@ -20,7 +21,7 @@ def record(role: str, pid: int, model: str | None = None) -> None:
 
 
 def running() -> list[dict[str, Any]]:
-    """Forgets those that have ended."""
+    """Returns the role, pid and model of each live process, and removes the files of those that have ended."""
     found = []
     for file in settings.DATA_DIR.run.glob("*.json"):
         with suppress(FileNotFoundError, ValueError):  # being removed, or being written
@@ -33,7 +34,10 @@ def running() -> list[dict[str, Any]]:
 
 
 def _started(pid: int) -> float:
-    """Tells a process from a later one with its id. Counted from boot, so setting the clock doesn't change it."""
+    """Returns when a process started, which tells it from a later one with the same pid.
+
+    It is counted from boot, so setting the clock doesn't change it.
+    """
     return psutil.Process(pid).create_time() - psutil.boot_time()
 
 

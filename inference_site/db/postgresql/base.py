@@ -5,6 +5,8 @@ from django.db.backends.postgresql import base
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
+    """A PostgreSQL connection that limits idle transactions, and is usable only while it can write."""
+
     def set_autocommit(self, autocommit: bool, force_begin_transaction_with_broken_autocommit: bool = False) -> None:
         """Begins each transaction with a limit on its idle time, so that a frozen machine lets go of its locks.
 
@@ -16,7 +18,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
                 self.connection.execute("SET LOCAL idle_in_transaction_session_timeout = '10s'")
 
     def is_usable(self) -> bool:
-        """Whether the connection can write. Django replaces one that can't, and the new one finds the new primary."""
+        """Tells whether the connection can write. Django replaces one that can't, and so finds the new primary."""
         try:
             return self.connection.execute("SHOW transaction_read_only").fetchone() == ("off",)
         except psycopg.Error:

@@ -1,4 +1,4 @@
-"""Django's SQLite backend, which also refuses a large write that the disk has no room to see through.
+"""Django's SQLite backend, which also refuses a large write that the disk has no room to complete.
 
 A row that fits in the WAL, but not a second time in the database's file, would stop every checkpoint and leave the disk
 full. Then nothing could be written, not even the row's deletion.
@@ -19,6 +19,8 @@ COPIES = 6  # an UPDATE holds the old row and the new, in the file and in the WA
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
+    """A SQLite connection that checks the disk's free space before each large INSERT or UPDATE."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.execute_wrappers.append(self._execute_if_there_is_room)

@@ -60,7 +60,7 @@ def test_sigterm_lets_a_stream_finish_and_a_batch_carry_on_after_the_restart(ser
 
 @contextmanager
 def full_disk(processes):
-    """Every write to a file fails."""
+    """Makes every write to a file fail in these processes."""
     before = processes[0].rlimit(resource.RLIMIT_FSIZE)
     try:
         for process in processes:

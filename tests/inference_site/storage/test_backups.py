@@ -31,7 +31,7 @@ PNG = encoded(picture(20, 10))
 
 
 def contents(data):
-    """The bytes of each file that a data folder's database lists. The database must be sound."""
+    """Returns the bytes of each file that a data folder's database lists. The database must be sound."""
     with closing(sqlite3.connect(data.database)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         names = "SELECT 'files/' || id FROM files_file WHERE listed UNION SELECT name FROM media_mediafile"
@@ -47,7 +47,7 @@ def use(data, settings):
 
 @pytest.fixture
 def backup(data_dir, app_key, tmp_path):
-    """It has `THEN`, and the installation has gone on to have `NOW`."""
+    """Returns a backup that holds `THEN`, of an installation that has gone on to hold `NOW`."""
     upload(b"kept", app_key)
     media.keep(PNG, "image", app_key.pk)
     deleted = upload(b"deleted", app_key)
@@ -63,7 +63,7 @@ THEN, NOW = {PNG, b"kept", b"deleted"}, {PNG, b"kept", b"later"}
 
 @pytest.fixture
 def killed(backup, data_dir, tmp_path, settings):
-    """Gives a copy of the installation as a kill would leave it, with its last writes in the WAL alone."""
+    """Returns a function that copies the installation as a kill would leave it: its last writes are in the WAL."""
     shutil.copytree(data_dir.path, image := tmp_path / "image")
     assert wal_of(DataDir(image).database).stat().st_size
     numbers = itertools.count()

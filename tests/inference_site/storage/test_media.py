@@ -1,4 +1,4 @@
-"""Stored media: once for each content, for as long as a request uses it, whatever happens at the same moment."""
+"""Media is stored once for each content, for as long as a request uses it, whatever happens at the same moment."""
 
 import errno
 
@@ -48,7 +48,7 @@ def content_of(request):
 
 
 def before(monkeypatch, method, action):
-    """Run `action` just before the storage's next call of `method`."""
+    """Runs `action` just before the storage's next call of `method`."""
     original = getattr(FileSystemStorage, method)
 
     def interrupted(*args, **kwargs):

@@ -1,4 +1,4 @@
-"""`key create NAME`. Standard output holds the key and nothing else, so scripts can capture it."""
+"""The `key create NAME` command. Standard output holds the key and nothing else, so scripts can capture it."""
 
 from typing import Any
 
