@@ -115,6 +115,17 @@ def test_what_a_dead_process_held_is_removed_when_the_hold_runs_out(key, files):
     assert (files(), Request.objects.filter(pk="late").count()) == ([], 0)
 
 
+def test_bytes_whose_row_was_swept_while_they_were_written_are_removed(key, files, monkeypatch):
+    def outlast_the_hold():
+        Link.objects.update(held_until=timezone.now())
+        store.sweep()
+
+    before(monkeypatch, "save", outlast_the_hold)
+    with pytest.raises(ApiError, match="full or failing"):
+        store.keep(PNG, "image", key.pk)
+    assert (files(), MediaFile.objects.count()) == ([], 0)
+
+
 def test_a_full_disk_is_a_503_whether_or_not_another_key_has_the_bytes(send, key, other_key, files, monkeypatch):
     send(other_key)
     before(monkeypatch, "save", fill_disk)
