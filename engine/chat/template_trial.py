@@ -4,16 +4,14 @@ A template is a program, and some of what it can call can't be interrupted.
 """
 
 import json
-import os
 import resource
-import subprocess
-import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import product
-from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any
 
+from engine.host.child import call_in_child
 from engine.types.errors import InvalidConfig
 
 MAX_SECONDS = 5  # of the processor's time
@@ -32,12 +30,10 @@ def try_template(source: str, variables: Mapping[str, Any] | None = None, *, mus
 
 @lru_cache(maxsize=8)
 def _ask(question: str) -> str:
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command, environment = [sys.executable, "-P", "-m", __name__], {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    child = subprocess.run(command, input=question.encode(), stdout=subprocess.PIPE, env=environment)
-    if child.returncode:  # raised, and so not remembered: the machine may have been short of memory
-        raise InvalidConfig(TOO_COSTLY, "chat_template")
-    return json.loads(child.stdout)
+    try:
+        return call_in_child(_objection, *json.loads(question))
+    except CalledProcessError as error:  # raised, and so not remembered: the machine may have been short of memory
+        raise InvalidConfig(TOO_COSTLY, "chat_template") from error
 
 
 def _objection(source: str, variables: dict[str, Any] | None, must_render: bool) -> str:
@@ -65,7 +61,3 @@ def _objection(source: str, variables: dict[str, Any] | None, must_render: bool)
         else:
             return ""
     return f"chat_template fails on a chat of one line: {refusals[0]}" if must_render else ""
-
-
-if __name__ == "__main__":
-    json.dump(_objection(*json.load(sys.stdin)), sys.stdout)

@@ -1,27 +1,21 @@
-"""Asks llguidance for its objection to a grammar. As a script, it reads one and prints the other."""
+"""Compiles a grammar with llguidance to find its error. Child processes import this module, so it imports little."""
 
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 STACK_BYTES = 2**23  # the engine compiles with twice as much
 
 
-def objection_to(grammar: str) -> str:
-    from llguidance import LLMatcher
-
-    return LLMatcher.validate_grammar(grammar)
-
-
-def _answer() -> None:
+def find_error(grammar: str, *, first_mask: bool = False) -> str:
+    """Returns llguidance's error message, or "". `first_mask` also computes a token mask, only to see that it ends."""
     from llguidance import LLMatcher, LLTokenizer
 
-    grammar = sys.stdin.buffer.read().decode()
-    sys.stdout.buffer.write((objection := objection_to(grammar)).encode())
-    if not objection:
-        LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()  # only to see that this ends
+    if not (error := LLMatcher.validate_grammar(grammar)) and first_mask:
+        LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
+    return error
 
 
-if __name__ == "__main__":
+def find_error_on_small_stack(grammar: str) -> str:
+    """Runs `find_error` with half the engine's stack. An overflow kills the process, so call this in a child."""
     threading.stack_size(STACK_BYTES)
-    ThreadPoolExecutor().submit(_answer).result()  # an exception must fail the process, or silence would be a pass
+    return ThreadPoolExecutor().submit(find_error, grammar, first_mask=True).result()

@@ -7,13 +7,13 @@ overflow the stack, or take long, is tried in a process of its own.
 import hashlib
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import nullcontext
 from dataclasses import replace
 
 from engine.grammar import compiler
 from engine.grammar.builder import refusal, write_grammar
+from engine.host.child import call_in_child
 from engine.host.lru import Cache
 from engine.types.messages import Reply
 from engine.types.structured import FIELD, StructuredOutputsParams
@@ -58,7 +58,7 @@ class GrammarTrials:
         with nullcontext() if safe else self._processes:
             if (objection := self._objections.get(key)) is None:  # the rows of a batch arrive together, with one schema
                 try:
-                    objection = compiler.objection_to(grammar) if safe else _compile_apart(grammar)
+                    objection = compiler.find_error(grammar) if safe else _compile_apart(grammar)
                 except subprocess.TimeoutExpired as error:
                     reason = f"compiling it takes more than {MAX_SECONDS} seconds"
                     raise refusal("tools" if reply and reply.functions else FIELD, reason) from error
@@ -67,12 +67,11 @@ class GrammarTrials:
 
 
 def _compile_apart(grammar: str) -> str:
-    command = [sys.executable, "-P", compiler.__file__]
-    child = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=MAX_SECONDS)
-    if child.returncode == -signal.SIGSEGV:  # the compiler overflowed its stack, as it will every time
-        return "its rules or references are nested too deeply"
-    if child.returncode != 0:
+    try:
+        return call_in_child(compiler.find_error_on_small_stack, grammar, stderr=subprocess.PIPE, timeout=MAX_SECONDS)
+    except subprocess.CalledProcessError as child:
+        if child.returncode == -signal.SIGSEGV:  # the compiler overflowed its stack, as it will every time
+            return "its rules or references are nested too deeply"
         said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         cause = signal.strsignal(-child.returncode) if child.returncode < 0 else said
-        raise TrialInterrupted(f"The grammar's check was cut short ({cause}). The server may be short of memory.")
-    return child.stdout.decode()
+    raise TrialInterrupted(f"The grammar's check was cut short ({cause}). The server may be short of memory.")
