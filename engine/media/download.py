@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from http.client import HTTPException, HTTPResponse
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
@@ -24,7 +24,7 @@ from engine.types.errors import BadMedia
 
 PORTS = {"http": 80, "https": 443}
 REDIRECTS = (301, 302, 303, 307, 308)
-USER_AGENT = "inference-site/0.1 (media fetcher)"
+HEADERS = {"User-Agent": "inference-site/0.1 (media fetcher)", "Accept": "*/*", "Connection": "close"}
 PIECE = 2**16
 CUT_SHORT = "can't be fetched: the answer was cut short."
 
@@ -68,7 +68,7 @@ def _get(url: SplitResult, rule: FetchRule, deadline: float) -> Iterator[HTTPRes
         if url.scheme == "https":
             connection = ssl.create_default_context().wrap_socket(connection, server_hostname=host)
             connection.settimeout(_left(deadline))
-        connection.sendall(_request(url, host))
+        _send_request(connection, url, host)
         wire: Any = _Wire(connection, deadline)
         with HTTPResponse(wire, method="GET") as response:
             response.begin()
@@ -80,17 +80,14 @@ def _get(url: SplitResult, rule: FetchRule, deadline: float) -> Iterator[HTTPRes
         connection.close()
 
 
-def _request(url: SplitResult, host: str) -> bytes:
-    target = quote((url.path or "/") + ("?" + url.query if url.query else ""), string.punctuation)
-    authority = (f"[{host}]" if ":" in host else host) + (
-        "" if url.port in (None, PORTS[url.scheme]) else f":{url.port}"
-    )
-    lines = [f"GET {target} HTTP/1.1", f"Host: {authority}", f"User-Agent: {USER_AGENT}"]
-    lines += ["Accept: */*", "Accept-Encoding: identity", "Connection: close"]
+def _send_request(connection: socket.socket, url: SplitResult, host: str) -> None:
+    client, headers = HTTPConnection(host, url.port or PORTS[url.scheme]), dict(HEADERS)
+    client.sock, client.default_port = connection, PORTS[url.scheme]  # given a socket, it opens none of its own
     if url.username is not None:
         credentials = unquote_to_bytes(f"{url.username}:{url.password or ''}")
-        lines.append(f"Authorization: Basic {base64.b64encode(credentials).decode()}")
-    return "\r\n".join([*lines, "", ""]).encode()
+        headers["Authorization"] = f"Basic {base64.b64encode(credentials).decode()}"
+    target = quote((url.path or "/") + ("?" + url.query if url.query else ""), string.punctuation)
+    client.request("GET", target, headers=headers)
 
 
 def _connect(host: str, port: int, rule: FetchRule, deadline: float) -> socket.socket:
