@@ -32,17 +32,13 @@ def _parser() -> argparse.ArgumentParser:
     http.add_argument("--key", default="none")
     http.set_defaults(run=_http)
     offline = commands.add_parser("offline", help="the same workloads on the engine alone")
-    offline.add_argument("--device", choices=DEVICES, default="auto")
     offline.add_argument("--quantization", choices=QUANTIZATIONS)
     offline.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
     offline.set_defaults(run=_offline)
     for command in (http, offline):
-        command.add_argument("model")
         command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
         command.add_argument("--seed", type=int, help="picks the prompts' words (default: new ones for each run)")
     vision = commands.add_parser("vision", help="a picture's first token, beside transformers in float32")
-    vision.add_argument("model")
-    vision.add_argument("--device", choices=DEVICES, default="auto")
     vision.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     vision.set_defaults(run=_vision)
     cpu = commands.add_parser("cpu", help="Llama-3.2-1B's shape, as a share of this machine's measured limits")
@@ -52,9 +48,11 @@ def _parser() -> argparse.ArgumentParser:
     speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
     structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
     for command in (perplexity, speculation, structure):
-        command.add_argument("model")
-        command.add_argument("--device", choices=DEVICES, default="auto")
         command.set_defaults(run=_option)
+    for command in (http, offline, vision, perplexity, speculation, structure):
+        command.add_argument("model")
+    for command in (offline, vision, perplexity, speculation, structure):
+        command.add_argument("--device", choices=DEVICES, default="auto")
     perplexity.add_argument("text", type=argparse.FileType(encoding="utf-8-sig"))
     perplexity.add_argument("--tokens", type=int, default=8192, help="how much of the text to score")
     perplexity.add_argument("--narrow", choices=("weights", "cache"), default="weights")

@@ -84,6 +84,5 @@ def _picture(seed: int) -> Image.Image:
 
 
 def _chat(image: Image.Image, question: str) -> list[dict[str, Any]]:
-    return [
-        {"role": "user", "content": [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": question}]}
-    ]
+    content = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": content}]

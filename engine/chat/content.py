@@ -22,7 +22,8 @@ def join(given: Iterable[Content], separator: str = "\n\n") -> Content:
     if all(isinstance(content, str) for content in contents):
         return separator.join(map(str, contents))
     parts: list[Mapping[str, Any]] = []
-    for is_text, run in groupby((p for one in contents for p in (*_parts(one), None)), lambda p: not p or _is_text(p)):
+    flat = (part for content in contents for part in (*as_parts(content), None))  # None ends each content
+    for is_text, run in groupby(flat, lambda part: not part or _is_text(part)):
         if not is_text:
             parts += filter(None, run)
             continue
@@ -32,10 +33,10 @@ def join(given: Iterable[Content], separator: str = "\n\n") -> Content:
 
 
 def is_blank(content: Content) -> bool:
-    return all(_is_text(part) and not part[part["type"]].strip() for part in _parts(content))
+    return all(_is_text(part) and not part[part["type"]].strip() for part in as_parts(content))
 
 
-def _parts(content: Content) -> Sequence[Mapping[str, Any]]:
+def as_parts(content: Content) -> Sequence[Mapping[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
 
 

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from engine.chat.content import as_parts
 from engine.chat.history import History
 from engine.chat.messages import Message
 from engine.chat.template import compile_template
@@ -101,7 +102,7 @@ class Dialect:
         return {**self._literals.hide(fields), "content": content}
 
     def _content(self, content: str | Sequence[Mapping[str, Any]], role: str) -> Any:
-        given = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        given = as_parts(content)
         has_media = any(part["type"] in MODALITIES for part in given)
         listed = self._needs_parts or (self._takes_parts and (has_media or role == "user") and given is content)
         parts: list[dict[str, str]] = []

@@ -22,6 +22,7 @@ TYPES = {
     list: "array",
     dict: "object",
 }
+ANY_TYPE = frozenset(TYPES.values())
 PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some templates show them to their model
 NULLS = ("null", "None")
 UNDERSTOOD = NOTES | {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
@@ -30,7 +31,7 @@ UNDERSTOOD = NOTES | {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"
 class Allowed(NamedTuple):
     """What a schema allows, at the most."""
 
-    types: frozenset[str] = frozenset(TYPES.values())
+    types: frozenset[str] = ANY_TYPE
     texts: frozenset[str] | None = None  # the strings, if it lists them
     exact: bool = True  # it allows every one of these strings, and null if that is among the types
 
@@ -83,13 +84,9 @@ class SchemaTypes:
             others = [part.get("additionalProperties"), *(patterns.values() if isinstance(patterns, dict) else ())]
             for key, inner in [*properties(part), *((None, other) for other in others if other)]:
                 found.setdefault(key, []).append(self.allowed(inner))
-            waiting += [
-                self.resolve(part.get("$ref")),
-                *(c for k in ("allOf", "anyOf", "oneOf") for c in _list(part.get(k))),
-            ]
-        return {
-            key: _unite([one for one in cases if one.types != Allowed().types] or cases) for key, cases in found.items()
-        }
+            waiting.append(self.resolve(part.get("$ref")))
+            waiting += (case for keyword in ("allOf", "anyOf", "oneOf") for case in _list(part.get(keyword)))
+        return {key: _unite([one for one in cases if one.types != ANY_TYPE] or cases) for key, cases in found.items()}
 
     def _limits(self, part: Schema, depth: int) -> Iterator[Allowed]:
         if "type" in part:
@@ -122,9 +119,9 @@ def describe(parameters: Schema, end: str, *, enforced: bool) -> tuple[tuple[str
             continue
         if key is not None and allowed.types == {"string"}:
             text_keys.append(key)
-        elif None in named or allowed.types != Allowed().types:
+        elif None in named or allowed.types != ANY_TYPE:
             texts = (allowed.texts or frozenset()) & set(NULLS) if allowed.is_text else allowed.texts
-            types = allowed.types if allowed.types != Allowed().types else ()
+            types = allowed.types if allowed.types != ANY_TYPE else ()
             typed.append(Argument(key, tuple(sorted(types)), tuple(sorted(filter(_as_json, texts or ())))))
     return tuple(text_keys), tuple(typed)
 

@@ -162,9 +162,8 @@ class _Writer:
         unquoted = {*function.text_keys, *(argument.key for argument in function.typed)}
         for key, inner in properties(schema):
             if re.search(f"[{forbidden}]", key):
-                raise refusal(
-                    field, f"this model's calls can't have any of {forbidden} in a name of properties: {key!r}"
-                )
+                reason = f"this model's calls can't have any of {forbidden} in a name of properties: {key!r}"
+                raise refusal(field, reason)
             if key not in unquoted:
                 value = f"{self._rules.json_part(inner, schema)} {literal(pairs.after_value)}"
             elif (allowed := types.allowed(inner)).texts is not None:

@@ -137,7 +137,10 @@ FORMATS = {
         trigger=f"<{_DSML} calls>",
         before_name=' invoke name="',
         pairs=Pairs(
-            *(f'<{_DSML} parameter name="', '"', ">", f"</{_DSML} parameter>"),
+            before_key=f'<{_DSML} parameter name="',
+            after_key='"',
+            before_value=">",
+            after_value=f"</{_DSML} parameter>",
             end=f"</{_DSML} invoke>",
             gap=' string="(true|false)"',
             says_text="true",

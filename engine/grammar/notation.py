@@ -53,9 +53,8 @@ class NotationGrammar:
         if keywords == {"$ref"} and isinstance(target := self._types.resolve(part["$ref"]), dict):
             return self._rules.recursive(f"{self._name} {id(target)}", lambda: self._value(target, depth))
         if len(keywords) == 1 and isinstance(cases := part.get("anyOf") or part.get("allOf"), list):
-            return (
-                " | ".join(self._value(case, depth) for case in cases) if "anyOf" in part or len(cases) == 1 else None
-            )
+            is_union = "anyOf" in part or len(cases) == 1
+            return " | ".join(self._value(case, depth) for case in cases) if is_union else None
         if isinstance(kind, list) and len(kind) == 2 and "null" in kind and keywords <= SHAPING:
             other = {**part, "type": kind[kind[0] == "null"]}
             return f"{self._value(other, depth)} | {any_literal(NULLS)}"

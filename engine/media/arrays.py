@@ -26,8 +26,7 @@ def as_image(given: Any) -> Image.Image:
         if channels not in (1, 3, 4):
             raise BadMedia(NOT_PIXELS)
         check_size((width, height), MAX_PICTURE_PIXELS)
-        if values.dtype != np.uint8 and (
-            values.dtype.kind not in "iuf" or (values != values.clip(0, 255).round()).any()
-        ):
+        is_number = values.dtype.kind in "iuf"
+        if values.dtype != np.uint8 and (not is_number or (values != values.clip(0, 255).round()).any()):
             raise BadMedia(NOT_LEVELS)
         return Image.fromarray((values[:, :, 0] if channels == 1 else values).astype(np.uint8, copy=False))

@@ -59,7 +59,7 @@ class Clip:
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """A new image for each index. They must not decrease."""
-        _check_indices(indices, self.frame_count)
+        assert all(earlier <= later for earlier, later in pairwise([0, *indices, self.frame_count - 1])), indices
         runs = self._order.runs(indices)
         if sum(run.stop - run.start for run in runs) * math.prod(self._screen.stored) > limits.MAX_DECODED_PIXELS:
             raise BadMedia(TOO_COSTLY)
@@ -142,7 +142,3 @@ def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, n
 def _is_hidden_vp8(packet: "Packet[VideoStream]") -> bool:
     """VP8 alone gives a packet of its own to a frame that only serves as a reference."""
     return not memoryview(packet)[0] & 0x10
-
-
-def _check_indices(indices: Sequence[int], count: int) -> None:
-    assert all(earlier <= later for earlier, later in pairwise([0, *indices, count - 1])), (indices, count)

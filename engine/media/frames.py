@@ -24,10 +24,6 @@ NOT_INDICES = "must have an fps beside its frames_indices, and one index for eac
 class Frames:
     """They aren't copied, and mustn't change while in use. `fps` is their rate unless the metadata tells it."""
 
-    size: tuple[int, int]
-    frame_count: int
-    sampled: bool  # by the caller, so the model is to see them all
-
     def __init__(self, frames: Any, metadata: Mapping[str, Any] | None = None, fps: float = USUAL_FPS) -> None:
         if not isinstance(metadata, Mapping | None):
             raise BadMedia('must have metadata such as {"fps": 30} beside its frames.')
@@ -40,7 +36,7 @@ class Frames:
             check_duration(self.duration)
             self._times = _times(count, given) if "frames_indices" in given else [i / self.fps for i in range(count)]
             picked = not given or "frames_indices" in given or given.get("total_num_frames", count) != count
-            self.sampled = not given.get("do_sample_frames", not picked)
+            self.sampled = not given.get("do_sample_frames", not picked)  # by the caller: the model sees them all
             self.size = Picture(self._image(0)).size
             digests = " ".join(Picture(self._image(index)).digest for index in range(count))
         self.digest = hashlib.sha256(f"{self.duration} {self._times} {digests}".encode()).hexdigest()

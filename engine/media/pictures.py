@@ -46,10 +46,6 @@ class Picture:
     No pixels are kept: a PIL image or an array isn't copied, and mustn't change while in use.
     """
 
-    digest: str
-    size: tuple[int, int]  # as shown
-    mime_type: str  # only of a file
-
     def __init__(self, source: Any) -> None:
         self._source = source
         with refusing(DAMAGED):
@@ -59,11 +55,10 @@ class Picture:
                 self.digest = hashlib.sha256(b"%d %d " % shown.size + shown.tobytes()).hexdigest()
             else:
                 check_bytes(len(source), limits.MAX_PICTURE_BYTES)
-                mime_type = media_type(source, "image")
-                image = _open(source, mime_type)
+                self.mime_type = media_type(source, "image")
+                image = _open(source, self.mime_type)
                 self.size = turned_size(image.size, _orientation(image))
                 self.digest = hashlib.sha256(source).hexdigest()
-                self.mime_type = mime_type
 
     def decode(self) -> Image.Image:
         """A new 8-bit RGB image of `size`, without metadata."""

@@ -9,8 +9,6 @@ from engine.media.limits import check_bytes
 from engine.media.rule import FetchRule
 from engine.types.errors import BadMedia
 
-__all__ = ["FetchRule", "read_url"]
-
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 WHITESPACE = b" \t\r\n\f\v"
 BARE_BASE64 = re.compile(r"[\w+/=\r\n-]{40,}", re.ASCII)

@@ -5,6 +5,7 @@ noted from the text as it is built: no id is ever searched for.
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -89,11 +90,8 @@ class MediaLayout:
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
-        bidirectional = self.processor.bidirectional_tokens
-        media = [replace(_describe(item, plan, starts, bidirectional), characters=span) for item, plan, span in planned]
-        cutters = [
-            self._cutter(one.item, one.plan, (salt, item.digest)) for one, item in zip(planned, media, strict=True)
-        ]
+        media = [_describe(one, starts, self.processor.bidirectional_tokens) for one in planned]
+        cutters = [partial(self._cut, one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
         return Draft(Prompt(tuple(ids), text, tuple(media)), cutters)
 
     def _find_markers(self, text: str, parts: Sequence[MediaPart]) -> dict[str, tuple[int, int]]:
@@ -121,15 +119,12 @@ class MediaLayout:
             done = place + 1
         return ids + short[done:], iter(starts)
 
-    def _cutter(self, item: Item, plan: Plan, key: tuple[str, str]) -> Callable[[], tuple[Tile, ...]]:
-        def cut() -> tuple[Tile, ...]:
-            if (tiles := self._tiles.get(key)) is None:
-                with blaming(item.part):
-                    tiles = tuple(plan.cut(item.source))
-                self._tiles.put(key, tiles, sum(len(frame.data) for tile in tiles for frame in tile.frames))
-            return tiles
-
-        return cut
+    def _cut(self, planned: Planned, key: tuple[str, str]) -> tuple[Tile, ...]:
+        if (tiles := self._tiles.get(key)) is None:
+            with blaming(planned.item.part):
+                tiles = tuple(planned.plan.cut(planned.item.source))
+            self._tiles.put(key, tiles, sum(len(frame.data) for tile in tiles for frame in tile.frames))
+        return tiles
 
 
 def _open(part: MediaPart, read: Reader, options: Options) -> Any:
@@ -144,7 +139,8 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
         return Frames(frames, metadata, options.get("fps", USUAL_FPS))
 
 
-def _describe(item: Item, plan: Plan, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
+def _describe(planned: Planned, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
+    item, plan, characters = planned
     slots: list[int] = []
     grids: list[tuple[int, Grid]] = []
     bidirectional: list[tuple[int, int]] = []
@@ -158,7 +154,5 @@ def _describe(item: Item, plan: Plan, starts: Iterator[int], bidirectional_token
                 bidirectional.append((first, start + run.length))
     ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
     length = slots[-1] + 1 - slots[0]
-    digest = plan.digest(item.source)
-    return Media(
-        item.part.modality, digest, slots[0], length, tuple(ordered), tuple(grids), bidirectional=tuple(bidirectional)
-    )
+    media = Media(item.part.modality, plan.digest(item.source), offset=slots[0], length=length, characters=characters)
+    return replace(media, slots=tuple(ordered), grids=tuple(grids), bidirectional=tuple(bidirectional))

@@ -43,9 +43,8 @@ class Literals:
         self, pieces: Sequence[str], marked: Collection[int] = (), *, add_special_tokens: bool = False
     ) -> tuple[list[int], list[int]]:
         """The ids of the joined pieces, with what was hidden as ordinary text, and where each marked piece starts."""
-        tokenizer, true_ids = (
-            self._renaming_tokenizer if any(self._secret in p for p in pieces) else (self._tokenizer, {})
-        )
+        has_escapes = any(self._secret in piece for piece in pieces)
+        tokenizer, true_ids = self._renaming_tokenizer if has_escapes else (self._tokenizer, {})
         if true_ids:
             pieces = [self.reveal(self._any_control.sub(lambda m: self._new_name(self._ids[m[0]]), p)) for p in pieces]
         # The batch calls are those that release the GIL, and the fast one skips character offsets.

@@ -92,7 +92,8 @@ class ReplyParser:
         while True:
             if header is None:
                 self._take(len(channels.start) * (yield from self._begins_with([channels.start])))
-                header = (yield from self._read_header(channels)) if (yield from self._begins_with(starts)) else ""
+                has_header = yield from self._begins_with(starts)
+                header = "".join((yield from self._collect(*channels.header_ends))) if has_header else ""
             called = call.fullmatch(header)
             if called and (name := next(filter(None, called.groups()))) in names:
                 yield from self._read_call(name)
@@ -104,11 +105,6 @@ class ReplyParser:
             else:
                 yield from self._pass_until([] if self._structured else [channels.end], self._content.append)
             header = None
-
-    def _read_header(self, channels: Channels) -> Reading[str]:
-        pieces: list[str] = []
-        end = yield from self._pass_until(list(channels.header_ends), pieces.append)
-        return "".join(pieces) + end
 
     def _read_call(self, name: str) -> Reading[None]:
         form, self._index = self._format, self._index + 1
@@ -143,8 +139,8 @@ class ReplyParser:
         arguments = {one.key: one for one in (*function.typed, *(Argument(k, ("string",)) for k in function.text_keys))}
         separator = ""
         while (yield from self._pass_until([pairs.before_key, pairs.end])) == pairs.before_key:
-            key = yield from self._collect(pairs.after_key)
-            gap = yield from self._collect(pairs.before_value)
+            key, _ = yield from self._collect(pairs.after_key)
+            gap, _ = yield from self._collect(pairs.before_value)
             self._add(f"{separator}{_quoted(key)}: ")
             separator, argument = ", ", arguments.get(key) or arguments.get(None) or Argument(key)
             may_be_text = "string" in argument.types or not argument.types
@@ -158,9 +154,9 @@ class ReplyParser:
         if set(argument.types) - {"null"} == {"string"} and not (yield from self._begins_with(nulls)):
             yield from self._read_text(end)
             return
-        value = yield from self._collect(end)
+        value, _ = yield from self._collect(end)
         while enforced and not argument.types and not is_json(value):  # the tag stood inside a JSON string
-            value += end + (yield from self._collect(end))
+            value += end + (yield from self._collect(end))[0]
         self._add(to_json(value, argument))
 
     def _read_text(self, end: str) -> Reading[None]:
@@ -183,9 +179,8 @@ class ReplyParser:
                 if (depth := depth + (sign in "{[(") - (sign in "}])")) == 0:
                     return
             else:
-                pieces: list[str] = []
-                end = yield from self._pass_until(list(":=,}])"), pieces.append)
-                word, self._unread = "".join(pieces), end + self._unread
+                word, end = yield from self._collect(*":=,}])")
+                self._unread = end + self._unread
                 self._add(_quoted(word) if end in ":=" else PYTHON.get(word, word))
 
     def _read_escaped(self, quote: str) -> Reading[None]:
@@ -211,12 +206,12 @@ class ReplyParser:
             yield
         return True
 
-    def _collect(self, mark: str) -> Reading[str]:
+    def _collect(self, *marks: str) -> Reading[tuple[str, str]]:
         pieces: list[str] = []
-        yield from self._pass_until([mark], pieces.append)
-        return "".join(pieces)
+        mark = yield from self._pass_until(marks, pieces.append)
+        return "".join(pieces), mark
 
-    def _pass_until(self, marks: list[str], give: Callable[[str], object] = len, trim: str = "") -> Reading[str]:
+    def _pass_until(self, marks: Collection[str], give: Callable[[str], object] = len, trim: str = "") -> Reading[str]:
         """Give out all that precedes the first of the marks, less `trim` at its end. Skips and returns that mark."""
         while not (found := [(start, mark) for mark in marks if (start := self._unread.find(mark)) >= 0]):
             text = self._unread

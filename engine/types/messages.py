@@ -57,9 +57,8 @@ class Media:
     slots: tuple[int, ...] = ()  # for each feature of each tile, the token that it goes to; -1 if to none
     grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
     tiles: tuple[Tile, ...] = ()
-    bidirectional: tuple[
-        tuple[int, int], ...
-    ] = ()  # ranges of tokens that see all such tokens of the prompt, even later ones
+    # Ranges of tokens that attend to all such tokens of the prompt, even later ones.
+    bidirectional: tuple[tuple[int, int], ...] = ()
     characters: tuple[int, int] = (0, 0)  # where its marker starts and ends in the prompt's text; empty if it has none
 
 
