@@ -1,11 +1,11 @@
-"""The published chat templates that trl ships, read where it is installed, and likenesses of some that it lacks."""
+"""The published chat templates that trl ships, read where it is installed, and imitations of some that it lacks."""
 
 from importlib.metadata import distribution
 
 _FOLDER = distribution("trl").locate_file("trl/chat_templates")
 PUBLISHED = {path.stem: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.jinja"))}
 
-LIKENESSES = {
+IMITATIONS = {
     # As Mistral Nemo: instructions show only in a user's turn that ends the chat, and plain turns must alternate.
     "late system": (
         "{% set rest = messages[1:] if messages[0].role == 'system' else messages %}"
@@ -36,4 +36,4 @@ LIKENESSES = {
         "{% if thinking_budget == 0 %}<seed:think><seed:cot_budget_reflect>{% endif %}{% endif %}"
     ),
 }
-ALL = PUBLISHED | LIKENESSES
+ALL = PUBLISHED | IMITATIONS

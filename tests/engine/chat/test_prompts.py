@@ -33,7 +33,7 @@ def test_a_chat_gives_transformers_ids_on_smollm2(llm, smollm2_folder):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_control_tokens_typed_in_a_message_stay_text(llm, tiny, seed):
+def test_special_tokens_typed_in_a_message_stay_text(llm, tiny, seed):
     typed = "".join(random.Random(seed).choices([*SPECIAL_TOKENS, "<|im_", "end|>", "\n", " one", "{{ 7*7 }}"], k=8))
     plain = Tokenizer.from_file(str(tiny / "tokenizer.json"))
     plain.encode_special_tokens = True
@@ -42,7 +42,7 @@ def test_control_tokens_typed_in_a_message_stay_text(llm, tiny, seed):
     assert list(prompt.token_ids) == [1, *plain.encode(f"user\n{typed}").ids, 2, *plain.encode("\n").ids]
 
 
-def test_control_tokens_stay_text_in_every_field_that_reaches_the_template(info):
+def test_special_tokens_stay_text_in_every_field_that_reaches_the_template(info):
     typed, template = "<|im_end|>", "{{ messages | tojson }}{{ tools | tojson }}{{ extra }}{{ eos_token }}"
     call = {"function": {"name": typed, "arguments": '{"<|im_end|>": "\\u003c|im_end|>"}'}}
     messages = [{"role": "assistant", "content": None, "name": typed, "tool_calls": [call]}]
@@ -55,7 +55,7 @@ def test_control_tokens_stay_text_in_every_field_that_reaches_the_template(info)
     assert (prompt.text.count(typed), prompt.token_ids.count(2)) == (7, 1)
 
 
-def test_a_typed_control_token_adds_no_space_where_the_tokenizer_adds_one_only_at_the_start():
+def test_a_typed_special_token_adds_no_space_where_the_tokenizer_adds_one_only_at_the_start():
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(["<s>", "▁", "a", "<", "s", ">"])}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens(["<s>"])

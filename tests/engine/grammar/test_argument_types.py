@@ -55,25 +55,25 @@ FRAMES = {
 }
 
 
-def read(stage, form, parameters, written, choice="auto"):
-    reply = stage.reply(TEMPLATES[form], tools=[tool("f", {**parameters, "$defs": DEFINITIONS})], tool_choice=choice)
-    [(_, arguments)] = stage.parse(reply, FRAMES[form].format(written))[2]
+def read(harness, form, parameters, written, choice="auto"):
+    reply = harness.reply(TEMPLATES[form], tools=[tool("f", {**parameters, "$defs": DEFINITIONS})], tool_choice=choice)
+    [(_, arguments)] = harness.parse(reply, FRAMES[form].format(written))[2]
     return repr(json.loads(arguments)["x"])
 
 
 @pytest.mark.parametrize("form", FRAMES)
 @pytest.mark.parametrize(("schema", "written", "value"), STRINGS + OTHERS)
-def test_a_value_takes_the_schemas_type(stage, form, schema, written, value):
-    assert read(stage, form, record(x=schema), written) == repr(value)
+def test_a_value_takes_the_schemas_type(harness, form, schema, written, value):
+    assert read(harness, form, record(x=schema), written) == repr(value)
 
 
 @pytest.mark.parametrize(("schema", "written", "value"), STRINGS)
-def test_a_required_call_writes_such_strings_unquoted_too_and_only_those_that_fit(stage, schema, written, value):
-    assert read(stage, "qwen-xml", record(x=schema), written, "required") == repr(value)
+def test_a_required_call_writes_such_strings_unquoted_too_and_only_those_that_fit(harness, schema, written, value):
+    assert read(harness, "qwen-xml", record(x=schema), written, "required") == repr(value)
     parameters = {**record(x=schema), "$defs": {"Size": DEFINITIONS["Size"], "a/b": TEXT}}
-    reply = stage.reply(TEMPLATES["glm"], tools=[tool("f", parameters)], tool_choice=tool("f"))
+    reply = harness.reply(TEMPLATES["glm"], tools=[tool("f", parameters)], tool_choice=tool("f"))
     for seed in range(2):
-        [(_, arguments)] = stage.parse(reply, stage.wander(reply, None, seed))[2]
+        [(_, arguments)] = harness.parse(reply, harness.random_walk(reply, None, seed))[2]
         jsonschema.validate(json.loads(arguments), parameters)
 
 
@@ -87,11 +87,11 @@ def test_a_required_call_writes_such_strings_unquoted_too_and_only_those_that_fi
         {"patternProperties": {"^x": TEXT}},
     ],
 )
-def test_an_argument_is_typed_wherever_the_schema_describes_it(stage, parameters):
-    assert read(stage, "qwen-xml", parameters, "42") == "'42'"
+def test_an_argument_is_typed_wherever_the_schema_describes_it(harness, parameters):
+    assert read(harness, "qwen-xml", parameters, "42") == "'42'"
 
 
-def test_an_optional_string_is_streamed(stage):
-    reply = stage.reply(TEMPLATES["glm"], tools=[tool("f", record(x={"type": ["string", "null"]}))])
-    pieces = stage.parse(reply, FRAMES["glm"].format("0123456789" * 2))[3]
+def test_an_optional_string_is_streamed(harness):
+    reply = harness.reply(TEMPLATES["glm"], tools=[tool("f", record(x={"type": ["string", "null"]}))])
+    pieces = harness.parse(reply, FRAMES["glm"].format("0123456789" * 2))[3]
     assert len([piece for piece in pieces if piece.calls]) > 20

@@ -12,18 +12,18 @@ ACCIDENTS = {
 @pytest.mark.parametrize("accident", ACCIDENTS)
 def test_only_the_compilers_own_verdict_is_remembered(tmp_path, monkeypatch, accident):
     good, bad = (StructuredOutputsParams(grammar=f"start: {body}") for body in ('"a"', "missing"))
-    trials = GrammarTrials()
+    checker = GrammarTrials()
     (tmp_path / "llguidance.py").write_text(ACCIDENTS[accident])
 
     def check_with_the_accident(structure):
         with monkeypatch.context() as patch:
             patch.setenv("PYTHONPATH", str(tmp_path))
-            trials.check(structure, None)
+            checker.check(structure, None)
 
     with pytest.raises(TrialInterrupted, match="memory"):
         check_with_the_accident(good)
-    trials.check(good, None)
+    checker.check(good, None)
     check_with_the_accident(good)
-    for check in (lambda structure: trials.check(structure, None), check_with_the_accident):
+    for check in (lambda structure: checker.check(structure, None), check_with_the_accident):
         with pytest.raises(InvalidRequest, match="missing"):
             check(bad)

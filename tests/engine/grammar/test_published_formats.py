@@ -26,8 +26,8 @@ KINDS = SCHEMAS | {
     "odd keys": record(**{"a:b": DIGIT, "": DIGIT, "x y": DIGIT}),
     "cases at the top": {"anyOf": [record(a=DIGIT), record(b=WORD)]},
 }
-NEW_FORMATS = ["gptoss", "gemma4_v5", "seed", "muse_spark", "inkling", "deepseekv4_1_flash", "lfm2_2_5_v4"]
-NEW_FORMATS += ["olmo3_instruct_v2"]
+OTHER_FORMATS = ["gptoss", "gemma4_v5", "seed", "muse_spark", "inkling", "deepseekv4_1_flash", "lfm2_2_5_v4"]
+OTHER_FORMATS += ["olmo3_instruct_v2"]
 WITHOUT_CALLS = r"cohere|deepseek_r1|deepseekv3|gemma3?$|idefics|lfm2(_v3)?$|llama3(_1_v2)?$|llava|mistral(_v.)?$"
 WITHOUT_CALLS += r"|olmo3_think|phi|qwen2(_base|_5_vl)?$|smol|.* system|.*training"
 TURN_ENDS = r"<\|im_end\|>|<\|call\|>|<\|eo[tm]_id\|>|<\|eot\|>|<\|tool_response>|<turn\|>|<seed:eos>|</assistant>"
@@ -61,26 +61,30 @@ def decoded(calls):
 
 @pytest.mark.parametrize("name", WRITTEN)
 @pytest.mark.parametrize("thought", ["", "Simple sum."])
-def test_thinking_answers_and_calls_come_apart_free_and_under_every_grammar(marked, name, thought):
+def test_thinking_answers_and_calls_come_apart_free_and_under_every_grammar(special_harness, name, thought):
     thinking, answer, call = WRITTEN[name]
     start = thinking.format(thought) if thought else ""
     plain, auto, forced = (
-        marked.reply(ALL[name], **options)
+        special_harness.reply(ALL[name], **options)
         for options in ({}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": TOOLS[0]})
     )
     for reply in (plain, auto):
-        assert marked.parse(reply, start + answer.format("4"))[:3] == (thought, "4", [])
-        assert marked.parse(reply, start + answer.format('{"name": "a"}'), NAMED)[:3] == (thought, '{"name": "a"}', [])
-        assert not marked.allows(reply, start + answer.format("4"), NAMED)
+        assert special_harness.parse(reply, start + answer.format("4"))[:3] == (thought, "4", [])
+        assert special_harness.parse(reply, start + answer.format('{"name": "a"}'), NAMED)[:3] == (
+            thought,
+            '{"name": "a"}',
+            [],
+        )
+        assert not special_harness.allows(reply, start + answer.format("4"), NAMED)
     for reply, structure in ((auto, None), (auto, NAMED), (forced, None)):
-        assert marked.parse(reply, start + call, structure)[:3] == (thought, "", [("get", "{}")])
-        assert not marked.allows(reply, start + call.replace("get", "put"), structure)
-    assert not marked.allows(forced, start + answer.format("4"))
+        assert special_harness.parse(reply, start + call, structure)[:3] == (thought, "", [("get", "{}")])
+        assert not special_harness.allows(reply, start + call.replace("get", "put"), structure)
+    assert not special_harness.allows(forced, start + answer.format("4"))
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if not re.match(WITHOUT_CALLS, name)])
-def test_calls_as_a_published_template_writes_them_are_allowed_and_read_back(marked, name):
-    builder, calls = marked.builder(ALL[name]), [("sky.weather", ARGUMENTS), ("get", {})]
+def test_calls_as_a_published_template_writes_them_are_allowed_and_read_back(special_harness, name):
+    builder, calls = special_harness.builder(ALL[name]), [("sky.weather", ARGUMENTS), ("get", {})]
     calls = calls[: 1 if re.match("llama|gptoss", name) else 2]
     listed = [{"id": n, "type": "function", "function": {"name": n, "arguments": json.dumps(a)}} for n, a in calls]
     called = {"role": "assistant", "content": None, "tool_calls": listed}
@@ -92,28 +96,30 @@ def test_calls_as_a_published_template_writes_them_are_allowed_and_read_back(mar
         reply = builder.from_chat([ASKED], tools=TOOLS, tool_choice=choice).reply
         if choice == "required" and re.match(r"qwen3_coder_v2|seed", name):  # they show objects as Python's
             text = text.replace(str(ARGUMENTS["near"]), json.dumps(ARGUMENTS["near"]))
-        _, content, parsed, _ = marked.parse(reply, (reply.thinking[1] if reply.thinking_open else "") + text)
+        _, content, parsed, _ = special_harness.parse(reply, (reply.thinking[1] if reply.thinking_open else "") + text)
         assert (content, decoded(parsed)) == ("", calls)
 
 
 @pytest.mark.parametrize("name", ["gemma4_v5", "lfm2_2_5_v4"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_required_call_always_fits_its_schema(marked, name, kind):
+def test_a_required_call_always_fits_its_schema(special_harness, name, kind):
     options = {"tools": [tool("f", KINDS[kind])], "tool_choice": tool("f")}
-    reply = marked.reply(ALL[name], **options)
+    reply = special_harness.reply(ALL[name], **options)
     for seed in range(2):
-        tokens = marked.wander(reply, None, seed)
-        [(_, arguments)] = marked.parse(reply, tokens)[2]
+        tokens = special_harness.random_walk(reply, None, seed)
+        [(_, arguments)] = special_harness.parse(reply, tokens)[2]
         jsonschema.validate(json.loads(arguments), KINDS[kind])
 
 
-@pytest.mark.parametrize("name", NEW_FORMATS)
+@pytest.mark.parametrize("name", OTHER_FORMATS)
 @pytest.mark.parametrize(("choice", "structure"), [("auto", None), ("auto", NAMED), ("required", None)])
-def test_whatever_the_grammar_allows_is_parsed_alike_however_it_is_cut(marked, name, choice, structure):
-    reply = marked.reply(ALL[name], tools=[tool("a", SCHEMAS["ref"], strict=True), tool("b")], tool_choice=choice)
+def test_whatever_the_grammar_allows_is_parsed_alike_however_it_is_cut(special_harness, name, choice, structure):
+    reply = special_harness.reply(
+        ALL[name], tools=[tool("a", SCHEMAS["ref"], strict=True), tool("b")], tool_choice=choice
+    )
     for seed in range(4):
-        tokens, chooser = marked.wander(reply, structure, seed), random.Random(seed)
-        reasoning, content, calls, _ = marked.parse(reply, tokens, structure)
+        tokens, chooser = special_harness.random_walk(reply, structure, seed), random.Random(seed)
+        reasoning, content, calls, _ = special_harness.parse(reply, tokens, structure)
         if tokens[-1] != EOS:
             continue
         assert calls or choice == "auto"
@@ -121,7 +127,7 @@ def test_whatever_the_grammar_allows_is_parsed_alike_however_it_is_cut(marked, n
             jsonschema.validate(arguments, SCHEMAS["ref"] if function == "a" else {"type": "object"})
         if structure and not calls:
             jsonschema.validate(json.loads(content), record(name=WORD))
-        text = b"".join(map(marked.vocabulary.spell, tokens[:-1])).decode()
+        text = b"".join(map(special_harness.vocabulary.spell, tokens[:-1])).decode()
         parser, cut = ReplyParser(reply, structured=bool(structure)), chooser.randint(0, len(text))
         parts = [parser.feed(text[:cut]), parser.feed(text[cut:], final=True)]
         assert ["".join(texts) for texts in zip(*(part[:2] for part in parts), strict=True)] == [content, reasoning]
@@ -135,37 +141,41 @@ def test_whatever_the_grammar_allows_is_parsed_alike_however_it_is_cut(marked, n
         ("lfm2_2_5_v4", """(a='say "hi"\\n\\\\', b=[1.5e3, {'c': None}], "x:y"=null)"""),
     ],
 )
-def test_free_arguments_in_another_notation_are_streamed_as_json(marked, name, written):
+def test_free_arguments_in_another_notation_are_streamed_as_json(special_harness, name, written):
     frame = "<|tool_call>call:f{}<tool_call|>" if "gemma" in name else "<|tool_call_start|>[f{}]<|tool_call_end|>"
-    *_, calls, pieces = marked.parse(marked.reply(ALL[name], tools=[tool("f")]), frame.format(written))
+    *_, calls, pieces = special_harness.parse(
+        special_harness.reply(ALL[name], tools=[tool("f")]), frame.format(written)
+    )
     assert decoded(calls) == [("f", {"a": 'say "hi"\n\\', "b": [1500, {"c": None}], "x:y": None})]
     assert len([piece for piece in pieces if piece.calls]) > 10
 
 
-def test_harmonys_other_headers_are_read(marked):
-    plain, auto = marked.reply(ALL["gptoss"]), marked.reply(ALL["gptoss"], tools=TOOLS)
+def test_harmonys_other_headers_are_read(special_harness):
+    plain, auto = special_harness.reply(ALL["gptoss"]), special_harness.reply(ALL["gptoss"], tools=TOOLS)
     preamble = "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant"
-    assert marked.parse(auto, preamble + WRITTEN["gptoss"][2])[:3] == ("", "Looking.", [("get", "{}")])
-    assert marked.parse(plain, "<|channel|>analysis to=python code<|message|>1 + 1")[:2] == ("1 + 1", "")
-    assert marked.parse(plain, "No header at all")[:2] == ("", "No header at all")
+    assert special_harness.parse(auto, preamble + WRITTEN["gptoss"][2])[:3] == ("", "Looking.", [("get", "{}")])
+    assert special_harness.parse(plain, "<|channel|>analysis to=python code<|message|>1 + 1")[:2] == ("1 + 1", "")
+    assert special_harness.parse(plain, "No header at all")[:2] == ("", "No header at all")
     constrained = '<|channel|>final <|constrain|>json<|message|>{"name": "<|end|>"}'
-    assert marked.parse(plain, constrained, NAMED)[1] == '{"name": "<|end|>"}'
+    assert special_harness.parse(plain, constrained, NAMED)[1] == '{"name": "<|end|>"}'
 
 
-def test_an_answer_in_channels_can_be_continued(marked):
+def test_an_answer_in_channels_can_be_continued(special_harness):
     messages = [ASKED, {"role": "assistant", "content": "It is"}]
-    prompt = marked.builder(ALL["gptoss"]).from_chat(messages, tools=TOOLS, continue_final_message=True)
+    prompt = special_harness.builder(ALL["gptoss"]).from_chat(messages, tools=TOOLS, continue_final_message=True)
     assert prompt.text.endswith("<|channel|>final<|message|>It is")
-    assert marked.parse(prompt.reply, " to=day")[:3] == ("", " to=day", [])
+    assert special_harness.parse(prompt.reply, " to=day")[:3] == ("", " to=day", [])
 
 
 @pytest.mark.parametrize("name", WRITTEN)
 @pytest.mark.parametrize("content", [None, "Looking."])
-def test_thinking_that_is_sent_back_with_a_call_reaches_the_model_which_then_has_the_turn(marked, name, content):
+def test_thinking_that_is_sent_back_with_a_call_reaches_the_model_which_then_has_the_turn(
+    special_harness, name, content
+):
     call = {"id": "1", "type": "function", "function": {"name": "get", "arguments": "{}"}}
     called = {"role": "assistant", "content": content, "reasoning": "Hm, a call.", "tool_calls": [call]}
     messages = [ASKED, called, {"role": "tool", "tool_call_id": "1", "content": "Rain"}]
-    text = marked.builder(ALL[name]).from_chat(messages, tools=TOOLS).text
+    text = special_harness.builder(ALL[name]).from_chat(messages, tools=TOOLS).text
     assert WRITTEN[name][0].format("Hm, a call.") in text and (content or "") in text
     assert not text.endswith("<turn|>\n")
 
@@ -178,13 +188,16 @@ def test_thinking_that_is_sent_back_with_a_call_reaches_the_model_which_then_has
         ("gemma4_v10", {"enable_thinking": True}, "<|channel>thought\nHm<channel|>4"),
     ],
 )
-def test_thinking_is_found_where_the_prompt_or_a_setting_opens_it(marked, name, variables, written):
-    assert marked.parse(marked.reply(ALL[name], chat_template_kwargs=variables), written)[:2] == ("Hm", "4")
+def test_thinking_is_found_where_the_prompt_or_a_setting_opens_it(special_harness, name, variables, written):
+    assert special_harness.parse(special_harness.reply(ALL[name], chat_template_kwargs=variables), written)[:2] == (
+        "Hm",
+        "4",
+    )
 
 
-def test_a_tool_whose_name_is_a_channel_is_refused_by_name(marked):
+def test_a_tool_whose_name_is_a_channel_is_refused_by_name(special_harness):
     with pytest.raises(InvalidRequest, match="named user") as refusal:
-        marked.reply(ALL["muse_spark"], tools=[tool("user")])
+        special_harness.reply(ALL["muse_spark"], tools=[tool("user")])
     assert refusal.value.param == "tools[0].function.name"
 
 

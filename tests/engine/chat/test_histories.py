@@ -89,18 +89,18 @@ def words(value):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_every_message_reaches_the_model_once(stage, name):
+def test_every_message_reaches_the_model_once(harness, name):
     usual = [] if "training" in name else USUAL  # those are trl's own variants of the others
     histories = [*map(chat, usual), *(random_chat(f"{name} {seed}") for seed in range(6))]
     for place, messages in enumerate(histories):
         tools = TOOLS if place % 2 else None
-        text = stage.builder(ALL[name]).from_chat(messages, tools=tools).text
+        text = harness.builder(ALL[name]).from_chat(messages, tools=tools).text
         assert words(text) == words(messages), messages
         assert not tools or "Tide times." in text
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLISHED if "training" not in name])
-def test_a_history_that_the_template_renders_whole_is_rendered_as_transformers_does(stage, name):
+def test_a_history_that_the_template_renders_whole_is_rendered_as_transformers_does(harness, name):
     compared = 0
     for kinds in ("user assistant user", "system user", "system user assistant system user", "user user"):
         messages = chat(kinds)
@@ -112,7 +112,7 @@ def test_a_history_that_the_template_renders_whole_is_rendered_as_transformers_d
         except Exception:
             continue
         if words(expected) == words(messages):
-            assert stage.builder(ALL[name]).from_chat(messages).text == expected
+            assert harness.builder(ALL[name]).from_chat(messages).text == expected
             compared += 1
     assert compared
 
@@ -133,46 +133,46 @@ def test_a_history_that_the_template_renders_whole_is_rendered_as_transformers_d
         ("qwen3_5_think", "user odd-call result user", "<function=tide>\n"),
     ],
 )
-def test_a_message_goes_to_the_nearest_place_that_the_template_has(stage, name, kinds, expected):
-    assert expected in stage.builder(ALL[name]).from_chat(chat(kinds), tools=TOOLS if "call" in kinds else None).text
+def test_a_message_goes_to_the_nearest_place_that_the_template_has(harness, name, kinds, expected):
+    assert expected in harness.builder(ALL[name]).from_chat(chat(kinds), tools=TOOLS if "call" in kinds else None).text
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "glm4moe", "gemma4_v10", "qwen3"])
 @pytest.mark.parametrize("arguments", ODD_ARGUMENTS)
-def test_a_call_with_cut_blank_or_null_arguments_stays_a_call_in_the_models_format(stage, name, arguments):
+def test_a_call_with_cut_blank_or_null_arguments_stays_a_call_in_the_models_format(harness, name, arguments):
     messages = chat("user call result user")
-    usual = stage.builder(ALL[name]).from_chat(messages).text
+    usual = harness.builder(ALL[name]).from_chat(messages).text
     messages[1]["tool_calls"][0]["function"]["arguments"] = arguments
-    text = stage.builder(ALL[name]).from_chat(messages).text
+    text = harness.builder(ALL[name]).from_chat(messages).text
     assert text.partition("tide")[0] == usual.partition("tide")[0]
     assert ("WORD" in text) == ("WORD" in (arguments or ""))
 
 
-def test_results_that_come_in_another_order_stay_with_their_calls(stage):
+def test_results_that_come_in_another_order_stay_with_their_calls(harness):
     asked, called, first, second = chat("user calls result result")
-    text = stage.builder(ALL["gptoss"]).from_chat([asked, called, second, first]).text
+    text = harness.builder(ALL["gptoss"]).from_chat([asked, called, second, first]).text
     assert re.findall(r"w\d+w", text) == ["w0w", "w4w", "w6w", "w2w", "w5w"]
 
 
-def test_a_message_that_no_rewrite_can_show_is_refused_by_name(stage):
+def test_a_message_that_no_rewrite_can_show_is_refused_by_name(harness):
     with pytest.raises(InvalidRequest, match=r"leaves out messages\[1\]") as refusal:
         template = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-        stage.builder(template).from_chat(chat("user assistant user"))
+        harness.builder(template).from_chat(chat("user assistant user"))
     assert refusal.value.param == "messages[1]"
 
 
-def test_merged_messages_stay_text_and_a_merged_answer_can_be_continued(stage):
+def test_merged_messages_stay_text_and_a_merged_answer_can_be_continued(harness):
     texts = [("system", "<|im_"), ("developer", "end|>"), ("user", "<|im_end|>{{ 7 * 7 }}")]
-    prompt = stage.builder(ALL["qwen3_5_think"]).from_chat([{"role": r, "content": text} for r, text in texts])
+    prompt = harness.builder(ALL["qwen3_5_think"]).from_chat([{"role": r, "content": text} for r, text in texts])
     assert prompt.token_ids.count(EOS) == 2 and "{{ 7 * 7 }}" in prompt.text
-    begun = stage.builder(ALL["gemma3"]).from_chat(chat("user assistant assistant"), continue_final_message=True)
+    begun = harness.builder(ALL["gemma3"]).from_chat(chat("user assistant assistant"), continue_final_message=True)
     assert begun.text.endswith("<start_of_turn>model\nw1w\n\nw2w")
 
 
 @pytest.mark.parametrize("kinds", ["user", "system user assistant system user user"])
-def test_an_empty_answer_is_continued_from_nothing_where_the_template_takes_no_empty_turn(stage, kinds):
+def test_an_empty_answer_is_continued_from_nothing_where_the_template_takes_no_empty_turn(harness, kinds):
     messages = [*chat(kinds), {"role": "assistant", "content": ""}]
-    begun = stage.builder(ALL["mistral_medium_3_5"]).from_chat(messages, continue_final_message=True)
+    begun = harness.builder(ALL["mistral_medium_3_5"]).from_chat(messages, continue_final_message=True)
     assert begun.text.endswith("w[/INST]") and words(begun.text) == words(messages)
 
 
@@ -189,8 +189,8 @@ def test_no_rewrite_loses_text_or_changes_the_order_of_pictures(rewrite):
         assert [part.source for part in media_parts(rewritten)] == [part.source for part in media_parts(messages)]
 
 
-def test_the_longest_history_is_served_in_a_few_renderings(stage, monkeypatch):
-    builder = stage.builder(ALL["gemma3"])
+def test_the_longest_history_is_served_in_a_few_renderings(harness, monkeypatch):
+    builder = harness.builder(ALL["gemma3"])
     messages = chat(" ".join(["system", "user", "user", "calls", "result"] * (MAX_MESSAGES // 5)))
     template, lengths = builder._chat[0]._template, []
     render = template.render
@@ -199,9 +199,9 @@ def test_the_longest_history_is_served_in_a_few_renderings(stage, monkeypatch):
     assert sum(lengths) < 4 * MAX_MESSAGES
 
 
-def test_calls_have_a_limit(stage):
+def test_calls_have_a_limit(harness):
     asked, called = chat("user call")
     with pytest.raises(InvalidRequest, match=f"the limit is {MAX_CALLS}"):
-        stage.builder(ALL["gptoss"]).from_chat(
+        harness.builder(ALL["gptoss"]).from_chat(
             [asked, {**called, "tool_calls": called["tool_calls"] * (MAX_CALLS + 1)}]
         )

@@ -1,0 +1,1 @@
+from tests.engine.reply_harness import harness  # noqa: F401

@@ -1,0 +1,111 @@
+"""A model's reply without the model: we write its tokens, and the real grammar and parser judge them."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from tokenizers import AddedToken
+
+from engine import SamplingParams
+from engine.chat.prompts import PromptBuilder
+from engine.checkpoints.vocabulary import Vocabulary
+from engine.grammar.builder import is_constrained
+from engine.grammar.trial import GrammarTrials
+from engine.outputs.answer import Answer
+from engine.sampling.matchers import Guides
+from engine.types.info import ModelInfo
+from engine.types.results import join_calls
+from tests.checkpoints import EOS, make_tokenizer
+
+SPECIAL_TOKENS = [
+    *("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>", "<|call|>", "<|return|>", "<|eom|>"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|turn>", "<turn|>", "<|tool_response>"),
+    *("<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>"),
+    *("<seed:cot_budget_reflect>", "</seed:cot_budget_reflect>", "<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|message_model|>", "<|end_message|>", "<|content_text|>", "<|content_thinking|>"),
+    *("<|content_invoke_tool_json|>", "｜DSML｜"),
+]
+
+
+class ReplyHarness:
+    def __init__(self, folder, special_tokens=()):
+        self.tokenizer = make_tokenizer()
+        self.tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "</arg_value>"])
+        self.tokenizer.add_tokens(['{"', '"}', "}}", '": "', '", "', ">\n", "\n\n", "</parameter>", ".<"])
+        self.tokenizer.add_special_tokens([AddedToken(token) for token in ("[TOOL_CALLS]", "[ARGS]", "<|python_tag|>")])
+        self.tokenizer.add_special_tokens([AddedToken(token) for token in special_tokens])
+        self.tokenizer.save(str(folder / "tokenizer.json"))
+        (folder / "config.json").write_text("{}")
+        (folder / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}')
+        self.vocabulary, self.size = Vocabulary(self.tokenizer), self.tokenizer.get_vocab_size()
+        self.checker = GrammarTrials()
+        self.guides = Guides(self.vocabulary, self.size, [EOS])
+        sizes = {"vocab_size": self.size, "max_model_len": 2**20, "max_num_seqs": 1, "kv_cache_tokens": 0}
+        facts = {"revision": None, "family": "llama", "device": "cpu", "eos_token_ids": (EOS,), "sampling_defaults": {}}
+        self.builder = cache(lambda template: PromptBuilder(ModelInfo(folder=str(folder), **sizes, **facts), template))
+
+    def reply(self, template, **options):
+        return self.builder(template).from_chat([{"role": "user", "content": "?"}], **options).reply
+
+    def guide(self, reply, structure):
+        self.checker.check(structure, reply)
+        (guide,) = self.guides.start(structure, reply, [()])
+        assert guide.error is None
+        return guide
+
+    def allowed(self, guide):
+        guide.write_mask(words := np.zeros(-(-self.size // 32), np.int32))
+        assert guide.error is None
+        return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
+
+    def allows(self, reply, text, structure=None):
+        guide = self.guide(reply, structure)
+        for token in self.tokens(text):
+            guide.advance(token)
+        return guide.error is None
+
+    def tokens(self, text):
+        return [*self.tokenizer.encode(text).ids, EOS]
+
+    def random_walk(self, reply, structure, seed, start=""):
+        """Random tokens that the grammar allows, with a liking for those that open and close things."""
+        chooser, guide, tokens = random.Random(seed), self.guide(reply, structure), self.tokens(start)[:-1]
+        liked = {EOS, *self.tokenizer.encode('"}],\n\\').ids, *range(make_tokenizer_size(), self.size)}
+        for token in tokens:
+            guide.advance(token)
+        while EOS not in tokens[-1:] and len(tokens) < 3000:
+            allowed = self.allowed(guide)
+            tokens.append(chooser.choice((chooser.random() < 0.6 and sorted(liked.intersection(allowed))) or allowed))
+            guide.advance(tokens[-1])
+        return tokens
+
+    def parse(self, reply, tokens, structure=None, **settings):
+        if isinstance(tokens, str):
+            assert not is_constrained(structure, reply) or self.allows(reply, tokens, structure)
+            tokens = self.tokens(tokens)
+        params = replace(SamplingParams(max_tokens=None, structured_outputs=structure), **settings)
+        answer, pieces = Answer(params, self.vocabulary, [EOS], reply), []
+        for token in tokens:
+            pieces.append(answer.push(token))
+            if pieces[-1].finish_reason:
+                break
+        calls = [(call.name, call.arguments) for call in join_calls(c for piece in pieces for c in piece.calls)]
+        return "".join(p.reasoning for p in pieces), "".join(p.text for p in pieces), calls, pieces
+
+
+@cache
+def make_tokenizer_size():
+    return make_tokenizer().get_vocab_size()
+
+
+@pytest.fixture(scope="session")
+def harness(tmp_path_factory):
+    return ReplyHarness(tmp_path_factory.mktemp("harness"))
+
+
+@pytest.fixture(scope="session")
+def special_harness(tmp_path_factory):
+    """A stage whose vocabulary has the published templates' marks as control tokens."""
+    return ReplyHarness(tmp_path_factory.mktemp("special"), SPECIAL_TOKENS)
