@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
     structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
     for command in (perplexity, speculation, structure):
-        command.set_defaults(run=_option)
+        command.set_defaults(run=_compare_option)
     for command in (http, offline, vision, perplexity, speculation, structure):
         command.add_argument("model")
     for command in (offline, vision, perplexity, speculation, structure):
@@ -86,7 +86,7 @@ def _cpu(options: argparse.Namespace) -> None:
     _print(measure(prompts=options.prompts))
 
 
-def _option(given: argparse.Namespace) -> None:
+def _compare_option(given: argparse.Namespace) -> None:
     from engine.bench import options
 
     more = (given.text.read(), given.tokens, given.narrow) if given.command == "perplexity" else ()

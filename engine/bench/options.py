@@ -36,11 +36,11 @@ PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type"
 PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": PERSON, "required": list(PERSON), "type": "object"}}
 
 
-def perplexity(model: str, device: str, text: str, most_tokens: int, narrowed: str = "weights") -> Iterator[Result]:
+def perplexity(model: str, device: str, text: str, max_tokens: int, narrowed: str = "weights") -> Iterator[Result]:
     figures = {}
     for name, settings in (("without", {}), ("with", NARROWINGS[narrowed])):
         llm = LLM(model, device=device, **settings)
-        ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)[:most_tokens]
+        ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)[:max_tokens]
         if len(ids) < 2:
             raise BenchmarkError("The text is too short to score.")
         windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
@@ -54,22 +54,22 @@ def perplexity(model: str, device: str, text: str, most_tokens: int, narrowed: s
 
 def speculation(model: str, device: str) -> Iterator[Result]:
     """One sequence at a time. Prompts are cached by the first run, so the figures are mostly of decoding."""
-    plain, guessing = (_llm(model, device, speculative_config=config) for config in (None, NGRAM))
+    plain, speculating = (_llm(model, device, speculative_config=config) for config in (None, NGRAM))
     params = SamplingParams(temperature=0, max_tokens=128)
     for name, questions in QUESTIONS.items():
 
         def answer(llm: LLM, questions: list[str] = questions) -> list[RequestOutput]:
             return [llm.chat(_chat(question), params, use_tqdm=False)[0] for question in questions]
 
-        yield {"speculation": name} | _compare(lambda: answer(plain), lambda: answer(guessing))
+        yield {"speculation": name} | _compare(lambda: answer(plain), lambda: answer(speculating))
 
 
 def structure(model: str, device: str) -> Iterator[Result]:
     """16 requests of 64 tokens each. The schema asks for more than that, so the two batches stay equally full."""
     llm, chats = _llm(model, device), [_chat(f"List {50 + i} people as JSON.") for i in range(16)]
 
-    def answer(held: StructuredOutputsParams | None) -> list[RequestOutput]:
-        params = SamplingParams(temperature=1, max_tokens=64, ignore_eos=True, structured_outputs=held)
+    def answer(constraint: StructuredOutputsParams | None) -> list[RequestOutput]:
+        params = SamplingParams(temperature=1, max_tokens=64, ignore_eos=True, structured_outputs=constraint)
         return llm.chat(chats, params, use_tqdm=False)
 
     people = StructuredOutputsParams(json=PEOPLE)

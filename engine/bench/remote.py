@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from engine.bench.workloads import BenchmarkError, Job, Outcome, Workload
+from engine.bench.workloads import BenchmarkError, BenchRequest, Outcome, Workload
 
 TIMEOUT_SECONDS = 600
 
@@ -27,7 +27,7 @@ class Server:
             except (OSError, ValueError) as error:
                 raise BenchmarkError(f"{self.url} can't be benchmarked: {error}") from error
 
-    def _stream(self, job: Job) -> Outcome:
+    def _stream(self, job: BenchRequest) -> Outcome:
         body = {"model": self.model, **job._asdict(), "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         address = self.url.rstrip("/").removesuffix("/v1") + "/v1/completions"

@@ -20,7 +20,7 @@ QUESTIONS = ("Describe this picture.", "Which colours does it have?")
 FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 
-class Peer:
+class TransformersBaseline:
     """It needs torchvision, which the engine doesn't."""
 
     def __init__(self, folder: str, device: str) -> None:
@@ -41,7 +41,7 @@ def measure(model: str, device: str, rounds: int) -> Iterator[dict[str, Any]]:
     llm = LLM(model, device=device)
     if "image" not in llm.engine.info.media_limits:
         raise BenchmarkError(f"{model} takes no pictures.")
-    peer, pictures = Peer(llm.engine.info.folder, llm.engine.info.device), map(_picture, count())
+    baseline, pictures = TransformersBaseline(llm.engine.info.folder, llm.engine.info.device), map(_picture, count())
 
     def ours(image: Image.Image, question: str) -> None:
         llm.chat(_chat(image, question), FIRST_TOKEN, use_tqdm=False)
@@ -49,7 +49,7 @@ def measure(model: str, device: str, rounds: int) -> Iterator[dict[str, Any]]:
     seconds: dict[tuple[str, str], list[float]] = {}
     for number in range(rounds + 1):
         image = next(pictures)
-        for side, ask in (("ours", ours), ("transformers", peer.ask)):
+        for side, ask in (("ours", ours), ("transformers", baseline.ask)):
             for question in QUESTIONS if number else QUESTIONS[:1]:  # the first round only warms up
                 start = time.perf_counter()
                 ask(image, question)
@@ -67,15 +67,15 @@ def _pauses(llm: LLM, image: Image.Image) -> dict[str, float]:
     engine.add(EngineRequest("stream", prompts.from_text("Once"), SamplingParams(max_tokens=None, ignore_eos=True)))
     engine.step()
     engine.add(EngineRequest("picture", prompt, FIRST_TOKEN))
-    ticks, encoded_at, heard = [time.perf_counter()], 0.0, set[str]()
-    while "picture" not in heard:
+    token_times, encoded_at, stepped = [time.perf_counter()], 0.0, set[str]()
+    while "picture" not in stepped:
         encoding = bool(engine.encoder.jobs)
-        heard = {delta.request_id for delta in engine.step()}
-        ticks += [time.perf_counter()] * ("stream" in heard)
+        stepped = {delta.request_id for delta in engine.step()}
+        token_times += [time.perf_counter()] * ("stream" in stepped)
         encoded_at = time.perf_counter() if encoding else encoded_at
     engine.reset()
-    tile = (encoded_at - ticks[0]) / len(prompt.media[0].tiles)
-    return {"longest_pause_s": round(max(b - a for a, b in pairwise(ticks)), 3), "one_tile_s": round(tile, 3)}
+    tile = (encoded_at - token_times[0]) / len(prompt.media[0].tiles)
+    return {"longest_pause_s": round(max(b - a for a, b in pairwise(token_times)), 3), "one_tile_s": round(tile, 3)}
 
 
 def _picture(seed: int) -> Image.Image:

@@ -13,7 +13,7 @@ WORDS = (  # noqa: SIM905
 ).split()
 
 
-class Job(NamedTuple):
+class BenchRequest(NamedTuple):
     prompt: str
     max_tokens: int
 
@@ -21,7 +21,7 @@ class Job(NamedTuple):
 @dataclass(frozen=True)
 class Workload:
     concurrency: int
-    jobs: list[Job]
+    jobs: list[BenchRequest]
 
 
 class Outcome(NamedTuple):
@@ -43,10 +43,10 @@ def workloads(seed: int) -> dict[str, Workload]:
 
     prefix = text(1024)
     return {
-        "warm-up": Workload(2, [Job(text(16), 8) for _ in range(2)]),
-        "single": Workload(1, [Job(text(128), 128) for _ in range(3)]),
-        "mixed": Workload(16, [Job(text(sizes.randint(32, 256)), sizes.randint(32, 128)) for _ in range(32)]),
-        "prefix": Workload(16, [Job(f"{prefix} {text(32)}", 32) for _ in range(32)]),
+        "warm-up": Workload(2, [BenchRequest(text(16), 8) for _ in range(2)]),
+        "single": Workload(1, [BenchRequest(text(128), 128) for _ in range(3)]),
+        "mixed": Workload(16, [BenchRequest(text(sizes.randint(32, 256)), sizes.randint(32, 128)) for _ in range(32)]),
+        "prefix": Workload(16, [BenchRequest(f"{prefix} {text(32)}", 32) for _ in range(32)]),
     }
 
 

@@ -3,7 +3,7 @@
 import json
 
 from engine.chat.content import join
-from engine.chat.history import INSTRUCTING, History, write_calls_as_text
+from engine.chat.history import SYSTEM_ROLES, History, write_calls_as_text
 from engine.grammar.tools import Toolset
 
 INSTRUCTIONS = """You can call these functions:
@@ -13,7 +13,7 @@ To call one, write exactly this, with its arguments as a JSON object:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>
-Its result will come back between <tool_response> and </tool_response>. {duty}"""
+Its result will come back between <tool_response> and </tool_response>. {rule}"""
 
 
 def rewrite(messages: History, tools: Toolset) -> History:
@@ -21,7 +21,7 @@ def rewrite(messages: History, tools: Toolset) -> History:
     if not tools.allowed:
         return plain
     first, instructions = plain[0], _instructions(tools)
-    if first["role"] in INSTRUCTING:
+    if first["role"] in SYSTEM_ROLES:
         return [{**first, "content": join([first["content"], instructions])}, *plain[1:]]
     return [{"role": "system", "content": instructions}, *plain]
 
@@ -29,5 +29,5 @@ def rewrite(messages: History, tools: Toolset) -> History:
 def _instructions(tools: Toolset) -> str:
     names = {tool.name for tool in tools.allowed}
     listed = (tool["function"] for tool in tools.shown if tool["function"]["name"] in names)
-    duty = "You must call a function now." if tools.must_call else "If you need no function, just answer."
-    return INSTRUCTIONS.format(functions="\n".join(json.dumps(one, ensure_ascii=False) for one in listed), duty=duty)
+    rule = "You must call a function now." if tools.must_call else "If you need no function, just answer."
+    return INSTRUCTIONS.format(functions="\n".join(json.dumps(one, ensure_ascii=False) for one in listed), rule=rule)

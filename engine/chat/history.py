@@ -15,7 +15,7 @@ from engine.chat.messages import Message
 
 History = Sequence[Message]
 
-INSTRUCTING = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 BLANK = "…"  # what a turn says where a template takes no empty one
 
 
@@ -47,39 +47,39 @@ def merge_first_systems(messages: History) -> History:
     return [_merge(messages[:count]), *messages[count:]] if count else messages
 
 
-def carry_later_systems(messages: History) -> History:
+def move_later_systems(messages: History) -> History:
     """Puts instructions that come in mid-chat into the user's turn beside them, or into one of their own."""
     count = _count_first_systems(messages)
-    return [*messages[:count], *carry_all_systems(messages[count:])]
+    return [*messages[:count], *move_all_systems(messages[count:])]
 
 
-def carry_all_systems(messages: History) -> History:
-    carried: list[Message] = []
-    for is_callers, group in groupby(messages, lambda message: message["role"] in (*INSTRUCTING, "user")):
+def move_all_systems(messages: History) -> History:
+    moved: list[Message] = []
+    for is_input, group in groupby(messages, lambda message: message["role"] in (*SYSTEM_ROLES, "user")):
         run = list(group)
-        instructs = is_callers and any(message["role"] != "user" for message in run)
-        carried += [{**_merge(run), "role": "user"}] if instructs else run
-    return carried
+        has_system = is_input and any(message["role"] != "user" for message in run)
+        moved += [{**_merge(run), "role": "user"}] if has_system else run
+    return moved
 
 
-def carry_stray_results(messages: History) -> History:
+def move_stray_results(messages: History) -> History:
     """Puts a result that doesn't directly follow its call into a user's turn."""
-    carried: list[Message] = []
-    for message, results in _exchanges(messages):
+    moved: list[Message] = []
+    for message, results in _with_results(messages):
         count = len(message.get("tool_calls") or ()) if message else 0
-        carried += [message, *results[:count]] if message else []
-        if strays := [frame_result(result["content"]) for result in results[count:]]:
-            carried.append({"role": "user", "content": join(strays, "\n")})
-    return carried
+        moved += [message, *results[:count]] if message else []
+        if strays := [wrap_result(result["content"]) for result in results[count:]]:
+            moved.append({"role": "user", "content": join(strays, "\n")})
+    return moved
 
 
 def answer_every_call(messages: History) -> History:
     """Adds an empty result for each call that the chat went on without."""
     answered: list[Message] = []
-    for message, results in _exchanges(messages):
+    for message, results in _with_results(messages):
         answered += [message, *results] if message else results
         if message and (results or message is not messages[-1]):
-            unanswered = [call for call, result in _pair(message, results) if result is None]
+            unanswered = [call for call, result in _pair_calls(message, results) if result is None]
             answered += [{"role": "tool", "tool_call_id": call.get("id"), "content": ""} for call in unanswered]
     return answered
 
@@ -87,9 +87,9 @@ def answer_every_call(messages: History) -> History:
 def match_result_ids(messages: History) -> History:
     """Gives a result whose id is missing or unknown that of a call which has no other."""
     matched: list[Message] = []
-    for message, results in _exchanges(messages):
+    for message, results in _with_results(messages):
         if message and message.get("tool_calls"):
-            numbered = enumerate(_pair(message, results), start=len(matched))
+            numbered = enumerate(_pair_calls(message, results), start=len(matched))
             pairs = [({**call, "id": call.get("id") or f"call{i:05}"}, result) for i, (call, result) in numbered]
             message = {**message, "tool_calls": [call for call, _ in pairs]}
             results = [{**r, "tool_call_id": call["id"]} for call, r in pairs if r] + results[len(pairs) :]
@@ -108,11 +108,11 @@ def merge_assistants(messages: History) -> History:
 def split_parallel_calls(messages: History) -> History:
     """Gives each call a turn of its own, with its result after it."""
     split: list[Message] = []
-    for message, results in _exchanges(messages):
-        pairs = _pair(message, results) if message else []
+    for message, results in _with_results(messages):
+        pairs = _pair_calls(message, results) if message else []
         split += [message] if message and not pairs else []
-        for place, (call, result) in enumerate(pairs):
-            turn = message if message and not place else {"role": "assistant"}
+        for position, (call, result) in enumerate(pairs):
+            turn = message if message and not position else {"role": "assistant"}
             split += [{**turn, "tool_calls": [call]}, *([result] if result else [])]
         split += results[len(pairs) :]
     return split
@@ -128,24 +128,24 @@ def split_text_from_calls(messages: History) -> History:
     return split
 
 
-def carry_text_before_calls(messages: History) -> History:
+def move_text_before_calls(messages: History) -> History:
     """Puts what the assistant said before its calls into their first result."""
-    carried: list[Message] = []
+    moved: list[Message] = []
     for message in messages:
-        said = carried[-2] if len(carried) > 1 and message["role"] == "tool" and carried[-1].get("tool_calls") else None
-        if said and said["role"] == "assistant" and not said.get("tool_calls") and is_blank(carried[-1].get("content")):
-            del carried[-2]
+        said = moved[-2] if len(moved) > 1 and message["role"] == "tool" and moved[-1].get("tool_calls") else None
+        if said and said["role"] == "assistant" and not said.get("tool_calls") and is_blank(moved[-1].get("content")):
+            del moved[-2]
             told = join(["Before this call, the assistant said:", said.get("content")], " ")
             message = {**message, "content": join([told, message["content"]])}
-        carried.append(message)
-    return carried
+        moved.append(message)
+    return moved
 
 
 def open_with_user(messages: History) -> History:
     """Adds an empty user's turn before an assistant that speaks first. Instructions that stand alone become one."""
     count = _count_first_systems(messages)
     if count == len(messages):
-        return carry_all_systems(messages)
+        return move_all_systems(messages)
     opening = [] if messages[count]["role"] == "user" else [{"role": "user", "content": ""}]
     return [*messages[:count], *opening, *messages[count:]]
 
@@ -170,20 +170,20 @@ def write_calls_as_text(messages: History) -> History:
     results: list[Content] = []
     for message in messages:
         if message["role"] == "tool":
-            results.append(frame_result(message["content"]))
+            results.append(wrap_result(message["content"]))
             continue
         if results and message["role"] == "user":  # many templates insist that turns alternate
             message = {**message, "content": join([*results, message["content"]], "\n")}
         elif results:
             plain.append({"role": "user", "content": join(results, "\n")})
-        if calls := [_written(call["function"]) for call in message.get("tool_calls") or ()]:
+        if calls := [_call_as_text(call["function"]) for call in message.get("tool_calls") or ()]:
             message = {**message, "tool_calls": None, "content": join([message.get("content"), *calls], "\n")}
         plain.append(message)
         results = []
     return [*plain, {"role": "user", "content": join(results, "\n")}] if results else plain
 
 
-def frame_result(content: Content) -> Content:
+def wrap_result(content: Content) -> Content:
     """Puts a result between tags that it can't end itself."""
     inside = with_text(content, lambda text: text.replace("</tool_response>", r"<\/tool_response>"))
     return join(["<tool_response>", inside, "</tool_response>"], "\n")
@@ -198,7 +198,7 @@ def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
 
 
 def _count_first_systems(messages: History) -> int:
-    return next((i for i, message in enumerate(messages) if message["role"] not in INSTRUCTING), len(messages))
+    return next((i for i, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), len(messages))
 
 
 def _merge(run: History) -> Message:
@@ -214,30 +214,30 @@ def _merge_runs(messages: History, role: str) -> History:
     return [message for is_role, run in runs for message in ([_merge(list(run))] if is_role else run)]
 
 
-def _exchanges(messages: History) -> list[tuple[Message | None, list[Message]]]:
+def _with_results(messages: History) -> list[tuple[Message | None, list[Message]]]:
     """Each message that is no result, with the results that follow it. None stands before those that open a chat."""
-    exchanges: list[tuple[Message | None, list[Message]]] = [(None, [])]
+    groups: list[tuple[Message | None, list[Message]]] = [(None, [])]
     for message in messages:
         if message["role"] == "tool":
-            exchanges[-1][1].append(message)
+            groups[-1][1].append(message)
         else:
-            exchanges.append((message, []))
-    return exchanges
+            groups.append((message, []))
+    return groups
 
 
-def _pair(message: Message, results: History) -> list[tuple[Message, Message | None]]:
+def _pair_calls(message: Message, results: History) -> list[tuple[Message, Message | None]]:
     """Each call with its result, by id or else by position, in the order of the results."""
     calls = dict(enumerate(message.get("tool_calls") or ()))
     results = results[: len(calls)]
-    places: defaultdict[str, deque[int]] = defaultdict(deque)
-    for place, call in calls.items():
-        places[ascii(call.get("id"))].append(place)
-    named = [calls.pop(own.popleft()) if (own := places[ascii(r.get("tool_call_id"))]) else None for r in results]
+    positions: defaultdict[str, deque[int]] = defaultdict(deque)
+    for position, call in calls.items():
+        positions[ascii(call.get("id"))].append(position)
+    named = [calls.pop(own.popleft()) if (own := positions[ascii(r.get("tool_call_id"))]) else None for r in results]
     others = iter(calls.values())
     answered = [(call or next(others), result) for call, result in zip(named, results, strict=True)]
     return [*answered, *((call, None) for call in others)]
 
 
-def _written(function: Mapping[str, Any]) -> str:
+def _call_as_text(function: Mapping[str, Any]) -> str:
     call = json.dumps({"name": function.get("name"), "arguments": function["arguments"]}, ensure_ascii=False)
     return "<tool_call>\n" + call.replace("</tool_call>", r"<\/tool_call>") + "\n</tool_call>"

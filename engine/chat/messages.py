@@ -28,8 +28,8 @@ def check_messages(messages: Any) -> None:
         _check.choice(f"{field}.role", message.get("role"), ROLES)
         content = message.get("content")
         if isinstance(content, list | tuple):
-            for place, part in enumerate(content):
-                _check_part(f"{field}.content[{place}]", part)
+            for index, part in enumerate(content):
+                _check_part(f"{field}.content[{index}]", part)
         elif not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
             _check.refuse(f"{field}.content", content, "a string or a list of parts")
         calls = message.get("tool_calls")

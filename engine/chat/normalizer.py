@@ -20,7 +20,7 @@ Render = Callable[[History, Mapping[str, Any]], str]
 Rewrite = Callable[[History], History]
 
 _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-TURNS: dict[str, Message] = {
+PROBE_MESSAGES: dict[str, Message] = {
     **{role: {"role": role, "content": "."} for role in ("system", "developer", "user", "assistant")},
     "blank": {"role": "assistant", "content": ""},
     "call": {"role": "assistant", "tool_calls": [_CALL]},
@@ -37,16 +37,16 @@ REWRITES: dict[Rewrite, tuple[str, ...]] = {
     history.wrap_arguments: ("user cut-call result", "user list-call result"),
     history.rename_developer: ("developer user",),
     history.merge_first_systems: ("system system user", "system developer user"),
-    history.carry_later_systems: ("system user assistant system user", "user system", "user call result system"),
-    history.carry_all_systems: ("system user", "system user assistant"),
-    history.carry_stray_results: ("user result", "user assistant result"),
+    history.move_later_systems: ("system user assistant system user", "user system", "user call result system"),
+    history.move_all_systems: ("system user", "system user assistant"),
+    history.move_stray_results: ("user result", "user assistant result"),
     history.merge_users: ("user user",),
     history.merge_assistants: ("user assistant assistant user",),
     history.match_result_ids: ("user call other-result",),
     history.answer_every_call: ("user call user",),
     history.split_parallel_calls: ("user two-calls result other-result",),
     history.split_text_from_calls: ("user text+call result assistant user",),
-    history.carry_text_before_calls: ("user assistant call result assistant user",),
+    history.move_text_before_calls: ("user assistant call result assistant user",),
     history.open_with_user: ("assistant user", "system assistant user", "system"),
     history.close_results: ("user call result user",),
     history.fill_blanks: ("user blank user",),
@@ -68,7 +68,7 @@ class HistoryNormalizer:
         if self._is_fixed_text:
             return messages
         for candidate in self._candidates(messages):
-            if self._is_whole(candidate, variables):
+            if self._renders_whole(candidate, variables):
                 return candidate
         lost = self._find_lost(messages, variables)
         field = next((f"messages[{i}]" for i, message in enumerate(sent) if message is lost), "messages")
@@ -84,13 +84,13 @@ class HistoryNormalizer:
     @cached_property
     def _needed(self) -> list[Rewrite]:
         needed: list[Rewrite] = []
-        for rewrite, trials in REWRITES.items():
-            tried = (_rewrite([TURNS[name] for name in trial.split()], needed) for trial in trials)
-            if not all(self._is_whole(messages, {"add_generation_prompt": True}) for messages in tried):
+        for rewrite, probes in REWRITES.items():
+            tried = (_rewrite([PROBE_MESSAGES[name] for name in probe.split()], needed) for probe in probes)
+            if not all(self._renders_whole(messages, {"add_generation_prompt": True}) for messages in tried):
                 needed.append(rewrite)
         return needed
 
-    def _is_whole(self, messages: History, variables: Mapping[str, Any]) -> bool:
+    def _renders_whole(self, messages: History, variables: Mapping[str, Any]) -> bool:
         try:
             return self._find_lost(messages, variables) is None
         except InvalidRequest as error:
@@ -100,11 +100,11 @@ class HistoryNormalizer:
 
     def _find_lost(self, messages: History, variables: Mapping[str, Any]) -> Any:
         """The first message that the template leaves out, wholly or in part; or the tools; or None."""
-        owners: list[Any] = []
+        sources: list[Any] = []
 
-        def tag(owner: Any) -> str:
-            owners.append(owner)
-            return f"{self._secret}{len(owners) - 1}z"
+        def tag(source: Any) -> str:
+            sources.append(source)
+            return f"{self._secret}{len(sources) - 1}z"
 
         def tagged(message: Message) -> Message:
             def arguments(given: Any) -> Any:
@@ -114,12 +114,12 @@ class HistoryNormalizer:
             content = with_text(message.get("content"), lambda text: text + tag(message) if text.strip() else text)
             return {**history.with_arguments(message, arguments), "content": content}
 
-        sketch = [tagged(message) for message in messages]
+        probe = [tagged(message) for message in messages]
         if tools := variables.get("tools"):
             function = {"name": tag(tools), "description": ".", "parameters": {"type": "object", "properties": {}}}
             variables = {**variables, "tools": [{"type": "function", "function": function}]}
-        shown = set(map(int, self._any_tag.findall(self._render(sketch, variables))))
-        return next((owner for number, owner in enumerate(owners) if number not in shown), None)
+        shown = set(map(int, self._any_tag.findall(self._render(probe, variables))))
+        return next((source for number, source in enumerate(sources) if number not in shown), None)
 
 
 def _rewrite(messages: History, rewrites: Iterable[Rewrite]) -> History:

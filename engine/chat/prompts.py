@@ -10,13 +10,13 @@ from typing import Any
 from engine.chat.history import parse_arguments
 from engine.chat.messages import Message, check_messages, final_text
 from engine.chat.normalizer import HistoryNormalizer
-from engine.chat.renderer import Dialect
-from engine.chat.tool_format import Manner
+from engine.chat.renderer import ChatRenderer
+from engine.chat.tool_format import ToolFormatDetector
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.grammar.tools import read_tools
 from engine.models.vision import open_vision
+from engine.multimodal.escaping import SpecialTokenEscaper
 from engine.multimodal.layout import Draft, MediaLayout, Reader, check_counts, read_source
-from engine.multimodal.literals import Literals
 from engine.multimodal.parts import MediaPart, media_parts
 from engine.multimodal.processor import Options, Processor
 from engine.types.checks import Validator
@@ -37,16 +37,17 @@ class PromptBuilder:
         self._info = info
         self._tokenizer = tokenizer
         self._processor = vision.processor if vision else Processor(checkpoint, {})
-        self._literals = Literals(tokenizer, self._processor.markers)
+        self._literals = SpecialTokenEscaper(tokenizer, self._processor.markers)
         self._layout = MediaLayout(self._processor, self._literals)
         self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
         source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
         variables = {**checkpoint.named_tokens, **defaults}
-        self._chat: tuple[Dialect, Manner, HistoryNormalizer] | None = None
+        self._chat: tuple[ChatRenderer, ToolFormatDetector, HistoryNormalizer] | None = None
         if source:
-            dialect = Dialect(source, variables, self._processor.placeholders, self._literals)
-            manner = Manner(source, dialect.render_plainly, always_thinks=info.family in ALWAYS_THINKING)
-            self._chat = dialect, manner, HistoryNormalizer(source, dialect.render)
+            renderer = ChatRenderer(source, variables, self._processor.placeholders, self._literals)
+            always_thinks = info.family in ALWAYS_THINKING
+            detector = ToolFormatDetector(source, renderer.render_unescaped, always_thinks=always_thinks)
+            self._chat = renderer, detector, HistoryNormalizer(source, renderer.render)
 
     def to_text(self, token_ids: Sequence[int], field: str = "tokens") -> str:
         self._info.check_ids(field, token_ids, self._info.added_tokens)
@@ -104,36 +105,36 @@ class PromptBuilder:
         if self._chat is None:
             message = "This model has no chat template. Send it completions, or give it one with --chat-template."
             raise InvalidRequest(message, "messages")
-        (dialect, manner, normalizer), toolset = self._chat, read_tools(tools, tool_choice, parallel_tool_calls)
-        begun = final_text(messages) if continue_final_message else None
+        (renderer, detector, normalizer), toolset = self._chat, read_tools(tools, tool_choice, parallel_tool_calls)
+        continued = final_text(messages) if continue_final_message else None
         sent = parse_arguments(messages)
-        presented, shown = manner.present(sent, toolset, parsed=parse_reply)
-        own = {"tools": shown, "add_generation_prompt": add_generation_prompt and not continue_final_message}
-        if taken := {"messages", *own} & (chat_template_kwargs or {}).keys():
+        adapted, definitions = detector.adapt(sent, toolset, parsed=parse_reply)
+        reserved = {"tools": definitions, "add_generation_prompt": add_generation_prompt and not continue_final_message}
+        if taken := {"messages", *reserved} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
-        variables = {**(chat_template_kwargs or {}), **own}
+        variables = {**(chat_template_kwargs or {}), **reserved}
         normalize = partial(normalizer.normalize, variables=variables, sent=sent)
         if continue_final_message:
-            text = dialect.render_unfinished(presented, variables, normalize)
+            text = renderer.render_continuation(adapted, variables, normalize)
         else:
-            text = dialect.render(normalize(presented), variables)
+            text = renderer.render(normalize(adapted), variables)
         rendered, add_special = self._processor.before_chat + text, self._processor.chat_adds_special_tokens
         draft = self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
-        reply = manner.reply(draft.prompt.text or "", begun, toolset) if parse_reply else None
+        reply = detector.reply_format(draft.prompt.text or "", continued, toolset) if parse_reply else None
         return replace(draft, prompt=replace(draft.prompt, reply=reply))
 
     def _draft(
-        self, rendered: str, parts: Sequence[MediaPart], given: Any, read: Reader, salt: str, field: str, special: bool
+        self, rendered: str, parts: Sequence[MediaPart], kwargs: Any, read: Reader, salt: str, field: str, special: bool
     ) -> Draft:
-        options, text = self._processor.read_options(given), self._literals.reveal(rendered)
+        options, text = self._processor.read_options(kwargs), self._literals.unescape(rendered)
         self._check_text(text, field)
         arranged = self._layout.arrange(rendered, parts, options, read, field)
         if special and not text.startswith(self._processor.first_token):
             arranged.insert(0, self._processor.first_token)
-        most = self._info.max_model_len
-        if (slots := sum(one[1].slots for one in arranged if not isinstance(one, str))) > 8 * most:
+        limit = self._info.max_model_len
+        if (slots := sum(one.plan.slots for one in arranged if not isinstance(one, str))) > 8 * limit:
             raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)  # too many to lay out
-        draft = self._layout.draft(arranged, text, salt, add_special=special)
+        draft = self._layout.build(arranged, text, salt, add_special=special)
         if parts:
             self._info.room_after(draft.prompt, field)
         return draft

@@ -15,27 +15,27 @@ from engine.chat.content import as_parts
 from engine.chat.history import History
 from engine.chat.messages import Message
 from engine.chat.template import compile_template
-from engine.multimodal.literals import Literals
+from engine.multimodal.escaping import SpecialTokenEscaper
 from engine.multimodal.parts import MODALITIES
 from engine.types.errors import InvalidRequest
 
-TRIAL = "It's a\ntrial"  # no repr of a list holds this
-ASKED = ({"role": "user", "content": "?"},)
+PROBE_TEXT = "It's a\nprobe"  # no repr of a list holds this
+PROBE_CHAT = ({"role": "user", "content": "?"},)
 
 
-class Dialect:
+class ChatRenderer:
     def __init__(
-        self, source: str, variables: Mapping[str, Any], placeholders: Mapping[str, str], literals: Literals
+        self, source: str, variables: Mapping[str, Any], placeholders: Mapping[str, str], escaper: SpecialTokenEscaper
     ) -> None:
         self._template = compile_template(source)
         self._variables = variables
         self._placeholders = placeholders
-        self._literals = literals
+        self._escaper = escaper
         self._knows_developer = "developer" in source
-        self._own_markers = {m for m, text in placeholders.items() if text and self._shows([{"type": m}], text)}
-        shows_parts = self._shows([{"type": "text", "text": TRIAL}], TRIAL)
-        self._takes_parts = bool(self._own_markers) and shows_parts
-        self._needs_parts = shows_parts and not self._shows(TRIAL, TRIAL)
+        self._template_markers = {m for m, text in placeholders.items() if text and self._renders([{"type": m}], text)}
+        renders_parts = self._renders([{"type": "text", "text": PROBE_TEXT}], PROBE_TEXT)
+        self._takes_parts = bool(self._template_markers) and renders_parts
+        self._needs_parts = renders_parts and not self._renders(PROBE_TEXT, PROBE_TEXT)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Of checked messages. Whatever the caller typed is hidden in the result."""
@@ -43,14 +43,14 @@ class Dialect:
         after_result = variables.get("add_generation_prompt") and messages[-1]["role"] == "tool"
         if after_result and self._turn_end and rendered.endswith(self._turn_end):
             # Gemma 4 writes the text of a turn with calls after their results, ends that turn, and opens no other.
-            closed, opened = (self._run(ASKED, {**variables, "add_generation_prompt": on}) for on in (False, True))
+            closed, opened = (self._run(PROBE_CHAT, {**variables, "add_generation_prompt": on}) for on in (False, True))
             return rendered + (opened.removeprefix(closed) if opened.startswith(closed) else "")
         return rendered
 
-    def render_plainly(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        return self._literals.reveal(self.render(messages, {"add_generation_prompt": True, **variables}))
+    def render_unescaped(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return self._escaper.unescape(self.render(messages, {"add_generation_prompt": True, **variables}))
 
-    def render_unfinished(
+    def render_continuation(
         self, messages: History, variables: Mapping[str, Any], normalize: Callable[[History], History]
     ) -> str:
         """Up to the end of the last message's text. Space there is kept, unless the template would have trimmed it.
@@ -58,13 +58,13 @@ class Dialect:
         That end is marked before the history is normalised, so that an empty text isn't taken for an empty turn.
         """
         *earlier, last = messages
-        mark, content = secrets.token_hex(12), last["content"]
+        sentinel, content = secrets.token_hex(12), last["content"]
         if isinstance(content, str):
-            content = f"{content}{mark} "
+            content = f"{content}{sentinel} "
         else:
-            content = [*content[:-1], {"type": "text", "text": f"{content[-1]['text']}{mark} "}]
+            content = [*content[:-1], {"type": "text", "text": f"{content[-1]['text']}{sentinel} "}]
         marked = normalize([*earlier, {**last, "content": content}])
-        before, found, after = self.render(marked, variables).partition(mark)
+        before, found, after = self.render(marked, variables).partition(sentinel)
         if not found:
             raise InvalidRequest("The model's chat template leaves out the final message.", "continue_final_message")
         return before if after.startswith(" ") else before.rstrip()
@@ -72,46 +72,46 @@ class Dialect:
     @cached_property
     def _turn_end(self) -> str:
         with suppress(InvalidRequest):
-            answered = [*ASKED, {"role": "assistant", "content": TRIAL}]
-            return self._run(answered, {"add_generation_prompt": False}).partition(TRIAL)[2]
+            answered = [*PROBE_CHAT, {"role": "assistant", "content": PROBE_TEXT}]
+            return self._run(answered, {"add_generation_prompt": False}).partition(PROBE_TEXT)[2]
         return ""
 
     def _run(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         try:
-            given = {**self._literals.hide(variables), "messages": [self._plain(message) for message in messages]}
+            given = {**self._escaper.escape(variables), "messages": [self._template_message(one) for one in messages]}
             return self._template.render({"tools": None, **self._variables, **given})
         except Exception as error:  # a template is a program, and odd messages can fail it in any way
             raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
 
-    def _shows(self, content: Any, expected: str) -> bool:
+    def _renders(self, content: Any, expected: str) -> bool:
         with suppress(Exception):
-            asked = [{"role": "user", "content": content}]
-            return expected in self._template.render(self._variables, messages=asked, tools=None)
+            messages = [{"role": "user", "content": content}]
+            return expected in self._template.render(self._variables, messages=messages, tools=None)
         return False
 
-    def _plain(self, message: Message) -> dict[str, Any]:
+    def _template_message(self, message: Message) -> dict[str, Any]:
         """With no null fields, and only roles that the template knows."""
         fields = {name: value for name, value in message.items() if value is not None}
-        content = self._content(fields.pop("content", ""), fields["role"])
+        content = self._template_content(fields.pop("content", ""), fields["role"])
         if fields["role"] == "developer" and not self._knows_developer:
             fields["role"] = "system"
         if "reasoning" in fields:  # what we call it in an answer, and what most templates call it
             fields.setdefault("reasoning_content", fields["reasoning"])
         if calls := fields.pop("tool_calls", None):
             fields["tool_calls"] = calls
-        return {**self._literals.hide(fields), "content": content}
+        return {**self._escaper.escape(fields), "content": content}
 
-    def _content(self, content: str | Sequence[Mapping[str, Any]], role: str) -> Any:
+    def _template_content(self, content: str | Sequence[Mapping[str, Any]], role: str) -> Any:
         given = as_parts(content)
         has_media = any(part["type"] in MODALITIES for part in given)
-        listed = self._needs_parts or (self._takes_parts and (has_media or role == "user") and given is content)
+        as_list = self._needs_parts or (self._takes_parts and (has_media or role == "user") and given is content)
         parts: list[dict[str, str]] = []
         for modality, run in groupby(given, lambda part: MODALITIES.get(part["type"])):
             if modality is None:  # joined before it is hidden, or two parts could spell a control token together
-                text = ("" if listed else "\n").join(part[part["type"]] for part in run)
-                parts.append({"type": "text", "text": self._literals.hide(text)})
-            elif listed and modality in self._own_markers:
+                text = ("" if as_list else "\n").join(part[part["type"]] for part in run)
+                parts.append({"type": "text", "text": self._escaper.escape(text)})
+            elif as_list and modality in self._template_markers:
                 parts += [{"type": modality} for _ in run]
             elif self._placeholders[modality]:
                 parts += [{"type": "text", "text": self._placeholders[modality]} for _ in run]
-        return (parts or [{"type": "text", "text": ""}]) if listed else "\n".join(part["text"] for part in parts)
+        return (parts or [{"type": "text", "text": ""}]) if as_list else "\n".join(part["text"] for part in parts)

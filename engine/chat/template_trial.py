@@ -24,19 +24,19 @@ def try_template(source: str, variables: Mapping[str, Any] | None = None, *, mus
 
     Given its `variables`, it also renders a short chat. With `must_render`, it may not refuse that chat.
     """
-    if objection := _ask(json.dumps([source, variables, must_render])):
-        raise InvalidConfig(objection, "chat_template")
+    if problem := _find_error_in_child(json.dumps([source, variables, must_render])):
+        raise InvalidConfig(problem, "chat_template")
 
 
 @lru_cache(maxsize=8)
-def _ask(question: str) -> str:
+def _find_error_in_child(arguments_json: str) -> str:
     try:
-        return call_in_child(_objection, *json.loads(question))
+        return call_in_child(_find_error, *json.loads(arguments_json))
     except CalledProcessError as error:  # raised, and so not remembered: the machine may have been short of memory
         raise InvalidConfig(TOO_COSTLY, "chat_template") from error
 
 
-def _objection(source: str, variables: dict[str, Any] | None, must_render: bool) -> str:
+def _find_error(source: str, variables: dict[str, Any] | None, must_render: bool) -> str:
     from engine.chat.template import compile_template  # only this process needs Jinja
 
     resource.setrlimit(resource.RLIMIT_CPU, (MAX_SECONDS, MAX_SECONDS))
@@ -49,7 +49,7 @@ def _objection(source: str, variables: dict[str, Any] | None, must_render: bool)
         return f"chat_template can't be compiled: {str(error) or type(error).__name__}"
     if variables is None:
         return ""
-    refusals = []
+    failures = []
     for roles, content in product((["user"], ["system", "user"]), ("Hello", [{"type": "text", "text": "Hello"}])):
         messages = [{"role": role, "content": content} for role in roles]
         try:
@@ -57,7 +57,7 @@ def _objection(source: str, variables: dict[str, Any] | None, must_render: bool)
         except MemoryError:
             return TOO_COSTLY
         except Exception as error:  # a template can fail in any way
-            refusals.append(error)
+            failures.append(error)
         else:
             return ""
-    return f"chat_template fails on a chat of one line: {refusals[0]}" if must_render else ""
+    return f"chat_template fails on a chat of one line: {failures[0]}" if must_render else ""

@@ -23,12 +23,12 @@ TYPES = {
     dict: "object",
 }
 ANY_TYPE = frozenset(TYPES.values())
-PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some templates show them to their model
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as some templates show them to their model
 NULLS = ("null", "None")
-UNDERSTOOD = NOTES | {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
+KNOWN_KEYWORDS = NOTES | {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 
 
-class Allowed(NamedTuple):
+class AllowedValues(NamedTuple):
     """What a schema allows, at the most."""
 
     types: frozenset[str] = ANY_TYPE
@@ -39,11 +39,11 @@ class Allowed(NamedTuple):
     def is_text(self) -> bool:
         return self.types - {"null"} == {"string"}
 
-    def intersect(self, other: "Allowed") -> "Allowed":
+    def intersect(self, other: "AllowedValues") -> "AllowedValues":
         listed = [texts for texts in (self.texts, other.texts) if texts is not None]
         texts = reduce(frozenset.intersection, listed) if listed else None
         types = self.types & other.types
-        return Allowed(types - {"string"} if texts == frozenset() else types, texts, self.exact and other.exact)
+        return AllowedValues(types - {"string"} if texts == frozenset() else types, texts, self.exact and other.exact)
 
 
 class SchemaTypes:
@@ -51,15 +51,15 @@ class SchemaTypes:
 
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._found: dict[int, tuple[Any, Allowed]] = {}  # by id, with the part so that its id isn't reused
+        self._found: dict[int, tuple[Any, AllowedValues]] = {}  # by id, with the part so that its id isn't reused
 
-    def allowed(self, part: Any, depth: int = 0) -> Allowed:
+    def allowed(self, part: Any, depth: int = 0) -> AllowedValues:
         if not isinstance(part, dict) or depth > MAX_DEPTH:
-            return Allowed(frozenset()) if part is False else Allowed(exact=False)
+            return AllowedValues(frozenset()) if part is False else AllowedValues(exact=False)
         if id(part) not in self._found:
-            self._found[id(part)] = part, Allowed(exact=False)  # for a part that refers to itself
-            own = Allowed(exact=part.keys() <= UNDERSTOOD)
-            self._found[id(part)] = part, reduce(Allowed.intersect, self._limits(part, depth + 1), own)
+            self._found[id(part)] = part, AllowedValues(exact=False)  # for a part that refers to itself
+            own = AllowedValues(exact=part.keys() <= KNOWN_KEYWORDS)
+            self._found[id(part)] = part, reduce(AllowedValues.intersect, self._constraints(part, depth + 1), own)
         return self._found[id(part)][1]
 
     def resolve(self, reference: Any) -> Any:
@@ -72,41 +72,41 @@ class SchemaTypes:
             return part
         return None
 
-    def named(self) -> dict[str | None, Allowed]:
+    def named(self) -> dict[str | None, AllowedValues]:
         """What each argument may be, wherever the top of the schema describes it. None stands for all the others."""
-        found: dict[str | None, list[Allowed]] = {}
-        waiting, seen = [self._root], set()
-        while waiting:
-            if not isinstance(part := waiting.pop(), dict) or id(part) in seen:
+        found: dict[str | None, list[AllowedValues]] = {}
+        pending, seen = [self._root], set()
+        while pending:
+            if not isinstance(part := pending.pop(), dict) or id(part) in seen:
                 continue
             seen.add(id(part))
             patterns = part.get("patternProperties")
             others = [part.get("additionalProperties"), *(patterns.values() if isinstance(patterns, dict) else ())]
             for key, inner in [*properties(part), *((None, other) for other in others if other)]:
                 found.setdefault(key, []).append(self.allowed(inner))
-            waiting.append(self.resolve(part.get("$ref")))
-            waiting += (case for keyword in ("allOf", "anyOf", "oneOf") for case in _list(part.get(keyword)))
-        return {key: _unite([one for one in cases if one.types != ANY_TYPE] or cases) for key, cases in found.items()}
+            pending.append(self.resolve(part.get("$ref")))
+            pending += (case for keyword in ("allOf", "anyOf", "oneOf") for case in _list(part.get(keyword)))
+        return {key: _union([one for one in cases if one.types != ANY_TYPE] or cases) for key, cases in found.items()}
 
-    def _limits(self, part: Schema, depth: int) -> Iterator[Allowed]:
+    def _constraints(self, part: Schema, depth: int) -> Iterator[AllowedValues]:
         if "type" in part:
             named = {name for name in _list(part["type"]) or [part["type"]] if isinstance(name, str)}
             implied = {"integer"} if "number" in named else set()
-            yield Allowed(frozenset(named | implied | ({"null"} if part.get("nullable") is True else set())))
+            yield AllowedValues(frozenset(named | implied | ({"null"} if part.get("nullable") is True else set())))
         for values in ([part["enum"]] if "enum" in part else []) + ([[part["const"]]] if "const" in part else []):
             texts = frozenset(value for value in _list(values) if isinstance(value, str))
-            yield Allowed(frozenset(TYPES[type(value)] for value in _list(values)), texts)
+            yield AllowedValues(frozenset(TYPES[type(value)] for value in _list(values)), texts)
         if "$ref" in part:
             yield self.allowed(self.resolve(part["$ref"]), depth)
         yield from (self.allowed(case, depth) for case in _list(part.get("allOf")))
         for keyword in ("anyOf", "oneOf"):
             if keyword in part:
-                union = _unite(cases := [self.allowed(case, depth) for case in _list(part[keyword])])
+                union = _union(cases := [self.allowed(case, depth) for case in _list(part[keyword])])
                 overlaps = keyword == "oneOf" and sum(len(case.types) for case in cases) > len(union.types)
                 yield union._replace(exact=False) if overlaps else union
 
 
-def describe(parameters: Schema, end: str, *, enforced: bool) -> tuple[tuple[str, ...], tuple[Argument, ...]]:
+def classify_arguments(parameters: Schema, end: str, *, enforced: bool) -> tuple[tuple[str, ...], tuple[Argument, ...]]:
     """The keys of the arguments that are strings, and the others whose text doesn't show their type.
 
     Where the schema is enforced, an argument with rules, such as a pattern, is neither: it is written as JSON.
@@ -146,7 +146,7 @@ def is_json(text: str) -> bool:
 
 
 def _as_json(text: str) -> str | None:
-    return text if is_json(text) else PYTHON.get(text.strip())
+    return text if is_json(text) else PYTHON_CONSTANTS.get(text.strip())
 
 
 def _from_python(text: str) -> str | None:
@@ -156,15 +156,15 @@ def _from_python(text: str) -> str | None:
     return None
 
 
-def _unite(cases: Iterable[Allowed]) -> Allowed:
+def _union(cases: Iterable[AllowedValues]) -> AllowedValues:
     cases = list(cases)
     types, exact = frozenset(name for case in cases for name in case.types), all(case.exact for case in cases)
     listed = [case.texts for case in cases if "string" in case.types]
     if None in listed or len(listed) == 1:
-        return Allowed(types, None if None in listed else listed[0], exact)
+        return AllowedValues(types, None if None in listed else listed[0], exact)
     if sum(len(texts or ()) for texts in listed) > MAX_TEXTS:
-        return Allowed(types, None, False)
-    return Allowed(types, frozenset(text for texts in listed for text in texts or ()), exact)
+        return AllowedValues(types, None, False)
+    return AllowedValues(types, frozenset(text for texts in listed for text in texts or ()), exact)
 
 
 def _list(value: Any) -> list[Any]:

@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from engine.grammar.argument_types import NULLS, SchemaTypes
-from engine.grammar.formats import FORMATS, CallFormat, Channels, Pairs, naming
+from engine.grammar.formats import FORMATS, ArgumentTags, CallFormat, Channels, with_name
 from engine.grammar.notation import NotationGrammar
 from engine.grammar.rules import ANY_TEXT, ONE_LINE, Rules, any_literal, literal, regex
-from engine.grammar.schemas import PLAIN_OBJECT, Schema, closed, embedded, properties
+from engine.grammar.schemas import PLAIN_OBJECT, Schema, closed, embed_schema, properties
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Function, Reply
 from engine.types.structured import FIELD, StructuredOutputsParams
@@ -34,7 +34,7 @@ def write_grammar(structure: StructuredOutputsParams | None, reply: Reply | None
     if reply is None:
         assert structure is not None
         return json.dumps({"grammars": [_answer(structure)]})
-    return _Writer(structure, reply).write()
+    return _ReplyGrammar(structure, reply).write()
 
 
 def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, trigger: str = "") -> dict[str, Any]:
@@ -43,8 +43,8 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, t
 
     if structure.regex is not None or structure.choice:
         text = any_literal(structure.choice) if structure.choice else regex(structure.regex)
-        but = f" & ~({literal(trigger)} {ANY_TEXT})" if trigger else ""
-        return {"lark_grammar": f"start: TEXT\nTEXT: ({text}){but}"}
+        exclusion = f" & ~({literal(trigger)} {ANY_TEXT})" if trigger else ""
+        return {"lark_grammar": f"start: TEXT\nTEXT: ({text}){exclusion}"}
     if structure.grammar is not None:
         try:
             return {"lark_grammar": any_to_lark(structure.grammar)}
@@ -56,7 +56,7 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, t
     return {"json_schema": {**schema, "x-guidance": spacing or (ONE_LINE if one_line else own)}}
 
 
-class _Writer:
+class _ReplyGrammar:
     """The lexer is greedy and never goes back, so whatever ends at a mark is one lazy lexeme that includes the mark."""
 
     def __init__(self, structure: StructuredOutputsParams | None, reply: Reply) -> None:
@@ -64,7 +64,7 @@ class _Writer:
         self._reply = reply
         self._format: CallFormat = FORMATS[reply.call_format]
         self._rules = Rules()
-        self._others: list[dict[str, Any]] = []
+        self._subgrammars: list[dict[str, Any]] = []
 
     def write(self) -> str:
         reply, starts = self._reply, []
@@ -73,32 +73,32 @@ class _Writer:
         elif reply.thinking:
             opening = "" if reply.thinking_open else rf"/\n?/ {literal(reply.thinking[0])}"
             thought = self._rules.rule(f"{opening} ANY {literal(reply.thinking[1])}", lazy=True)
-            starts.append(f"{thought} NEWLINES? ({self._body(' & ~(NEWLINES ANY)')})")
+            starts.append(f"{thought} NEWLINES? ({self._after_thinking(' & ~(NEWLINES ANY)')})")
             if not reply.thinking_open:
-                starts.append(self._body(f" & ~({opening} ANY)"))
-        rules = [f"start: {' | '.join(starts) or self._body('')}", *self._rules.lines]
-        return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._others]})
+                starts.append(self._after_thinking(f" & ~({opening} ANY)"))
+        rules = [f"start: {' | '.join(starts) or self._after_thinking('')}", *self._rules.lines]
+        return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._subgrammars]})
 
     def _messages(self, channels: Channels) -> str:
         """Thinking, and then an answer, or calls that a preamble may lead up to."""
         reply, rules, end = self._reply, self._rules, literal(channels.end)
         text = rules.rule(f"ANY {end}", lazy=True)
         message = f"{text} {literal(channels.start)}"
-        begun = reply.thinking is None  # the prompt ends inside the answer
-        answer, preamble = ("", "") if begun else (f"({any_literal(channels.answers)})", literal(channels.preamble))
-        calls = self._calls(f"{end} {literal(channels.start)}" if begun else "") if reply.functions else None
+        in_answer = reply.thinking is None  # the prompt ends inside the answer
+        answer, preamble = ("", "") if in_answer else (f"({any_literal(channels.answers)})", literal(channels.preamble))
+        calls = self._calls(f"{end} {literal(channels.start)}" if in_answer else "") if reply.functions else None
         if reply.must_call:
             endings = [calls]
         elif self._structure:
-            endings = [f"{answer} {self._structured()}", None if begun else calls]
+            endings = [f"{answer} {self._structured()}", None if in_answer else calls]
         else:
             endings = [f"{answer} ({rules.terminal(f'ANY & ~(ANY {end} ANY)')} | {text})"]
-            endings += [self._calls(message if begun else f"({preamble} {message})?")] if calls else []
-        thought = "" if begun else message if reply.thinking_open else f"({literal(channels.thinking)} {message})?"
+            endings += [self._calls(message if in_answer else f"({preamble} {message})?")] if calls else []
+        thought = "" if in_answer else message if reply.thinking_open else f"({literal(channels.thinking)} {message})?"
         return f"{thought} ({' | '.join(filter(None, endings))})"
 
-    def _body(self, but: str) -> str:
-        """`but` narrows free text, so that it can't be taken for what comes before it."""
+    def _after_thinking(self, exclusion: str) -> str:
+        """`exclusion` narrows free text, so that it can't be taken for what comes before it."""
         reply, form = self._reply, self._format
         if not reply.functions:
             return self._structured()
@@ -109,36 +109,36 @@ class _Writer:
         if self._structure:
             return f"{self._structured()} | {self._calls(literal(form.trigger))}"
         if not form.trigger:
-            heads = any_literal(head for function in reply.functions for head in form.heads(function.name))
-            return f"{self._rules.terminal(f'ANY & ~(({heads}) ANY){but}')} | {self._calls('')}"
+            prefixes = any_literal(prefix for function in reply.functions for prefix in form.prefixes(function.name))
+            return f"{self._rules.terminal(f'ANY & ~(({prefixes}) ANY){exclusion}')} | {self._calls('')}"
         trigger = literal(form.trigger)
-        text = self._rules.terminal(f"ANY & ~(ANY {trigger} ANY){but}")
-        return f"{text} | {self._calls(self._rules.rule(f'(ANY {trigger}){but}', lazy=True))}"
+        text = self._rules.terminal(f"ANY & ~(ANY {trigger} ANY){exclusion}")
+        return f"{text} | {self._calls(self._rules.rule(f'(ANY {trigger}){exclusion}', lazy=True))}"
 
     def _structured(self, spacing: Schema | None = None) -> str:
         assert self._structure is not None
-        if not self._others:
+        if not self._subgrammars:
             trigger = self._format.trigger if self._reply.functions else ""
-            self._others.append({"name": "answer", **_answer(self._structure, spacing, trigger)})
+            self._subgrammars.append({"name": "answer", **_answer(self._structure, spacing, trigger)})
         return "@answer"
 
     def _calls(self, opening: str) -> str:
         form, reply = self._format, self._reply
         if form.channels:
             header = f"({form.channels.call}){form.after_name}"
-            heads = [self._rules.terminal(regex(naming(header, function.name))) for function in reply.functions]
+            prefixes = [self._rules.terminal(regex(with_name(header, function.name))) for function in reply.functions]
         elif not form.trigger:
-            heads = [self._rules.terminal(any_literal(form.heads(function.name))) for function in reply.functions]
+            prefixes = [self._rules.terminal(any_literal(form.prefixes(function.name))) for function in reply.functions]
         else:
-            heads = [self._rules.terminal(f"{literal(f.name)} {regex(form.after_name)}") for f in reply.functions]
-        each = " | ".join(f"{head} {self._arguments(f)}" for head, f in zip(heads, reply.functions, strict=True))
+            prefixes = [self._rules.terminal(f"{literal(f.name)} {regex(form.after_name)}") for f in reply.functions]
+        each = " | ".join(f"{prefix} {self._arguments(f)}" for prefix, f in zip(prefixes, reply.functions, strict=True))
         call = self._rules.rule(f"({each}) {regex(form.after_arguments)}")
-        more = f"({regex(form.again)} {call})*" if reply.parallel and form.again else ""
-        return f"{opening} {regex(form.first)} {call} {more} {regex(form.last)}"
+        more = f"({regex(form.between_calls)} {call})*" if reply.parallel and form.between_calls else ""
+        return f"{opening} {regex(form.after_trigger)} {call} {more} {regex(form.after_calls)}"
 
     def _call_as_json(self, function: Function) -> str:
         schema = json.loads(function.schema) if function.schema else ANY_OBJECT
-        arguments, definitions = embedded(schema, schema)
+        arguments, definitions = embed_schema(schema, schema)
         fields = {"name": {"const": function.name}, "parameters": arguments}
         call = {**ANY_OBJECT, "properties": fields, "required": list(fields), "additionalProperties": False}
         return self._rules.json({**call, "$defs": definitions}, EXACT)
@@ -147,11 +147,11 @@ class _Writer:
         schema: Schema = json.loads(function.schema) if function.schema else ANY_OBJECT
         if self._format.notation:
             return NotationGrammar(self._rules, self._format.notation, schema, function.name).write()
-        if (pairs := self._format.pairs) is None:
+        if (tags := self._format.tags) is None:
             return self._rules.json(schema)
-        forbidden = '<>"' if '"' in pairs.after_key else "<>"
+        forbidden = '<>"' if '"' in tags.after_key else "<>"
         if function.schema is None:
-            return f"({self._key(pairs, f'/[^{forbidden}]{{1,256}}/')} {self._free_value(pairs)})*"
+            return f"({self._key(tags, f'/[^{forbidden}]{{1,256}}/')} {self._free_value(tags)})*"
         field = f"{function.field}.parameters"
         if others := schema.keys() - PLAIN_OBJECT:
             raise refusal(field, f"this model's calls can't follow {min(others)} at the top of a schema")
@@ -165,18 +165,18 @@ class _Writer:
                 reason = f"this model's calls can't have any of {forbidden} in a name of properties: {key!r}"
                 raise refusal(field, reason)
             if key not in unquoted:
-                value = f"{self._rules.json_part(inner, schema)} {literal(pairs.after_value)}"
+                value = f"{self._rules.json_part(inner, schema)} {literal(tags.after_value)}"
             elif (allowed := types.allowed(inner)).texts is not None:
                 texts = [*sorted(allowed.texts), *(NULLS if "null" in allowed.types else ())]
-                value = self._rules.terminal(f"({any_literal(texts)}) {literal(pairs.after_value)}")
+                value = self._rules.terminal(f"({any_literal(texts)}) {literal(tags.after_value)}")
             else:
-                value = self._free_value(pairs)
-            written.append(f"({self._key(pairs, literal(key))} {value}){'' if key in required else '?'}")
+                value = self._free_value(tags)
+            written.append(f"({self._key(tags, literal(key))} {value}){'' if key in required else '?'}")
         return " ".join(written)
 
-    def _key(self, pairs: Pairs, key: str) -> str:
-        tags = literal(pairs.before_key), key, literal(pairs.after_key), regex(pairs.gap), literal(pairs.before_value)
-        return self._rules.terminal(rf"/\n?/ {' '.join(tags)}")
+    def _key(self, tags: ArgumentTags, key: str) -> str:
+        parts = literal(tags.before_key), key, literal(tags.after_key), regex(tags.gap), literal(tags.before_value)
+        return self._rules.terminal(rf"/\n?/ {' '.join(parts)}")
 
-    def _free_value(self, pairs: Pairs) -> str:
-        return self._rules.rule(f"ANY {literal(pairs.after_value)}", lazy=True)
+    def _free_value(self, tags: ArgumentTags) -> str:
+        return self._rules.rule(f"ANY {literal(tags.after_value)}", lazy=True)

@@ -15,7 +15,7 @@ BARE_KEY = r"""[^ \t\n\r:=,(){}\[\]<>"'*][^:=,(){}\[\]<>"']{0,255}"""  # one tha
 
 
 @dataclass(frozen=True)
-class Pairs:
+class ArgumentTags:
     """Arguments as tagged keys and values, with strings unquoted. A newline may come before a key's tag."""
 
     before_key: str
@@ -24,7 +24,7 @@ class Pairs:
     after_value: str
     end: str  # what comes instead of another key
     gap: str = ""  # a regex, between the key's tag and the value's
-    says_text: str = ""  # what stands in the gap when the value is a string
+    string_flag: str = ""  # what stands in the gap when the value is a string
 
     @property
     def opening(self) -> str:
@@ -56,7 +56,7 @@ class Channels:
     call: str  # a regex for a header, in which @ stands for the function's name
 
     @property
-    def marks(self) -> tuple[str, str]:
+    def delimiters(self) -> tuple[str, str]:
         return self.thinking, self.end
 
 
@@ -68,31 +68,32 @@ class CallFormat:
     before_name: str = ""  # the text that directly precedes a name
     before_later_name: str = ""  # if that differs after the first
     before_arguments: str = ""  # where a brace comes between the name and the arguments: the text that precedes those
-    pairs: Pairs | None = None
+    tags: ArgumentTags | None = None
     notation: Notation | None = None  # with neither, the arguments are a JSON object
     short_ids: bool = False  # the template takes only call ids of nine characters
     # The rest are regexes, in which @ stands for the function's name.
-    first: str = ""  # from the trigger to the first name
+    after_trigger: str = ""  # from the trigger to the first name
     after_name: str = ""
     after_arguments: str = ""
-    again: str | None = None  # from there to the next name; None if the model makes one call at a time
-    last: str = ""
+    between_calls: str | None = None  # from there to the next name; None if the model makes one call at a time
+    after_calls: str = ""
 
-    def heads(self, name: str) -> list[str]:
+    def prefixes(self, name: str) -> list[str]:
         """Without a trigger: the texts that show an answer to be a call of this function."""
         return [start + name + self.after_name for start in self.starts]
 
-    def is_written_by(self, rendered: str, name: str) -> bool:
+    def matches(self, rendered: str, name: str) -> bool:
         if self.channels:
-            return bool(re.search(naming(f"({self.channels.call}){self.after_name}", name), rendered))
+            return bool(re.search(with_name(f"({self.channels.call}){self.after_name}", name), rendered))
         if not self.trigger:
-            return any(head in rendered for head in self.heads(name))
+            return any(prefix in rendered for prefix in self.prefixes(name))
+        opening = re.escape(self.trigger) + self.after_trigger
         bracket = re.escape(self.notation.brackets[0] if self.notation else "{")
-        arguments = rf"\n?{self.pairs.opening}" if self.pairs else bracket
-        return bool(re.search(re.escape(self.trigger) + self.first + name + self.after_name + arguments, rendered))
+        arguments = rf"\n?{self.tags.opening}" if self.tags else bracket
+        return bool(re.search(opening + name + self.after_name + arguments, rendered))
 
 
-def naming(pattern: str, name: str) -> str:
+def with_name(pattern: str, name: str) -> str:
     """A format's regex for the function of this name, of whose characters only the dot needs escaping."""
     return pattern.replace("@", name.replace(".", r"\."))
 
@@ -107,74 +108,74 @@ FORMATS = {
     "hermes": CallFormat(
         trigger="<tool_call>",
         before_name='"name": "',
-        first=r'\n?\{"name": "',
+        after_trigger=r'\n?\{"name": "',
         after_name='", "arguments": ',
         after_arguments=r"\}\n?</tool_call>",
-        again=r'\n?<tool_call>\n?\{"name": "',
-        last=r"\n?",
+        between_calls=r'\n?<tool_call>\n?\{"name": "',
+        after_calls=r"\n?",
     ),
     "qwen-xml": CallFormat(
         trigger="<tool_call>",
         before_name="<function=",
-        pairs=Pairs("<parameter=", ">", "\n", "\n</parameter>", end="</function>"),
-        first=r"\n<function=",
+        tags=ArgumentTags("<parameter=", ">", "\n", "\n</parameter>", end="</function>"),
+        after_trigger=r"\n<function=",
         after_name=">",
         after_arguments=r"\n</function>\n</tool_call>",
-        again=r"\n<tool_call>\n<function=",
-        last=r"\n?",
+        between_calls=r"\n<tool_call>\n<function=",
+        after_calls=r"\n?",
     ),
     "seed": CallFormat(
         trigger="<seed:tool_call>",
         before_name="<function=",
-        pairs=Pairs("<parameter=", ">", "", "</parameter>", end="</function>"),
-        first=r"\n<function=",
+        tags=ArgumentTags("<parameter=", ">", "", "</parameter>", end="</function>"),
+        after_trigger=r"\n<function=",
         after_name=">",
         after_arguments=r"\n</function>\n</seed:tool_call>",
-        again=r"\n{0,2}<seed:tool_call>\n<function=",
-        last=r"\n?",
+        between_calls=r"\n{0,2}<seed:tool_call>\n<function=",
+        after_calls=r"\n?",
     ),
     "dsml": CallFormat(
         trigger=f"<{_DSML} calls>",
         before_name=' invoke name="',
-        pairs=Pairs(
+        tags=ArgumentTags(
             before_key=f'<{_DSML} parameter name="',
             after_key='"',
             before_value=">",
             after_value=f"</{_DSML} parameter>",
             end=f"</{_DSML} invoke>",
             gap=' string="(true|false)"',
-            says_text="true",
+            string_flag="true",
         ),
-        first=rf'\n<{_DSML} invoke name="',
+        after_trigger=rf'\n<{_DSML} invoke name="',
         after_name='">',
         after_arguments=rf"\n\n?</{_DSML} invoke>",
-        again=rf'\n<{_DSML} invoke name="',
-        last=rf"\n</{_DSML} calls>",
+        between_calls=rf'\n<{_DSML} invoke name="',
+        after_calls=rf"\n</{_DSML} calls>",
     ),
     "glm": CallFormat(
         trigger="<tool_call>",
         before_name="<tool_call>",
-        pairs=Pairs("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", end="</tool_call>", gap=r"\n?"),
+        tags=ArgumentTags("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", end="</tool_call>", gap=r"\n?"),
         after_arguments=r"\n?</tool_call>",
-        again=r"\n?<tool_call>",
-        last=r"\n?",
+        between_calls=r"\n?<tool_call>",
+        after_calls=r"\n?",
     ),
     "mistral": CallFormat(
         trigger="[TOOL_CALLS]",
         before_name='"name": "',
         short_ids=True,
-        first=r' ?\[\{"name": "',
+        after_trigger=r' ?\[\{"name": "',
         after_name='", "arguments": ',
         after_arguments=rf'(, "id": "{_ID}")?\}}',
-        again=r', \{"name": "',
-        last=r"\]",
+        between_calls=r', \{"name": "',
+        after_calls=r"\]",
     ),
     "mistral-args": CallFormat(
         trigger="[TOOL_CALLS]",
         before_name="[TOOL_CALLS]",
         short_ids=True,
         after_name=rf"(\[CALL_ID\]{_ID})?\[ARGS\]",
-        again=r"\[TOOL_CALLS\]",
+        between_calls=r"\[TOOL_CALLS\]",
     ),
     "llama": CallFormat(
         starts=tuple(
@@ -188,26 +189,26 @@ FORMATS = {
         trigger="<|tool_call>",
         before_name="<|tool_call>call:",
         notation=Notation(brackets="{}", assign=":", quote='<|"|>', sorts_keys=True),
-        first="call:",
+        after_trigger="call:",
         after_arguments=r"<tool_call\|>",
-        again=r"<\|tool_call>call:",
+        between_calls=r"<\|tool_call>call:",
     ),
     "lfm": CallFormat(
         trigger="<|tool_call_start|>",
         before_name="[",
         before_later_name=", ",
         notation=_PYTHON,
-        first=r"\[",
-        again=", ",
-        last=r"\]<\|tool_call_end\|>",
+        after_trigger=r"\[",
+        between_calls=", ",
+        after_calls=r"\]<\|tool_call_end\|>",
     ),
     "olmo": CallFormat(
         trigger="<function_calls>",
         before_name="<function_calls>",
         before_later_name="\n",
         notation=_PYTHON,
-        again=r"\n",
-        last="</function_calls>",
+        between_calls=r"\n",
+        after_calls="</function_calls>",
     ),
     "harmony": CallFormat(
         channels=Channels(
@@ -233,10 +234,10 @@ FORMATS = {
             preamble=" to=commentary<|message|>",
             call=r" to=@<\|message\|>",
         ),
-        pairs=Pairs('<atem:parameter name="', '">', "", "</atem:parameter>", end="</atem:invoke>"),
+        tags=ArgumentTags('<atem:parameter name="', '">', "", "</atem:parameter>", end="</atem:invoke>"),
         after_name=r'<atem:function_calls>\n<atem:invoke name="@">',
         after_arguments=r"\n</atem:invoke>\n</atem:function_calls>",
-        again=r"<\|eom\|><\|start\|>assistant",
+        between_calls=r"<\|eom\|><\|start\|>assistant",
     ),
     "inkling": CallFormat(
         channels=Channels(
@@ -252,15 +253,15 @@ FORMATS = {
         before_arguments='"args":',
         after_name=r'\{"name":"@","args":',
         after_arguments=r"\}<\|end_message\|>",
-        again=r"<\|message_model\|>",
+        between_calls=r"<\|message_model\|>",
     ),
 }
 
 # Where a vocabulary has one of these as a control token, grammars and parsers still see it as text.
 MARKS = frozenset(
-    [mark for pair in THINKING for mark in pair]
-    + [mark for tag in ("tool_call", "arg_key", "arg_value") for mark in (f"<{tag}>", f"</{tag}>")]
-    + [mark for tag in ("seed:tool_call", "seed:cot_budget_reflect") for mark in (f"<{tag}>", f"</{tag}>")]
+    [token for pair in THINKING for token in pair]
+    + [token for tag in ("tool_call", "arg_key", "arg_value") for token in (f"<{tag}>", f"</{tag}>")]
+    + [token for tag in ("seed:tool_call", "seed:cot_budget_reflect") for token in (f"<{tag}>", f"</{tag}>")]
     + ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|python_tag|>", _DSML]
     + ["<|channel>", "<|tool_call>", "<tool_call|>", '<|"|>']
     + ["<|tool_call_start|>", "<|tool_call_end|>", "<function_calls>", "</function_calls>"]

@@ -13,7 +13,7 @@ from engine.grammar.formats import BARE_KEY, Notation
 from engine.grammar.rules import Rules, any_literal, literal, regex
 from engine.grammar.schemas import NOTES, PLAIN_OBJECT, Schema, properties
 
-NO_RULES = NOTES | {"$schema", "$defs", "definitions"}
+NEUTRAL_KEYWORDS = NOTES | {"$schema", "$defs", "definitions"}
 SHAPING = PLAIN_OBJECT | {"items", "minItems", "maxItems", "minLength", "maxLength"}  # none says anything of null
 COMMA = "/, ?/"
 BOOLEANS = ("true", "false", "True", "False")
@@ -40,13 +40,13 @@ class NotationGrammar:
         return f"{literal(notation.brackets[0])} {members} {literal(notation.brackets[1])}"
 
     def _value(self, part: Any, depth: int) -> str:
-        if part is True or (isinstance(part, dict) and part.keys() <= NO_RULES):
+        if part is True or (isinstance(part, dict) and part.keys() <= NEUTRAL_KEYWORDS):
             return self._rules.recursive("any value", self._any_value)
         written = self._native(part, depth + 1) if isinstance(part, dict) and depth < MAX_DEPTH else None
         return self._rules.rule(written) if written else self._rules.json_part(part, self._root)
 
     def _native(self, part: Schema, depth: int) -> str | None:
-        keywords, kind, allowed = part.keys() - NO_RULES, part.get("type"), self._types.allowed(part)
+        keywords, kind, allowed = part.keys() - NEUTRAL_KEYWORDS, part.get("type"), self._types.allowed(part)
         if allowed.exact and allowed.types and allowed.types <= {"string", "null"}:
             strings = [self._string(allowed.texts)] if "string" in allowed.types else []
             return " | ".join([*strings, *map(literal, NULLS if "null" in allowed.types else ())])
@@ -64,7 +64,7 @@ class NotationGrammar:
             return self._array(part, depth)
         if kind == "string" and self._notation.quote and keywords <= {"type", "minLength", "maxLength"}:
             least, most = _bounds(part, "minLength", "maxLength")
-            return self._measured(least, most) if least is not None else None
+            return self._bounded_string(least, most) if least is not None else None
         return any_literal(BOOLEANS) if kind == "boolean" and keywords == {"type"} else None
 
     def _any_value(self) -> str:
@@ -113,7 +113,7 @@ class NotationGrammar:
             written += [] if quote or re.search(r"['\\]", text) else [f"'{text}'"]
         return self._rules.terminal(any_literal(written))
 
-    def _measured(self, least: int, most: int | None) -> str:
+    def _bounded_string(self, least: int, most: int | None) -> str:
         """A string of a bounded length, which ends at the first quote after a start that can't begin one.
 
         Excluding the quote from a counted text would say the same, but is too slow to follow.
@@ -138,5 +138,5 @@ def _is_plain_object(part: Schema) -> bool:
 def _bounds(part: Schema, low: str, high: str) -> tuple[int | None, int | None]:
     """The least and the most, of which None is no limit. A least of None means that they are left to JSON's grammar."""
     least, most = part.get(low, 0), part.get(high)
-    sound = type(least) is int and least >= 0 and (high not in part or (type(most) is int and most >= max(least, 1)))
-    return (least, most) if sound else (None, None)
+    valid = type(least) is int and least >= 0 and (high not in part or (type(most) is int and most >= max(least, 1)))
+    return (least, most) if valid else (None, None)

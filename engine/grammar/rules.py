@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 
-from engine.grammar.schemas import Schema, embedded
+from engine.grammar.schemas import Schema, embed_schema
 
 ANY_TEXT = "/(?s:.*)/"
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -31,7 +31,7 @@ class Rules:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": spacing}))
 
     def json_part(self, inner: object, whole: Schema) -> str:
-        moved, definitions = embedded(inner, whole)
+        moved, definitions = embed_schema(inner, whole)
         return self.json({"allOf": [moved], "$defs": definitions})
 
     def _define(self, kind: str, key: str, write: Callable[[], str]) -> str:

@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 PLAIN_OBJECT = NOTES | {"type", "properties", "required", "additionalProperties", "$schema", "$defs", "definitions"}
 LOCAL_REFERENCE = '"$ref": "#'
-BY_NAME = {"properties", "$defs", "definitions"}
+SCHEMA_MAPS = {"properties", "$defs", "definitions"}
 VALUES = {"enum", "const"}
 SHAPES = {"properties", "required", "additionalProperties", "minProperties", "items", "prefixItems"}
 
@@ -38,15 +38,15 @@ def arguments_schema(parameters: Schema) -> Schema:
 
 def _parts(schema: Schema) -> Iterator[Schema]:
     """Under any keyword that doesn't hold data, since a reference may point there."""
-    waiting: list[Any] = [schema]
-    while waiting:
-        if isinstance(part := waiting.pop(), list):
-            waiting += part
+    pending: list[Any] = [schema]
+    while pending:
+        if isinstance(part := pending.pop(), list):
+            pending += part
         elif isinstance(part, dict):
             yield part
             for keyword in part.keys() - NOTES - VALUES:
                 inner = part[keyword]
-                waiting += inner.values() if keyword in BY_NAME and isinstance(inner, dict) else [inner]
+                pending += inner.values() if keyword in SCHEMA_MAPS and isinstance(inner, dict) else [inner]
 
 
 def _combines(part: Schema) -> bool:
@@ -72,7 +72,7 @@ def properties(schema: Schema) -> Iterator[tuple[str, Any]]:
             yield key, schema.get("additionalProperties", {})
 
 
-def embedded(inner: Any, whole: Schema) -> tuple[Any, Schema]:
+def embed_schema(inner: Any, whole: Schema) -> tuple[Any, Schema]:
     """`inner`, which is `whole` or a part of it, for use in another schema, and the `$defs` that it needs there."""
     if LOCAL_REFERENCE not in json.dumps(inner):
         return inner, {}

@@ -51,7 +51,7 @@ def read_tools(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = N
         raise InvalidRequest("tool_choice asks for a call, and there is no tool to call.", "tool_choice")
     if mode == "none" or not names:
         return Toolset()
-    shown = tuple({**_set(tool), "function": _set(tool["function"])} for tool in tools or ())
+    shown = tuple({**_without_nulls(tool), "function": _without_nulls(tool["function"])} for tool in tools or ())
     parallel = parallel_tool_calls is not False and mode != "named"
     return Toolset(shown, tuple(by_name[name] for name in dict.fromkeys(names)), mode != "auto", parallel)
 
@@ -91,5 +91,5 @@ def _chosen_name(choice: Any, names: Sequence[str]) -> str:
     _check.refuse("tool_choice", choice, CHOICES)
 
 
-def _set(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}

@@ -21,7 +21,7 @@ from engine.types.structured import FIELD, StructuredOutputsParams
 SAFE_CHARACTERS = 4096  # of a grammar whose rules we wrote ourselves
 MAX_SECONDS = 10
 PROCESSES = 2
-REMEMBERED_BYTES = 2**22
+CACHE_BYTES = 2**22
 
 
 class TrialInterrupted(RuntimeError):
@@ -32,46 +32,46 @@ class GrammarTrials:
     """Safe to share between threads."""
 
     def __init__(self) -> None:
-        self._objections: Cache[str] = Cache(REMEMBERED_BYTES)
+        self._errors: Cache[str] = Cache(CACHE_BYTES)
         self._processes = threading.Semaphore(PROCESSES)
 
     def check(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> None:
         """Raises `InvalidRequest` or `TrialInterrupted`. No engine should be given a grammar that hasn't passed."""
-        if structure and (objection := self._objection(structure, None)):
-            raise refusal(FIELD, objection)
-        if not reply or not reply.functions or not (objection := self._objection(structure, reply)):
+        if structure and (error := self._find_error(structure, None)):
+            raise refusal(FIELD, error)
+        if not reply or not reply.functions or not (error := self._find_error(structure, reply)):
             return
-        suspects = reply.functions
-        while len(suspects) > 1:
-            first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
-            suspects = first if self._objection(None, replace(reply, functions=first)) else second
-        if own := self._objection(None, replace(reply, functions=suspects)):
-            raise refusal(f"{suspects[0].field}.parameters", own)
-        raise refusal("tools", objection)
+        candidates = reply.functions
+        while len(candidates) > 1:
+            first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
+            candidates = first if self._find_error(None, replace(reply, functions=first)) else second
+        if own_error := self._find_error(None, replace(reply, functions=candidates)):
+            raise refusal(f"{candidates[0].field}.parameters", own_error)
+        raise refusal("tools", error)
 
-    def _objection(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+    def _find_error(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
         grammar = write_grammar(structure, reply)
         key = hashlib.sha256(grammar.encode()).digest()
-        if (objection := self._objections.get(key)) is not None:
-            return objection
+        if (error := self._errors.get(key)) is not None:
+            return error
         safe = len(grammar) <= SAFE_CHARACTERS and not (structure and structure.grammar)
         with nullcontext() if safe else self._processes:
-            if (objection := self._objections.get(key)) is None:  # the rows of a batch arrive together, with one schema
+            if (error := self._errors.get(key)) is None:  # the rows of a batch arrive together, with one schema
                 try:
-                    objection = compiler.find_error(grammar) if safe else _compile_apart(grammar)
-                except subprocess.TimeoutExpired as error:
+                    error = compiler.find_error(grammar) if safe else _find_error_in_child(grammar)
+                except subprocess.TimeoutExpired as timeout:
                     reason = f"compiling it takes more than {MAX_SECONDS} seconds"
-                    raise refusal("tools" if reply and reply.functions else FIELD, reason) from error
-                self._objections.put(key, objection, len(objection))
-        return objection
+                    raise refusal("tools" if reply and reply.functions else FIELD, reason) from timeout
+                self._errors.put(key, error, len(error))
+        return error
 
 
-def _compile_apart(grammar: str) -> str:
+def _find_error_in_child(grammar: str) -> str:
     try:
         return call_in_child(compiler.find_error_on_small_stack, grammar, stderr=subprocess.PIPE, timeout=MAX_SECONDS)
     except subprocess.CalledProcessError as child:
         if child.returncode == -signal.SIGSEGV:  # the compiler overflowed its stack, as it will every time
             return "its rules or references are nested too deeply"
-        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        cause = signal.strsignal(-child.returncode) if child.returncode < 0 else said
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        cause = signal.strsignal(-child.returncode) if child.returncode < 0 else last_line
     raise TrialInterrupted(f"The grammar's check was cut short ({cause}). The server may be short of memory.")

@@ -41,8 +41,8 @@ def query(*fields: str) -> list[list[str]]:
     except OSError as error:
         raise NoGpu(f"nvidia-smi can't be run ({error.strerror})") from None
     if done.returncode:
-        said = " ".join(f"{done.stdout} {done.stderr}".split())[:300].rstrip(".")
-        raise NoGpu(f"nvidia-smi failed with status {done.returncode}" + (f" ({said})" if said else ""))
+        output = " ".join(f"{done.stdout} {done.stderr}".split())[:300].rstrip(".")
+        raise NoGpu(f"nvidia-smi failed with status {done.returncode}" + (f" ({output})" if output else ""))
     return [[field.strip() for field in line.split(",")] for line in done.stdout.splitlines()]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from engine.media.limits import MAX_PICTURE_PIXELS, check_size, refusing
+from engine.media.limits import MAX_PICTURE_PIXELS, as_bad_media, check_size
 from engine.types.errors import BadMedia
 
 NOT_PIXELS = "must be a PIL image, an array of [height, width, 3] or [3, height, width], a file's bytes, or a URL."
@@ -18,7 +18,7 @@ def as_image(given: Any) -> Image.Image:
         return given
     if getattr(given, "ndim", None) not in (2, 3):
         raise BadMedia(NOT_PIXELS)
-    with refusing(NOT_PIXELS):
+    with as_bad_media(NOT_PIXELS):
         values = np.atleast_3d(np.asarray(given))
         if given.ndim == 3 and values.shape[0] == 3 != values.shape[2]:
             values = values.transpose(1, 2, 0)

@@ -13,10 +13,10 @@ from PIL import Image
 
 from engine.media import limits
 from engine.media.containers import DAMAGED, packets, video_stream
-from engine.media.limits import check_bytes, check_duration, check_frame_count, check_size, refusing
-from engine.media.screen import Screen
+from engine.media.display import DisplayTransform
+from engine.media.limits import as_bad_media, check_bytes, check_duration, check_frame_count, check_size
 from engine.media.signatures import media_type
-from engine.media.timeline import Order, Run, find_timing
+from engine.media.timeline import FrameIndex, PacketRun, find_timing
 from engine.types.errors import BadMedia
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 TOO_COSTLY = "needs too much decoding. Shorten it, scale it down, or give it more keyframes."
 DECODER_THREADS = 4
-MAX_REPLAYS = 8  # an MP4's tables can name the same bytes again and again
+MAX_REREADS = 8  # an MP4's tables can name the same bytes again and again
 
 
 class Clip:
@@ -37,20 +37,20 @@ class Clip:
         self._source = source
         self.mime_type = media_type(source, "video")
         self.digest = hashlib.sha256(source).hexdigest()
-        with refusing(DAMAGED), video_stream(source) as stream:
+        with as_bad_media(DAMAGED), video_stream(source) as stream:
             if stream.width and stream.height:
                 check_size((stream.width, stream.height), limits.MAX_FRAME_PIXELS)
-            ticks, lengths, keys, shown = _list_packets(stream, len(source))
+            ticks, lengths, is_keyframe, shown = _list_packets(stream, len(source))
             assert stream.time_base
             check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
-            first, self._screen = self._first_frame(int(keys.argmax()))
+            first, self._display = self._first_frame(int(is_keyframe.argmax()))
             # A clip that was cut out of another may begin with frames that lean on what is gone.
-            shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= keys.argmax())
-            self._order = Order(ticks, keys, shown)
-            places = self._order.places
-            self._timing = find_timing(ticks[places], int(lengths[places[-1]]), stream.time_base, stream.average_rate)
-        self.size = self._screen.size
-        self.frame_count = len(places)
+            shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= is_keyframe.argmax())
+            self._index = FrameIndex(ticks, is_keyframe, shown)
+            order = self._index.positions
+            self._timing = find_timing(ticks[order], int(lengths[order[-1]]), stream.time_base, stream.average_rate)
+        self.size = self._display.size
+        self.frame_count = len(order)
         self.fps, self.duration = self._timing.fps, self._timing.duration
         check_duration(self.duration)
 
@@ -60,46 +60,46 @@ class Clip:
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """A new image for each index. They must not decrease."""
         assert all(earlier <= later for earlier, later in pairwise([0, *indices, self.frame_count - 1])), indices
-        runs = self._order.runs(indices)
-        if sum(run.stop - run.start for run in runs) * math.prod(self._screen.stored) > limits.MAX_DECODED_PIXELS:
+        runs = self._index.runs(indices)
+        if sum(run.stop - run.start for run in runs) * math.prod(self._display.stored) > limits.MAX_DECODED_PIXELS:
             raise BadMedia(TOO_COSTLY)
-        with refusing(DAMAGED), video_stream(self._source, DECODER_THREADS) as stream:
-            reader = _Reader(stream, self._order.indices)
+        with as_bad_media(DAMAGED), video_stream(self._source, DECODER_THREADS) as stream:
+            reader = _PacketDecoder(stream, self._index.indices)
             for run in runs:
                 for frame in _pick(reader.decode(run), run.indices):
-                    yield self._screen.show(frame)
+                    yield self._display.apply(frame)
 
-    def _first_frame(self, start: int) -> tuple[int, Screen]:
+    def _first_frame(self, start: int) -> tuple[int, DisplayTransform]:
         """Its packet, and how it is shown."""
         with video_stream(self._source) as stream:
-            places = range(limits.MAX_CLIP_FRAMES)
-            for frame in _Reader(stream, places).decode(Run(start, len(places), [])):
+            positions = range(limits.MAX_CLIP_FRAMES)
+            for frame in _PacketDecoder(stream, positions).decode(PacketRun(start, len(positions), [])):
                 assert frame.pts is not None
-                return frame.pts, Screen.for_frame(frame, stream.sample_aspect_ratio)
+                return frame.pts, DisplayTransform.for_frame(frame, stream.sample_aspect_ratio)
         raise BadMedia(DAMAGED)
 
 
-class _Reader:
+class _PacketDecoder:
     """Passes over packets instead of seeking, which is exact and needs no index: in memory they cost little."""
 
     def __init__(self, stream: "VideoStream", labels: Sequence[int] | np.ndarray) -> None:
         self._decoder = stream.codec_context
         self._packets = packets(stream)
         self._labels = labels
-        self._place = 0
+        self._position = 0
         self._pixels = 0
 
-    def decode(self, run: Run) -> Iterator["VideoFrame"]:
+    def decode(self, run: PacketRun) -> Iterator["VideoFrame"]:
         """A frame's `pts` is its packet's label, since real times can repeat."""
         settings = None  # a clip joined from several changes them on the way
-        for packet in islice(self._packets, run.stop - self._place):
-            place, self._place = self._place, self._place + 1
+        for packet in islice(self._packets, run.stop - self._position):
+            position, self._position = self._position, self._position + 1
             if packet.has_sidedata("new_extradata"):
                 settings = packet.get_sidedata("new_extradata")
-            if place == run.start and settings:
+            if position == run.start and settings:
                 packet.set_sidedata(settings)
-            if place >= run.start:
-                packet.pts = int(self._labels[place])
+            if position >= run.start:
+                packet.pts = int(self._labels[position])
                 yield from self._decoder.decode(packet)
                 self._pixels += self._decoder.width * self._decoder.height  # frames can outgrow the first
                 if self._pixels > limits.MAX_DECODED_PIXELS:
@@ -128,15 +128,15 @@ def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, n
     for count, packet in enumerate(packets(stream), 1):
         check_frame_count(count)
         read += packet.size
-        if packet.is_corrupt or read > MAX_REPLAYS * file_bytes:
+        if packet.is_corrupt or read > MAX_REREADS * file_bytes:
             raise BadMedia(DAMAGED)
         shown = not packet.is_discard and not (vp8 and _is_hidden_vp8(packet))
         rows.extend((packet.pts or 0, packet.duration or 0, packet.is_keyframe, shown))
-    ticks, lengths, keys, shown_flags = np.array(rows).reshape(-1, 4).T
+    ticks, lengths, is_keyframe, shown_flags = np.array(rows).reshape(-1, 4).T
     if any(entry.pos + entry.size > file_bytes for entry in stream.index_entries[-1:]):
         raise BadMedia(DAMAGED)
     check_frame_count(int(shown_flags.sum()))
-    return ticks.copy(), lengths, keys.astype(bool), shown_flags.astype(bool)
+    return ticks.copy(), lengths, is_keyframe.astype(bool), shown_flags.astype(bool)
 
 
 def _is_hidden_vp8(packet: "Packet[VideoStream]") -> bool:

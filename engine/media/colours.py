@@ -9,17 +9,17 @@ from PIL import Image, ImageCms
 from engine.media.cicp import Cicp
 from engine.media.hdr import colour_map, is_hdr
 
-DEEP_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
+HIGH_DEPTH_MODES = ("I;16", "I;16L", "I;16B", "I;16N", "I", "F")
 GREY_MODES = ("1", "L", "LA")
 STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
 SRGB_TOLERANCE = 2  # levels by which the many profiles of sRGB differ
 BITS_PER_SAMPLE, PHOTOMETRIC, SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
 
 
-def on_white(image: Image.Image, cicp: Cicp) -> Image.Image:
+def to_srgb(image: Image.Image, cicp: Cicp) -> Image.Image:
     """Doesn't change `image`, but may return it."""
     profile = image.info.get("icc_profile")
-    if image.mode in DEEP_MODES:
+    if image.mode in HIGH_DEPTH_MODES:
         image = _eight_bit(image)
     if image.mode in STRAIGHT_ALPHA:
         image = image.convert(STRAIGHT_ALPHA[image.mode])
@@ -27,9 +27,9 @@ def on_white(image: Image.Image, cicp: Cicp) -> Image.Image:
     if mode == "CMYK" or not image.has_transparency_data:
         return _srgb(_in_mode(image, mode), profile, cicp)
     image = _in_mode(image, mode + "A")
-    page = Image.new("RGB", image.size, "white")
-    page.paste(_srgb(image.convert(mode), profile, cicp), mask=image.getchannel("A"))
-    return page
+    background = Image.new("RGB", image.size, "white")
+    background.paste(_srgb(image.convert(mode), profile, cicp), mask=image.getchannel("A"))
+    return background
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:

@@ -18,14 +18,14 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
 
+from engine.media.fetch_rule import FetchRule
 from engine.media.limits import check_bytes
-from engine.media.rule import FetchRule
 from engine.types.errors import BadMedia
 
 PORTS = {"http": 80, "https": 443}
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": "inference-site/0.1 (media fetcher)", "Accept": "*/*", "Connection": "close"}
-PIECE = 2**16
+CHUNK_BYTES = 2**16
 CUT_SHORT = "can't be fetched: the answer was cut short."
 
 
@@ -64,13 +64,13 @@ def _get(url: SplitResult, rule: FetchRule, deadline: float) -> Iterator[HTTPRes
         raise ValueError("no usable host")
     connection = _connect(host, PORTS[url.scheme] if url.port is None else url.port, rule, deadline)
     try:
-        connection.settimeout(_left(deadline))
+        connection.settimeout(_seconds_left(deadline))
         if url.scheme == "https":
             connection = ssl.create_default_context().wrap_socket(connection, server_hostname=host)
-            connection.settimeout(_left(deadline))
+            connection.settimeout(_seconds_left(deadline))
         _send_request(connection, url, host)
-        wire: Any = _Wire(connection, deadline)
-        with HTTPResponse(wire, method="GET") as response:
+        reader: Any = _DeadlineReader(connection, deadline)
+        with HTTPResponse(reader, method="GET") as response:
             response.begin()
             while response.status in (102, 103):  # hints that come before the answer
                 response.headers = None  # type: ignore[assignment]
@@ -99,7 +99,8 @@ def _connect(host: str, port: int, rule: FetchRule, deadline: float) -> socket.s
         connection = None
         try:
             connection = socket.socket(family, socket.SOCK_STREAM)
-            connection.settimeout(_left(deadline) / min(len(found) - tried, 4))  # a dead address leaves time for others
+            # Each address gets a share of the time, so that a dead one leaves time for the others.
+            connection.settimeout(_seconds_left(deadline) / min(len(found) - tried, 4))
             connection.connect(address)
             return connection
         except OSError as error:
@@ -120,7 +121,7 @@ def _resolve(host: str, port: int, deadline: float) -> list[Any]:
             answer.set_exception(error)
 
     threading.Thread(target=ask, name="resolve", daemon=True).start()
-    return answer.result(_left(deadline))
+    return answer.result(_seconds_left(deadline))
 
 
 def _body(response: HTTPResponse, max_bytes: int) -> bytes:
@@ -128,8 +129,8 @@ def _body(response: HTTPResponse, max_bytes: int) -> bytes:
         raise BadMedia(f"can't be fetched: its server answered with status {response.status}.")
     check_bytes(response.length or 0, max_bytes)
     body = io.BytesIO()
-    while piece := response.read1(PIECE):
-        body.write(piece)
+    while chunk := response.read1(CHUNK_BYTES):
+        body.write(chunk)
         check_bytes(body.tell(), max_bytes)
     if response.length:
         raise BadMedia(CUT_SHORT)
@@ -148,13 +149,13 @@ def _inflated(body: bytes, max_bytes: int) -> bytes:
     return content
 
 
-def _left(deadline: float) -> float:
+def _seconds_left(deadline: float) -> float:
     if (seconds := deadline - time.monotonic()) <= 0:
         raise TimeoutError
     return seconds
 
 
-class _Wire(io.RawIOBase):
+class _DeadlineReader(io.RawIOBase):
     """A socket as `HTTPResponse` reads it. A plain timeout would start afresh with every byte that drips in."""
 
     def __init__(self, connection: socket.socket, deadline: float) -> None:
@@ -162,11 +163,11 @@ class _Wire(io.RawIOBase):
         self._deadline = deadline
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self, PIECE)
+        return io.BufferedReader(self, CHUNK_BYTES)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._connection.settimeout(_left(self._deadline))
+        self._connection.settimeout(_seconds_left(self._deadline))
         return self._connection.recv_into(buffer)

@@ -11,12 +11,12 @@ from PIL import Image
 
 from engine.media import limits
 from engine.media.arrays import as_image
-from engine.media.limits import check_duration, check_frame_count, check_size, refusing
+from engine.media.display import letterbox
+from engine.media.limits import as_bad_media, check_duration, check_frame_count, check_size
 from engine.media.pictures import Picture
-from engine.media.screen import fitted
 from engine.types.errors import BadMedia
 
-USUAL_FPS = 2
+DEFAULT_FPS = 2
 NOT_FRAMES = "must be a list of PIL images, an array of [frames, height, width, 3], a file's bytes, or a URL."
 NOT_INDICES = "must have an fps beside its frames_indices, and one index for each frame, in order."
 
@@ -24,12 +24,12 @@ NOT_INDICES = "must have an fps beside its frames_indices, and one index for eac
 class Frames:
     """They aren't copied, and mustn't change while in use. `fps` is their rate unless the metadata tells it."""
 
-    def __init__(self, frames: Any, metadata: Mapping[str, Any] | None = None, fps: float = USUAL_FPS) -> None:
+    def __init__(self, frames: Any, metadata: Mapping[str, Any] | None = None, fps: float = DEFAULT_FPS) -> None:
         if not isinstance(metadata, Mapping | None):
             raise BadMedia('must have metadata such as {"fps": 30} beside its frames.')
         given = {name: value for name, value in (metadata or {}).items() if value is not None}
         self._frames = frames
-        with refusing(NOT_FRAMES):
+        with as_bad_media(NOT_FRAMES):
             check_frame_count(count := len(frames))
             self.frame_count, self.duration = count, _duration(count, given, fps)
             self.fps = count / self.duration
@@ -46,7 +46,7 @@ class Frames:
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         for index in indices:
-            yield fitted(Picture(self._image(index)).decode(), self.size)
+            yield letterbox(Picture(self._image(index)).decode(), self.size)
 
     def _image(self, index: int) -> Image.Image:
         if not is_frame(frame := self._frames[index]):
@@ -71,7 +71,7 @@ def _duration(count: int, given: Mapping[str, Any], fps: float) -> float:
 
 
 def _times(count: int, given: Mapping[str, Any]) -> list[float]:
-    with refusing(NOT_INDICES):
+    with as_bad_media(NOT_INDICES):
         times = [int(index) / float(given["fps"]) for index in given["frames_indices"]]
     if len(times) != count or any(earlier > later for earlier, later in pairwise([0, *times])):
         raise BadMedia(NOT_INDICES)

@@ -46,7 +46,7 @@ def check_duration(seconds: float) -> None:
 
 
 @contextmanager
-def refusing(message: str) -> Iterator[None]:
+def as_bad_media(message: str) -> Iterator[None]:
     """Given broken bytes, decoders raise errors of every type."""
     try:
         yield

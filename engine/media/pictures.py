@@ -10,8 +10,8 @@ from PIL import ExifTags, Image, ImageFile
 from engine.media import limits
 from engine.media.arrays import as_image
 from engine.media.cicp import Cicp, read_cicp
-from engine.media.colours import on_white
-from engine.media.limits import check_bytes, check_size, refusing
+from engine.media.colours import to_srgb
+from engine.media.limits import as_bad_media, check_bytes, check_size
 from engine.media.signatures import media_type
 from engine.types.errors import BadMedia
 
@@ -28,7 +28,7 @@ READERS = {
     "image/avif": ("PIL.AvifImagePlugin", "AvifImageFile"),
     "image/heic": ("pillow_heif", "HeifImageFile"),
 }
-TURNS = {  # by EXIF orientation
+TRANSPOSES = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -48,7 +48,7 @@ class Picture:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        with refusing(DAMAGED):
+        with as_bad_media(DAMAGED):
             if not isinstance(source, bytes):
                 shown = self.decode()
                 self.size = shown.size
@@ -57,32 +57,32 @@ class Picture:
                 check_bytes(len(source), limits.MAX_PICTURE_BYTES)
                 self.mime_type = media_type(source, "image")
                 image = _open(source, self.mime_type)
-                self.size = turned_size(image.size, _orientation(image))
+                self.size = oriented_size(image.size, _orientation(image))
                 self.digest = hashlib.sha256(source).hexdigest()
 
     def decode(self) -> Image.Image:
         """A new 8-bit RGB image of `size`, without metadata."""
         if not isinstance(self._source, bytes):
-            held = as_image(self._source)
-            check_size(held.size, limits.MAX_PICTURE_PIXELS)
-            held.load()
-            return _shown(held.copy() if held.mode == "RGB" else held, _orientation(held), read_cicp(held))
-        with refusing(DAMAGED):
+            given = as_image(self._source)
+            check_size(given.size, limits.MAX_PICTURE_PIXELS)
+            given.load()
+            return _for_display(given.copy() if given.mode == "RGB" else given, _orientation(given), read_cicp(given))
+        with as_bad_media(DAMAGED):
             image = _open(self._source, self.mime_type)
             orientation = _orientation(image)  # loading may find another, too late for `size`
             image.load()
-            shown = _shown(image, orientation, read_cicp(image, self._source))
+            shown = _for_display(image, orientation, read_cicp(image, self._source))
         if shown.size != self.size:
             raise BadMedia(DAMAGED)
         return shown
 
 
-def turned_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+def oriented_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
     return (size[1], size[0]) if orientation >= 5 else size
 
 
-def turned(image: Image.Image, orientation: int) -> Image.Image:
-    return image.transpose(TURNS[orientation]) if orientation in TURNS else image
+def oriented(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(TRANSPOSES[orientation]) if orientation in TRANSPOSES else image
 
 
 def _open(content: bytes, mime_type: str) -> ImageFile.ImageFile:
@@ -117,14 +117,14 @@ def _orientation(image: Image.Image) -> int:
         return 1  # their readers turn them
     try:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method would decode
-        return int(orientation) if orientation in TURNS else 1
+        return int(orientation) if orientation in TRANSPOSES else 1
     except Exception:
         return 1  # a viewer ignores garbage
 
 
-def _shown(image: Image.Image, orientation: int, cicp: Cicp) -> Image.Image:
+def _for_display(image: Image.Image, orientation: int, cicp: Cicp) -> Image.Image:
     # A plain image on the same pixels: a reader would keep the file, and its EXIF would turn the picture again.
-    upright = turned(on_white(image, cicp), orientation)
+    upright = oriented(to_srgb(image, cicp), orientation)
     shown = upright._new(upright.im)
     shown.info = {}
     return shown

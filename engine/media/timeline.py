@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-USUAL_FPS = 25  # for a clip that gives no hint
+DEFAULT_FPS = 25  # for a clip that gives no hint
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def find_timing(ticks: np.ndarray, last_ticks: int, tick: Fraction, stated_rate:
     count, times = len(ticks), (ticks - ticks[0]) * float(tick)
     span = float(times[-1])
     if not span:
-        fps = float(stated_rate if stated_rate and stated_rate < 1000 else USUAL_FPS)  # 1000 is Matroska's clock
+        fps = float(stated_rate if stated_rate and stated_rate < 1000 else DEFAULT_FPS)  # 1000 is Matroska's clock
         return Timing(fps, count / fps)
     whole = round((count - 1) / span)
     for fps in (float(stated_rate or 0), float(whole), whole / 1.001):
@@ -36,7 +36,7 @@ def find_timing(ticks: np.ndarray, last_ticks: int, tick: Fraction, stated_rate:
 
 
 @dataclass
-class Run:
+class PacketRun:
     """Packets that are decoded in a row from a keyframe, and the frames wanted of them."""
 
     start: int
@@ -44,30 +44,30 @@ class Run:
     indices: list[int]
 
 
-class Order:
-    """`ticks`, `keys` and `shown` are by packet. Decoding can begin at the first packet, or at a keyframe."""
+class FrameIndex:
+    """`ticks`, `is_keyframe` and `shown` are by packet. Decoding can begin at the first packet, or at a keyframe."""
 
-    def __init__(self, ticks: np.ndarray, keys: np.ndarray, shown: np.ndarray) -> None:
-        places = np.flatnonzero(shown)
-        self.places = places[np.argsort(ticks[places], kind="stable")]  # by frame, its packet
+    def __init__(self, ticks: np.ndarray, is_keyframe: np.ndarray, shown: np.ndarray) -> None:
+        positions = np.flatnonzero(shown)
+        self.positions = positions[np.argsort(ticks[positions], kind="stable")]  # by frame, its packet
         self.indices = np.full(len(ticks), -1)  # by packet, its frame
-        self.indices[self.places] = np.arange(len(places))
+        self.indices[self.positions] = np.arange(len(positions))
         self._ticks = ticks
-        self._keys = np.flatnonzero(keys)
+        self._keyframes = np.flatnonzero(is_keyframe)
 
-    def runs(self, indices: Iterable[int]) -> Sequence[Run]:
-        runs: list[Run] = []
+    def runs(self, indices: Iterable[int]) -> Sequence[PacketRun]:
+        runs: list[PacketRun] = []
         for index in indices:
-            place = int(self.places[index])
-            run = Run(self._start(place), place + 1, [index])
+            position = int(self.positions[index])
+            run = PacketRun(self._start(position), position + 1, [index])
             while runs and run.start < runs[-1].stop:
                 earlier = runs.pop()
                 earlier.indices += run.indices
-                run = Run(min(earlier.start, run.start), max(earlier.stop, run.stop), earlier.indices)
+                run = PacketRun(min(earlier.start, run.start), max(earlier.stop, run.stop), earlier.indices)
             runs.append(run)
         return runs
 
-    def _start(self, place: int) -> int:
+    def _start(self, position: int) -> int:
         # A frame that is stored after a keyframe but shown before it may lean on the frames before that.
-        before = self._keys[: np.searchsorted(self._keys, place, side="right")][-4:]
-        return next((int(key) for key in before[::-1] if self._ticks[key] <= self._ticks[place]), 0)
+        before = self._keyframes[: np.searchsorted(self._keyframes, position, side="right")][-4:]
+        return next((int(key) for key in before[::-1] if self._ticks[key] <= self._ticks[position]), 0)

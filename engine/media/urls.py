@@ -5,14 +5,14 @@ import binascii
 import re
 from urllib.parse import unquote_to_bytes
 
+from engine.media.fetch_rule import FetchRule
 from engine.media.limits import check_bytes
-from engine.media.rule import FetchRule
 from engine.types.errors import BadMedia
 
 URL_SAFE = bytes.maketrans(b"-_", b"+/")
 WHITESPACE = b" \t\r\n\f\v"
 BARE_BASE64 = re.compile(r"[\w+/=\r\n-]{40,}", re.ASCII)
-PIECE = 2**20
+CHUNK_BYTES = 2**20
 PUBLIC_ONLY = FetchRule()
 
 
@@ -54,10 +54,10 @@ def _read_data(url: str, max_bytes: int) -> bytes:
 
 def _unquoted(text: bytes) -> bytes:
     """In pieces, since `unquote_to_bytes` makes an object of every escape."""
-    pieces, start = [], 0
+    chunks, start = [], 0
     while start < len(text):
-        stop = text.find(b"%", start + PIECE)
+        stop = text.find(b"%", start + CHUNK_BYTES)
         stop = len(text) if stop < 0 else stop
-        pieces.append(unquote_to_bytes(text[start:stop]))
+        chunks.append(unquote_to_bytes(text[start:stop]))
         start = stop
-    return b"".join(pieces)
+    return b"".join(chunks)

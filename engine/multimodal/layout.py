@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from engine.host.lru import Cache
 from engine.media.clips import Clip
-from engine.media.frames import USUAL_FPS, Frames, is_frame
+from engine.media.frames import DEFAULT_FPS, Frames, is_frame
 from engine.media.limits import most_bytes
 from engine.media.pictures import Picture
 from engine.media.urls import FetchRule, read_url
-from engine.multimodal.literals import Literals, any_of
+from engine.multimodal.escaping import SpecialTokenEscaper, any_of
 from engine.multimodal.parts import MediaPart, blaming
 from engine.multimodal.processor import Item, Options, Plan, Processor, Slots
 from engine.types.errors import InvalidRequest
@@ -32,14 +32,14 @@ class Draft:
     """A prompt that is whole but for its pixels, which are large and slow to make."""
 
     prompt: Prompt
-    cutters: Sequence[Callable[[], tuple[Tile, ...]]] = ()
+    tile_makers: Sequence[Callable[[], tuple[Tile, ...]]] = ()
 
     def complete(self) -> Prompt:
-        media = zip(self.prompt.media, self.cutters, strict=True)
-        return replace(self.prompt, media=tuple(replace(item, tiles=cut()) for item, cut in media))
+        media = zip(self.prompt.media, self.tile_makers, strict=True)
+        return replace(self.prompt, media=tuple(replace(item, tiles=make()) for item, make in media))
 
 
-class Planned(NamedTuple):
+class PlannedItem(NamedTuple):
     item: Item
     plan: Plan
     characters: tuple[int, int]
@@ -60,17 +60,17 @@ def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
 
 
 class MediaLayout:
-    def __init__(self, processor: Processor, literals: Literals) -> None:
+    def __init__(self, processor: Processor, escaper: SpecialTokenEscaper) -> None:
         self.processor = processor
-        self._literals = literals
+        self._escaper = escaper
         self._tiles: Cache[tuple[Tile, ...]] = Cache(CACHE_BYTES)
 
     def arrange(
         self, text: str, parts: Sequence[MediaPart], options: Options, read: Reader, field: str
-    ) -> list[str | Planned]:
+    ) -> list[str | PlannedItem]:
         """The text between the items, and each item with its plan."""
         items = [Item(part, _open(part, read, options)) for part in parts]
-        arranged: list[str | Planned] = []
+        arranged: list[str | PlannedItem] = []
         counts: Counter[str] = Counter()
         markers = self._find_markers(text, parts) if parts else {}
         for piece in self.processor.place(text, items, options, field) if items else [text]:
@@ -82,44 +82,44 @@ class MediaLayout:
             plan = self.processor.plan_video if modality == "video" else self.processor.plan_image
             with blaming(piece.part):
                 planned = plan(piece.source, own, counts[modality])
-            arranged.append(Planned(piece, planned, markers.get(piece.part.field, (0, 0))))
+            arranged.append(PlannedItem(piece, planned, markers.get(piece.part.field, (0, 0))))
             counts[modality] += 1
         return arranged
 
-    def draft(self, arranged: Sequence[str | Planned], text: str, salt: str, *, add_special: bool) -> Draft:
+    def build(self, arranged: Sequence[str | PlannedItem], text: str, salt: str, *, add_special: bool) -> Draft:
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
         media = [_describe(one, starts, self.processor.bidirectional_tokens) for one in planned]
-        cutters = [partial(self._cut, one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
-        return Draft(Prompt(tuple(ids), text, tuple(media)), cutters)
+        makers = [partial(self._make_tiles, one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
+        return Draft(Prompt(tuple(ids), text, tuple(media)), makers)
 
     def _find_markers(self, text: str, parts: Sequence[MediaPart]) -> dict[str, tuple[int, int]]:
         """By each part's field, where its marker stands once the text is revealed. One that was typed is none."""
         pieces = any_of(self.processor.markers).split(text)
-        ends = list(accumulate(len(self._literals.reveal(piece)) for piece in pieces))
+        ends = list(accumulate(len(self._escaper.unescape(piece)) for piece in pieces))
         found: dict[str, tuple[int, int]] = {}
         for modality in NOUNS:
-            places = (i for i in range(1, len(pieces), 2) if self.processor.markers[pieces[i]] == modality)
+            indices = (i for i in range(1, len(pieces), 2) if self.processor.markers[pieces[i]] == modality)
             own = (part for part in parts if part.modality == modality)
-            found |= {part.field: (ends[i - 1], ends[i]) for part, i in zip(own, places, strict=False)}
+            found |= {part.field: (ends[i - 1], ends[i]) for part, i in zip(own, indices, strict=False)}
         return found
 
     def _tokenize(self, pieces: Sequence[str | Slots], add_special: bool) -> tuple[list[int], Iterator[int]]:
         """The ids, and where each run of slots starts. A run is tokenized as one token, and then repeated."""
         runs = {i: piece for i, piece in enumerate(pieces) if isinstance(piece, Slots)}
         texts = [piece if isinstance(piece, str) else piece.token for piece in pieces]
-        short, places = self._literals.encode(texts, runs, add_special_tokens=add_special)
+        short, indices = self._escaper.encode(texts, runs, add_special_tokens=add_special)
         ids: list[int] = []
         starts, done = [], 0
-        for place, run in zip(places, runs.values(), strict=True):
-            ids += short[done:place]
+        for index, run in zip(indices, runs.values(), strict=True):
+            ids += short[done:index]
             starts.append(len(ids))
-            ids += [short[place]] * run.length
-            done = place + 1
+            ids += [short[index]] * run.length
+            done = index + 1
         return ids + short[done:], iter(starts)
 
-    def _cut(self, planned: Planned, key: tuple[str, str]) -> tuple[Tile, ...]:
+    def _make_tiles(self, planned: PlannedItem, key: tuple[str, str]) -> tuple[Tile, ...]:
         if (tiles := self._tiles.get(key)) is None:
             with blaming(planned.item.part):
                 tiles = tuple(planned.plan.cut(planned.item.source))
@@ -136,10 +136,10 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
             return Clip(source)
         paired = isinstance(source, tuple) and len(source) == 2 and not is_frame(source[0])
         frames, metadata = source if paired else (source, None)
-        return Frames(frames, metadata, options.get("fps", USUAL_FPS))
+        return Frames(frames, metadata, options.get("fps", DEFAULT_FPS))
 
 
-def _describe(planned: Planned, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
+def _describe(planned: PlannedItem, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
     item, plan, characters = planned
     slots: list[int] = []
     grids: list[tuple[int, Grid]] = []
@@ -152,7 +152,7 @@ def _describe(planned: Planned, starts: Iterator[int], bidirectional_tokens: Col
             if run.token in bidirectional_tokens:
                 first = bidirectional.pop()[0] if bidirectional and bidirectional[-1][1] == start else start
                 bidirectional.append((first, start + run.length))
-    ordered = slots if plan.order is None else [slots[place] if place >= 0 else -1 for place in plan.order]
+    ordered = slots if plan.order is None else [slots[index] if index >= 0 else -1 for index in plan.order]
     length = slots[-1] + 1 - slots[0]
     media = Media(item.part.modality, plan.digest(item.source), offset=slots[0], length=length, characters=characters)
     return replace(media, slots=tuple(ordered), grids=tuple(grids), bidirectional=tuple(bidirectional))

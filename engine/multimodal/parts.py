@@ -50,9 +50,9 @@ def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
     """Those of checked messages, in order."""
     for position, message in enumerate(messages):
         content = message.get("content")
-        for place, part in enumerate(content if isinstance(content, list | tuple) else ()):
+        for index, part in enumerate(content if isinstance(content, list | tuple) else ()):
             if part["type"] in MODALITIES:
-                yield read_part(f"messages[{position}].content[{place}]", part)
+                yield read_part(f"messages[{position}].content[{index}]", part)
 
 
 def offline_parts(given: Any) -> list[MediaPart]:
@@ -64,11 +64,11 @@ def offline_parts(given: Any) -> list[MediaPart]:
     return [
         MediaPart(f"multi_modal_data.{modality}[{i}]", modality, item)
         for modality, items in given.items()
-        for i, item in enumerate(_listed(modality, items))
+        for i, item in enumerate(_as_items(modality, items))
     ]
 
 
-def _listed(modality: str, given: Any) -> Iterable[Any]:
+def _as_items(modality: str, given: Any) -> Iterable[Any]:
     """A list of frames is one clip, and so is a pair of frames and metadata. Arrays may be stacked."""
     if given is None:
         return []

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.multimodal.literals import any_of
+from engine.multimodal.escaping import any_of
 from engine.multimodal.parts import MediaPart
 from engine.types.checks import Validator
 from engine.types.errors import BadMedia, InvalidRequest, UnsupportedModel
 from engine.types.messages import Grid, Tile
 
-USUAL_LIMITS = {"image": 64, "video": 8}
+DEFAULT_LIMITS = {"image": 64, "video": 8}
 MAX_ASPECT = 200
 
 Size = tuple[int, int]  # width and height
@@ -81,7 +81,7 @@ class Processor:
     chat_adds_special_tokens = False
 
     def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        asked = {modality: limits.get(modality, USUAL_LIMITS[modality]) for modality in self.placeholders}
+        asked = {modality: limits.get(modality, DEFAULT_LIMITS[modality]) for modality in self.placeholders}
         self.limits = {
             modality: min(count, self.most.get(modality, count)) for modality, count in asked.items() if count
         }

@@ -25,18 +25,18 @@ class Look:
 
     filter: str
     mean: tuple[float, ...]  # both on a scale from 0 to 255
-    spread: tuple[float, ...]
+    std: tuple[float, ...]
 
     @classmethod
-    def read(cls, settings: Mapping[str, Any], usual_filter: int, usual: tuple[Colours, Colours]) -> "Look":
-        if not settings.get("do_resize", True) or settings.get("resample", usual_filter) not in FILTERS:
+    def read(cls, settings: Mapping[str, Any], default_filter: int, defaults: tuple[Colours, Colours]) -> "Look":
+        if not settings.get("do_resize", True) or settings.get("resample", default_filter) not in FILTERS:
             raise ValueError(f"do_resize must be true, and resample one of {FILTERS}.")
-        mean, spread = settings.get("image_mean", usual[0]), settings.get("image_std", usual[1])
+        mean, std = settings.get("image_mean", defaults[0]), settings.get("image_std", defaults[1])
         if not settings.get("do_normalize", True):
-            mean, spread = 0, 1
+            mean, std = 0, 1
         unit = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-        mean, spread = (tuple((np.broadcast_to(values, 3) / unit).tolist()) for values in (mean, spread))
-        return cls(FILTERS[settings.get("resample", usual_filter)], mean, spread)
+        mean, std = (tuple((np.broadcast_to(values, 3) / unit).tolist()) for values in (mean, std))
+        return cls(FILTERS[settings.get("resample", default_filter)], mean, std)
 
     def resize(self, image: Any, size: tuple[int, int], *, antialias: bool = True) -> Array:
         """With torch's filters, as transformers does. Pillow's round differently, which is enough to move logprobs."""
@@ -48,4 +48,4 @@ class Look:
         return resized[0].permute(1, 2, 0).numpy()
 
     def pixels(self, array: Array) -> Pixels:
-        return Pixels(array.tobytes(), array.dtype.name, array.shape[0], array.shape[1], self.mean, self.spread)
+        return Pixels(array.tobytes(), array.dtype.name, array.shape[0], array.shape[1], self.mean, self.std)

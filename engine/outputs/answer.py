@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from engine.checkpoints.vocabulary import Vocabulary
-from engine.outputs.reply_parser import Parts, ReplyParser
+from engine.outputs.reply_parser import ParsedText, ReplyParser
 from engine.outputs.stops import StopStrings
 from engine.types.messages import CallPiece, FinishReason, Reply
 from engine.types.params import SamplingParams
@@ -37,36 +37,37 @@ class Answer:
         self._stops = StopStrings(params.stop_strings, keep_stop=params.include_stop_str_in_output)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = ReplyParser(reply, structured=bool(params.structured_outputs)) if reply else None
-        self._marks = vocabulary.mark_ids if reply or params.structured_outputs else ()
+        self._delimiter_ids = vocabulary.mark_ids if reply or params.structured_outputs else ()
 
     def push(self, token: int) -> Piece:
         self.length += 1
         params = self._params
         stopping = token in self._stop_token_ids or token in self._eos_token_ids
         last = stopping or self.length == params.max_tokens
-        armed, spelling = self.length > params.min_tokens and not stopping, self._vocabulary.spell(token)
+        can_stop, spelling = self.length > params.min_tokens and not stopping, self._vocabulary.spell(token)
         if stopping:
             shown = params.include_stop_str_in_output
-        elif params.skip_special_tokens and token in self._vocabulary.special_ids and token not in self._marks:
-            shown = armed and spelling.decode(errors="replace") in params.stop_strings  # callers stop on these by name
+        elif params.skip_special_tokens and token in self._vocabulary.special_ids and token not in self._delimiter_ids:
+            # A skipped special token must still reach the stop strings if it is one of them.
+            shown = can_stop and spelling.decode(errors="replace") in params.stop_strings
         else:
             shown = True
         thought = self._is_thinking()
         content, reasoning, calls = self._parse(self._utf8.decode(spelling if shown else b"", final=last), final=last)
-        text, stop = self._stops.feed(content, armed=armed)
+        text, stop = self._stops.feed(content, can_stop=can_stop)
         if stop is not None:
             return Piece(text, "stop", stop, reasoning)
         text += self._stops.release() if last or calls else ""
         reason: FinishReason | None = "stop" if stopping else "length" if last else None
-        named = token if token in self._stop_token_ids else None
-        return Piece(text, reason, named, reasoning, calls, thought or self._is_thinking())
+        stop_token = token if token in self._stop_token_ids else None
+        return Piece(text, reason, stop_token, reasoning, calls, thought or self._is_thinking())
 
     def cut_short(self, reason: FinishReason) -> Piece:
         content, reasoning, calls = self._parse("", final=True)
         return Piece(self._stops.release() + content, reason, None, reasoning, calls)
 
-    def _parse(self, text: str, *, final: bool) -> Parts:
-        return self._parser.feed(text, final=final) if self._parser else Parts(text)
+    def _parse(self, text: str, *, final: bool) -> ParsedText:
+        return self._parser.feed(text, final=final) if self._parser else ParsedText(text)
 
     def _is_thinking(self) -> bool:
         return self._parser is not None and self._parser.is_thinking

@@ -8,18 +8,18 @@ import re
 from collections.abc import Callable, Collection, Generator
 from typing import NamedTuple, TypeVar
 
-from engine.grammar.argument_types import NULLS, PYTHON, is_json, to_json
-from engine.grammar.formats import FORMATS, NAME, Channels, Notation, Pairs
+from engine.grammar.argument_types import NULLS, PYTHON_CONSTANTS, is_json, to_json
+from engine.grammar.formats import FORMATS, NAME, ArgumentTags, Channels, Notation
 from engine.types.messages import Argument, CallPiece, Function, Reply
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # it yields when it needs more text
+Parsing = Generator[None, None, T]  # it yields when it needs more text
 
 _NAME = re.compile(f"{NAME}*")
 _PUNCTUATION = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": ", " ": ""}
 
 
-class Parts(NamedTuple):
+class ParsedText(NamedTuple):
     content: str
     reasoning: str = ""
     calls: tuple[CallPiece, ...] = ()
@@ -36,18 +36,18 @@ class ReplyParser:
         self._reasoning: list[str] = []
         self._calls: list[CallPiece] = []
         self._index = -1  # of the call being read
-        self._reading = self._read()
+        self._parsing = self._read()
 
-    def feed(self, text: str, *, final: bool = False) -> Parts:
+    def feed(self, text: str, *, final: bool = False) -> ParsedText:
         """At the end, what was held back in case it began a mark is given out, except inside a call."""
         self._unread, self._final = self._unread + text, final
-        next(self._reading)
-        parts = Parts("".join(self._content), "".join(self._reasoning), tuple(self._calls))
+        next(self._parsing)
+        parts = ParsedText("".join(self._content), "".join(self._reasoning), tuple(self._calls))
         for taken in (self._content, self._reasoning, self._calls):
             taken.clear()
         return parts
 
-    def _read(self) -> Reading[None]:
+    def _read(self) -> Parsing[None]:
         reply, form = self._reply, self._format
         if form.channels:
             yield from self._read_messages(form.channels)
@@ -56,33 +56,33 @@ class ReplyParser:
         if not reply.functions:
             calling = False
         elif not form.trigger:
-            calling = yield from self._begins_with([head for f in reply.functions for head in form.heads(f.name)])
+            calling = yield from self._begins_with([text for f in reply.functions for text in form.prefixes(f.name)])
         elif self._structured or reply.must_call:
             calling = yield from self._begins_with([form.trigger])
         else:
-            yield from self._pass_until([form.trigger], self._content.append, trim=" \n")
+            yield from self._read_until([form.trigger], self._content.append, trim=" \n")
             calling, self._unread = True, form.trigger + self._unread
         while calling:
-            yield from self._pass_until([(self._index >= 0 and form.before_later_name) or form.before_name])
+            yield from self._read_until([(self._index >= 0 and form.before_later_name) or form.before_name])
             while (length := _NAME.match(self._unread).end()) == len(self._unread):  # type: ignore[union-attr]
                 yield
             yield from self._read_call(self._take(length))
-        yield from self._pass_until([], self._content.append)
+        yield from self._read_until([], self._content.append)
 
-    def _read_thinking(self, opening: str, closing: str) -> Reading[None]:
+    def _read_thinking(self, opening: str, closing: str) -> Parsing[None]:
         if not self.is_thinking:
             if not (yield from self._begins_with([opening, "\n" + opening])):
                 return
-            yield from self._pass_until([opening])
+            yield from self._read_until([opening])
         self.is_thinking = True
         while (yield from self._begins_with(["\n"])):
             self._take(1)
-        yield from self._pass_until([closing], self._reasoning.append, trim="\n")
+        yield from self._read_until([closing], self._reasoning.append, trim="\n")
         self.is_thinking = False
         for _ in range(2):
             self._take((yield from self._begins_with(["\n"])))
 
-    def _read_messages(self, channels: Channels) -> Reading[None]:
+    def _read_messages(self, channels: Channels) -> Parsing[None]:
         """Never returns. Text without a header is content, and a structured answer runs to the end of the reply."""
         reply = self._reply
         names = {function.name for function in reply.functions}
@@ -97,59 +97,59 @@ class ReplyParser:
             called = call.fullmatch(header)
             if called and (name := next(filter(None, called.groups()))) in names:
                 yield from self._read_call(name)
-                yield from self._pass_until([channels.end])
+                yield from self._read_until([channels.end])
             elif _channel(header) == _channel(channels.thinking):
                 self.is_thinking = True
-                yield from self._pass_until([channels.end], self._reasoning.append)
+                yield from self._read_until([channels.end], self._reasoning.append)
                 self.is_thinking = False
             else:
-                yield from self._pass_until([] if self._structured else [channels.end], self._content.append)
+                yield from self._read_until([] if self._structured else [channels.end], self._content.append)
             header = None
 
-    def _read_call(self, name: str) -> Reading[None]:
+    def _read_call(self, name: str) -> Parsing[None]:
         form, self._index = self._format, self._index + 1
         self._calls.append(CallPiece(self._index, name, ""))
-        if form.pairs:
+        if form.tags:
             unknown = Function(name, "", None)  # a caller's own grammar can spell a call of anything
-            yield from self._read_pairs(form.pairs, next((f for f in self._reply.functions if f.name == name), unknown))
+            yield from self._read_tagged(form.tags, next((f for f in self._reply.functions if f.name == name), unknown))
         elif form.notation and not (yield from self._begins_with(["(**"])):
             yield from self._read_notation(form.notation)
         else:
-            yield from self._pass_until([form.before_arguments])
+            yield from self._read_until([form.before_arguments])
             yield from self._read_object()
 
-    def _read_object(self) -> Reading[None]:
-        yield from self._pass_until(["{"])
+    def _read_object(self) -> Parsing[None]:
+        yield from self._read_until(["{"])
         self._add("{")
         depth, quoted, escaped = 1, False, False
         while True:
-            for position, letter in enumerate(self._unread):
+            for position, char in enumerate(self._unread):
                 if quoted:
-                    quoted, escaped = escaped or letter != '"', not escaped and letter == "\\"
+                    quoted, escaped = escaped or char != '"', not escaped and char == "\\"
                     continue
-                quoted, depth = letter == '"', depth + (letter == "{") - (letter == "}")
+                quoted, depth = char == '"', depth + (char == "{") - (char == "}")
                 if depth == 0:
                     self._add(self._take(position + 1))
                     return
             self._add(self._take(len(self._unread)))
             yield
 
-    def _read_pairs(self, pairs: Pairs, function: Function) -> Reading[None]:
+    def _read_tagged(self, tags: ArgumentTags, function: Function) -> Parsing[None]:
         self._add("{")
         arguments = {one.key: one for one in (*function.typed, *(Argument(k, ("string",)) for k in function.text_keys))}
         separator = ""
-        while (yield from self._pass_until([pairs.before_key, pairs.end])) == pairs.before_key:
-            key, _ = yield from self._collect(pairs.after_key)
-            gap, _ = yield from self._collect(pairs.before_value)
+        while (yield from self._read_until([tags.before_key, tags.end])) == tags.before_key:
+            key, _ = yield from self._collect(tags.after_key)
+            gap, _ = yield from self._collect(tags.before_value)
             self._add(f"{separator}{_quoted(key)}: ")
             separator, argument = ", ", arguments.get(key) or arguments.get(None) or Argument(key)
             may_be_text = "string" in argument.types or not argument.types
-            if pairs.says_text and pairs.says_text in gap and may_be_text and not function.schema:
+            if tags.string_flag and tags.string_flag in gap and may_be_text and not function.schema:
                 argument = Argument(key, ("string",))
-            yield from self._read_value(pairs.after_value, argument, enforced=bool(function.schema))
+            yield from self._read_value(tags.after_value, argument, enforced=bool(function.schema))
         self._add("}")
 
-    def _read_value(self, end: str, argument: Argument, *, enforced: bool) -> Reading[None]:
+    def _read_value(self, end: str, argument: Argument, *, enforced: bool) -> Parsing[None]:
         nulls = [null + end for null in NULLS if "null" in argument.types]
         if set(argument.types) - {"null"} == {"string"} and not (yield from self._begins_with(nulls)):
             yield from self._read_text(end)
@@ -159,12 +159,12 @@ class ReplyParser:
             value += end + (yield from self._collect(end))[0]
         self._add(to_json(value, argument))
 
-    def _read_text(self, end: str) -> Reading[None]:
+    def _read_text(self, end: str) -> Parsing[None]:
         self._add('"')
-        yield from self._pass_until([end], lambda text: self._add(_quoted(text)[1:-1]))
+        yield from self._read_until([end], lambda text: self._add(_quoted(text)[1:-1]))
         self._add('"')
 
-    def _read_notation(self, notation: Notation) -> Reading[None]:
+    def _read_notation(self, notation: Notation) -> Parsing[None]:
         depth = 0
         while True:
             while not self._unread:
@@ -181,15 +181,15 @@ class ReplyParser:
             else:
                 word, end = yield from self._collect(*":=,}])")
                 self._unread = end + self._unread
-                self._add(_quoted(word) if end in ":=" else PYTHON.get(word, word))
+                self._add(_quoted(word) if end in ":=" else PYTHON_CONSTANTS.get(word, word))
 
-    def _read_escaped(self, quote: str) -> Reading[None]:
+    def _read_escaped(self, quote: str) -> Parsing[None]:
         """Reads the rest of a string of Python's or JSON's."""
         self._add('"')
-        while (yield from self._pass_until([quote, "\\"], lambda text: self._add(_quoted(text)[1:-1]))) != quote:
+        while (yield from self._read_until([quote, "\\"], lambda text: self._add(_quoted(text)[1:-1]))) != quote:
             while not self._unread:
                 yield
-            self._add("'" if (letter := self._take(1)) == "'" else "\\" + letter)
+            self._add("'" if (char := self._take(1)) == "'" else "\\" + char)
         self._add('"')
 
     def _add(self, arguments: str) -> None:
@@ -199,32 +199,32 @@ class ReplyParser:
         elif arguments:
             self._calls.append(CallPiece(self._index, None, arguments))
 
-    def _begins_with(self, marks: Collection[str]) -> Reading[bool]:
-        while not self._unread.startswith(tuple(marks)):
-            if self._final or not any(mark.startswith(self._unread) for mark in marks):
+    def _begins_with(self, delimiters: Collection[str]) -> Parsing[bool]:
+        while not self._unread.startswith(tuple(delimiters)):
+            if self._final or not any(delimiter.startswith(self._unread) for delimiter in delimiters):
                 return False
             yield
         return True
 
-    def _collect(self, *marks: str) -> Reading[tuple[str, str]]:
+    def _collect(self, *delimiters: str) -> Parsing[tuple[str, str]]:
         pieces: list[str] = []
-        mark = yield from self._pass_until(marks, pieces.append)
-        return "".join(pieces), mark
+        delimiter = yield from self._read_until(delimiters, pieces.append)
+        return "".join(pieces), delimiter
 
-    def _pass_until(self, marks: Collection[str], give: Callable[[str], object] = len, trim: str = "") -> Reading[str]:
+    def _read_until(self, ends: Collection[str], emit: Callable[[str], object] = len, trim: str = "") -> Parsing[str]:
         """Give out all that precedes the first of the marks, less `trim` at its end. Skips and returns that mark."""
-        while not (found := [(start, mark) for mark in marks if (start := self._unread.find(mark)) >= 0]):
+        while not (found := [(start, end) for end in ends if (start := self._unread.find(end)) >= 0]):
             text = self._unread
             if not self._final or self._index >= 0:
-                starts = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
-                held = next((i for i in starts if any(mark.startswith(text[i:]) for mark in marks)), len(text))
+                starts = range(max(0, len(text) - max(map(len, ends), default=0)), len(text))
+                held = next((i for i in starts if any(end.startswith(text[i:]) for end in ends)), len(text))
                 text = text[:held].rstrip(trim)
-            give(self._take(len(text)))
+            emit(self._take(len(text)))
             yield
-        start, mark = min(found)
-        give(self._take(start).rstrip(trim))
-        self._take(len(mark))
-        return mark
+        start, end = min(found)
+        emit(self._take(start).rstrip(trim))
+        self._take(len(end))
+        return end
 
     def _take(self, length: int) -> str:
         taken, self._unread = self._unread[:length], self._unread[length:]

@@ -9,14 +9,14 @@ class StopStrings:
         self._keep_stop = keep_stop
         self._held = ""
 
-    def feed(self, text: str, *, armed: bool = True) -> tuple[str, str | None]:
+    def feed(self, text: str, *, can_stop: bool = True) -> tuple[str, str | None]:
         """The text that is now safe to send, and the stop that matched: the first to start, then the shortest."""
         if not self._stops:
             return text, None
         pending = self._held + text
         # A match must end in the new text: one that ended earlier came before the stops were armed.
         starts = {stop: pending.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops}
-        if armed and (matched := [stop for stop, start in starts.items() if start >= 0]):
+        if can_stop and (matched := [stop for stop, start in starts.items() if start >= 0]):
             stop = min(matched, key=starts.__getitem__)
             self._held = ""
             return pending[: starts[stop] + len(stop) * self._keep_stop], stop

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from engine import InvalidRequest
 from engine.chat.prompts import PromptBuilder
-from engine.multimodal.literals import Literals
+from engine.multimodal.escaping import SpecialTokenEscaper
 from tests.checkpoints import SPECIAL_TOKENS, edit_json
 
 
@@ -59,8 +59,8 @@ def test_a_typed_special_token_adds_no_space_where_the_tokenizer_adds_one_only_a
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(["<s>", "▁", "a", "<", "s", ">"])}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     tokenizer.add_special_tokens(["<s>"])
-    literals = Literals(tokenizer)
-    assert literals.encode([f"a<s>a{literals.hide('<s>')}a", "<s>"], [1]) == ([1, 2, 0, 2, 3, 4, 5, 2, 0], [8])
+    escaper = SpecialTokenEscaper(tokenizer)
+    assert escaper.encode([f"a<s>a{escaper.escape('<s>')}a", "<s>"], [1]) == ([1, 2, 0, 2, 3, 4, 5, 2, 0], [8])
 
 
 def test_a_raw_prompt_is_the_callers_own_template_and_only_it_gets_the_tokenizers_bos(info):

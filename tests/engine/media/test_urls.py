@@ -83,7 +83,7 @@ def test_an_operator_can_allow_more():
     ids=range(8),
 )
 def test_data_urls_are_read_as_people_write_them(url, monkeypatch):
-    monkeypatch.setattr(urls, "PIECE", 7)
+    monkeypatch.setattr(urls, "CHUNK_BYTES", 7)
     assert read_url(url, FetchRule(max_bytes=256)) == CONTENT
     with pytest.raises(BadMedia, match="larger than the limit of 255 bytes"):
         read_url(url, FetchRule(max_bytes=255))

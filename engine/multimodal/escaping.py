@@ -15,44 +15,45 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 
-class Literals:
+class SpecialTokenEscaper:
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
         self._tokenizer = tokenizer
-        self._control = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
-        self._ids = {token.content: i for i, token in self._control.items()}
-        self._hidden = sorted({*self._ids, *markers})
-        self._numbers = {text: number for number, text in enumerate(self._hidden)}
-        self._any_control, self._any_hidden = any_of(self._ids), any_of(self._hidden)
+        self._special = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._ids = {token.content: i for i, token in self._special.items()}
+        self._escaped = sorted({*self._ids, *markers})
+        self._numbers = {text: number for number, text in enumerate(self._escaped)}
+        self._any_special, self._any_escaped = any_of(self._ids), any_of(self._escaped)
         self._secret = secrets.token_hex(12)
-        self._any_stand_in = re.compile(rf"{self._secret}(\d+)z")
+        self._any_escape = re.compile(rf"{self._secret}(\d+)z")
 
-    def hide(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """A copy of JSON-like data with a stand-in for each control token and marker in its strings."""
         if isinstance(value, str):
-            return self._any_hidden.sub(lambda match: f"{self._secret}{self._numbers[match[0]]}z", value)
+            return self._any_escaped.sub(lambda match: f"{self._secret}{self._numbers[match[0]]}z", value)
         if isinstance(value, Mapping):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.hide(item) for item in value]
+            return [self.escape(item) for item in value]
         return value
 
-    def reveal(self, rendered: str) -> str:
-        return self._any_stand_in.sub(lambda match: self._hidden[int(match[1])], rendered)
+    def unescape(self, rendered: str) -> str:
+        return self._any_escape.sub(lambda match: self._escaped[int(match[1])], rendered)
 
     def encode(
-        self, pieces: Sequence[str], marked: Collection[int] = (), *, add_special_tokens: bool = False
+        self, pieces: Sequence[str], located: Collection[int] = (), *, add_special_tokens: bool = False
     ) -> tuple[list[int], list[int]]:
         """The ids of the joined pieces, with what was hidden as ordinary text, and where each marked piece starts."""
         has_escapes = any(self._secret in piece for piece in pieces)
         tokenizer, true_ids = self._renaming_tokenizer if has_escapes else (self._tokenizer, {})
         if true_ids:
-            pieces = [self.reveal(self._any_control.sub(lambda m: self._new_name(self._ids[m[0]]), p)) for p in pieces]
+            renamed = (self._any_special.sub(lambda m: self._new_name(self._ids[m[0]]), piece) for piece in pieces)
+            pieces = [self.unescape(piece) for piece in renamed]
         # The batch calls are those that release the GIL, and the fast one skips character offsets.
-        run = tokenizer.encode_batch if marked else tokenizer.encode_batch_fast
-        (encoding,) = run(["".join(pieces)], add_special_tokens=add_special_tokens)
+        encode = tokenizer.encode_batch if located else tokenizer.encode_batch_fast
+        (encoding,) = encode(["".join(pieces)], add_special_tokens=add_special_tokens)
         starts = [0, *accumulate(map(len, pieces))]
-        places: list[Any] = [encoding.char_to_token(starts[i]) for i in marked]  # each is within a token
-        return [true_ids.get(i, i) for i in encoding.ids], places
+        token_indices: list[Any] = [encoding.char_to_token(starts[i]) for i in located]  # each is within a token
+        return [true_ids.get(i, i) for i in encoding.ids], token_indices
 
     def _new_name(self, token_id: int) -> str:
         return f"<{token_id}:{self._secret}>"
@@ -64,10 +65,10 @@ class Literals:
         tokenizer.add_tokens(
             [
                 AddedToken(self._new_name(i), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
-                for i, token in self._control.items()
+                for i, token in self._special.items()
             ]
         )
-        return tokenizer, {tokenizer.token_to_id(self._new_name(i)): i for i in self._control}
+        return tokenizer, {tokenizer.token_to_id(self._new_name(i)): i for i in self._special}
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from engine.media import limits
 from engine.media.cicp import Cicp
 from engine.media.hdr import colour_map
-from engine.media.pictures import turned, turned_size
+from engine.media.pictures import oriented, oriented_size
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -19,34 +19,34 @@ KNOWN_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # as ITU-T H.273 numbers them; FFmpeg re
 
 
 @dataclass(frozen=True)
-class Screen:
+class DisplayTransform:
     stored: tuple[int, int]
-    stretched: tuple[int, int]  # to square pixels
+    scaled: tuple[int, int]  # to square pixels
     orientation: int  # as in EXIF
 
     @classmethod
     def for_frame(cls, frame: "VideoFrame", pixel_aspect: Fraction | None) -> Self:
         stored = (frame.width, frame.height)
-        stretched = (max(1, round(frame.width * (pixel_aspect or 1))), frame.height)
-        for size in (stored, stretched):
+        scaled = (max(1, round(frame.width * (pixel_aspect or 1))), frame.height)
+        for size in (stored, scaled):
             limits.check_size(size, limits.MAX_FRAME_PIXELS)
         matrix = frame.side_data.get("DISPLAYMATRIX")
-        return cls(stored, stretched, 1 if matrix is None else _orientation(bytes(matrix)))
+        return cls(stored, scaled, 1 if matrix is None else _orientation(bytes(matrix)))
 
     @property
     def size(self) -> tuple[int, int]:
-        return turned_size(self.stretched, self.orientation)
+        return oriented_size(self.scaled, self.orientation)
 
-    def show(self, frame: "VideoFrame") -> Image.Image:
+    def apply(self, frame: "VideoFrame") -> Image.Image:
         matrix = None if frame.colorspace in KNOWN_MATRICES or frame.format.is_rgb else "ITU601"
         image = Image.fromarray(frame.to_ndarray(format="rgb24", src_colorspace=matrix, threads=1))
         if table := colour_map(Cicp(frame.color_primaries, frame.color_trc)):
             image = image.filter(table)
-        image = fitted(image, self.stored)
-        return turned(image.resize(self.stretched, Image.Resampling.BICUBIC), self.orientation)
+        image = letterbox(image, self.stored)
+        return oriented(image.resize(self.scaled, Image.Resampling.BICUBIC), self.orientation)
 
 
-def fitted(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+def letterbox(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     """A frame of another shape gets black bars."""
     return image if image.size == size else ImageOps.pad(image, size)
 
