@@ -1,4 +1,4 @@
-"""What a service needs to turn a checked request into the engine's prompts, with a model's tokenizer and template."""
+"""The public module with which a service builds prompts and checks grammars. Loads a tokenizer and Jinja."""
 
 from engine.chat.prompts import PromptBuilder
 from engine.grammar.trial import GrammarTrials, TrialInterrupted

@@ -1,4 +1,4 @@
-"""Pictures, clips and a web server, made on the spot."""
+"""Makes pictures and clips for tests, and serves them on loopback."""
 
 import base64
 import io
@@ -18,7 +18,7 @@ CODECS = {"mp4": "libx264", "mov": "libx264", "matroska": "libx264", "webm": "li
 
 
 def picture(width, height, seed=0):
-    """Shapes on a gradient, with no symmetry."""
+    """Returns an image of shapes on a gradient, with no symmetry."""
     random = np.random.default_rng(seed)
     x, y = np.meshgrid(np.linspace(0, 1, width), np.linspace(0, 1, height))
     ramps = np.stack([x, y, (1 - x) * (1 - y / 2)], axis=-1)[..., random.permutation(3)]
@@ -33,6 +33,7 @@ def picture(width, height, seed=0):
 
 
 def encoded(image, format="PNG", **options):
+    """Returns an image as a file's bytes."""
     file = io.BytesIO()
     if format in ("HEIC", "HEIF"):
         import pillow_heif
@@ -44,12 +45,15 @@ def encoded(image, format="PNG", **options):
 
 
 def clip(frames, size=(64, 48), fps=10, format="mp4", seed=0, **options):
-    """Frame `i` shows `picture(*size, seed + i)`."""
+    """Returns a video file whose frame `i` shows `picture(*size, seed + i)`."""
     return filmed([picture(*size, seed + index) for index in range(frames)], fps, format, **options)
 
 
 def filmed(images, fps=10, format="mp4", *, codec=None, ticks=None, prepare=None, muxer=None, **encoder):
-    """`ticks` are the frames' times in units of 1 / fps. `prepare` is called with the stream before it is written."""
+    """Returns a video file of these images.
+
+    `ticks` are the frames' times in units of 1 / fps. `prepare` is called with the stream before it is written.
+    """
     import av
 
     file, rate = io.BytesIO(), Fraction(fps).limit_denominator(1001)

@@ -4,6 +4,7 @@ from tests.checkpoints import CHATML
 
 
 def record(**fields):
+    """Returns the schema of an object that has exactly these fields."""
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
@@ -79,5 +80,5 @@ TEMPLATES = {
 
 
 def thinking(template, opening=""):
-    """The same template for a model that thinks, with `opening` at the start of its turn."""
+    """Returns the same template for a model that thinks, with `opening` at the start of its turn."""
     return template + "{# </think> #}{% if add_generation_prompt %}{{ " + repr(opening) + " }}{% endif %}"

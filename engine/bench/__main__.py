@@ -87,6 +87,7 @@ def _cpu(options: argparse.Namespace) -> None:
 
 
 def _compare_option(given: argparse.Namespace) -> None:
+    """Runs the function of `options.py` that the command names."""
     from engine.bench import options
 
     more = (given.text.read(), given.tokens, given.narrow) if given.command == "perplexity" else ()
@@ -105,6 +106,7 @@ def _print(results: Iterable[object]) -> None:
 
 
 def _measure(run: Callable[[Workload], list[Outcome]], options: argparse.Namespace) -> None:
+    """Warms up, then runs each chosen workload and prints its figures."""
     work = workloads(secrets.randbits(32) if options.seed is None else options.seed)
     run(work["warm-up"])
     for name in options.only:

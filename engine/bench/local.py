@@ -12,6 +12,8 @@ from engine.types.params import SamplingParams
 
 
 class LocalEngine:
+    """An engine in this process, as a benchmark's target."""
+
     def __init__(self, config: EngineConfig) -> None:
         self._engine = Engine(config)
         self._prompts = PromptBuilder(self._engine.info)

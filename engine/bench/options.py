@@ -1,4 +1,4 @@
-"""What an option gains or costs on a real model, beside the same engine without it in the same run."""
+"""Measures what an engine option gains or costs on a real model, beside the same engine without it in the same run."""
 
 import math
 import statistics
@@ -37,6 +37,7 @@ PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": PERSON, "requ
 
 
 def perplexity(model: str, device: str, text: str, max_tokens: int, narrowed: str = "weights") -> Iterator[Result]:
+    """Yields a text's perplexity with and without int8 weights, or a float16 KV cache."""
     figures = {}
     for name, settings in (("without", {}), ("with", NARROWINGS[narrowed])):
         llm = LLM(model, device=device, **settings)
@@ -53,7 +54,10 @@ def perplexity(model: str, device: str, text: str, max_tokens: int, narrowed: st
 
 
 def speculation(model: str, device: str) -> Iterator[Result]:
-    """One sequence at a time. Prompts are cached by the first run, so the figures are mostly of decoding."""
+    """Yields the speed of one sequence at a time, with and without n-gram speculation.
+
+    Prompts are cached by the first run, so the figures are mostly of decoding.
+    """
     plain, speculating = (_llm(model, device, speculative_config=config) for config in (None, NGRAM))
     params = SamplingParams(temperature=0, max_tokens=128)
     for name, questions in QUESTIONS.items():
@@ -65,7 +69,10 @@ def speculation(model: str, device: str) -> Iterator[Result]:
 
 
 def structure(model: str, device: str) -> Iterator[Result]:
-    """16 requests of 64 tokens each. The schema asks for more than that, so the two batches stay equally full."""
+    """Yields the speed of 16 requests of 64 tokens each, with and without a JSON schema.
+
+    The schema asks for more tokens than that, so the two batches stay equally full.
+    """
     llm, chats = _llm(model, device), [_chat(f"List {50 + i} people as JSON.") for i in range(16)]
 
     def answer(constraint: StructuredOutputsParams | None) -> list[RequestOutput]:
@@ -85,6 +92,8 @@ def _chat(question: str) -> list[dict[str, str]]:
 
 
 def _compare(*sides: Callable[[], list[RequestOutput]]) -> Result:
+    """Returns the median tokens a second without and with an option, from alternating runs after a warm-up."""
+
     def rate(run: Callable[[], list[RequestOutput]]) -> float:
         start = time.perf_counter()
         return sum(len(result.outputs[0].token_ids) for result in run()) / (time.perf_counter() - start)

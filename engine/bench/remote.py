@@ -14,6 +14,8 @@ TIMEOUT_SECONDS = 600
 
 @dataclass(frozen=True)
 class Server:
+    """An OpenAI-compatible server, as a benchmark's target."""
+
     url: str
     model: str
     key: str

@@ -1,4 +1,4 @@
-"""How soon a picture's first token comes, beside transformers in float32, and how long it holds up a running stream."""
+"""Measures a picture's time to first token beside transformers in float32, and how long it stalls a running stream."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1)
 
 
 class TransformersBaseline:
-    """It needs torchvision, which the engine doesn't."""
+    """The same model in transformers. It needs torchvision, which the engine doesn't."""
 
     def __init__(self, folder: str, device: str) -> None:
         from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -37,7 +37,10 @@ class TransformersBaseline:
 
 
 def measure(model: str, device: str, rounds: int) -> Iterator[dict[str, Any]]:
-    """Each round has a new picture, and asks both sides two questions about it, from the PIL image on."""
+    """Yields the times to first token, and then a stream's longest pause.
+
+    Each round has a new picture, and asks both sides two questions about it, starting from the PIL image.
+    """
     llm = LLM(model, device=device)
     if "image" not in llm.engine.info.media_limits:
         raise BenchmarkError(f"{model} takes no pictures.")
@@ -62,6 +65,7 @@ def measure(model: str, device: str, rounds: int) -> Iterator[dict[str, Any]]:
 
 
 def _pauses(llm: LLM, image: Image.Image) -> dict[str, float]:
+    """Returns a stream's longest gap between tokens while a picture is encoded, and the time that one tile takes."""
     engine, prompts = llm.engine, PromptBuilder(llm.engine.info)
     prompt = prompts.from_chat(_chat(image, QUESTIONS[0]))
     engine.add(EngineRequest("stream", prompts.from_text("Once"), SamplingParams(max_tokens=None, ignore_eos=True)))

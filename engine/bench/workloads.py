@@ -14,17 +14,23 @@ WORDS = (  # noqa: SIM905
 
 
 class BenchRequest(NamedTuple):
+    """One request of a workload. Its fields are named as in a completions body."""
+
     prompt: str
     max_tokens: int
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Requests to run, of which `concurrency` are open at once."""
+
     concurrency: int
     jobs: list[BenchRequest]
 
 
 class Outcome(NamedTuple):
+    """What was measured of one request."""
+
     first_token_seconds: float
     prompt_tokens: int
     output_tokens: int
@@ -35,7 +41,10 @@ class BenchmarkError(Exception):
 
 
 def workloads(seed: int) -> dict[str, Workload]:
-    """The seed picks the words, so a new one defeats a prefix cache. The lengths are always the same."""
+    """Returns the workloads by name.
+
+    The seed picks the words, so a new one defeats a prefix cache; lengths are fixed.
+    """
     words, sizes = random.Random(seed), random.Random(0)
 
     def text(length: int) -> str:
@@ -51,6 +60,7 @@ def workloads(seed: int) -> dict[str, Workload]:
 
 
 def summarise(workload: Workload, outcomes: list[Outcome], seconds: float) -> dict[str, float]:
+    """Returns a run's figures. Raises `BenchmarkError` if it generated fewer or more tokens than were asked for."""
     asked, got = sum(job.max_tokens for job in workload.jobs), sum(outcome.output_tokens for outcome in outcomes)
     if got != asked:
         raise BenchmarkError(f"Asked for {asked} tokens and got {got}. The server must honour ignore_eos.")

@@ -1,1 +1,5 @@
-"""Text, chats, pictures and clips to token ids and tiles. Only resizing needs torch."""
+"""Turns a chat or a text into a prompt: chat templates, history rewrites, and tool and thinking format detection.
+
+Start at `prompts.py`. Its `PromptBuilder` validates the messages (`messages.py`), adapts the tools to the template
+(`tool_format.py`), rewrites what the template would drop (`normalizer.py`), renders (`renderer.py`) and tokenizes.
+"""

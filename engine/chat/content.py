@@ -1,4 +1,4 @@
-"""A checked message's content, which is text, a list of text and media parts, or nothing."""
+"""Helpers for a validated message's content, which is a string, a list of text and media parts, or None."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import groupby
@@ -10,7 +10,7 @@ Content = str | Sequence[Mapping[str, Any]] | None
 
 
 def with_text(content: Content, change: Callable[[str], str]) -> Content:
-    """The content, with each of its texts changed."""
+    """Returns a copy of the content with `change` applied to each of its texts."""
     if isinstance(content, str):
         return change(content)
     return content and [{**p, p["type"]: change(p[p["type"]])} if _is_text(p) else p for p in content]
@@ -33,10 +33,12 @@ def join(given: Iterable[Content], separator: str = "\n\n") -> Content:
 
 
 def is_blank(content: Content) -> bool:
+    """Returns whether the content has no media, and no text but whitespace."""
     return all(_is_text(part) and not part[part["type"]].strip() for part in as_parts(content))
 
 
 def as_parts(content: Content) -> Sequence[Mapping[str, Any]]:
+    """Returns the content as a list of parts, in which a string is one text part."""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or ()
 
 

@@ -1,4 +1,4 @@
-"""Tools for a model whose template has none: they, the earlier calls and their results all become ordinary messages."""
+"""Gives tools to a model whose template has none, by writing them, earlier calls and results as ordinary messages."""
 
 import json
 
@@ -17,6 +17,7 @@ Its result will come back between <tool_response> and </tool_response>. {rule}""
 
 
 def rewrite(messages: History, tools: Toolset) -> History:
+    """Returns the history with its calls and results as text, and the tools described in the system message."""
     plain = write_calls_as_text(messages)
     if not tools.allowed:
         return plain

@@ -1,6 +1,7 @@
-"""Rewrites of a chat's history, each for one thing that some templates have no place for.
+"""Rewrites of a chat's history. Each removes one pattern of messages that some chat templates drop or refuse.
 
-Every rewrite keeps all text and calls, keeps media in their order, and takes time in proportion to the history.
+Every rewrite keeps all text and calls, keeps media in their order, and takes time in proportion to the history. A
+"result" is a message with the role "tool".
 """
 
 import json
@@ -16,17 +17,17 @@ from engine.chat.messages import Message
 History = Sequence[Message]
 
 SYSTEM_ROLES = ("system", "developer")
-BLANK = "…"  # what a turn says where a template takes no empty one
+BLANK = "…"  # the text of an empty message, for templates that refuse those
 
 
 def parse_arguments(messages: History) -> History:
-    """Turns calls' arguments from JSON text into values. Blank and null are no arguments; broken JSON stays text."""
+    """Parses each call's arguments from JSON text. Blank text and null become `{}`, and broken JSON stays text."""
 
     def parsed(given: Any) -> Any:
         with suppress(ValueError, RecursionError):
             if isinstance(given, str):
                 value = json.loads(given.strip() or "null")
-                json.dumps(value, ensure_ascii=False).encode()  # an escape can spell half a character
+                json.dumps(value, ensure_ascii=False).encode()  # fails if an escape spelled a lone surrogate
                 given = value
         return {} if given is None else given
 
@@ -34,26 +35,29 @@ def parse_arguments(messages: History) -> History:
 
 
 def wrap_arguments(messages: History) -> History:
-    """Makes arguments that aren't an object, such as cut JSON, the one value of an object."""
+    """Wraps arguments that aren't an object, such as truncated JSON, as `{"arguments": value}`."""
     return [with_arguments(m, lambda a: a if isinstance(a, Mapping) else {"arguments": a}) for m in messages]
 
 
 def rename_developer(messages: History) -> History:
+    """Turns developer messages into system messages."""
     return [{**message, "role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
 def merge_first_systems(messages: History) -> History:
+    """Merges the system messages that open the chat into one."""
     count = _count_first_systems(messages)
     return [_merge(messages[:count]), *messages[count:]] if count else messages
 
 
 def move_later_systems(messages: History) -> History:
-    """Puts instructions that come in mid-chat into the user's turn beside them, or into one of their own."""
+    """Applies `move_all_systems` to the system messages that come in mid-chat."""
     count = _count_first_systems(messages)
     return [*messages[:count], *move_all_systems(messages[count:])]
 
 
 def move_all_systems(messages: History) -> History:
+    """Merges each system message into the user message beside it, or makes it a user message if there is none."""
     moved: list[Message] = []
     for is_input, group in groupby(messages, lambda message: message["role"] in (*SYSTEM_ROLES, "user")):
         run = list(group)
@@ -63,7 +67,7 @@ def move_all_systems(messages: History) -> History:
 
 
 def move_stray_results(messages: History) -> History:
-    """Puts a result that doesn't directly follow its call into a user's turn."""
+    """Moves each result that doesn't directly follow its call into a user message."""
     moved: list[Message] = []
     for message, results in _with_results(messages):
         count = len(message.get("tool_calls") or ()) if message else 0
@@ -74,7 +78,7 @@ def move_stray_results(messages: History) -> History:
 
 
 def answer_every_call(messages: History) -> History:
-    """Adds an empty result for each call that the chat went on without."""
+    """Adds an empty result for each call that has none, unless the chat ends with that call."""
     answered: list[Message] = []
     for message, results in _with_results(messages):
         answered += [message, *results] if message else results
@@ -85,7 +89,7 @@ def answer_every_call(messages: History) -> History:
 
 
 def match_result_ids(messages: History) -> History:
-    """Gives a result whose id is missing or unknown that of a call which has no other."""
+    """Gives a result whose id is missing or unknown the id of a call that has no result yet."""
     matched: list[Message] = []
     for message, results in _with_results(messages):
         if message and message.get("tool_calls"):
@@ -98,15 +102,17 @@ def match_result_ids(messages: History) -> History:
 
 
 def merge_users(messages: History) -> History:
+    """Merges consecutive user messages."""
     return _merge_runs(messages, "user")
 
 
 def merge_assistants(messages: History) -> History:
+    """Merges consecutive assistant messages."""
     return _merge_runs(messages, "assistant")
 
 
 def split_parallel_calls(messages: History) -> History:
-    """Gives each call a turn of its own, with its result after it."""
+    """Gives each call an assistant message of its own, followed by its result."""
     split: list[Message] = []
     for message, results in _with_results(messages):
         pairs = _pair_calls(message, results) if message else []
@@ -119,6 +125,7 @@ def split_parallel_calls(messages: History) -> History:
 
 
 def split_text_from_calls(messages: History) -> History:
+    """Splits an assistant message that has both text and calls into two messages."""
     split: list[Message] = []
     for message in messages:
         if message.get("tool_calls") and not is_blank(message.get("content")):
@@ -129,7 +136,7 @@ def split_text_from_calls(messages: History) -> History:
 
 
 def move_text_before_calls(messages: History) -> History:
-    """Puts what the assistant said before its calls into their first result."""
+    """Moves what the assistant said before its calls into their first result."""
     moved: list[Message] = []
     for message in messages:
         said = moved[-2] if len(moved) > 1 and message["role"] == "tool" and moved[-1].get("tool_calls") else None
@@ -142,7 +149,10 @@ def move_text_before_calls(messages: History) -> History:
 
 
 def open_with_user(messages: History) -> History:
-    """Adds an empty user's turn before an assistant that speaks first. Instructions that stand alone become one."""
+    """Adds an empty user message if the assistant speaks first.
+
+    A chat of only system messages becomes one user message.
+    """
     count = _count_first_systems(messages)
     if count == len(messages):
         return move_all_systems(messages)
@@ -151,7 +161,7 @@ def open_with_user(messages: History) -> History:
 
 
 def close_results(messages: History) -> History:
-    """Adds an empty assistant's turn between a result and a user who speaks next."""
+    """Adds an empty assistant message between a result and a user message that follows it."""
     closed: list[Message] = []
     for message in messages:
         if closed and closed[-1]["role"] == "tool" and message["role"] == "user":
@@ -161,11 +171,12 @@ def close_results(messages: History) -> History:
 
 
 def fill_blanks(messages: History) -> History:
+    """Gives each message that has neither content nor calls the text `BLANK`."""
     return [{**m, "content": BLANK} if is_blank(m.get("content")) and not m.get("tool_calls") else m for m in messages]
 
 
 def write_calls_as_text(messages: History) -> History:
-    """Writes calls into the assistant's text, and their results into a user's turn."""
+    """Writes calls into the assistant's text, and their results into a user message."""
     plain: list[Message] = []
     results: list[Content] = []
     for message in messages:
@@ -184,12 +195,13 @@ def write_calls_as_text(messages: History) -> History:
 
 
 def wrap_result(content: Content) -> Content:
-    """Puts a result between tags that it can't end itself."""
+    """Wraps a result in `<tool_response>` tags, escaping any closing tag inside it."""
     inside = with_text(content, lambda text: text.replace("</tool_response>", r"<\/tool_response>"))
     return join(["<tool_response>", inside, "</tool_response>"], "\n")
 
 
 def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    """Returns the message with `change` applied to the arguments of each of its calls."""
     calls = [
         {**call, "function": {**call["function"], "arguments": change(call["function"].get("arguments"))}}
         for call in message.get("tool_calls") or ()
@@ -215,7 +227,10 @@ def _merge_runs(messages: History, role: str) -> History:
 
 
 def _with_results(messages: History) -> list[tuple[Message | None, list[Message]]]:
-    """Each message that is no result, with the results that follow it. None stands before those that open a chat."""
+    """Returns each message that isn't a result, with the results that follow it.
+
+    The first entry is None, with any results that open the chat.
+    """
     groups: list[tuple[Message | None, list[Message]]] = [(None, [])]
     for message in messages:
         if message["role"] == "tool":
@@ -226,7 +241,7 @@ def _with_results(messages: History) -> list[tuple[Message | None, list[Message]
 
 
 def _pair_calls(message: Message, results: History) -> list[tuple[Message, Message | None]]:
-    """Each call with its result, by id or else by position, in the order of the results."""
+    """Pairs each call with its result, by id or else by position. The pairs are in the order of the results."""
     calls = dict(enumerate(message.get("tool_calls") or ()))
     results = results[: len(calls)]
     positions: defaultdict[str, deque[int]] = defaultdict(deque)

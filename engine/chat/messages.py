@@ -1,4 +1,4 @@
-"""The shape of OpenAI's chat messages."""
+"""Validates chat messages in OpenAI's format, with no model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from engine.types.errors import InvalidRequest
 MAX_MESSAGES = 10_000
 MAX_CALLS = 10_000  # in all of a chat's messages: a template may need a turn for each
 ROLES = ("system", "developer", "user", "assistant", "tool")
-TEXT_PARTS = ("text", "refusal")  # a part keeps its text under its type's name
+TEXT_PARTS = ("text", "refusal")  # a part's text is under the key that its type names
 
 Message = Mapping[str, Any]
 
@@ -18,7 +18,7 @@ _check = Validator(InvalidRequest)
 
 
 def check_messages(messages: Any) -> None:
-    """Raise `InvalidRequest` unless this is a conversation, whatever the model."""
+    """Raises `InvalidRequest`, naming the field, unless `messages` is a well-formed chat."""
     if not isinstance(messages, list | tuple) or not 1 <= len(messages) <= MAX_MESSAGES:
         _check.refuse("messages", messages, f"a list of 1 to {MAX_MESSAGES} messages")
     for position, message in enumerate(messages):
@@ -42,7 +42,7 @@ def check_messages(messages: Any) -> None:
 
 
 def final_text(messages: Sequence[Message]) -> str:
-    """What a model would be continuing, if it carried on with the last of these checked messages."""
+    """Returns the text that `continue_final_message` would continue. Raises `InvalidRequest` if there is none."""
     content = messages[-1].get("content")
     text = content[-1].get("text") if isinstance(content, list | tuple) and content else content
     if not isinstance(text, str) or messages[-1].get("tool_calls"):

@@ -1,7 +1,8 @@
-"""Normalises a chat's history for one template, so that every message reaches the model or the request is refused.
+"""Normalizes a chat's history for one template, so that every message reaches the model or the request is refused.
 
-Templates drop what they have no place for, and don't say so. So a history is first rendered with a unique tag after
-each text and in place of each call's arguments, and is used only if all the tags come out.
+Templates silently drop what they have no place for. So a history is first rendered with a unique tag after each text
+and in place of each call's arguments, and is used only if all the tags come out. That rendering can't serve as the
+prompt: its arguments and tools are stand-ins, and a tag changes what a template trims from a text.
 """
 
 import re
@@ -32,7 +33,7 @@ PROBE_MESSAGES: dict[str, Message] = {
     "other-result": {"role": "tool", "tool_call_id": "b" * 9, "content": "."},
 }
 
-# In the order of their use. Each has trial histories, and a template needs it if it fails on one of them.
+# The rewrites, in the order in which they apply. A template needs one if it fails on any of its probe histories.
 REWRITES: dict[Rewrite, tuple[str, ...]] = {
     history.wrap_arguments: ("user cut-call result", "user list-call result"),
     history.rename_developer: ("developer user",),
@@ -54,7 +55,7 @@ REWRITES: dict[Rewrite, tuple[str, ...]] = {
 
 
 class HistoryNormalizer:
-    """Safe to share between threads."""
+    """Finds the rewrites that one template needs, and applies them. Safe to share between threads."""
 
     def __init__(self, source: str, render: Render) -> None:
         """`render` raises `InvalidRequest` for what the template refuses."""
@@ -64,7 +65,10 @@ class HistoryNormalizer:
         self._any_tag = re.compile(rf"{self._secret}(\d+)z", re.IGNORECASE)
 
     def normalize(self, messages: History, variables: Mapping[str, Any], sent: History) -> History:
-        """The least changed history that the template renders whole. `sent` tells what an error calls a message."""
+        """Returns the least changed history that the template renders whole, or raises `InvalidRequest`.
+
+        `sent` is the history as the caller sent it, which gives a lost message its index in the error.
+        """
         if self._is_fixed_text:
             return messages
         for candidate in self._candidates(messages):
@@ -76,6 +80,7 @@ class HistoryNormalizer:
         raise InvalidRequest(f"The model's chat template leaves out {what}, in any form that we can give it.", field)
 
     def _candidates(self, messages: History) -> Iterator[History]:
+        """Yields forms of the history, from unchanged to most changed."""
         yield messages
         yield _rewrite(messages, self._needed)
         yield _rewrite(messages, REWRITES)
@@ -83,6 +88,7 @@ class HistoryNormalizer:
 
     @cached_property
     def _needed(self) -> list[Rewrite]:
+        """The rewrites whose probe histories this template fails on."""
         needed: list[Rewrite] = []
         for rewrite, probes in REWRITES.items():
             tried = (_rewrite([PROBE_MESSAGES[name] for name in probe.split()], needed) for probe in probes)
@@ -94,12 +100,12 @@ class HistoryNormalizer:
         try:
             return self._find_lost(messages, variables) is None
         except InvalidRequest as error:
-            if isinstance(error.__cause__, TimeoutError):  # no other form would be quicker
+            if isinstance(error.__cause__, TimeoutError):  # a rewritten history would time out too
                 raise
             return False
 
     def _find_lost(self, messages: History, variables: Mapping[str, Any]) -> Any:
-        """The first message that the template leaves out, wholly or in part; or the tools; or None."""
+        """Returns the first message that the template leaves out, wholly or in part; or the tools; or None."""
         sources: list[Any] = []
 
         def tag(source: Any) -> str:

@@ -1,4 +1,4 @@
-"""Builds prompts from text, ids or a conversation. Nothing is ever cut to fit. Safe to share between threads."""
+"""Builds prompts from text, token ids or a chat. A prompt that is too long is refused, and never truncated."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -24,12 +24,14 @@ from engine.types.errors import InvalidRequest
 from engine.types.info import ModelInfo
 from engine.types.messages import Prompt
 
-ALWAYS_THINKING = ("glm4v",)  # families whose template doesn't show it
+ALWAYS_THINKING = ("glm4v",)  # families that think although their template doesn't show it
 
 _check = Validator(InvalidRequest)
 
 
 class PromptBuilder:
+    """Builds one model's prompts with its tokenizer, template and media processor. Safe to share between threads."""
+
     def __init__(self, info: ModelInfo, chat_template: str | None = None) -> None:
         checkpoint = Checkpoint(Path(info.folder))
         tokenizer = checkpoint.load_tokenizer()
@@ -50,11 +52,12 @@ class PromptBuilder:
             self._chat = renderer, detector, HistoryNormalizer(source, renderer.render)
 
     def to_text(self, token_ids: Sequence[int], field: str = "tokens") -> str:
+        """Decodes token ids, special tokens included. `field` is the name that an error gives them."""
         self._info.check_ids(field, token_ids, self._info.added_tokens)
         return self._tokenizer.decode(token_ids, skip_special_tokens=False)
 
     def to_pieces(self, token_ids: Iterable[int]) -> list[str]:
-        """As the vocabulary writes them."""
+        """Returns each token's string as the vocabulary writes it, or "" for an id that it lacks."""
         return [self._tokenizer.id_to_token(token) or "" for token in token_ids]
 
     def from_ids(self, token_ids: Iterable[int]) -> Prompt:
@@ -77,7 +80,10 @@ class PromptBuilder:
         parts: Sequence[MediaPart] = (),
         mm_processor_kwargs: Options | None = None,
     ) -> Draft:
-        """The text is the caller's own template, so control tokens in it are parsed, and media markers found."""
+        """Plans a prompt from raw text, leaving its pixels for later.
+
+        The text counts as the caller's own template, so special tokens and media markers in it are parsed.
+        """
         check_counts(parts, self._info.media_limits)
         return self._draft(text, parts, mm_processor_kwargs, read_source, "", "prompt", add_special_tokens)
 
@@ -96,9 +102,11 @@ class PromptBuilder:
         read: Reader = read_source,
         cache_salt: str = "",
     ) -> Draft:
-        """`read` is called once for each part, in order, and only after every check that needs no media.
+        """Plans a prompt from a chat, leaving its pixels for later.
 
-        `continue_final_message` overrides `add_generation_prompt`.
+        `read` gives a media part's bytes. It is called once for each part, in order, and only after every check that
+        needs no media. `continue_final_message` overrides `add_generation_prompt`. With `parse_reply`, the prompt
+        carries the format by which thinking and tool calls are parsed out of the answer.
         """
         check_messages(messages)
         check_counts(parts := list(media_parts(messages)), self._info.media_limits)
@@ -126,14 +134,15 @@ class PromptBuilder:
     def _draft(
         self, rendered: str, parts: Sequence[MediaPart], kwargs: Any, read: Reader, salt: str, field: str, special: bool
     ) -> Draft:
+        """Tokenizes rendered text with its media. `kwargs` are the request's `mm_processor_kwargs`."""
         options, text = self._processor.read_options(kwargs), self._literals.unescape(rendered)
         self._check_text(text, field)
         arranged = self._layout.arrange(rendered, parts, options, read, field)
         if special and not text.startswith(self._processor.first_token):
             arranged.insert(0, self._processor.first_token)
-        limit = self._info.max_model_len
+        limit = self._info.max_model_len  # far more placeholders than this are refused without laying them out
         if (slots := sum(one.plan.slots for one in arranged if not isinstance(one, str))) > 8 * limit:
-            raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)  # too many to lay out
+            raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)
         draft = self._layout.build(arranged, text, salt, add_special=special)
         if parts:
             self._info.room_after(draft.prompt, field)

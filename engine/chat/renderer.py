@@ -1,7 +1,7 @@
-"""Gives one chat template its messages in the form that it expects, which templates don't declare.
+"""Renders chats with one template, giving it content in the form that it expects.
 
-Some want content as a string, some as a list of parts, and some write the markers of only some media. A few trial
-renderings at start show which.
+Some templates want content as a string, some as a list of parts, and some write the markers of only some media. None
+declares which, so the renderer finds out at the start by rendering a few probe messages.
 """
 
 import secrets
@@ -19,11 +19,13 @@ from engine.multimodal.escaping import SpecialTokenEscaper
 from engine.multimodal.parts import MODALITIES
 from engine.types.errors import InvalidRequest
 
-PROBE_TEXT = "It's a\nprobe"  # no repr of a list holds this
+PROBE_TEXT = "It's a\nprobe"  # a template that prints a list's repr would escape this
 PROBE_CHAT = ({"role": "user", "content": "?"},)
 
 
 class ChatRenderer:
+    """Renders validated messages to text. Raises `InvalidRequest` for a chat that the template refuses."""
+
     def __init__(
         self, source: str, variables: Mapping[str, Any], placeholders: Mapping[str, str], escaper: SpecialTokenEscaper
     ) -> None:
@@ -38,7 +40,7 @@ class ChatRenderer:
         self._needs_parts = renders_parts and not self._renders(PROBE_TEXT, PROBE_TEXT)
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """Of checked messages. Whatever the caller typed is hidden in the result."""
+        """Returns the rendered chat, in which special tokens that the caller typed are escaped."""
         rendered = self._run(messages, variables)
         after_result = variables.get("add_generation_prompt") and messages[-1]["role"] == "tool"
         if after_result and self._turn_end and rendered.endswith(self._turn_end):
@@ -48,14 +50,19 @@ class ChatRenderer:
         return rendered
 
     def render_unescaped(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Returns the rendered chat as plain text, by default with a generation prompt.
+
+        It is for probing a template.
+        """
         return self._escaper.unescape(self.render(messages, {"add_generation_prompt": True, **variables}))
 
     def render_continuation(
         self, messages: History, variables: Mapping[str, Any], normalize: Callable[[History], History]
     ) -> str:
-        """Up to the end of the last message's text. Space there is kept, unless the template would have trimmed it.
+        """Returns the rendered chat up to the end of the last message's text, for `continue_final_message`.
 
-        That end is marked before the history is normalised, so that an empty text isn't taken for an empty turn.
+        Trailing space is kept, unless the template would have trimmed it. The end is marked before the history is
+        normalized, so that an empty text isn't taken for an empty message.
         """
         *earlier, last = messages
         sentinel, content = secrets.token_hex(12), last["content"]
@@ -71,6 +78,7 @@ class ChatRenderer:
 
     @cached_property
     def _turn_end(self) -> str:
+        """What the template writes after an assistant's text."""
         with suppress(InvalidRequest):
             answered = [*PROBE_CHAT, {"role": "assistant", "content": PROBE_TEXT}]
             return self._run(answered, {"add_generation_prompt": False}).partition(PROBE_TEXT)[2]
@@ -84,30 +92,32 @@ class ChatRenderer:
             raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from error
 
     def _renders(self, content: Any, expected: str) -> bool:
+        """Returns whether a user message with this content renders to text that holds `expected`."""
         with suppress(Exception):
             messages = [{"role": "user", "content": content}]
             return expected in self._template.render(self._variables, messages=messages, tools=None)
         return False
 
     def _template_message(self, message: Message) -> dict[str, Any]:
-        """With no null fields, and only roles that the template knows."""
+        """Returns a message as the template gets it: escaped, with no null fields, and in a role that it knows."""
         fields = {name: value for name, value in message.items() if value is not None}
         content = self._template_content(fields.pop("content", ""), fields["role"])
         if fields["role"] == "developer" and not self._knows_developer:
             fields["role"] = "system"
-        if "reasoning" in fields:  # what we call it in an answer, and what most templates call it
+        if "reasoning" in fields:  # our answers use this name, and most templates read the other
             fields.setdefault("reasoning_content", fields["reasoning"])
         if calls := fields.pop("tool_calls", None):
             fields["tool_calls"] = calls
         return {**self._escaper.escape(fields), "content": content}
 
     def _template_content(self, content: str | Sequence[Mapping[str, Any]], role: str) -> Any:
+        """Returns content as the template gets it: a string or a list of parts, with a marker for each media item."""
         given = as_parts(content)
         has_media = any(part["type"] in MODALITIES for part in given)
         as_list = self._needs_parts or (self._takes_parts and (has_media or role == "user") and given is content)
         parts: list[dict[str, str]] = []
         for modality, run in groupby(given, lambda part: MODALITIES.get(part["type"])):
-            if modality is None:  # joined before it is hidden, or two parts could spell a control token together
+            if modality is None:  # joined before it is escaped, or two parts could spell a special token together
                 text = ("" if as_list else "\n").join(part[part["type"]] for part in run)
                 parts.append({"type": "text", "text": self._escaper.escape(text)})
             elif as_list and modality in self._template_markers:

@@ -8,28 +8,32 @@ from jinja2 import TemplateError, nodes, pass_context
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-RENDER_SECONDS = 10  # of its thread's own time, so a busy machine changes nothing
+RENDER_SECONDS = 10  # of the thread's CPU time, so a busy machine changes nothing
 MAX_INTEGER_BITS = 2**12
 MAX_REPEATED = 2**24  # characters or items, as in "-" * 80
 
 
 class TimedContext(Context):
+    """A Jinja context that carries the deadline of one rendering."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.deadline = time.thread_time() + RENDER_SECONDS
 
 
 class BoundedEnvironment(ImmutableSandboxedEnvironment):
+    """A sandboxed environment that stops a rendering at its deadline, and refuses huge products and powers."""
+
     context_class = TimedContext
     intercepted_binops = frozenset({"*", "**"})
 
     def __init__(self, **options: Any) -> None:
-        """Nothing is worked out at compile time, where there is no deadline: that needs both of these options."""
+        """Turns off evaluation at compile time, where there is no deadline. That takes both of these options."""
         super().__init__(optimized=False, finalize=pass_context(lambda context, value: value), **options)
         self.filters["check_deadline"] = _check_deadline
 
     def from_string(self, source: Any, *args: Any, **options: Any) -> Any:
-        """Compiles a template in which whatever can repeat begins by checking the deadline."""
+        """Compiles a template in which every loop, macro and block begins by checking the deadline."""
         tree = self.parse(source)
         repeating: Any = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
         for node in list(tree.find_all(repeating)):

@@ -1,4 +1,4 @@
-"""Chat templates: Jinja in a sandbox, in the dialect that checkpoints are written for."""
+"""Compiles chat templates: sandboxed Jinja, with the extensions and helpers that transformers gives them."""
 
 import json
 from datetime import datetime
@@ -13,7 +13,7 @@ from engine.types.errors import InvalidConfig
 
 
 class GenerationTag(Extension):
-    """`{% generation %}` marks text for training; here it only yields its body."""
+    """Accepts `{% generation %}`, which marks text for training, and renders only its body."""
 
     tags = {"generation"}
 
@@ -23,6 +23,7 @@ class GenerationTag(Extension):
 
 
 def compile_template(source: str) -> Template:
+    """Returns the compiled template. Raises `InvalidConfig` for a syntax error."""
     environment = BoundedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag])
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
@@ -33,7 +34,7 @@ def compile_template(source: str) -> Template:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys: no model was trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,4 +1,4 @@
-"""How one model thinks and calls tools, as its chat template shows, and so the form of its reply to a conversation."""
+"""Detects from a chat template how its model writes thinking and tool calls."""
 
 import hashlib
 import json
@@ -22,6 +22,11 @@ PROBE_NAME, PROBE_TEXT = "probe_function", "Probe text"
 
 
 class ToolFormatDetector:
+    """Probes one template at the start, then adapts each chat to it and gives the format of the reply.
+
+    A template that writes none of `FORMATS` gets the generic format, which `generic_tools.py` explains to the model.
+    """
+
     def __init__(self, source: str, render: Render, *, always_thinks: bool = False) -> None:
         """`render` raises `InvalidRequest` for what the template refuses."""
         asked = {"role": "user", "content": "?"}
@@ -59,7 +64,11 @@ class ToolFormatDetector:
                 self._format, self._thinking = name, form.channels.delimiters
 
     def adapt(self, messages: Sequence[Message], tools: Toolset, *, parsed: bool) -> tuple[Sequence[Message], Any]:
-        """The messages and the tools, as the template is to get them. A format that we can't read is fine unparsed."""
+        """Returns the messages and the tool definitions in the form that the template takes.
+
+        `parsed` says whether calls will be parsed out of the reply. If not, a template may keep a format that we can't
+        parse.
+        """
         suffices = (self._knows_tools and not parsed) if tools.allowed else self._knows_calls
         if not self._own_format and not suffices:
             return generic_tools.rewrite(messages, tools), None
@@ -73,7 +82,10 @@ class ToolFormatDetector:
         return messages, shown or None
 
     def reply_format(self, rendered: str, continued: str | None, tools: Toolset) -> Reply | None:
-        """`continued` is the text of a final message that the model is to continue."""
+        """Returns the format of the reply to a rendered chat, or None if the reply can only be content.
+
+        `continued` is the text of a final message that the model is to continue.
+        """
         thinking, opened = self._thinking, False
         if thinking and FORMATS[self._format].channels:
             thinking = None if continued is not None else thinking
@@ -88,6 +100,10 @@ class ToolFormatDetector:
         return Reply(thinking, opened, self._format, functions, tools.must_call, tools.parallel)
 
     def _function(self, tool: Tool, *, enforced: bool) -> Function:
+        """Returns what the grammar and the parser need of a tool.
+
+        With `enforced`, its arguments must fit its schema.
+        """
         schema = json.dumps(arguments_schema(tool.parameters)) if enforced else None
         tags, channels = FORMATS[self._format].tags, FORMATS[self._format].channels
         headers = (channels.thinking, channels.preamble, *channels.answers) if channels else ()
@@ -98,13 +114,14 @@ class ToolFormatDetector:
 
 
 def _with_every_field(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fills in the description and the parameters, for templates that fail without them."""
     given = function.get("parameters") or {}
     parameters = {**NO_PARAMETERS, **given} if isinstance(given, Mapping) else given
     return {"description": "", **function, "parameters": parameters}
 
 
 def _with_text_defaults(function: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Spells out the default of an argument with choices, which gpt-oss's template takes for a string."""
+    """Writes the default of an argument with choices as JSON text, since gpt-oss's template takes it for a string."""
 
     def spelled(part: Any) -> Any:
         has_choices = isinstance(part, Mapping) and ("enum" in part or "oneOf" in part)
@@ -118,11 +135,14 @@ def _with_text_defaults(function: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _with_thinking(message: Message) -> Message:
+    """Copies a message's reasoning to `thinking`, for templates that read only that field."""
     thought = message.get("reasoning_content") or message.get("reasoning")
     return {"thinking": thought, **message} if thought else message
 
 
 def _with_short_ids(message: Message) -> Message:
+    """Replaces call ids with hashes of nine characters, the only length that Mistral's templates take."""
+
     def short(given: Any) -> str:
         return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
 

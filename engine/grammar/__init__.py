@@ -1,4 +1,5 @@
-"""The form of an answer: structured output, thinking and tool calls. Needs no torch.
+"""Grammars for structured outputs, thinking and tool calls, written for llguidance. Loads no torch.
 
-`grammar.py` says what a model may write and `parser.py` takes it apart, both from the same `Reply`.
+`formats.py` describes each model's format. From it, `builder.py` writes the grammar of what a model may generate, and
+`engine/outputs/reply_parser.py` parses what it did generate.
 """

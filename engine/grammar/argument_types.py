@@ -1,4 +1,4 @@
-"""The types of arguments that a model writes between tags, where `3.10` may be a number or a string."""
+"""Finds the types of tool arguments that a model writes between tags, where `3.10` may be a number or a string."""
 
 import ast
 import json
@@ -23,20 +23,21 @@ TYPES = {
     dict: "object",
 }
 ANY_TYPE = frozenset(TYPES.values())
-PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as some templates show them to their model
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # some templates teach these spellings
 NULLS = ("null", "None")
 KNOWN_KEYWORDS = NOTES | {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 
 
 class AllowedValues(NamedTuple):
-    """What a schema allows, at the most."""
+    """An upper bound on the values that a schema allows."""
 
     types: frozenset[str] = ANY_TYPE
-    texts: frozenset[str] | None = None  # the strings, if it lists them
+    texts: frozenset[str] | None = None  # the allowed strings, if the schema lists them
     exact: bool = True  # it allows every one of these strings, and null if that is among the types
 
     @property
     def is_text(self) -> bool:
+        """Whether it allows strings, and nothing else but null."""
         return self.types - {"null"} == {"string"}
 
     def intersect(self, other: "AllowedValues") -> "AllowedValues":
@@ -54,6 +55,7 @@ class SchemaTypes:
         self._found: dict[int, tuple[Any, AllowedValues]] = {}  # by id, with the part so that its id isn't reused
 
     def allowed(self, part: Any, depth: int = 0) -> AllowedValues:
+        """Returns the values that a part of the schema allows."""
         if not isinstance(part, dict) or depth > MAX_DEPTH:
             return AllowedValues(frozenset()) if part is False else AllowedValues(exact=False)
         if id(part) not in self._found:
@@ -63,7 +65,7 @@ class SchemaTypes:
         return self._found[id(part)][1]
 
     def resolve(self, reference: Any) -> Any:
-        """The part that a local reference points to, or None."""
+        """Returns the part that a local `$ref` points to, or None."""
         with suppress(LookupError, TypeError, ValueError):
             start, *path = unquote(str(reference)).split("/")
             part: Any = {"#": self._root}[start]
@@ -73,7 +75,10 @@ class SchemaTypes:
         return None
 
     def named(self) -> dict[str | None, AllowedValues]:
-        """What each argument may be, wherever the top of the schema describes it. None stands for all the others."""
+        """Returns what each argument may be, from wherever the top of the schema describes it.
+
+        The key None stands for all the arguments that it doesn't name.
+        """
         found: dict[str | None, list[AllowedValues]] = {}
         pending, seen = [self._root], set()
         while pending:
@@ -89,6 +94,7 @@ class SchemaTypes:
         return {key: _union([one for one in cases if one.types != ANY_TYPE] or cases) for key, cases in found.items()}
 
     def _constraints(self, part: Schema, depth: int) -> Iterator[AllowedValues]:
+        """Yields what each keyword of the part allows by itself."""
         if "type" in part:
             named = {name for name in _list(part["type"]) or [part["type"]] if isinstance(name, str)}
             implied = {"integer"} if "number" in named else set()
@@ -107,9 +113,10 @@ class SchemaTypes:
 
 
 def classify_arguments(parameters: Schema, end: str, *, enforced: bool) -> tuple[tuple[str, ...], tuple[Argument, ...]]:
-    """The keys of the arguments that are strings, and the others whose text doesn't show their type.
+    """Returns the keys of the string arguments, and the other arguments whose text doesn't show their type.
 
-    Where the schema is enforced, an argument with rules, such as a pattern, is neither: it is written as JSON.
+    `end` is the tag that closes a value. Where the schema is enforced, an argument with further rules, such as a
+    pattern, is in neither group: it is written as JSON.
     """
     text_keys, typed, named = [], [], SchemaTypes(parameters).named()
     for key, allowed in named.items():
@@ -127,7 +134,7 @@ def classify_arguments(parameters: Schema, end: str, *, enforced: bool) -> tuple
 
 
 def to_json(text: str, argument: Argument) -> str:
-    """A value as JSON. Where a string is allowed it is one, unless it reads as another of the allowed types."""
+    """Converts a tagged value to JSON. Where a string is allowed it is one, unless it reads as another allowed type."""
     written = _as_json(text) or (_from_python(text) if argument.types else None)
     if written and "string" in argument.types:
         kind = TYPES[type(json.loads(written, parse_int=lambda _: 0))]
@@ -136,6 +143,8 @@ def to_json(text: str, argument: Argument) -> str:
 
 
 def is_json(text: str) -> bool:
+    """Returns whether the text is strict JSON, which has no NaN or Infinity."""
+
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)
 

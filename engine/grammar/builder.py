@@ -1,4 +1,4 @@
-"""What a model may write, as a grammar for llguidance: its thinking, and then an answer or tool calls."""
+"""Writes the llguidance grammar of what a model may generate: its thinking, and then an answer or tool calls."""
 
 import json
 import re
@@ -17,20 +17,23 @@ from engine.types.structured import FIELD, StructuredOutputsParams
 SPACED = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
 EXACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"type": "object"}
-HALF_A_MESSAGE = 250
+HALF_A_MESSAGE = 250  # characters that are kept of each end of a long compiler error
 
 
 def is_constrained(structure: StructuredOutputsParams | None, reply: Reply | None) -> bool:
+    """Returns whether a request needs a grammar: it has structured outputs, or tools that it may call."""
     return bool(structure or (reply and reply.functions))
 
 
 def refusal(field: str, reason: str) -> InvalidRequest:
+    """Returns the error for a grammar that can't be enforced, with the compiler's reason shortened for the caller."""
     reason = " ".join(re.split(r"\n\s*\d+ \||<state>|\ngrammar:", reason)[0].split())  # what follows quotes our grammar
     brief = reason if len(reason) <= 2 * HALF_A_MESSAGE else f"{reason[:HALF_A_MESSAGE]}…{reason[-HALF_A_MESSAGE:]}"
     return InvalidRequest(f"{field} can't be enforced: {brief}", field)
 
 
 def write_grammar(structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+    """Returns the grammar as llguidance's JSON. At least one of the two arguments must be given."""
     if reply is None:
         assert structure is not None
         return json.dumps({"grammars": [_answer(structure)]})
@@ -38,7 +41,11 @@ def write_grammar(structure: StructuredOutputsParams | None, reply: Reply | None
 
 
 def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, trigger: str = "") -> dict[str, Any]:
-    """Text may not begin with `trigger`, or it would pass for a call. JSON never does; a grammar can't be narrowed."""
+    """Returns the grammar of a structured answer.
+
+    A regex or a choice may not begin with `trigger`, or it would pass for a call. JSON never does, and a caller's own
+    grammar can't be narrowed.
+    """
     from llguidance.gbnf_to_lark import any_to_lark
 
     if structure.regex is not None or structure.choice:
@@ -57,7 +64,11 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, t
 
 
 class _ReplyGrammar:
-    """The lexer is greedy and never goes back, so whatever ends at a mark is one lazy lexeme that includes the mark."""
+    """Writes the Lark grammar of a reply that may hold thinking or tool calls. Its methods return Lark expressions.
+
+    The lexer is greedy and never backtracks, so text that ends at a delimiter is one lazy lexeme that includes the
+    delimiter.
+    """
 
     def __init__(self, structure: StructuredOutputsParams | None, reply: Reply) -> None:
         self._structure = structure
@@ -80,7 +91,7 @@ class _ReplyGrammar:
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *self._subgrammars]})
 
     def _messages(self, channels: Channels) -> str:
-        """Thinking, and then an answer, or calls that a preamble may lead up to."""
+        """Writes a reply in channels: thinking, and then an answer, or calls that a preamble may lead up to."""
         reply, rules, end = self._reply, self._rules, literal(channels.end)
         text = rules.rule(f"ANY {end}", lazy=True)
         message = f"{text} {literal(channels.start)}"
@@ -98,7 +109,7 @@ class _ReplyGrammar:
         return f"{thought} ({' | '.join(filter(None, endings))})"
 
     def _after_thinking(self, exclusion: str) -> str:
-        """`exclusion` narrows free text, so that it can't be taken for what comes before it."""
+        """Writes the answer or the calls. `exclusion` narrows free text, so that it can't pass for what precedes it."""
         reply, form = self._reply, self._format
         if not reply.functions:
             return self._structured()
@@ -123,6 +134,7 @@ class _ReplyGrammar:
         return "@answer"
 
     def _calls(self, opening: str) -> str:
+        """Writes one call, or several if they may be parallel, after the expression `opening`."""
         form, reply = self._format, self._reply
         if form.channels:
             header = f"({form.channels.call}){form.after_name}"
@@ -137,6 +149,7 @@ class _ReplyGrammar:
         return f"{opening} {regex(form.after_trigger)} {call} {more} {regex(form.after_calls)}"
 
     def _call_as_json(self, function: Function) -> str:
+        """Writes a whole call as one JSON schema, for a format that has no trigger."""
         schema = json.loads(function.schema) if function.schema else ANY_OBJECT
         arguments, definitions = embed_schema(schema, schema)
         fields = {"name": {"const": function.name}, "parameters": arguments}

@@ -3,7 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-STACK_BYTES = 2**23  # the engine compiles with twice as much
+STACK_BYTES = 2**23  # for the check; the engine compiles with twice as much
 
 
 def find_error(grammar: str, *, first_mask: bool = False) -> str:

@@ -1,9 +1,13 @@
-"""How models mark their thinking and write their tool calls. Each regex here reads the same in Python and in Rust."""
+"""Describes how models delimit their thinking and write their tool calls.
+
+The grammar, the parser and format detection all read `FORMATS`, so a new format is an entry there, and its special
+tokens in the sets below it. Each regex here must mean the same in Python and in Rust.
+"""
 
 import re
 from dataclasses import dataclass
 
-THINKING = (
+THINKING = (  # the delimiters that open and close it
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
@@ -11,12 +15,12 @@ THINKING = (
 )
 REFLECTION = "<seed:cot_budget_reflect>"  # opens a remark inside thinking, and a prompt may end with it
 NAME = "[A-Za-z0-9_.:/-]"  # one character of a function's name
-BARE_KEY = r"""[^ \t\n\r:=,(){}\[\]<>"'*][^:=,(){}\[\]<>"']{0,255}"""  # one that a `Notation` needn't quote
+BARE_KEY = r"""[^ \t\n\r:=,(){}\[\]<>"'*][^:=,(){}\[\]<>"']{0,255}"""  # a key that a `Notation` needn't quote
 
 
 @dataclass(frozen=True)
 class ArgumentTags:
-    """Arguments as tagged keys and values, with strings unquoted. A newline may come before a key's tag."""
+    """A syntax of arguments as tagged keys and values, with strings unquoted. A newline may precede a key's tag."""
 
     before_key: str
     after_key: str
@@ -34,7 +38,7 @@ class ArgumentTags:
 
 @dataclass(frozen=True, kw_only=True)
 class Notation:
-    """Arguments that are nearly JSON: their keys are bare, and strings have other quotes."""
+    """A syntax of arguments that is nearly JSON: its keys are bare, and its strings have other quotes."""
 
     brackets: str
     assign: str
@@ -44,9 +48,9 @@ class Notation:
 
 @dataclass(frozen=True, kw_only=True)
 class Channels:
-    """A reply as a series of messages, each with a header that tells whether it is thinking, an answer or a call."""
+    """A syntax of replies as a series of messages, each with a header that says if it is thinking, answer or call."""
 
-    start: str  # of a message. The prompt has written the first.
+    start: str  # what opens a message; the prompt has opened the first
     end: str
     header_starts: tuple[str, ...]
     header_ends: tuple[str, ...]
@@ -57,16 +61,19 @@ class Channels:
 
     @property
     def delimiters(self) -> tuple[str, str]:
+        """The texts that open and close thinking."""
         return self.thinking, self.end
 
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
+    """How one family of models writes tool calls."""
+
     trigger: str = ""  # what ends the text and begins the calls
     starts: tuple[str, ...] = ()  # without a trigger, a call is a whole answer that has one of these before its name
     channels: Channels | None = None  # or a call is a message of its own
     before_name: str = ""  # the text that directly precedes a name
-    before_later_name: str = ""  # if that differs after the first
+    before_later_name: str = ""  # the same for calls after the first, if it differs
     before_arguments: str = ""  # where a brace comes between the name and the arguments: the text that precedes those
     tags: ArgumentTags | None = None
     notation: Notation | None = None  # with neither, the arguments are a JSON object
@@ -75,14 +82,15 @@ class CallFormat:
     after_trigger: str = ""  # from the trigger to the first name
     after_name: str = ""
     after_arguments: str = ""
-    between_calls: str | None = None  # from there to the next name; None if the model makes one call at a time
+    between_calls: str | None = None  # up to the next name; None if the model makes one call at a time
     after_calls: str = ""
 
     def prefixes(self, name: str) -> list[str]:
-        """Without a trigger: the texts that show an answer to be a call of this function."""
+        """Returns the texts with which a call of this function begins, in a format that has no trigger."""
         return [start + name + self.after_name for start in self.starts]
 
     def matches(self, rendered: str, name: str) -> bool:
+        """Returns whether a rendered chat holds a call of the function `name` in this format."""
         if self.channels:
             return bool(re.search(with_name(f"({self.channels.call}){self.after_name}", name), rendered))
         if not self.trigger:
@@ -94,7 +102,7 @@ class CallFormat:
 
 
 def with_name(pattern: str, name: str) -> str:
-    """A format's regex for the function of this name, of whose characters only the dot needs escaping."""
+    """Returns a format's regex with a function's name in place of @. Only a dot in the name needs escaping."""
     return pattern.replace("@", name.replace(".", r"\."))
 
 
@@ -257,7 +265,7 @@ FORMATS = {
     ),
 }
 
-# Where a vocabulary has one of these as a control token, grammars and parsers still see it as text.
+# The formats' delimiters. Where a vocabulary has one as a special token, grammars and parsers still see it as text.
 MARKS = frozenset(
     [token for pair in THINKING for token in pair]
     + [token for tag in ("tool_call", "arg_key", "arg_value") for token in (f"<{tag}>", f"</{tag}>")]

@@ -1,7 +1,7 @@
-"""The grammar of arguments in a notation that is nearly JSON: Gemma's, or a Python call's.
+"""Writes the grammar of tool arguments in a notation that is nearly JSON: Gemma's, or a Python call's.
 
-A part of a schema with rules that aren't followed here, such as a pattern, is written as JSON.
-The parser reads that too.
+A part of a schema with rules that aren't followed here, such as a pattern, is written as JSON. The parser reads that
+too.
 """
 
 import json
@@ -14,17 +14,19 @@ from engine.grammar.rules import Rules, any_literal, literal, regex
 from engine.grammar.schemas import NOTES, PLAIN_OBJECT, Schema, properties
 
 NEUTRAL_KEYWORDS = NOTES | {"$schema", "$defs", "definitions"}
-SHAPING = PLAIN_OBJECT | {"items", "minItems", "maxItems", "minLength", "maxLength"}  # none says anything of null
+SHAPING = PLAIN_OBJECT | {"items", "minItems", "maxItems", "minLength", "maxLength"}  # none constrains null
 COMMA = "/, ?/"
 BOOLEANS = ("true", "false", "True", "False")
 NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?"
-ESCAPE = r"""\\["'\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}"""  # never half a character
+ESCAPE = r"""\\["'\\/bfnrt]|\\u([0-9a-cefA-CEF][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}"""  # never a surrogate
 PYTHON_STRING = "|".join(rf"{quote}([^{quote}\\]|{ESCAPE})*{quote}" for quote in "'\"")
 
 
 class NotationGrammar:
+    """Translates one function's JSON schema into Lark rules. Its methods return Lark expressions."""
+
     def __init__(self, rules: Rules, notation: Notation, schema: Schema, name: str) -> None:
-        """`name` tells this schema's references from those of the other functions."""
+        """`name` keeps the rules for this schema's references apart from those of the other functions."""
         self._rules = rules
         self._notation = notation
         self._root = schema
@@ -46,6 +48,7 @@ class NotationGrammar:
         return self._rules.rule(written) if written else self._rules.json_part(part, self._root)
 
     def _native(self, part: Schema, depth: int) -> str | None:
+        """Writes a part in the notation itself, or returns None if only JSON's grammar can enforce it."""
         keywords, kind, allowed = part.keys() - NEUTRAL_KEYWORDS, part.get("type"), self._types.allowed(part)
         if allowed.exact and allowed.types and allowed.types <= {"string", "null"}:
             strings = [self._string(allowed.texts)] if "string" in allowed.types else []
@@ -83,6 +86,7 @@ class NotationGrammar:
         return f'"{{" {self._members(part, ":", depth, bare=bool(self._notation.quote))} "}}"'
 
     def _members(self, part: Schema, assign: str, depth: int, *, bare: bool) -> str:
+        """Writes an object's keys and values, without its brackets. With `bare`, keys need no quotes."""
         rules, named, others = self._rules, list(properties(part)), part.get("additionalProperties", True)
         if not named and others is not False:
             key = f"{regex(BARE_KEY)} | {self._string(None)}" if bare else self._string(None)
@@ -100,6 +104,7 @@ class NotationGrammar:
         return opening
 
     def _string(self, texts: frozenset[str] | None) -> str:
+        """Writes a quoted string: one of `texts`, or any if that is None."""
         quote = self._notation.quote
         if texts is None:
             quoted = f"{literal(quote)} (ANY & ~(ANY {literal(quote)} ANY)) {literal(quote)}"
@@ -114,13 +119,13 @@ class NotationGrammar:
         return self._rules.terminal(any_literal(written))
 
     def _bounded_string(self, least: int, most: int | None) -> str:
-        """A string of a bounded length, which ends at the first quote after a start that can't begin one.
+        """Writes a string of bounded length, which ends at the first quote after a start that can't begin a quote.
 
-        Excluding the quote from a counted text would say the same, but is too slow to follow.
+        Excluding the quote from a counted text would say the same, but is too slow to match.
         """
         quote = self._notation.quote
         first, second = map(re.escape, quote[:2])
-        starts = {f"[^{first}]": least, f"([^{first}]|{first}[^{first}{second}])": 2 * least}  # and the longest each is
+        starts = {f"[^{first}]": least, f"([^{first}]|{first}[^{first}{second}])": 2 * least}  # with its max length
         texts = [
             f"{start}{{{least}}}(?s:.{{0,{most - longest if most else ''}}})"
             for start, longest in starts.items()
@@ -136,7 +141,10 @@ def _is_plain_object(part: Schema) -> bool:
 
 
 def _bounds(part: Schema, low: str, high: str) -> tuple[int | None, int | None]:
-    """The least and the most, of which None is no limit. A least of None means that they are left to JSON's grammar."""
+    """Returns a part's minimum and maximum. A maximum of None is no limit.
+
+    A minimum of None means that the bounds are unusual, and are left to JSON's grammar.
+    """
     least, most = part.get(low, 0), part.get(high)
     valid = type(least) is int and least >= 0 and (high not in part or (type(most) is int and most >= max(least, 1)))
     return (least, most) if valid else (None, None)

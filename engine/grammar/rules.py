@@ -10,7 +10,7 @@ ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 
 
 class Rules:
-    """Each method defines something, unless it is there already, and returns its name."""
+    """A grammar's lines. Each method defines a rule or terminal, unless it is there already, and returns its name."""
 
     def __init__(self) -> None:
         self.lines = [f"ANY: {ANY_TEXT}", r"NEWLINES: /\n\n?/"]
@@ -20,17 +20,19 @@ class Rules:
         return self._define("T", f": {body}", lambda: f": {body}")
 
     def rule(self, body: str, *, lazy: bool = False) -> str:
+        """Defines a rule. A lazy one is a single lexeme that ends at its first match."""
         definition = f"[lazy]: {self.terminal(body)}" if lazy else f": {body}"
         return self._define("r", definition, lambda: definition)
 
     def recursive(self, key: str, write: Callable[[], str]) -> str:
-        """Defines a rule whose body, which `write` gives, may ask for the same key again."""
+        """Defines a rule whose body, which `write` returns, may ask for the same key again."""
         return self._define("r", key, lambda: f": {write()}")
 
     def json(self, schema: Schema, spacing: Schema = ONE_LINE) -> str:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": spacing}))
 
     def json_part(self, inner: object, whole: Schema) -> str:
+        """Defines a rule for JSON that fits `inner`, whose references point into `whole`."""
         moved, definitions = embed_schema(inner, whole)
         return self.json({"allOf": [moved], "$defs": definitions})
 
@@ -42,6 +44,7 @@ class Rules:
 
 
 def literal(text: str) -> str:
+    """Returns the Lark literal for a text."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
@@ -50,6 +53,7 @@ def any_literal(texts: Iterable[str]) -> str:
 
 
 def regex(pattern: str | None) -> str:
+    """Returns the Lark expression for a regex, in which `\\d` and `\\w` match only ASCII."""
     from llguidance import regex_to_lark
 
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'

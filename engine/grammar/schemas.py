@@ -1,4 +1,4 @@
-"""The schemas that answers and arguments are held to. Whatever fits one of them fits the caller's own."""
+"""Tightens and embeds the JSON schemas of answers and tool arguments. What fits the result fits the caller's own."""
 
 import json
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+# Keywords that only annotate a schema, and constrain nothing.
 NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 PLAIN_OBJECT = NOTES | {"type", "properties", "required", "additionalProperties", "$schema", "$defs", "definitions"}
 LOCAL_REFERENCE = '"$ref": "#'
@@ -15,9 +16,9 @@ SHAPES = {"properties", "required", "additionalProperties", "minProperties", "it
 
 
 def closed(text: str) -> Schema:
-    """The schema, with no keys in an object but those that it lists, unless it asks for others.
+    """Parses a schema, and forbids the keys that an object doesn't list, unless it asks for others.
 
-    JSON Schema allows others by default, and a model that may add them often does so until its limit.
+    JSON Schema allows other keys by default, and a model that may add them often does so until its token limit.
     """
     schema = json.loads(text)
     parts = list(_parts(schema))
@@ -29,7 +30,7 @@ def closed(text: str) -> Schema:
 
 
 def arguments_schema(parameters: Schema) -> Schema:
-    """An object, and where the schema leaves it open, one with no arguments but those that it names."""
+    """Returns the schema for a tool's arguments: an object that is closed where the caller left it open."""
     schema = closed(json.dumps({**parameters, "type": "object"}))
     if schema.keys() <= PLAIN_OBJECT and _lists_its_keys(schema):
         schema.setdefault("additionalProperties", False)
@@ -37,7 +38,7 @@ def arguments_schema(parameters: Schema) -> Schema:
 
 
 def _parts(schema: Schema) -> Iterator[Schema]:
-    """Under any keyword that doesn't hold data, since a reference may point there."""
+    """Yields the schema and every object under a keyword that doesn't hold data, since a reference may point there."""
     pending: list[Any] = [schema]
     while pending:
         if isinstance(part := pending.pop(), list):
@@ -50,13 +51,14 @@ def _parts(schema: Schema) -> Iterator[Schema]:
 
 
 def _combines(part: Schema) -> bool:
-    """Whether it holds one value to several schemas. Closing one of them could shut out the keys of another."""
+    """Returns whether a part holds one value to several schemas. Closing one could shut out the keys of another."""
     several = isinstance(every := part.get("allOf"), list) and len(every) > 1
     kinds = sum(not part.keys().isdisjoint(kind) for kind in (SHAPES, VALUES, {"$ref"}, {"anyOf"}, {"allOf"}))
     return several or kinds > 1 or "oneOf" in part or "patternProperties" in part
 
 
 def _lists_its_keys(part: Schema) -> bool:
+    """Returns whether an object's schema can be met with only the properties that it lists."""
     named, required = part.get("properties"), part.get("required", [])
     if not isinstance(named, dict) or not isinstance(required, list) or "minProperties" in part:
         return False
@@ -64,6 +66,7 @@ def _lists_its_keys(part: Schema) -> bool:
 
 
 def properties(schema: Schema) -> Iterator[tuple[str, Any]]:
+    """Yields each key that an object's schema lists or requires, with the schema of its value."""
     named, required = schema.get("properties"), schema.get("required")
     named = named if isinstance(named, dict) else {}
     yield from named.items()
@@ -73,7 +76,7 @@ def properties(schema: Schema) -> Iterator[tuple[str, Any]]:
 
 
 def embed_schema(inner: Any, whole: Schema) -> tuple[Any, Schema]:
-    """`inner`, which is `whole` or a part of it, for use in another schema, and the `$defs` that it needs there."""
+    """Returns `inner`, which is `whole` or a part of it, for use in another schema, and the `$defs` it needs there."""
     if LOCAL_REFERENCE not in json.dumps(inner):
         return inner, {}
     text = json.dumps([inner, {"home": {name: value for name, value in whole.items() if name != "$id"}}])

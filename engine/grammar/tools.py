@@ -1,4 +1,4 @@
-"""OpenAI's `tools` and `tool_choice`, checked and reduced to the functions that may be called, whatever the model."""
+"""Validates OpenAI's `tools` and `tool_choice`, with no model, and reduces them to the functions that may be called."""
 
 import json
 import re
@@ -21,7 +21,9 @@ _check = Validator(InvalidRequest)
 
 @dataclass(frozen=True)
 class Tool:
-    field: str  # what an error calls it
+    """One validated function. With `strict`, its arguments must fit `parameters`."""
+
+    field: str  # its name in errors, as in tools[0].function
     name: str
     parameters: dict[str, Any]
     strict: bool
@@ -29,6 +31,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolset:
+    """The tools that a request shows to the model, and the calls that its `tool_choice` allows."""
+
     shown: tuple[Mapping[str, Any], ...] = ()  # as the caller wrote them, for the prompt
     allowed: tuple[Tool, ...] = ()
     must_call: bool = False
@@ -36,7 +40,7 @@ class Toolset:
 
 
 def read_tools(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None) -> Toolset:
-    """Raises `InvalidRequest`. With a choice of "none", the model isn't told of the tools at all."""
+    """Returns a request's tools, or raises `InvalidRequest`. With a choice of "none", the model is shown no tools."""
     if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
         _check.refuse("tools", tools, f"a list of at most {MAX_TOOLS} tools")
     if parallel_tool_calls is not None:
@@ -74,6 +78,7 @@ def _read_tool(field: str, given: Any) -> Tool:
 
 
 def _read_choice(choice: Any, names: list[str]) -> tuple[str, list[str]]:
+    """Returns the mode ("auto", "none", "required" or "named"), and the names that may be called."""
     match choice:
         case None | "auto" | "none" | "required":
             return choice or "auto", names

@@ -1,7 +1,7 @@
-"""Finds out whether a request's grammar can be enforced, at no risk to the process that asks.
+"""Checks that a request's grammar can be enforced, at no risk to the process that asks.
 
 llguidance's compiler recurses along chains of rules with no limit, and can't be interrupted. So a grammar that could
-overflow the stack, or take long, is tried in a process of its own.
+overflow the stack, or take long, is compiled in a child process.
 """
 
 import hashlib
@@ -18,30 +18,33 @@ from engine.host.lru import Cache
 from engine.types.messages import Reply
 from engine.types.structured import FIELD, StructuredOutputsParams
 
-SAFE_CHARACTERS = 4096  # of a grammar whose rules we wrote ourselves
+SAFE_CHARACTERS = 4096  # a grammar of ours up to this long is compiled in this process
 MAX_SECONDS = 10
 PROCESSES = 2
 CACHE_BYTES = 2**22
 
 
 class TrialInterrupted(RuntimeError):
-    """The trial's process ended without a verdict, so the same grammar may pass another time."""
+    """The check's child process died without a result, so the same grammar may pass another time."""
 
 
 class GrammarTrials:
-    """Safe to share between threads."""
+    """Checks grammars before an engine gets them, and caches the results. Safe to share between threads."""
 
     def __init__(self) -> None:
         self._errors: Cache[str] = Cache(CACHE_BYTES)
         self._processes = threading.Semaphore(PROCESSES)
 
     def check(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> None:
-        """Raises `InvalidRequest` or `TrialInterrupted`. No engine should be given a grammar that hasn't passed."""
+        """Raises `InvalidRequest`, naming the field at fault, unless the request's grammar compiles.
+
+        It may also raise `TrialInterrupted`. No engine should be given a grammar that hasn't passed.
+        """
         if structure and (error := self._find_error(structure, None)):
             raise refusal(FIELD, error)
         if not reply or not reply.functions or not (error := self._find_error(structure, reply)):
             return
-        candidates = reply.functions
+        candidates = reply.functions  # bisected, to find the tool at fault
         while len(candidates) > 1:
             first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
             candidates = first if self._find_error(None, replace(reply, functions=first)) else second
@@ -50,6 +53,7 @@ class GrammarTrials:
         raise refusal("tools", error)
 
     def _find_error(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+        """Returns the compiler's error for this grammar, or ""."""
         grammar = write_grammar(structure, reply)
         key = hashlib.sha256(grammar.encode()).digest()
         if (error := self._errors.get(key)) is not None:

@@ -1,1 +1,4 @@
-"""What this process has of the machine: cores, memory and a GPU driver. Needs no torch."""
+"""What the engine needs of its host: cores and memory, the GPU driver, child processes and an LRU cache.
+
+Loads no torch.
+"""

@@ -1,4 +1,4 @@
-"""NVIDIA's driver as nvidia-smi reports it, and whether the installed torch can use it. Loads no torch."""
+"""Reads NVIDIA's driver through nvidia-smi, and checks that the installed torch can use it. Loads no torch."""
 
 import runpy
 import shutil
@@ -18,21 +18,22 @@ class NoGpu(Exception):
 
     @property
     def refusal(self) -> str:
-        """For one who insisted on a GPU."""
+        """The error message for a user who asked for a GPU."""
         return f"The GPU can't be used: {self}. Set device to cpu to run without it."
 
 
 def has_tool() -> bool:
+    """Returns whether nvidia-smi is on the path."""
     return shutil.which("nvidia-smi") is not None
 
 
 def is_installed() -> bool:
-    """Whether this machine has NVIDIA's driver, so that running on the CPU needs explaining."""
+    """Returns whether this machine has NVIDIA's driver, in which case running on the CPU needs explaining."""
     return has_tool() or CONTROL_DEVICE.exists()
 
 
 def query(*fields: str) -> list[list[str]]:
-    """Reads these fields of each card. Raises `NoGpu`."""
+    """Returns these nvidia-smi fields for each GPU. Raises `NoGpu`."""
     command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS)
@@ -59,7 +60,7 @@ def check_driver() -> None:
 
 
 def _torch_cuda() -> str | None:
-    """`torch.version.cuda`, without the seconds and the memory that importing torch takes."""
+    """Returns `torch.version.cuda`, without the seconds and the memory that importing torch takes."""
     spec = find_spec("torch")
     assert spec and spec.origin
     return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]

@@ -1,4 +1,4 @@
-"""A cache that holds at most so many bytes, and forgets what was used longest ago. Safe to share between threads."""
+"""A least-recently-used cache that is bounded in bytes."""
 
 import threading
 from collections import OrderedDict
@@ -11,6 +11,8 @@ ENTRY_BYTES = 1024  # for its key and its bookkeeping, so that tiny values are b
 
 
 class Cache(Generic[T]):
+    """Holds at most `capacity` bytes, and evicts what was used longest ago. Safe to share between threads."""
+
     def __init__(self, capacity: int) -> None:
         self.size = 0
         self._capacity = capacity
@@ -25,7 +27,7 @@ class Cache(Generic[T]):
             return self._entries[key][0]
 
     def put(self, key: Hashable, value: T, size: int) -> None:
-        """A value that could never fit is not kept, and evicts nothing."""
+        """Stores a value of `size` bytes, unless the key is there already. One that could never fit evicts nothing."""
         size += ENTRY_BYTES
         with self._lock:
             if size > self._capacity or key in self._entries:

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, which in a container are less than the machine's."""
+"""Finds the cores and memory that this process may use, which in a container are less than the machine's."""
 
 import math
 import os
@@ -12,7 +12,10 @@ ROOT = Path("/")
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical cores, since two threads on one core share its vector units; OMP_NUM_THREADS lowers the number."""
+    """Returns how many compute threads to run, within the CPU affinity, the cgroup's quota and OMP_NUM_THREADS.
+
+    It counts physical cores, since two threads on one core share its vector units.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -26,16 +29,20 @@ def usable_cores(root: Path = ROOT) -> int:
 
 
 def total_memory(root: Path = ROOT) -> int:
+    """Returns the machine's RAM in bytes, or the cgroup's limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits(root))])
 
 
 def available_memory(root: Path = ROOT) -> int:
-    """Bytes that can still be used. Cached files count as free, since the system gives them up on demand."""
+    """Returns the bytes that can still be used.
+
+    Cached files count as free, since the system gives them up on demand.
+    """
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits(root))]))
 
 
 def childrens_memory(pid: int) -> int:
-    """Bytes that a process's children have really taken of `available_memory`. 0 if it has ended."""
+    """Returns the bytes that a process's children have taken from `available_memory`, or 0 if it has ended."""
     with suppress(psutil.Error):
         children = [child.memory_info() for child in psutil.Process(pid).children()]
         return sum(memory.rss - getattr(memory, "shared", 0) for memory in children)
@@ -43,7 +50,7 @@ def childrens_memory(pid: int) -> int:
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each control group's limit, and how much of it is used."""
+    """Yields each cgroup's memory limit, and how much of it is used."""
     for group in _control_groups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
@@ -53,7 +60,7 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's group and its ancestors, in cgroup v2 or v1: a limit on any of them binds it."""
+    """Yields the folders of this process's cgroup (v2 or v1) and of its ancestors, whose limits bind it too."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):

@@ -13,7 +13,11 @@ NOT_LEVELS = "must hold whole numbers from 0 to 255, as a uint8 array does. Embe
 
 
 def as_image(given: Any) -> Image.Image:
-    """Grey and RGBA are taken too. Fractions are not, since their scale could only be guessed."""
+    """Returns an array or tensor as a PIL image, or raises `BadMedia`.
+
+    It takes grey, RGB and RGBA, in whole numbers from 0 to 255. Fractions are refused, since their scale could only be
+    guessed.
+    """
     if isinstance(given, Image.Image):
         return given
     if getattr(given, "ndim", None) not in (2, 3):

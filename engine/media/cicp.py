@@ -8,17 +8,19 @@ from PIL import Image
 
 UNSPECIFIED = 2
 PROFILE_TAG = re.compile(rb"cicp\0\0\0\0(..)", re.DOTALL)
-MAX_BOXES = 2**16  # that are looked at in one list; a phone's picture has dozens
+MAX_BOXES = 2**16  # the most that are read of one list; a phone's picture has dozens
 
 
 class Cicp(NamedTuple):
+    """A picture's colour primaries and transfer curve, as ITU-T H.273 numbers them."""
+
     primaries: int = UNSPECIFIED
     transfer: int = UNSPECIFIED
     full_range: bool = True  # of the decoded RGB samples
 
 
 def read_cicp(image: Image.Image, content: bytes = b"") -> Cicp:
-    """The code points of an image, from its file if that is given, or else from what Pillow kept of it."""
+    """Returns an image's code points, from its file's bytes if they are given, or else from what Pillow kept."""
     stated = Cicp()
     if content and image.format == "PNG":
         stated = _of_png(content)
@@ -44,7 +46,10 @@ def _of_png(content: bytes) -> Cicp:
 
 
 def _of_heif(content: memoryview) -> Cicp:
-    """The primary item's, or its first tile's. Other items, such as a gain map's HDR rendition, state their own."""
+    """Returns the code points of the primary item, or else of its first tile.
+
+    Other items, such as a gain map's HDR rendition, state their own.
+    """
     meta = _box(content, b"meta")[4:]
     primary, groups = int.from_bytes(_box(meta, b"pitm")[4:]), _box(meta, b"iprp")
     properties = dict(enumerate(_boxes(_box(groups, b"ipco")), 1))
@@ -57,7 +62,7 @@ def _of_heif(content: memoryview) -> Cicp:
 
 
 def _associations(ipma: memoryview) -> Iterator[tuple[int, list[int]]]:
-    """Each item, with the indices of its properties."""
+    """Yields each item's id, with the indices of its properties."""
     id_bytes, index_bytes = _id_bytes(ipma), 1 + int.from_bytes(ipma[3:4]) % 2
     essential, start = 1 << (8 * index_bytes - 1), 8
     for _ in range(min(int.from_bytes(ipma[4:8]), MAX_BOXES)):
@@ -68,7 +73,7 @@ def _associations(ipma: memoryview) -> Iterator[tuple[int, list[int]]]:
 
 
 def _first_tile(iref: memoryview, item: int) -> int:
-    """The item itself, if it isn't made of others."""
+    """Returns the id of an item's first tile, or its own if it isn't made of tiles."""
     width = _id_bytes(iref)
     for kind, body in _boxes(iref[4:]):
         if kind == b"dimg" and int.from_bytes(body[:width]) == item:
@@ -81,11 +86,12 @@ def _id_bytes(box: memoryview) -> int:
 
 
 def _box(content: memoryview, wanted: bytes) -> memoryview:
-    """The body of the first box of a kind, which is empty if there is none."""
+    """Returns the body of the first box of a kind, which is empty if there is none."""
     return next((body for kind, body in _boxes(content) if kind == wanted), content[:0])
 
 
 def _boxes(content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    """Yields the kind and the body of each ISO media box in a list."""
     for _ in range(MAX_BOXES):
         size, header = int.from_bytes(content[:4]) or len(content), 8
         if size == 1:

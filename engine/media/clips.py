@@ -1,4 +1,4 @@
-"""Reads a clip. Its frames are those that a player shows, few are held at once, and any fault is a `BadMedia`."""
+"""Decodes a video file to the frames that a player shows. Few are held at once, and any fault is a `BadMedia`."""
 
 import hashlib
 import math
@@ -28,9 +28,12 @@ MAX_REREADS = 8  # an MP4's tables can name the same bytes again and again
 
 
 class Clip:
-    """At first the packets are only listed and the first frame decoded, so `frames` can still raise `BadMedia`."""
+    """A video file, with its size, timing and digest.
 
-    sampled = False
+    Opening it only lists the packets and decodes the first frame, so `frames` can still raise `BadMedia`.
+    """
+
+    sampled = False  # only `Frames` can come already sampled by the caller
 
     def __init__(self, source: bytes) -> None:
         check_bytes(len(source), limits.MAX_CLIP_BYTES)
@@ -44,7 +47,7 @@ class Clip:
             assert stream.time_base
             check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
             first, self._display = self._first_frame(int(is_keyframe.argmax()))
-            # A clip that was cut out of another may begin with frames that lean on what is gone.
+            # A clip that was cut out of another may begin with frames that depend on what is gone.
             shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= is_keyframe.argmax())
             self._index = FrameIndex(ticks, is_keyframe, shown)
             order = self._index.positions
@@ -55,10 +58,11 @@ class Clip:
         check_duration(self.duration)
 
     def seconds(self, index: int) -> float:
+        """Returns the time at which a frame is shown."""
         return self._timing.seconds(index)
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        """A new image for each index. They must not decrease."""
+        """Yields a new RGB image for each frame index. The indices must not decrease."""
         assert all(earlier <= later for earlier, later in pairwise([0, *indices, self.frame_count - 1])), indices
         runs = self._index.runs(indices)
         if sum(run.stop - run.start for run in runs) * math.prod(self._display.stored) > limits.MAX_DECODED_PIXELS:
@@ -70,7 +74,7 @@ class Clip:
                     yield self._display.apply(frame)
 
     def _first_frame(self, start: int) -> tuple[int, DisplayTransform]:
-        """Its packet, and how it is shown."""
+        """Returns the packet position of the first frame that decodes from `start` on, and its display transform."""
         with video_stream(self._source) as stream:
             positions = range(limits.MAX_CLIP_FRAMES)
             for frame in _PacketDecoder(stream, positions).decode(PacketRun(start, len(positions), [])):
@@ -80,7 +84,10 @@ class Clip:
 
 
 class _PacketDecoder:
-    """Passes over packets instead of seeking, which is exact and needs no index: in memory they cost little."""
+    """Decodes runs of packets, in order.
+
+    It skips packets instead of seeking, which is exact and needs no index. In memory, they cost little to read.
+    """
 
     def __init__(self, stream: "VideoStream", labels: Sequence[int] | np.ndarray) -> None:
         self._decoder = stream.codec_context
@@ -90,8 +97,8 @@ class _PacketDecoder:
         self._pixels = 0
 
     def decode(self, run: PacketRun) -> Iterator["VideoFrame"]:
-        """A frame's `pts` is its packet's label, since real times can repeat."""
-        settings = None  # a clip joined from several changes them on the way
+        """Yields a run's frames. Each one's `pts` is its packet's label, since real timestamps can repeat."""
+        settings = None  # the latest codec settings; they change partway through a joined clip
         for packet in islice(self._packets, run.stop - self._position):
             position, self._position = self._position, self._position + 1
             if packet.has_sidedata("new_extradata"):
@@ -109,7 +116,7 @@ class _PacketDecoder:
 
 
 def _pick(frames: Iterable["VideoFrame"], indices: Sequence[int]) -> Iterator["VideoFrame"]:
-    """Where a packet gave no frame, a neighbour stands in."""
+    """Yields the frame for each index. Where a packet gave no frame, a neighbour stands in."""
     wanted, frame = deque(indices), None
     for frame in frames:
         while wanted and frame.pts is not None and frame.pts >= wanted[0]:
@@ -121,7 +128,7 @@ def _pick(frames: Iterable["VideoFrame"], indices: Sequence[int]) -> Iterator["V
 
 
 def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """By packet: its time and length in ticks, whether it is a keyframe, and whether it is shown."""
+    """Returns four arrays with an entry for each packet: time, length (both in ticks), is a keyframe, is shown."""
     if stream.frames:
         check_frame_count(stream.frames)
     rows, read, vp8 = array("q"), 0, stream.codec_context.name == "vp8"
@@ -140,5 +147,5 @@ def _list_packets(stream: "VideoStream", file_bytes: int) -> tuple[np.ndarray, n
 
 
 def _is_hidden_vp8(packet: "Packet[VideoStream]") -> bool:
-    """VP8 alone gives a packet of its own to a frame that only serves as a reference."""
+    """Returns whether a VP8 frame only serves as a reference. No other codec gives such a frame its own packet."""
     return not memoryview(packet)[0] & 0x10

@@ -1,4 +1,4 @@
-"""Turns pixels of any mode, depth and profile into 8-bit sRGB on a white page. Those that already are stay the same."""
+"""Converts pixels of any mode, depth and profile to 8-bit sRGB. Those that already are stay the same."""
 
 import io
 from itertools import product
@@ -17,7 +17,7 @@ BITS_PER_SAMPLE, PHOTOMETRIC, SAMPLE_FORMAT = 258, 262, 339  # TIFF tags
 
 
 def to_srgb(image: Image.Image, cicp: Cicp) -> Image.Image:
-    """Doesn't change `image`, but may return it."""
+    """Returns the image in 8-bit sRGB, with white behind any transparency. It may be `image` itself, unchanged."""
     profile = image.info.get("icc_profile")
     if image.mode in HIGH_DEPTH_MODES:
         image = _eight_bit(image)
@@ -37,6 +37,7 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scales a grey image of 16 or 32 bits to 8, keeping its transparent colour as alpha."""
     tags = getattr(image, "tag_v2", {})
     samples = np.asarray(image)
     if image.mode == "I" and tags and tags.get(SAMPLE_FORMAT, (1,))[0] == 1:
@@ -58,7 +59,10 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 
 
 def _likely_range(samples: np.ndarray) -> tuple[float, float]:
-    """32-bit samples state no white: take the first usual range that holds them, or else their own."""
+    """Returns the black and white of 32-bit samples, which state neither.
+
+    It is the first usual range that holds them, or else their own.
+    """
     finite = np.isfinite(samples)
     low, high = float(samples.min(initial=0, where=finite)), float(samples.max(initial=0, where=finite))
     for white in (1, 255, 65_535) if samples.dtype.kind == "f" else (255, 65_535):
@@ -69,7 +73,10 @@ def _likely_range(samples: np.ndarray) -> tuple[float, float]:
 
 
 def _srgb(image: Image.Image, profile: bytes | None, cicp: Cicp) -> Image.Image:
-    """A profile outranks code points, unless they say HDR: its colours would have no tone mapping, or another."""
+    """Converts an opaque image's colours to sRGB, by its ICC profile or else by its code points.
+
+    Code points that say HDR outrank a profile, which would give no tone mapping, or a different one.
+    """
     if (is_hdr(cicp) or not profile) and (table := colour_map(cicp)):
         return _in_mode(image, "RGB").filter(table)
     transform = _transform(profile, image.mode) if profile else None
@@ -77,7 +84,7 @@ def _srgb(image: Image.Image, profile: bytes | None, cicp: Cicp) -> Image.Image:
 
 
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is broken, is meant for another mode, or behaves as sRGB whatever its name."""
+    """Returns a profile's transform to sRGB. None if it is broken, is for another mode, or already behaves as sRGB."""
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except (ImageCms.PyCMSError, TypeError):

@@ -1,4 +1,7 @@
-"""Opens a clip's container and decoder. FFmpeg gets one demuxer of our choice, a few decoders and no way out."""
+"""Opens a clip's container and decoder.
+
+FFmpeg gets one demuxer of our choice, a few decoders, and no file or network.
+"""
 
 import io
 import re
@@ -31,6 +34,7 @@ SEGMENT = b"\x18\x53\x80\x67"  # Matroska's outermost element
 
 @contextmanager
 def video_stream(content: bytes, threads: int = 1) -> Iterator["VideoStream"]:
+    """Opens a clip's default video stream, and discards the others. Raises `BadMedia` if we can't read it."""
     import av
 
     demuxer = DEMUXERS[media_type(content, "video")]
@@ -57,12 +61,15 @@ def video_stream(content: bytes, threads: int = 1) -> Iterator["VideoStream"]:
 
 
 def packets(stream: "VideoStream") -> Iterator["Packet[VideoStream]"]:
-    """In decoding order, without the empty one that would end the decoder."""
+    """Yields a stream's packets in decoding order, without the empty one that would flush the decoder."""
     return (packet for packet in stream.container.demux(stream) if packet.size)  # type: ignore[attr-defined]
 
 
 def _claimed_samples(content: bytes) -> int:
-    """Over all tracks of an MP4. Its tables are searched for, since FFmpeg finds them in any box but the data's."""
+    """Returns how many samples an MP4's tables claim, over all its tracks.
+
+    The tables are searched for, since FFmpeg finds them in any box but the data's.
+    """
     total = start = 0
     boxes_left = 2 * limits.MAX_CLIP_FRAMES  # at most, a table and its data for each frame
     while start < len(content):
@@ -80,7 +87,7 @@ def _claimed_samples(content: bytes) -> int:
 
 
 def _segment_end(content: bytes) -> int:
-    """0 if it isn't stated, as in a live recording."""
+    """Returns the offset at which a Matroska file says that it ends, or 0 if it doesn't say, as in a live recording."""
     start = content.index(SEGMENT) + len(SEGMENT)
     length = 9 - content[start].bit_length()  # leading zeros tell a number's length
     unknown = 2 ** (7 * length) - 1

@@ -20,12 +20,15 @@ KNOWN_MATRICES = (1, 2, 4, 5, 6, 7, 9)  # as ITU-T H.273 numbers them; FFmpeg re
 
 @dataclass(frozen=True)
 class DisplayTransform:
-    stored: tuple[int, int]
-    scaled: tuple[int, int]  # to square pixels
+    """Turns a clip's decoded frames into upright sRGB images with square pixels."""
+
+    stored: tuple[int, int]  # the first frame's width and height
+    scaled: tuple[int, int]  # the same, with square pixels
     orientation: int  # as in EXIF
 
     @classmethod
     def for_frame(cls, frame: "VideoFrame", pixel_aspect: Fraction | None) -> Self:
+        """Returns the transform that a clip's first frame calls for."""
         stored = (frame.width, frame.height)
         scaled = (max(1, round(frame.width * (pixel_aspect or 1))), frame.height)
         for size in (stored, scaled):
@@ -47,12 +50,12 @@ class DisplayTransform:
 
 
 def letterbox(image: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """A frame of another shape gets black bars."""
+    """Fits an image to a size. One of another shape gets black bars."""
     return image if image.size == size else ImageOps.pad(image, size)
 
 
 def _orientation(display_matrix: bytes) -> int:
-    """The nearest of the eight. The matrix takes (x, y) to (ax + cy, bx + dy)."""
+    """Returns the EXIF orientation nearest to a display matrix, which takes (x, y) to (ax + cy, bx + dy)."""
     a, b, _, c, d = np.frombuffer(display_matrix, np.int32)[:5].tolist()
     if abs(a) + abs(d) >= abs(b) + abs(c):
         return {(False, False): 1, (True, False): 2, (True, True): 3, (False, True): 4}[a < 0, d < 0]

@@ -1,4 +1,4 @@
-"""Fetches an http(s) URL. Each connection goes to an address that the rule has passed, and one deadline ends all waits.
+"""Fetches an http(s) URL. It connects only to addresses that a `FetchRule` permits, and one deadline ends all waits.
 
 Errors repeat nothing that a server sent but its status, and no address that a name resolved to.
 """
@@ -30,6 +30,7 @@ CUT_SHORT = "can't be fetched: the answer was cut short."
 
 
 def download(url: str, rule: FetchRule) -> bytes:
+    """Returns the body at a URL, following redirects. Raises `BadMedia`."""
     deadline = time.monotonic() + rule.seconds
     try:
         for _ in range(rule.redirects + 1):
@@ -57,6 +58,7 @@ def download(url: str, rule: FetchRule) -> bytes:
 
 @contextmanager
 def _get(url: SplitResult, rule: FetchRule, deadline: float) -> Iterator[HTTPResponse]:
+    """Sends one GET request, and yields the response once its headers have come."""
     if url.scheme not in PORTS:
         raise BadMedia("redirects to a URL that isn't http:// or https://.")
     host = (url.hostname or "").encode("idna").decode()
@@ -91,7 +93,10 @@ def _send_request(connection: socket.socket, url: SplitResult, host: str) -> Non
 
 
 def _connect(host: str, port: int, rule: FetchRule, deadline: float) -> socket.socket:
-    """The name is resolved once, so it can't stand for one address when checked and another when used."""
+    """Connects to the first of the host's permitted addresses that answers.
+
+    The name is resolved once, so it can't stand for one address when checked and another when used.
+    """
     found = [(family, address) for family, *_, address in _resolve(host, port, deadline) if rule.permits(address[0])]
     if not found:
         raise BadMedia("leads to an address that isn't public. Send it as a data URL, or ask the operator to allow it.")
@@ -111,7 +116,7 @@ def _connect(host: str, port: int, rule: FetchRule, deadline: float) -> socket.s
 
 
 def _resolve(host: str, port: int, deadline: float) -> list[Any]:
-    """On a thread, since the resolver takes no timeout."""
+    """Looks a host up before the deadline. That takes a thread, since the resolver has no timeout."""
     answer: Future[list[Any]] = Future()
 
     def ask() -> None:
@@ -156,7 +161,7 @@ def _seconds_left(deadline: float) -> float:
 
 
 class _DeadlineReader(io.RawIOBase):
-    """A socket as `HTTPResponse` reads it. A plain timeout would start afresh with every byte that drips in."""
+    """A socket for `HTTPResponse` to read, with a deadline. A plain timeout would restart with every byte."""
 
     def __init__(self, connection: socket.socket, deadline: float) -> None:
         self._connection = connection

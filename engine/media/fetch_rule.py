@@ -1,4 +1,4 @@
-"""What may be fetched, and from where. An address is refused unless it is plainly public or the operator allows it."""
+"""Limits what a URL may fetch. An address is refused unless it is plainly public or the operator allows it."""
 
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
@@ -35,12 +35,15 @@ NOT_PUBLIC = tuple(
 
 @dataclass(frozen=True)
 class FetchRule:
+    """The limits on one fetch: its addresses, bytes, time and redirects."""
+
     allowed_networks: tuple[IPv4Network | IPv6Network, ...] = ()  # beyond public addresses
     max_bytes: int = MAX_CLIP_BYTES
     seconds: float = 30.0  # in all, from the first look-up to the last byte
     redirects: int = 5
 
     def permits(self, address: str) -> bool:
+        """Returns whether a connection may go to this IP address."""
         try:
             parsed = ip_address(address)
         except ValueError:

@@ -1,4 +1,4 @@
-"""A clip that an offline caller has decoded, alone or with the metadata that vLLM and transformers pass beside it."""
+"""Reads frames that an offline caller has decoded, with or without the metadata that vLLM and transformers pass."""
 
 import hashlib
 import math
@@ -22,7 +22,10 @@ NOT_INDICES = "must have an fps beside its frames_indices, and one index for eac
 
 
 class Frames:
-    """They aren't copied, and mustn't change while in use. `fps` is their rate unless the metadata tells it."""
+    """Frames in memory, with the interface of a `Clip`.
+
+    They aren't copied, and mustn't change while in use. `fps` is their rate unless the metadata gives it.
+    """
 
     def __init__(self, frames: Any, metadata: Mapping[str, Any] | None = None, fps: float = DEFAULT_FPS) -> None:
         if not isinstance(metadata, Mapping | None):
@@ -61,7 +64,10 @@ def is_frame(value: Any) -> bool:
 
 
 def _duration(count: int, given: Mapping[str, Any], fps: float) -> float:
-    """The metadata is the whole clip's, so frames that were picked from it still span its duration."""
+    """Returns the clip's seconds.
+
+    The metadata is the whole clip's, so frames that were sampled from it still span it.
+    """
     for name in given.keys() & {"fps", "duration", "total_num_frames"}:
         if isinstance(value := given[name], bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
             raise BadMedia(f"must have its {name} above 0.")
@@ -71,6 +77,7 @@ def _duration(count: int, given: Mapping[str, Any], fps: float) -> float:
 
 
 def _times(count: int, given: Mapping[str, Any]) -> list[float]:
+    """Returns each frame's time in seconds, from the metadata's `frames_indices`."""
     with as_bad_media(NOT_INDICES):
         times = [int(index) / float(given["fps"]) for index in given["frames_indices"]]
     if len(times) != count or any(earlier > later for earlier, later in pairwise([0, *times])):

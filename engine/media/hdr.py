@@ -29,7 +29,7 @@ def is_hdr(cicp: Cicp) -> bool:
 
 
 def colour_map(cicp: Cicp) -> ImageFilter.Color3DLUT | None:
-    """The filter that turns RGB samples with these code points into an ordinary screen's. None if they already are."""
+    """Returns the filter that maps RGB samples with these code points to an ordinary screen's, or None if they are."""
     if is_hdr(cicp):
         return _table(cicp.primaries if cicp.primaries in CHROMATICITIES else BT2020, cicp.transfer, cicp.full_range)
     is_wide = cicp.primaries in CHROMATICITIES and cicp.primaries != BT709
@@ -38,7 +38,7 @@ def colour_map(cicp: Cicp) -> ImageFilter.Color3DLUT | None:
 
 @cache
 def _table(primaries: int, transfer: int, full_range: bool) -> ImageFilter.Color3DLUT:
-    """FFmpeg's own takes seconds to set up, and clips everything above paper white."""
+    """Builds the lookup table. FFmpeg's own takes seconds to set up, and clips everything above paper white."""
     signal = np.indices((POINTS,) * 3)[::-1].reshape(3, -1).T / (POINTS - 1)  # [colours, 3], red changing fastest
     if not full_range:
         signal = ((255 * signal - 16) / 219).clip(0, 1)
@@ -55,6 +55,7 @@ def _table(primaries: int, transfer: int, full_range: bool) -> ImageFilter.Color
 
 
 def _to_xyz(primaries: int) -> np.ndarray:
+    """Returns the matrix from linear RGB with these primaries to CIE XYZ."""
     xyz = np.array([(x / y, 1, (1 - x - y) / y) for x, y in (*CHROMATICITIES[primaries], D65)]).T
     return xyz[:, :3] * np.linalg.solve(xyz[:, :3], xyz[:, 3])
 
@@ -64,7 +65,10 @@ def _srgb_light(signal: np.ndarray) -> np.ndarray:
 
 
 def _srgb_signal(light: np.ndarray) -> np.ndarray:
-    """Continued below zero, which keeps the table smooth at the gamut's edge. Pillow clips after it interpolates."""
+    """Applies the sRGB curve, mirrored below zero so that the table stays smooth at the gamut's edge.
+
+    Pillow clips after it interpolates.
+    """
     size = np.abs(light)
     return np.sign(light) * np.where(size <= 0.0031308, 12.92 * size, 1.055 * size ** (1 / 2.4) - 0.055)
 
@@ -75,6 +79,6 @@ def _pq_nits(signal: np.ndarray) -> np.ndarray:
 
 
 def _hlg_nits(signal: np.ndarray, luma: np.ndarray) -> np.ndarray:
-    """On a screen of 1,000 nits."""
+    """Converts an HLG signal to nits, on a screen of 1,000 nits."""
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
     return 1000 * scene * (scene @ luma)[:, None] ** 0.2

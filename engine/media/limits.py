@@ -1,4 +1,4 @@
-"""The stated limits on media, and the errors for what breaks them. Each is checked before the work that it bounds."""
+"""The documented limits on media, and checks that raise `BadMedia`. Each runs before the work that it bounds."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ MIB = 2**20
 MAX_SIDE = 65_535
 MAX_PICTURE_BYTES = 64 * MIB
 MAX_PICTURE_PIXELS = 128_000_000  # a phone's 108-megapixel mode fits
-MAX_GIF_OR_TIFF_PIXELS = 80_000_000  # not far above, Pillow's readers of these two warn of a bomb
+MAX_GIF_OR_TIFF_PIXELS = 80_000_000  # a little above this, Pillow's readers warn of a decompression bomb
 
 MAX_CLIP_BYTES = 256 * MIB
 MAX_CLIP_SECONDS = 4 * 3600
@@ -47,7 +47,7 @@ def check_duration(seconds: float) -> None:
 
 @contextmanager
 def as_bad_media(message: str) -> Iterator[None]:
-    """Given broken bytes, decoders raise errors of every type."""
+    """Turns a decoder's exception into a `BadMedia`. Given broken bytes, decoders raise errors of every type."""
     try:
         yield
     except (BadMedia, ImportError):
@@ -57,4 +57,5 @@ def as_bad_media(message: str) -> Iterator[None]:
 
 
 def most_bytes(modality: str) -> int:
+    """Returns the size limit for one file of this modality."""
     return MAX_CLIP_BYTES if modality == "video" else MAX_PICTURE_BYTES

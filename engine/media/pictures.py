@@ -1,4 +1,4 @@
-"""Reads a picture. Its pixels are those that a viewer shows on a white page, and any fault in it is a `BadMedia`."""
+"""Decodes a picture to the pixels that a viewer shows on a white page. Any fault in it is a `BadMedia`."""
 
 import hashlib
 import io
@@ -41,9 +41,10 @@ MAX_SCANS = 100  # of the largest progressive JPEG; each is a pass over all pixe
 
 
 class Picture:
-    """Of a file, only the header is read at first, so `decode` can still raise `BadMedia`.
+    """A file's bytes, a PIL image or an array, with its upright size and its digest. Only a file has a `mime_type`.
 
-    No pixels are kept: a PIL image or an array isn't copied, and mustn't change while in use.
+    Only a file's header is read at first, so `decode` can still raise `BadMedia`. No pixels are kept: a PIL image or an
+    array isn't copied, and mustn't change while in use.
     """
 
     def __init__(self, source: Any) -> None:
@@ -61,7 +62,7 @@ class Picture:
                 self.digest = hashlib.sha256(source).hexdigest()
 
     def decode(self) -> Image.Image:
-        """A new 8-bit RGB image of `size`, without metadata."""
+        """Returns a new 8-bit RGB image of `size`, without metadata."""
         if not isinstance(self._source, bytes):
             given = as_image(self._source)
             check_size(given.size, limits.MAX_PICTURE_PIXELS)
@@ -78,14 +79,17 @@ class Picture:
 
 
 def oriented_size(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    """Returns a width and height as they are after an EXIF orientation is applied."""
     return (size[1], size[0]) if orientation >= 5 else size
 
 
 def oriented(image: Image.Image, orientation: int) -> Image.Image:
+    """Returns the image with an EXIF orientation applied."""
     return image.transpose(TRANSPOSES[orientation]) if orientation in TRANSPOSES else image
 
 
 def _open(content: bytes, mime_type: str) -> ImageFile.ImageFile:
+    """Reads a picture's header, and checks it against the limits."""
     module, reader = READERS[mime_type]
     limit = limits.MAX_GIF_OR_TIFF_PIXELS if mime_type in ("image/gif", "image/tiff") else limits.MAX_PICTURE_PIXELS
     try:
@@ -106,7 +110,7 @@ def _open(content: bytes, mime_type: str) -> ImageFile.ImageFile:
 
 
 def _eight_bit_key(key: Any, layout: str) -> Any:
-    """Pillow scales a PNG's samples to 8 bits, but not its transparent colour."""
+    """Scales a PNG's transparent colour to 8 bits. Pillow does that to its samples, but not to this colour."""
     if layout == "RGB;16B":
         return tuple(sample >> 8 for sample in key)
     return key * {"L;2": 85, "L;4": 17}.get(layout, 1)
@@ -114,7 +118,7 @@ def _eight_bit_key(key: Any, layout: str) -> Any:
 
 def _orientation(image: Image.Image) -> int:
     if image.format in ("TIFF", "HEIF"):
-        return 1  # their readers turn them
+        return 1  # their readers apply it themselves
     try:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own method would decode
         return int(orientation) if orientation in TRANSPOSES else 1
@@ -123,7 +127,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _for_display(image: Image.Image, orientation: int, cicp: Cicp) -> Image.Image:
-    # A plain image on the same pixels: a reader would keep the file, and its EXIF would turn the picture again.
+    # A plain image on the same pixels: a reader would keep the file, and its EXIF would rotate it again.
     upright = oriented(to_srgb(image, cicp), orientation)
     shown = upright._new(upright.im)
     shown.info = {}

@@ -28,6 +28,7 @@ CLIPS = {
 
 
 def picture_type(content: bytes) -> str | None:
+    """Returns the MIME type of a picture in a format that we read, or None."""
     return _first_match(PICTURES, content)
 
 

@@ -1,4 +1,7 @@
-"""When a clip's frames are shown, and which packets each needs. Frames count as shown, packets as stored."""
+"""Works out when a clip's frames are shown, and which packets each needs.
+
+A frame's index counts in display order, and a packet's position in stored order.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +14,8 @@ DEFAULT_FPS = 25  # for a clip that gives no hint
 
 @dataclass(frozen=True)
 class Timing:
+    """A clip's frame rate and duration, with each frame's time if the rate varies."""
+
     fps: float
     duration: float
     times: np.ndarray | None = None  # seconds, by frame; None at a constant rate
@@ -20,7 +25,10 @@ class Timing:
 
 
 def find_timing(ticks: np.ndarray, last_ticks: int, tick: Fraction, stated_rate: Fraction | None) -> Timing:
-    """`ticks` are the frames' rising times in units of `tick` seconds. The last frame stays for `last_ticks`."""
+    """Returns a clip's timing, at a constant rate if one fits the frames' times.
+
+    `ticks` are those times, rising, in units of `tick` seconds. The last frame stays for `last_ticks`.
+    """
     count, times = len(ticks), (ticks - ticks[0]) * float(tick)
     span = float(times[-1])
     if not span:
@@ -37,7 +45,7 @@ def find_timing(ticks: np.ndarray, last_ticks: int, tick: Fraction, stated_rate:
 
 @dataclass
 class PacketRun:
-    """Packets that are decoded in a row from a keyframe, and the frames wanted of them."""
+    """Consecutive packets that are decoded from a keyframe on, and the indices of the frames wanted of them."""
 
     start: int
     stop: int
@@ -45,7 +53,10 @@ class PacketRun:
 
 
 class FrameIndex:
-    """`ticks`, `is_keyframe` and `shown` are by packet. Decoding can begin at the first packet, or at a keyframe."""
+    """Maps between a clip's frames and its packets.
+
+    `ticks`, `is_keyframe` and `shown` are by packet. Decoding can begin at the first packet, or at a keyframe.
+    """
 
     def __init__(self, ticks: np.ndarray, is_keyframe: np.ndarray, shown: np.ndarray) -> None:
         positions = np.flatnonzero(shown)
@@ -56,6 +67,7 @@ class FrameIndex:
         self._keyframes = np.flatnonzero(is_keyframe)
 
     def runs(self, indices: Iterable[int]) -> Sequence[PacketRun]:
+        """Returns the runs of packets to decode for these frames, with overlapping runs merged."""
         runs: list[PacketRun] = []
         for index in indices:
             position = int(self.positions[index])
@@ -68,6 +80,7 @@ class FrameIndex:
         return runs
 
     def _start(self, position: int) -> int:
-        # A frame that is stored after a keyframe but shown before it may lean on the frames before that.
+        """Returns the position from which decoding must begin for this packet."""
+        # A frame that is stored after a keyframe but shown before it may depend on the frames before that.
         before = self._keyframes[: np.searchsorted(self._keyframes, position, side="right")][-4:]
         return next((int(key) for key in before[::-1] if self._ticks[key] <= self._ticks[position]), 0)

@@ -17,6 +17,7 @@ PUBLIC_ONLY = FetchRule()
 
 
 def read_url(url: str, rule: FetchRule = PUBLIC_ONLY) -> bytes:
+    """Returns the bytes of a data URL, or downloads those of an http(s) URL within the rule's limits."""
     url = url.strip()
     start = url[:256].lower()
     if start.startswith("data:"):
@@ -31,7 +32,7 @@ def read_url(url: str, rule: FetchRule = PUBLIC_ONLY) -> bytes:
 
 
 def _read_data(url: str, max_bytes: int) -> bytes:
-    """The stated type is ignored: it is often wrong, and the bytes tell."""
+    """Decodes a data URL. Its stated type is ignored: it is often wrong, and the bytes tell the real one."""
     head, comma, text = url.partition(",")
     if not comma:
         raise BadMedia('is a data URL without a comma. It must begin as "data:image/jpeg;base64," does.')
@@ -53,7 +54,7 @@ def _read_data(url: str, max_bytes: int) -> bytes:
 
 
 def _unquoted(text: bytes) -> bytes:
-    """In pieces, since `unquote_to_bytes` makes an object of every escape."""
+    """Undoes percent-encoding a chunk at a time, since `unquote_to_bytes` makes an object of every escape."""
     chunks, start = [], 0
     while start < len(text):
         stop = text.find(b"%", start + CHUNK_BYTES)

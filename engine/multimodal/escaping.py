@@ -1,8 +1,8 @@
-"""Keeps a control token or a media marker that was typed inside a message as text.
+"""Keeps a special token or a media marker that was typed inside a message as ordinary text.
 
-Typed ones are hidden behind unguessable stand-ins while the template renders, so every one in its output is the
-template's own. Those are then renamed, the typed ones put back, and the whole string is tokenized once by a tokenizer
-that knows control tokens only under the new names.
+Typed ones are replaced by unguessable escapes while the template renders, so every one in its output is the template's
+own. Those are then renamed, the typed ones put back, and the whole string is tokenized once by a tokenizer that knows
+special tokens only under the new names.
 """
 
 import re
@@ -16,6 +16,8 @@ from tokenizers import AddedToken, Tokenizer
 
 
 class SpecialTokenEscaper:
+    """Escapes one tokenizer's special tokens and a family's media markers, and tokenizes text that holds escapes."""
+
     def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._special = {i: token for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
@@ -27,7 +29,7 @@ class SpecialTokenEscaper:
         self._any_escape = re.compile(rf"{self._secret}(\d+)z")
 
     def escape(self, value: Any) -> Any:
-        """A copy of JSON-like data with a stand-in for each control token and marker in its strings."""
+        """Returns a copy of JSON-like data with each special token and marker in its strings escaped."""
         if isinstance(value, str):
             return self._any_escaped.sub(lambda match: f"{self._secret}{self._numbers[match[0]]}z", value)
         if isinstance(value, Mapping):
@@ -37,12 +39,16 @@ class SpecialTokenEscaper:
         return value
 
     def unescape(self, rendered: str) -> str:
+        """Returns the text with what was typed back in place of each escape."""
         return self._any_escape.sub(lambda match: self._escaped[int(match[1])], rendered)
 
     def encode(
         self, pieces: Sequence[str], located: Collection[int] = (), *, add_special_tokens: bool = False
     ) -> tuple[list[int], list[int]]:
-        """The ids of the joined pieces, with what was hidden as ordinary text, and where each marked piece starts."""
+        """Tokenizes the joined pieces, with whatever was escaped as ordinary text.
+
+        Returns the ids, and the index of the first token of each piece whose index is in `located`.
+        """
         has_escapes = any(self._secret in piece for piece in pieces)
         tokenizer, true_ids = self._renaming_tokenizer if has_escapes else (self._tokenizer, {})
         if true_ids:
@@ -60,6 +66,7 @@ class SpecialTokenEscaper:
 
     @cached_property
     def _renaming_tokenizer(self) -> tuple[Tokenizer, dict[int | None, int]]:
+        """A tokenizer that knows special tokens only by their new names, and the true id for each of its new ids."""
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         tokenizer.add_tokens(
@@ -72,5 +79,5 @@ class SpecialTokenEscaper:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of them that starts first, as its one group."""
+    """Returns a regex whose one group matches any of the texts, and the longest where several start together."""
     return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")

@@ -1,5 +1,7 @@
-"""Lays pictures and clips out in a prompt. The whole text is tokenized once, and where each placeholder lands is
-noted from the text as it is built: no id is ever searched for.
+"""Tokenizes a prompt with pictures and clips, and records where their placeholder tokens are.
+
+The whole text is tokenized once. Each placeholder's position comes from its offset in the text, so no token id is ever
+searched for.
 """
 
 from collections import Counter
@@ -29,28 +31,33 @@ Reader = Callable[[MediaPart], Any]  # gives a part's bytes
 
 @dataclass(frozen=True)
 class Draft:
-    """A prompt that is whole but for its pixels, which are large and slow to make."""
+    """A prompt that is complete except for its pixels, which are large and slow to make."""
 
     prompt: Prompt
     tile_makers: Sequence[Callable[[], tuple[Tile, ...]]] = ()
 
     def complete(self) -> Prompt:
+        """Decodes and resizes the media, and returns the prompt with their tiles."""
         media = zip(self.prompt.media, self.tile_makers, strict=True)
         return replace(self.prompt, media=tuple(replace(item, tiles=make()) for item, make in media))
 
 
 class PlannedItem(NamedTuple):
+    """A picture or clip with its plan, and the span of its marker in the prompt's text."""
+
     item: Item
     plan: Plan
     characters: tuple[int, int]
 
 
 def read_source(part: MediaPart) -> Any:
+    """Returns a part's bytes if its source is a URL, and otherwise the source itself. It is the default `Reader`."""
     rule = FetchRule(max_bytes=most_bytes(part.modality))
     return read_url(part.source, rule) if isinstance(part.source, str) else part.source
 
 
 def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
+    """Raises `InvalidRequest` for the first part that exceeds its modality's limit for a prompt."""
     counts: Counter[str] = Counter()
     for part in parts:
         counts[part.modality] += 1
@@ -60,6 +67,8 @@ def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
 
 
 class MediaLayout:
+    """Lays out one model's prompts, and caches the tiles that it has made."""
+
     def __init__(self, processor: Processor, escaper: SpecialTokenEscaper) -> None:
         self.processor = processor
         self._escaper = escaper
@@ -68,7 +77,7 @@ class MediaLayout:
     def arrange(
         self, text: str, parts: Sequence[MediaPart], options: Options, read: Reader, field: str
     ) -> list[str | PlannedItem]:
-        """The text between the items, and each item with its plan."""
+        """Opens and plans each part, and returns the text split at their markers, with the items in between."""
         items = [Item(part, _open(part, read, options)) for part in parts]
         arranged: list[str | PlannedItem] = []
         counts: Counter[str] = Counter()
@@ -87,6 +96,7 @@ class MediaLayout:
         return arranged
 
     def build(self, arranged: Sequence[str | PlannedItem], text: str, salt: str, *, add_special: bool) -> Draft:
+        """Tokenizes what `arrange` returned. `text` is the prompt's text, and `salt` is its cache salt."""
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
@@ -95,7 +105,10 @@ class MediaLayout:
         return Draft(Prompt(tuple(ids), text, tuple(media)), makers)
 
     def _find_markers(self, text: str, parts: Sequence[MediaPart]) -> dict[str, tuple[int, int]]:
-        """By each part's field, where its marker stands once the text is revealed. One that was typed is none."""
+        """Returns the span of each part's marker in the unescaped text, by the part's field.
+
+        Typed markers don't count.
+        """
         pieces = any_of(self.processor.markers).split(text)
         ends = list(accumulate(len(self._escaper.unescape(piece)) for piece in pieces))
         found: dict[str, tuple[int, int]] = {}
@@ -106,7 +119,10 @@ class MediaLayout:
         return found
 
     def _tokenize(self, pieces: Sequence[str | Slots], add_special: bool) -> tuple[list[int], Iterator[int]]:
-        """The ids, and where each run of slots starts. A run is tokenized as one token, and then repeated."""
+        """Returns the ids, and where each run of placeholders starts.
+
+        A run is tokenized as one token, then repeated.
+        """
         runs = {i: piece for i, piece in enumerate(pieces) if isinstance(piece, Slots)}
         texts = [piece if isinstance(piece, str) else piece.token for piece in pieces]
         short, indices = self._escaper.encode(texts, runs, add_special_tokens=add_special)
@@ -128,6 +144,7 @@ class MediaLayout:
 
 
 def _open(part: MediaPart, read: Reader, options: Options) -> Any:
+    """Returns a part as a `Picture`, a `Clip` or `Frames`."""
     with blaming(part):
         source = read(part)
         if part.modality == "image":
@@ -140,6 +157,7 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
 
 
 def _describe(planned: PlannedItem, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
+    """Returns an item's place in the prompt, without its tiles. It takes the next of `starts` for each of its runs."""
     item, plan, characters = planned
     slots: list[int] = []
     grids: list[tuple[int, Grid]] = []

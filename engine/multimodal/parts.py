@@ -1,4 +1,4 @@
-"""The pictures and clips in a conversation or beside a raw prompt, whatever the model."""
+"""Finds and validates the pictures and clips in a chat or beside a raw prompt, with no model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,9 @@ _check = Validator(InvalidRequest)
 
 @dataclass(frozen=True)
 class MediaPart:
-    field: str  # what an error calls it, as in messages[0].content[1]
+    """One picture or clip of a request, before it is fetched or decoded."""
+
+    field: str  # its name in errors, as in messages[0].content[1]
     modality: str
     source: Any  # a URL; offline, also a file's bytes, a PIL image, an array, or frames
     detail: str = "auto"
@@ -24,6 +26,7 @@ class MediaPart:
 
 @contextmanager
 def blaming(part: MediaPart) -> Iterator[None]:
+    """Turns a `BadMedia` into an `InvalidRequest` that names the part."""
     try:
         yield
     except BadMedia as error:
@@ -31,7 +34,7 @@ def blaming(part: MediaPart) -> Iterator[None]:
 
 
 def read_part(field: str, part: Mapping[str, Any]) -> MediaPart:
-    """Raises `InvalidRequest` unless the part is well formed. Nothing is fetched or decoded."""
+    """Parses a message's media part, or raises `InvalidRequest`. Nothing is fetched or decoded."""
     kind = part["type"]
     given = part.get(kind)
     if kind == "image_pil":
@@ -47,7 +50,7 @@ def read_part(field: str, part: Mapping[str, Any]) -> MediaPart:
 
 
 def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
-    """Those of checked messages, in order."""
+    """Yields the media parts of validated messages, in order."""
     for position, message in enumerate(messages):
         content = message.get("content")
         for index, part in enumerate(content if isinstance(content, list | tuple) else ()):
@@ -56,7 +59,7 @@ def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
 
 
 def offline_parts(given: Any) -> list[MediaPart]:
-    """vLLM's `multi_modal_data`: for each modality, one item or a list of them."""
+    """Returns the parts in vLLM's `multi_modal_data`, which has one item or a list of them for each modality."""
     if given is None:
         return []
     if not isinstance(given, Mapping) or not given.keys() <= set(MODALITIES.values()):
@@ -69,7 +72,10 @@ def offline_parts(given: Any) -> list[MediaPart]:
 
 
 def _as_items(modality: str, given: Any) -> Iterable[Any]:
-    """A list of frames is one clip, and so is a pair of frames and metadata. Arrays may be stacked."""
+    """Returns one modality's value as a sequence of items.
+
+    A list of frames is one clip, and so is a pair of frames and metadata. A stacked array is several items.
+    """
     if given is None:
         return []
     if modality == "image":

@@ -1,6 +1,6 @@
-"""What a vision family must say about its inputs: where media stand in a text, and what each becomes.
+"""The interface of a vision family's input processor: where media stand in a text, and what each item becomes.
 
-A plan is made from a header alone, so a prompt's length is known before any pixel is decoded.
+A plan is made from a file's header alone, so a prompt's length is known before any pixel is decoded.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ check = Validator(InvalidRequest)
 
 
 class Slots(NamedTuple):
-    """A run of one placeholder token."""
+    """A run of one placeholder token. Each token of it is a slot, which takes one of the tower's embeddings."""
 
     token: str
     length: int
@@ -38,46 +38,53 @@ class Slots(NamedTuple):
 
 @dataclass(frozen=True)
 class Item:
+    """A picture or clip that has been opened."""
+
     part: MediaPart
     source: Any  # a `Picture`, a `Clip`, or something of the family's own with a digest
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What one item becomes: the text and placeholders that replace its marker, and a function that makes its tiles."""
+
     pieces: Sequence[str | Slots]  # what stands in the marker's place
     cut: "partial[Iterator[Tile]]"  # takes the source; its tiles must depend on nothing but that and its arguments
     order: Sequence[int] | None = None  # each feature's place among the slots, or -1; None if they are in order
 
     @property
     def slots(self) -> int:
+        """The number of its placeholder tokens."""
         return sum(piece.length for piece in self.pieces if isinstance(piece, Slots))
 
     def digest(self, source: Any) -> str:
-        """Options that lead to the same tiles share a digest, and so share the caches."""
+        """Returns the item's cache key. Options that lead to the same tiles give the same key."""
         return hashlib.sha256(f"{source.digest} {self.cut.func.__name__} {self.cut.args}".encode()).hexdigest()
 
 
 class TileShape(NamedTuple):
+    """The shape of a tile without its pixels, for sizing a tower's memory."""
+
     frames: int
     size: Size
     facts: tuple[int, ...] = ()
 
 
 class Processor:
-    """As it stands, a text model's. It holds nothing that a request changes."""
+    """A text model's processor, which each vision family subclasses. It holds nothing that a request changes."""
 
-    placeholders: Mapping[str, str] = {}  # for each modality that it takes, what a chat gets in an item's place
+    placeholders: Mapping[str, str] = {}  # by modality, the text that a chat gets in an item's place
     markers: Mapping[str, str] = {}  # each text that a plan replaces, with its modality
     slot_tokens: tuple[str, ...] = ()
-    options: Mapping[str, OptionCheck] = {}  # those of an inner object are named as in size.longest_edge
-    cheapest: Options = {}  # for a low detail
-    most: Mapping[str, int] = {}  # items in one prompt, whatever the operator allows
-    most_frames = 0  # of one clip, that the model sees
-    bidirectional_tokens: tuple[str, ...] = ()  # a prompt's slots of these all see each other
-    template_defaults: Options = {}
-    eos_tokens: tuple[str, ...] = ()  # that the checkpoint's files leave out
+    options: Mapping[str, OptionCheck] = {}  # the `mm_processor_kwargs` that it takes, by their flattened names
+    cheapest: Options = {}  # the options that "detail": "low" stands for
+    most: Mapping[str, int] = {}  # by modality, a cap on the items in one prompt that the operator can't raise
+    most_frames = 0  # the most frames of one clip that the model sees
+    bidirectional_tokens: tuple[str, ...] = ()  # all of a prompt's slots of these tokens attend to each other
+    template_defaults: Options = {}  # default variables for the chat template
+    eos_tokens: tuple[str, ...] = ()  # EOS tokens that the checkpoint's files leave out
     first_token = ""  # a BOS that the tokenizer doesn't add by itself
-    before_chat = ""
+    before_chat = ""  # text that goes before a rendered chat
     chat_adds_special_tokens = False
 
     def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
@@ -87,18 +94,25 @@ class Processor:
         }
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
-        """`number` counts the prompt's items of this modality from 0. Raises `BadMedia` if the family can't take it."""
+        """Returns a picture's plan, or raises `BadMedia`.
+
+        `number` counts the prompt's items of this modality from 0.
+        """
         raise BadMedia("is a picture, and this model takes none.")
 
     def plan_video(self, clip: Any, options: Options, number: int) -> Plan:
+        """Returns a clip's plan, as `plan_image` does a picture's."""
         raise BadMedia("is a clip, and this model takes none.")
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """The frames that the family's own code would take: at least one."""
+        """Returns the indices of the frames that the family's reference code would take: at least one."""
         raise BadMedia("is a clip, and this model takes none.")
 
     def frames_of(self, clip: Any, options: Options) -> list[int]:
-        """Frames that the caller has already picked are all kept, unless an option asks for a number of them."""
+        """Returns the indices of the frames that the model is to see.
+
+        Frames that the caller has already sampled are all kept, unless an option asks for a number of them.
+        """
         if not clip.sampled or "num_frames" in options:
             return list(self.sample(clip, options))
         if clip.frame_count > self.most_frames:
@@ -106,19 +120,21 @@ class Processor:
         return list(range(clip.frame_count))
 
     def largest_tile(self, context: int) -> TileShape:
-        """No request under these limits and this context has a tile that is costlier to encode."""
+        """Returns the shape of the costliest tile that a request can have, under these limits and this context."""
         return TileShape(0, (0, 0))
 
     def most_unsplit(self, context: int) -> int:
-        """The longest start of a prompt that must run in one step."""
+        """Returns the length of the longest prefix of a prompt that must run in one step."""
         return context if self.bidirectional_tokens and self.limits else 0
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Raises `UnsupportedModel` unless each placeholder is a single token."""
         whole = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
         if missing := {*self.slot_tokens, *self.bidirectional_tokens} - whole:
             raise UnsupportedModel(f"The tokenizer lacks {min(missing)}, a placeholder for this family's media.")
 
     def read_options(self, given: Any) -> Options:
+        """Returns a request's `mm_processor_kwargs`, flattened and validated for this family."""
         options = given_options(given)
         for name, value in options.items():
             if name not in self.options:
@@ -128,7 +144,7 @@ class Processor:
         return options
 
     def place(self, text: str, items: list[Item], options: Options, field: str) -> list[str | Item]:
-        """Each modality's items take the places of its markers, in order."""
+        """Splits the text at its markers, and puts each modality's items in their places, in order."""
         placed: list[Any] = any_of(self.markers).split(text)
         found = [self.markers[marker] for marker in placed[1::2]]
         for modality, placeholder in self.placeholders.items():
@@ -144,12 +160,14 @@ class Processor:
 
 
 def given_options(given: Any) -> Options:
+    """Returns `mm_processor_kwargs` flattened. Raises `InvalidRequest` unless it is an object or None."""
     if not isinstance(given, Mapping | None):
         check.refuse("mm_processor_kwargs", given, "an object")
     return flattened(given or {})
 
 
 def flattened(given: Options) -> Options:
+    """Returns the options without nulls, and with an inner object's keys named as in `size.longest_edge`."""
     flat: dict[str, Any] = {}
     for name, value in given.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, Mapping) else {name: value}
@@ -157,13 +175,16 @@ def flattened(given: Options) -> Options:
 
 
 def integer(low: int, high: int) -> OptionCheck:
+    """Returns the check for an option that is an integer from `low` to `high`."""
     return partial(check.integer, low=low, high=high)
 
 
 def frame_options(most_frames: int) -> dict[str, OptionCheck]:
+    """Returns the checks for the options that choose a clip's frames."""
     return {"fps": partial(check.number, low=0.001, high=120), "num_frames": integer(1, most_frames)}
 
 
 def check_aspect(size: Size) -> None:
+    """Raises `BadMedia` if one side is more than `MAX_ASPECT` times the other."""
     if max(size) > MAX_ASPECT * min(size):
         raise BadMedia(f"is {size[0]} by {size[1]} pixels. One side may be at most {MAX_ASPECT} times the other.")

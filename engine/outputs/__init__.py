@@ -1,1 +1,1 @@
-"""Sampled tokens to text, and the decision that an answer has ended. Needs no torch."""
+"""Turns sampled tokens into deltas: detokenizing, stop conditions, and the parsing of thinking and tool calls."""

@@ -1,4 +1,4 @@
-"""One choice's text, token by token. This is the only place that decides whether a token ends an answer."""
+"""Detokenizes one choice, token by token. This is the only place that decides whether a token ends an answer."""
 
 import codecs
 from collections.abc import Collection
@@ -12,6 +12,8 @@ from engine.types.params import SamplingParams
 
 
 class Piece(NamedTuple):
+    """What one token adds to a choice, and why the choice ended, if it did."""
+
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
@@ -21,9 +23,10 @@ class Piece(NamedTuple):
 
 
 class Answer:
-    """The pieces depend on the tokens alone, so pushing an earlier attempt's tokens rebuilds its state.
+    """Turns one choice's tokens into content, thinking and tool calls, and applies its stop conditions.
 
-    Stop strings are looked for in the content, and never cut thinking or a tool call.
+    The output depends on the tokens alone, so pushing an earlier attempt's tokens rebuilds the state. Stop strings are
+    looked for in the content, and never cut thinking or a tool call.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Answer:
         self._delimiter_ids = vocabulary.mark_ids if reply or params.structured_outputs else ()
 
     def push(self, token: int) -> Piece:
+        """Takes the next token, and returns what is now safe to send."""
         self.length += 1
         params = self._params
         stopping = token in self._stop_token_ids or token in self._eos_token_ids
@@ -63,6 +67,7 @@ class Answer:
         return Piece(text, reason, stop_token, reasoning, calls, thought or self._is_thinking())
 
     def cut_short(self, reason: FinishReason) -> Piece:
+        """Ends the choice without another token, and returns the text that was held back."""
         content, reasoning, calls = self._parse("", final=True)
         return Piece(self._stops.release() + content, reason, None, reasoning, calls)
 

@@ -1,6 +1,6 @@
-"""Takes a reply apart as it grows: thinking, content and tool calls. How the text is cut up changes nothing.
+"""Parses a reply into thinking, content and tool calls as it streams. How the text is chunked changes nothing.
 
-The grammar has made sure that calls are well formed, so this only has to find their parts.
+The grammar has made sure that calls are well formed, so the parser only has to find their parts.
 """
 
 import json
@@ -13,19 +13,26 @@ from engine.grammar.formats import FORMATS, NAME, ArgumentTags, Channels, Notati
 from engine.types.messages import Argument, CallPiece, Function, Reply
 
 T = TypeVar("T")
-Parsing = Generator[None, None, T]  # it yields when it needs more text
+Parsing = Generator[None, None, T]  # yields when it needs more text, and returns a T
 
 _NAME = re.compile(f"{NAME}*")
 _PUNCTUATION = {"{": "{", "(": "{", "[": "[", "}": "}", ")": "}", "]": "]", ",": ", ", ":": ": ", "=": ": ", " ": ""}
 
 
 class ParsedText(NamedTuple):
+    """What one chunk of text added to the reply."""
+
     content: str
     reasoning: str = ""
     calls: tuple[CallPiece, ...] = ()
 
 
 class ReplyParser:
+    """An incremental parser for every format in `FORMATS`. It gives a call's arguments as JSON, whatever the format.
+
+    Its `_read` methods are generators that yield when they need more text, and `feed` resumes them.
+    """
+
     def __init__(self, reply: Reply, *, structured: bool) -> None:
         self.is_thinking = reply.thinking_open
         self._reply = reply
@@ -39,7 +46,10 @@ class ReplyParser:
         self._parsing = self._read()
 
     def feed(self, text: str, *, final: bool = False) -> ParsedText:
-        """At the end, what was held back in case it began a mark is given out, except inside a call."""
+        """Parses the next chunk, holding back an ending that could begin a delimiter.
+
+        With `final`, what was held back is returned too, except inside a call.
+        """
         self._unread, self._final = self._unread + text, final
         next(self._parsing)
         parts = ParsedText("".join(self._content), "".join(self._reasoning), tuple(self._calls))
@@ -83,7 +93,10 @@ class ReplyParser:
             self._take((yield from self._begins_with(["\n"])))
 
     def _read_messages(self, channels: Channels) -> Parsing[None]:
-        """Never returns. Text without a header is content, and a structured answer runs to the end of the reply."""
+        """Reads a reply that is a series of messages with headers, and never returns.
+
+        Text without a header is content, and a structured answer runs to the end of the reply.
+        """
         reply = self._reply
         names = {function.name for function in reply.functions}
         starts = [*channels.header_starts, *(f"{name}<|" for name in names)]
@@ -119,6 +132,7 @@ class ReplyParser:
             yield from self._read_object()
 
     def _read_object(self) -> Parsing[None]:
+        """Reads arguments that are a JSON object, up to its closing brace."""
         yield from self._read_until(["{"])
         self._add("{")
         depth, quoted, escaped = 1, False, False
@@ -135,6 +149,7 @@ class ReplyParser:
             yield
 
     def _read_tagged(self, tags: ArgumentTags, function: Function) -> Parsing[None]:
+        """Reads arguments that are tagged keys and values."""
         self._add("{")
         arguments = {one.key: one for one in (*function.typed, *(Argument(k, ("string",)) for k in function.text_keys))}
         separator = ""
@@ -150,6 +165,7 @@ class ReplyParser:
         self._add("}")
 
     def _read_value(self, end: str, argument: Argument, *, enforced: bool) -> Parsing[None]:
+        """Reads one tagged value. A string is streamed, and any other value is converted once it is whole."""
         nulls = [null + end for null in NULLS if "null" in argument.types]
         if set(argument.types) - {"null"} == {"string"} and not (yield from self._begins_with(nulls)):
             yield from self._read_text(end)
@@ -165,6 +181,7 @@ class ReplyParser:
         self._add('"')
 
     def _read_notation(self, notation: Notation) -> Parsing[None]:
+        """Reads arguments that are nearly JSON, translating their keys, strings and punctuation."""
         depth = 0
         while True:
             while not self._unread:
@@ -184,7 +201,7 @@ class ReplyParser:
                 self._add(_quoted(word) if end in ":=" else PYTHON_CONSTANTS.get(word, word))
 
     def _read_escaped(self, quote: str) -> Parsing[None]:
-        """Reads the rest of a string of Python's or JSON's."""
+        """Reads the rest of a Python or JSON string, after its opening quote."""
         self._add('"')
         while (yield from self._read_until([quote, "\\"], lambda text: self._add(_quoted(text)[1:-1]))) != quote:
             while not self._unread:
@@ -193,6 +210,7 @@ class ReplyParser:
         self._add('"')
 
     def _add(self, arguments: str) -> None:
+        """Adds JSON text to the arguments of the call being read."""
         if self._calls and self._calls[-1].index == self._index:
             last = self._calls.pop()
             self._calls.append(CallPiece(self._index, last.name, last.arguments + arguments))
@@ -200,6 +218,7 @@ class ReplyParser:
             self._calls.append(CallPiece(self._index, None, arguments))
 
     def _begins_with(self, delimiters: Collection[str]) -> Parsing[bool]:
+        """Waits until it can tell whether the unread text starts with one of the delimiters. Consumes nothing."""
         while not self._unread.startswith(tuple(delimiters)):
             if self._final or not any(delimiter.startswith(self._unread) for delimiter in delimiters):
                 return False
@@ -207,12 +226,16 @@ class ReplyParser:
         return True
 
     def _collect(self, *delimiters: str) -> Parsing[tuple[str, str]]:
+        """Reads through the first of the delimiters, and returns the text before it and that delimiter."""
         pieces: list[str] = []
         delimiter = yield from self._read_until(delimiters, pieces.append)
         return "".join(pieces), delimiter
 
     def _read_until(self, ends: Collection[str], emit: Callable[[str], object] = len, trim: str = "") -> Parsing[str]:
-        """Give out all that precedes the first of the marks, less `trim` at its end. Skips and returns that mark."""
+        """Emits all the text before the first of `ends`, less `trim` at its end, then consumes and returns that end.
+
+        By default the text is dropped.
+        """
         while not (found := [(start, end) for end in ends if (start := self._unread.find(end)) >= 0]):
             text = self._unread
             if not self._final or self._index >= 0:
@@ -232,7 +255,7 @@ class ReplyParser:
 
 
 def _channel(header: str) -> str:
-    """A header up to the end of its first word."""
+    """Returns a header up to the end of its first word, which names its channel."""
     return re.split(r"(?<=\w)(?= |<\|)", header)[0]
 
 

@@ -1,20 +1,26 @@
-"""Stop strings in a growing text. Only an ending that could begin a stop is held back."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Iterable
 
 
 class StopStrings:
+    """Matches stop strings across chunks, holding back only an ending that could begin one."""
+
     def __init__(self, stops: Iterable[str], *, keep_stop: bool) -> None:
         self._stops = sorted(set(stops), key=len)
         self._keep_stop = keep_stop
         self._held = ""
 
     def feed(self, text: str, *, can_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is now safe to send, and the stop that matched: the first to start, then the shortest."""
+        """Returns the text that is now safe to send, and the stop string that matched, if any.
+
+        Of several matches, the first to start wins, and then the shortest. `can_stop` is false until `min_tokens` is
+        reached.
+        """
         if not self._stops:
             return text, None
         pending = self._held + text
-        # A match must end in the new text: one that ended earlier came before the stops were armed.
+        # A match must end in the new text: one that ended earlier came while `can_stop` was false.
         starts = {stop: pending.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops}
         if can_stop and (matched := [stop for stop, start in starts.items() if start >= 0]):
             stop = min(matched, key=starts.__getitem__)
@@ -25,6 +31,7 @@ class StopStrings:
         return pending[:safe], None
 
     def release(self) -> str:
+        """Returns the text that was held back, and forgets it."""
         held, self._held = self._held, ""
         return held
 

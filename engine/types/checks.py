@@ -1,4 +1,4 @@
-"""Checks of single values at the engine's edge, each raising an error that names the field."""
+"""Validates single values at the engine's edge."""
 
 import reprlib
 from collections.abc import Collection
@@ -11,9 +11,12 @@ from engine.types.errors import InvalidValue
 
 @dataclass(frozen=True)
 class Validator:
+    """Checks values, and raises `error` with a message that names the field."""
+
     error: type[InvalidValue]
 
     def refuse(self, name: str, value: Any, expected: str) -> NoReturn:
+        """Raises the error "`name` must be `expected`, not `value`", with the value shortened."""
         brief = reprlib.Repr()
         brief.maxstring, brief.maxlevel = 80, 2
         raise self.error(f"{name} must be {expected}, not {brief.repr(value)}.", name)

@@ -6,7 +6,7 @@ class LoadError(Exception):
 
 
 class UnsupportedModel(LoadError):
-    """A checkpoint that we can't serve rightly."""
+    """A checkpoint that the engine can't serve correctly."""
 
 
 class PrecisionError(LoadError):
@@ -33,8 +33,8 @@ class InvalidConfig(InvalidValue):
 
 
 class InvalidRequest(InvalidValue):
-    """A prompt or sampling setting that can't be honoured. Nothing else is disturbed."""
+    """A prompt or sampling setting that can't be honoured. Other requests are not affected."""
 
 
 class BadMedia(ValueError):
-    """A picture or clip that can't be had or read. The message completes a sentence that starts with its name."""
+    """A picture or clip that can't be fetched or read. The message continues a sentence that starts with its field."""

@@ -1,4 +1,4 @@
-"""Facts about a loaded model, and the check of a request against them. Needs no torch, so a worker can run it."""
+"""Facts about a loaded model, and the check of a request against them. Loads no torch, so a worker can run it."""
 
 import secrets
 from collections.abc import Iterable
@@ -12,11 +12,13 @@ from engine.types.params import SamplingParams
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
+    """What an engine reports of its loaded model: its identity, limits and defaults."""
+
     folder: str  # where the checkpoint's files are on this machine
     revision: str | None  # the hub commit; None for a folder
     fingerprint: str = ""  # of its files, and of the settings that change answers; a worker fills it in
     family: str
-    route: str = "own"  # "general" is transformers' layers over our attention
+    route: str = "own"  # the backend: "own" is our decoder, and "general" is the Transformers backend
     device: str
     vocab_size: int
     added_tokens: int = 0  # ids past the vocabulary, which a prompt may hold
@@ -29,7 +31,7 @@ class ModelInfo:
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
 
     def admit(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
-        """The settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to what the context leaves.
+        """Returns the settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to fit the context.
 
         Raises `InvalidRequest` unless the engine can run the request. Admitting the result again changes nothing.
         """
@@ -51,13 +53,17 @@ class ModelInfo:
         return replace(params, seed=int(seed), max_tokens=min(asked, room))
 
     def room_after(self, prompt: Prompt, prompt_field: str, least: int = 1) -> int:
-        """How long an answer can be. A long clip may take up more positions than it has tokens."""
+        """Returns how many tokens an answer can have. Raises `InvalidRequest` if that is fewer than `least`.
+
+        A long clip may take up more positions than it has tokens.
+        """
         length = len(prompt.token_ids) + max(prompt.position_shift, 0)
         if length + least > self.max_model_len:
             raise self.too_long(f"{length} tokens", prompt_field, media=bool(prompt.media))
         return self.max_model_len - length
 
     def too_long(self, size: str, prompt_field: str, *, media: bool = False) -> InvalidRequest:
+        """Returns the error for a prompt that exceeds the context. `size` is a phrase such as "9000 tokens"."""
         advice = ", or its media with mm_processor_kwargs or a low detail" if media else ""
         message = (  # clients know this error by its words: LangChain by the first five, LiteLLM by the limit's name
             f"The prompt is too long: it has {size}, and this model's maximum context length is "
@@ -66,6 +72,7 @@ class ModelInfo:
         return InvalidRequest(message, prompt_field, "context_length_exceeded")
 
     def check_ids(self, name: str, token_ids: Iterable[int], added: int = 0) -> None:
+        """Raises `InvalidRequest` unless each id is in the vocabulary, or among the `added` ids after it."""
         last = self.vocab_size + added - 1
         for token in token_ids:
             if not 0 <= token <= last:

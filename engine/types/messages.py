@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out: frozen values that can cross a process boundary."""
+"""An engine's inputs and outputs: frozen values that can cross a process boundary."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True, slots=True)
 class Pixels:
-    """[height, width, 3]. The model sees (value - mean) / spread, for each colour."""
+    """One image of [height, width, 3]. The model sees (value - mean) / spread, for each colour."""
 
     data: bytes
     dtype: str
@@ -22,7 +22,7 @@ class Pixels:
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """What a tower encodes in one go: a picture, a part of one, or frames that it merges."""
+    """What a vision tower encodes in one pass: a picture, a part of one, or frames that it merges."""
 
     frames: tuple[Pixels, ...]
     facts: tuple[int, ...] = ()  # whatever else the family's tower must know
@@ -30,7 +30,7 @@ class Tile:
 
 @dataclass(frozen=True, slots=True)
 class Grid:
-    """Consecutive tokens whose positions are a time, a row and a column, each counted from the first token's."""
+    """Consecutive tokens with M-RoPE positions: a time, a row and a column, each counted from the first token's."""
 
     times: tuple[int, ...]
     rows: int
@@ -63,7 +63,7 @@ class Media:
 
 
 class Argument(NamedTuple):
-    """The types that a tagged argument may have, where its text doesn't show which."""
+    """The types that a tool's tagged argument may have, where its text doesn't show which."""
 
     key: str | None  # None stands for every key that the schema doesn't name
     types: tuple[str, ...] = ()  # as JSON Schema names them; none if the schema doesn't say
@@ -72,8 +72,10 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Function:
+    """A tool that the model may call, as the grammar and the parser need it."""
+
     name: str
-    field: str  # what an error calls it
+    field: str  # its name in errors, as in tools[0].function
     schema: str | None  # the JSON schema that its arguments are held to; None allows any
     text_keys: tuple[str, ...] = ()  # where arguments are tagged, those that are strings, written unquoted
     typed: tuple[Argument, ...] = ()  # and the others that aren't simply JSON
@@ -81,11 +83,11 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """The form of a chat's answer, if it can be more than content."""
+    """The format of a chat's reply, if it can hold thinking or tool calls as well as content."""
 
-    thinking: tuple[str, str] | None  # the marks between which it may think first; None once its answer has begun
-    thinking_open: bool  # the prompt has written the first of them
-    call_format: str
+    thinking: tuple[str, str] | None  # the delimiters of the thinking that may come first; None once it is past
+    thinking_open: bool  # the prompt has already opened the thinking
+    call_format: str  # a key of `grammar.formats.FORMATS`
     functions: tuple[Function, ...] = ()
     must_call: bool = False
     parallel: bool = True
@@ -93,6 +95,8 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A tokenized prompt, with its media and the format of its reply."""
+
     token_ids: tuple[int, ...]
     text: str | None = None  # as rendered, with one marker for each picture or clip; None when the caller gave ids
     media: tuple[Media, ...] = ()
@@ -104,12 +108,14 @@ class Prompt:
         return sum(grid.extent - grid.tokens for item in self.media for _, grid in item.grids)
 
     def without_pixels(self) -> "Prompt":
-        """Enough to show where the media stand, and too little to run."""
+        """Returns a copy that is small enough to store. It shows where the media stand, but can't be run."""
         return replace(self, media=tuple(replace(item, slots=(), grids=(), tiles=()) for item in self.media))
 
 
 @dataclass(frozen=True, slots=True)
 class EngineRequest:
+    """One prompt for the engine to generate from, with its sampling and scheduling settings."""
+
     id: str
     prompt: Prompt
     params: SamplingParams
@@ -117,7 +123,7 @@ class EngineRequest:
     # Per choice, the ids that an earlier attempt delivered. Deltas carry on after them, with the text that was
     # still held back. None marks a choice that has ended, and gets no delta.
     resume: tuple[tuple[int, ...] | None, ...] = ()
-    group: str = ""  # a group with many choices waiting takes turns with the rest; without one, order of arrival holds
+    group: str = ""  # groups take turns to start their waiting choices; without one, they start in order of arrival
     low_priority: bool = False  # it gives way to requests that aren't, but is never starved
     owner: str = ""  # owners share the engine equally, by the tokens that each is served
 
@@ -138,6 +144,8 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprobs:
+    """The logprobs at one position: of the token that stands there, and of the likeliest ones."""
+
     chosen: Logprob
     top: tuple[Logprob, ...]  # likeliest first
 
@@ -159,13 +167,13 @@ class Delta:
     index: int
     offset: int  # how many tokens the choice had before these
     token_ids: tuple[int, ...]
-    text: str  # the content: with a `Reply`, neither thinking nor calls
+    text: str  # the content: with a reply format, neither thinking nor calls
     logprobs: tuple[TokenLogprobs, ...] = ()  # one per token, when asked for
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the caller's stop token or stop string; None for EOS
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     error: str | None = None  # why the reason is "error"
-    error_param: str | None = None  # the caller's field that is to blame for it, if one is
+    error_param: str | None = None  # the caller's field that caused it, if one did
     reasoning: str = ""
     reasoning_tokens: int = 0  # how many of `token_ids` were thinking
     calls: tuple[CallPiece, ...] = ()

@@ -1,4 +1,4 @@
-"""How a request is sampled and when it ends, under vLLM's names. A `SamplingParams` that exists is in range."""
+"""A request's sampling settings, under vLLM's names. They are validated as a `SamplingParams` is made."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -24,9 +24,10 @@ _check = Validator(InvalidRequest)
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """The settings in `NEUTRAL` take the checkpoint's default when None, and a missing seed is drawn at random.
+    """How a request is sampled, and when it ends.
 
-    Scripts written for vLLM assign to these fields, so the class is mutable; the engine checks and keeps a copy.
+    The settings in `NEUTRAL` take the checkpoint's default when None, and a missing seed is drawn at random. Scripts
+    written for vLLM assign to these fields, so the class is mutable; the engine checks and keeps a copy.
     """
 
     n: int = 1
@@ -49,7 +50,7 @@ class SamplingParams:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
     prompt_logprobs: int | None = None  # the same for each token of the prompt
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None  # its older name
+    guided_decoding: StructuredOutputsParams | None = None  # vLLM's older name for `structured_outputs`
 
     def __post_init__(self) -> None:
         self._check_sampling()
@@ -70,7 +71,7 @@ class SamplingParams:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
     def for_prompt(self, seed: int | None, max_tokens: int | None) -> "SamplingParams":
-        """A copy with the two settings in which a request's prompts differ. It shares the rest, and isn't checked."""
+        """Returns a shallow copy with the two settings in which a request's prompts differ. It isn't validated."""
         params = copy(self)
         params.seed, params.max_tokens = seed, max_tokens
         return params

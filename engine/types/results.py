@@ -9,16 +9,20 @@ from engine.types.messages import CallPiece, Delta, FinishReason, Logprob, Token
 
 
 def join_calls(pieces: Iterable[CallPiece]) -> list[CallPiece]:
+    """Joins streamed pieces into whole tool calls."""
     calls = [list(same) for _, same in groupby(pieces, lambda piece: piece.index)]
     return [CallPiece(call[0].index, call[0].name, "".join(piece.arguments for piece in call)) for call in calls]
 
 
 def by_token(entry: TokenLogprobs) -> dict[int, Logprob]:
+    """Returns one position's logprobs by token id, with the chosen token first."""
     return {one.token_id: one for one in (entry.chosen, *entry.top)}
 
 
 @dataclass
 class CompletionOutput:
+    """One finished choice of a request."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -31,6 +35,7 @@ class CompletionOutput:
 
     @classmethod
     def join(cls, deltas: Sequence[Delta]) -> "CompletionOutput":
+        """Builds a choice's output from all of its deltas."""
         scored = [entry for delta in deltas for entry in delta.logprobs]
         return cls(
             index=deltas[-1].index,
@@ -47,6 +52,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A finished request: its prompt, and an output for each choice."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -56,7 +63,7 @@ class RequestOutput:
     finished: bool = True
 
     def add(self, deltas: Sequence[Delta]) -> None:
-        """All those of one choice."""
+        """Adds one choice, given all of its deltas."""
         insort(self.outputs, CompletionOutput.join(deltas), key=lambda output: output.index)
         if deltas[0].index == 0:
             self.num_cached_tokens = deltas[-1].cached_tokens

@@ -1,4 +1,4 @@
-"""What an answer must look like, under vLLM's names. Whether it can be enforced is known only once it is compiled."""
+"""Structured outputs' settings, under vLLM's names. Whether one can be enforced is known only once it is compiled."""
 
 import json
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _check = Validator(InvalidRequest)
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of `KINDS`."""
+    """The constraint on an answer. Exactly one of the fields in `KINDS` must be set."""
 
     json: str | dict[str, Any] | None = None  # a JSON schema, which is kept as text
     json_object: bool | None = None
@@ -46,7 +46,10 @@ class StructuredOutputsParams:
 
 
 def schema_text(field: str, schema: Any) -> str:
-    """Of a schema given as an object or as JSON. The order of its properties is the order of the answer's."""
+    """Validates a JSON schema that is given as an object or as text, and returns it as text.
+
+    Its properties keep their order, which is their order in the answer.
+    """
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(parsed, ensure_ascii=False, allow_nan=False)

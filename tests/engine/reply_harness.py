@@ -1,4 +1,4 @@
-"""A model's reply without the model: we write its tokens, and the real grammar and parser judge them."""
+"""Tests a model's reply without the model: a test writes its tokens, and the real grammar and parser judge them."""
 
 import random
 from dataclasses import replace
@@ -30,6 +30,8 @@ SPECIAL_TOKENS = [
 
 
 class ReplyHarness:
+    """A tiny tokenizer, with the real prompt builder, grammar matchers and parser over it."""
+
     def __init__(self, folder, special_tokens=()):
         self.tokenizer = make_tokenizer()
         self.tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "</arg_value>"])
@@ -47,6 +49,7 @@ class ReplyHarness:
         self.builder = cache(lambda template: PromptBuilder(ModelInfo(folder=str(folder), **sizes, **facts), template))
 
     def reply(self, template, **options):
+        """Returns the format of the reply to a one-line chat."""
         return self.builder(template).from_chat([{"role": "user", "content": "?"}], **options).reply
 
     def guide(self, reply, structure):
@@ -61,6 +64,7 @@ class ReplyHarness:
         return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
 
     def allows(self, reply, text, structure=None):
+        """Returns whether the grammar allows this text as a whole reply."""
         guide = self.guide(reply, structure)
         for token in self.tokens(text):
             guide.advance(token)
@@ -70,7 +74,7 @@ class ReplyHarness:
         return [*self.tokenizer.encode(text).ids, EOS]
 
     def random_walk(self, reply, structure, seed, start=""):
-        """Random tokens that the grammar allows, with a liking for those that open and close things."""
+        """Returns random tokens that the grammar allows, favouring those that open and close things."""
         chooser, guide, tokens = random.Random(seed), self.guide(reply, structure), self.tokens(start)[:-1]
         liked = {EOS, *self.tokenizer.encode('"}],\n\\').ids, *range(make_tokenizer_size(), self.size)}
         for token in tokens:
@@ -82,6 +86,7 @@ class ReplyHarness:
         return tokens
 
     def parse(self, reply, tokens, structure=None, **settings):
+        """Returns a reply's reasoning, content, calls and pieces. It comes as token ids, or as text that is allowed."""
         if isinstance(tokens, str):
             assert not is_constrained(structure, reply) or self.allows(reply, tokens, structure)
             tokens = self.tokens(tokens)
@@ -107,5 +112,5 @@ def harness(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def special_harness(tmp_path_factory):
-    """A stage whose vocabulary has the published templates' marks as control tokens."""
+    """A harness whose vocabulary has the published templates' delimiters as special tokens."""
     return ReplyHarness(tmp_path_factory.mktemp("special"), SPECIAL_TOKENS)

@@ -30,7 +30,7 @@ def test_a_template_that_can_answer_no_chat_is_refused_before_the_model_is_loade
 
 
 @pytest.mark.parametrize("costly", [LOOPS, DOUBLING, POWER, "{{ [1] * 9999999999 }}"])
-def test_one_that_runs_away_on_some_chats_fails_only_those(llm, monkeypatch, costly):
+def test_a_template_that_runs_away_on_some_chats_fails_only_those(llm, monkeypatch, costly):
     text = "{{ messages[-1].content }}"
     builder = PromptBuilder(
         llm.engine.info, "{% if 'run away' in messages[-1].content %}" + costly + "{% endif %}" + text

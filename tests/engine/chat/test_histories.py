@@ -48,7 +48,7 @@ KINDS = [
 
 
 def chat(kinds, seed=0):
-    """A history of these kinds of messages, in which each text is a word of its own."""
+    """Returns a history of these kinds of messages, in which each text is a unique word."""
     chooser, numbers, messages, waiting = random.Random(seed), count(), [], []
 
     def word():

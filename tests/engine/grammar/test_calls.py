@@ -1,3 +1,5 @@
+"""Tool calls are constrained and parsed in each format, under each `tool_choice`."""
+
 import json
 import random
 
@@ -24,7 +26,7 @@ def called(*calls):
 
 
 def written(harness, form, *calls):
-    """As the model's own template writes these calls."""
+    """Returns these calls as the model's own template writes them."""
     prompt = harness.builder(TEMPLATES[form]).from_chat([called(*calls)], add_generation_prompt=False)
     return prompt.text.removeprefix("<|im_start|>assistant\n").removesuffix("<|im_end|>\n")
 

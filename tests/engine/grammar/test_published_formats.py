@@ -1,4 +1,4 @@
-"""Thinking and calls in each published template's own format."""
+"""Thinking and tool calls are constrained and parsed in each published template's own format."""
 
 import json
 import random

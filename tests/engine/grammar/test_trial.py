@@ -10,7 +10,7 @@ ACCIDENTS = {
 
 
 @pytest.mark.parametrize("accident", ACCIDENTS)
-def test_only_the_compilers_own_verdict_is_remembered(tmp_path, monkeypatch, accident):
+def test_only_the_compilers_own_result_is_cached(tmp_path, monkeypatch, accident):
     good, bad = (StructuredOutputsParams(grammar=f"start: {body}") for body in ('"a"', "missing"))
     checker = GrammarTrials()
     (tmp_path / "llguidance.py").write_text(ACCIDENTS[accident])

@@ -2,7 +2,7 @@ import random
 
 
 def mutated(content, count, seed=0):
-    """Copies that are cut, or have bytes changed or dropped, mostly where headers are."""
+    """Yields copies that are truncated, or have bytes changed or dropped, mostly where headers are."""
     chance = random.Random(seed)
     for _ in range(count):
         copy = bytearray(content)

@@ -133,7 +133,7 @@ def test_frames_that_an_edit_list_drops_are_not_counted():
 
 
 @pytest.mark.parametrize("cut", [3, 5])
-def test_frames_that_lean_on_what_was_cut_off_are_not_counted(cut):
+def test_frames_that_depend_on_what_was_cut_off_are_not_counted(cut):
     content = remuxed([filmed(PAN, **OPEN_GOP)], "matroska", lambda packets: packets[cut:])
     assert Clip(content).frame_count == 32
     assert_plain(content, [0, 20])
@@ -166,7 +166,7 @@ def test_wide_pixels_are_made_square():
 
 
 def flat(yuv, **tags):
-    """The colour that a clip of these samples and tags is shown in."""
+    """Returns the colour in which a clip of these samples and tags is shown."""
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", 10, {"qp": "0"}, width=16, height=16, pix_fmt="yuv444p")

@@ -29,7 +29,7 @@ IN_SRGB = [[255] * 3, [118] * 3, [188, 89, 89], [89, 170, 124]]
 
 
 def signal(primaries, transfer):
-    """`LIGHT` as four squares of 16 pixels, from 0 to 1."""
+    """Returns `LIGHT` encoded from 0 to 1, as four squares of 16 pixels."""
     light = LIGHT @ FROM_BT709[primaries].T
     if transfer == PQ:
         power = (light * 203 / 10_000) ** (2610 / 16384)
@@ -55,7 +55,10 @@ def squares(pixels):
 
 
 def assert_colours(pixels, transfer):
-    """Decoders round to 8 bits, and one level of PQ is 4% of the light, which a weak channel shows most."""
+    """Asserts that the squares have the expected colours, within what rounding to 8 bits allows.
+
+    One level of PQ is 4% of the light, which a weak channel shows most.
+    """
     errors = np.abs(squares(pixels) - (IN_SRGB if transfer == SDR else TONE_MAPPED))
     assert errors.mean() < 4 and errors.max() <= (16 if transfer == PQ else 6), squares(pixels)
 
@@ -74,7 +77,7 @@ def heic(primaries, transfer, *, bits=10, **options):
 
 
 def by_ffmpeg(primaries, transfer, format, codec):
-    """In 10 bits of the narrow range."""
+    """Encodes the squares with FFmpeg, in 10 bits of the narrow range."""
     file = io.BytesIO()
     with av.open(file, "w", format=format) as container:
         stream = container.add_stream(codec, 1, {"crf": "1"}, width=64, height=16, pix_fmt="yuv420p10le")
@@ -164,7 +167,7 @@ def test_a_picture_of_tiles_is_mapped(on_tiles_alone):
 
 
 def _without_colours_on_the_primary_item(content):
-    """Its association with them becomes one with no property."""
+    """Points the primary item's association with its colour property at no property."""
     primary, start = content[content.index(b"pitm") + 8 :][:2], content.index(b"ipco") + 4
     index = 1
     while content[start + 4 : start + 8] != b"colr":
@@ -177,7 +180,7 @@ def _without_colours_on_the_primary_item(content):
 
 
 def test_hdr_in_another_item_leaves_the_picture_alone():
-    """As beside a gain map, where the picture itself is SDR."""
+    """A picture with a gain map is like this: it is SDR itself, beside an HDR item."""
     both, file = pillow_heif.open_heif(io.BytesIO(heic(BT2020, PQ))), io.BytesIO()
     both.add_from_pillow(PHOTO)
     both.save(file, primary_index=1, quality=100)

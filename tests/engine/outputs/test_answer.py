@@ -14,7 +14,7 @@ DOT = TOKENIZER.token_to_id(".")
 
 
 def run(written, tokenizer=TOKENIZER, **settings):
-    """The pieces of an answer in which the model writes this text, or these ids."""
+    """Returns the pieces of an answer in which the model writes this text, or these ids."""
     ids = tokenizer.encode(written).ids if isinstance(written, str) else written
     answer = Answer(SamplingParams(**{"max_tokens": len(ids)} | settings), Vocabulary(tokenizer), [EOS])
     pieces = []
