@@ -43,7 +43,7 @@ class ReplyHarness:
         (folder / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}')
         self.vocabulary, self.size = Vocabulary(self.tokenizer), self.tokenizer.get_vocab_size()
         self.checker = GrammarTrials()
-        self.guides = Guides(self.vocabulary, self.size, [EOS])
+        self.matchers = Guides(self.vocabulary, self.size, [EOS])
         sizes = {"vocab_size": self.size, "max_model_len": 2**20, "max_num_seqs": 1, "kv_cache_tokens": 0}
         facts = {"revision": None, "family": "llama", "device": "cpu", "eos_token_ids": (EOS,), "sampling_defaults": {}}
         self.builder = cache(lambda template: PromptBuilder(ModelInfo(folder=str(folder), **sizes, **facts), template))
@@ -52,37 +52,37 @@ class ReplyHarness:
         """Returns the format of the reply to a one-line chat."""
         return self.builder(template).from_chat([{"role": "user", "content": "?"}], **options).reply
 
-    def guide(self, reply, structure):
+    def matcher(self, reply, structure):
         self.checker.check(structure, reply)
-        (guide,) = self.guides.start(structure, reply, [()])
-        assert guide.error is None
-        return guide
+        (matcher,) = self.matchers.start(structure, reply, [()])
+        assert matcher.error is None
+        return matcher
 
-    def allowed(self, guide):
-        guide.write_mask(words := np.zeros(-(-self.size // 32), np.int32))
-        assert guide.error is None
+    def allowed(self, matcher):
+        matcher.write_mask(words := np.zeros(-(-self.size // 32), np.int32))
+        assert matcher.error is None
         return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
 
     def allows(self, reply, text, structure=None):
         """Returns whether the grammar allows this text as a whole reply."""
-        guide = self.guide(reply, structure)
+        matcher = self.matcher(reply, structure)
         for token in self.tokens(text):
-            guide.advance(token)
-        return guide.error is None
+            matcher.advance(token)
+        return matcher.error is None
 
     def tokens(self, text):
         return [*self.tokenizer.encode(text).ids, EOS]
 
     def random_walk(self, reply, structure, seed, start=""):
         """Returns random tokens that the grammar allows, favouring those that open and close things."""
-        chooser, guide, tokens = random.Random(seed), self.guide(reply, structure), self.tokens(start)[:-1]
+        chooser, matcher, tokens = random.Random(seed), self.matcher(reply, structure), self.tokens(start)[:-1]
         liked = {EOS, *self.tokenizer.encode('"}],\n\\').ids, *range(make_tokenizer_size(), self.size)}
         for token in tokens:
-            guide.advance(token)
+            matcher.advance(token)
         while EOS not in tokens[-1:] and len(tokens) < 3000:
-            allowed = self.allowed(guide)
+            allowed = self.allowed(matcher)
             tokens.append(chooser.choice((chooser.random() < 0.6 and sorted(liked.intersection(allowed))) or allowed))
-            guide.advance(tokens[-1])
+            matcher.advance(tokens[-1])
         return tokens
 
     def parse(self, reply, tokens, structure=None, **settings):
