@@ -1,6 +1,10 @@
 """A working model stays what it is, and stays up, whatever happens on the hub or is saved by an operator."""
 
+import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -45,6 +49,62 @@ def ready_replica(operator, after=None):
         return next((one for one in replicas if one["state"] == "ready" and one["id"] != (after or {}).get("id")), None)
 
     return wait_for(find, "a ready replica")
+
+
+@contextmanager
+def steady_traffic(service):
+    """Keeps two plain and two streaming clients asking. Yields the ids of their answers, and raises if one fails."""
+    answered, stop = [], threading.Event()
+    body = {"model": "tiny", "prompt": "Hello", "max_tokens": 40, "ignore_eos": True}
+
+    def keep_asking(stream):
+        while not stop.wait(0.05):
+            response = service.http.post("/v1/completions", json=body | {"stream": stream})
+            assert response.status_code == 200, response.text
+            *_, last, done = events(response) if stream else (response.json(), "[DONE]")
+            assert done == "[DONE]" and last["choices"][0]["finish_reason"] == "length", response.text
+            answered.append(last["id"])
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(keep_asking, stream) for stream in (False, False, True, True)]
+        try:
+            yield answered
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+
+
+def test_two_replicas_reload_one_at_a_time_under_traffic_and_no_request_fails(checkpoint, tmp_path):
+    with serve(tmp_path, checkpoint, "--replicas", "2", "--max-model-len", "256") as service:
+        operator = as_operator(service)
+
+        def ready():
+            return {one["id"] for one in operator.get(MODEL).json()["replicas"] if one["state"] == "ready"}
+
+        wait_for(lambda: len(ready()) == 2, "both replicas")
+        old, answered_alone = ready(), {}
+
+        def replaced():
+            now = ready()
+            assert now and service.is_ready(), "no replica was ready"
+            if len(now) == 1:
+                answered_alone.setdefault(min(now), []).append(len(answered))
+            return len(now - old) == 2
+
+        with steady_traffic(service) as answered:
+            wait_for(lambda: answered, "the first answer")
+            assert operator.patch(MODEL, json={"max_model_len": 128}).status_code == 200
+            wait_for(replaced, "both replicas to be replaced")
+
+        # First an old replica served alone, and then a new one. Answers kept coming from each.
+        phases = [(pk in old, counts[-1] > counts[0]) for pk, counts in answered_alone.items()]
+        assert phases == [(True, True), (False, True)]
+        loaded = service.sql("SELECT info FROM registry_replica WHERE state = 'ready'")
+        assert [json.loads(info)["max_model_len"] for (info,) in loaded] == [128, 128]
+        endings = service.sql("SELECT status, COUNT(*) FROM jobs_request GROUP BY status")
+        assert endings == [("completed", len(answered))]
+        assert operator.get(MODEL).json()["reverted"] is None and "Traceback" not in service.log
 
 
 def test_a_hub_model_keeps_its_commit_without_the_hub_and_outlives_bad_changes(hub, fine_tune, tmp_path):
