@@ -19,8 +19,8 @@ from inference_site.monitoring.gauges import Gauges, read_gauges
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Node
 from inference_site.usage import ledger
-from inference_site.usage.models import EVER, Stretch
-from inference_site.usage.tally import BOUNDS, Tally
+from inference_site.usage.models import ALL_TIME, UsageBucket
+from inference_site.usage.stats import BOUNDS, TrafficStats
 
 ENDINGS = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
 TOKENS = {"prompt": "Tokens of prompts.", "cached": "Prompt tokens from the cache.", "completion": "Tokens generated."}
@@ -55,27 +55,27 @@ class Metrics(APIView):
 
     def collect(self) -> Iterator[Metric]:
         names = dict(ServedModel.objects.values_list("pk", "name"))
-        totals = dict(Stretch.objects.filter(span=EVER).values_list("model_name", "tally"))
-        yield from _traffic({name: Tally() for name in names.values()} | totals)
+        totals = dict(UsageBucket.objects.filter(span=ALL_TIME).values_list("model_name", "stats"))
+        yield from _traffic({name: TrafficStats() for name in names.values()} | totals)
         yield from _load(names)
         yield from _fleet(names)
 
 
-def _traffic(totals: dict[str, Tally]) -> Iterator[Metric]:
+def _traffic(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
     requests = CounterMetricFamily("inference_requests", "Requests that have ended.", labels=["model", "status"])
-    for model, tally in totals.items():
+    for model, stats in totals.items():
         for status in ENDINGS:
-            requests.add_metric([model, status.value], tally.requests.get(status.value, 0))
+            requests.add_metric([model, status.value], stats.requests.get(status.value, 0))
     yield requests
     for kind, meaning in TOKENS.items():
         tokens = CounterMetricFamily(f"inference_{kind}_tokens", meaning, labels=["model"])
-        for model, tally in totals.items():
-            tokens.add_metric([model], getattr(tally, f"{kind}_tokens"))
+        for model, stats in totals.items():
+            tokens.add_metric([model], getattr(stats, f"{kind}_tokens"))
         yield tokens
     for kind, meaning in LATENCIES.items():
         latency = HistogramMetricFamily(f"inference_{kind}_seconds", meaning, labels=["model"])
-        for model, tally in totals.items():
-            counts = (histogram := getattr(tally, kind)).cumulative()
+        for model, stats in totals.items():
+            counts = (histogram := getattr(stats, kind)).cumulative()
             buckets = [*((str(BOUNDS[place]), counts[place]) for place in SHOWN_BUCKETS), ("+Inf", counts[-1])]
             latency.add_metric([model], buckets, histogram.seconds)
         yield latency

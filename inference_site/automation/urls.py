@@ -2,14 +2,14 @@
 
 from django.urls import path
 
-from inference_site.automation import keys, metrics, served
+from inference_site.automation import keys, metrics, served_models
 
 urlpatterns = [
-    path("api/models", served.Models.as_view()),
-    path("api/models/check", served.ModelCheck.as_view()),
-    path("api/models/<int:pk>", served.OneModel.as_view()),
+    path("api/models", served_models.Models.as_view()),
+    path("api/models/check", served_models.ModelCheck.as_view()),
+    path("api/models/<int:pk>", served_models.OneModel.as_view()),
     *(
-        path(f"api/models/<int:pk>/{action}", served.ModelControl.as_view(), {"action": action})
+        path(f"api/models/<int:pk>/{action}", served_models.ModelControl.as_view(), {"action": action})
         for action in ("start", "stop", "restart", "update")
     ),
     path("api/keys", keys.Keys.as_view()),

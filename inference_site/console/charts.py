@@ -7,14 +7,14 @@ from typing import Any
 
 from django.utils import timezone
 
-from inference_site.usage.models import SPANS, Stretch
-from inference_site.usage.tally import Histogram, Tally
+from inference_site.usage.models import SPANS, UsageBucket
+from inference_site.usage.stats import Histogram, TrafficStats
 
 
 @dataclass(frozen=True)
 class Period:
     span: int
-    stretches: int
+    buckets: int
     label: str
     each: str
     clock: str
@@ -31,24 +31,24 @@ PERIODS = {
 class Traffic:
     def __init__(self, period: Period, model_name: str) -> None:
         now, step = timezone.now(), timedelta(seconds=period.span)
-        last = Stretch.start_of(period.span, now)
+        last = UsageBucket.start_of(period.span, now)
         self._period = period
-        self._tallies = {last - step * back: Tally() for back in reversed(range(period.stretches))}
-        self._seconds = [period.span] * (period.stretches - 1) + [max((now - last).total_seconds(), period.span / 4)]
-        self.whole = Tally()
-        rows = Stretch.objects.filter(span=period.span, start__range=(min(self._tallies), last))
-        for start, tally in (rows.filter(model_name=model_name) if model_name else rows).values_list("start", "tally"):
-            self._tallies[start].add(tally)
-            self.whole.add(tally)
+        self._buckets = {last - step * back: TrafficStats() for back in reversed(range(period.buckets))}
+        self._seconds = [period.span] * (period.buckets - 1) + [max((now - last).total_seconds(), period.span / 4)]
+        self.whole = TrafficStats()
+        rows = UsageBucket.objects.filter(span=period.span, start__range=(min(self._buckets), last))
+        for start, stats in (rows.filter(model_name=model_name) if model_name else rows).values_list("start", "stats"):
+            self._buckets[start].add(stats)
+            self.whole.add(stats)
 
     @property
     def labels(self) -> list[str]:
-        return [start.strftime(self._period.clock) for start in self._tallies]
+        return [start.strftime(self._period.clock) for start in self._buckets]
 
     def charts(self) -> list[dict[str, Any]]:
         whole, each = self.whole, self._period.each
         speeds = [
-            t.completion_tokens / seconds for t, seconds in zip(self._tallies.values(), self._seconds, strict=True)
+            t.completion_tokens / seconds for t, seconds in zip(self._buckets.values(), self._seconds, strict=True)
         ]
         return [
             _chart(
@@ -60,8 +60,8 @@ class Traffic:
                 "bar",
             ),
             _chart("Tokens a second", "count", max(speeds), "generated, at the peak", {"Tokens a second": speeds}),
-            self._latency("First token", lambda tally: tally.first_token),
-            self._latency("Time per token", lambda tally: tally.per_token),
+            self._latency("First token", lambda stats: stats.first_token),
+            self._latency("Time per token", lambda stats: stats.per_token),
             _chart(
                 "Errors", "count", whole.failed, "failed requests", {"Errors": self._each(lambda t: t.failed)}, "alarm"
             ),
@@ -82,20 +82,20 @@ class Traffic:
             _chart("Cache hits", "share", _hits(whole), "of prompt tokens", {"Cached": self._each(_hits)}),
         ]
 
-    def _latency(self, title: str, histogram: Callable[[Tally], Histogram]) -> dict[str, Any]:
+    def _latency(self, title: str, histogram: Callable[[TrafficStats], Histogram]) -> dict[str, Any]:
         series = {
-            "Median": self._each(lambda tally: histogram(tally).quantile(0.5)),
-            "95th percentile": self._each(lambda tally: histogram(tally).quantile(0.95)),
+            "Median": self._each(lambda stats: histogram(stats).quantile(0.5)),
+            "95th percentile": self._each(lambda stats: histogram(stats).quantile(0.95)),
         }
         whole = histogram(self.whole)
         return _chart(title, "seconds", whole.quantile(0.5), "median", series) | {"tail": whole.quantile(0.95)}
 
-    def _each(self, read: Callable[[Tally], float | None]) -> list[float | None]:
-        return [read(tally) for tally in self._tallies.values()]
+    def _each(self, read: Callable[[TrafficStats], float | None]) -> list[float | None]:
+        return [read(stats) for stats in self._buckets.values()]
 
 
-def _hits(tally: Tally) -> float | None:
-    return tally.cached_tokens / tally.prompt_tokens if tally.prompt_tokens else None
+def _hits(stats: TrafficStats) -> float | None:
+    return stats.cached_tokens / stats.prompt_tokens if stats.prompt_tokens else None
 
 
 def _chart(title: str, unit: str, figure: float | None, note: str, series: dict, kind: str = "line") -> dict[str, Any]:

@@ -9,9 +9,9 @@ from django.utils import timezone
 from inference_site.jobs.models import Request
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage import ledger
-from inference_site.usage.tally import Tally
+from inference_site.usage.stats import TrafficStats
 
-ROUND_SECONDS = 5
+INTERVAL_SECONDS = 5
 
 
 @dataclass
@@ -35,14 +35,14 @@ def read_gauges() -> dict[str, Gauges]:
     return {name: gauges[pk] for pk, name in models.values_list("pk", "name")}
 
 
-def keep_books() -> bool:
+def update_usage() -> bool:
     """Readings are kept as peaks, so it makes no difference how many processes take them."""
     if ledger.settle():
         return True
     now = timezone.now()
     if gauges := read_gauges():
         ledger.record(
-            {(now, name): Tally(deepest_queue=g.queued, fullest_cache=g.cache_use) for name, g in gauges.items()}
+            {(now, name): TrafficStats(deepest_queue=g.queued, fullest_cache=g.cache_use) for name, g in gauges.items()}
         )
-    ledger.forget()
+    ledger.prune()
     return False

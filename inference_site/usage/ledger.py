@@ -10,14 +10,14 @@ from django.db import transaction
 from django.db.models import F, Q
 from django.utils import timezone
 
-from inference_site.usage.models import EVER, SPANS, STRETCHES, Charge, DailyUsage, Stretch
-from inference_site.usage.tally import Tally
+from inference_site.usage.models import ALL_TIME, BUCKETS_KEPT, SPANS, Charge, DailyUsage, UsageBucket
+from inference_site.usage.stats import TrafficStats
 
-CHARGES = 900  # in one go
+SETTLED_AT_ONCE = 900  # in one go
 SUMMED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 MINUTE = timedelta(minutes=1)
 
-Minutes = Mapping[tuple[datetime, str], Tally]  # by when, and by model
+Minutes = Mapping[tuple[datetime, str], TrafficStats]  # by when, and by model
 
 
 def settle() -> bool:
@@ -26,9 +26,9 @@ def settle() -> bool:
     if not waiting.exists():
         return False
     with transaction.atomic():
-        charges = list(waiting.order_by("pk").select_for_update()[:CHARGES])
+        charges = list(waiting.order_by("pk").select_for_update()[:SETTLED_AT_ONCE])
         days: defaultdict[tuple[int, date, str], Counter[str]] = defaultdict(Counter)
-        minutes: defaultdict[tuple[datetime, str], Tally] = defaultdict(Tally)
+        minutes: defaultdict[tuple[datetime, str], TrafficStats] = defaultdict(TrafficStats)
         for charge in charges:
             sums = days[charge.key_id, charge.at.date(), charge.model_name]
             sums.update({name: getattr(charge, name) for name in SUMMED})
@@ -39,34 +39,34 @@ def settle() -> bool:
             DailyUsage.objects.filter(pk=row.pk).update(**{field: F(field) + n for field, n in sums.items()})
         record(minutes)
         Charge.objects.filter(pk__in=[charge.pk for charge in charges]).update(settled=True)
-    return len(charges) == CHARGES
+    return len(charges) == SETTLED_AT_ONCE
 
 
 @transaction.atomic
 def record(minutes: Minutes) -> None:
-    stretches: defaultdict[tuple[int, datetime, str], Tally] = defaultdict(Tally)
-    for (moment, name), tally in minutes.items():
-        for span in (EVER, *SPANS):
-            stretches[span, Stretch.start_of(span, moment), name].add(tally)
-    for (span, start, name), tally in sorted(stretches.items()):
-        rows = Stretch.objects.select_for_update()
-        row, _ = rows.get_or_create(span=span, start=start, model_name=name, defaults={"tally": Tally()})
-        row.tally.add(tally)
-        row.save(update_fields=["tally"])
+    buckets: defaultdict[tuple[int, datetime, str], TrafficStats] = defaultdict(TrafficStats)
+    for (moment, name), stats in minutes.items():
+        for span in (ALL_TIME, *SPANS):
+            buckets[span, UsageBucket.start_of(span, moment), name].add(stats)
+    for (span, start, name), stats in sorted(buckets.items()):
+        rows = UsageBucket.objects.select_for_update()
+        row, _ = rows.get_or_create(span=span, start=start, model_name=name, defaults={"stats": TrafficStats()})
+        row.stats.add(stats)
+        row.save(update_fields=["stats"])
 
 
-def forget() -> None:
+def prune() -> None:
     now = timezone.now()
-    off_the_charts = reduce(or_, (Q(span=span, start__lt=now - timedelta(seconds=span * STRETCHES)) for span in SPANS))
-    for old in (Charge.objects.filter(settled=True, at__lt=now - MINUTE), Stretch.objects.filter(off_the_charts)):
+    expired = reduce(or_, (Q(span=span, start__lt=now - timedelta(seconds=span * BUCKETS_KEPT)) for span in SPANS))
+    for old in (Charge.objects.filter(settled=True, at__lt=now - MINUTE), UsageBucket.objects.filter(expired)):
         if old.exists():
             old.delete()
 
 
-def _count(tally: Tally, charge: Charge) -> None:
-    tally.requests[charge.status] = tally.requests.get(charge.status, 0) + charge.requests
-    tally.prompt_tokens += charge.prompt_tokens
-    tally.cached_tokens += charge.cached_tokens
-    tally.completion_tokens += charge.completion_tokens
-    tally.first_token.observe(charge.first_token_seconds)
-    tally.per_token.observe(charge.per_token_seconds)
+def _count(stats: TrafficStats, charge: Charge) -> None:
+    stats.requests[charge.status] = stats.requests.get(charge.status, 0) + charge.requests
+    stats.prompt_tokens += charge.prompt_tokens
+    stats.cached_tokens += charge.cached_tokens
+    stats.completion_tokens += charge.completion_tokens
+    stats.first_token.observe(charge.first_token_seconds)
+    stats.per_token.observe(charge.per_token_seconds)

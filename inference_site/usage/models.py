@@ -12,12 +12,12 @@ from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.fields import JSONText
-from inference_site.usage.tally import Tally
+from inference_site.usage.stats import TrafficStats
 
 TOKENS = F("prompt_tokens") + F("completion_tokens")
-EVER = 0  # the span of the one stretch that never ends
+ALL_TIME = 0  # the span of the one stretch that never ends
 SPANS = (60, 1800, 3 * 3600, 12 * 3600)  # seconds
-STRETCHES = 60  # kept of each span
+BUCKETS_KEPT = 60  # kept of each span
 
 
 class Counts(models.Model):
@@ -57,15 +57,16 @@ class DailyUsage(Counts):
         constraints = [models.UniqueConstraint(name="usage_once", fields=["key", "day", "model_name"])]
 
 
-class Stretch(models.Model):
+class UsageBucket(models.Model):
     """One point of a chart. Each moment is in one of every span, so any chart reads the same few rows."""
 
     span = models.IntegerField()
     start = models.DateTimeField()
     model_name = models.CharField(max_length=1024)
-    tally = JSONText(Tally)
+    stats = JSONText(TrafficStats)
 
     class Meta:
+        db_table = "usage_stretch"
         default_permissions = ()
         constraints = [models.UniqueConstraint(name="stretch_once", fields=["span", "start", "model_name"])]
 

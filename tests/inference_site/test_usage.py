@@ -15,8 +15,8 @@ from inference_site.jobs.models import Request, Status
 from inference_site.monitoring import gauges
 from inference_site.registry.replicas import EngineLoad
 from inference_site.usage import ledger
-from inference_site.usage.models import Charge, DailyUsage, Stretch
-from inference_site.usage.tally import Histogram
+from inference_site.usage.models import Charge, DailyUsage, UsageBucket
+from inference_site.usage.stats import Histogram
 from tests.inference_site.conftest import answered
 
 
@@ -44,14 +44,14 @@ def test_a_quantile_of_added_histograms_is_close_to_the_true_one(share):
     assert halves[0].quantile(share) == pytest.approx(values[int(share * 1000)], rel=0.03)
 
 
-def test_charts_put_traffic_and_load_at_their_times_and_old_stretches_are_forgotten(new_request, replica, app_key):
+def test_charts_put_traffic_and_load_at_their_times_and_old_buckets_are_forgotten(new_request, replica, app_key):
     now = timezone.now()
     for age, status in [(timedelta(hours=3), "failed"), (timedelta(days=40), "completed"), (timedelta(), "completed")]:
         tokens = {"prompt_tokens": 10, "cached_tokens": 4, "first_token_seconds": 0.21}
         Charge.objects.create(key=app_key, model_name="m", at=now - age, status=status, requests=1, **tokens)
     new_request()
     replica.beat(EngineLoad(running=3, waiting=2, cache_use=0.25))
-    gauges.keep_books()
+    gauges.update_usage()
 
     def figures(period, model=""):
         return {chart["title"]: chart["figure"] for chart in Traffic(PERIODS[period], model).charts()}
@@ -61,7 +61,7 @@ def test_charts_put_traffic_and_load_at_their_times_and_old_stretches_are_forgot
     assert 0.2 < hour["First token"] < 0.25
     assert [figures(period)["Requests"] for period in PERIODS] == [1, 2, 2, 2]
     assert figures("24h", "another")["Requests"] == 0
-    assert Stretch.objects.filter(span__gt=0, start__lt=now - timedelta(days=31)).count() == 0
+    assert UsageBucket.objects.filter(span__gt=0, start__lt=now - timedelta(days=31)).count() == 0
     assert (Charge.objects.count(), DailyUsage.objects.count() > 1) == (1, True)
 
 

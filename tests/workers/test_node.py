@@ -4,7 +4,7 @@ from types import SimpleNamespace
 from inference_site.registry.models import Replica
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import model  # noqa: F401
-from workers.node.node import Node
+from workers.node.node import NodeProcess
 from workers.process import children
 
 
@@ -13,7 +13,7 @@ def test_a_model_that_keeps_crashing_on_start_backs_off_and_shows_why(model, mon
     monkeypatch.setattr("workers.process.pid_files.record", lambda *_: None)
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(children, "time", clock)
-    node, seen, starts = Node("a node"), set(), []
+    node, seen, starts = NodeProcess("a node"), set(), []
 
     def settled():
         node.reconcile()

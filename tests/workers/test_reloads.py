@@ -11,7 +11,7 @@ from inference_site.monitoring.reaper import Reaper
 from inference_site.registry.models import Replica, ServedModel
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import INFO, app_key, model, new_request, redis, redis_url  # noqa: F401
-from workers.node.node import Node
+from workers.node.node import NodeProcess
 
 pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
 
@@ -21,7 +21,7 @@ class Fleet:
         self.model, self.nodes = model, {}
 
     def start(self, *names, replicas=1):
-        self.nodes = {name: Node(name) for name in names}
+        self.nodes = {name: NodeProcess(name) for name in names}
         self.save(replica_count=replicas)
 
     def reconcile(self):
@@ -38,7 +38,7 @@ class Fleet:
         return Replica.objects.live().filter(node=node, number=number).first()
 
     def child(self, node="a", number=0):
-        return self.nodes[node]._posts[self.model.pk, number].worker[0]
+        return self.nodes[node]._slots[self.model.pk, number].worker[0]
 
     def load(self, *place, commit=None):
         self.replica(*place).become_ready(replace(INFO, revision=commit))
@@ -65,9 +65,9 @@ def fleet(model, monkeypatch):
     monkeypatch.setattr("workers.process.pid_files.record", lambda *_: None)
     monkeypatch.setattr("workers.process.children.Backoff.due", property(lambda backoff: backoff._delay < 30))
     yield (fleet := Fleet(model))
-    for post in (post for node in fleet.nodes.values() for post in node._posts.values() if post.worker):
-        post.worker[0].close()
-        post.worker[2].close()
+    for slot in (slot for node in fleet.nodes.values() for slot in node._slots.values() if slot.worker):
+        slot.worker[0].close()
+        slot.worker[2].close()
 
 
 @pytest.fixture

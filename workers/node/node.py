@@ -19,15 +19,15 @@ from workers.process.log_tail import LogTail
 
 logger = logging.getLogger(__name__)
 
-ROUND_SECONDS = 1
+INTERVAL_SECONDS = 1
 STOP_SECONDS = 5
-RELOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
+RETRY_LOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
 LONGEST_BACKOFF_SECONDS = 600
 TRIAL_DEATHS = 2  # while loading a change, before it is blamed: one may be chance
 
 
 @dataclass
-class Post:
+class ReplicaSlot:
     """A replica's place on this node."""
 
     saved_at: datetime
@@ -44,19 +44,19 @@ class Post:
         return not self.ready and not self.unloadable and (self.worker is not None or self.backoff.due)
 
 
-class Node:
+class NodeProcess:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._posts: dict[tuple[int, int], Post] = {}  # by model, and by number within it
+        self._slots: dict[tuple[int, int], ReplicaSlot] = {}  # by model, and by number within it
         self._has_begun = False
 
     def run(self) -> None:
         alarm = Alarm()
         with (
             repeating("batch processor", processor.BatchProcessor().work, processor.ROUND_SECONDS),
-            repeating("bookkeeper", gauges.keep_books, gauges.ROUND_SECONDS),
-            repeating("census", NodeReporter(self._name).report, ROUND_SECONDS),
-            repeating("checker", lambda: answer_check(self._name), ROUND_SECONDS),
+            repeating("usage updater", gauges.update_usage, gauges.INTERVAL_SECONDS),
+            repeating("node reporter", NodeReporter(self._name).report, INTERVAL_SECONDS),
+            repeating("model checker", lambda: answer_check(self._name), INTERVAL_SECONDS),
         ):
             while not alarm.stopping:
                 try:
@@ -64,8 +64,8 @@ class Node:
                 except (DatabaseError, InterfaceError) as error:
                     logger.warning("The node can't use the database: %s", error)
                     connection.close()
-                alarm.sleep(ROUND_SECONDS)
-        workers = [post.worker for post in self._posts.values() if post.worker]
+                alarm.sleep(INTERVAL_SECONDS)
+        workers = [slot.worker for slot in self._slots.values() if slot.worker]
         alarm.stop_children([child for child, _, _ in workers], STOP_SECONDS)
         for child, replica, log in workers:
             log.close()
@@ -87,18 +87,18 @@ class Node:
         wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
         live = Replica.objects.filter(node=self._name).live().defer("log").in_bulk()
         for pk in Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True):
-            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._posts.values()):
+            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._slots.values()):
                 live.pop(pk, None)  # it may hold SQLite's lock, and then no reaper can end it
-        for key, post in list(self._posts.items()):
-            self._tend(post, wanted.get(key), live, its_turn=not any(other.reloading for other in self._siblings(key)))
-            if post.worker is None and key not in wanted:
-                del self._posts[key]
+        for key, slot in list(self._slots.items()):
+            self._watch(slot, wanted.get(key), live, its_turn=not any(other.reloading for other in self._siblings(key)))
+            if slot.worker is None and key not in wanted:
+                del self._slots[key]
         for key, model in wanted.items():
-            post = self._posts.setdefault(key, Post(model.updated_at))
-            if post.unloadable and any(other.is_coming_up for other in self._siblings(key)):
+            slot = self._slots.setdefault(key, ReplicaSlot(model.updated_at))
+            if slot.unloadable and any(other.is_coming_up for other in self._siblings(key)):
                 continue  # or it could take the memory that the other has just let go
-            if post.worker is None and (post.backoff.due or post.saved_at != model.updated_at):
-                self._start(post, model, key[1])
+            if slot.worker is None and (slot.backoff.due or slot.saved_at != model.updated_at):
+                self._start(slot, model, key[1])
 
     def _end_leftovers(self) -> None:
         """Ends the replicas of a killed node of this name, whose memory would otherwise stay reserved."""
@@ -106,44 +106,44 @@ class Node:
             logger.warning("Ended %d replicas that this node's last run left.", leftovers.end("Its node stopped."))
         self._has_begun = True
 
-    def _siblings(self, key: tuple[int, int]) -> list[Post]:
-        return [post for place, post in self._posts.items() if place[0] == key[0] and place != key]
+    def _siblings(self, key: tuple[int, int]) -> list[ReplicaSlot]:
+        return [slot for place, slot in self._slots.items() if place[0] == key[0] and place != key]
 
-    def _start(self, post: Post, model: ServedModel, number: int) -> None:
-        if post.saved_at != model.updated_at:
-            post.saved_at, post.backoff, post.deaths = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS), 0
-            post.reloading &= not post.failing  # it held the others back from older settings than these
-        replica = Replica.begin(model, self._name, number, reload=post.reloading and not post.failing)
+    def _start(self, slot: ReplicaSlot, model: ServedModel, number: int) -> None:
+        if slot.saved_at != model.updated_at:
+            slot.saved_at, slot.backoff, slot.deaths = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS), 0
+            slot.reloading &= not slot.failing  # it held the others back from older settings than these
+        replica = Replica.begin(model, self._name, number, reload=slot.reloading and not slot.failing)
         origin = "@".join(filter(None, [model.source, replica.config.revision]))
         logger.info("Loading %s.", model.name if origin == model.name else f"{model.name} from {origin}")
         command, log = python("inference_site", "replica", str(replica.pk)), LogTail()
-        post.worker = Child("worker", command, model.name, log=log.fd), replica, log
+        slot.worker = Child("worker", command, model.name, log=log.fd), replica, log
 
-    def _tend(self, post: Post, model: ServedModel | None, live: dict[int, Replica], *, its_turn: bool) -> None:
+    def _watch(self, slot: ReplicaSlot, model: ServedModel | None, live: dict[int, Replica], *, its_turn: bool) -> None:
         """A model's replicas reload one at a time, so the rest serve meanwhile, and stay if the new settings fail."""
-        if post.worker is None:
+        if slot.worker is None:
             return
-        child, replica, log = post.worker
+        child, replica, log = slot.worker
         if child.alive and (now := live.get(replica.pk)):
             ready, outdated = now.state == Replica.State.READY, model is None or now.is_outdated(model)
-            post.reloading &= not ready
-            post.unloadable &= not ready
-            post.ready = ready
+            slot.reloading &= not ready
+            slot.unloadable &= not ready
+            slot.ready = ready
             if outdated and now.state != Replica.State.DRAINING and (its_turn or not ready or model is None):
                 logger.info("Unloading %s: %s.", replica.model.name, _why_unloaded(now, model))
                 replica.drain()
-                post.reloading, post.ready = post.reloading or ready, False
+                slot.reloading, slot.ready = slot.reloading or ready, False
             return
         last = _end_worker(child, replica, log)
         on_trial = model is not None and model.is_on_trial
         if on_trial and last.error and last.info is None:
-            post.deaths += 1
-            if post.deaths >= TRIAL_DEATHS:
+            slot.deaths += 1
+            if slot.deaths >= TRIAL_DEATHS:
                 replica.blame_settings()
-        pause = RELOAD_SECONDS if last.state == Replica.State.FAILED else 0
-        post.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
-        post.worker, post.failing = None, bool(last.error) and not (on_trial and replica.reload)
-        post.ready, post.unloadable = False, post.failing and last.state == Replica.State.FAILED
+        pause = RETRY_LOAD_SECONDS if last.state == Replica.State.FAILED else 0
+        slot.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
+        slot.worker, slot.failing = None, bool(last.error) and not (on_trial and replica.reload)
+        slot.ready, slot.unloadable = False, slot.failing and last.state == Replica.State.FAILED
 
 
 def _why_unloaded(replica: Replica, model: ServedModel | None) -> str:

@@ -20,12 +20,12 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._allow("reading", KEEP_ALIVE_SECONDS)
+        self._set_deadline("reading", KEEP_ALIVE_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._allow("reading", None)
-        self._allow("writing", None)
+        self._set_deadline("reading", None)
+        self._set_deadline("writing", None)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -38,33 +38,33 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         self._head_bytes = 0
         if self.cycle is None or self.cycle.response_complete:
-            self._allow("reading", HEAD_SECONDS)
+            self._set_deadline("reading", HEAD_SECONDS)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
-        self._allow("reading", None)
+        self._set_deadline("reading", None)
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
         if self.cycle.response_complete:
-            self._allow("reading", KEEP_ALIVE_SECONDS)
+            self._set_deadline("reading", KEEP_ALIVE_SECONDS)
 
     def on_response_complete(self) -> None:
         """A refused body is discarded for a while: closing on it at once could keep the refusal from its sender."""
         super().on_response_complete()
         if self.cycle.response_complete:
-            self._allow("reading", HEAD_SECONDS if self.cycle.more_body else KEEP_ALIVE_SECONDS)
+            self._set_deadline("reading", HEAD_SECONDS if self.cycle.more_body else KEEP_ALIVE_SECONDS)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._allow("writing", UNREAD_SECONDS)
+        self._set_deadline("writing", UNREAD_SECONDS)
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._allow("writing", None)
+        self._set_deadline("writing", None)
 
-    def _allow(self, what: str, seconds: float | None) -> None:
+    def _set_deadline(self, what: str, seconds: float | None) -> None:
         """Replace a deadline, or lift it. The connection is dropped when one passes."""
         if earlier := self._deadlines.pop(what, None):
             earlier.cancel()

@@ -40,13 +40,13 @@ def private_redis(socket: Path) -> Iterator[list[str]]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def redis_answers() -> Callable[[], bool]:
+def redis_probe() -> Callable[[], bool]:
     """Returns a check of whether it answers, which takes at most `PING_SECONDS`."""
     redis = Redis(**client_options(PING_SECONDS))
 
-    def answers() -> bool:
+    def responds() -> bool:
         with suppress(RedisError):
             return bool(redis.ping())
         return False
 
-    return answers
+    return responds

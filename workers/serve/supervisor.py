@@ -9,7 +9,7 @@ from workers.process.children import Alarm, Backoff, Child, describe_exit
 
 logger = logging.getLogger(__name__)
 
-ROUND_SECONDS = 1
+INTERVAL_SECONDS = 1
 STEADY_SECONDS = 5  # a process that lasted this long is restarted at once
 SILENT_SECONDS = 5  # one that hasn't answered for this long is replaced
 STOP_SECONDS = 8
@@ -22,8 +22,8 @@ class Program:
     command: Sequence[str]
     fds: Sequence[int] = ()
     after_exit: Callable[[], None] | None = None
-    answers: Callable[[], bool] = lambda: True
-    answered_at: float = 0
+    responds: Callable[[], bool] = lambda: True
+    responded_at: float = 0
     child: Child | None = None
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
 
@@ -35,14 +35,14 @@ class Supervisor:
 
     def start(self, program: Program) -> None:
         self._programs.append(program)
-        self._tend(program)
+        self._keep_running(program)
 
     def run(self) -> None:
         """Returns on Ctrl-C or SIGTERM."""
         while not self._alarm.stopping:
             for program in self._programs:
-                self._tend(program)
-            self._alarm.sleep(ROUND_SECONDS)
+                self._keep_running(program)
+            self._alarm.sleep(INTERVAL_SECONDS)
         logger.info("Stopping." if self._alarm.out_of_time else "Finishing running requests. Signal again to stop now.")
 
     def close(self) -> None:
@@ -50,11 +50,11 @@ class Supervisor:
             if program.child:
                 self._alarm.stop_children([program.child], STOP_SECONDS)
 
-    def _tend(self, program: Program) -> None:
+    def _keep_running(self, program: Program) -> None:
         if (child := program.child) and child.alive:
-            if program.answers():
-                program.answered_at = time.monotonic()
-            elif time.monotonic() - max(program.answered_at, child.started) >= SILENT_SECONDS:
+            if program.responds():
+                program.responded_at = time.monotonic()
+            elif time.monotonic() - max(program.responded_at, child.started) >= SILENT_SECONDS:
                 logger.error("The %s process hasn't answered for %d seconds.", program.role, SILENT_SECONDS)
                 child.close()
         if child and not child.alive:

@@ -16,7 +16,7 @@ from inference_site.jobs.broker import broker
 from workers.serve.address import BACKLOG
 from workers.serve.connection import KEEP_ALIVE_SECONDS, Connection
 
-FAREWELL_SECONDS = 2  # for dismissed calls to be told so
+GRACE_SECONDS = 2  # for dismissed calls to be told so
 OPEN_FILES = 10_000  # every open stream is one, and many systems start at 1,024 or fewer
 
 
@@ -33,7 +33,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.DRAIN_SECONDS + FAREWELL_SECONDS,
+            timeout_graceful_shutdown=settings.DRAIN_SECONDS + GRACE_SECONDS,
         )
         super().__init__(config)
         self._application = application
@@ -51,7 +51,7 @@ class Server(uvicorn.Server):
 
     def _dismiss(self) -> None:
         self._application.relay.dismiss()
-        asyncio.get_running_loop().call_later(FAREWELL_SECONDS, setattr, self, "force_exit", True)
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, setattr, self, "force_exit", True)
 
 
 def run_web(listener: socket.socket) -> None:

@@ -44,7 +44,7 @@ class KeyForm(forms.ModelForm):
 @admin.register(ApiKey)
 class ApiKeyAdmin(ConsoleAdmin):
     form = KeyForm
-    change_form_template = "console/key.html"
+    change_form_template = "console/keys/form.html"
     fieldsets = [
         (None, {"fields": ["name", "allowed_models", "expires_at", "operator", "metrics_only"]}),
         ("Limits", {"fields": LIMITS, "description": "Past one, its requests get a 429. Empty is no limit."}),
@@ -64,7 +64,7 @@ class ApiKeyAdmin(ConsoleAdmin):
     def list_page(self, request: HttpRequest) -> HttpResponse:
         q = request.GET.get("q", "").replace("\0", "").strip()[:100]
         keys = self.get_queryset(request).filter(Q(name__icontains=q) | Q(prefix=q[:8]))
-        return page(request, "keys", "API keys", keys=paged(request, keys), q=q)
+        return page(request, "keys/list", "API keys", keys=paged(request, keys), q=q)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if key := context["original"]:
@@ -83,7 +83,7 @@ class ApiKeyAdmin(ConsoleAdmin):
         model = next(filter(obj.may_use, names), "my-model")
         context = {"key": obj, "api_url": json.dumps(api_url(request)), "model": json.dumps(model, ensure_ascii=False)}
         context["address"] = urlsplit(api_url(request))
-        return page(request, "new_key", "New API key", opts=self.opts, original=obj, **context)
+        return page(request, "keys/created", "New API key", opts=self.opts, original=obj, **context)
 
     def revoke(self, request: HttpRequest, pk: int) -> HttpResponse:
         key = get_object_or_404(ApiKey, pk=pk)

@@ -14,10 +14,10 @@ from unfold.widgets import UnfoldAdminTextInputWidget
 from engine.types import SETTINGS, FormSection
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import page, record
+from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import MAX_REPLICAS, ServedModel
 from inference_site.registry.nodes import Check, Node
-from inference_site.registry.vetting import Vetting
 
 FOLDED = {"classes": ["collapse"]}
 DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."
@@ -31,7 +31,7 @@ class OptionalJSON(forms.JSONField):
 
 @admin.register(ServedModel)
 class ServedModelAdmin(ConsoleAdmin):
-    change_form_template = "console/model.html"
+    change_form_template = "console/models/form.html"
 
     def routes(self) -> list[URLPattern]:
         return [
@@ -43,7 +43,7 @@ class ServedModelAdmin(ConsoleAdmin):
 
     def list_page(self, request: HttpRequest) -> HttpResponse:
         models = ServedModel.objects.prefetch_related("replicas")
-        return page(request, "models", "Models", models=models, no_node=not Node.objects.up().exists())
+        return page(request, "models/list", "Models", models=models, no_node=not Node.objects.up().exists())
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         """Has a node check a change first. Django's view runs in a transaction, from which no node can be asked."""
@@ -51,19 +51,19 @@ class ServedModelAdmin(ConsoleAdmin):
         if model and self.has_change_permission(request, model):
             form = self.get_form(request, model, change=True)(request.POST, instance=model)
             if form.is_valid():
-                vars(request)["vetting"] = Vetting.of_change(model).wait()
+                vars(request)["change_check"] = ChangeCheck.of_change(model).wait()
         return super().change_view(request, object_id, *args, **kwargs)
 
     def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        vetting = getattr(request, "vetting", Vetting())
+        change_check = getattr(request, "change_check", ChangeCheck())
 
-        class VettedForm(forms.ModelForm):
+        class CheckedForm(forms.ModelForm):
             def clean(self) -> dict[str, Any] | None:
-                if vetting.problem:
-                    raise ValidationError({vetting.culprit: f"Nothing was changed: {vetting.problem}"})
+                if change_check.problem:
+                    raise ValidationError({change_check.blamed_field: f"Nothing was changed: {change_check.problem}"})
                 return super().clean()
 
-        return super().get_form(request, *args, **kwargs, form=VettedForm)
+        return super().get_form(request, *args, **kwargs, form=CheckedForm)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if model := context["original"]:  # a form that was refused has changed it, so it is read again
@@ -101,12 +101,12 @@ class ServedModelAdmin(ConsoleAdmin):
         return render(request, "console/check.html", {"check": get_object_or_404(Check, pk=pk).poll()})
 
     def status(self, request: HttpRequest, pk: int) -> HttpResponse:
-        return render(request, "console/model_status.html", _status(pk))
+        return render(request, "console/models/status.html", _status(pk))
 
     def control(self, request: HttpRequest, pk: int) -> HttpResponse:
         model = get_object_or_404(ServedModel, pk=pk)
         if (action := request.POST.get("action", "")) in DONE:
-            if problem := Vetting.of_action(model, action).wait().problem:
+            if problem := ChangeCheck.of_action(model, action).wait().problem:
                 messages.error(request, f"It was left running as it is: {problem}")
             else:
                 getattr(model, action)()

@@ -16,7 +16,7 @@ from workers.serve.address import add_address_flags, listen, local_url
 from workers.serve.banner import banner
 from workers.serve.installation import Installation
 from workers.serve.model_flags import add_model_flags
-from workers.serve.private_redis import private_redis, redis_answers
+from workers.serve.private_redis import private_redis, redis_probe
 from workers.serve.supervisor import Program, Supervisor
 
 
@@ -34,13 +34,13 @@ class Command(cli.Command):
             listener = stack.enter_context(listen(host, port))
             redis_command = _find_redis(stack)
             installation.prepare()
-            _forget_replicas()
+            _end_replicas()
 
             supervisor = stack.enter_context(closing(Supervisor()))
             if redis_command:
-                supervisor.start(Program("redis", redis_command, answers=redis_answers()))
+                supervisor.start(Program("redis", redis_command, responds=redis_probe()))
             node = python("inference_site", "worker", "--name", settings.DATA_DIR.node_name)
-            supervisor.start(Program("node", node, after_exit=_forget_replicas))
+            supervisor.start(Program("node", node, after_exit=_end_replicas))
             # Hashing a password is slow, so the models have been given a head start.
             key, password = installation.ensure_credentials()
             fd = listener.fileno()
@@ -72,7 +72,7 @@ def _find_redis(stack: ExitStack) -> list[str] | None:
     return None
 
 
-def _forget_replicas() -> None:
+def _end_replicas() -> None:
     """Workers die with their node, so there is no need to wait until their heartbeats are missed."""
     with suppress(DatabaseError, InterfaceError):
         close_old_connections()

@@ -8,7 +8,7 @@ from django.conf import settings
 from django.core.management import CommandError, CommandParser
 
 from inference_site import cli
-from workers.node.node import Node
+from workers.node.node import NodeProcess
 from workers.process import pid_files
 
 
@@ -22,4 +22,4 @@ class Command(cli.Command):
         if not settings.SHARED_REDIS_URL and not settings.DATA_DIR.redis_socket.parent.exists():
             raise CommandError("A node needs REDIS_URL and DATABASE_URL, or the --data-dir of a running serve.")
         pid_files.record("node", os.getpid())
-        Node(name or f"{socket.gethostname()}-{os.getpid()}").run()
+        NodeProcess(name or f"{socket.gethostname()}-{os.getpid()}").run()

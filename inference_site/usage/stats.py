@@ -38,7 +38,7 @@ class Histogram(Struct):
         return None
 
 
-class Tally(Struct):
+class TrafficStats(Struct):
     requests: dict[str, int] = field(default_factory=dict)  # by how they ended
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -56,7 +56,7 @@ class Tally(Struct):
     def failed(self) -> int:
         return self.requests.get("failed", 0)
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "TrafficStats") -> None:
         self.requests = _sum(self.requests, other.requests)
         self.prompt_tokens += other.prompt_tokens
         self.cached_tokens += other.cached_tokens

@@ -14,13 +14,13 @@ WAIT_SECONDS = 60
 
 
 @dataclass
-class Vetting:
+class ChangeCheck:
     check: Check | None = None  # None where there is nothing to check, or no node to ask
     changed: list[str] = field(default_factory=list)
     deadline: float = field(default_factory=lambda: time.monotonic() + WAIT_SECONDS)
 
     @classmethod
-    def of_change(cls, model: ServedModel) -> "Vetting":
+    def of_change(cls, model: ServedModel) -> "ChangeCheck":
         """Starts the check of a model that has been edited, and not yet saved."""
         stored = ServedModel.objects.filter(pk=model.pk).first()
         if stored is None or model.working is None or model.engine_config() == stored.engine_config():
@@ -28,7 +28,7 @@ class Vetting:
         return cls._ask(model, model.changes_from(stored.settings))
 
     @classmethod
-    def of_action(cls, model: ServedModel, action: str) -> "Vetting":
+    def of_action(cls, model: ServedModel, action: str) -> "ChangeCheck":
         """Starts the check of what a restart or an update would load in place of a running model."""
         if action not in ("restart", "update") or not model.is_ready():
             return cls()
@@ -37,7 +37,7 @@ class Vetting:
         return cls._ask(candidate, [])
 
     @classmethod
-    def _ask(cls, model: ServedModel, changed: list[str]) -> "Vetting":
+    def _ask(cls, model: ServedModel, changed: list[str]) -> "ChangeCheck":
         """A node that runs the model is asked, since another may lack its folder or the memory for it."""
         if not Node.objects.up().exists():
             return cls()
@@ -49,7 +49,7 @@ class Vetting:
     def is_pending(self) -> bool:
         return self.check is not None and time.monotonic() < self.deadline and not self.check.poll().done
 
-    def wait(self) -> "Vetting":
+    def wait(self) -> "ChangeCheck":
         while self.is_pending():
             time.sleep(POLL_SECONDS)
         return self
@@ -60,6 +60,6 @@ class Vetting:
         return self.check.problem if self.check and self.check.node else ""
 
     @property
-    def culprit(self) -> str:
+    def blamed_field(self) -> str:
         """The field that the problem is about: the changed one that it names, or else the first that changed."""
         return min(self.changed, key=lambda name: name not in self.problem, default="source")

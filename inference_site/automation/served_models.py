@@ -18,10 +18,10 @@ from inference_site.api.http.wire import json_response
 from inference_site.automation.base import OperatorView, validated
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread
+from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check
-from inference_site.registry.vetting import Vetting
 
 POLL_SECONDS = 0.5
 SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAMPLING_SETTINGS)
@@ -97,18 +97,18 @@ class OneModel(AsyncView, ModelView):
         return Response(await sync_to_async(lambda: self.get_serializer(self.find(pk)).data)())
 
     async def patch(self, request: Request, pk: int) -> Response:
-        vetting = await _finished(await sync_to_async(self._vet)(pk))
-        if vetting.problem:
-            raise InvalidRequest(f"Nothing was changed: {vetting.problem}", vetting.culprit)
+        change_check = await _finished(await sync_to_async(self._start_check)(pk))
+        if change_check.problem:
+            raise InvalidRequest(f"Nothing was changed: {change_check.problem}", change_check.blamed_field)
         return await on_database_thread(self._change, pk)
 
     async def delete(self, request: Request, pk: int) -> Response:
         return await sync_to_async(self._delete)(pk)
 
-    def _vet(self, pk: int) -> Vetting:
+    def _start_check(self, pk: int) -> ChangeCheck:
         change = self.read(model := self.find(pk))
         model.assign(change.validated_data)
-        return Vetting.of_change(model)
+        return ChangeCheck.of_change(model)
 
     def _change(self, pk: int) -> Response:
         change = self.read(model := self.find(pk))
@@ -124,9 +124,9 @@ class OneModel(AsyncView, ModelView):
 
 class ModelControl(AsyncView, ModelView):
     async def post(self, request: Request, pk: int, action: str) -> Response:
-        vetting = await _finished(await sync_to_async(lambda: Vetting.of_action(self.find(pk), action))())
-        if vetting.problem:
-            raise ApiError(Failure(409, "model_unservable", f"It was left running as it is: {vetting.problem}"))
+        change_check = await _finished(await sync_to_async(lambda: ChangeCheck.of_action(self.find(pk), action))())
+        if change_check.problem:
+            raise ApiError(Failure(409, "model_unservable", f"It was left running as it is: {change_check.problem}"))
         return await on_database_thread(self._act, pk, action)
 
     def _act(self, pk: int, action: str) -> Response:
@@ -146,10 +146,10 @@ class ModelCheck(AsyncView, ModelView):
         return json_response({"servable": not check.problem, **answer})
 
 
-async def _finished(vetting: Vetting) -> Vetting:
-    while await on_database_thread(vetting.is_pending):
+async def _finished(change_check: ChangeCheck) -> ChangeCheck:
+    while await on_database_thread(change_check.is_pending):
         await asyncio.sleep(POLL_SECONDS)
-    return vetting
+    return change_check
 
 
 def _ask(request: Request) -> Check:
