@@ -63,14 +63,14 @@ class OneKey(KeyView):
 
     def patch(self, request: Request, pk: int) -> Response:
         changes = self.read(key := self.find(pk)).validated_data
-        ApiKey.objects.filter(pk=pk).update(**changes)
-        cancel_revoked_work()
-        self.record(key, f"Changed {', '.join(changes) or 'nothing'}")
-        return Response(self.show(key))
+        return self._change(key, changes, f"Changed {', '.join(changes) or 'nothing'}")
 
     def delete(self, request: Request, pk: int) -> Response:
         """Revokes it, which cancels its unfinished work. The row stays, since its requests name it."""
-        self.record(key := self.find(pk), "Revoked")
-        ApiKey.objects.filter(pk=pk).update(revoked=True)
+        return self._change(self.find(pk), {"revoked": True}, "Revoked")
+
+    def _change(self, key: ApiKey, changes: dict[str, Any], what: str) -> Response:
+        ApiKey.objects.filter(pk=key.pk).update(**changes)
         cancel_revoked_work()
+        self.record(key, what)
         return Response(self.show(key))

@@ -1,6 +1,5 @@
 """The dashboard's series. They come from the sums, so they cost the same however many requests are stored."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from django.utils import timezone
 
 from inference_site.usage.models import SPANS, UsageBucket
-from inference_site.usage.stats import Histogram, TrafficStats
+from inference_site.usage.stats import TrafficStats
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ PERIODS = {
     "7d": Period(SPANS[2], 56, "Week", "3 h", "%b %d %H:%M"),
     "30d": Period(SPANS[3], 60, "Month", "12 h", "%b %d %H:%M"),
 }
+QUANTILES = {"Median": 0.5, "95th percentile": 0.95}
 
 
 class Traffic:
@@ -35,67 +35,41 @@ class Traffic:
         self._period = period
         self._buckets = {last - step * back: TrafficStats() for back in reversed(range(period.buckets))}
         self._seconds = [period.span] * (period.buckets - 1) + [max((now - last).total_seconds(), period.span / 4)]
-        self.whole = TrafficStats()
+        self._whole = TrafficStats()
         rows = UsageBucket.objects.filter(span=period.span, start__range=(min(self._buckets), last))
         for start, stats in (rows.filter(model_name=model_name) if model_name else rows).values_list("start", "stats"):
             self._buckets[start].add(stats)
-            self.whole.add(stats)
+            self._whole.add(stats)
 
     @property
     def labels(self) -> list[str]:
         return [start.strftime(self._period.clock) for start in self._buckets]
 
     def charts(self) -> list[dict[str, Any]]:
-        whole, each = self.whole, self._period.each
-        speeds = [
-            t.completion_tokens / seconds for t, seconds in zip(self._buckets.values(), self._seconds, strict=True)
-        ]
+        """Returns each chart as the dashboard's template and charts.js read it."""
+        buckets = zip(self._buckets.values(), self._seconds, strict=True)
+        speeds = [stats.completion_tokens / seconds for stats, seconds in buckets]
         return [
-            _chart(
-                "Requests",
-                "count",
-                whole.total,
-                f"in all · {each} a bar",
-                {"Requests": self._each(lambda t: t.total)},
-                "bar",
-            ),
+            self._single("Requests", "count", f"in all · {self._period.each} a bar", "Requests", "total", kind="bar"),
             _chart("Tokens a second", "count", max(speeds), "generated, at the peak", {"Tokens a second": speeds}),
-            self._latency("First token", lambda stats: stats.first_token),
-            self._latency("Time per token", lambda stats: stats.per_token),
-            _chart(
-                "Errors", "count", whole.failed, "failed requests", {"Errors": self._each(lambda t: t.failed)}, "alarm"
-            ),
-            _chart(
-                "Queue depth",
-                "count",
-                whole.deepest_queue,
-                "at the peak",
-                {"Waiting": self._each(lambda t: t.deepest_queue)},
-            ),
-            _chart(
-                "KV cache use",
-                "share",
-                whole.fullest_cache,
-                "at the peak",
-                {"In use": self._each(lambda t: t.fullest_cache)},
-            ),
-            _chart("Cache hits", "share", _hits(whole), "of prompt tokens", {"Cached": self._each(_hits)}),
+            self._latency("First token", "first_token"),
+            self._latency("Time per token", "per_token"),
+            self._single("Errors", "count", "failed requests", "Errors", "failed", kind="alarm"),
+            self._single("Queue depth", "count", "at the peak", "Waiting", "deepest_queue"),
+            self._single("KV cache use", "share", "at the peak", "In use", "fullest_cache"),
+            self._single("Cache hits", "share", "of prompt tokens", "Cached", "cache_hit_rate"),
         ]
 
-    def _latency(self, title: str, histogram: Callable[[TrafficStats], Histogram]) -> dict[str, Any]:
-        series = {
-            "Median": self._each(lambda stats: histogram(stats).quantile(0.5)),
-            "95th percentile": self._each(lambda stats: histogram(stats).quantile(0.95)),
-        }
-        whole = histogram(self.whole)
+    def _single(self, title: str, unit: str, note: str, series: str, stat: str, kind: str = "line") -> dict[str, Any]:
+        """Returns the chart of one attribute of `TrafficStats`."""
+        points = [getattr(stats, stat) for stats in self._buckets.values()]
+        return _chart(title, unit, getattr(self._whole, stat), note, {series: points}, kind)
+
+    def _latency(self, title: str, histogram: str) -> dict[str, Any]:
+        """Returns the chart of the median and the 95th percentile of one histogram of `TrafficStats`."""
+        whole, points = getattr(self._whole, histogram), [getattr(stats, histogram) for stats in self._buckets.values()]
+        series = {name: [point.quantile(share) for point in points] for name, share in QUANTILES.items()}
         return _chart(title, "seconds", whole.quantile(0.5), "median", series) | {"tail": whole.quantile(0.95)}
-
-    def _each(self, read: Callable[[TrafficStats], float | None]) -> list[float | None]:
-        return [read(stats) for stats in self._buckets.values()]
-
-
-def _hits(stats: TrafficStats) -> float | None:
-    return stats.cached_tokens / stats.prompt_tokens if stats.prompt_tokens else None
 
 
 def _chart(title: str, unit: str, figure: float | None, note: str, series: dict, kind: str = "line") -> dict[str, Any]:

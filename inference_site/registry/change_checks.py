@@ -22,7 +22,7 @@ class ChangeCheck:
     @classmethod
     def of_change(cls, model: ServedModel) -> "ChangeCheck":
         """Starts the check of a model that has been edited, and not yet saved."""
-        stored = ServedModel.objects.filter(pk=model.pk).first()
+        stored = model.row().first()
         if stored is None or model.working is None or model.engine_config() == stored.engine_config():
             return cls()
         return cls._ask(model, model.changes_from(stored.settings))
@@ -32,7 +32,7 @@ class ChangeCheck:
         """Starts the check of what a restart or an update would load in place of a running model."""
         if action not in ("restart", "update") or not model.is_ready():
             return cls()
-        candidate = ServedModel.objects.get(pk=model.pk)
+        candidate = model.row().get()
         candidate.wants_newest |= action == "update"
         return cls._ask(candidate, [])
 

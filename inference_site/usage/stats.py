@@ -56,6 +56,10 @@ class TrafficStats(Struct):
     def failed(self) -> int:
         return self.requests.get("failed", 0)
 
+    @property
+    def cache_hit_rate(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
     def add(self, other: "TrafficStats") -> None:
         self.requests = _sum(self.requests, other.requests)
         self.prompt_tokens += other.prompt_tokens

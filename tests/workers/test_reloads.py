@@ -38,7 +38,7 @@ class Fleet:
         return Replica.objects.live().filter(node=node, number=number).first()
 
     def child(self, node="a", number=0):
-        return self.nodes[node]._slots[self.model.pk, number].worker[0]
+        return self.nodes[node]._slots[self.model.pk, number].worker.child
 
     def load(self, *place, commit=None):
         self.replica(*place).become_ready(replace(INFO, revision=commit))
@@ -66,8 +66,8 @@ def fleet(model, monkeypatch):
     monkeypatch.setattr("workers.process.children.Backoff.due", property(lambda backoff: backoff._delay < 30))
     yield (fleet := Fleet(model))
     for slot in (slot for node in fleet.nodes.values() for slot in node._slots.values() if slot.worker):
-        slot.worker[0].close()
-        slot.worker[2].close()
+        slot.worker.child.close()
+        slot.worker.log.close()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
 
 from django.db import DatabaseError, InterfaceError, connection
 
@@ -26,13 +27,21 @@ LONGEST_BACKOFF_SECONDS = 600
 TRIAL_DEATHS = 2  # while loading a change, before it is blamed: one may be chance
 
 
+class WorkerHandle(NamedTuple):
+    """A worker that this node has started."""
+
+    child: Child
+    replica: Replica  # as it began
+    log: LogTail
+
+
 @dataclass
 class ReplicaSlot:
     """A replica's place on this node."""
 
     saved_at: datetime
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
-    worker: tuple[Child, Replica, LogTail] | None = None
+    worker: WorkerHandle | None = None
     ready: bool = False
     unloadable: bool = False  # its last replica said why it can't load, and no revert will mend that
     failing: bool = False  # its last replica ended with an error, which no revert will mend
@@ -65,9 +74,8 @@ class NodeProcess:
                     logger.warning("The node can't use the database: %s", error)
                     connection.close()
                 alarm.sleep(INTERVAL_SECONDS)
-        workers = [slot.worker for slot in self._slots.values() if slot.worker]
-        alarm.stop_children([child for child, _, _ in workers], STOP_SECONDS)
-        for child, replica, log in workers:
+        alarm.stop_children([worker.child for worker in self._workers()], STOP_SECONDS)
+        for child, replica, log in self._workers():
             log.close()
             if status := child.close():
                 logger.warning("%s stopped with its node: Its worker %s.", replica.model.name, describe_exit(status))
@@ -86,9 +94,10 @@ class NodeProcess:
                 logger.error(message, model.name, change, reverted.error)
         wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
         live = Replica.objects.filter(node=self._name).live().defer("log").in_bulk()
-        for pk in Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True):
-            if any(s.worker and s.worker[1].pk == pk and s.worker[0].frozen for s in self._slots.values()):
-                live.pop(pk, None)  # it may hold SQLite's lock, and then no reaper can end it
+        silent = set(Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True))
+        for child, replica, _ in self._workers():
+            if replica.pk in silent and child.frozen:
+                live.pop(replica.pk, None)  # so it is killed: it may hold SQLite's lock, and then no reaper can end it
         for key, slot in list(self._slots.items()):
             self._watch(slot, wanted.get(key), live, its_turn=not any(other.reloading for other in self._siblings(key)))
             if slot.worker is None and key not in wanted:
@@ -106,6 +115,9 @@ class NodeProcess:
             logger.warning("Ended %d replicas that this node's last run left.", leftovers.end("Its node stopped."))
         self._has_begun = True
 
+    def _workers(self) -> list[WorkerHandle]:
+        return [slot.worker for slot in self._slots.values() if slot.worker]
+
     def _siblings(self, key: tuple[int, int]) -> list[ReplicaSlot]:
         return [slot for place, slot in self._slots.items() if place[0] == key[0] and place != key]
 
@@ -117,7 +129,7 @@ class NodeProcess:
         origin = "@".join(filter(None, [model.source, replica.config.revision]))
         logger.info("Loading %s.", model.name if origin == model.name else f"{model.name} from {origin}")
         command, log = python("inference_site", "replica", str(replica.pk)), LogTail()
-        slot.worker = Child("worker", command, model.name, log=log.fd), replica, log
+        slot.worker = WorkerHandle(Child("worker", command, model.name, log=log.fd), replica, log)
 
     def _watch(self, slot: ReplicaSlot, model: ServedModel | None, live: dict[int, Replica], *, its_turn: bool) -> None:
         """A model's replicas reload one at a time, so the rest serve meanwhile, and stay if the new settings fail."""

@@ -1,29 +1,33 @@
-"""The peaks of an engine's load, held for longer than its readers sleep, so that they miss no burst."""
+"""Measures an engine's peak load. A peak is held for longer than its readers sleep, so that they miss no burst."""
 
 from collections import deque
 
 from inference_site.registry.replicas import EngineLoad
 from workers.ipc.messages import Stepped
 
-BEATS = 4  # the one under way, and three before it
+BEATS = 4  # heartbeat intervals: the one under way, and three before it
+
+Reading = tuple[int, int, float]  # sequences running, sequences waiting, and the share of the KV cache in use
 
 
 class LoadMeter:
+    """Keeps the peak of each of the last few heartbeat intervals."""
+
     def __init__(self) -> None:
-        self._latest: tuple[int, int, float] = (0, 0, 0)
-        self._peaks: deque[tuple[int, int, float]] = deque([self._latest], BEATS)
+        self._latest: Reading = (0, 0, 0)
+        self._peaks = deque([self._latest], BEATS)
 
     def note(self, report: Stepped) -> None:
         self._latest = report.running, report.waiting, report.cache_use
         self._peaks[-1] = _highest([self._peaks[-1], self._latest])
 
     def read(self) -> EngineLoad | None:
-        """Once a beat."""
-        peak = _highest(list(self._peaks))
+        """Returns the peak load, or None if the engine was idle, and starts the next heartbeat interval."""
+        running, waiting, cache_use = peak = _highest(list(self._peaks))
         self._peaks.append(self._latest)
-        return EngineLoad(*peak) if any(peak) else None
+        return EngineLoad(running, waiting, cache_use) if any(peak) else None
 
 
-def _highest(readings: list[tuple[int, int, float]]) -> tuple[int, int, float]:
+def _highest(readings: list[Reading]) -> Reading:
     running, waiting, cache_use = zip(*readings, strict=True)
     return max(running), max(waiting), max(cache_use)
