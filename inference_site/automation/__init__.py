@@ -1,1 +1,1 @@
-"""The routes for operator keys: models, keys and metrics."""
+"""The routes for operators' scripts: `/api/models`, `/api/keys` and `/metrics`."""

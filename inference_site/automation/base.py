@@ -17,10 +17,12 @@ from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.body import read_body
 
 NOT_AN_OPERATOR = Failure(403, "not_an_operator", "This needs an operator key, as from `key create NAME --operator`.")
-AUTHOR = "(API)"  # of changes in the history. No one can log in with it, or choose such a name
+AUTHOR = "(API)"  # the user that the history names for these changes. No one can log in with it, or take the name
 
 
 class IsOperator(BasePermission):
+    """Admits only operator keys."""
+
     def has_permission(self, request: Request, view: Any) -> bool:
         if not caller(request).operator:
             raise ApiError(NOT_AN_OPERATOR)
@@ -28,24 +30,30 @@ class IsOperator(BasePermission):
 
 
 class OperatorView(GenericAPIView):
+    """A view of one table, for operator keys."""
+
     permission_classes = [IsOperator]
 
     def find(self, pk: int) -> Any:
+        """Returns the row with this id, or raises a 404."""
         rows = self.get_queryset()
         if row := rows.filter(pk=pk).first():
             return row
         raise ApiError(Failure(404, "not_found", f"There is no {rows.model._meta.verbose_name} with the id {pk}."))
 
     def read(self, instance: Model | None = None) -> serializers.BaseSerializer:
+        """Returns the validated serializer of the body: a change to `instance`, or else a new row."""
         return validated(self.get_serializer_class(), self.request, instance)
 
     def show(self, row: Model) -> Any:
+        """Returns a row's JSON, read again from the database so that it has its annotations."""
         return self.get_serializer(self.find(row.pk)).data
 
     def show_all(self) -> dict[str, Any]:
         return {"object": "list", "data": self.get_serializer(self.get_queryset(), many=True).data}
 
     def record(self, row: Model, what: str, flag: int = CHANGE) -> None:
+        """Adds a change to the console's history, with the name of the key that made it."""
         author, _ = User.objects.get_or_create(
             username=AUTHOR, defaults={"is_active": False, "password": make_password(None)}
         )
@@ -53,7 +61,10 @@ class OperatorView(GenericAPIView):
 
 
 def validated(kind: Any, request: Request, instance: Model | None = None) -> Any:
-    """A misspelt field is refused, or a limit would silently not apply. Those that are only shown may be sent back."""
+    """Returns a serializer of this kind for the request's body, or raises `InvalidRequest` for its first bad field.
+
+    An unknown field is refused, or a misspelt limit would silently not apply. Read-only fields may be sent back.
+    """
     body = read_body(request.body)
     serializer = kind(instance, body, partial=instance is not None)
     if unknown := body.keys() - serializer.fields.keys():

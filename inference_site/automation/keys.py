@@ -1,4 +1,4 @@
-"""`/api/keys`. A secret is in the one response that creates it."""
+"""`/api/keys`: lists, creates, changes and revokes keys. Only the response that creates a key has its secret."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ MAX_MODELS = 1000
 
 
 class ApiKeySerializer(serializers.ModelSerializer):
+    """A key as the API reads and shows it."""
+
     allowed_models = serializers.ListField(child=serializers.CharField(), required=False, max_length=MAX_MODELS)
     state = serializers.CharField(read_only=True)
     tokens_this_month = serializers.IntegerField(read_only=True)
@@ -28,12 +30,14 @@ class ApiKeySerializer(serializers.ModelSerializer):
         fields += ["allowed_models", *LIMITS, "tokens_this_month", "created_at"]
 
     def validate_allowed_models(self, names: list[str]) -> list[str]:
+        """Refuses a name that no model has, unless the key already lists it."""
         known = {*ServedModel.objects.values_list("name", flat=True), *getattr(self.instance, "allowed_models", ())}
         if unknown := set(names) - known:
             raise serializers.ValidationError(f"No model is named {min(unknown)[:200]!r}.")
         return sorted(set(names))
 
     def validate(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Refuses a change that would make the key both an operator's and one for metrics alone."""
         before = {name: getattr(self.instance, name, False) for name in ("operator", "metrics_only")}
         ApiKey(**before | changes).clean()
         return changes
@@ -47,6 +51,8 @@ class KeyView(OperatorView):
 
 
 class Keys(KeyView):
+    """`/api/keys`."""
+
     def get(self, request: Request) -> Response:
         return Response(self.show_all())
 
@@ -58,6 +64,8 @@ class Keys(KeyView):
 
 
 class OneKey(KeyView):
+    """`/api/keys/{id}`."""
+
     def get(self, request: Request, pk: int) -> Response:
         return Response(self.get_serializer(self.find(pk)).data)
 
@@ -66,7 +74,7 @@ class OneKey(KeyView):
         return self._change(key, changes, f"Changed {', '.join(changes) or 'nothing'}")
 
     def delete(self, request: Request, pk: int) -> Response:
-        """Revokes it, which cancels its unfinished work. The row stays, since its requests name it."""
+        """Revokes the key, which cancels its unfinished work. The row stays, since its requests name it."""
         return self._change(self.find(pk), {"revoked": True}, "Revoked")
 
     def _change(self, key: ApiKey, changes: dict[str, Any], what: str) -> Response:

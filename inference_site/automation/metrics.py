@@ -1,4 +1,7 @@
-"""`/metrics`. Every figure is read from the database, so each web process gives the same, and a restart resets none."""
+"""`/metrics`, for Prometheus.
+
+Every figure is read from the database, so each web process gives the same, and a restart resets none.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -37,6 +40,8 @@ NO_METRICS = Failure(
 
 
 class MetricsKey(BaseAuthentication):
+    """Admits operator keys, and keys for metrics alone."""
+
     def authenticate(self, request: HttpRequest) -> tuple[None, ApiKey]:
         key = find_any_key(request.META.get("HTTP_AUTHORIZATION", ""))
         if not (key.metrics_only or key.operator):
@@ -45,6 +50,8 @@ class MetricsKey(BaseAuthentication):
 
 
 class Metrics(APIView):
+    """The view, which is also the collector that prometheus_client reads."""
+
     authentication_classes = [MetricsKey]
     schema = None
 
@@ -62,6 +69,7 @@ class Metrics(APIView):
 
 
 def _traffic(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
+    """Yields the counters and histograms of the requests that have ended."""
     requests = CounterMetricFamily("inference_requests", "Requests that have ended.", labels=["model", "status"])
     for model, stats in totals.items():
         for status in ENDINGS:
@@ -82,6 +90,7 @@ def _traffic(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
 
 
 def _load(names: dict[int, str]) -> Iterator[Metric]:
+    """Yields the gauges of what is waiting and running."""
     busy = read_gauges()
     for field, (name, meaning) in GAUGES.items():
         gauge = GaugeMetricFamily(f"inference_{name}", meaning, labels=["model"])
@@ -96,6 +105,7 @@ def _load(names: dict[int, str]) -> Iterator[Metric]:
 
 
 def _fleet(names: dict[int, str]) -> Iterator[Metric]:
+    """Yields the gauges of replicas and of the nodes' memory."""
     replicas = GaugeMetricFamily("inference_replicas", "Replicas in each state.", labels=["model", "state"])
     states = Counter(Replica.objects.values_list("model", "state"))
     for pk, model in names.items():

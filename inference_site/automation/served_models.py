@@ -28,6 +28,8 @@ SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAM
 
 
 class ReplicaSerializer(serializers.ModelSerializer):
+    """A replica as the API shows it, within its model."""
+
     state = serializers.CharField(source="shown_state")
     device = serializers.CharField(source="info.device", allow_null=True)
     route = serializers.CharField(source="info.route", allow_null=True)
@@ -44,12 +46,15 @@ class ReplicaSerializer(serializers.ModelSerializer):
 
 
 class CandidateSerializer(serializers.ModelSerializer):
+    """The fields of a model that a caller may set. Alone, it reads a model that is only to be checked."""
+
     class Meta:
         model = ServedModel
         fields: list[str] = list(SETTINGS)
         extra_kwargs = {"name": {"validators": []}, **{name: {"trim_whitespace": False} for name in VERBATIM_SETTINGS}}
 
     def validate(self, attrs: dict[str, Any]) -> dict[str, Any]:
+        """Checks a copy of the model with these changes, and returns them as its `clean` has left them."""
         model = copy(self.instance) if isinstance(self.instance, ServedModel) else ServedModel()
         model.assign(attrs)
         self.check(model)
@@ -60,6 +65,8 @@ class CandidateSerializer(serializers.ModelSerializer):
 
 
 class ServedModelSerializer(CandidateSerializer):
+    """A registered model as the API reads and shows it."""
+
     state = serializers.CharField(read_only=True)
     commit = serializers.CharField(read_only=True)
     reverted = serializers.SerializerMethodField()
@@ -82,6 +89,8 @@ class ModelView(OperatorView):
 
 
 class Models(ModelView):
+    """`/api/models`."""
+
     def get(self, request: Request) -> Response:
         return Response(self.show_all())
 
@@ -91,6 +100,8 @@ class Models(ModelView):
 
 
 class OneModel(AsyncView, ModelView):
+    """`/api/models/{id}`. It is async, so that waiting for a node's check holds no thread."""
+
     http_method_names = ["get", "patch", "delete"]
 
     async def get(self, request: Request, pk: int) -> Response:
@@ -123,6 +134,8 @@ class OneModel(AsyncView, ModelView):
 
 
 class ModelControl(AsyncView, ModelView):
+    """`/api/models/{id}/start`, `/stop`, `/restart` and `/update`."""
+
     async def post(self, request: Request, pk: int, action: str) -> Response:
         change_check = await _finished(await sync_to_async(lambda: ChangeCheck.of_action(self.find(pk), action))())
         if change_check.problem:
@@ -136,6 +149,8 @@ class ModelControl(AsyncView, ModelView):
 
 
 class ModelCheck(AsyncView, ModelView):
+    """`/api/models/check`: asks a node whether a model could be served, and registers nothing."""
+
     serializer_class = CandidateSerializer
 
     async def post(self, request: Request) -> HttpResponse:
@@ -147,6 +162,7 @@ class ModelCheck(AsyncView, ModelView):
 
 
 async def _finished(change_check: ChangeCheck) -> ChangeCheck:
+    """Waits for a node to answer the check, as `ChangeCheck.wait` does, without blocking."""
     while await on_database_thread(change_check.is_pending):
         await asyncio.sleep(POLL_SECONDS)
     return change_check

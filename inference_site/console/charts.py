@@ -1,4 +1,4 @@
-"""The dashboard's series. They come from the sums, so they cost the same however many requests are stored."""
+"""The dashboard's charts. They are read from usage buckets, so they cost the same however many requests are stored."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,11 +12,13 @@ from inference_site.usage.stats import TrafficStats
 
 @dataclass(frozen=True)
 class Period:
-    span: int
+    """A length of time that the dashboard can show."""
+
+    span: int  # of one bucket, in seconds
     buckets: int
     label: str
-    each: str
-    clock: str
+    each: str  # the span, in words
+    clock: str  # the format of a bucket's label
 
 
 PERIODS = {
@@ -29,11 +31,14 @@ QUANTILES = {"Median": 0.5, "95th percentile": 0.95}
 
 
 class Traffic:
+    """The traffic of one model, or of all if its name is empty, over a period that ends now."""
+
     def __init__(self, period: Period, model_name: str) -> None:
         now, step = timezone.now(), timedelta(seconds=period.span)
         last = UsageBucket.start_of(period.span, now)
         self._period = period
         self._buckets = {last - step * back: TrafficStats() for back in reversed(range(period.buckets))}
+        # The last bucket is under way. It counts as at least a quarter of its span, so that its rate doesn't spike.
         self._seconds = [period.span] * (period.buckets - 1) + [max((now - last).total_seconds(), period.span / 4)]
         self._whole = TrafficStats()
         rows = UsageBucket.objects.filter(span=period.span, start__range=(min(self._buckets), last))
@@ -50,7 +55,7 @@ class Traffic:
         buckets = zip(self._buckets.values(), self._seconds, strict=True)
         speeds = [stats.completion_tokens / seconds for stats, seconds in buckets]
         return [
-            self._single("Requests", "count", f"in all · {self._period.each} a bar", "Requests", "total", kind="bar"),
+            self._single("Requests", "count", f"in all · {self._period.each} per bar", "Requests", "total", kind="bar"),
             _chart("Tokens a second", "count", max(speeds), "generated, at the peak", {"Tokens a second": speeds}),
             self._latency("First token", "first_token"),
             self._latency("Time per token", "per_token"),

@@ -1,4 +1,4 @@
-"""The first page: what to do next, how the service is doing, and on which machines."""
+"""The console's first page: what to do next, how the service is doing, and on which machines."""
 
 from django.http import HttpRequest, HttpResponse
 

@@ -1,4 +1,4 @@
-"""Every change that was made in the console or through the operator's API."""
+"""The page of every change that was made in the console or through the operator's API."""
 
 from django.contrib.admin.models import LogEntry
 from django.http import HttpRequest, HttpResponse

@@ -1,10 +1,11 @@
-"""The sidebar, with only the pages that the user may open."""
+"""The console's sidebar."""
 
 from typing import Any
 
 from django.http import HttpRequest
 from django.urls import reverse
 
+# Each page has a title, an icon, the name of its route, and the permission that it needs.
 GROUPS = (
     (
         ("Dashboard", "monitoring", "admin:index", ""),
@@ -24,6 +25,7 @@ GROUPS = (
 
 
 def sidebar(request: HttpRequest) -> list[dict[str, Any]]:
+    """Returns the sidebar as Unfold reads it, with only the pages that the user may open."""
     return [
         {
             "separator": number > 0,

@@ -23,7 +23,10 @@ ROWS = 50
 
 
 def route(pattern: str, view: Callable[..., Any], name: str, permission: str, method: str = "GET") -> URLPattern:
-    """An `ApiError` becomes a message, on the page that the pattern's last part is under."""
+    """Returns a route that needs a login, this permission and this method.
+
+    If the view raises an `ApiError`, its message is shown on the page one level up the path.
+    """
 
     @wraps(view)
     def guarded(request: HttpRequest, **parts: Any) -> HttpResponseBase:
@@ -45,12 +48,12 @@ def require(allowed: bool) -> None:
 
 
 def may_read(request: HttpRequest, key: ApiKey) -> bool:
-    """Whether the user may see the prompts and answers of this key. Their own are never hidden from them."""
+    """Tells whether the user may see the prompts and answers of this key. Their own are never hidden from them."""
     return request.user.has_perm(READ_CONTENT) or key.owner_id == request.user.pk
 
 
 def page(request: HttpRequest, name: str, title: str, **context: Any) -> HttpResponse:
-    """A page that is refreshing itself gets its body alone."""
+    """Renders `console/NAME.html` in the admin's frame, or without it for a page that is refreshing itself."""
     if "X-Live" in request.headers:
         context["frame"] = "console/bare.html"
     else:
@@ -59,16 +62,20 @@ def page(request: HttpRequest, name: str, title: str, **context: Any) -> HttpRes
 
 
 def paged(request: HttpRequest, rows: QuerySet) -> Page:
+    """Returns the page of these rows that the query string asks for."""
     return Paginator(rows, ROWS).get_page(request.GET.get("page"))
 
 
 def record(user: Any, thing: Model, what: str, flag: int = CHANGE) -> None:
+    """Adds a user's change to the history."""
     LogEntry.objects.log_actions(user.pk, [thing], flag, what, single_object=True)
 
 
 def api_url(request: HttpRequest) -> str:
+    """Returns the base URL that clients should use."""
     return f"{settings.PUBLIC_URL}/v1" if settings.PUBLIC_URL else request.build_absolute_uri("/v1")
 
 
 def attachment(filename: str) -> dict[str, str]:
+    """Returns the headers of a download."""
     return {**DOWNLOAD_HEADERS, "Content-Disposition": f'attachment; filename="{filename}"'}

@@ -1,4 +1,4 @@
-"""The pages that belong to no one table. The rest are in `admin/`."""
+"""The routes of the pages that belong to no one table. The rest are in `admin/`."""
 
 from inference_site.console import dashboard, history, playground, usage
 from inference_site.console.pages import route

@@ -21,6 +21,8 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 class UsageFilter(forms.Form):
+    """The filters of the usage page, which default to this month."""
+
     since = forms.DateField(label="From", required=False, widget=forms.DateInput({"type": "date"}))
     until = forms.DateField(label="To", required=False, widget=forms.DateInput({"type": "date"}))
     key = forms.ModelChoiceField(
@@ -36,6 +38,7 @@ class UsageFilter(forms.Form):
         super().__init__({"since": today.replace(day=1).isoformat(), "until": today.isoformat(), **request.GET.dict()})
 
     def rows(self) -> QuerySet[DailyUsage]:
+        """Returns the daily usage that matches, brought up to date. Nothing matches a filter that is invalid."""
         ledger.settle()
         if not self.is_valid():
             return DailyUsage.objects.none()
@@ -44,6 +47,7 @@ class UsageFilter(forms.Form):
 
 
 def usage(request: HttpRequest) -> HttpResponse:
+    """Renders the usage, summed by key, model or day."""
     form = UsageFilter(request)
     rows, by = form.rows(), request.GET["by"] if request.GET.get("by") in GROUPS else "key"
     names = DailyUsage.objects.exclude(model_name="").order_by("model_name").values_list("model_name", flat=True)
@@ -65,14 +69,16 @@ def usage(request: HttpRequest) -> HttpResponse:
 
 
 def export(request: HttpRequest) -> HttpResponse:
+    """Returns the usage as CSV, with a row for each day, key and model."""
     rows = UsageFilter(request).rows().order_by("day", "key", "model_name")
+    columns = ("day", "key", "key__name", "model_name", *COUNTS)
     response = HttpResponse("\N{BYTE ORDER MARK}", "text/csv; charset=utf-8", headers=attachment("usage.csv"))
     writer = csv.writer(response, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(["day", "key_id", "key", "model", *COUNTS])
-    writer.writerows(map(_inert, row) for row in rows.values_list("day", "key", "key__name", "model_name", *COUNTS))
+    writer.writerows(map(_escape_formula, row) for row in rows.values_list(*columns))
     return response
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a name that looks like a formula."""
+def _escape_formula(cell: Any) -> Any:
+    """Quotes text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(FORMULA_STARTS) else cell

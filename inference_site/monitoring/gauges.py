@@ -1,4 +1,4 @@
-"""How busy each model is now, and the chore that keeps a history of that and settles the charges."""
+"""Reads how busy each model is, and has the periodic task that keeps the usage tables up to date."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ INTERVAL_SECONDS = 5
 
 @dataclass
 class Gauges:
+    """How busy one model is at this moment."""
+
     queued: int = 0  # single requests that no worker holds, and sequences that wait in an engine
     running: int = 0
     cache_use: float = 0  # of the fullest replica
 
 
 def read_gauges() -> dict[str, Gauges]:
-    """For the models that are busy, by name."""
+    """Returns the gauges of the models that are busy, by name."""
     gauges: defaultdict[int | None, Gauges] = defaultdict(Gauges)
     for model_id, count in Request.objects.single().queued().values_list("model").annotate(count=Count("*")):
         gauges[model_id].queued = count
@@ -36,7 +38,10 @@ def read_gauges() -> dict[str, Gauges]:
 
 
 def update_usage() -> bool:
-    """Readings are kept as peaks, so it makes no difference how many processes take them."""
+    """Settles charges, records the gauges for the charts, and prunes old rows. Returns True if there is more to do.
+
+    Gauges are kept as peaks, so it makes no difference how many processes run this.
+    """
     if ledger.settle():
         return True
     now = timezone.now()

@@ -1,1 +1,1 @@
-"""The models that are served, and the replicas that run them."""
+"""The models that are served, the replicas that run them, and the nodes that those run on."""

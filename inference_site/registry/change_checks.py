@@ -15,6 +15,8 @@ WAIT_SECONDS = 60
 
 @dataclass
 class ChangeCheck:
+    """A node's check of one change, and the wait for its answer. With no `check`, it finds no problem."""
+
     check: Check | None = None  # None where there is nothing to check, or no node to ask
     changed: list[str] = field(default_factory=list)
     deadline: float = field(default_factory=lambda: time.monotonic() + WAIT_SECONDS)
@@ -38,18 +40,21 @@ class ChangeCheck:
 
     @classmethod
     def _ask(cls, model: ServedModel, changed: list[str]) -> "ChangeCheck":
-        """A node that runs the model is asked, since another may lack its folder or the memory for it."""
+        """Asks a node that runs the model, since another may lack its folder or the memory for it."""
         if not Node.objects.up().exists():
             return cls()
         node = model.replicas.ready().values_list("node", flat=True).first() or ""
         config = model.engine_config()
-        in_place = "source" not in changed and config.load_format != "dummy"  # no revert can mend the same folder
+        # If the folder stays the same, no revert could mend its weights, so they are checked too.
+        in_place = "source" not in changed and config.load_format != "dummy"
         return cls(Check.ask(config, only_on=node, with_weights=in_place), changed)
 
     def is_pending(self) -> bool:
+        """Polls the check, and tells whether to keep waiting for it."""
         return self.check is not None and time.monotonic() < self.deadline and not self.check.poll().done
 
     def wait(self) -> "ChangeCheck":
+        """Blocks until the node has answered or the time is up, and returns itself."""
         while self.is_pending():
             time.sleep(POLL_SECONDS)
         return self

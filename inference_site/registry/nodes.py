@@ -1,4 +1,4 @@
-"""What nodes say about themselves, and the checks of a model that they make for the console."""
+"""`Node`, a machine's report of itself, and `Check`, a question to a node about whether it can serve a model."""
 
 from datetime import timedelta
 
@@ -10,15 +10,17 @@ from engine.types import EngineConfig
 from inference_site.fields import JSONText
 
 REPORT_SECONDS = 10
-SILENCE = timedelta(seconds=3 * REPORT_SECONDS)
-FIRST_REPORT = timedelta(seconds=5)  # of a node that is just starting
-CHECK_SECONDS = 120
-CHECK_LIFE = timedelta(seconds=2 * CHECK_SECONDS)
+REPORT_TIMEOUT = timedelta(seconds=3 * REPORT_SECONDS)
+FIRST_REPORT = timedelta(seconds=5)  # how long a check waits for a node that is just starting
+CHECK_SECONDS = 120  # how long a node may work on one check
+CHECK_LIFE = timedelta(seconds=2 * CHECK_SECONDS)  # how long the asker waits
 MAX_CHECKS = 20  # waiting for a node
 NO_NODE = "No node is running to check it. Start one with the command serve or worker."
 
 
 class Memory(Struct, frozen=True):
+    """The memory of one device of a node."""
+
     device: str  # "RAM", or as in "GPU 0"
     total_bytes: int
     free_bytes: int
@@ -30,6 +32,8 @@ class Memory(Struct, frozen=True):
 
 
 class Findings(Struct, frozen=True, kw_only=True):
+    """What a check learned of a model: what it is, and the memory that it would need."""
+
     family: str
     route: str
     media_limits: dict[str, int]
@@ -38,17 +42,20 @@ class Findings(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     cache_bytes: int  # for one whole context
     total_bytes: int
-    room: Memory  # where it would run
+    room: Memory  # the device on which it would run
     shortened: str = ""  # how its default context or sequences would be lowered to fit there
     misfit: str = ""  # why it can't start there
 
 
 class NodeQuerySet(models.QuerySet["Node"]):
     def up(self) -> "NodeQuerySet":
-        return self.filter(heard_at__gte=timezone.now() - SILENCE)
+        """Returns the nodes that have reported recently."""
+        return self.filter(heard_at__gte=timezone.now() - REPORT_TIMEOUT)
 
 
 class Node(models.Model):
+    """A machine that runs replicas, as it last reported itself."""
+
     name = models.CharField(max_length=300, unique=True)
     cores = models.IntegerField()
     memories = JSONText(list[Memory])
@@ -62,11 +69,11 @@ class Node(models.Model):
 
     @property
     def is_up(self) -> bool:
-        return self.heard_at >= timezone.now() - SILENCE
+        return self.heard_at >= timezone.now() - REPORT_TIMEOUT
 
 
 class Check(models.Model):
-    """Whether a model can be served. A node answers, since it has the folders, the hub's token and the memory."""
+    """Asks whether a model can be served. A node answers, since it has the folders, the hub's token and the memory."""
 
     config = JSONText(EngineConfig)
     only_on = models.CharField(max_length=300, blank=True)  # the node that is to answer; empty is any
@@ -85,6 +92,7 @@ class Check(models.Model):
 
     @classmethod
     def ask(cls, config: EngineConfig, only_on: str = "", *, with_weights: bool = False) -> "Check":
+        """Queues a check. If too many are waiting, returns an unsaved one whose problem says so."""
         cls.objects.filter(asked_at__lt=timezone.now() - 2 * CHECK_LIFE).delete()
         if cls.objects.filter(node="", problem="").count() >= MAX_CHECKS:
             return cls(problem=f"{MAX_CHECKS} checks are waiting already. Try again shortly.")
@@ -92,6 +100,7 @@ class Check(models.Model):
 
     @classmethod
     def claim(cls, node: str) -> "Check | None":
+        """Takes the oldest waiting check that this node may answer. Returns None if there is none to take."""
         waiting = cls.objects.filter(node="", problem="", only_on__in=["", node])
         check = waiting.order_by("pk").first()
         return check if check and waiting.filter(pk=check.pk).update(node=node) else None
@@ -100,7 +109,7 @@ class Check(models.Model):
         Check.objects.filter(pk=self.pk).update(findings=findings, problem=problem.replace("\0", ""))
 
     def poll(self) -> "Check":
-        """As it is now. One that can't expect an answer is given up."""
+        """Reloads the check and returns it. One that can't expect an answer is given a problem that says so."""
         if not self.done:
             self.refresh_from_db()
         waited = timezone.now() - self.asked_at

@@ -14,11 +14,12 @@ FIELD_TYPES = {bool: models.BooleanField, int: models.BigIntegerField, float: mo
 
 
 def add_setting_fields(model: type[models.Model]) -> None:
+    """Adds a field to this Django model for each setting that the service stores."""
     for setting in SETTINGS:
         if setting.section is not None:
             field = _field(setting)
-            field.contribute_to_class(model, setting.name, private_only=True)
-            field.column, field.concrete = None, False
+            field.contribute_to_class(model, setting.name, private_only=True)  # migrations skip private fields
+            field.column, field.concrete = None, False  # and SQL leaves out those that aren't concrete
             setattr(model, setting.name, _accessor(setting.name, field.get_default()))
 
 
@@ -36,6 +37,8 @@ def _field(setting: Setting) -> models.Field:
 
 
 def _accessor(name: str, default: Any) -> property:
+    """Returns a property for one entry of `engine_settings`, which holds only what differs from the default."""
+
     def write(model: Any, value: Any) -> None:
         settings = model.engine_settings | {name: value}  # a new dict, since a copy of the model shares the old one
         if value == default:

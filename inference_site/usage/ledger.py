@@ -1,4 +1,7 @@
-"""Adds charges, and readings of queues and caches, to the sums. Any number of processes may do so at once."""
+"""Adds charges, and readings of queues and caches, to the daily usage and the charts' buckets.
+
+Any number of processes may do so at once.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -13,7 +16,7 @@ from django.utils import timezone
 from inference_site.usage.models import ALL_TIME, BUCKETS_KEPT, SPANS, Charge, DailyUsage, UsageBucket
 from inference_site.usage.stats import TrafficStats
 
-SETTLED_AT_ONCE = 900  # in one go
+SETTLED_AT_ONCE = 900  # charges, in one transaction
 SUMMED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
 MINUTE = timedelta(minutes=1)
 
@@ -21,7 +24,7 @@ Minutes = Mapping[tuple[datetime, str], TrafficStats]  # by when, and by model
 
 
 def settle() -> bool:
-    """True if there may be more."""
+    """Adds the oldest unsettled charges to the sums, and marks them as settled. Returns True if there may be more."""
     waiting = Charge.objects.filter(settled=False)
     if not waiting.exists():
         return False
@@ -44,6 +47,7 @@ def settle() -> bool:
 
 @transaction.atomic
 def record(minutes: Minutes) -> None:
+    """Adds each of these stats to the bucket of every span that holds its moment."""
     buckets: defaultdict[tuple[int, datetime, str], TrafficStats] = defaultdict(TrafficStats)
     for (moment, name), stats in minutes.items():
         for span in (ALL_TIME, *SPANS):
@@ -56,6 +60,7 @@ def record(minutes: Minutes) -> None:
 
 
 def prune() -> None:
+    """Deletes the settled charges that no limit looks at any more, and the buckets that are too old for any chart."""
     now = timezone.now()
     expired = reduce(or_, (Q(span=span, start__lt=now - timedelta(seconds=span * BUCKETS_KEPT)) for span in SPANS))
     for old in (Charge.objects.filter(settled=True, at__lt=now - MINUTE), UsageBucket.objects.filter(expired)):
@@ -64,6 +69,7 @@ def prune() -> None:
 
 
 def _count(stats: TrafficStats, charge: Charge) -> None:
+    """Adds a charge to these stats."""
     stats.requests[charge.status] = stats.requests.get(charge.status, 0) + charge.requests
     stats.prompt_tokens += charge.prompt_tokens
     stats.cached_tokens += charge.cached_tokens

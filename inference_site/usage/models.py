@@ -1,5 +1,6 @@
-"""A `Charge` is written in the transaction that ends its request, and later added to the sums in one that marks it.
+"""The tables of usage: a `Charge` for what a request used, and the sums that charges are added to.
 
+A charge is written in the transaction that ends its request, and later added to the sums in one that marks it settled.
 So usage is counted exactly once, and ending a request never waits for a row that others are changing.
 """
 
@@ -15,12 +16,14 @@ from inference_site.fields import JSONText
 from inference_site.usage.stats import TrafficStats
 
 TOKENS = F("prompt_tokens") + F("completion_tokens")
-ALL_TIME = 0  # the span of the one stretch that never ends
+ALL_TIME = 0  # the span of the one bucket that never ends, which /metrics reads
 SPANS = (60, 1800, 3 * 3600, 12 * 3600)  # seconds
-BUCKETS_KEPT = 60  # kept of each span
+BUCKETS_KEPT = 60  # of each span
 
 
 class Counts(models.Model):
+    """The requests and tokens of one key on one model."""
+
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="+", db_index=False)
     model_name = models.CharField("model", max_length=1024)
     requests = models.BigIntegerField(default=0)
@@ -33,7 +36,7 @@ class Counts(models.Model):
 
 
 class Charge(Counts):
-    """For one request, or several that ended together. Kept for a minute, since limits look that far back."""
+    """What one request used, or several that ended together. Kept for a minute, since limits look that far back."""
 
     at = models.DateTimeField(default=timezone.now)
     status = models.CharField(max_length=16)
@@ -48,6 +51,8 @@ class Charge(Counts):
 
 
 class DailyUsage(Counts):
+    """What one key used of one model on one day in UTC. It outlives the requests."""
+
     day = models.DateField()
     failed = models.BigIntegerField(default=0)
 
@@ -58,9 +63,12 @@ class DailyUsage(Counts):
 
 
 class UsageBucket(models.Model):
-    """One point of a chart. Each moment is in one of every span, so any chart reads the same few rows."""
+    """One model's traffic over one span of time, which is one point of a chart.
 
-    span = models.IntegerField()
+    Each moment is in one bucket of every span, so a chart of any period reads only a few rows.
+    """
+
+    span = models.IntegerField()  # seconds
     start = models.DateTimeField()
     model_name = models.CharField(max_length=1024)
     stats = JSONText(TrafficStats)
@@ -72,6 +80,7 @@ class UsageBucket(models.Model):
 
     @staticmethod
     def start_of(span: int, moment: datetime) -> datetime:
+        """Returns the start of the bucket of this span that holds the moment."""
         return datetime.fromtimestamp(span and moment.timestamp() // span * span, UTC)
 
 
@@ -84,7 +93,10 @@ def next_month_start() -> datetime:
 
 
 def tokens_this_month() -> models.Expression:
-    """Of the outer query's key. One statement reads both tables, so a charge that is being settled counts once."""
+    """Returns an expression for this month's tokens, for annotating a query of keys.
+
+    One statement reads both tables, so a charge that is being settled counts once.
+    """
 
     def total(rows: models.QuerySet) -> Coalesce:
         sums = rows.filter(key=OuterRef("pk")).values("key").annotate(tokens=Sum(TOKENS)).values("tokens")

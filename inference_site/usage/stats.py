@@ -1,4 +1,4 @@
-"""Sums over a stretch of one model's traffic. Any two can be added, whichever processes they came from."""
+"""Statistics of one model's traffic. Any two can be added, whichever processes they came from."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -11,6 +11,8 @@ BOUNDS = tuple(round(step * 10.0**power, 6) for power in range(-4, 3) for step i
 
 
 class Histogram(Struct):
+    """Counts durations by the buckets of `BOUNDS`, as a Prometheus histogram does."""
+
     counts: dict[int, int] = field(default_factory=dict)  # by bucket
     seconds: float = 0
 
@@ -25,10 +27,11 @@ class Histogram(Struct):
         self.seconds += other.seconds
 
     def cumulative(self) -> list[int]:
+        """Returns, for each bucket, the count of values up to its bound."""
         return list(accumulate(self.counts.get(bucket, 0) for bucket in range(len(BOUNDS) + 1)))
 
     def quantile(self, share: float) -> float | None:
-        """As if the values were spread evenly within each bucket."""
+        """Estimates a quantile, as if the values were spread evenly within each bucket. Returns None with no values."""
         wanted = share * sum(self.counts.values())
         for bucket, count in sorted(self.counts.items()):
             if wanted <= count:
@@ -39,6 +42,8 @@ class Histogram(Struct):
 
 
 class TrafficStats(Struct):
+    """The sums, latencies and peaks of one model's traffic over some time."""
+
     requests: dict[str, int] = field(default_factory=dict)  # by how they ended
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -1,4 +1,4 @@
-"""What requests used, as the usage page, the charts and Prometheus tell it."""
+"""What requests used, as the usage page, the charts and /metrics show it."""
 
 import csv
 import io

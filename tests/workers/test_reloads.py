@@ -1,4 +1,4 @@
-"""Nodes and models through failures and changes. The workers' processes only sleep, and the tests speak for them."""
+"""Nodes and models through failures and changes. Workers' processes only sleep, and the tests write their rows."""
 
 import signal
 from dataclasses import replace
@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
 
 
 class Fleet:
+    """Nodes in this process that run one model. A `place` is a node's name and a replica's number."""
+
     def __init__(self, model):
         self.model, self.nodes = model, {}
 
@@ -170,7 +172,7 @@ def test_a_replica_that_never_fitted_leaves_the_memory_to_the_one_that_reloads(f
     assert fleet.replica("a", 1)
 
 
-def test_bad_flags_are_reverted_and_a_restored_flag_still_lapses(fleet):
+def test_bad_flags_are_reverted_and_a_restored_flag_can_still_be_dropped(fleet):
     ServedModel.apply_command_line({"m": "owner/m"}, {"max_num_seqs": 2})
     Replica.begin(ServedModel.named("m"), "a").become_ready(INFO)
     Replica.objects.end()

@@ -1,4 +1,4 @@
-"""A node keeps the replicas of every enabled model running on its machine, with the settings that it has now."""
+"""A node's main loop, which keeps every enabled model's replicas running on its machine, with the present settings."""
 
 import logging
 from contextlib import suppress
@@ -24,7 +24,7 @@ INTERVAL_SECONDS = 1
 STOP_SECONDS = 5
 RETRY_LOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
 LONGEST_BACKOFF_SECONDS = 600
-TRIAL_DEATHS = 2  # while loading a change, before it is blamed: one may be chance
+TRIAL_DEATHS = 2  # of replicas that load a change, before the change is blamed: one may be chance
 
 
 class WorkerHandle(NamedTuple):
@@ -37,9 +37,9 @@ class WorkerHandle(NamedTuple):
 
 @dataclass
 class ReplicaSlot:
-    """A replica's place on this node."""
+    """One of a model's numbered places on this node, and what the node remembers of the replicas that have held it."""
 
-    saved_at: datetime
+    saved_at: datetime  # its model's `updated_at`, when it last started a replica
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
     worker: WorkerHandle | None = None
     ready: bool = False
@@ -50,16 +50,20 @@ class ReplicaSlot:
 
     @property
     def is_coming_up(self) -> bool:
+        """Whether its replica is loading, or is about to be started, and may well succeed."""
         return not self.ready and not self.unloadable and (self.worker is not None or self.backoff.due)
 
 
 class NodeProcess:
+    """Starts, drains and replaces this machine's workers, and runs the node's periodic tasks."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._slots: dict[tuple[int, int], ReplicaSlot] = {}  # by model, and by number within it
         self._has_begun = False
 
     def run(self) -> None:
+        """Reconciles every second until it is told to stop, and then stops its workers."""
         alarm = Alarm()
         with (
             repeating("batch processor", processor.BatchProcessor().work, processor.ROUND_SECONDS),
@@ -79,11 +83,12 @@ class NodeProcess:
             log.close()
             if status := child.close():
                 logger.warning("%s stopped with its node: Its worker %s.", replica.model.name, describe_exit(status))
-        with suppress(DatabaseError, InterfaceError):  # their heartbeats will be missed
+        with suppress(DatabaseError, InterfaceError):  # then the reaper ends them, for their missed heartbeats
             Replica.objects.filter(node=self._name).end()
             nodes.Node.objects.filter(name=self._name).delete()
 
     def reconcile(self) -> None:
+        """Makes one pass: reverts failed changes, drains outdated replicas, and starts those that are missing."""
         if not self._has_begun:
             self._end_leftovers()
         models = ServedModel.objects.filter(enabled=True)
@@ -105,7 +110,7 @@ class NodeProcess:
         for key, model in wanted.items():
             slot = self._slots.setdefault(key, ReplicaSlot(model.updated_at))
             if slot.unloadable and any(other.is_coming_up for other in self._siblings(key)):
-                continue  # or it could take the memory that the other has just let go
+                continue  # a retry could take the memory that its sibling needs to reload
             if slot.worker is None and (slot.backoff.due or slot.saved_at != model.updated_at):
                 self._start(slot, model, key[1])
 
@@ -119,12 +124,14 @@ class NodeProcess:
         return [slot.worker for slot in self._slots.values() if slot.worker]
 
     def _siblings(self, key: tuple[int, int]) -> list[ReplicaSlot]:
+        """Returns the other slots of the same model."""
         return [slot for place, slot in self._slots.items() if place[0] == key[0] and place != key]
 
     def _start(self, slot: ReplicaSlot, model: ServedModel, number: int) -> None:
+        """Starts a worker in an empty slot. Failures from before the model was last saved stop counting."""
         if slot.saved_at != model.updated_at:
             slot.saved_at, slot.backoff, slot.deaths = model.updated_at, Backoff(LONGEST_BACKOFF_SECONDS), 0
-            slot.reloading &= not slot.failing  # it held the others back from older settings than these
+            slot.reloading &= not slot.failing  # it failed on older settings, so its siblings needn't wait
         replica = Replica.begin(model, self._name, number, reload=slot.reloading and not slot.failing)
         origin = "@".join(filter(None, [model.source, replica.config.revision]))
         logger.info("Loading %s.", model.name if origin == model.name else f"{model.name} from {origin}")
@@ -132,7 +139,10 @@ class NodeProcess:
         slot.worker = WorkerHandle(Child("worker", command, model.name, log=log.fd), replica, log)
 
     def _watch(self, slot: ReplicaSlot, model: ServedModel | None, live: dict[int, Replica], *, its_turn: bool) -> None:
-        """A model's replicas reload one at a time, so the rest serve meanwhile, and stay if the new settings fail."""
+        """Drains a slot's replica if it is outdated or unwanted, or empties the slot if its worker has ended.
+
+        A ready replica waits for `its_turn` to reload, so the rest serve meanwhile, and stay if the new settings fail.
+        """
         if slot.worker is None:
             return
         child, replica, log = slot.worker

@@ -15,7 +15,7 @@ class LoadMeter:
 
     def __init__(self) -> None:
         self._latest: Reading = (0, 0, 0)
-        self._peaks = deque([self._latest], BEATS)
+        self._peaks: deque[Reading] = deque([self._latest], BEATS)
 
     def note(self, report: Stepped) -> None:
         self._latest = report.running, report.waiting, report.cache_use

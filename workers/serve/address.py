@@ -1,4 +1,4 @@
-"""Where the web server listens."""
+"""Opens the socket that the web server listens on."""
 
 import errno
 import socket
@@ -6,7 +6,7 @@ import socket
 from django.core.management import CommandError, CommandParser
 
 BACKLOG = 4096
-EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # each wildcard address, and its loopback address
 
 
 def add_address_flags(parser: CommandParser) -> None:
@@ -15,6 +15,7 @@ def add_address_flags(parser: CommandParser) -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Returns a listening socket, or raises a `CommandError` that says what to change."""
     if not 0 <= port < 2**16:
         raise CommandError(f"--port must be from 0 to {2**16 - 1}, not {port}.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -27,6 +28,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def local_url(listener: socket.socket) -> str:
+    """Returns the URL at which this machine reaches the socket."""
     bound, port = listener.getsockname()[:2]
     host = EVERYWHERE.get(bound, bound)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

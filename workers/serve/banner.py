@@ -13,6 +13,7 @@ from inference_site.accounts.models import ApiKey
 
 
 def banner(url: str, model: str | None, new_key: str | None, new_password: str | None) -> str:
+    """Returns the URLs, the credentials or how to get new ones, and a curl command to try."""
     create_key = _command("key", "create", "my-app")
     given_key = os.environ.get("INFERENCE_API_KEY", "").strip()
     given_password = os.environ.get("INFERENCE_ADMIN_PASSWORD")
@@ -52,6 +53,7 @@ def _curl(url: str, route: str, bearer: str) -> str:
 
 
 def _command(*arguments: str) -> str:
+    """Returns a shell command that runs this program, as it was started, on this data folder."""
     script = Path(sys.argv[0]).absolute()
     program = ["-m", "inference_site"] if script.name == "__main__.py" else [str(script)]
     return shlex.join([sys.executable, *program, *arguments, "--data-dir", str(settings.DATA_DIR.path)])

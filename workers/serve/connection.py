@@ -1,4 +1,4 @@
-"""One client's connection: uvicorn's, with a deadline whenever it waits for the client outside a request's body."""
+"""Puts deadlines and a size limit on clients' connections."""
 
 import asyncio
 from typing import Any
@@ -13,10 +13,12 @@ UNREAD_SECONDS = 600  # for a client to read on, once the buffers towards it are
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with a deadline whenever it waits for the client outside a request's body."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._deadlines: dict[str, asyncio.TimerHandle] = {}  # for "reading" and for "writing"
-        self._head_bytes: int | None = None  # while a head is coming
+        self._head_bytes: int | None = None  # of a request's line and headers, while they are arriving
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -51,7 +53,10 @@ class Connection(HttpToolsProtocol):
             self._set_deadline("reading", KEEP_ALIVE_SECONDS)
 
     def on_response_complete(self) -> None:
-        """A refused body is discarded for a while: closing on it at once could keep the refusal from its sender."""
+        """Starts the wait for the next request, or for the rest of a body that has been refused.
+
+        Such a body is read and discarded for a while, since closing at once could keep the refusal from its sender.
+        """
         super().on_response_complete()
         if self.cycle.response_complete:
             self._set_deadline("reading", HEAD_SECONDS if self.cycle.more_body else KEEP_ALIVE_SECONDS)
@@ -65,7 +70,7 @@ class Connection(HttpToolsProtocol):
         self._set_deadline("writing", None)
 
     def _set_deadline(self, what: str, seconds: float | None) -> None:
-        """Replace a deadline, or lift it. The connection is dropped when one passes."""
+        """Replaces a deadline, or lifts it if `seconds` is None. The connection is dropped when one passes."""
         if earlier := self._deadlines.pop(what, None):
             earlier.cancel()
         if seconds is not None:

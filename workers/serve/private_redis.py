@@ -16,7 +16,7 @@ PING_SECONDS = 1
 
 @contextmanager
 def private_redis(socket: Path) -> Iterator[list[str]]:
-    """Yields the command that runs it."""
+    """Makes a private folder for the socket, yields the command that runs Redis there, and then removes the folder."""
     program = shutil.which("redis-server") or shutil.which("valkey-server")
     if program is None:
         raise CommandError("Neither redis-server nor valkey-server is on PATH. Install one, or set REDIS_URL.")
@@ -41,7 +41,7 @@ def private_redis(socket: Path) -> Iterator[list[str]]:
 
 
 def redis_probe() -> Callable[[], bool]:
-    """Returns a check of whether it answers, which takes at most `PING_SECONDS`."""
+    """Returns a function that tells whether Redis responds, within `PING_SECONDS`."""
     redis = Redis(**client_options(PING_SECONDS))
 
     def responds() -> bool:

@@ -11,16 +11,18 @@ logger = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1
 STEADY_SECONDS = 5  # a process that lasted this long is restarted at once
-SILENT_SECONDS = 5  # one that hasn't answered for this long is replaced
+SILENT_SECONDS = 5  # one that hasn't responded for this long is replaced
 STOP_SECONDS = 8
 LONGEST_BACKOFF_SECONDS = 10
 
 
 @dataclass
 class Program:
+    """A command to keep running, and the state of its process."""
+
     role: str
     command: Sequence[str]
-    fds: Sequence[int] = ()
+    fds: Sequence[int] = ()  # that it inherits
     after_exit: Callable[[], None] | None = None
     responds: Callable[[], bool] = lambda: True
     responded_at: float = 0
@@ -29,6 +31,8 @@ class Program:
 
 
 class Supervisor:
+    """Restarts each program when it exits or stops responding, with a backoff if it keeps failing."""
+
     def __init__(self) -> None:
         self._alarm = Alarm()
         self._programs: list[Program] = []
@@ -38,7 +42,7 @@ class Supervisor:
         self._keep_running(program)
 
     def run(self) -> None:
-        """Returns on Ctrl-C or SIGTERM."""
+        """Keeps the programs running, and returns on Ctrl-C or SIGTERM."""
         while not self._alarm.stopping:
             for program in self._programs:
                 self._keep_running(program)
@@ -46,11 +50,13 @@ class Supervisor:
         logger.info("Stopping." if self._alarm.out_of_time else "Finishing running requests. Signal again to stop now.")
 
     def close(self) -> None:
+        """Stops the programs, the last one first."""
         for program in reversed(self._programs):
             if program.child:
                 self._alarm.stop_children([program.child], STOP_SECONDS)
 
     def _keep_running(self, program: Program) -> None:
+        """Kills a program's process if it has stopped responding, and starts another once the backoff allows."""
         if (child := program.child) and child.alive:
             if program.responds():
                 program.responded_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""The web server: uvicorn, on a socket that may be older than the process, so a restart refuses no connection."""
+"""The web server: uvicorn, on a socket that may be older than the process, so that a restart refuses no connection."""
 
 import asyncio
 import gc
@@ -16,11 +16,13 @@ from inference_site.jobs.broker import broker
 from workers.serve.address import BACKLOG
 from workers.serve.connection import KEEP_ALIVE_SECONDS, Connection
 
-GRACE_SECONDS = 2  # for dismissed calls to be told so
+GRACE_SECONDS = 2  # for the calls that a shutdown ends to get their error
 OPEN_FILES = 10_000  # every open stream is one, and many systems start at 1,024 or fewer
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, which also runs the application's background tasks, and drains open calls as it stops."""
+
     def __init__(self, application: Application) -> None:
         config = uvicorn.Config(
             application,
@@ -43,18 +45,20 @@ class Server(uvicorn.Server):
             await super().serve(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """SIGTERM leaves open calls time to finish. Ctrl-C, or a second signal, leaves none."""
+        """Begins to stop. SIGTERM leaves open calls time to finish. Ctrl-C, or a second signal, leaves none."""
         seconds = settings.DRAIN_SECONDS if sig == signal.SIGTERM and not self.should_exit else 0
         self.should_exit = True
         loop = asyncio.get_running_loop()
         loop.call_soon_threadsafe(loop.call_later, seconds, self._dismiss)
 
     def _dismiss(self) -> None:
+        """Ends the calls that are still open, and forces the exit shortly after."""
         self._application.relay.dismiss()
         asyncio.get_running_loop().call_later(GRACE_SECONDS, setattr, self, "force_exit", True)
 
 
 def run_web(listener: socket.socket) -> None:
+    """Serves on this socket until the process is told to stop."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < OPEN_FILES else OPEN_FILES, hard))

@@ -1,4 +1,4 @@
-"""An admin whose list is a page of our own, and which has routes beside Django's."""
+"""The base of the console's admin classes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,19 +12,23 @@ from inference_site.console import pages
 
 
 class ConsoleAdmin(ModelAdmin):
+    """A `ModelAdmin` whose list is a page of our own, and which has routes beside Django's."""
+
     show_add_link = False
 
     def routes(self) -> list[URLPattern]:
+        """Returns the routes that this admin adds to Django's."""
         raise NotImplementedError
 
     def list_page(self, request: HttpRequest) -> HttpResponse:
+        """Renders the page that takes the place of Django's change list."""
         raise NotImplementedError
 
     def get_urls(self) -> list[URLPattern]:
         return [*self.routes(), *super().get_urls()]
 
     def route(self, pattern: str, view: Callable[..., Any], verb: str, method: str = "GET") -> URLPattern:
-        """Named for its view, and open to those who may `verb` this table."""
+        """Returns a route that is named for its view, and needs the permission to `verb` this table."""
         app, model = self.opts.app_label, self.opts.model_name
         return pages.route(pattern, view, f"{app}_{model}_{view.__name__}", f"{app}.{verb}_{model}", method)
 
@@ -42,4 +46,5 @@ class ConsoleAdmin(ModelAdmin):
     response_post_save_add = response_post_save_change
 
     def to_page(self, obj: Any) -> HttpResponse:
+        """Redirects to the object's own page."""
         return redirect(f"admin:{self.opts.app_label}_{self.opts.model_name}_change", obj.pk)

@@ -1,4 +1,4 @@
-"""API keys. A new one is shown in the one response that creates it, and is kept nowhere."""
+"""The console's pages for API keys. A new key's secret is shown in the response that creates it, and kept nowhere."""
 
 import json
 from typing import Any
@@ -21,17 +21,19 @@ from inference_site.usage.models import tokens_this_month
 
 
 class KeyForm(forms.ModelForm):
+    """A key's form, which offers the registered models and any that the key already lists."""
+
     allowed_models = forms.MultipleChoiceField(
         label="Models",
         required=False,
         widget=UnfoldAdminCheckboxSelectMultipleWidget,
-        help_text="With none ticked, it may use every model, now and later.",
+        help_text="With none ticked, the key may use every model, now and later.",
     )
     expires_at = forms.DateTimeField(
         label="Expires",
         required=False,
         widget=UnfoldAdminTextInputWidget({"type": "datetime-local", "step": 1}),
-        help_text="In UTC. Empty is never. Whatever it has left unfinished by then is cancelled.",
+        help_text="In UTC. Empty is never. Work that the key has left unfinished by then is cancelled.",
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -43,11 +45,13 @@ class KeyForm(forms.ModelForm):
 
 @admin.register(ApiKey)
 class ApiKeyAdmin(ConsoleAdmin):
+    """Lists, creates, limits and revokes keys."""
+
     form = KeyForm
     change_form_template = "console/keys/form.html"
     fieldsets = [
         (None, {"fields": ["name", "allowed_models", "expires_at", "operator", "metrics_only"]}),
-        ("Limits", {"fields": LIMITS, "description": "Past one, its requests get a 429. Empty is no limit."}),
+        ("Limits", {"fields": LIMITS, "description": "Requests over a limit get a 429. Empty is no limit."}),
     ]
 
     def routes(self) -> list[URLPattern]:
@@ -79,6 +83,7 @@ class ApiKeyAdmin(ConsoleAdmin):
             obj.new_secret = obj.issue()
 
     def response_add(self, request: HttpRequest, obj: Any, post_url_continue: str | None = None) -> HttpResponse:
+        """Shows the new secret, with an example that uses it, where Django would redirect."""
         names = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
         model = next(filter(obj.may_use, names), "my-model")
         context = {"key": obj, "api_url": json.dumps(api_url(request)), "model": json.dumps(model, ensure_ascii=False)}
@@ -86,6 +91,7 @@ class ApiKeyAdmin(ConsoleAdmin):
         return page(request, "keys/created", "New API key", opts=self.opts, original=obj, **context)
 
     def revoke(self, request: HttpRequest, pk: int) -> HttpResponse:
+        """Revokes a key and cancels its unfinished work, or restores it."""
         key = get_object_or_404(ApiKey, pk=pk)
         key.revoked = "restore" not in request.POST
         unfinished = describe_unfinished(key)

@@ -1,4 +1,4 @@
-"""Models. Changing a row is all that it takes: nodes notice within a second."""
+"""The console's pages for models. They only change rows, which nodes notice within a second."""
 
 from typing import Any
 
@@ -20,17 +20,26 @@ from inference_site.registry.models import MAX_REPLICAS, ServedModel
 from inference_site.registry.nodes import Check, Node
 
 FOLDED = {"classes": ["collapse"]}
-DEFAULTS = "Used when a request leaves them out. Empty is the checkpoint's own."
-DONE = {"start": "Started.", "stop": "Stopped.", "restart": "Restarted.", "update": "Asked for the newest commit."}
+SAMPLING_HELP = "Used when a request leaves them out. Empty is the checkpoint's own."
+ACTION_HISTORY = {
+    "start": "Started.",
+    "stop": "Stopped.",
+    "restart": "Restarted.",
+    "update": "Asked for the newest commit.",
+}
 
 
 class OptionalJSON(forms.JSONField):
+    """A JSON field that shows None as empty, and not as "null"."""
+
     def prepare_value(self, value: Any) -> Any:
         return "" if value is None else super().prepare_value(value)
 
 
 @admin.register(ServedModel)
 class ServedModelAdmin(ConsoleAdmin):
+    """Lists, checks, registers, changes, starts and stops models."""
+
     change_form_template = "console/models/form.html"
 
     def routes(self) -> list[URLPattern]:
@@ -55,6 +64,7 @@ class ServedModelAdmin(ConsoleAdmin):
         return super().change_view(request, object_id, *args, **kwargs)
 
     def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        """Returns a form that is refused if the check that `change_view` made has found a problem."""
         change_check = getattr(request, "change_check", ChangeCheck())
 
         class CheckedForm(forms.ModelForm):
@@ -75,7 +85,7 @@ class ServedModelAdmin(ConsoleAdmin):
         names = {section: [one.name for one in SETTINGS if one.section is section] for section in FormSection}
         main = ["source", "name", *names.pop(FormSection.MAIN), *(() if obj else ["replica_count"])]
         folded: list[Any] = [(str(title), {"fields": fields, **FOLDED}) for title, fields in names.items()]
-        folded.insert(-1, ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": DEFAULTS, **FOLDED}))
+        folded.insert(-1, ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": SAMPLING_HELP, **FOLDED}))
         return [(None, {"fields": main}), *folded]
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
@@ -86,7 +96,7 @@ class ServedModelAdmin(ConsoleAdmin):
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
     def ask(self, request: HttpRequest) -> HttpResponse:
-        """Checks the model as the form has it now."""
+        """Starts a node's check of the model as the form has it, and renders the panel that polls for the answer."""
         pk = request.GET.get("model", "")
         model = self.get_object(request, pk) if pk else None  # for the commit that it stays on
         form = forms.modelform_factory(ServedModel, fields=["source", *ENGINE_SETTINGS])(request.POST, instance=model)
@@ -98,19 +108,22 @@ class ServedModelAdmin(ConsoleAdmin):
         return render(request, "console/check.html", {"check": check})
 
     def findings(self, request: HttpRequest, pk: int) -> HttpResponse:
+        """Renders the panel of a check, with its answer once there is one."""
         return render(request, "console/check.html", {"check": get_object_or_404(Check, pk=pk).poll()})
 
     def status(self, request: HttpRequest, pk: int) -> HttpResponse:
+        """Renders the live panel of a model's state and replicas."""
         return render(request, "console/models/status.html", _status(pk))
 
     def control(self, request: HttpRequest, pk: int) -> HttpResponse:
+        """Starts, stops, restarts or updates a model, or else sets its number of replicas."""
         model = get_object_or_404(ServedModel, pk=pk)
-        if (action := request.POST.get("action", "")) in DONE:
+        if (action := request.POST.get("action", "")) in ACTION_HISTORY:
             if problem := ChangeCheck.of_action(model, action).wait().problem:
                 messages.error(request, f"It was left running as it is: {problem}")
             else:
                 getattr(model, action)()
-                record(request.user, model, DONE[action])
+                record(request.user, model, ACTION_HISTORY[action])
             return self.to_page(model)
         try:
             model.replica_count = self.opts.get_field("replica_count").clean(request.POST.get("replicas"), model)
@@ -123,6 +136,7 @@ class ServedModelAdmin(ConsoleAdmin):
 
 
 def _status(pk: int) -> dict[str, Any]:
+    """Returns the context of the status panel."""
     model = get_object_or_404(ServedModel.objects.prefetch_related("replicas"), pk=pk)
     labels = {field.name: field.verbose_name for field in ServedModel._meta.fields}
     tried = {labels[name]: value for name, value in model.reverted.tried.items()} if model.reverted else {}

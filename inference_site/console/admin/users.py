@@ -1,4 +1,4 @@
-"""Users and their roles. Whoever is added here can log in to the console."""
+"""The console's pages for users and their roles. Whoever is added here can log in to the console."""
 
 from typing import Any
 
@@ -25,6 +25,8 @@ Group._meta.verbose_name, Group._meta.verbose_name_plural = "role", "roles"  # t
 
 
 class UserForm(UserChangeForm):
+    """A user's form, which says what deactivating them would cancel, and protects the last administrator."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if field := self.fields.get("is_active"):
@@ -39,13 +41,17 @@ class UserForm(UserChangeForm):
 
 
 class PasswordForm(AdminPasswordChangeForm):
+    """Django's form for setting a password, without its option to take the password away."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields.pop("usable_password", None)  # it takes the password away, which is the only way to log in
+        self.fields.pop("usable_password", None)  # a password is the only way to log in
 
 
 @admin.register(User)
 class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
+    """Django's admin for users, reduced to names, passwords and roles."""
+
     form = UserForm
     add_form = UserCreationForm
     change_password_form = PasswordForm
@@ -78,6 +84,8 @@ class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
 
 @admin.register(Group)
 class GroupAdmin(auth_admin.GroupAdmin, ModelAdmin):
+    """Django's admin for groups, which the console calls roles. It offers only the permissions that we use."""
+
     actions = None
     filter_horizontal = []
     search_fields = []

@@ -1,4 +1,4 @@
-"""How the console's templates write figures, states and icons."""
+"""The filters and tags with which the console's templates write figures, states and icons."""
 
 from datetime import datetime
 from typing import Any
@@ -14,20 +14,22 @@ register = template.Library()
 NOTHING = "\N{EN DASH}"
 TONES = {
     "good": ("ready", "completed", "active"),
-    "bad": ("failed", "revoked", "silent"),
+    "bad": ("failed", "revoked", "offline"),
     "busy": ("downloading", "loading", "running", "in_progress", "validating", "finalizing", "checking", "searching"),
     "warn": ("draining", "cancelling", "expired", "waiting"),
 }
-ROUTES = {"own": "Our own decoder", "general": "Transformers' layers over our attention"}
+BACKENDS = {"own": "Our own decoder", "general": "Transformers backend"}
 
 
 @register.filter
 def count(number: float | None) -> str:
+    """Writes a number as in 12,345 or 0.25."""
     return NOTHING if number is None else f"{number:,.0f}" if number >= 10 or number % 1 == 0 else f"{number:.2g}"
 
 
 @register.filter
 def compact(number: float) -> str:
+    """Writes a number as `count` does, or from a million as in 1.23M."""
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
         if number >= size * 0.9995:
             return f"{number / size:.3g}{suffix}"
@@ -36,6 +38,7 @@ def compact(number: float) -> str:
 
 @register.filter
 def seconds(length: float | None) -> str:
+    """Writes a duration in the unit that suits it, from milliseconds to hours."""
     if length is None:
         return NOTHING
     for most, size, unit in ((0.9995, 0.001, "ms"), (120, 1, "s"), (7200, 60, "min")):
@@ -46,27 +49,31 @@ def seconds(length: float | None) -> str:
 
 @register.filter
 def share(part: float | None) -> str:
+    """Writes a fraction as a percentage."""
     return NOTHING if part is None else f"{part:.1%}" if 0 < part < 0.1 else f"{part:.0%}"
 
 
 @register.filter
 def figure(number: float | None, unit: str) -> str:
+    """Writes a chart's number in the chart's unit."""
     return {"count": compact, "seconds": seconds, "share": share}[unit](number) if number is not None else NOTHING
 
 
 @register.filter
 def percent_of(part: float, whole: float | None) -> str:
-    """For a bar's width."""
+    """Returns the CSS width of a bar."""
     return f"{min(100 * part / whole, 100) if whole else 0:.2f}%"
 
 
 @register.filter
 def until(start: datetime | None, end: datetime | None) -> str:
+    """Writes the time between two moments."""
     return seconds((end - start).total_seconds()) if start and end else NOTHING
 
 
 @register.filter
 def moment(at: datetime | None) -> str:
+    """Writes a moment briefly, with the whole of it as a tooltip."""
     if at is None:
         return NOTHING
     shown = f"{at:%b} {at.day}, {at:%H:%M:%S}" if at.year == timezone.now().year else f"{at:%b} {at.day}, {at:%Y}"
@@ -77,23 +84,27 @@ def moment(at: datetime | None) -> str:
 
 @register.filter
 def badge(state: str) -> str:
+    """Writes a state as a coloured badge."""
     tone = next((tone for tone, states in TONES.items() if state in states), "plain")
     return format_html('<span class="c-badge c-{}">{}</span>', tone, str(state).replace("_", " "))
 
 
 @register.filter
-def route(name: str) -> str:
-    return ROUTES.get(name, name)
+def backend(name: str) -> str:
+    """Names the backend that a model's `route` stands for."""
+    return BACKENDS.get(name, name)
 
 
 @register.filter
 def modalities(limits: dict[str, int]) -> str:
+    """Lists the kinds of input that a model takes."""
     names = {"image": "pictures", "video": "clips"}
     return ", ".join(["Text", *(names.get(name, name) for name, most in limits.items() if most)])
 
 
 @register.filter
 def rate_limits(key: ApiKey) -> list[str]:
+    """Returns a phrase for each rate limit that a key has."""
     limits = {
         "requests a minute": key.requests_per_minute,
         "tokens a minute": key.tokens_per_minute,

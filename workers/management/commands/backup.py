@@ -1,4 +1,4 @@
-"""`backup FOLDER`: a copy of the database, the stored files and the secret key, which is safe to take while serving."""
+"""`backup FOLDER`: copies the database, the stored files and the secret key. It is safe to run while serving."""
 
 import os
 import sqlite3

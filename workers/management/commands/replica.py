@@ -1,4 +1,4 @@
-"""`replica ID`: one worker. Nodes run this; people don't."""
+"""`replica ID`: runs the worker of one replica. Nodes run this command; people don't."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""`serve`: the whole service on one machine. Whatever can be refused is refused before anything is changed."""
+"""`serve`: runs the whole service on one machine. Whatever can be refused is refused before anything is changed."""
 
 from contextlib import ExitStack, closing, suppress
 from typing import Any
@@ -41,7 +41,7 @@ class Command(cli.Command):
                 supervisor.start(Program("redis", redis_command, responds=redis_probe()))
             node = python("inference_site", "worker", "--name", settings.DATA_DIR.node_name)
             supervisor.start(Program("node", node, after_exit=_end_replicas))
-            # Hashing a password is slow, so the models have been given a head start.
+            # Hashing a password is slow, so the node is started first, and loads the models meanwhile.
             key, password = installation.ensure_credentials()
             fd = listener.fileno()
             supervisor.start(Program("web", python("inference_site", "web", "--fd", str(fd)), fds=[fd]))
@@ -54,6 +54,7 @@ class Command(cli.Command):
 
 
 def _lock_data(stack: ExitStack) -> None:
+    """Takes the data folder for this process alone, until the stack closes."""
     try:
         stack.enter_context(settings.DATA_DIR.sole_use())
     except BlockingIOError as error:
@@ -62,7 +63,7 @@ def _lock_data(stack: ExitStack) -> None:
 
 
 def _find_redis(stack: ExitStack) -> list[str] | None:
-    """The command for a private Redis, or None if the shared one answers."""
+    """Returns the command that runs a private Redis, or None once the one at REDIS_URL has responded."""
     if not settings.SHARED_REDIS_URL:
         return stack.enter_context(private_redis(settings.DATA_DIR.redis_socket))
     try:
@@ -73,7 +74,7 @@ def _find_redis(stack: ExitStack) -> list[str] | None:
 
 
 def _end_replicas() -> None:
-    """Workers die with their node, so there is no need to wait until their heartbeats are missed."""
+    """Marks this node's replicas as ended. Workers die with their node, so there is no need to wait for the reaper."""
     with suppress(DatabaseError, InterfaceError):
         close_old_connections()
         Replica.objects.filter(node=settings.DATA_DIR.node_name).end("Its node stopped.")

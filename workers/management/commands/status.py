@@ -1,4 +1,4 @@
-"""`status`: the service's processes on this machine."""
+"""`status`: lists the service's processes on this machine."""
 
 import json
 from typing import Any

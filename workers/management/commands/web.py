@@ -1,4 +1,4 @@
-"""`web`: the API and the admin alone."""
+"""`web`: runs the API and the admin alone."""
 
 import socket
 from argparse import SUPPRESS

@@ -1,4 +1,4 @@
-"""`worker`: a node."""
+"""`worker`: runs a node, which starts a worker process for each replica on this machine."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-// Asks a node about the model as the form has it, whenever another is named.
+// Has a node check the model as the form has it: on a click, and whenever the source or the revision changes.
 
 const button = document.getElementById("ask");
 
