@@ -1,6 +1,6 @@
 """The web application. However many streams are open, it has a fixed number of threads and database connections.
 
-A view finds these in its scope: the process's `relay`, `asker` and `flights`, its own `upload`, and a `cleanup` stack
+A view finds these in its scope: the process's `relay`, `rpc` and `flights`, its own `upload`, and a `cleanup` stack
 that unwinds when the exchange is over, whichever way it ended. A generator's `finally` can't promise that, since it
 may never be started.
 """
@@ -30,7 +30,7 @@ from inference_site.common.errors import NO_STORAGE, ApiError
 from inference_site.common.periodic import repeating
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs.relay import Relay
-from inference_site.jobs.rpc import Asker
+from inference_site.jobs.rpc import RpcClient
 from inference_site.monitoring import reaper, retention
 
 THREADS = 4  # each for the API's reads, for its writes, which may wait for a lock or the disk, and for the admin
@@ -62,7 +62,7 @@ class Application:
         warnings.filterwarnings("ignore", "No directory at")
         get_resolver().url_patterns  # noqa: B018 (imports the views now, not during the first request)
         self.relay = Relay()
-        self._asker = Asker()
+        self._rpc = RpcClient()
         self._uploads = Uploads()
         self._flights = SingleFlight()
         self._api, self._admin = ApiHandler(), ASGIHandler()
@@ -103,12 +103,12 @@ class Application:
             upload = Upload(self._uploads, scope, receive)
             cleanup.callback(upload.close)
             cleanup.callback(upload.release)
-            scope.update(relay=self.relay, asker=self._asker, flights=self._flights, upload=upload, cleanup=cleanup)
+            scope.update(relay=self.relay, rpc=self._rpc, flights=self._flights, upload=upload, cleanup=cleanup)
             try:
                 await self._authenticate(scope, upload)
                 await handler(scope, upload.receive, send)
             except (ApiError, DatabaseError, InterfaceError) as error:
-                await handler.send_response(error_response(explain(error)), send)
+                await handler.send_response(error_response(explain(error), scope["path"]), send)
 
     async def _authenticate(self, scope: Any, upload: Upload) -> None:
         """Find who sends the body, if there is one. Its view authenticates again once it has all come."""

@@ -1,31 +1,87 @@
 """OpenAI's Batches API. Every query starts from the caller's key, so another's id is simply not found."""
 
 import re
-from datetime import datetime, timedelta
-from typing import Any
+from datetime import timedelta
+from typing import Annotated, Literal
 
 from django.http import HttpResponse
+from msgspec import Meta
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from engine.types import InvalidRequest, Validator
-from inference_site.api.files import life_seconds
+from engine.types import InvalidRequest
+from inference_site.api.files import ExpiresAfter
 from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
 from inference_site.api.http.wire import json_response
-from inference_site.batches.models import ENDPOINTS, Batch, Stage
+from inference_site.batches.lines import Problem
+from inference_site.batches.models import Batch, Stage
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.body import read_body
-from inference_site.protocols.fields import Fields
+from inference_site.protocols.fields import Body, about, read_fields
+from inference_site.protocols.responses import ApiObject, CachedTokens, Count, ReasoningTokens, Response, UnixTime
+from inference_site.protocols.table import ENDPOINTS
 
 WINDOW = re.compile(r"([1-9][0-9]{0,6})([smhd])")
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_WINDOW = timedelta(days=30)
-MAX_PAIRS, MAX_NAME, MAX_VALUE = 16, 64, 512  # of metadata
+A_WINDOW = f'a time such as "90m", "24h" or "7d", up to {LONGEST_WINDOW.days} days'
+MOMENTS = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
 ENDINGS = (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED, Stage.EXPIRED)
 NO_SUCH_BATCH = Failure(404, "batch_not_found", "This key has no batch with that id.")
 
-_check = Validator(InvalidRequest)
+Window = Annotated[str, about(f"It is {A_WINDOW}.", extra_json_schema={"pattern": f"^{WINDOW.pattern}$"})]
+Labels = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+
+
+class BatchRequest(Body):
+    input_file_id: str
+    endpoint: Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
+    completion_window: Window = "24h"
+    metadata: Annotated[Labels, Meta(max_length=16)] | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+
+class BatchErrors(ApiObject, tag="list"):
+    data: list[Problem]
+
+
+class RequestCounts(Response):
+    total: Count
+    completed: Count
+    failed: Count
+
+
+class BatchUsage(Response):
+    input_tokens: Count
+    input_tokens_details: CachedTokens
+    output_tokens: Count
+    output_tokens_details: ReasoningTokens
+    total_tokens: Count
+
+
+class BatchObject(ApiObject, tag="batch"):
+    id: str
+    status: Stage
+    endpoint: Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
+    model: str | None
+    completion_window: str
+    input_file_id: str
+    output_file_id: str | None
+    error_file_id: str | None
+    errors: BatchErrors | None
+    request_counts: RequestCounts
+    usage: BatchUsage | None
+    metadata: Labels | None
+    created_at: UnixTime
+    expires_at: UnixTime
+    in_progress_at: UnixTime | None
+    finalizing_at: UnixTime | None
+    cancelling_at: UnixTime | None
+    completed_at: UnixTime | None
+    failed_at: UnixTime | None
+    cancelled_at: UnixTime | None
+    expired_at: UnixTime | None
 
 
 class BatchList(APIView):
@@ -36,17 +92,14 @@ class BatchList(APIView):
         return page_response([batch_object(batch) for batch in page[:limit]], has_more=len(page) > limit)
 
     def post(self, request: Request) -> HttpResponse:
-        fields = Fields(read_body(request.body))
-        if not isinstance(file_id := fields.take("input_file_id"), str):
-            _check.refuse("input_file_id", file_id, "the id of an uploaded file")
-        _check.choice("endpoint", endpoint := fields.take("endpoint"), tuple(ENDPOINTS))
+        body = read_fields(BatchRequest, read_body(request.body))
         batch = Batch(
             key=caller(request),
-            input_file_id=file_id,
-            endpoint=endpoint,
-            completion_window=fields.take("completion_window", "24h"),
-            metadata=_metadata(fields.mapping("metadata")),
-            output_life_seconds=life_seconds("output_expires_after", fields.mapping("output_expires_after")),
+            input_file_id=body.input_file_id,
+            endpoint=body.endpoint,
+            completion_window=body.completion_window,
+            metadata=body.metadata or None,
+            output_life_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
         )
         batch.expires_at = batch.created_at + _window(batch.completion_window)
         batch.submit()
@@ -68,32 +121,31 @@ class BatchCancel(APIView):
         return json_response(batch_object(batch))
 
 
-def batch_object(batch: Batch) -> dict[str, Any]:
-    moments = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
-    usage = {
-        "input_tokens": batch.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": batch.cached_tokens},
-        "output_tokens": batch.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": batch.reasoning_tokens},
-        "total_tokens": batch.prompt_tokens + batch.completion_tokens,
-    }
-    return {
-        "id": batch.id,
-        "object": "batch",
-        "status": batch.status,
-        "endpoint": batch.endpoint,
-        "model": batch.model_name or None,
-        "completion_window": batch.completion_window,
-        "input_file_id": batch.input_file_id,
-        "output_file_id": batch.output_file_id,
-        "error_file_id": batch.error_file_id,
-        "errors": batch.errors and {"object": "list", "data": batch.errors},
-        "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},
-        "usage": usage if batch.finished else None,
-        "metadata": batch.metadata,
-        **{name: _seconds(getattr(batch, name)) for name in moments},
-        **{f"{end}_at": _seconds(batch.finished_at) if batch.status == end else None for end in ENDINGS},
-    }
+def batch_object(batch: Batch) -> BatchObject:
+    moments = {name: getattr(batch, name) for name in MOMENTS}
+    moments |= {f"{end}_at": batch.finished_at if batch.status == end else None for end in ENDINGS}
+    usage = BatchUsage(
+        input_tokens=batch.prompt_tokens,
+        input_tokens_details=CachedTokens(batch.cached_tokens),
+        output_tokens=batch.completion_tokens,
+        output_tokens_details=ReasoningTokens(batch.reasoning_tokens),
+        total_tokens=batch.prompt_tokens + batch.completion_tokens,
+    )
+    return BatchObject(
+        id=batch.id,
+        status=Stage(batch.status),
+        endpoint=batch.endpoint,
+        model=batch.model_name or None,
+        completion_window=batch.completion_window,
+        input_file_id=batch.input_file_id,
+        output_file_id=batch.output_file_id,
+        error_file_id=batch.error_file_id,
+        errors=batch.errors and BatchErrors(batch.errors),
+        request_counts=RequestCounts(batch.total, batch.completed, batch.failed),
+        usage=usage if batch.finished else None,
+        metadata=batch.metadata,
+        **{name: moment and int(moment.timestamp()) for name, moment in moments.items()},
+    )
 
 
 def _find(request: Request, batch_id: str) -> Batch:
@@ -102,23 +154,8 @@ def _find(request: Request, batch_id: str) -> Batch:
     raise ApiError(NO_SUCH_BATCH)
 
 
-def _window(given: Any) -> timedelta:
-    found = WINDOW.fullmatch(given) if isinstance(given, str) else None
+def _window(given: str) -> timedelta:
+    found = WINDOW.fullmatch(given)
     if not found or (window := timedelta(seconds=int(found[1]) * UNIT_SECONDS[found[2]])) > LONGEST_WINDOW:
-        _check.refuse(
-            "completion_window", given, f'a time such as "90m", "24h" or "7d", up to {LONGEST_WINDOW.days} days'
-        )
+        raise InvalidRequest(f"completion_window must be {A_WINDOW}.", "completion_window")
     return window
-
-
-def _metadata(given: dict[str, Any]) -> dict[str, str] | None:
-    if len(given) > MAX_PAIRS or not all(
-        len(name) <= MAX_NAME and isinstance(value, str) and len(value) <= MAX_VALUE for name, value in given.items()
-    ):
-        limits = f"{MAX_PAIRS} names of up to {MAX_NAME} characters, each with a string of up to {MAX_VALUE}"
-        raise InvalidRequest(f"metadata has at most {limits}.", "metadata")
-    return given or None
-
-
-def _seconds(moment: datetime | None) -> int | None:
-    return int(moment.timestamp()) if moment else None

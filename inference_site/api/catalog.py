@@ -1,6 +1,6 @@
 """The models that clients can name."""
 
-from typing import Any
+from typing import Any, Literal
 
 from django.http import HttpResponse
 from rest_framework.request import Request
@@ -9,15 +9,28 @@ from rest_framework.views import APIView
 from inference_site.api.http.auth import caller
 from inference_site.api.http.wire import json_response
 from inference_site.jobs.dispatch import find_model
+from inference_site.protocols.responses import ApiObject, Count, UnixTime
 from inference_site.registry.models import ServedModel
+
+
+class ModelObject(ApiObject, tag="model"):
+    id: str
+    created: UnixTime
+    owned_by: str
+    ready: bool
+    max_model_len: Count | None
+    input_modalities: list[Literal["text", "image", "video"]] | None
+    media_limits: dict[str, Count] | None
+
+
+class ModelPage(ApiObject, tag="list"):
+    data: list[ModelObject]
 
 
 class ModelList(APIView):
     def get(self, request: Request) -> HttpResponse:
         key, models = caller(request), ServedModel.objects.filter(enabled=True).order_by("pk")
-        return json_response(
-            {"object": "list", "data": [_model_object(model) for model in models if key.may_use(model.name)]}
-        )
+        return json_response(ModelPage([_model_object(model) for model in models if key.may_use(model.name)]))
 
 
 class ModelDetail(APIView):
@@ -25,16 +38,15 @@ class ModelDetail(APIView):
         return json_response(_model_object(find_model(name, caller(request))))
 
 
-def _model_object(model: ServedModel) -> dict[str, Any]:
+def _model_object(model: ServedModel) -> ModelObject:
     replica = model.replicas.ready().first()
-    limits = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": int(model.created_at.timestamp()),
-        "owned_by": "inference-site",
-        "ready": replica is not None,
-        "max_model_len": replica.info.max_model_len if replica else model.max_model_len,
-        "input_modalities": ["text", *limits] if replica else None,
-        "media_limits": limits if replica else None,
-    }
+    limits: dict[Any, int] = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
+    return ModelObject(
+        id=model.name,
+        created=int(model.created_at.timestamp()),
+        owned_by="inference-site",
+        ready=replica is not None,
+        max_model_len=replica.info.max_model_len if replica else model.max_model_len,
+        input_modalities=["text", *limits] if replica else None,
+        media_limits=limits if replica else None,
+    )

@@ -1,8 +1,7 @@
 """OpenAI's Files API. Every query starts from the caller's key, so another's id is simply not found."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -11,12 +10,13 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import close_old_connections
 from django.http import HttpResponse, HttpResponseBase
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
+from msgspec import Meta
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from engine.types import InvalidRequest, Validator
 from inference_site.api.http.auth import caller
-from inference_site.api.http.pages import after_cursor, page_limit, page_response
+from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
 from inference_site.api.http.wire import json_response
@@ -24,15 +24,37 @@ from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, FileQuerySet, Purpose
 from inference_site.protocols.body import too_large_a_file
+from inference_site.protocols.fields import Body, read_fields
+from inference_site.protocols.responses import ApiObject, Count, UnixTime
 from inference_site.storage.blobs import storing
 
 PAGE = 10_000
-UPLOADED = (Purpose.BATCH.value, Purpose.VISION.value, Purpose.USER_DATA.value)
-SHORTEST_LIFE, LONGEST_LIFE = 3600, 30 * 86400
 NO_SUCH_FILE = Failure(404, "file_not_found", "This key has no file with that id.")
 FORM = "Send multipart/form-data with the fields file and purpose."
 
 _check = Validator(InvalidRequest)
+
+
+class ExpiresAfter(Body):
+    anchor: Literal["created_at"]
+    seconds: Annotated[int, Meta(ge=3600, le=30 * 86400)]
+
+
+class FileUpload(Body):
+    file: Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})]
+    purpose: Literal["batch", "vision", "user_data"]
+    expires_after: ExpiresAfter | None = None
+
+
+class FileObject(ApiObject, tag="file"):
+    id: str
+    bytes: Count
+    created_at: UnixTime
+    expires_at: UnixTime
+    filename: str
+    purpose: Purpose
+    status: Literal["processed"]
+    status_details: None
 
 
 class FileList(AsyncView):
@@ -55,7 +77,7 @@ class FileDetail(APIView):
     def delete(self, request: Request, file_id: str) -> HttpResponse:
         if not _own(request).filter(pk=file_id).discard():
             raise ApiError(NO_SUCH_FILE)
-        return json_response({"id": file_id, "object": "file", "deleted": True})
+        return json_response(Deleted(file_id, "file", deleted=True))
 
 
 class FileContent(AsyncView):
@@ -65,27 +87,17 @@ class FileContent(AsyncView):
         return await asyncio.to_thread(store.file_response, await sync_to_async(_find)(request, file_id))
 
 
-def file_object(file: File) -> dict[str, Any]:
-    return {
-        "id": file.id,
-        "object": "file",
-        "bytes": file.size,
-        "created_at": int(file.created_at.timestamp()),
-        "expires_at": int(file.kept_until.timestamp()),
-        "filename": file.filename,
-        "purpose": file.purpose,
-        "status": "processed",
-        "status_details": None,
-    }
-
-
-def life_seconds(name: str, policy: Mapping[str, Any]) -> int | None:
-    """Reads an `expires_after`."""
-    if not policy:
-        return None
-    _check.choice(f"{name}.anchor", policy.get("anchor"), ("created_at",))
-    _check.integer(f"{name}.seconds", policy.get("seconds"), SHORTEST_LIFE, LONGEST_LIFE)
-    return policy["seconds"]
+def file_object(file: File) -> FileObject:
+    return FileObject(
+        id=file.id,
+        bytes=file.size,
+        created_at=int(file.created_at.timestamp()),
+        expires_at=int(file.kept_until.timestamp()),
+        filename=file.filename,
+        purpose=Purpose(file.purpose),
+        status="processed",
+        status_details=None,
+    )
 
 
 def _own(request: Request) -> FileQuerySet:
@@ -121,13 +133,12 @@ def _receive(upload: Upload, content_type: str, key_id: int) -> File:
     if len(given := files.getlist("file")) != 1:
         raise InvalidRequest(f"The form must have one file, with a name. {FORM}", "file")
     with given[0] as content:
-        _check.choice("purpose", purpose := form.get("purpose", ""), UPLOADED)
         fields = {name: value for name in ("anchor", "seconds") if (value := form.get(f"expires_after[{name}]"))}
         policy = {name: int(text) if text.isdecimal() and len(text) < 10 else text for name, text in fields.items()}
-        life = life_seconds("expires_after", policy)
+        body = read_fields(FileUpload, {"file": content, "purpose": form.get("purpose"), "expires_after": policy})
         if (content.size or 0) > settings.MAX_FILE_BYTES:
             raise too_large_a_file()
-        file = store.draft(content, key_id, purpose, content.name or "")
-    if not file.publish(life):
+        file = store.draft(content, key_id, body.purpose, content.name or "")
+    if not file.publish(body.expires_after.seconds if body.expires_after else None):
         raise ApiError(NO_STORAGE)
     return file

@@ -10,6 +10,7 @@ from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, StreamingHttpResponse
+from msgspec.structs import asdict
 from rest_framework.request import Request as HttpRequest
 
 from engine.types import InvalidRequest
@@ -23,13 +24,12 @@ from inference_site.common.logs import current_request
 from inference_site.jobs import dispatch
 from inference_site.jobs.call import Call
 from inference_site.jobs.limits import Admission
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
 from inference_site.jobs.values import Ended, Piece
 from inference_site.media.models import Link
+from inference_site.protocols.base import ApiProtocol, EventStream, ParsedRequest
 from inference_site.protocols.body import read_body
-from inference_site.protocols.formats import Chunks, event, request_object, response_object
-from inference_site.protocols.intake import file_parts
-from inference_site.protocols.parsing import Order, parse
+from inference_site.protocols.stored import request_object
 
 KEEP_ALIVE_SECONDS = 5
 WRITE_BYTES = 2**14
@@ -40,88 +40,83 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Generation(AsyncView):
-    kind: Kind
+    protocol = cast(ApiProtocol, None)  # given to `as_view`
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
         scope = cast(ASGIRequest, request).scope
         intake = Reception(caller(request).pk, scope["upload"].threads, self._precheck)
         await scope["cleanup"].enter_async_context(intake)
-        body, order = await self._read(scope["upload"], intake)
-        new = self._new_request(request, body, order)
+        parsed = await self._read(scope["upload"], intake)
+        new = self._new_request(request, parsed)
         current_request.set(new.id)
-        if order.background:
+        if parsed.background:
             stored = await self._store(new, intake.links)
             self.headers["X-Request-Id"] = stored.id
             return json_response(request_object(stored), 202)
-        call = await self._submit(scope, order, new, intake.links)
+        call = await self._submit(scope, new, intake.links)
         self.headers["X-Request-Id"] = call.request.id
         pieces: list[Piece] = []
-        while call.result is None and not (order.stream and call.accepted):
+        while call.result is None and not (parsed.stream and call.accepted):
             pieces = await call.advance()
-        if order.stream:
-            events = _stream(call, Chunks(call.request, order), pieces)
+        if parsed.stream:
+            events = _stream(call, self.protocol.stream(call.request), pieces)
             return StreamingHttpResponse(events, content_type="text/event-stream", headers=STREAM_HEADERS)
         assert call.result is not None
-        return await large_json_response(response_object, call.result)
+        return await large_json_response(self.protocol.render, call.result)
 
-    async def _read(self, upload: Upload, intake: Reception) -> tuple[dict[str, Any], Order]:
+    async def _read(self, upload: Upload, intake: Reception) -> ParsedRequest:
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
         if (read := plain) is None:
             upload.release()  # media has threads of its own, and may wait long for them
             async with upload.turn:
-                read = await intake.read(upload.file)
+                read = await intake.read(upload.file, self.protocol)
         upload.close()
         return read
 
-    def _read_plain(self, file: IO[bytes]) -> tuple[dict[str, Any], Order] | None:
+    def _read_plain(self, file: IO[bytes]) -> ParsedRequest | None:
         """None if it may have media, which would keep this shared thread too long."""
-        raw, chat = file.read(), self.kind == Kind.CHAT
-        if chat and DATA_URL.search(raw):
+        raw, media = file.read(), self.protocol.media
+        if media and DATA_URL.search(raw):
             return None
         body = read_body(raw)
-        if chat and any(file_parts(body)):
+        if media and media.file_ids(body):
             return None
-        order = parse(body, chat=chat)
-        return None if order.media else (body, order)
+        parsed = self.protocol.parse(body)
+        return None if parsed.spec.media else parsed
 
-    def _precheck(self, order: Order) -> None:
+    def _precheck(self, model_name: str) -> None:
         """Refuse what `submit` would refuse. A repeat under an idempotency key gets its answer whatever the limits."""
         key, once = caller(self.request), self.request.META.get("HTTP_IDEMPOTENCY_KEY")
         if once and key.requests.filter(idempotency_key=digest(once)).exists():
             return
         admission = Admission(key)
         try:
-            dispatch.precheck(key, order.model, admission)
+            dispatch.precheck(key, model_name, admission)
         finally:
             self.headers.update(admission.headers)
 
-    def _new_request(self, request: HttpRequest, body: dict[str, Any], order: Order) -> Request:
+    def _new_request(self, request: HttpRequest, parsed: ParsedRequest) -> Request:
         once = request.META.get("HTTP_IDEMPOTENCY_KEY")
-        if once and (not order.store or len(once) > MAX_IDEMPOTENCY_KEY_LENGTH):
+        if once and (not parsed.store or len(once) > MAX_IDEMPOTENCY_KEY_LENGTH):
             message = f"An Idempotency-Key has at most {MAX_IDEMPOTENCY_KEY_LENGTH} characters, and needs store true."
             raise InvalidRequest(message, "Idempotency-Key")
         return Request(
-            id=self.kind.new_id(),
-            kind=self.kind,
+            id=self.protocol.new_id(),
+            kind=self.protocol.kind,
             key=caller(request),
-            model_name=order.model,
-            stream=order.stream,
-            background=order.background,
-            store=order.store,
-            has_media=bool(order.media),
+            has_media=bool(parsed.spec.media),
             idempotency_key=digest(once) if once else None,
-            ignored_fields=order.ignored,
-            body=body,
+            **asdict(parsed),
         )
 
-    async def _submit(self, scope: Mapping[str, Any], order: Order, new: Request, links: list[Link]) -> Call:
+    async def _submit(self, scope: Mapping[str, Any], new: Request, links: list[Link]) -> Call:
         """The call opens before the row exists, so it misses no message, and a hang-up at any moment cancels."""
         relay, cleanup = scope["relay"], scope["cleanup"]
         new.listener = relay.listener
-        call = await cleanup.enter_async_context(relay.follow(new, order.choices, owner=True))
+        call = await cleanup.enter_async_context(relay.follow(new, owner=True))
         stored = await self._store(new, links)
         if stored is not new:
-            call = await cleanup.enter_async_context(relay.follow(stored, order.choices, owner=False))
+            call = await cleanup.enter_async_context(relay.follow(stored, owner=False))
             if stored.finished:
                 call.events.put_nowait(Ended(stored.id))
         return call
@@ -135,24 +130,16 @@ class Generation(AsyncView):
             self.headers.update(admission.headers)
 
 
-class ChatCompletions(Generation):
-    kind = Kind.CHAT
-
-
-class Completions(Generation):
-    kind = Kind.COMPLETION
-
-
-async def _stream(call: Call, chunks: Chunks, pieces: list[Piece]) -> AsyncIterator[bytes]:
+async def _stream(call: Call, chunks: EventStream, pieces: list[Piece]) -> AsyncIterator[bytes]:
     """Ends with [DONE] or with an error event, never by just stopping."""
     written_at, unwritten = time.monotonic(), b""
     try:
         while True:
             for piece in pieces:
                 if len(piece.added.token_ids) > LARGE_PIECE or piece.added.preface:
-                    unwritten += await asyncio.to_thread(chunks.of, piece, call.prompt_tokens)
+                    unwritten += await asyncio.to_thread(chunks.add, piece, call.prompt_tokens)
                 else:
-                    unwritten += chunks.of(piece, call.prompt_tokens)
+                    unwritten += chunks.add(piece, call.prompt_tokens)
                 if len(unwritten) >= WRITE_BYTES:
                     yield unwritten
                     written_at, unwritten = time.monotonic(), b""
@@ -165,4 +152,4 @@ async def _stream(call: Call, chunks: Chunks, pieces: list[Piece]) -> AsyncItera
             pieces = await call.advance()
         yield unwritten + chunks.end(call.result)
     except Exception as error:
-        yield unwritten + event({"error": explain(error).as_openai()})
+        yield unwritten + chunks.fail(explain(error))

@@ -1,7 +1,7 @@
 """Probes for load balancers. They need no key, so they say what is missing and no more."""
 
 import asyncio
-from typing import cast
+from typing import Literal, cast
 
 from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
@@ -11,14 +11,19 @@ from django.http import HttpRequest, HttpResponse
 from inference_site.api.http.wire import error_response, json_response
 from inference_site.common.errors import NO_DATABASE, Failure
 from inference_site.jobs.broker import broker
+from inference_site.protocols.responses import Response
 from inference_site.registry.models import ServedModel
 
 NO_REPLICA = Failure(503, "model_unavailable", "A model has no ready replica.", "model")
 
 
+class Health(Response):
+    status: Literal["ok", "ready"]
+
+
 def health() -> HttpResponse:
     """`asgi.py` sends this itself, since every view waits for a thread."""
-    return json_response({"status": "ok"})
+    return json_response(Health("ok"))
 
 
 async def ready(request: HttpRequest) -> HttpResponse:
@@ -30,7 +35,7 @@ async def ready(request: HttpRequest) -> HttpResponse:
         has_replicas = await sync_to_async(_has_replicas)(request.GET.get("model"))
     except (DatabaseError, InterfaceError):
         return error_response(NO_DATABASE)
-    return json_response({"status": "ready"}) if has_replicas else error_response(NO_REPLICA)
+    return json_response(Health("ready")) if has_replicas else error_response(NO_REPLICA)
 
 
 def _has_replicas(name: str | None) -> bool:

@@ -10,13 +10,13 @@ from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
 from inference_site.api.http.auth import caller
-from inference_site.api.http.pages import after_cursor, page_limit, page_response
+from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.views import AsyncView
 from inference_site.api.http.wire import json_response, large_json_response
 from inference_site.common.errors import NO_SUCH_REQUEST, ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
-from inference_site.protocols.formats import request_object
+from inference_site.protocols.stored import request_object
 
 PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
 STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0)
@@ -29,7 +29,7 @@ class RequestList(APIView):
         sizes = list(rows.annotate(size=STORED_SIZE).values_list("id", "size")[: limit + 1])
         before = accumulate((size for _, size in sizes[:limit]), initial=0)
         page = [pk for (pk, _), so_far in zip(sizes[:limit], before, strict=False) if so_far < PAGE_CHARACTERS]
-        data = [request_object(row) for row in rows.filter(pk__in=page)]
+        data = [request_object(row) for row in rows.filter(pk__in=page).defer("spec")]
         return page_response(data, has_more=len(sizes) > len(page))
 
 
@@ -39,7 +39,7 @@ class RequestDetail(APIView):
 
     def delete(self, request: HttpRequest, request_id: str) -> HttpResponse:
         dispatch.delete(_find(request, request_id))
-        return json_response({"id": request_id, "object": "request.deleted", "deleted": True})
+        return json_response(Deleted(request_id, "request.deleted", deleted=True))
 
 
 class RequestCancel(AsyncView):
@@ -55,6 +55,6 @@ class RequestCancel(AsyncView):
 
 
 def _find(request: HttpRequest, request_id: str) -> Request:
-    if row := caller(request).requests.filter(pk=request_id).first():
+    if row := caller(request).requests.filter(pk=request_id).defer("spec").first():
         return row
     raise ApiError(NO_SUCH_REQUEST)

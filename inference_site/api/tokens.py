@@ -1,8 +1,7 @@
 """vLLM's /tokenize and /detokenize. This process has no tokenizer, so it checks the body and asks a worker."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
 import msgspec
 from asgiref.sync import sync_to_async
@@ -10,26 +9,69 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse
 from rest_framework.request import Request
 
-from engine.types import InvalidRequest, Validator
-from inference_site.accounts.models import ApiKey
+from engine.types import InvalidRequest
+from engine.validation import media_parts
 from inference_site.api.http.auth import caller
 from inference_site.api.http.views import AsyncView
 from inference_site.api.http.wire import json_response
 from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
-from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, Topic
+from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, Detokenize, Tokenize
+from inference_site.jobs.spec import Conversation, RawText
+from inference_site.protocols.base import Json
 from inference_site.protocols.body import read_body
-from inference_site.protocols.fields import Fields
-from inference_site.protocols.sources import read_detokenize, read_tokenize
+from inference_site.protocols.chat import ChatRequest
+from inference_site.protocols.fields import Body, only, read_fields
+from inference_site.protocols.messages import read_conversation
+from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
 
-READERS: dict[Topic, Callable[[Fields], Any]] = {"tokenize": read_tokenize, "detokenize": read_detokenize}
+MAX_DETOKENIZED = 2**20
+AS_IN_A_CHAT = (*Conversation.__struct_fields__, "add_special_tokens")
 
-_check = Validator(InvalidRequest)
+
+class TokenizeFields(Body, kw_only=True):
+    model: ModelName | None = None
+    return_token_strs: bool = False
+    chat_template: Annotated[Any, only()] = None
 
 
-class Tokens(AsyncView):
-    topic: Topic = "tokenize"
+class TokenizeTextRequest(TokenizeFields):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+TokenizeChatRequest: Any = msgspec.defstruct(
+    "TokenizeChatRequest",
+    [(one.name, one.type, one.default) for one in msgspec.structs.fields(ChatRequest) if one.name in AS_IN_A_CHAT],
+    bases=(TokenizeFields,),
+)
+
+
+class DetokenizeRequest(Body):
+    tokens: Annotated[list[TokenId], msgspec.Meta(max_length=MAX_DETOKENIZED)]
+    model: ModelName | None = None
+
+
+def parse_tokenize(values: Json) -> Tokenize:
+    if values.get("messages") is None:
+        text = read_fields(TokenizeTextRequest, values)
+        return Tokenize(RawText(text.prompt, text.add_special_tokens), text.return_token_strs)
+    if values.get("prompt") is not None:
+        raise InvalidRequest("Send either prompt or messages, not both.", "prompt")
+    body, chat = read_conversation(TokenizeChatRequest, values)
+    if part := next(media_parts(chat.messages), None):
+        advice = "Send the chat with max_tokens 0, and read usage.prompt_tokens."
+        raise InvalidRequest(f"{part.field} isn't text. {advice}", part.field, "unsupported_parameter")
+    return Tokenize(chat, body.return_token_strs)
+
+
+def parse_detokenize(values: Json) -> Detokenize:
+    return Detokenize(read_fields(DetokenizeRequest, values).tokens)
+
+
+class TokenizerView(AsyncView):
+    parse: Any = None  # one of the two functions above, given to `as_view`
 
     async def post(self, request: Request) -> HttpResponse:
         scope = cast(ASGIRequest, request).scope
@@ -38,23 +80,20 @@ class Tokens(AsyncView):
         except TimeoutError:
             raise ApiError(BUSY) from None
         try:
-            model, body = await sync_to_async(self._read)(request)
-            return json_response(msgspec.Raw(await scope["asker"].ask(model.pk, self.topic, body)))
+            model, call = await sync_to_async(self._read)(request)
+            return json_response(msgspec.Raw(await scope["rpc"].call(model.pk, call)))
         finally:
             turn.release()
 
-    def _read(self, request: Request) -> tuple[ServedModel, bytes]:
-        fields = Fields(read_body(request.body))
-        READERS[self.topic](fields)
-        if (model := _find_model(fields.take("model"), caller(request))).is_broken():
+    def _read(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
+        call = self.parse(values := read_body(request.body))
+        if (model := dispatch.find_model(values.get("model") or _only_model(), caller(request))).is_broken():
             raise ApiError(dispatch.BROKEN)
-        return model, request.body
+        return model, call
 
 
-def _find_model(name: Any, key: ApiKey) -> ServedModel:
-    """Clients of vLLM, which serves one model, may leave its name out."""
-    if name is None and len(models := list(ServedModel.objects.filter(enabled=True)[:2])) == 1:
-        name = models[0].name
-    if not isinstance(name, str) or not name:
-        _check.refuse("model", name, "the name of a served model")
-    return dispatch.find_model(name, key)
+def _only_model() -> str:
+    """Returns the name of the one enabled model. Clients of vLLM, which serves one model, may leave the name out."""
+    if len(names := ServedModel.objects.filter(enabled=True).values_list("name", flat=True)[:2]) != 1:
+        raise InvalidRequest("model must be the name of a served model.", "model")
+    return names[0]

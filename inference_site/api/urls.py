@@ -4,14 +4,14 @@ from django.urls import path, re_path
 
 from inference_site.api import batches, catalog, files, generation, health, media, stored, tokens
 from inference_site.api.schema import views as schema
+from inference_site.protocols.table import ENDPOINTS
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
 FILE = r"^v1/files/(?P<file_id>[\w-]+)"
 BATCH = r"^v1/batches/(?P<batch_id>[\w-]+)"
 
 urlpatterns = [
-    path("v1/chat/completions", generation.ChatCompletions.as_view()),
-    path("v1/completions", generation.Completions.as_view()),
+    *(path(route[1:], generation.Generation.as_view(protocol=protocol)) for route, protocol in ENDPOINTS.items()),
     path("v1/models", catalog.ModelList.as_view()),
     path("v1/models/<path:name>", catalog.ModelDetail.as_view()),
     path("v1/requests", stored.RequestList.as_view()),
@@ -24,8 +24,8 @@ urlpatterns = [
     path("v1/batches", batches.BatchList.as_view()),
     re_path(rf"{BATCH}\Z", batches.BatchDetail.as_view()),
     re_path(rf"{BATCH}/cancel\Z", batches.BatchCancel.as_view()),
-    path("tokenize", tokens.Tokens.as_view()),
-    path("detokenize", tokens.Tokens.as_view(topic="detokenize")),
+    path("tokenize", tokens.TokenizerView.as_view(parse=tokens.parse_tokenize)),
+    path("detokenize", tokens.TokenizerView.as_view(parse=tokens.parse_detokenize)),
     path("openapi.json", schema.schema),
     path("docs", schema.page),
     path("ready", health.ready),

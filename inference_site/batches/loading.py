@@ -8,21 +8,21 @@ from collections.abc import Iterator
 from datetime import timedelta
 from functools import lru_cache
 from itertools import islice
-from typing import Any
 
 from django.utils import timezone
 
 from engine.types import InvalidRequest
 from inference_site.batches.lines import Line, Problem, read_lines
-from inference_site.batches.models import ENDPOINTS, Batch
+from inference_site.batches.models import Batch
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs.dispatch import find_model
 from inference_site.jobs.models import Request, Status
 from inference_site.media.models import Link
+from inference_site.protocols.base import ParsedRequest
 from inference_site.protocols.intake import Intake
-from inference_site.protocols.parsing import Order
+from inference_site.protocols.table import ENDPOINTS
 from inference_site.storage.blobs import storing
 
 MAX_PROBLEMS = 100
@@ -75,7 +75,7 @@ def _lines(batch: Batch) -> Iterator[Line | Problem]:
 class _Loader:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._kind = ENDPOINTS[batch.endpoint]
+        self._protocol = ENDPOINTS[batch.endpoint]
         self._find_model = lru_cache(MODEL_NAMES)(find_model)
 
     def run(self) -> Iterator[None]:
@@ -109,8 +109,8 @@ class _Loader:
     def _new_row(self, line: Line) -> Request:
         batch = self._batch
         return Request(
-            id=self._kind.new_id(),
-            kind=self._kind,
+            id=self._protocol.new_id(),
+            kind=self._protocol.kind,
             key_id=batch.key_id,
             batch_id=batch.pk,
             line=line.number,
@@ -122,7 +122,7 @@ class _Loader:
     def _fill(self, row: Request, line: Line, intake: Intake) -> None:
         """A body that would be refused as a single request makes a row that has failed already."""
         try:
-            self._accept(row, *intake.read(line.body, self._kind, lambda order: self._find_model(order.model)))
+            self._accept(row, intake.read(line.body, self._protocol, self._find_model))
         except InvalidRequest as error:
             row.error = Failure.of(error)
         except ApiError as error:
@@ -132,9 +132,10 @@ class _Loader:
         if row.error:
             row.status, row.finished_at = Status.FAILED, timezone.now()
 
-    def _accept(self, row: Request, body: dict[str, Any], order: Order) -> None:
-        row.body, row.store, row.ignored_fields = body, order.store, order.ignored
-        if order.stream:
+    def _accept(self, row: Request, parsed: ParsedRequest) -> None:
+        row.body, row.spec, row.store = parsed.body, parsed.spec, parsed.store
+        row.ignored_fields = parsed.ignored_fields
+        if parsed.stream:
             raise InvalidRequest("A row of a batch can't be streamed. Leave stream out.", "stream")
-        row.model = self._find_model(order.model)
-        row.model_name, row.has_media = order.model, bool(order.media)
+        row.model = self._find_model(parsed.model_name)
+        row.model_name, row.has_media = parsed.model_name, bool(parsed.spec.media)

@@ -18,11 +18,10 @@ from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.limits import check_budget
-from inference_site.jobs.models import Kind, Request, RequestQuerySet, Status
+from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.jobs.queries import charge
 from inference_site.media.models import Link
 
-ENDPOINTS = {"/v1/chat/completions": Kind.CHAT, "/v1/completions": Kind.COMPLETION}
 MAX_UNFINISHED = 1000  # of one key
 LEASE = timedelta(seconds=8)
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
@@ -59,7 +58,7 @@ class BatchQuerySet(models.QuerySet["Batch"]):
         return self.filter(status=Stage.IN_PROGRESS)
 
     def waiting_for(self, model_id: int | None) -> "BatchQuerySet":
-        return self.in_progress().filter(Exists(_rows().queued().filter(model=model_id, suspect=False)))
+        return self.in_progress().filter(Exists(_rows().queued().filter(model=model_id, quarantined=False)))
 
     def over(self) -> "BatchQuerySet":
         return self.in_progress().filter(Q(expires_at__lte=timezone.now()) | ~Exists(_rows().unfinished()))

@@ -18,7 +18,7 @@ from inference_site.batches.results import stop_rows, write_results
 from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Status
-from inference_site.jobs.shares import has_place
+from inference_site.jobs.shares import has_slot
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class BatchProcessor:
         held = Counter(batch.key_id for batch in self._steps)
         due = Batch.objects.due(self._after).exclude(pk__in=[batch.pk for batch in self._steps])
         for batch in due.only("key").order_by("due_at"):
-            if has_place(held, batch.key_id, AT_ONCE) and batch.lease():
+            if has_slot(held, batch.key_id, AT_ONCE) and batch.lease():
                 held[batch.key_id] += 1
                 self._steps[batch] = _leased(batch, _paperwork(batch.pk))
 

@@ -6,13 +6,12 @@ from itertools import accumulate
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-import msgspec
-
 from inference_site.batches.models import Batch, Stage
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.models import Request, Status
-from inference_site.protocols.formats import one_line, response_object
+from inference_site.protocols.responses import json_line
+from inference_site.protocols.table import PROTOCOLS
 from inference_site.storage.blobs import storing
 
 STEP_ROWS = 500
@@ -37,7 +36,7 @@ def write_results(batch: Batch) -> Iterator[None]:
     with storing(), TemporaryFile() as output, TemporaryFile() as errors:
         for page in _pages(batch):
             for row in page:
-                line = one_line(msgspec.json.encode(_result(batch, row, outcome)))
+                line = json_line(_result(batch, row, outcome))
                 (output if row.status == Status.COMPLETED else errors).write(line + b"\n")
             yield
         drafts = _draft(batch, output, "output"), _draft(batch, errors, "error")
@@ -53,16 +52,16 @@ def _pages(batch: Batch) -> Iterator[list[Request]]:
             return
         fitting = bisect(list(accumulate(tokens for _, tokens in sizes)), STEP_TOKENS)
         last = sizes[max(fitting - 1, 0)][0] or 0
-        yield list(rest.filter(line__lte=last).defer("body", "inputs", "ignored_fields"))
+        yield list(rest.filter(line__lte=last).defer("body", "spec", "inputs", "ignored_fields"))
 
 
 def _result(batch: Batch, row: Request, outcome: Stage) -> dict[str, Any]:
     """Ids sort as the input does, so that a client can merge the two files."""
     response = error = None
     if row.status == Status.COMPLETED:
-        response = {"status_code": 200, "request_id": row.id, "body": response_object(row)}
+        response = {"status_code": 200, "request_id": row.id, "body": PROTOCOLS[row.kind].render(row)}
     elif row.error:
-        response = {"status_code": row.error.status, "request_id": row.id, "body": {"error": row.error.as_openai()}}
+        response = {"status_code": row.error.status, "request_id": row.id, "body": PROTOCOLS[row.kind].error(row.error)}
     else:
         error = dict(zip(("code", "message"), NEVER_RAN[outcome], strict=True))
     result_id = f"batch_req_{batch.id.removeprefix('batch_')}_{row.line:010}"

@@ -7,10 +7,11 @@ import msgspec
 from inference_site.common.threads import on_database_thread
 from inference_site.console.search import Place, RequestFilter
 from inference_site.jobs.models import Request
-from inference_site.protocols.formats import one_line, request_object
+from inference_site.jobs.queries import CONTENT
+from inference_site.protocols.responses import json_line
+from inference_site.protocols.stored import request_object
 
 ROWS = 100
-CONTENT = ("body", "inputs", "output", "ignored_fields")
 
 
 async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
@@ -25,7 +26,8 @@ async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
 def _chunk(form: RequestFilter, after: Place | None, readable: bool) -> tuple[bytes, Place | None]:
     ids, place = form.find(after, ROWS)
     rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
-    return b"".join(_line(row, readable) for row in (rows if readable else rows.defer(*CONTENT)).iterator(10)), place
+    unread = ["spec"] if readable else CONTENT
+    return b"".join(_line(row, readable) for row in rows.defer(*unread).iterator(10)), place
 
 
 def _line(row: Request, readable: bool) -> bytes:
@@ -36,6 +38,6 @@ def _line(row: Request, readable: bool) -> bytes:
         "key": row.key.name,
         "checkpoint": row.checkpoint,
         "finish_reason": row.finish_reason or None,
-        "rendered_prompts": [item.prompt.text for item in row.inputs or ()],
+        "rendered_prompts": [prompt.text for prompt in row.inputs.prompts] if row.inputs else [],
     }
-    return one_line(msgspec.json.encode(request_object(row) | more)) + b"\n"
+    return json_line({"object": "request", **msgspec.structs.asdict(request_object(row)), **more}) + b"\n"

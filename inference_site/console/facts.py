@@ -9,7 +9,8 @@ import msgspec
 from django.utils import timezone
 
 from engine.types import SamplingParams
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
+from inference_site.protocols.table import PROTOCOLS
 
 ALWAYS_SHOWN = ("seed", "temperature", "top_p", "max_tokens")
 QUOTING = ("stop", "structured_outputs")  # settings that hold the caller's own text
@@ -35,11 +36,12 @@ def timeline(row: Request) -> list[Phase]:
 def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
     """The main ones, and any other that isn't at its default. Prompts that differ in one give a value each."""
     usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
-    first = msgspec.to_builtins(row.inputs[0].params) if row.inputs else {}
+    inputs = row.inputs.restore(row.spec.params) if row.inputs and row.spec else []
+    first = msgspec.to_builtins(inputs[0].params) if inputs else {}
     shown = {}
     for name in dict.fromkeys([*ALWAYS_SHOWN, *usual] if first else []):
         if name in ALWAYS_SHOWN or first[name] != usual[name]:
-            values = [getattr(item.params, name) for item in row.inputs] if name in ALWAYS_SHOWN else [first[name]]
+            values = [getattr(item.params, name) for item in inputs] if name in ALWAYS_SHOWN else [first[name]]
             text = ", ".join(dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in values))
             clipped = text[:LONGEST_SETTING] + "…" * (len(text) > LONGEST_SETTING)
             shown[name] = clipped if readable or name not in QUOTING else "hidden"
@@ -48,7 +50,7 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
 
 def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
     """The body is a quoted here-document, in which a shell expands nothing. No line of JSON can be its last."""
-    url = shlex.quote(f"{api_url}/{'chat/' * (row.kind == Kind.CHAT)}completions")
+    url = shlex.quote(api_url.removesuffix("/v1") + PROTOCOLS[row.kind].path)
     headers = """-H "Authorization: Bearer $INFERENCE_API_KEY" \\\n  -H 'Content-Type: application/json'"""
     return f"curl {url} \\\n  {headers} \\\n  --data-binary @- <<'JSON'\n{json.dumps(body, indent=2)}\nJSON\n"
 

@@ -1,18 +1,16 @@
 """The playground. Its script calls `/v1/chat/completions` as any app would, with a token from here."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import get_object_or_404
 
-from engine.validation import MediaPart, media_parts
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import digest
 from inference_site.console.pages import may_read, page, require
 from inference_site.console.transcript import media_url
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
 from inference_site.jobs.replay import repeatable_body
 from inference_site.registry.models import Replica
 
@@ -32,14 +30,10 @@ def playground(request: HttpRequest) -> HttpResponse:
         body = repeatable_body(row)
         if body.get("seed") is not None:
             body["seed"] = str(body["seed"])  # it may have more digits than JavaScript keeps
-        start = {"body": body, "media": [media.get(digest(part.source)) for part in _parts(row)]}
+        start = {"body": body, "media": [media.get(digest(part.source)) for part in row.spec.media]}
     return page(request, "playground", "Playground", setup={"models": models, "most_bytes": MOST_BYTES, **start})
 
 
 def token(request: HttpRequest) -> HttpResponse:
     require(console_keys.may_call(request.user))
     return JsonResponse({"token": console_keys.issue_token(request)})
-
-
-def _parts(row: Request) -> Iterator[MediaPart]:
-    return media_parts(row.body["messages"] if row.kind == Kind.CHAT else [])

@@ -20,12 +20,13 @@ from inference_site.batches.models import Batch
 from inference_site.console.transcript import texts
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import RequestQuerySet, Status, Unindexed
+from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import ServedModel
 
 SEARCHED = 20_000
 RECENT_BATCHES = 30
 NO_BATCH = "none"
-REQUEST_ID = re.compile(r"(chat)?cmpl-\w+")
+REQUEST_ID = re.compile("|".join(rf"{protocol.id_prefix}\w+" for protocol in PROTOCOLS.values()))
 FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
 AGES = {"1h": ("Last hour", 1), "24h": ("Last day", 24), "7d": ("Last week", 7 * 24), "30d": ("Last month", 30 * 24)}
 
@@ -106,7 +107,7 @@ class RequestFilter(forms.Form):
 
     def _really_containing(self, ids: list[str]) -> Iterator[str]:
         """The database has matched the stored JSON, which also has names of fields, and token ids."""
-        rows = Request.objects.filter(pk__in=ids).only("kind", "body", "output", "custom_id").iterator(10)
+        rows = Request.objects.filter(pk__in=ids).only("spec", "output", "custom_id").iterator(10)
         wanted = self.text.lower()
         return (row.pk for row in rows if any(wanted in text.lower() for text in texts(row)))
 

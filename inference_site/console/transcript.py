@@ -12,7 +12,8 @@ from django.urls import reverse
 from engine.types import Prompt
 from engine.validation import MODALITIES, read_part
 from inference_site.accounts.models import digest
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
+from inference_site.jobs.spec import RawText
 from inference_site.jobs.values import Choice, Position
 from inference_site.media.models import MediaFile
 
@@ -53,12 +54,12 @@ class Transcript:
         return [self._answer(choice, SHADED_TOKENS // len(choices)) for choice in choices if self._has_room()]
 
     def tools(self) -> str:
-        self._left, tools = SECTION_CHARACTERS, (self._row.body or {}).get("tools")
-        return self._take(json.dumps(tools, indent=2, ensure_ascii=False)) if tools else ""
+        self._left, chat = SECTION_CHARACTERS, self._row.spec and self._row.spec.conversation
+        return self._take(json.dumps(chat.tools, indent=2, ensure_ascii=False)) if chat and chat.tools else ""
 
     def prompts(self) -> list[list[Block]]:
-        self._left = SECTION_CHARACTERS
-        return [list(self._spans(item.prompt)) for item in self._row.inputs or () if self._has_room()]
+        self._left, prompts = SECTION_CHARACTERS, self._row.inputs.prompts if self._row.inputs else []
+        return [list(self._spans(prompt)) for prompt in prompts if self._has_room()]
 
     def _blocks(self, message: dict[str, Any], files: dict[str, MediaFile]) -> Iterator[Block]:
         if thinking := message.get("reasoning") or message.get("reasoning_content"):
@@ -145,13 +146,12 @@ def _asked(row: Request) -> Iterator[str]:
 
 
 def _messages(row: Request) -> list[dict[str, Any]]:
-    if row.body is None:
+    if row.spec is None:
         return []
-    if row.kind == Kind.CHAT:
-        return row.body["messages"]
-    given = row.body["prompt"]
-    several = isinstance(given, list) and not isinstance(given[0], int)
-    return [{"role": "prompt", "content": _spell(prompt)} for prompt in (given if several else [given])]
+    if chat := row.spec.conversation:
+        return chat.messages
+    prompts = (source.text if isinstance(source, RawText) else _spell(source) for source in row.spec.sources)
+    return [{"role": "prompt", "content": prompt} for prompt in prompts]
 
 
 def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -160,9 +160,7 @@ def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
-    given = message.get("tool_calls")
-    calls = (call.get("function") for call in given if isinstance(call, dict)) if isinstance(given, list) else ()
-    return [call for call in calls if isinstance(call, dict)]
+    return [call["function"] for call in message.get("tool_calls") or ()]
 
 
 def _spell(value: Any) -> str:

@@ -15,7 +15,7 @@ from inference_site.jobs.values import Ended, Stop, Update
 
 MESSAGE_BYTES = 256  # what one takes in the outbox, beside its payload
 NOBODY = 0  # the id of no model and no replica, under which Redis is probed
-OTHER_KEYS = ("_kombu.binding.0", "questions:0", "answer:0")  # one of each kind that an ACL must allow
+OTHER_KEYS = ("_kombu.binding.0", "rpc:0", "rpc-reply:0")  # one of each kind that an ACL must allow
 
 
 class Task(NamedTuple):

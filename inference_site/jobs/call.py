@@ -38,7 +38,7 @@ Event = Update | Ended | Quiet | Failure
 
 
 class Call:
-    def __init__(self, request: Request, choices: int, *, owner: bool) -> None:
+    def __init__(self, request: Request, *, owner: bool) -> None:
         self.request = request
         self.owner = owner  # others only wait for the result
         self.events: asyncio.Queue[Event] = asyncio.Queue()
@@ -48,7 +48,6 @@ class Call:
         self.prompt_tokens = 0
         self.result: Request | None = None
         self.released = not owner  # whether the request is to be left alone when the call closes
-        self._choices = choices
         self._sent: defaultdict[int, Choice] = defaultdict(Choice)
         self._first_token_at: datetime | None = None
         self._attempt = 1  # earlier ones are ignored
@@ -122,7 +121,7 @@ class Call:
         return [piece]
 
     async def _rewind(self) -> None:
-        sent = [self._sent[index] for index in range(self._choices)]
+        sent = [self._sent[index] for index in range(self.request.spec.choices)]
         if await on_database_thread(dispatch.rewind, self.request, sent, self._first_token_at):
             self._attempt, self._row_knows_sent = self.request.attempt + 1, True
         else:
@@ -134,7 +133,7 @@ class Call:
         return self._row
 
     def _fetch(self) -> Request | None:
-        result = Request.objects.filter(pk=self.request.pk).defer("body", "inputs").first()
+        result = Request.objects.filter(pk=self.request.pk).defer("body", "spec", "inputs").first()
         if not self.request.store:
             dispatch.erase(self.request)
         return result

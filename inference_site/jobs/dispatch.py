@@ -15,7 +15,7 @@ from inference_site.jobs.broker import broker
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
-from inference_site.jobs.shares import has_place
+from inference_site.jobs.shares import has_slot
 from inference_site.jobs.values import Choice, Stop
 from inference_site.media import store
 from inference_site.media.models import Link
@@ -90,7 +90,7 @@ def _open_model(key: ApiKey, name: str) -> ServedModel:
     waiting = Request.objects.single().queued().filter(model=model)
     if waiting.count() >= settings.MAX_QUEUE:
         held = Counter(dict(waiting.values_list(Unindexed("key")).annotate(count=Count("*"))))
-        if not has_place(held, key.pk, settings.MAX_QUEUE):
+        if not has_slot(held, key.pk, settings.MAX_QUEUE):
             message = f"The model's queue is full, with {held[key.pk]} requests of this key. Try again shortly."
             raise ApiError(Failure(429, "queue_full", message))
     return model

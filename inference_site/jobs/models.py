@@ -9,20 +9,21 @@ from datetime import datetime
 from typing import Any
 
 from django.db import models, transaction
-from django.db.models import F, Q
+from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.fields import JSONText
-from inference_site.jobs.inputs import InputsField
-from inference_site.jobs.queries import UNFINISHED, Kind, RequestQuerySet, Status
-from inference_site.jobs.values import Choice, Input
+from inference_site.jobs.columns import CompressedJSON
+from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status
+from inference_site.jobs.spec import RequestSpec
+from inference_site.jobs.values import Choice, Input, StoredInputs
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage.models import Charge
 
-SUSPECT_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and trials cost everyone a pause
+QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and trials cost everyone a pause
 MAX_CRASHES = 3  # of engines that it had to itself
 FILTERED = ("status", "finish_reason", "model", "key", "batch")  # in one index, so that a filter reads no row in vain
 CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
@@ -30,7 +31,7 @@ CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times w
 
 class Request(models.Model):
     id = models.CharField(primary_key=True, max_length=48)
-    kind = models.CharField(max_length=16, choices=Kind)
+    kind = models.CharField(max_length=16)  # the protocol that it came by
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED)
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="requests", db_index=False)
     model = models.ForeignKey(ServedModel, models.SET_NULL, null=True, related_name="requests", db_index=False)
@@ -56,7 +57,7 @@ class Request(models.Model):
     cancel_requested = models.BooleanField(default=False)
     engine_deaths = models.IntegerField(default=0)  # that it was present at
     crashes = models.IntegerField(default=0)  # those of them at which it ran alone
-    suspect = models.BooleanField(default=False)  # its next attempt must have an engine to itself
+    quarantined = models.BooleanField(default=False)  # its next attempt must have an engine to itself
 
     created_at = models.DateTimeField("created", default=timezone.now)
     queued_at = models.DateTimeField(default=timezone.now)  # for the next attempt
@@ -73,8 +74,9 @@ class Request(models.Model):
 
     error = JSONText(Failure)
     ignored_fields = JSONText(list[str])
-    body = JSONText(dict[str, Any], erased_unless="store")
-    inputs = InputsField()
+    body = JSONText(dict[str, Any], erased_unless="store")  # as it was sent, for display and search
+    spec = CompressedJSON(RequestSpec)  # None if the row is erased, or is a batch's line that couldn't be parsed
+    inputs = CompressedJSON(StoredInputs)  # None until an attempt has built the prompts
     output = JSONText(list[Choice])  # until the request ends: where the next attempt carries on from
 
     objects = RequestQuerySet.as_manager()
@@ -86,7 +88,7 @@ class Request(models.Model):
             models.Index(name="request_by_status", fields=["status", "batch", "model", "queued_at"]),
             models.Index(name="request_by_time", fields=["created_at", *FILTERED]),
             models.Index(name="request_by_key", fields=["key", "created_at"]),
-            models.Index(name="request_on_trial", fields=["model", "crashes"], condition=Q(suspect=True)),
+            models.Index(name="request_quarantined", fields=["model", "crashes"], condition=Q(quarantined=True)),
             models.Index(
                 name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False, batch=None)
             ),
@@ -133,16 +135,6 @@ class Request(models.Model):
                 raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
         self._inserting = False
 
-    @classmethod
-    @transaction.atomic
-    def claim(cls, request_id: str, replica: Replica, condition: Q | None = None) -> "Request | None":
-        """Start the next attempt. None if the request isn't waiting, as when a message comes twice, or late."""
-        row = cls.objects.filter(pk=request_id)
-        waiting = row.claimable(replica).filter(condition or Q(), cancel_requested=False)
-        if not waiting.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1):
-            return None
-        return next(iter(row.read_or_fail()), None)
-
     @transaction.atomic
     def attach(self, link: Link) -> bool:
         """Record what a URL gave, for every later attempt. False, letting it go, if this attempt shouldn't go on."""
@@ -160,7 +152,7 @@ class Request(models.Model):
         An answer that hasn't begun is stored as None, which says that only this attempt knows what its client was sent.
         """
         facts = {
-            "inputs": [Input(item.prompt.without_pixels(), item.params) for item in inputs],
+            "inputs": StoredInputs.of(inputs, self.spec.params),
             "prompt_tokens": sum(len(item.prompt.token_ids) for item in inputs),
             "started_at": self.started_at or timezone.now(),
             "checkpoint": checkpoint,
@@ -211,7 +203,7 @@ class Request(models.Model):
         """Hand it back, or fail it if it keeps killing engines. False if the attempt has lost its claim."""
         deaths, crashes = self.engine_deaths + 1, self.crashes + alone
         if crashes < MAX_CRASHES:
-            return self.hand_back(engine_deaths=deaths, crashes=crashes, suspect=deaths >= SUSPECT_AT)
+            return self.hand_back(engine_deaths=deaths, crashes=crashes, quarantined=deaths >= QUARANTINE_AT)
         for choice in self.output or ():
             choice.finish_reason = choice.finish_reason or "error"
         self._claimed().update(engine_deaths=deaths, crashes=crashes)
@@ -266,10 +258,10 @@ class Request(models.Model):
         """A prompt's choices reuse each other's blocks, so the one that found the fewest tells what was cached."""
         if not self.inputs or not self.output:
             return 0
-        n = self.inputs[0].params.n
+        n = self.spec.params.n
         return sum(
-            min(len(item.prompt.token_ids), *(choice.cached_tokens for choice in self.output[i * n : i * n + n]))
-            for i, item in enumerate(self.inputs)
+            min(len(prompt.token_ids), *(choice.cached_tokens for choice in self.output[i * n : i * n + n]))
+            for i, prompt in enumerate(self.inputs.prompts)
         )
 
     def _row(self) -> RequestQuerySet:

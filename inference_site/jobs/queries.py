@@ -1,11 +1,10 @@
 """Sets of requests, and the changes of state that apply to a whole set. Each is conditional, and atomic."""
 
 import logging
-import secrets
 import zlib
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self, TypeVar
 
 import msgspec
 from django.db import models, transaction
@@ -17,12 +16,10 @@ from inference_site.media.models import Link
 from inference_site.registry.models import Replica
 from inference_site.usage.models import Charge
 
-if TYPE_CHECKING:
-    from inference_site.jobs.models import Request
-
 logger = logging.getLogger(__name__)
 
 UNDECODABLE = (msgspec.DecodeError, zlib.error, RecursionError)
+CONTENT = ("body", "spec", "inputs", "output", "ignored_fields")  # the columns that hold a client's text
 END_ROWS = 900  # in one statement
 CHARGED = ("key_id", "model_name", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go
@@ -37,14 +34,7 @@ class Status(models.TextChoices):
     CANCELLED = "cancelled"
 
 
-class Kind(models.TextChoices):
-    CHAT = "chat"
-    COMPLETION = "completion"
-
-    def new_id(self) -> str:
-        return f"{'chatcmpl' if self == Kind.CHAT else 'cmpl'}-{secrets.token_hex(16)}"
-
-
+Row = TypeVar("Row", bound=models.Model)  # `Request`, whose module imports this one
 UNFINISHED = (Status.QUEUED, Status.RUNNING)
 
 
@@ -70,51 +60,54 @@ def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
     Charge.objects.bulk_create(charges.values())
 
 
-class RequestQuerySet(models.QuerySet["Request"]):
-    def queued(self) -> "RequestQuerySet":
+class RequestQuerySet(models.QuerySet[Row]):
+    def queued(self) -> Self:
         return self.filter(status=Status.QUEUED)
 
-    def running(self) -> "RequestQuerySet":
+    def running(self) -> Self:
         return self.filter(status=Status.RUNNING)
 
-    def unfinished(self) -> "RequestQuerySet":
+    def unfinished(self) -> Self:
         return self.filter(status__in=UNFINISHED)
 
-    def single(self) -> "RequestQuerySet":
+    def single(self) -> Self:
         """Those that aren't rows of a batch. Only they go through Redis."""
         return self.filter(batch=None)
 
-    def claimable(self, replica: Replica, *, suspect: bool = False) -> "RequestQuerySet":
-        return self.queued().filter(model=replica.model_id, suspect=suspect)
+    def claimable(self, replica: Replica, *, quarantined: bool = False) -> Self:
+        return self.queued().filter(model=replica.model_id, quarantined=quarantined)
 
     @transaction.atomic
-    def claim(self, replica: Replica, count: int = 1) -> list["Request"]:
-        """Start the next attempt of the first few that are waiting, and that no other worker is claiming."""
-        ids = list(self.queued().select_for_update(skip_locked=True).values_list("pk", flat=True)[:count])
-        rows = RequestQuerySet(self.model).filter(pk__in=ids)
-        rows.update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1)
-        return sorted(rows.read_or_fail(), key=lambda row: row.queued_at)
+    def claim(self, replica: Replica, count: int = 1) -> list[Row]:
+        """Starts the next attempt of the first `count` of these requests that are queued, and returns them.
 
-    def read_or_fail(self) -> list["Request"]:
-        """Load these unfinished requests. One that can't be decoded fails instead, since no worker could run it."""
-        try:
-            return list(self.all())
-        except UNDECODABLE:
-            rows: list[Request] = []
-        for pk in self.values_list("pk", flat=True):
-            one = self.filter(pk=pk)
-            try:
-                rows.append(one.get())
-            except UNDECODABLE:
-                logger.exception("%s failed, because its row can't be read.", pk)
-                one.update(output=None)  # which its client or its batch would read next
-                one.end(Status.FAILED, INTERNAL)
+        Requests that another worker is claiming are skipped. This is the only way in which a request starts to run.
+        """
+        rows: list[Any] = self.queued().select_for_update(skip_locked=True).defer("body")._read_or_fail(count)
+        self._among(row.pk for row in rows).update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1)
+        for row in rows:
+            row.status, row.replica, row.attempt = Status.RUNNING, replica, row.attempt + 1
         return rows
 
-    def orphaned(self) -> "RequestQuerySet":
+    def _read_or_fail(self, count: int) -> list[Row]:
+        """Loads the first `count`. One that can't be decoded fails instead, since no worker could run it."""
+        try:
+            return list(self[:count])
+        except UNDECODABLE:
+            rows: list[Row] = []
+        for pk in self.values_list("pk", flat=True)[:count]:
+            try:
+                rows.append(self.get(pk=pk))
+            except UNDECODABLE:
+                logger.exception("%s failed, because its row can't be read.", pk)
+                self._among([pk]).update(output=None)  # which its client or its batch would read next
+                self._among([pk]).end(Status.FAILED, INTERNAL)
+        return rows
+
+    def orphaned(self) -> Self:
         return self.running().exclude(replica__in=Replica.objects.live())
 
-    def due_for_erasing(self) -> "RequestQuerySet":
+    def due_for_erasing(self) -> Self:
         abandoned = Q(listener="") | Q(finished_at__lt=timezone.now() - UNDELIVERED_LIFE)
         return self.single().filter(abandoned, store=False, erased=False, finished_at__isnull=False)
 
@@ -127,7 +120,7 @@ class RequestQuerySet(models.QuerySet["Request"]):
         rows = list(self.unfinished().select_for_update().values("pk", *CHARGED))
         for start in range(0, len(rows), END_ROWS):
             ids = [row["pk"] for row in rows[start : start + END_ROWS]]
-            RequestQuerySet(self.model).filter(pk__in=ids).close(status, error)
+            self._among(ids).close(status, error)
         charge(status, rows)
         return len(rows)
 
@@ -135,12 +128,15 @@ class RequestQuerySet(models.QuerySet["Request"]):
         """For rows that are known to be unfinished. The caller charges for them, in the same transaction."""
         if error and error.status >= 500:
             changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
-        return self.update(status=status, error=error, suspect=False, finished_at=timezone.now(), **changes)
+        return self.update(status=status, error=error, quarantined=False, finished_at=timezone.now(), **changes)
 
     @transaction.atomic
     def erase(self) -> int:
         ids = list(self.values_list("pk", flat=True)[:ERASE_ROWS])
-        rows = RequestQuerySet(self.model).filter(pk__in=ids)
-        count = rows.update(erased=True, body=None, inputs=None, output=None, error=None, ignored_fields=None)
+        count = self._among(ids).update(erased=True, error=None, **dict.fromkeys(CONTENT))
         Link.objects.filter(request__in=ids).release()
         return count
+
+    def _among(self, ids: Iterable[str]) -> Self:
+        """Selects requests by id alone, without this set's filters."""
+        return type(self)(self.model).filter(pk__in=list(ids))

@@ -32,9 +32,9 @@ class Relay:
         self._calls: dict[str, list[Call]] = {}  # several, when a request is repeated under its idempotency key
 
     @asynccontextmanager
-    async def follow(self, request: Request, choices: int, *, owner: bool) -> AsyncIterator[Call]:
+    async def follow(self, request: Request, *, owner: bool) -> AsyncIterator[Call]:
         """An owner that leaves before the end has hung up, which cancels the request unless a repeat waits."""
-        call = Call(request, choices, owner=owner)
+        call = Call(request, owner=owner)
         self._calls.setdefault(request.id, []).append(call)
         try:
             yield call

@@ -1,9 +1,11 @@
 """Runs a stored request again, with its media and its seed, as a new request of another key."""
 
+from msgspec.structs import replace
+
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs import dispatch
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
 from inference_site.media.models import Link
 
 NO_BODY = Failure(409, "not_stored", "This request's body isn't stored, so it can't be run again.")
@@ -11,28 +13,35 @@ DELIVERY = ("stream", "stream_options", "background", "store")
 
 
 def repeatable_body(request: Request) -> dict:
-    """What it asked for, with the seed that it was given, and without how the answer was to be delivered."""
-    if request.body is None:
+    """Returns its body, with the seed that it was given and without how the answer was to be delivered."""
+    if request.body is None or request.spec is None:
         raise ApiError(NO_BODY)
-    seeds = {item.params.seed for item in request.inputs or ()}
     body = {name: value for name, value in request.body.items() if name not in DELIVERY}
-    return body | ({"seed": seeds.pop()} if len(seeds) == 1 else {})
+    return body | ({} if (seed := _seed(request)) is None else {"seed": seed})
 
 
-def replay(request: Request, model_name: str, key: ApiKey) -> Request:
-    """Raises `ApiError`."""
+def replay(request: Request, new_id: str, model_name: str, key: ApiKey) -> Request:
+    """Submits the same spec as a background request, and returns that. Raises `ApiError`."""
+    body, asked = repeatable_body(request) | {"model": model_name}, request.spec.params
     again = Request(
-        id=Kind(request.kind).new_id(),
+        id=new_id,
         kind=request.kind,
         key=key,
         model_name=model_name,
         background=True,
         has_media=request.has_media,
         ignored_fields=request.ignored_fields,
-        body=repeatable_body(request) | {"model": model_name},
+        body=body,
+        spec=replace(request.spec, params=asked.for_prompt(_seed(request), asked.max_tokens)),
     )
     links = [lent for link in request.links if (lent := link.lend(key.pk))]
     try:
         return dispatch.submit(again, links)
     finally:
         Link.objects.among(links).held().release()
+
+
+def _seed(request: Request) -> int | None:
+    """Returns the seed that all its prompts ran with, or else the one that it asked for."""
+    seeds = set(request.inputs.seeds if request.inputs else ())
+    return seeds.pop() if len(seeds) == 1 else request.spec.params.seed

@@ -1,12 +1,14 @@
-"""Quick calls that need a model's files and not its engine. They have a list of their own, which no generation is in.
+"""Remote procedure calls from a web process to any worker of a model, for work that needs only its tokenizer.
 
-Nothing about them is stored. Any of the model's workers takes one, and a lost one is a 503 that is safe to repeat.
+They have a Redis list of their own, so they never wait behind a generation. Nothing about them is stored, and a lost
+one is a 503 that is safe to repeat.
 """
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from redis import RedisError
@@ -15,6 +17,7 @@ from redis.asyncio import Redis
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.redis_url import REDIS_TIMEOUT_SECONDS, client_options
 from inference_site.jobs.broker import broker
+from inference_site.jobs.spec import Source
 
 WAIT_SECONDS = 20
 MAX_WAITING = 128  # in one web process, where each holds a connection
@@ -22,67 +25,79 @@ MAX_WAITING_BYTES = 2**26
 BUSY = Failure(429, "queue_full", "Too many calls are already waiting for a tokenizer. Try again shortly.")
 UNANSWERED = Failure(503, "model_unavailable", "No worker of this model answered. Try again shortly.", "model")
 
-Topic = Literal["tokenize", "detokenize"]
+
+class Tokenize(msgspec.Struct, frozen=True, tag=True):
+    source: Source
+    return_token_strs: bool
 
 
-class Question(msgspec.Struct, frozen=True):
+class Detokenize(msgspec.Struct, frozen=True, tag=True):
+    tokens: list[int]
+
+
+class TokenizeResponse(msgspec.Struct, forbid_unknown_fields=True):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeResponse(msgspec.Struct, forbid_unknown_fields=True):
+    prompt: str
+
+
+class RpcRequest(msgspec.Struct, frozen=True):
     id: str
-    topic: Topic
-    body: bytes  # as it was sent
+    call: Tokenize | Detokenize
 
 
-class Answer(msgspec.Struct, frozen=True):
-    content: bytes = b""  # JSON
+class RpcReply(msgspec.Struct, frozen=True):
+    content: bytes = b""  # the response's JSON, which the web process passes on unparsed
     failure: Failure | None = None
 
 
-class Asker:
-    """A web process's side. It belongs to the event loop."""
+class RpcClient:
+    """A web process's side of the calls. It belongs to the event loop."""
 
     def __init__(self) -> None:
         options = client_options(WAIT_SECONDS + REDIS_TIMEOUT_SECONDS)
         self._redis: Any = Redis(**options, max_connections=MAX_WAITING)
         self._waiting: dict[str, int] = {}  # the size of each
 
-    async def ask(self, model_id: int, topic: Topic, body: bytes) -> bytes:
+    async def call(self, model_id: int, call: Tokenize | Detokenize) -> bytes:
+        """Returns the response as JSON. Raises `ApiError`."""
         if len(self._waiting) >= MAX_WAITING or sum(self._waiting.values()) > MAX_WAITING_BYTES:
             raise ApiError(BUSY)
-        question, queue = Question(secrets.token_hex(12), topic, body), _queue(model_id)
-        message, found = msgspec.msgpack.encode(question), None
-        self._waiting[question.id] = len(message)
+        request, queue = RpcRequest(secrets.token_hex(12), call), _queue(model_id)
+        message, found = msgspec.json.encode(request), None  # MessagePack can't hold a client's very large integers
+        self._waiting[request.id] = len(message)
         try:
             with suppress(RedisError, OSError):
                 await self._redis.pipeline(False).rpush(queue, message).expire(queue, WAIT_SECONDS).execute()
-                found = await self._redis.blpop([_slot(question.id)], WAIT_SECONDS)
+                found = await self._redis.blpop([_reply_key(request)], WAIT_SECONDS)
         finally:
             if found is None:
                 with suppress(RedisError, OSError):
                     await asyncio.wait_for(self._redis.lrem(queue, 1, message), REDIS_TIMEOUT_SECONDS)
-            del self._waiting[question.id]
-        answer = msgspec.msgpack.decode(found[1], type=Answer) if found else Answer(failure=UNANSWERED)
-        if answer.failure:
-            raise ApiError(answer.failure)
-        return answer.content
+            del self._waiting[request.id]
+        reply = msgspec.msgpack.decode(found[1], type=RpcReply) if found else RpcReply(failure=UNANSWERED)
+        if reply.failure:
+            raise ApiError(reply.failure)
+        return reply.content
 
 
-def next_question(model_id: int) -> Question | None:
-    """Waits a little. Raises `RedisError`."""
-    found: Any = broker().redis.blpop([_queue(model_id)], REDIS_TIMEOUT_SECONDS - 1)
-    return msgspec.msgpack.decode(found[1], type=Question) if found else None
-
-
-def send_answer(question: Question, answer: Answer) -> None:
-    """Raises `RedisError`."""
-    slot = _slot(question.id)
-    with broker().redis.pipeline() as pipeline:
-        pipeline.rpush(slot, msgspec.msgpack.encode(answer))
-        pipeline.expire(slot, WAIT_SECONDS)
-        pipeline.execute()
+def serve_one(model_id: int, handle: Callable[[Tokenize | Detokenize], RpcReply]) -> None:
+    """Waits a few seconds for a call, and sends its reply if one came. Raises `RedisError`."""
+    redis: Any = broker().redis
+    if found := redis.blpop([_queue(model_id)], REDIS_TIMEOUT_SECONDS - 1):
+        request = msgspec.json.decode(found[1], type=RpcRequest)
+        key, reply = _reply_key(request), msgspec.msgpack.encode(handle(request.call))
+        redis.pipeline().rpush(key, reply).expire(key, WAIT_SECONDS).execute()
 
 
 def _queue(model_id: int) -> str:
-    return f"questions:{model_id}"
+    return f"rpc:{model_id}"
 
 
-def _slot(question_id: str) -> str:
-    return f"answer:{question_id}"
+def _reply_key(request: RpcRequest) -> str:
+    return f"rpc-reply:{request.id}"

@@ -3,7 +3,7 @@
 from collections import Counter
 
 
-def has_place(held: Counter[int], key_id: int, places: int) -> bool:
+def has_slot(held: Counter[int], key_id: int, places: int) -> bool:
     """Whether a key may take one more place, given how many each key holds.
 
     A key that is alone may fill them all. Another then still gets an equal share, on top, so that it needn't wait for

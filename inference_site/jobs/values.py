@@ -1,6 +1,8 @@
 """A request's prompts and answers, as they are stored, and the messages that carry them from a worker."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -15,12 +17,35 @@ class Echo(Struct, frozen=True):
     prompt_logprobs: int | None = None  # apart from them
 
 
-class Input(Struct, frozen=True, omit_defaults=True):
-    """One prompt as the engine gets it, or as it is stored: its outline. Every attempt reuses it, seed included."""
+class Input(Struct, frozen=True):
+    """One prompt as the engine gets it, with the settings in force."""
 
     prompt: Prompt
     params: SamplingParams
-    echo: Echo | None = None  # not stored
+    echo: Echo | None = None
+
+
+class StoredInputs(Struct, frozen=True, kw_only=True):
+    """What an attempt added to a request's spec. Every later attempt reuses it, seeds included."""
+
+    prompts: list[Prompt]  # without pixels
+    seeds: list[int | None]  # these two have an item for each prompt
+    max_tokens: list[int | None]
+    defaults: dict[str, Any]  # the settings in force that differ from the spec's, which are the model's defaults
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input], asked: SamplingParams) -> "StoredInputs":
+        shared = vars(inputs[0].params.for_prompt(asked.seed, asked.max_tokens))
+        return cls(
+            prompts=[item.prompt.without_pixels() for item in inputs],
+            seeds=[item.params.seed for item in inputs],
+            max_tokens=[item.params.max_tokens for item in inputs],
+            defaults={name: value for name, value in shared.items() if value != getattr(asked, name)},
+        )
+
+    def restore(self, asked: SamplingParams) -> list[Input]:
+        shared, each = replace(asked, **self.defaults), zip(self.prompts, self.seeds, self.max_tokens, strict=True)
+        return [Input(prompt, shared.for_prompt(seed, max_tokens)) for prompt, seed, max_tokens in each]
 
 
 class Candidate(Struct, frozen=True, array_like=True, gc=False):
@@ -56,6 +81,11 @@ class Choice(Struct, omit_defaults=True):
     reasoning_tokens: int = 0
     calls: list[CallPiece] = field(default_factory=list)  # one item for each call
     preface: Preface | None = None  # only in the first stretch
+
+    @property
+    def full_text(self) -> str:
+        """The text, after any echoed prompt."""
+        return self.preface.text + self.text if self.preface else self.text
 
     def extend(self, more: "Choice") -> None:
         self.token_ids += more.token_ids

@@ -10,13 +10,12 @@ import re
 import secrets
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
 from django.conf import settings
 
 from engine.validation import read_url
+from inference_site.protocols.base import Json, ParsedRequest
 from inference_site.protocols.body import malformed, read_body, too_much_text
-from inference_site.protocols.parsing import Order, parse
 
 SHORTEST = 256  # bytes; a shorter one is parsed with the rest
 OPENING = re.compile(rb'"data:(?<!\\"data:)[^"]{%d}' % SHORTEST)  # an escaped quote is inside a string
@@ -24,22 +23,22 @@ PLAIN_HEAD = re.compile(rb"data:[\w/+.-]{0,100};base64,")
 PIECE = 2**18  # characters of base64
 
 
-class ChatBody:
+class DataUrlReader:
+    """Reads one body, in which a short placeholder stands for each long data URL."""
+
     def __init__(self, raw: bytes) -> None:
         self._raw = raw
         stem = f"data:{secrets.token_hex(8)}"
-        self._cuts = {f"{stem}{number}": span for number, span in enumerate(self._find())}  # by stand-in
+        self._cuts = {f"{stem}{number}": span for number, span in enumerate(self._find())}  # by placeholder
 
-    def read(self, rewrite: Callable[[dict[str, Any]], None] = lambda _: None) -> tuple[dict[str, Any], Order]:
-        """The URL of a media part may be a stand-in, which `content` reads. Everything else is as it was sent."""
-        body = read_body(self._text())
-        rewrite(body)
-        order = parse(body, chat=True)
-        used = {part.source for part in order.media}
+    def read(self, parse: Callable[[Json], ParsedRequest]) -> ParsedRequest:
+        """Parses the body. A media part's URL may be a placeholder, and everything else is as it was sent."""
+        parsed = parse(read_body(self._text()))
+        used = {part.source for part in parsed.spec.media}
         if self._cuts.keys() <= used:
-            return body, order
+            return parsed
         self._cuts = {name: span for name, span in self._cuts.items() if name in used}  # the others are just text
-        return self.read(rewrite)
+        return self.read(parse)
 
     def content(self, given: str) -> bytes:
         """The bytes of a data URL. The usual kind is decoded a piece at a time, so that other threads keep running."""

@@ -1,49 +1,120 @@
-"""The fields of a JSON object, as a client means them: an explicit null is "not set"."""
+"""Reads a JSON object into the struct that describes it. The OpenAPI schema is generated from the same structs.
 
+Each field is honoured, refused by name, or listed as ignored. A null means "not set".
+"""
+
+import json
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta, inspect
 
 from engine.types import InvalidRequest, Validator
-
-LIMITS = ("min_tokens", "max_tokens", "max_completion_tokens")
-INTEGERS = ("n", "top_k", "seed", "logprobs", "top_logprobs", "prompt_logprobs", *LIMITS)
 
 _check = Validator(InvalidRequest)
 
 
-class Fields:
-    """Hands out each field once, so that those left over are the ignored ones."""
+class Body(msgspec.Struct):
+    """The base of the objects that clients send."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._left = {name: value for name, value in values.items() if value is not None}
-        self._prefix = prefix
-        self._inner: list[Fields] = []
 
-    def take(self, name: str, default: Any = None) -> Any:
-        """A table with gaps in a column is exported with 4.0 for 4, which means the same as long as it is exact."""
-        value = self._left.pop(name, default)
-        whole = name in INTEGERS and isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        return int(value) if whole else value
+B = TypeVar("B", bound=Body)
 
-    def flag(self, name: str, default: bool = False) -> bool:
-        _check.boolean(self._prefix + name, value := self.take(name, default))
-        return value
 
-    def integer(self, name: str, low: int, high: int) -> int | None:
-        if (value := self.take(name)) is not None:
-            _check.integer(name, value, low, high)
-        return value
+class _Field(NamedTuple):
+    annotation: Any
+    info: inspect.Type
+    required: bool
+    nested: type[Body] | None  # what an object in this field is read into
 
-    def mapping(self, name: str) -> dict[str, Any]:
-        if not isinstance(value := self.take(name, {}), dict):
-            _check.refuse(name, value, "an object")
-        return value
 
-    def inner(self, name: str) -> "Fields":
-        """Those of an object, whose left-overs count as this one's."""
-        self._inner.append(inner := Fields(self.mapping(name), f"{name}."))
-        return inner
+def about(description: str, **bounds: Any) -> Meta:
+    return Meta(description=description, **bounds)
 
-    def left_over(self) -> list[str]:
-        inside = [name for inner in self._inner for name in inner.left_over()]
-        return [self._prefix + name for name in self._left] + inside
+
+def only(*neutral: Any, instead: str = "") -> Meta:
+    """Marks a field that would change the answer and that we can't honour. `neutral` values ask for nothing."""
+    advice = "Leave it out" + (f", or send {json.dumps(neutral[0])}. " if neutral else ". ") + instead
+    extra = {"neutral": neutral, "advice": advice.strip()}
+    return about(f"Not supported. {extra['advice']}", extra=extra, extra_json_schema={"enum": [*neutral, None]})
+
+
+def unsupported(name: str, advice: str) -> InvalidRequest:
+    return InvalidRequest(f"This {name} is not supported. {advice}", name, "unsupported_parameter")
+
+
+def read_fields(kind: type[B], values: Mapping[str, Any], prefix: str = "") -> B:
+    """Returns `values` as a `kind`, or raises `InvalidRequest` with the name of the first field that doesn't fit."""
+    given = {}
+    for name, field in _fields(kind).items():
+        if (value := values.get(name)) is not None or field.required:
+            given[name] = _read(prefix + name, value, field)
+    return kind(**given)
+
+
+def ignored_fields(body: Body, values: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Returns the names in `values` that `body`, which was read from them, has no field for."""
+    fields = _fields(type(body))
+    names = [prefix + name for name, value in values.items() if value is not None and name not in fields]
+    for name in values:
+        if name in fields and isinstance(nested := getattr(body, name), Body):
+            names += ignored_fields(nested, values[name], f"{prefix}{name}.")
+    return names
+
+
+def _read(name: str, value: Any, field: _Field) -> Any:
+    if field.nested and isinstance(value, dict):
+        return read_fields(field.nested, value, f"{name}.") if value else None
+    if isinstance(field.info, inspect.Metadata) and (rule := field.info.extra):
+        if not any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in rule["neutral"]):
+            raise unsupported(name, rule["advice"])
+        return None
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        value = int(value)  # a table with gaps in a column is exported with 4.0 for 4
+    try:
+        return msgspec.convert(value, field.annotation)
+    except msgspec.ValidationError:
+        _check.refuse(name, value, _expected(field.info))
+
+
+@cache
+def _fields(kind: type[Body]) -> dict[str, _Field]:
+    fields = {}
+    for field in msgspec.structs.fields(kind):
+        nested = next((one for one in get_args(field.type) if isinstance(one, type) and issubclass(one, Body)), None)
+        fields[field.name] = _Field(field.type, inspect.type_info(field.type), field.required, nested)
+    return fields
+
+
+def _expected(info: inspect.Type) -> str:
+    """Describes a type in words that complete "… must be"."""
+    match info:
+        case inspect.Metadata():
+            return _expected(info.type)
+        case inspect.UnionType():
+            return " or ".join(_expected(one) for one in info.types if not isinstance(one, inspect.NoneType))
+        case inspect.LiteralType():
+            return " or ".join(map(json.dumps, info.values))
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.IntType() | inspect.FloatType():
+            return ("an integer" if isinstance(info, inspect.IntType) else "a number") + _range(info.ge, info.le)
+        case inspect.StrType():
+            return f"text that matches {info.pattern}" if info.pattern else "text" + _length(info, "characters")
+        case inspect.ListType():
+            return f"a list{_length(info, 'items')} (each {_expected(info.item_type)})"
+        case inspect.DictType() if not isinstance(info.value_type, inspect.AnyType):
+            return f"an object{_length(info, 'pairs')} (each {_expected(info.key_type)}: {_expected(info.value_type)})"
+    return "an object"
+
+
+def _range(low: float | None, high: float | None) -> str:
+    return ("" if low is None else f" from {low}") + ("" if high is None else f" to {high}")
+
+
+def _length(info: inspect.StrType | inspect.ListType | inspect.DictType, unit: str) -> str:
+    if info.max_length is None:
+        return " that isn't empty" if info.min_length else ""
+    return f" of {info.min_length or 0} to {info.max_length} {unit}"

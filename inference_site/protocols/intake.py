@@ -2,35 +2,26 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from django.conf import settings
 
 from engine.types import BadMedia, InvalidRequest
-from engine.validation import MODALITIES, MediaPart, blaming
+from engine.validation import MediaPart, blaming
 from inference_site.files import store as files
 from inference_site.files.models import File
-from inference_site.jobs.models import Kind
 from inference_site.media import store
 from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, Allowance
 from inference_site.media.models import REFERENCE_PREFIX, Link, MediaFile
+from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
 from inference_site.protocols.body import read_body, too_much_text
-from inference_site.protocols.data_urls import ChatBody
-from inference_site.protocols.parsing import Order, parse
+from inference_site.protocols.data_urls import DataUrlReader
 from inference_site.storage.blobs import storing
 
 REFERENCE = re.compile(rf"{REFERENCE_PREFIX}([0-9a-f]{{64}})")
 NO_URL = f'must have a URL that begins "https://", "http://", "{REFERENCE_PREFIX}" or, say, "data:image/jpeg;base64,".'
-
-
-def file_parts(body: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The parts that name an uploaded file, each with its field. The body hasn't been checked yet."""
-    messages = body.get("messages")
-    for position, message in enumerate(messages if isinstance(messages, list) else ()):
-        content = message.get("content") if isinstance(message, dict) else None
-        for place, part in enumerate(content if isinstance(content, list) else ()):
-            if isinstance(part, dict) and part.get("type") == "file":
-                yield f"messages[{position}].content[{place}]", part
 
 
 class Intake:
@@ -44,44 +35,41 @@ class Intake:
         self._files: dict[str, File] = {}  # by the field of their part
 
     def read(
-        self, raw: bytes, kind: Kind, precheck: Callable[[Order], object] = lambda _: None
-    ) -> tuple[dict[str, Any], Order]:
-        """Returns the body to store, and what it asks for. `precheck` may refuse it before any media is touched."""
-        if kind == Kind.COMPLETION:
+        self, raw: bytes, protocol: ApiProtocol, precheck: Callable[[str], object] = lambda _: None
+    ) -> ParsedRequest:
+        """Parses a body and stores its media. First `precheck` gets the model's name, and may refuse the request."""
+        if (media := protocol.media) is None:
             if len(raw) > settings.MAX_TEXT_BYTES:
                 raise too_much_text()
-            return (body := read_body(raw)), parse(body, chat=False)
-        chat = ChatBody(raw)
-        body, order = chat.read(self._find_files)
-        if not order.media:
-            return body, order
-        precheck(order)
-        contents = (message["content"] for message in body["messages"] if isinstance(message.get("content"), list))
-        entries = [entry for content in contents for entry in content if entry["type"] in MODALITIES]
-        for part, entry in zip(order.media, entries, strict=True):
-            if self.abandoned:
-                break
-            with blaming(part):
-                url = self._take(part, chat)
-            given = entry[entry["type"]]
-            entry[entry["type"]] = {**given, "url": url} if isinstance(given, dict) else url
-        return body, parse(body, chat=True)
+            return protocol.parse(read_body(raw))
 
-    def _find_files(self, body: dict[str, Any]) -> None:
-        """Make each file part the picture or clip that it names."""
-        for count, (field, part) in enumerate(file_parts(body)):
+        def parse(body: Json) -> ParsedRequest:
+            media.replace(body, self._find_files(media.file_ids(body)))
+            return protocol.parse(body)
+
+        parsed = (reader := DataUrlReader(raw)).read(parse)
+        if not (parts := parsed.spec.media):
+            return parsed
+        precheck(parsed.model_name)
+        stored = []
+        for part in takewhile(lambda _: not self.abandoned, parts):
+            with blaming(part):
+                stored.append(replace(part, source=self._store(part, reader)))
+        media.replace(parsed.body, stored)
+        return protocol.parse(parsed.body)  # so that the spec has the references too
+
+    def _find_files(self, file_ids: dict[str, Any]) -> Iterator[MediaPart]:
+        """Yields the picture or clip that each of these parts names."""
+        for count, (field, file_id) in enumerate(file_ids.items()):
             if count == MAX_PARTS:
                 raise InvalidRequest(f"A request has at most {MAX_PARTS} pictures and clips.", field)
-            file_id = part["file"].get("file_id") if isinstance(part.get("file"), dict) else None
             file = File.objects.owned_by(self._key_id).named(file_id) if isinstance(file_id, str) else None
             if file is None:
                 raise InvalidRequest(f"{field}.file.file_id must name a picture or clip that this key uploaded.", field)
             self._files[field] = file
-            part.clear()
-            kind = "image_url" if file.is_picture else "video_url"
-            part.update({"type": kind, kind: {"url": MediaFile(digest=file.digest).reference}})
+            yield MediaPart(field, "image" if file.is_picture else "video", MediaFile(digest=file.digest).reference)
 
-    def _take(self, part: MediaPart, chat: ChatBody) -> str:
+    def _store(self, part: MediaPart, reader: DataUrlReader) -> str:
         """Returns the URL to store."""
         url = part.source
         scheme = url[:8].lower()
@@ -93,7 +81,7 @@ class Intake:
             self._allowance.spend(file.size)
             self.links.append(link := Link.to_own(self._key_id, file.digest, url) or self._copy(file, part.modality))
         elif scheme.startswith("data:"):
-            content = chat.content(url)
+            content = reader.content(url)
             self._allowance.spend(len(content))
             self.links.append(link := store.keep(content, part.modality, self._key_id))
         elif found := REFERENCE.fullmatch(url):

@@ -1,54 +1,91 @@
-"""Logprobs in their three shapes: a chat's, a completion's, and vLLM's for a prompt.
+"""Renders logprobs in their three shapes: a chat's, a completion's, and vLLM's for a prompt.
 
-Entries are encoded one by one: a million live dicts would keep the collector, and so every other request, waiting.
+Entries are encoded one by one: a million live objects would keep the garbage collector, and so every other request,
+waiting.
 """
 
 from itertools import accumulate
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from inference_site.jobs.values import Candidate, Choice, Position
-
-Json = dict[str, Any]
-
-
-def chat_logprobs(positions: list[Position]) -> Json:
-    def entry(candidate: Candidate) -> Json:
-        return {"token": _spell(candidate), "logprob": candidate.logprob, "bytes": list(candidate.token)}
-
-    return {"content": [_encoded({**entry(p.chosen), "top_logprobs": list(map(entry, p.top))}) for p in positions]}
+from inference_site.protocols.fields import about
+from inference_site.protocols.responses import Count, Response
 
 
-def completion_logprobs(choice: Choice, text_offset: int) -> Json:
-    """An echoed prompt's come first, and its first token has none."""
+class TopLogprob(Response):
+    token: str
+    logprob: float
+    bytes: list[Annotated[int, msgspec.Meta(ge=0, le=255)]]
+
+
+class ChosenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Response):
+    content: list[ChosenLogprob]
+
+
+class CompletionLogprobs(Response):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[Count]
+
+
+class RankedLogprob(Response):
+    logprob: float
+    rank: Count
+    decoded_token: str
+
+
+PromptLogprobs = Annotated[list[dict[int, RankedLogprob] | None], about("By token id. Null for the first token.")]
+
+
+def chat_logprobs(choice: Choice) -> ChatLogprobs | None:
+    def entry(position: Position) -> ChosenLogprob:
+        top = [TopLogprob(_spell(one), one.logprob, list(one.token)) for one in position.top]
+        return _encoded(ChosenLogprob(_spell(chosen := position.chosen), chosen.logprob, list(chosen.token), top))
+
+    return ChatLogprobs(list(map(entry, choice.logprobs))) if choice.logprobs else None
+
+
+def completion_logprobs(choice: Choice, text_offset: int) -> CompletionLogprobs | None:
+    """Returns those of an echoed prompt, whose first token has none, and then those of the answer."""
     echoed, text = (choice.preface.logprobs, choice.preface.text) if choice.preface else ([], "")
-    positions = echoed + choice.logprobs
+    if not (positions := echoed + choice.logprobs):
+        return None
     # Counted back from the prompt's end, since its tokens may begin with a BOS or a space that its text doesn't have.
     start = text_offset + len(text) - sum(map(_characters, echoed))
     offsets = accumulate(map(_characters, positions[:-1]), initial=start)
-    return {
-        "tokens": [_spell(p.chosen) for p in positions],
-        "token_logprobs": [p.chosen.logprob if p.chosen.rank else None for p in positions],
-        "top_logprobs": [_likeliest(p) if p.chosen.rank else None for p in positions],
-        "text_offset": [max(offset, 0) for offset in offsets],
-    }
+    return CompletionLogprobs(
+        tokens=[_spell(p.chosen) for p in positions],
+        token_logprobs=[p.chosen.logprob if p.chosen.rank else None for p in positions],
+        top_logprobs=[_likeliest(p) if p.chosen.rank else None for p in positions],
+        text_offset=[max(offset, 0) for offset in offsets],
+    )
 
 
-def prompt_logprobs(positions: list[Position]) -> list[msgspec.Raw | None]:
-    def entry(candidate: Candidate) -> Json:
-        return {"logprob": candidate.logprob, "rank": candidate.rank, "decoded_token": _spell(candidate)}
+def prompt_logprobs(choice: Choice) -> PromptLogprobs | msgspec.UnsetType:
+    """Returns the prompt's, if they were asked for. vLLM puts them in a completion's choices, and beside a chat's."""
 
-    return [None, *(_encoded({c.token_id: entry(c) for c in (p.chosen, *p.top)}) for p in positions[1:])]
+    def entry(position: Position) -> dict[int, RankedLogprob]:
+        candidates = (position.chosen, *position.top)
+        return _encoded({one.token_id: RankedLogprob(one.logprob, one.rank, _spell(one)) for one in candidates})
+
+    positions = choice.preface and choice.preface.prompt_logprobs
+    return [None, *map(entry, positions[1:])] if positions else msgspec.UNSET
 
 
 def text_length(choice: Choice) -> int:
-    """How far this stretch of an answer moves the `text_offset` of the next."""
+    """Returns how far this delta of an answer moves the `text_offset` of the next."""
     return len(choice.preface.text if choice.preface else "") + sum(map(_characters, choice.logprobs))
 
 
 def _likeliest(position: Position) -> dict[str, float]:
-    """Of two tokens that are spelled alike the likelier stays, so the largest value is always the greedy one's."""
+    """Returns logprobs by token. Of two tokens that are spelled alike the likelier stays, as greedy sampling's does."""
     likeliest: dict[str, float] = {}
     for candidate in (*position.top, position.chosen):
         likeliest.setdefault(_spell(candidate), candidate.logprob)
@@ -56,7 +93,7 @@ def _likeliest(position: Position) -> dict[str, float]:
 
 
 def _spell(candidate: Candidate) -> str:
-    """A token that is only part of a character is spelled by its bytes, so that two of them never look alike."""
+    """Returns a token's text. One that is only part of a character is spelled by its bytes, so no two look alike."""
     try:
         return candidate.token.decode()
     except UnicodeDecodeError:
@@ -64,9 +101,10 @@ def _spell(candidate: Candidate) -> str:
 
 
 def _characters(position: Position) -> int:
-    """How many characters begin in the token."""
+    """Counts the characters that begin in the token."""
     return sum(byte & 0xC0 != 0x80 for byte in position.chosen.token)
 
 
-def _encoded(entry: dict[Any, Any]) -> msgspec.Raw:
+def _encoded(entry: Any) -> Any:
+    """Returns the entry's JSON, which stands in for it in the response."""
     return msgspec.Raw(msgspec.json.encode(entry))

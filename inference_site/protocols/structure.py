@@ -1,76 +1,81 @@
-"""The three ways to ask for a structured answer, as the engine's one. An error names the field that was sent."""
+"""Turns the three ways to ask for structured output into the engine's one, and remembers which the client used."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from engine.types import FIELD, KINDS, InvalidRequest, StructuredOutputsParams, Validator
-from inference_site.protocols.fields import Fields
-from inference_site.protocols.unsupported import refuse_unless
+from inference_site.jobs.spec import as_sent
+from inference_site.protocols.base import Json
+from inference_site.protocols.fields import Body, about, only
 
 GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # each has an older spelling, as guided_json
-SETTINGS = (*KINDS, "whitespace_pattern", "disable_any_whitespace")
-REFUSED: dict[str, tuple[Any, ...]] = {"structural_tag": (), "disable_additional_properties": (False,)}
 
-Given = dict[str, tuple[str, Any]]  # by the engine's name for a setting: the field that it came in, and its value
+JsonSchema = Annotated[Json | str, about("A JSON schema. One that can't be enforced is a 400 naming the keyword.")]
 
 _check = Validator(InvalidRequest)
 
 
-def read_structure(fields: Fields) -> StructuredOutputsParams | None:
-    given = _gather(fields)
-    if not given.keys() & set(KINDS):  # the other settings only say how to space JSON
-        return None
-    try:
-        return StructuredOutputsParams(**{name: value for name, (_, value) in given.items()})
-    except InvalidRequest as error:
-        raise _renamed(error, given) from error
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    schema: JsonSchema | None = None
+    strict: bool | None = None
 
 
-def as_sent(error: InvalidRequest, body: Mapping[str, Any]) -> InvalidRequest:
-    """An error of the engine's, about a body that has been read."""
-    return _renamed(error, _gather(Fields(body))) if error.param.startswith(FIELD) else error
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
 
 
-def _renamed(error: InvalidRequest, given: Given) -> InvalidRequest:
-    setting = error.param.partition(".")[2] or next((kind for kind in KINDS if kind in given), "")
-    if setting not in given:
-        return error
-    field = given[setting][0]
-    param = field if error.param != FIELD else field.partition(".")[0]
-    return InvalidRequest(error.message.replace(error.param, param, 1), param, error.code)
+class StructuredOutputs(Body):
+    json: JsonSchema | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], about("The answer is one of these.", min_length=1)] | None = None
+    grammar: Annotated[str, about("GBNF or Lark.")] | None = None
+    disable_any_whitespace: Annotated[bool, about("Keep JSON on one line.")] | None = None
+    whitespace_pattern: Annotated[str, about("A regex for what may stand between JSON's tokens.")] | None = None
+    structural_tag: Annotated[Any, only()] = None
+    disable_additional_properties: Annotated[Any, only(False)] = None
 
 
-def _gather(fields: Fields) -> Given:
-    own = fields.inner(FIELD)
-    for name, neutral in REFUSED.items():
-        refuse_unless(f"{FIELD}.{name}", own.take(name), neutral)
+def read_structure(values: Json) -> tuple[StructuredOutputsParams | None, dict[str, str]]:
+    """Returns the constraint in a body whose fields have been checked, and the client's name for each setting."""
+    own = {name: value for name, value in (values.get(FIELD) or {}).items() if value is not None}
     found = [
-        *_response_format(fields),
-        *((name, f"{FIELD}.{name}", own.take(name)) for name in SETTINGS),
-        *((name, f"guided_{name}", fields.take(f"guided_{name}")) for name in GUIDED),
+        *_response_format(values.get("response_format") or {}),
+        *((name, f"{FIELD}.{name}", own.get(name)) for name in StructuredOutputsParams.__dataclass_fields__),
+        *((name, f"guided_{name}", values.get(f"guided_{name}")) for name in GUIDED),
     ]
-    given: Given = {}
+    settings: Json = {}
+    names: dict[str, str] = {}
     for name, field, value in found:
-        if value is None or (name == "json_object" and value is False) or (field == "guided_choice" and value == []):
+        if value in (None, False, []):
             continue
-        if rival := next((other for other in (KINDS if name in KINDS else [name]) if other in given), None):
-            raise InvalidRequest(f"{field} can't be used together with {given[rival][0]}. Send one of them.", field)
-        given[name] = field, value
-    if (unknown := own.left_over()) and not given.keys() & set(KINDS):  # a slip would otherwise get a free answer
-        raise InvalidRequest(f"{FIELD} must have one of {', '.join(KINDS)}, not {unknown[0][:100]}.", FIELD)
-    return given
+        if rival := next((other for other in (KINDS if name in KINDS else [name]) if other in settings), None):
+            message = f"{field} can't be used together with {names[f'{FIELD}.{rival}']}. Send one of them."
+            raise InvalidRequest(message, field)
+        settings[name], names[f"{FIELD}.{name}"] = value, field
+        if name in KINDS:
+            names[FIELD] = field.partition(".")[0]
+    if FIELD not in names:  # the other settings only say how to space JSON
+        if unknown := [name for name in own if name not in StructuredOutputs.__struct_fields__]:
+            # A misspelt constraint would otherwise get a free answer.
+            raise InvalidRequest(f"{FIELD} must have one of {', '.join(KINDS)}, not {unknown[0][:100]}.", FIELD)
+        return None, {}
+    try:
+        return StructuredOutputsParams(**settings), names
+    except InvalidRequest as error:
+        raise as_sent(error, names) from error
 
 
-def _response_format(fields: Fields) -> list[tuple[str, str, Any]]:
-    if not (form := fields.mapping("response_format")):
-        return []
-    _check.choice("response_format.type", kind := form.get("type"), ("text", "json_object", "json_schema"))
-    if kind != "json_schema":
+def _response_format(form: Json) -> list[tuple[str, str, Any]]:
+    """Returns the engine's setting, the field that it came in, and its value. A misplaced schema is refused."""
+    if form.get("type") != "json_schema":
         if form.get("schema") is not None:
             raise InvalidRequest('A schema goes in "json_schema": {"schema": …}, with that type.', "response_format")
-        return [("json_object", "response_format", kind == "json_object")]
+        return [("json_object", "response_format", form.get("type") == "json_object")]
     described = form.get("json_schema")
-    if not isinstance(described, dict) or ("schema" not in described and described.keys() & {"type", "properties"}):
+    if described is None or ("schema" not in described and described.keys() & {"type", "properties"}):
         _check.refuse("response_format.json_schema", described, 'an object such as {"name": …, "schema": {…}}')
     if described.get("schema") is None:
         return [("json_object", "response_format", True)]

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from django.db import connection, transaction
 from django.utils import timezone
+from inference_site.usage.tally import Tally
 
 from engine import SamplingParams
 from engine.types.messages import Prompt
@@ -14,11 +15,11 @@ from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch, Stage
 from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, Input
+from inference_site.jobs.values import Choice, Input, StoredInputs
+from inference_site.protocols import chat
 from inference_site.registry.models import ServedModel
 from inference_site.usage import ledger
 from inference_site.usage.models import DailyUsage, Stretch
-from inference_site.usage.tally import Tally
 from tests.benchmarks.batches import WORDS
 
 PERIOD = timedelta(days=28)  # within the retention, so that none is removed meanwhile
@@ -73,6 +74,8 @@ def _pattern(draw, model, key):
     asked, said = (draw.choices(WORDS, k=draw.randint(10, 110)) for _ in range(2))
     asked_ids, said_ids = ([draw.randrange(50_000) for _ in words] for words in (asked, said))
     [(status, reason)] = draw.choices(list(ENDINGS), list(ENDINGS.values()))
+    body = {"model": model.name, "messages": [{"role": "user", "content": " ".join(asked)}]}
+    spec = chat.parse(body).spec
     request = Request(
         kind="chat",
         status=status,
@@ -85,8 +88,9 @@ def _pattern(draw, model, key):
         cached_tokens=len(asked) // 32 * 16,
         completion_tokens=len(said),
         error=INTERNAL if status == "failed" else None,
-        body={"model": model.name, "messages": [{"role": "user", "content": " ".join(asked)}]},
-        inputs=[Input(Prompt(tuple(asked_ids), " ".join(asked)), SamplingParams(seed=1))],
+        body=body,
+        spec=spec,
+        inputs=StoredInputs.of([Input(Prompt(tuple(asked_ids), " ".join(asked)), SamplingParams(seed=1))], spec.params),
         output=[Choice(said_ids, " ".join(said), finish_reason=reason)],
     )
     return request, {f.column: f.get_db_prep_save(getattr(request, f.attname), connection) for f in FIELDS}

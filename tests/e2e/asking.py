@@ -5,7 +5,6 @@ from functools import cache
 
 from jsonschema import Draft202012Validator
 
-from inference_site.api.schema.shapes import ref
 from inference_site.api.schema.views import document
 from tests.e2e.service import events
 
@@ -16,7 +15,7 @@ CHECKED_CHUNKS = 5  # at each end of a stream
 
 @cache
 def validator(name):
-    return Draft202012Validator(ref(name) | {"components": document()["components"]})
+    return Draft202012Validator({"$ref": f"#/components/schemas/{name}", "components": document()["components"]})
 
 
 def fitting(name, value):

@@ -16,6 +16,7 @@ from inference_site.files import store
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Choice, Input
+from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import COMPLETIONS
 from tests.e2e.service import redis_server
@@ -72,9 +73,17 @@ def app_key(db):
 def new_request(model, app_key):
     def create(**fields):
         given = {"kind": "completion", "key": app_key, "model": model, "model_name": "m", "body": {"prompt": "a"}}
-        return Request.objects.create(id=f"cmpl-{secrets.token_hex(4)}", **given | fields)
+        given |= fields
+        if "spec" not in given:
+            given["spec"] = PROTOCOLS[given["kind"]].parse({"model": "m"} | given["body"]).spec
+        return Request.objects.create(id=f"cmpl-{secrets.token_hex(4)}", **given)
 
     return create
+
+
+def claim(request_id, replica):
+    """Starts the next attempt of a request as a worker would. Returns None if it isn't queued."""
+    return next(iter(Request.objects.claimable(replica).filter(pk=request_id).claim(replica)), None)
 
 
 def answered(claimed, text="a", *, prompt="a", prompt_tokens=1, **params):

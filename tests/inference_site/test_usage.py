@@ -17,13 +17,13 @@ from inference_site.registry.replicas import EngineLoad
 from inference_site.usage import ledger
 from inference_site.usage.models import Charge, DailyUsage, UsageBucket
 from inference_site.usage.stats import Histogram
-from tests.inference_site.conftest import answered
+from tests.inference_site.conftest import answered, claim
 
 
 def test_each_request_is_counted_once_however_it_ends(new_request, replica):
-    lost = Request.claim(new_request().pk, replica)
+    lost = claim(new_request().pk, replica)
     lost.hand_back()
-    answered(Request.claim(lost.pk, replica), "abc", prompt_tokens=10)
+    answered(claim(lost.pk, replica), "abc", prompt_tokens=10)
     answered(lost, "abcdef", prompt_tokens=10)
     new_request().ask_to_cancel()
     new_request(), new_request()
@@ -67,7 +67,7 @@ def test_charts_put_traffic_and_load_at_their_times_and_old_buckets_are_forgotte
 
 def test_metrics_keep_a_models_name_as_one_label_and_outlive_its_requests(new_request, replica, client):
     name = 'a"} 1\nevil{x="\\'
-    answered(Request.claim(new_request(model_name=name).pk, replica), "abc", prompt_tokens=10)
+    answered(claim(new_request(model_name=name).pk, replica), "abc", prompt_tokens=10)
     Request.objects.all().delete()
     new_request()
     secret = ApiKey(name="prometheus", operator=True).issue()
@@ -82,7 +82,7 @@ def test_metrics_keep_a_models_name_as_one_label_and_outlive_its_requests(new_re
 @pytest.mark.parametrize("name", ["=1+1", " @SUM(A1)", "+1", "-1", "\t=1"])
 def test_a_name_in_the_export_is_never_a_formula(new_request, replica, admin_client, name):
     ApiKey.objects.update(name=name)
-    answered(Request.claim(new_request(model_name='é,"\n').pk, replica), "abc", prompt_tokens=10)
+    answered(claim(new_request(model_name='é,"\n').pk, replica), "abc", prompt_tokens=10)
     content = admin_client.get("/admin/usage/export/").content.decode("utf-8-sig")
     (row,) = csv.DictReader(io.StringIO(content))
     assert (row["key"], row["model"], row["completion_tokens"]) == (f"'{name}", 'é,"\n', "3")

@@ -1,4 +1,4 @@
-"""What a worker takes: rows within a window and in fair shares, single requests by its room, and suspects alone."""
+"""What a worker takes: batch rows in fair shares, single requests by its room, and quarantined ones alone."""
 
 from collections import Counter
 from contextlib import suppress
@@ -69,23 +69,23 @@ def test_a_row_too_large_for_the_disk_holds_up_no_other_and_is_taken_later(
     claims, new_batch, new_request, monkeypatch, batched
 ):
     if batched:
-        rows, take = new_batch(jsonl([ROW] * 3)).requests.order_by("line"), claims.take_rows
+        rows = new_batch(jsonl([ROW] * 3)).requests.order_by("line")
     else:
-        rows, take = [new_request(queued_at=LONG_AGO) for _ in range(3)], claims.take_waiting
+        rows = [new_request(queued_at=LONG_AGO) for _ in range(3)]
     before, large, after = (row.id for row in rows)
     with no_room_for(large):
-        assert fed(take) == [before, after]
+        assert fed(claims.take_waiting) == [before, after]
     monkeypatch.setattr(claims_module, "PUT_OFF_SECONDS", 0)
-    assert fed(take) == [large]
+    assert fed(claims.take_waiting) == [large]
 
 
-@pytest.mark.parametrize(("column", "value"), [("body", "{"), ("inputs", b"damaged"), ("output", "[1]")])
+@pytest.mark.parametrize(("column", "value"), [("spec", b"damaged"), ("inputs", b"damaged"), ("output", "[1]")])
 def test_a_row_that_cannot_be_decoded_fails_alone(claims, new_batch, new_request, column, value):
     rows = [*new_batch(jsonl([ROW] * 2)).requests.order_by("line"), *(new_request(queued_at=LONG_AGO) for _ in "ab")]
     bad, good = [row.id for row in rows[::2]], [row.id for row in rows[1::2]]
     with connection.cursor() as cursor:
         cursor.execute(f"UPDATE jobs_request SET {column} = %s WHERE id IN (%s, %s)", [value, *bad])
-    assert [attempt.row.id for attempt in claims.take_rows() + claims.take_waiting()] == good
+    assert sorted(attempt.row.id for attempt in claims.take_waiting()) == sorted(good)
     ended = Request.objects.filter(pk__in=bad).values_list("status", "error", "output")
     assert list(ended) == [("failed", INTERNAL, None)] * 2
 
@@ -94,28 +94,28 @@ def test_rows_are_taken_in_order_within_a_window_that_leaves_single_requests_the
     claims, model, new_batch, new_request
 ):
     new_batch(jsonl([ROW] * 30))
-    first, larger = claims.take_rows(), ready_replica(model, 8).take_rows()
+    first, larger = claims.take_waiting(), ready_replica(model, 8).take_waiting()
     assert [[attempt.row.line for attempt in taken] for taken in (first, larger)] == [[*range(1, 7)], [*range(7, 17)]]
-    assert claims.take_rows() == [] and all(attempt.low_priority for attempt in first)
+    assert claims.take_waiting() == [] and all(attempt.low_priority for attempt in first)
     assert not claims.take(new_request().id).low_priority
     finish(claims, first[:2])
     first[2].end(Status.QUEUED)
     claims.commit(first[2])
-    assert [attempt.row.line for attempt in claims.take_rows()] == [3, 17, 18]
+    assert [attempt.row.line for attempt in claims.take_waiting()] == [3, 17, 18]
 
 
 def test_a_small_batch_gets_the_next_places_from_a_huge_one(claims, new_batch):
     new_batch(jsonl([ROW] * 50))
-    held = claims.take_rows()
+    held = claims.take_waiting()
     small = new_batch(jsonl([ROW] * 3))
     finish(claims, held[:3])
-    assert [attempt.row.batch_id for attempt in claims.take_rows()] == [small.pk] * 3
+    assert [attempt.row.batch_id for attempt in claims.take_waiting()] == [small.pk] * 3
 
 
 def test_more_batches_than_places_take_turns(claims, new_batch):
     batches, served = [new_batch(jsonl([ROW] * 5)) for _ in range(claims.row_window + 3)], Counter()
     for _ in range(3):
-        taken = claims.take_rows()
+        taken = claims.take_waiting()
         served.update(attempt.row.batch_id for attempt in taken)
         finish(claims, taken)
     assert served == dict.fromkeys([batch.pk for batch in batches], 2)
@@ -124,11 +124,11 @@ def test_more_batches_than_places_take_turns(claims, new_batch):
 def test_a_keys_one_batch_gets_half_the_places_at_once_beside_anothers_many(claims, new_batch, other_key):
     for _ in range(20):
         new_batch(jsonl([ROW] * 5))
-    held, lone, served = claims.take_rows(), new_batch(jsonl([ROW] * 50), key=other_key), Counter()
-    assert [attempt.row.batch_id for attempt in claims.take_rows()] == [lone.pk] * (claims.row_window // 2)
+    held, lone, served = claims.take_waiting(), new_batch(jsonl([ROW] * 50), key=other_key), Counter()
+    assert [attempt.row.batch_id for attempt in claims.take_waiting()] == [lone.pk] * (claims.row_window // 2)
     for _ in range(10):
         finish(claims, list(claims.held.values()))
-        served.update(attempt.row.key_id for attempt in claims.take_rows())
+        served.update(attempt.row.key_id for attempt in claims.take_waiting())
     assert served == {other_key.pk: 30, held[0].row.key_id: 30}
 
 
@@ -181,23 +181,23 @@ def test_a_request_is_passed_on_only_to_a_replica_that_would_be_less_full(claims
     assert claims.should_pass_on(1) and not claims.should_pass_on(2)
 
 
-def test_a_busy_engine_is_cleared_for_a_suspect_only_if_no_other_will_take_it(claims, model, new_request, monkeypatch):
+def test_a_busy_engine_is_cleared_for_quarantine_only_if_no_other_is_coming(claims, model, new_request, monkeypatch):
     assert claims.take(new_request().id)
-    suspect = new_request(suspect=True)
-    assert claims.take(suspect.id) is None and not claims.begin_trials()
+    quarantined = new_request(quarantined=True)
+    assert claims.take(quarantined.id) is None and not claims.begin_quarantine()
     monkeypatch.setattr(claims_module, "FRESH_ENGINE_SECONDS", 0)
     starting = Replica.begin(model, "another node")
-    assert not claims.begin_trials()
+    assert not claims.begin_quarantine()
     starting.end()
-    assert claims.begin_trials() and claims.take(new_request().id) is None
-    assert claims.take_suspect().row == suspect and claims.take_suspect() is None
+    assert claims.begin_quarantine() and claims.take(new_request().id) is None
+    assert claims.take_quarantined().row == quarantined and claims.take_quarantined() is None
 
 
 def test_an_attempt_that_lost_its_claim_neither_ends_its_row_nor_blames_it(claims, model, new_batch):
     new_batch(jsonl([ROW] * 2))
-    finished, blamed = claims.take_rows()
+    finished, blamed = claims.take_waiting()
     Request.objects.requeue()
-    assert len(ready_replica(model).take_rows()) == len(claims.reconcile()) == 2
+    assert len(ready_replica(model).take_waiting()) == len(claims.reconcile()) == 2
     finished.end(Status.COMPLETED)
     blamed.died_with = 1
     assert not claims.commit(finished) and not claims.commit(blamed)

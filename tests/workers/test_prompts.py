@@ -4,18 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from engine import InvalidRequest, SamplingParams
+from engine import InvalidRequest
 from engine.types.messages import Prompt
 from engine.types.params import NEUTRAL
 from inference_site.common.errors import ApiError
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, Input
-from inference_site.protocols.parsing import parse
-from tests.inference_site.conftest import INFO, app_key, model, new_request, replica  # noqa: F401
+from inference_site.jobs.values import Choice, StoredInputs
+from tests.inference_site.conftest import INFO, app_key, claim, model, new_request, replica  # noqa: F401
 from workers.replica.prompts import Prompts
 
-ORDER = parse({"model": "m", "prompt": "a"}, chat=False)
-INPUTS, BEGUN = [Input(Prompt((1,)), SamplingParams(seed=7))], [Choice([5], "a")]
+INPUTS, BEGUN = StoredInputs(prompts=[Prompt((1,))], seeds=[7], max_tokens=[16], defaults={}), [Choice([5], "a")]
 
 
 @pytest.fixture
@@ -30,25 +28,25 @@ def test_an_unseen_answer_carries_on_only_with_the_model_that_began_it(
     prompts, new_request, replica, fingerprint, kept
 ):
     begun = new_request(checkpoint=prompts.checkpoint, fingerprint=fingerprint, inputs=INPUTS, output=BEGUN)
-    row = Request.claim(begun.id, replica)
-    assert row.accept(prompts.inputs(row, ORDER), prompts.checkpoint, prompts.fingerprint)
+    row = claim(begun.id, replica)
+    assert row.accept(prompts.inputs(row), prompts.checkpoint, prompts.fingerprint)
     stored = Request.objects.get()
-    assert (row.output, stored.output, stored.fingerprint, stored.inputs[0].params.seed) == (kept, kept, "ours", 7)
+    assert (row.output, stored.output, stored.fingerprint, stored.inputs.seeds[0]) == (kept, kept, "ours", 7)
 
 
 @pytest.mark.parametrize("output", [BEGUN, None], ids=["handed back", "its worker died"])
 def test_a_stream_is_never_finished_by_another_model(prompts, new_request, output):
     row = new_request(checkpoint=prompts.checkpoint, fingerprint="another", stream=True, inputs=INPUTS, output=output)
     with pytest.raises(ApiError, match="replaced"):
-        prompts.inputs(row, ORDER)
+        prompts.inputs(row)
 
 
 def test_a_stream_that_was_handed_back_before_its_first_token_moves_to_another_model(prompts, new_request):
-    assert prompts.inputs(new_request(fingerprint="another", stream=True, inputs=INPUTS, output=[Choice()]), ORDER)
+    assert prompts.inputs(new_request(fingerprint="another", stream=True, inputs=INPUTS, output=[Choice()]))
 
 
 def chat(**fields):
-    return parse({"model": "m", "messages": [{"role": "user", "content": "a"}], **fields}, chat=True)
+    return {"kind": "chat", "body": {"messages": [{"role": "user", "content": "a"}], **fields}}
 
 
 @pytest.mark.parametrize(
@@ -59,6 +57,6 @@ def test_a_reply_has_a_limit_that_refuses_a_chosen_length_and_shortens_one_that_
     prompts, new_request, fields, longest
 ):
     for chosen in (None, longest):
-        assert prompts.inputs(new_request(), chat(**fields, max_tokens=chosen))[0].params.max_tokens == longest
+        assert prompts.inputs(new_request(**chat(**fields, max_tokens=chosen)))[0].params.max_tokens == longest
     with pytest.raises(InvalidRequest, match=f"Lower max_tokens to {longest},"):
-        prompts.inputs(new_request(), chat(**fields, max_tokens=longest + 1))
+        prompts.inputs(new_request(**chat(**fields, max_tokens=longest + 1)))

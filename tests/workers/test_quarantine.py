@@ -13,7 +13,7 @@ from msgspec import msgpack
 
 from engine.types.messages import Delta, Prompt
 from engine.types.params import NEUTRAL
-from inference_site.jobs.models import MAX_CRASHES, SUSPECT_AT
+from inference_site.jobs.models import MAX_CRASHES, QUARANTINE_AT
 from inference_site.registry.models import Replica
 from tests.batch_files import jsonl
 from tests.e2e.service import wait_for
@@ -89,6 +89,6 @@ def test_only_the_request_that_kills_engines_fails_and_the_others_lose_nothing(n
 
     first, poison, *others = batch.requests.order_by("line")
     assert (poison.status, poison.error.code, poison.crashes) == ("failed", "engine_crashed", MAX_CRASHES)
-    assert MAX_CRASHES < deaths <= SUSPECT_AT + MAX_CRASHES
+    assert MAX_CRASHES < deaths <= QUARANTINE_AT + MAX_CRASHES
     for row in (first, *others):
         assert (row.status, row.crashes, row.output[0].token_ids) == ("completed", 0, list(range(LENGTH)))

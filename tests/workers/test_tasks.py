@@ -25,7 +25,7 @@ from tests.media import LOOPBACK, Reply, encoded, picture, serving
 from workers.ipc.messages import Add
 from workers.replica import tasks as tasks_module
 from workers.replica.backlog import Backlog
-from workers.replica.claims import TEXT_PLACES
+from workers.replica.claims import TEXT_SLOTS
 from workers.replica.database import Database
 from workers.replica.tasks import PREPARING_THREADS, Tasks
 
@@ -120,7 +120,7 @@ def test_pixels_wait_until_the_engine_has_answered_those_before_them(bench):
 
 
 def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_one(bench):
-    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_PLACES)]
+    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_SLOTS)]
     wait_for(lambda: all(bench.row(request).status == "running" for request in held))
     older, newer = bench.ask_about_a_picture(), bench.ask_about_a_picture()
     assert [request.task.result(PATIENCE) or bench.row(request).attempt for request in (older, newer)] == [0, 0]
@@ -131,7 +131,7 @@ def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_
 
 def test_another_keys_picture_passes_the_pictures_that_one_key_has_piled_up(bench):
     bench.gate.set()
-    crowd = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_PLACES)]
+    crowd = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_SLOTS)]
     assert bench.next_added() in {request.id for request in crowd}
     wait_for(lambda: len(bench.preparing) == 1 + PREPARING_THREADS)
     other = bench.database.run(ApiKey.objects.create, name="another", digest="another")
@@ -160,7 +160,7 @@ def test_a_request_waits_while_running_ones_might_spend_what_its_key_has_left(be
     bench.cancel(cancelled)
     bench.tasks.on_step([Delta(f"{first.id}/1/0", 0, 0, (5,) * 88, "a", finish_reason="stop")])
     assert bench.next_added() == second.id
-    assert bench.row(second).inputs[0].params.max_tokens == 150 - 90 - 2
+    assert bench.row(second).inputs.max_tokens[0] == 150 - 90 - 2
 
 
 def test_requests_that_start_again_do_not_wait_for_each_others_old_reservations(bench):

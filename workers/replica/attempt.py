@@ -10,13 +10,13 @@ from django.utils import timezone
 
 from engine.types import Delta, EngineRequest, InvalidRequest, Logprob, TokenLogprobs
 from inference_site.common.errors import Failure
-from inference_site.jobs.models import SUSPECT_AT, Request, Status
+from inference_site.jobs.models import QUARANTINE_AT, Request, Status
+from inference_site.jobs.spec import as_sent
 from inference_site.jobs.values import Candidate, Choice, Echo, Input, Piece, Position, Preface
-from inference_site.protocols.structure import as_sent
 from workers.ipc.messages import HOLD_SECONDS
 
-TRIAL_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
-TRIAL_GROWTH, TRIAL_STEPS = 4, 3  # with each further death, for a fault that takes its time
+QUARANTINE_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
+QUARANTINE_GROWTH, QUARANTINE_STEPS = 4, 3  # with each further death, for a fault that takes its time
 
 
 class AttemptOver(Exception):
@@ -28,7 +28,7 @@ class Attempt:
         self.row = row
         self.low_priority = row.batch_id is not None
         self.may_have_budget = True  # False if its claim has found that its key has none, which saves a query
-        self.acquitted = False  # whether it was a suspect, and has passed its trial
+        self.released = False  # from quarantine
         self.died_with = 0  # how many attempts its engine held, if that died under it
         self.ended = threading.Event()
         self.status = Status.RUNNING
@@ -88,8 +88,8 @@ class Attempt:
         if self._open == 0:
             self.end(Status.COMPLETED)
             return None
-        if self.row.suspect:
-            self._stand_trial(index)
+        if self.row.quarantined:
+            self._consider_release(index)
         return Piece(index, delta.offset, added)
 
     def end(self, status: Status, error: Failure | None = None) -> None:
@@ -104,17 +104,17 @@ class Attempt:
 
     def _failure(self, delta: Delta) -> Failure:
         if delta.error and delta.error_param:
-            return Failure.of(as_sent(InvalidRequest(delta.error, delta.error_param), self.row.body))
+            return Failure.of(as_sent(InvalidRequest(delta.error, delta.error_param), self.row.spec.field_names))
         return Failure(500, "generation_failed", f"The engine failed: {delta.error}")
 
-    def _stand_trial(self, index: int) -> None:
-        """A suspect carries on from where the engine died, so it is acquitted once it is clearly past that point."""
+    def _consider_release(self, index: int) -> None:
+        """Ends a quarantine once every choice is clearly past the point at which the engine died."""
         self._unheard.discard(index)
         if not self._unheard:
             self._all_heard_at = min(self._all_heard_at, now := time.monotonic())
-            growth = TRIAL_GROWTH ** min(self.row.engine_deaths - SUSPECT_AT, TRIAL_STEPS)
-            if now - self._all_heard_at >= TRIAL_SECONDS * growth:
-                self.acquitted = True
+            growth = QUARANTINE_GROWTH ** min(self.row.engine_deaths - QUARANTINE_AT, QUARANTINE_STEPS)
+            if now - self._all_heard_at >= QUARANTINE_SECONDS * growth:
+                self.released = True
                 self.end(Status.QUEUED)
 
 

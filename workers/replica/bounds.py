@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from engine.types import InvalidRequest
 from inference_site.common.errors import NO_QUOTA, ApiError, Failure
+from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import Input
-from inference_site.protocols.parsing import Order
 
 MAX_TOKENS = 2**24  # of all of a request's answers
 MAX_LOGPROBS = 2**20  # of those tokens, and of their likeliest alternatives
@@ -22,28 +22,28 @@ def most_tokens(inputs: Sequence[Input]) -> int:
     return _prompt_tokens(inputs) + _answer_tokens(inputs)
 
 
-def within_reply_limit(inputs: list[Input], order: Order) -> list[Input]:
+def within_reply_limit(inputs: list[Input], spec: RequestSpec) -> list[Input]:
     """Raises `InvalidRequest`."""
-    _check_echoed(order, _prompt_tokens(inputs))
-    top = order.params.logprobs
+    _check_echoed(spec, _prompt_tokens(inputs))
+    top = spec.params.logprobs
     most = MAX_TOKENS if top is None else MAX_LOGPROBS // (1 + top)
-    if fitted := _within(most, inputs, order):
+    if fitted := _within(most, inputs, spec):
         return fitted
     scope, fewer = ("", "choices") if top is None else (f" with {top} top logprobs", "choices or logprobs")
     message = (
         f"This request's answers could have {_answer_tokens(inputs)} tokens, and one reply{scope} has at most {most}. "
-        f"Lower max_tokens to {most // order.choices}, or ask for fewer {fewer}."
+        f"Lower max_tokens to {most // spec.choices}, or ask for fewer {fewer}."
     )
     raise InvalidRequest(message, "max_tokens")
 
 
-def within_budget(inputs: list[Input], order: Order, left: int) -> list[Input]:
+def within_budget(inputs: list[Input], spec: RequestSpec, left: int) -> list[Input]:
     """Raises `ApiError`."""
     room = left - _prompt_tokens(inputs)
-    if fitted := _within(room, inputs, order):
+    if fitted := _within(room, inputs, spec):
         return fitted
-    longest = room // order.choices
-    advice = f"Lower max_tokens to {longest}, or ask" if longest >= max(order.params.min_tokens, 1) else "Ask"
+    longest = room // spec.choices
+    advice = f"Lower max_tokens to {longest}, or ask" if longest >= max(spec.params.min_tokens, 1) else "Ask"
     message = (
         f"This key has {max(left, 0)} tokens left for the month. This request has {_prompt_tokens(inputs)} of prompt, "
         f"and could have {_answer_tokens(inputs)} of answers. {advice} an operator for more."
@@ -51,22 +51,22 @@ def within_budget(inputs: list[Input], order: Order, left: int) -> list[Input]:
     raise ApiError(Failure(429, NO_QUOTA, message))
 
 
-def _within(tokens: int, inputs: list[Input], order: Order) -> list[Input] | None:
+def _within(tokens: int, inputs: list[Input], spec: RequestSpec) -> list[Input] | None:
     """The inputs, with answers of at most so many tokens together. None if that isn't what the caller asked for."""
     if _answer_tokens(inputs) <= tokens:
         return inputs
-    if order.params.max_tokens is not None or (each := tokens // order.choices) < max(order.params.min_tokens, 1):
+    if spec.params.max_tokens is not None or (each := tokens // spec.choices) < max(spec.params.min_tokens, 1):
         return None
     params = (item.params.for_prompt(item.params.seed, min(item.params.max_tokens or 0, each)) for item in inputs)
     return [replace(item, params=own) for item, own in zip(inputs, params, strict=True)]
 
 
-def _check_echoed(order: Order, prompt_tokens: int) -> None:
-    if not order.echo and order.prompt_logprobs is None:
+def _check_echoed(spec: RequestSpec, prompt_tokens: int) -> None:
+    if not spec.echo and spec.prompt_logprobs is None:
         return
-    counts = [1 + top for top in (order.echo_logprobs, order.prompt_logprobs) if top is not None]
-    if (size := prompt_tokens * order.params.n * max(sum(counts), 1)) > MAX_ECHOED:
-        field = "echo" if order.prompt_logprobs is None else "prompt_logprobs"
+    counts = [1 + top for top in (spec.echo_logprobs, spec.prompt_logprobs) if top is not None]
+    if (size := prompt_tokens * spec.params.n * max(sum(counts), 1)) > MAX_ECHOED:
+        field = "echo" if spec.prompt_logprobs is None else "prompt_logprobs"
         message = (
             f"{field} would give back {size} tokens and logprobs, and the limit is {MAX_ECHOED}. "
             "Send fewer prompts, or ask for fewer choices or logprobs."

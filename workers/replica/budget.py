@@ -4,7 +4,6 @@ from threading import Lock
 
 from inference_site.jobs.limits import reserve_tokens, tokens_left
 from inference_site.jobs.values import Input
-from inference_site.protocols.parsing import Order
 from workers.replica.attempt import Attempt
 from workers.replica.bounds import most_tokens, within_budget
 from workers.replica.database import Database
@@ -12,7 +11,7 @@ from workers.replica.database import Database
 POLL_SECONDS = 0.1
 
 
-def await_budget(attempt: Attempt, order: Order, inputs: list[Input], database: Database, turn: Lock) -> list[Input]:
+def await_budget(attempt: Attempt, inputs: list[Input], database: Database, turn: Lock) -> list[Input]:
     """Return the inputs as the key can afford them, once its running requests leave it enough. Raises `ApiError`.
 
     `turn` is the key's, so that only one of its requests keeps asking.
@@ -26,7 +25,7 @@ def await_budget(attempt: Attempt, order: Order, inputs: list[Input], database: 
         attempt.go_on()
     try:
         while (left := database.run(tokens_left, row.key_id)) is not None:
-            affordable = within_budget(inputs, order, left)
+            affordable = within_budget(inputs, row.spec, left)
             if database.run_unsynced(reserve_tokens, row, most_tokens(affordable)):
                 return affordable
             attempt.ended.wait(POLL_SECONDS)

@@ -5,17 +5,18 @@ An answer belongs to one fingerprint. Under another it starts again, or fails if
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
+
+from msgspec.structs import asdict
 
 from engine.prompts import GrammarTrials, PromptBuilder, TrialInterrupted
 from engine.types import InvalidRequest, ModelInfo, Prompt
 from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
+from inference_site.jobs.rpc import Detokenize, DetokenizeResponse, Tokenize, TokenizeResponse
+from inference_site.jobs.spec import Conversation, RawText, Source, as_sent
 from inference_site.jobs.values import Echo, Input
-from inference_site.protocols.parsing import Order
-from inference_site.protocols.sources import Conversation, RawText, Source
-from inference_site.protocols.structure import as_sent
 from inference_site.registry.models import Replica
 from workers.replica.bounds import within_reply_limit
 
@@ -37,8 +38,8 @@ def _may_have_been_seen(row: Request) -> bool:
     return row.stream and row.fingerprint is not None and (row.output is None or row.has_begun)
 
 
-def cache_salt(row: Request, order: Order) -> str:
-    return f"{row.key_id}:{order.cache_salt}"
+def cache_salt(row: Request) -> str:
+    return f"{row.key_id}:{row.spec.cache_salt}"
 
 
 class Prompts:
@@ -49,70 +50,69 @@ class Prompts:
         self._builder = PromptBuilder(info, replica.config.chat_template)
         self._trials = GrammarTrials()
 
-    def check_media(self, row: Request, order: Order) -> None:
+    def check_media(self, row: Request) -> None:
         """Refuse what the model can't take before anything is fetched, or waits its turn."""
         with suppress(_Unread):
-            self._build(row, order, _unread)
+            self._build(row, _unread)
 
-    def inputs(self, row: Request, order: Order, read: Read = _unread) -> list[Input]:
-        inputs = self._admit(row, order, read)
-        if not order.echo and order.prompt_logprobs is None:
+    def inputs(self, row: Request, read: Read = _unread) -> list[Input]:
+        spec, inputs = row.spec, self._admit(row, read)
+        if not spec.echo and spec.prompt_logprobs is None:
             return inputs
-        echoes = (Echo(self._echoed(one, order), order.echo_logprobs, order.prompt_logprobs) for one in order.sources)
+        texts = (self._echoed(source) if spec.echo else "" for source in spec.sources)
+        echoes = (Echo(text, spec.echo_logprobs, spec.prompt_logprobs) for text in texts)
         return [Input(item.prompt, item.params, echo) for item, echo in zip(inputs, echoes, strict=True)]
 
-    def tokenize(self, source: Source, *, pieces: bool) -> dict[str, Any]:
-        ids = self._prompt(source, _unread, "").token_ids
-        strings = self._builder.to_pieces(ids) if pieces else None
-        return {"count": len(ids), "max_model_len": self._info.max_model_len, "tokens": ids, "token_strs": strings}
+    def tokenize(self, call: Tokenize) -> TokenizeResponse:
+        ids = list(self._prompt(call.source, _unread, "").token_ids)
+        strings = self._builder.to_pieces(ids) if call.return_token_strs else None
+        return TokenizeResponse(count=len(ids), max_model_len=self._info.max_model_len, tokens=ids, token_strs=strings)
 
-    def detokenize(self, token_ids: list[int]) -> dict[str, Any]:
-        return {"prompt": self._builder.to_text(token_ids)}
+    def detokenize(self, call: Detokenize) -> DetokenizeResponse:
+        return DetokenizeResponse(self._builder.to_text(call.tokens))
 
     def carries_on(self, row: Request) -> bool:
         """Whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
         return bool(row.inputs) and row.fingerprint == self.fingerprint
 
-    def _admit(self, row: Request, order: Order, read: Read) -> list[Input]:
+    def _admit(self, row: Request, read: Read) -> list[Input]:
         """The stored inputs, or new ones. The row has no pixels, so prompts with media are built for each attempt."""
-        stored = row.inputs if self.carries_on(row) else None
-        if stored and not order.media:
+        spec, asked = row.spec, row.spec.params
+        stored = row.inputs.restore(asked) if self.carries_on(row) else None
+        if stored and not spec.media:
             return stored
-        prompts = self._build(row, order, read)
+        prompts = self._build(row, read)
         if stored and [prompt.token_ids for prompt in prompts] == [item.prompt.token_ids for item in stored]:
             return [Input(prompt, item.params) for prompt, item in zip(prompts, stored, strict=True)]
         if _may_have_been_seen(row):
             raise ApiError(REPLACED)
         row.output = None
-        seeds = [item.params.seed for item in row.inputs] if row.inputs else [order.params.seed] * len(prompts)
-        field = "messages" if row.kind == Kind.CHAT else "prompt"
+        seeds = row.inputs.seeds if row.inputs else [asked.seed] * len(prompts)
         inputs = [
-            Input(prompt, self._info.admit(prompt, order.params.for_prompt(seed, order.params.max_tokens), field))
+            Input(prompt, self._info.admit(prompt, asked.for_prompt(seed, asked.max_tokens), spec.prompt_field))
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
-        inputs = within_reply_limit(inputs, order)
+        inputs = within_reply_limit(inputs, spec)
         try:
-            self._trials.check(order.params.structured_outputs, prompts[0].reply)  # a chat has one prompt
+            self._trials.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
         except InvalidRequest as error:
-            raise as_sent(error, row.body) from error
+            raise as_sent(error, spec.field_names) from error
         except TrialInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
         return inputs
 
-    def _echoed(self, source: Source, order: Order) -> str:
-        if not order.echo:
-            return ""
+    def _echoed(self, source: Source) -> str:
         if isinstance(source, Conversation):
-            return source.begun_answer
+            return source.prefilled_answer
         return source.text if isinstance(source, RawText) else self._builder.to_text(source, "prompt")
 
-    def _build(self, row: Request, order: Order, read: Read) -> list[Prompt]:
-        return [self._prompt(source, read, cache_salt(row, order)) for source in order.sources]
+    def _build(self, row: Request, read: Read) -> list[Prompt]:
+        return [self._prompt(source, read, cache_salt(row)) for source in row.spec.sources]
 
     def _prompt(self, source: Source, read: Read, salt: str) -> Prompt:
         match source:
             case Conversation():
-                return self._builder.from_chat(**vars(source), read=read, cache_salt=salt)
+                return self._builder.from_chat(**asdict(source), read=read, cache_salt=salt)
             case RawText(text, add_special_tokens):
                 return self._builder.from_text(text, add_special_tokens=add_special_tokens)
             case _:

@@ -1,35 +1,36 @@
-"""Answers a model's quick calls, on a thread that no generation ever holds."""
+"""Serves a model's RPCs, on a thread that no generation ever holds."""
 
+import logging
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from redis import RedisError
 
-from inference_site.api.http.wire import explain
-from inference_site.jobs.rpc import Answer, Question, next_question, send_answer
-from inference_site.protocols.body import read_body
-from inference_site.protocols.fields import Fields
-from inference_site.protocols.sources import read_detokenize, read_tokenize
+from engine.types import InvalidRequest
+from inference_site.common.errors import INTERNAL, Failure
+from inference_site.jobs.rpc import Detokenize, RpcReply, Tokenize, serve_one
 from workers.replica.consumer import RECONNECT_SECONDS
 from workers.replica.prompts import Prompts
 
+logger = logging.getLogger(__name__)
 
-def answer_questions(model_id: int, prompts: Prompts) -> None:
+
+def serve_rpcs(model_id: int, prompts: Prompts) -> None:
     while True:
         with suppress(RedisError):
             while True:
-                if question := next_question(model_id):
-                    send_answer(question, _answer(question, prompts))
+                serve_one(model_id, partial(_handle, prompts))
         time.sleep(RECONNECT_SECONDS)
 
 
-def _answer(question: Question, prompts: Prompts) -> Answer:
+def _handle(prompts: Prompts, call: Tokenize | Detokenize) -> RpcReply:
     try:
-        fields = Fields(read_body(question.body))
-        if question.topic == "detokenize":
-            return Answer(msgspec.json.encode(prompts.detokenize(read_detokenize(fields))))
-        source, pieces = read_tokenize(fields)
-        return Answer(msgspec.json.encode(prompts.tokenize(source, pieces=pieces)))
-    except Exception as error:
-        return Answer(failure=explain(error))
+        response = prompts.tokenize(call) if isinstance(call, Tokenize) else prompts.detokenize(call)
+        return RpcReply(msgspec.json.encode(response))
+    except InvalidRequest as error:
+        return RpcReply(failure=Failure.of(error))
+    except Exception:
+        logger.exception("An RPC failed.")
+        return RpcReply(failure=INTERNAL)

@@ -21,9 +21,8 @@ from msgspec import msgpack
 from engine.types import Delta, InvalidRequest, ModelInfo
 from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
 from inference_site.jobs.broker import broker
-from inference_site.jobs.models import Kind, Status
+from inference_site.jobs.models import Status
 from inference_site.jobs.values import Ended, Input, Stop, Update
-from inference_site.protocols.parsing import Order, parse
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Abort, Add, Refused
@@ -57,7 +56,7 @@ class KeyPools:
 class Tasks:
     def __init__(self, replica: Replica, info: ModelInfo, engine: EngineHost, database: Database) -> None:
         self.claims = Claims(replica, info.max_num_seqs, info.fingerprint)
-        self.open = threading.Event()  # set unless suspects have the engine
+        self.open = threading.Event()  # set unless quarantined requests have the engine
         self.has_room = threading.Event()  # tells the feeder to look for work
         self._model_id = replica.model_id
         self.prompts = Prompts(replica, info)
@@ -183,43 +182,42 @@ class Tasks:
 
     def _start(self, attempt: Attempt, pools: KeyPools) -> None:
         row = attempt.row
-        order = parse(row.body, chat=row.kind == Kind.CHAT)
-        if not order.media:
+        if not (parts := row.spec.media):
             with pools.building:
                 attempt.go_on()
-                inputs = self.prompts.inputs(row, order)
-            self._send(attempt, self._accept(attempt, pools, order, inputs))
+                inputs = self.prompts.inputs(row)
+            self._send(attempt, self._accept(attempt, pools, inputs))
             return
-        self.prompts.check_media(row, order)
-        media = AttemptMedia(attempt, order.media, self._database)
+        self.prompts.check_media(row)
+        media = AttemptMedia(attempt, parts, self._database)
         pool, stage = (pools.preparing, self._prepare) if media.complete else (pools.fetching, self._fetch)
-        pool.submit(self._try, stage, attempt, pools, order, media)
+        pool.submit(self._try, stage, attempt, pools, media)
 
-    def _fetch(self, attempt: Attempt, pools: KeyPools, order: Order, media: AttemptMedia) -> None:
+    def _fetch(self, attempt: Attempt, pools: KeyPools, media: AttemptMedia) -> None:
         media.fetch()
-        pools.preparing.submit(self._try, self._prepare, attempt, pools, order, media)
+        pools.preparing.submit(self._try, self._prepare, attempt, pools, media)
 
-    def _prepare(self, attempt: Attempt, pools: KeyPools, order: Order, media: AttemptMedia) -> None:
+    def _prepare(self, attempt: Attempt, pools: KeyPools, media: AttemptMedia) -> None:
         """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
         with self._decoding[attempt.low_priority]:
-            inputs = self.prompts.inputs(attempt.row, order, media.read)
-        command = self._accept(attempt, pools, order, inputs)
+            inputs = self.prompts.inputs(attempt.row, media.read)
+        command = self._accept(attempt, pools, inputs)
         del inputs  # the command has its own copy of the pixels
         self._backlogs[attempt.low_priority].enter(attempt, len(command))
         wait([self._send(attempt, command)])
 
-    def _accept(self, attempt: Attempt, pools: KeyPools, order: Order, inputs: list[Input]) -> bytes:
+    def _accept(self, attempt: Attempt, pools: KeyPools, inputs: list[Input]) -> bytes:
         """Record the inputs, and return the command that gives them to the engine."""
         row, prompts = attempt.row, self.prompts
         if not prompts.carries_on(row):
-            inputs = await_budget(attempt, order, inputs, self._database, pools.budget)
+            inputs = await_budget(attempt, inputs, self._database, pools.budget)
         if not self._database.run_unsynced(row.accept, inputs, prompts.checkpoint, prompts.fingerprint):
             raise AttemptOver
         if row.stream and row.listener:
             broker().tell_listener(row.listener, [Update(row.id, row.attempt, row.prompt_tokens)])
         with self._lock:
             attempt.go_on()
-            if not (requests := attempt.begin(inputs, cache_salt(row, order))):  # an earlier attempt ended them all
+            if not (requests := attempt.begin(inputs, cache_salt(row))):  # an earlier attempt ended them all
                 attempt.end(Status.COMPLETED)
             attempt.go_on()
         return msgpack.encode(Add.of(requests))

@@ -26,7 +26,7 @@ from workers.replica.database import Database
 from workers.replica.feeder import Feeder
 from workers.replica.load_meter import LoadMeter
 from workers.replica.placement import plan
-from workers.replica.rpc import answer_questions
+from workers.replica.rpc import serve_rpcs
 from workers.replica.tasks import Tasks
 
 logger = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ class Worker:
         self._tasks = tasks
         self._consumer = Consumer(self._replica.model_id, self._tasks.claims.most_held + 1, self._tasks.generate)
         self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
-        self._spawn(answer_questions, self._replica.model_id, self._tasks.prompts)
+        self._spawn(serve_rpcs, self._replica.model_id, self._tasks.prompts)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)

@@ -1,6 +1,6 @@
 """OpenAI's lists: `after` and `limit` in, and a page out, ordered by time of creation."""
 
-from typing import Any, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from django.db.models import Q, QuerySet
 from django.http import HttpResponse
@@ -8,8 +8,23 @@ from rest_framework.request import Request
 
 from engine.types import InvalidRequest
 from inference_site.api.http.wire import json_response
+from inference_site.protocols.responses import ApiObject, Response
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])
+Item = TypeVar("Item")
+
+
+class Page(ApiObject, Generic[Item], tag="list"):
+    data: list[Item]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None
+
+
+class Deleted(Response):
+    id: str
+    object: Literal["request.deleted", "file"]
+    deleted: bool
 
 
 def page_limit(request: Request, default: int = 20, most: int = 100) -> int:
@@ -29,6 +44,6 @@ def after_cursor(request: Request, rows: Rows, noun: str, *, ascending: bool = F
     return rows.order_by("created_at", "id") if ascending else rows.order_by("-created_at", "-id")
 
 
-def page_response(data: list[dict[str, Any]], *, has_more: bool) -> HttpResponse:
-    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
-    return json_response({"object": "list", "data": data, "has_more": has_more, **ends})
+def page_response(data: list[Any], *, has_more: bool) -> HttpResponse:
+    first, last = (data[0].id, data[-1].id) if data else (None, None)
+    return json_response(Page(data=data, has_more=has_more, first_id=first, last_id=last))

@@ -7,26 +7,25 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO
 
 from django.db import DatabaseError, InterfaceError, close_old_connections
 
 from inference_site.common.threads import on_database_thread
-from inference_site.jobs.models import Kind
 from inference_site.media.models import Link
+from inference_site.protocols.base import ApiProtocol, ParsedRequest
 from inference_site.protocols.intake import Intake
-from inference_site.protocols.parsing import Order
 
 
 class Reception:
     """On leaving it, the links that no stored request has taken over are let go."""
 
-    def __init__(self, key_id: int, threads: Executor, precheck: Callable[[Order], None] = lambda _: None) -> None:
+    def __init__(self, key_id: int, threads: Executor, precheck: Callable[[str], None] = lambda _: None) -> None:
         self._intake = Intake(key_id)
         self.links = self._intake.links
         self._threads = threads
         self._precheck = precheck
-        self._work: Future[tuple[dict[str, Any], Order]] | None = None
+        self._work: Future[ParsedRequest] | None = None
 
     async def __aenter__(self) -> "Reception":
         return self
@@ -39,11 +38,11 @@ class Reception:
             with suppress(DatabaseError, InterfaceError):  # the holds run out by themselves
                 await on_database_thread(Link.objects.among(self.links).held().release)
 
-    async def read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
-        self._work = self._threads.submit(self._read, file)
+    async def read(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
+        self._work = self._threads.submit(self._read, file, protocol)
         return await asyncio.wrap_future(self._work)
 
-    def _read(self, file: IO[bytes]) -> tuple[dict[str, Any], Order]:
+    def _read(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
         close_old_connections()
         file.seek(0)
-        return self._intake.read(file.read(), Kind.CHAT, self._precheck)
+        return self._intake.read(file.read(), protocol, self._precheck)

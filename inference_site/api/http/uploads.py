@@ -15,9 +15,8 @@ from inference_site.api.http.bursts import Permits
 from inference_site.api.http.senders import Sender
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.body import too_large, too_large_a_file, too_much_text
+from inference_site.protocols.table import ENDPOINTS
 
-MEDIA_ROUTE = "/v1/chat/completions"
-GENERATION_ROUTES = (MEDIA_ROUTE, "/v1/completions")
 FILE_ROUTE = "/v1/files"
 FORM_BYTES = 2**16  # around a file
 SMALL_BYTES = 2**16  # what the server buffers of any connection, so refusing such a body would save nothing
@@ -96,7 +95,7 @@ class Upload:
         self._deadline = min(self._deadline + size / SLOWEST_BYTES_PER_SECOND, time.monotonic() + PAUSE_SECONDS)
         if not message.get("more_body"):
             self._deadline = None
-            if self._route in GENERATION_ROUTES:
+            if self._route in ENDPOINTS:
                 await (permit := self._uploads.permits.of(self._sender)).acquire()
                 self._permit = permit
         return message
@@ -133,7 +132,7 @@ class Upload:
         if self._route == FILE_ROUTE:
             if size > settings.MAX_FILE_BYTES + FORM_BYTES:
                 raise too_large_a_file()
-        elif self._route == MEDIA_ROUTE:
+        elif self._route in ENDPOINTS and ENDPOINTS[self._route].media:
             if size > settings.MAX_BODY_BYTES:
                 raise too_large(settings.MAX_BODY_BYTES)
         elif size > settings.MAX_TEXT_BYTES:

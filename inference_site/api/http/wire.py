@@ -16,6 +16,8 @@ from rest_framework.negotiation import BaseContentNegotiation
 from engine.types import InvalidRequest
 from inference_site.common.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import CRASHED
+from inference_site.protocols.responses import render_error
+from inference_site.protocols.table import ENDPOINTS
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +51,11 @@ async def large_json_response(build: Callable[[T], Any], source: T) -> HttpRespo
     return await asyncio.to_thread(lambda: json_response(build(source)))
 
 
-def error_response(failure: Failure) -> HttpResponse:
+def error_response(failure: Failure, path: str = "") -> HttpResponse:
+    """Returns the error in the format of the protocol at `path`, or in OpenAI's on any other route."""
+    render = ENDPOINTS[path].error if path in ENDPOINTS else render_error
     headers = NO_RETRY if failure == CRASHED or failure.code == NO_QUOTA else HEADERS.get(failure.status)
-    return json_response({"error": failure.as_openai()}, failure.status, headers)
+    return json_response(render(failure), failure.status, headers)
 
 
 def explain(error: Exception) -> Failure:
@@ -71,8 +75,8 @@ def explain(error: Exception) -> Failure:
     return INTERNAL
 
 
-def handle_exception(error: Exception, _context: Any) -> HttpResponse:
-    return error_response(explain(error))
+def handle_exception(error: Exception, context: Any) -> HttpResponse:
+    return error_response(explain(error), context["request"].path)
 
 
 @csrf_exempt

@@ -1,1 +1,1 @@
-"""The API as OpenAPI describes it. Tests hold it to the parser and to real responses."""
+"""The OpenAPI schema, generated from the structs that the views read and send. Tests hold it to real responses."""

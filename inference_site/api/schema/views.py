@@ -1,29 +1,49 @@
 """The schema and a page to browse it. Neither needs a key, so neither says anything of this installation."""
 
+import re
 from functools import cache
 from importlib.metadata import version
 from importlib.resources import files
+from typing import Any
 
+import msgspec
 from django.http import HttpRequest, HttpResponse
 
 from inference_site.api.http.wire import json_response
-from inference_site.api.schema.answers import ANSWERS
-from inference_site.api.schema.bodies import BODIES
-from inference_site.api.schema.routes import PATHS
-from inference_site.api.schema.shapes import Schema
+from inference_site.api.schema.routes import ROUTES
+from inference_site.protocols.base import Json
 
 OWN_ORIGIN_ONLY = "default-src 'self' 'unsafe-inline' data: blob:; frame-ancestors 'none'"
 
 
 @cache
-def document() -> Schema:
+def document() -> Json:
+    """Returns the OpenAPI document, with a component for each struct that a route mentions."""
+    paths: Json = {}
+    schemas: Json = {}
+
+    def describe(kind: Any) -> Json:
+        (schema,), components = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
+        schemas.update(components)
+        return schema
+
+    for tag, operations in msgspec.to_builtins(ROUTES, enc_hook=describe).items():
+        for route, operation in operations.items():
+            method, path = route.split()
+            for name in re.findall(r"\{(\w+)\}", path):
+                operation["parameters"] += [{"name": name, "in": "path", "required": True, "schema": describe(str)}]
+            paths.setdefault(path, {})[method.lower()] = {"tags": [tag], **operation}
+    for fields in (schema.get("properties", {}) for schema in schemas.values()):
+        for name, field in fields.items():
+            if field.get("default") is not None:  # a null asks for the default
+                fields[name] = {"anyOf": [field, {"type": "null"}], "default": field["default"]}
     about = "OpenAI's API, with vLLM's extensions. A null field means \"not set\", and an unknown one is ignored."
     return {
         "openapi": "3.1.0",
         "info": {"title": "Inference", "version": version("inference-site"), "description": about},
         "security": [{"key": []}],
-        "paths": PATHS,
-        "components": {"schemas": BODIES | ANSWERS, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
 
 

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from inference_site.accounts.console_keys import own_key
 from inference_site.batches.lines import Line, read_lines
-from inference_site.batches.models import ENDPOINTS, NO_INPUT, Batch, Stage
+from inference_site.batches.models import NO_INPUT, Batch, Stage
 from inference_site.batches.retry import retry
 from inference_site.common.errors import ApiError, Failure
 from inference_site.console.admin.base import ConsoleAdmin
@@ -22,6 +22,7 @@ from inference_site.console.pages import attachment, may_read, page, paged, reco
 from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs.models import Status
+from inference_site.protocols.table import ENDPOINTS
 from inference_site.registry.models import ServedModel
 from inference_site.storage.blobs import storing
 

@@ -23,12 +23,14 @@ from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, ex
 from inference_site.files.models import File
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
+from inference_site.jobs.queries import CONTENT
 from inference_site.jobs.replay import repeatable_body, replay
 from inference_site.media.store import file_response
+from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import ServedModel
 
-EXCERPTED = 200_000  # the longest body that the list reads for an excerpt
-SHORT_BODY = Case(When(LessThan(Length("body"), EXCERPTED), then=F("body")))
+EXCERPTED = 200_000  # the longest body whose spec the list reads for an excerpt
+SHORT_SPEC = Case(When(LessThan(Length("body"), EXCERPTED), then=F("spec")))
 NO_KEY = Failure(403, "invalid_api_key", "Your console key is revoked or expired. It is listed under API keys.")
 
 
@@ -67,7 +69,7 @@ class RequestAdmin(ConsoleAdmin):
         rows = []
         for row in _listed(ids, whole=bool(form.text)):
             if not form.text:
-                row.body = row.short_body
+                row.spec = row.short_spec
             rows.append((row, excerpt(row, form.text) if may_read(request, row.key) else None))
         filtered = any(value for name, value in request.GET.items() if name != "after")
         return page(
@@ -128,7 +130,7 @@ class RequestAdmin(ConsoleAdmin):
         row, key = _readable(request, pk), own_key(request.user)
         if key.state != "active":
             raise ApiError(NO_KEY)
-        again = replay(row, request.POST.get("model", row.model_name), key)
+        again = replay(row, PROTOCOLS[row.kind].new_id(), request.POST.get("model", row.model_name), key)
         record(request.user, again, f"A replay of {row.pk}.", ADDITION)
         return redirect("admin:jobs_request_compare", row.pk, again.pk)
 
@@ -146,7 +148,7 @@ class RequestAdmin(ConsoleAdmin):
 
 def _listed(ids: list[str], *, whole: bool) -> QuerySet[Any]:
     rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
-    return rows.defer("inputs") if whole else rows.defer(*export.CONTENT).annotate(short_body=SHORT_BODY)
+    return rows.defer("body", "inputs") if whole else rows.defer(*CONTENT).annotate(short_spec=SHORT_SPEC)
 
 
 def _readable(request: HttpRequest, pk: str) -> Request:

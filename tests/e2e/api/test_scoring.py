@@ -66,7 +66,7 @@ def test_text_goes_to_the_tokenizers_ids_and_back(service, tokenizer, text):
         "token_strs": expected.tokens,
     }
     back = service.http.post("/detokenize", json={"model": "tiny", "tokens": got["tokens"]})
-    assert fitting("Text", back.json()) == {"prompt": text}
+    assert fitting("DetokenizeResponse", back.json()) == {"prompt": text}
 
 
 @pytest.mark.parametrize(

@@ -15,11 +15,11 @@ ASKING = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Heade
 
 def test_every_route_answers_as_the_schema_says(service):
     batch, broken = (ended(service.sdk, submit(service.sdk, content)) for content in (jsonl([TEXT]), b"{"))
-    request = fitting("Request", service.http.post("/v1/completions", json=TEXT | {"background": True}).json())
+    request = fitting("RequestObject", service.http.post("/v1/completions", json=TEXT | {"background": True}).json())
     known = {"name": "tiny", "request_id": request["id"], "file_id": batch.output_file_id, "batch_id": batch.id}
     paths = service.client().get("/openapi.json").json()["paths"]
     assert paths == document()["paths"]
-    fitting("Batch", service.http.get(f"/v1/batches/{broken.id}").json())
+    fitting("BatchObject", service.http.get(f"/v1/batches/{broken.id}").json())
     for method in ("get", "post", "delete"):
         for path in (path for path in paths if method in paths[path]):
             response = service.http.request(method, path.format(**known, digest="0"))

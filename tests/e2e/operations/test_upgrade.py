@@ -7,7 +7,7 @@ import pytest
 
 from tests.batch_files import ENDED, ended, results
 from tests.e2e.operations.test_serve import log_in
-from tests.e2e.service import CREDENTIALS, PASSWORD, Service
+from tests.e2e.service import CREDENTIALS, PASSWORD, Service, wait_for
 from tests.vision import FIXTURES
 
 RELEASE = FIXTURES / "release-0.1"
@@ -89,3 +89,20 @@ def test_the_console_shows_every_request_and_batch(service):
     assert {page: response.status_code for page, response in shown.items()} == dict.fromkeys(shown, 200)
     conversation, _, rendered = shown[pages[0]].text.partition("Rendered prompt")
     assert "Hello, Zoë 😀" in conversation and "Hello, Zoë 😀" in rendered
+
+
+@pytest.mark.parametrize("name", ["chat", "token ids, echoed", "picture"])
+def test_an_old_request_can_be_replayed(service, name):
+    then, login = REQUESTS[name], log_in(service.client(), PASSWORD).cookies
+    cookie = "; ".join(f"{field}={login[field]}" for field in ("inference_session", "inference_csrf"))
+    form = {"model": "eyes", "csrfmiddlewaretoken": login["inference_csrf"]}
+    beside = service.client().post(f"/admin/jobs/request/{then['id']}/replay/", data=form, headers={"Cookie": cookie})
+    again = beside.headers["location"].split("/")[-2]
+    wait_for(lambda: service.sql(f"SELECT id FROM jobs_request WHERE id = '{again}' AND finished_at IS NOT NULL"))
+    line = service.client().get("/admin/jobs/request/export/", params={"q": again}, headers={"Cookie": cookie}).json()
+    assert (line["status"], line["seeds"]) == ("completed", then["seeds"])
+    assert said(line["response"]) == said(then["response"])
+
+
+def said(response):
+    return [choice.get("message", choice.get("text")) for choice in response["choices"]]

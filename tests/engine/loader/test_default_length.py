@@ -6,7 +6,7 @@ import pytest
 
 from engine import LLM, LoadError, SamplingParams
 from engine.types.messages import Prompt
-from inference_site.protocols.parsing import parse
+from inference_site.protocols import chat, completions
 from tests.checkpoints import edit_json
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
@@ -35,7 +35,8 @@ def brief(tiny, tmp_path_factory):
     ],
 )
 def test_it_is_a_chats_default_and_no_limit(brief, body, expected):
-    assert brief.engine.info.admit(Prompt((1,)), parse(body, chat="messages" in body).params).max_tokens == expected
+    params = (chat if "messages" in body else completions).parse(body).spec.params
+    assert brief.engine.info.admit(Prompt((1,)), params).max_tokens == expected
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from inference_site.jobs.broker import broker, listener_channel, queue_name
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Choice, Ended, Piece, Update
 from tests.e2e.service import PATIENCE, wait_for
+from tests.inference_site.conftest import claim
 from tests.web_server import bearer, response_on, web  # noqa: F401
 from workers.serve import connection
 
@@ -56,7 +57,7 @@ def stream_to_nobody(web, replica, redis):
     sent = web.post(ROUTE, STREAM, **bearer())
     sent.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**18)
     wait_for(lambda: redis.llen(queue_name(replica.model_id)), "the request")
-    attempt = Request.claim(Request.objects.get().id, replica)
+    attempt = claim(Request.objects.get().id, replica)
     (following,) = relay._calls[attempt.id]
     for step in range(STEPS):
         piece = Piece(0, step * STEP_TOKENS, Choice([1] * STEP_TOKENS, TOKEN * STEP_TOKENS))
@@ -89,7 +90,7 @@ def test_a_client_that_never_reads_is_taken_to_have_hung_up(web, replica, redis,
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 SLOW_WORK = {
-    "/tokenize": ("inference_site.jobs.rpc.Asker.ask", {"model": "m", "prompt": "a"}),
+    "/tokenize": ("inference_site.jobs.rpc.RpcClient.call", {"model": "m", "prompt": "a"}),
     "/v1/chat/completions": (
         "inference_site.api.http.reception.Reception.read",
         {"model": "m", "messages": [{"role": "user", "content": [PICTURE]}]},

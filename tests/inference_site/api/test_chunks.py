@@ -10,10 +10,10 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from engine.types.messages import CallPiece
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice, Piece
-from inference_site.protocols.formats import Chunks
-from tests.inference_site.api.test_parsing import CHAT, order_of
+from inference_site.protocols.chat import ChatStream
+from tests.inference_site.api.test_parsing import CHAT, parsed
 
 ONE, TWO = CallPiece(0, "adopt", '{"legs": 4}'), CallPiece(1, "adopt", '{"legs": 2}')
 
@@ -23,8 +23,8 @@ class Pet(pydantic.BaseModel):
 
 
 def heard(*stretches):
-    chunks = Chunks(Request(id="chatcmpl-1", kind=Kind.CHAT, created_at=timezone.now()), order_of(CHAT))
-    sent = b"".join(chunks.of(Piece(0, 0, added), prompt_tokens=1) for added in stretches)
+    chunks = ChatStream(Request(id="chatcmpl-1", kind="chat", created_at=timezone.now(), spec=parsed(CHAT).spec))
+    sent = b"".join(chunks.add(Piece(0, 0, added), prompt_tokens=1) for added in stretches)
     state = ChatCompletionStreamState(input_tools=[openai.pydantic_function_tool(Pet, name="adopt")])
     given = [json.loads(line.removeprefix(b"data: ")) for line in sent.split(b"\n") if line]
     return [event for chunk in given for event in state.handle_chunk(ChatCompletionChunk(**chunk))]

@@ -8,20 +8,31 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 
 from engine import InvalidRequest, SamplingParams
 from inference_site.common.errors import ApiError
+from inference_site.jobs.spec import RequestSpec
 from inference_site.protocols.body import MAX_DEPTH, read_body
-from inference_site.protocols.formats import event
-from inference_site.protocols.parsing import AS_IN_THE_ENGINE, parse
-from inference_site.protocols.unsupported import UNSUPPORTED
+from inference_site.protocols.responses import event
+from inference_site.protocols.sampling import GenerationBody
+from inference_site.protocols.table import PROTOCOLS
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 TEXT = {"model": "m", "prompt": "Hi"}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
-FIELDS = sorted({*ChatFields.__annotations__, *TextFields.__annotations__, *AS_IN_THE_ENGINE, *UNSUPPORTED})
+FIELDS = sorted({*ChatFields.__annotations__, *TextFields.__annotations__, *GenerationBody.__struct_fields__})
+UNSUPPORTED = {  # each with the values that ask for nothing
+    field.name: field.type.extra["neutral"]
+    for field in msgspec.inspect.type_info(GenerationBody).fields
+    if getattr(field.type, "extra", None)
+}
 ODD = [None, True, False, 0, 1, -1, 2, 0.5, 1e308, 2**63, 10**200, float("nan"), "", "1", "\0", "\ud800", "é", "user"]
 
 
-def order_of(body):
-    return parse(read_body(json.dumps(body).encode()), chat="messages" in body)
+def parsed(body, *, chat=None):
+    protocol = PROTOCOLS["chat" if ("messages" in body if chat is None else chat) else "completion"]
+    return protocol.parse(read_body(json.dumps(body).encode()))
+
+
+def meaning(body, **options):
+    return msgspec.structs.replace(parsed(body, **options), body={})
 
 
 def json_schema(described):
@@ -88,36 +99,65 @@ def nested(depth):
 )
 def test_a_mistake_is_refused_under_the_name_that_the_client_used(body, param):
     with pytest.raises(InvalidRequest) as raised:
-        order_of(body)
+        parsed(body)
     assert raised.value.param == param
     assert "structured_outputs" in body or "structured_outputs" not in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"temperature": 2.5}, "temperature must be a number from 0 to 2, not 2.5."),
+        ({"n": "2"}, "n must be an integer from 1 to 128, not '2'."),
+        ({"model": None}, "model must be text that isn't empty, not None."),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage must be true or false, not 1."),
+        ({"logprobs": True}, "logprobs must be an integer from 0 to 20 or false, not True."),
+        ({"guided_choice": [1]}, "guided_choice must be a list (each text), not [1]."),
+        ({"suffix": "end"}, 'This suffix is not supported. Leave it out, or send "".'),
+    ],
+)
+def test_an_error_says_what_the_field_must_be(fields, message):
+    with pytest.raises(InvalidRequest) as raised:
+        parsed(TEXT | fields)
+    assert raised.value.message == message
+
+
+def test_unknown_fields_are_listed_as_ignored_and_null_ones_are_not():
+    options = {"include_usage": None, "flush": True}
+    body = TEXT | {"stream_options": options, "user": "a", "other": None}
+    assert parsed(body).ignored_fields == ["user", "stream_options.flush"]
+
+
+def test_a_template_gets_messages_with_every_key_that_was_sent():
+    messages = [{"content": "Hi", "role": "user", "name": 7, "mood": {"calm": None}}]
+    assert json.dumps(parsed(CHAT | {"messages": messages}).spec.conversation.messages) == json.dumps(messages)
 
 
 def test_every_spelling_of_a_structure_asks_for_the_same():
     schema = {"type": "integer"}
     spellings = [json_schema({"schema": schema}), {"structured_outputs": {"json": schema}}, {"guided_json": schema}]
     spellings.append({"guided_json": json.dumps(schema), "response_format": {"type": "text"}})
-    assert {order_of(TEXT | one).params.structured_outputs.json for one in spellings} == {json.dumps(schema)}
+    assert {parsed(TEXT | one).spec.params.structured_outputs.json for one in spellings} == {json.dumps(schema)}
 
 
 @pytest.mark.parametrize("base", [CHAT, TEXT])
 def test_null_and_neutral_values_mean_not_set(base):
     chat = base is CHAT
-    assert parse(dict.fromkeys(FIELDS) | base, chat=chat) == order_of(base)
+    assert meaning(dict.fromkeys(FIELDS) | base, chat=chat) == meaning(base)
     neutral = {name: values[0] for name, values in UNSUPPORTED.items() if values}
     neutral |= {"response_format": {"type": "text"}, "structured_outputs": {}, "guided_choice": [], "echo": False}
-    assert order_of(base | neutral | {"best_of": 1, "logit_bias": {}, "logprobs": False}) == order_of(base)
+    assert meaning(base | neutral | {"best_of": 1, "logit_bias": {}, "logprobs": False}) == meaning(base)
 
 
 def test_the_newer_token_limit_wins_and_only_completions_have_a_default():
     limits = [CHAT | {"max_tokens": 5, "max_completion_tokens": 7}, CHAT | {"max_tokens": 5}, CHAT, TEXT]
     limits.append(TEXT | {"max_tokens": 5, "max_completion_tokens": 0})
-    assert [order_of(body).params.max_tokens for body in limits] == [7, 5, None, 16, 0]
+    assert [parsed(body).spec.params.max_tokens for body in limits] == [7, 5, None, 16, 0]
 
 
 def test_text_is_never_trimmed():
-    order = order_of(TEXT | {"prompt": " Hi\n", "stop": "\n"})
-    assert (order.sources[0].text, order.params.stop_strings) == (" Hi\n", ("\n",))
+    spec = parsed(TEXT | {"prompt": " Hi\n", "stop": "\n"}).spec
+    assert (spec.sources[0].text, spec.params.stop_strings) == (" Hi\n", ("\n",))
 
 
 def odd_value(chooser, depth=0):
@@ -136,15 +176,16 @@ def test_any_body_is_either_refused_or_can_be_stored_and_sent_to_an_engine():
         base = chooser.choice([CHAT, TEXT])
         body = base | {name: odd_value(chooser) for name in chooser.sample(FIELDS, chooser.randint(1, 2))}
         try:
-            order = parse(read_body(json.dumps(body).encode()), chat=base is CHAT)
+            spec = parsed(body, chat=base is CHAT).spec
         except InvalidRequest as error:
             assert error.param.split(".")[0].split("[")[0] in body
             msgspec.json.encode([error.message, error.param])
             continue
         accepted += 1
         assert msgspec.json.decode(msgspec.json.encode(body)) == body
+        assert msgspec.json.decode(msgspec.json.encode(spec), type=RequestSpec) == spec
         for codec in (msgspec.json, msgspec.msgpack):
-            assert codec.decode(codec.encode(order.params), type=SamplingParams) == order.params
+            assert codec.decode(codec.encode(spec.params), type=SamplingParams) == spec.params
     assert accepted > 2000
 
 
@@ -169,5 +210,5 @@ def test_an_event_is_one_line_however_lines_are_split():
 
 
 def test_a_whole_number_may_be_written_with_a_point():
-    params = parse(CHAT | {"max_tokens": 4.0, "seed": 12.0, "n": 2.0}, chat=True).params
+    params = parsed(CHAT | {"max_tokens": 4.0, "seed": 12.0, "n": 2.0}).spec.params
     assert repr((params.max_tokens, params.seed, params.n)) == "(4, 12, 2)"

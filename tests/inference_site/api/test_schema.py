@@ -9,14 +9,14 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextFields
 
 from engine import InvalidRequest
+from engine.types import FIELD
 from inference_site.api import urls
-from inference_site.api.schema.bodies import BODIES
 from inference_site.api.schema.views import document
-from inference_site.protocols.fields import Fields
-from inference_site.protocols.parsing import parse
-from inference_site.protocols.unsupported import UNSUPPORTED
+from tests.e2e.asking import fitting
 from tests.e2e.service import ROOT
+from tests.inference_site.api.test_parsing import UNSUPPORTED, parsed
 
+BODIES = document()["components"]["schemas"]
 BASES = {
     "ChatRequest": {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "logprobs": True},
     "CompletionRequest": {"model": "m", "prompt": "Hi"},
@@ -24,13 +24,23 @@ BASES = {
 
 
 @pytest.mark.parametrize("name", BASES)
-def test_the_schema_has_exactly_the_fields_that_the_parser_reads(name, monkeypatch):
-    read, take = set(), Fields.take
-    monkeypatch.setattr(Fields, "take", lambda self, key, *rest: read.add(self._prefix + key) or take(self, key, *rest))
-    parse(BASES[name], chat=name == "ChatRequest")
-    assert {key for key in read if "." not in key} == BODIES[name]["properties"].keys()
-    inner = {key.partition(".")[2] for key in read if key.startswith("structured_outputs.")}
+def test_the_schema_has_exactly_the_fields_that_the_parser_reads(name):
+    def is_read(field, fields):
+        try:
+            return field not in parsed(BASES[name] | fields, chat=name == "ChatRequest").ignored_fields
+        except InvalidRequest as error:
+            return error.param.partition("[")[0] == field
+
+    candidates = {*ChatFields.__annotations__, *TextFields.__annotations__, "unknown"}
+    candidates |= {field for schema in BODIES.values() for field in schema.get("properties", ())}
+    assert {field for field in candidates if is_read(field, {field: [[None]]})} == BODIES[name]["properties"].keys()
+    inner = {field for field in candidates if is_read(f"{FIELD}.{field}", {FIELD: {"regex": "a", field: [[None]]}})}
     assert inner == BODIES["StructuredOutputs"]["properties"].keys()
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_the_schema_allows_null_for_every_optional_field(name):
+    fitting(name, dict.fromkeys(BODIES[name]["properties"]) | BASES[name] | {"stream_options": {"include_usage": None}})
 
 
 @pytest.mark.parametrize("name", BASES)
@@ -38,10 +48,10 @@ def test_the_schemas_bounds_are_the_parsers(name):
     for field, schema in BODIES[name]["properties"].items():
         bounds = schema.get("anyOf", [schema])[0]
         for bound, step in [("minimum", -1), ("maximum", 1)]:
-            if bound in bounds and field != "best_of":
-                parse(BASES[name] | {field: bounds[bound]}, chat=name == "ChatRequest")
+            if bound in bounds:
+                parsed(BASES[name] | {field: bounds[bound]})
                 with pytest.raises(InvalidRequest, match=field):
-                    parse(BASES[name] | {field: bounds[bound] + step}, chat=name == "ChatRequest")
+                    parsed(BASES[name] | {field: bounds[bound] + step})
 
 
 def test_the_schema_has_every_route_and_method():

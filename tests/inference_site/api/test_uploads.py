@@ -14,7 +14,8 @@ from engine import InvalidRequest
 from inference_site.api.http.reception import Reception
 from inference_site.common.errors import ApiError
 from inference_site.media import store
-from inference_site.protocols.data_urls import PIECE, ChatBody
+from inference_site.protocols.chat import PROTOCOL
+from inference_site.protocols.data_urls import PIECE, DataUrlReader
 from tests.media import data_url, encoded, picture
 
 LONG = "data:image/png;base64," + "ab/c" * 5000
@@ -27,9 +28,9 @@ def chat(*urls, text="Hi", **fields):
 
 
 def read_whole(raw):
-    reader = ChatBody(raw)
-    body, order = reader.read()
-    for part, entry in zip(order.media, body["messages"][0]["content"], strict=False):
+    reader = DataUrlReader(raw)
+    body = (parsed := reader.read(PROTOCOL.parse)).body
+    for part, entry in zip(parsed.spec.media, body["messages"][0]["content"], strict=False):
         entry["image_url"]["url"] = reader.url(part.source)
     return body
 
@@ -55,8 +56,8 @@ def test_a_body_means_the_same_with_its_data_urls_cut_out(body, spell):
 )
 def test_a_long_data_url_gives_its_bytes_however_it_is_spelled(spell):
     content = os.urandom(PIECE * 2)
-    reader = ChatBody(json.dumps(chat(spell(data_url(content)))).encode())
-    assert reader.content(reader.read()[1].media[0].source) == content
+    reader = DataUrlReader(json.dumps(chat(spell(data_url(content)))).encode())
+    assert reader.content(reader.read(PROTOCOL.parse).spec.media[0].source) == content
 
 
 def test_only_media_may_pass_the_limit_on_text(settings):
@@ -86,7 +87,7 @@ def test_a_refused_body_leaves_no_files(new_request, files, settings, url, said)
 
     async def take(key_id, threads):
         async with Reception(key_id, threads) as intake:
-            await intake.read(io.BytesIO(json.dumps(chat(data_url(PNG), url)).encode()))
+            await intake.read(io.BytesIO(json.dumps(chat(data_url(PNG), url)).encode()), PROTOCOL)
 
     with ThreadPoolExecutor(1) as threads, pytest.raises(InvalidRequest, match=said) as raised:
         async_to_sync(take)(new_request().key_id, threads)
@@ -106,7 +107,8 @@ def test_a_hang_up_while_media_is_being_stored_stops_it_and_leaves_no_files(new_
 
     async def take(key_id, threads):
         async with Reception(key_id, threads) as intake:
-            reading = asyncio.create_task(intake.read(io.BytesIO(json.dumps(chat(*[data_url(PNG)] * 3)).encode())))
+            body = io.BytesIO(json.dumps(chat(*[data_url(PNG)] * 3)).encode())
+            reading = asyncio.create_task(intake.read(body, PROTOCOL))
             await asyncio.to_thread(begun.wait, 60)
             reading.cancel()
             asyncio.get_running_loop().call_soon(hung_up.set)

@@ -9,17 +9,18 @@ from django.contrib.auth.models import Group, User
 from django.test import Client
 from django.utils import timezone
 
+from engine import SamplingParams
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import ApiKey, LoginAttempt
 from inference_site.batches.models import Batch
 from inference_site.common.errors import Failure
 from inference_site.common.logs import Formatter, current_request
 from inference_site.files.models import File
-from inference_site.jobs.models import Request
+from inference_site.jobs.spec import Conversation, RequestSpec
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Memory, Node
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, do_paperwork
+from tests.inference_site.conftest import answered, claim, do_paperwork
 from tests.inference_site.console.conftest import REQUESTS, exported, streamed
 
 NAME = "\"'><i>name</i>"
@@ -45,8 +46,9 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
     call = {"function": {"name": SECRET, "arguments": SECRET}}
     messages = [{"role": "assistant", "content": SECRET, "reasoning": SECRET, "tool_calls": [call]}]
     body = {"messages": messages, "tools": [call]}
-    good = new_request(kind="chat", model_name=NAME, body=body, ignored_fields=[SECRET])
-    answered(Request.claim(good.pk, replica), SECRET, prompt=SECRET, stop=[SECRET])
+    spec = RequestSpec(sources=[Conversation(**body)], params=SamplingParams(stop=[SECRET]))
+    good = new_request(kind="chat", model_name=NAME, body=body, spec=spec, ignored_fields=[SECRET])
+    answered(claim(good.pk, replica), SECRET, prompt=SECRET, stop=[SECRET])
     bad = new_request(status="failed", error=Failure(400, "invalid_value", SECRET), body={"prompt": SECRET})
     rows = [good, bad, *batch.requests]
     return {

@@ -15,7 +15,7 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, do_paperwork
+from tests.inference_site.conftest import answered, claim, do_paperwork
 from tests.inference_site.console.conftest import REQUESTS, exported
 
 ROW = {"model": "m", "prompt": "a"}
@@ -94,7 +94,7 @@ def test_no_page_asks_more_queries_for_more_rows(admin_client, new_request, new_
         for _ in range(count):
             (key := ApiKey(name="another")).issue()
             Replica.begin(ServedModel.objects.create(name=key.prefix, source="a/b"), "a node")
-            answered(Request.claim(new_request(key=key).pk, replica))
+            answered(claim(new_request(key=key).pk, replica))
             new_batch(jsonl([ROW]))
         admin_client.get("/admin/")  # which settles their charges
         counts = []
@@ -130,12 +130,12 @@ def test_a_huge_request_is_cut_on_its_page_which_says_so(admin_client, new_reque
 
 
 def test_a_replay_keeps_the_seed_and_shows_where_the_answers_part(admin_client, new_request, replica, redis):
-    first = Request.claim(new_request(body=ROW | {"stream": True}).pk, replica)
+    first = claim(new_request(body=ROW | {"stream": True}).pk, replica)
     answered(first, "one two", seed=7)
     beside = admin_client.post(f"{REQUESTS}{first.pk}/replay/", {"model": "m"}).url
     again = Request.objects.queued().get()
     assert (again.body, again.key.owner.username) == (ROW | {"seed": 7}, "admin")
-    answered(Request.claim(again.pk, replica), "one three")
+    answered(claim(again.pk, replica), "one three")
     page = admin_client.get(beside).text
     assert "after 5 characters" in page and 'one t<mark class="c-differs">hree</mark>' in page
     assert "served here" in admin_client.post(f"{REQUESTS}{first.pk}/replay/", {"model": "x"}, follow=True).text

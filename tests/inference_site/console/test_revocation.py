@@ -11,7 +11,7 @@ from inference_site.files.models import File
 from inference_site.jobs.models import Request, Status
 from inference_site.monitoring.reaper import Reaper
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, do_paperwork, upload
+from tests.inference_site.conftest import answered, claim, do_paperwork, upload
 
 ROWS = jsonl([{"model": "m", "prompt": "a"}] * 3)
 KEYS, BATCHES = "/admin/accounts/apikey/", "/admin/batches/batch/"
@@ -25,7 +25,7 @@ def work(app_key, replica, new_batch, new_request, redis):
     app_key.save()
     batch = new_batch(ROWS)
     answered(batch.requests.claim(replica)[0])
-    return batch, new_request(background=True), Request.claim(new_request(stream=True).pk, replica)
+    return batch, new_request(background=True), claim(new_request(stream=True).pk, replica)
 
 
 @pytest.fixture

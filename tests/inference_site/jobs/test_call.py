@@ -10,6 +10,7 @@ from inference_site.jobs import call
 from inference_site.jobs.call import Call, Quiet
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Choice, Ended, Piece, Update
+from tests.inference_site.conftest import claim
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("redis")]
 
@@ -21,7 +22,7 @@ def spelling(text, finish_reason=None):
 class Client:
     def __init__(self, request):
         self.id, self.text = request.id, ""
-        self.call = Call(request, 1, owner=True)
+        self.call = Call(request, owner=True)
 
     def hears(self, event):
         self.call.hear(event)
@@ -47,7 +48,7 @@ def client(new_request):
 
 @pytest.fixture
 def first(client, replica):
-    attempt = Request.claim(client.id, replica)
+    attempt = claim(client.id, replica)
     client.hears_from(attempt, 0, "ab")
     return attempt
 
@@ -56,7 +57,7 @@ def test_after_a_gap_a_new_attempt_carries_on_from_what_was_sent(client, first, 
     client.hears_from(first, 3, "d")
     client.hears_from(first, 2, "c")
     assert not finish(first, "abcd")
-    second = Request.claim(client.id, replica)
+    second = claim(client.id, replica)
     assert second.output == [spelling("ab")]
     client.hears_from(second, 2, "X")
     assert finish(second, "abXY")
@@ -67,16 +68,16 @@ def test_after_a_gap_a_new_attempt_carries_on_from_what_was_sent(client, first, 
 def test_an_interrupted_request_learns_what_was_sent_while_it_waits(client, first, replica):
     Request.objects.requeue()
     client.hears(Quiet(queued=True))
-    assert Request.claim(client.id, replica).output == [spelling("ab")]
+    assert claim(client.id, replica).output == [spelling("ab")]
 
 
 def test_an_attempt_that_started_afresh_is_never_spliced_in(client, first, replica):
     Request.objects.requeue()
-    afresh = Request.claim(client.id, replica)
+    afresh = claim(client.id, replica)
     client.hears_from(afresh, 2, "Z")
     assert client.text == "ab"
     assert not finish(afresh, "XYZ")
-    assert Request.claim(client.id, replica).output == [spelling("ab")]
+    assert claim(client.id, replica).output == [spelling("ab")]
 
 
 def test_lost_pieces_of_a_finished_answer_come_from_its_row(client, first):
@@ -87,7 +88,7 @@ def test_lost_pieces_of_a_finished_answer_come_from_its_row(client, first):
 
 def test_a_finished_answer_that_disagrees_with_what_was_sent_is_an_error(client, first, replica):
     Request.objects.requeue()
-    finish(Request.claim(client.id, replica), "aXYZ")
+    finish(claim(client.id, replica), "aXYZ")
     with pytest.raises(ApiError, match="answered differently"):
         client.hears(Ended(client.id))
     assert client.text == "ab"
@@ -96,7 +97,7 @@ def test_a_finished_answer_that_disagrees_with_what_was_sent_is_an_error(client,
 def test_a_client_that_is_behind_gets_an_unstored_answer_though_its_row_is_erased(new_request, replica, monkeypatch):
     monkeypatch.setattr(call, "BEHIND_SECONDS", 0)
     client = Client(new_request(stream=True, store=False))
-    finish(Request.claim(client.id, replica), "abc")
+    finish(claim(client.id, replica), "abc")
 
     async def read_late():
         client.call.hear(Ended(client.id))

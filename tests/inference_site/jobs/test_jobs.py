@@ -16,6 +16,7 @@ from inference_site.jobs.values import Choice, Input
 from inference_site.monitoring.reaper import Reaper
 from inference_site.registry.models import Replica, ReplicaQuerySet
 from inference_site.usage.models import Charge
+from tests.inference_site.conftest import claim
 
 pytestmark = pytest.mark.usefixtures("redis")
 LONG_AGO = timezone.now() - timedelta(hours=1)
@@ -28,17 +29,17 @@ def after_reaping(request):
 
 def test_a_request_is_claimed_once(new_request, replica):
     request = new_request()
-    assert Request.claim(request.id, replica).attempt == 1
-    assert Request.claim(request.id, replica) is None
+    assert claim(request.id, replica).attempt == 1
+    assert claim(request.id, replica) is None
 
 
 def test_a_worker_that_wakes_up_late_cannot_overwrite_its_successor(new_request, replica):
     request = new_request()
-    sleeper = Request.claim(request.id, replica)
+    sleeper = claim(request.id, replica)
     Request.objects.requeue()
-    successor = Request.claim(request.id, replica)
+    successor = claim(request.id, replica)
     sleeper.output, successor.output = [Choice([1], "late")], [Choice([1, 2], "right")]
-    assert not sleeper.accept([], "owner/m")
+    assert not sleeper.accept([Input(Prompt((1,)), SamplingParams())], "owner/m")
     assert not sleeper.finish(Status.COMPLETED)
     assert successor.finish(Status.COMPLETED)
     assert not successor.finish(Status.CANCELLED)
@@ -47,7 +48,7 @@ def test_a_worker_that_wakes_up_late_cannot_overwrite_its_successor(new_request,
 
 
 def test_the_requests_of_a_silent_worker_are_queued_again_and_it_cannot_come_back(new_request, replica):
-    request = Request.claim(new_request().id, replica)
+    request = claim(new_request().id, replica)
     assert after_reaping(request).status == "running"
     Replica.objects.update(heartbeat_at=LONG_AGO)
     assert after_reaping(request).status == "queued"
@@ -55,7 +56,7 @@ def test_the_requests_of_a_silent_worker_are_queued_again_and_it_cannot_come_bac
 
 
 def test_a_request_cancelled_as_it_is_claimed_is_charged_what_its_row_shows(new_request, replica):
-    request = Request.claim(new_request().id, replica)
+    request = claim(new_request().id, replica)
     dispatch.cancel(request, hung_up=True)
     assert not request.accept([Input(Prompt((1, 2, 3)), SamplingParams())], "owner/m")
     assert request.finish(Status.CANCELLED)
@@ -66,14 +67,14 @@ def test_the_deaths_of_workers_never_count_against_a_request(new_request, model)
     request = new_request(background=True)
     for _ in range(12):
         replica = Replica.begin(model, "a node")
-        assert Request.claim(request.id, replica)
+        assert claim(request.id, replica)
         replica.end()
         request = after_reaping(request)
-        assert (request.status, request.crashes, request.suspect) == ("queued", 0, False)
+        assert (request.status, request.crashes, request.quarantined) == ("queued", 0, False)
 
 
 def test_workers_get_time_to_be_heard_after_the_database_was_down(new_request, replica, monkeypatch):
-    request, reaper = Request.claim(new_request().id, replica), Reaper()
+    request, reaper = claim(new_request().id, replica), Reaper()
     Replica.objects.update(heartbeat_at=LONG_AGO)
     with monkeypatch.context() as outage, pytest.raises(OperationalError):
         outage.setattr(ReplicaQuerySet, "end", Mock(side_effect=OperationalError))
@@ -84,7 +85,7 @@ def test_workers_get_time_to_be_heard_after_the_database_was_down(new_request, r
 
 
 def test_a_cancel_outlives_the_worker_that_was_to_obey_it(new_request, replica):
-    request = Request.claim(new_request().id, replica)
+    request = claim(new_request().id, replica)
     dispatch.cancel(request)
     replica.end()
     assert after_reaping(request).status == "cancelled"

@@ -11,12 +11,14 @@ from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.limits import Admission
-from inference_site.jobs.models import Kind, Request
+from inference_site.jobs.models import Request
+from inference_site.protocols.completions import PROTOCOL
 from inference_site.usage import ledger
 from inference_site.usage.models import Charge, next_month_start
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, do_paperwork
+from tests.inference_site.conftest import answered, claim, do_paperwork
 
+SPEC = PROTOCOL.parse({"model": "m", "prompt": "a"}).spec
 ROW = {"model": "m", "prompt": "a"}
 
 
@@ -34,7 +36,7 @@ def ask(model, app_key, redis):
     def submit(**limits):
         ApiKey.objects.update(**limits)
         admission = Admission(key := ApiKey.objects.get())
-        request = Request(id=Kind.CHAT.new_id(), kind=Kind.CHAT, key=key, model_name="m", body={})
+        request = Request(id=PROTOCOL.new_id(), kind=PROTOCOL.kind, key=key, model_name="m", spec=SPEC)
         try:
             return dispatch.submit(request, admission=admission), admission.headers
         except ApiError as error:
@@ -44,7 +46,7 @@ def ask(model, app_key, redis):
 
 
 def spend(request, replica, tokens):
-    answered(Request.claim(request.pk, replica), prompt_tokens=tokens - 1)
+    answered(claim(request.pk, replica), prompt_tokens=tokens - 1)
     Charge.objects.filter(pk=Charge.objects.latest("pk").pk).update(at=timezone.now())
 
 
@@ -91,7 +93,7 @@ def test_a_request_over_the_limit_at_once_costs_nothing_and_fits_when_another_en
 def test_a_months_budget_outlives_its_requests_and_ends_with_the_month(ask, replica, clock, settled):
     spend(ask(monthly_tokens=50)[0], replica, 49)
     request, _ = ask()
-    running = Request.claim(request.pk, replica)
+    running = claim(request.pk, replica)
     dispatch.delete(request)
     answered(running)
     if settled:
@@ -147,7 +149,7 @@ def test_a_queue_that_one_key_has_filled_still_takes_an_equal_share_of_anothers(
     def accepted(key):
         with suppress(ApiError):
             for _ in range(20):
-                dispatch.submit(Request(id=Kind.CHAT.new_id(), kind=Kind.CHAT, key=key, model_name="m", body={}))
+                dispatch.submit(Request(id=PROTOCOL.new_id(), kind=PROTOCOL.kind, key=key, model_name="m", spec=SPEC))
         return key.requests.count()
 
     keys = [ApiKey.objects.create(name=name, digest=name) for name in "abc"]

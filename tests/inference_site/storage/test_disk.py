@@ -17,7 +17,7 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import Choice
 from inference_site.media import store as media
 from inference_site.monitoring import retention
-from tests.inference_site.conftest import answered, upload
+from tests.inference_site.conftest import answered, claim, upload
 from tests.media import encoded, picture
 from tests.on_disk import data_dir, database_bytes, synced  # noqa: F401
 
@@ -93,7 +93,7 @@ def test_retention_deletes_more_than_the_disk_has_room_to_delete_at_once(data_di
 
 def test_a_deleted_requests_text_leaves_the_file_and_the_wal(data_dir, new_request, replica):
     row = new_request(body={"prompt": "a secret prompt " * 1000})
-    answered(Request.claim(row.pk, replica), "a secret answer", prompt=row.body["prompt"])
+    answered(claim(row.pk, replica), "a secret answer", prompt=row.body["prompt"])
     assert b"secret" in database_bytes(data_dir)
     dispatch.delete(row)
     retention.sweep()
@@ -108,6 +108,9 @@ def test_no_trace_stays_of_requests_that_were_not_to_be_stored_however_they_over
         rows = [new_request(store=False, body={"prompt": text}) for text in texts]
         for row in chance.sample(rows * 2, 2 * len(rows)):
             Request.objects.filter(pk=row.pk).update(output=[Choice([1], "a" * chance.randrange(1500))])
+        specs = [spec for (spec,) in connection.cursor().execute("SELECT spec FROM jobs_request")]
         Request.objects.all().erase()
     retention.sweep()
+    left = database_bytes(data_dir)
+    assert len(specs) == len(rows) and not any(spec[:40] in left for spec in specs)
     assert database_bytes(data_dir).count(b"secret secret") == 0

@@ -13,6 +13,7 @@ from inference_site.jobs.models import Request, Status
 from inference_site.media import store
 from inference_site.media.models import Link, MediaFile
 from inference_site.monitoring.reaper import Reaper
+from tests.inference_site.conftest import claim
 from tests.media import encoded, picture
 
 pytestmark = pytest.mark.usefixtures("redis", "files")
@@ -163,16 +164,16 @@ def test_media_that_was_not_to_be_stored_goes_even_if_no_one_collects_the_answer
 
 @pytest.mark.parametrize(("failure", "kept"), [(Failure(400, "invalid_value", "No."), []), (INTERNAL, [PNG])])
 def test_a_refused_request_keeps_no_media(send, replica, files, failure, kept):
-    assert Request.claim(send().id, replica).finish(Status.FAILED, failure)
+    assert claim(send().id, replica).finish(Status.FAILED, failure)
     store.sweep()
     assert files() == kept
 
 
 def test_only_the_attempt_with_the_claim_records_what_a_url_gave(new_request, replica, files):
     request, newer = new_request(has_media=True), encoded(picture(10, 20))
-    stale = Request.claim(request.id, replica)
+    stale = claim(request.id, replica)
     Request.objects.requeue()
-    successor = Request.claim(request.id, replica)
+    successor = claim(request.id, replica)
     assert successor.attach(store.keep(newer, "image", request.key_id, "https://example.com/a"))
     assert not stale.attach(store.keep(PNG, "image", request.key_id, "https://example.com/a"))
     store.sweep()

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from inference_site import cli
 from inference_site.batches.client import BatchClient, Json, Refused, Unavailable, digest_of
 from inference_site.batches.lines import Line, read_lines
-from inference_site.batches.models import ENDPOINTS
+from inference_site.protocols.table import ENDPOINTS
 
 POLL_SECONDS = 1
 ENDED = ("completed", "failed", "cancelled", "expired")

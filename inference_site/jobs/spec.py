@@ -1,0 +1,75 @@
+"""The request spec: what a request asks a model to generate, whichever protocol it came by.
+
+A protocol's parser makes the spec once and it is stored with the row, so workers and the console never parse a body.
+A change that old rows can't be decoded under needs a new version number and a data migration.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from engine.types import InvalidRequest, SamplingParams
+from engine.validation import MediaPart, media_parts
+
+
+class Conversation(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="conversation"):
+    """The arguments of `PromptBuilder.from_chat`. Messages and tools keep every key, since a template may read any."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+
+    @property
+    def prefilled_answer(self) -> str:
+        """The text of the final message if that is the assistant's, and otherwise empty."""
+        last = self.messages[-1]
+        content = (last.get("content") or "") if last["role"] == "assistant" else ""
+        return content if isinstance(content, str) else "\n".join(p["text"] for p in content if p["type"] == "text")
+
+
+class RawText(Struct, frozen=True, tag="text"):
+    """A prompt that is tokenized as it is, with no chat template."""
+
+    text: str
+    add_special_tokens: bool
+
+
+Source = Conversation | RawText | list[int]  # what one prompt is made from
+
+
+class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="version", tag=1):
+    """A request's prompts and sampling settings, which have passed every check that needs no model."""
+
+    sources: list[Source]  # one for each prompt. A conversation is always alone
+    params: SamplingParams  # as the client asked: a worker fills in the model's defaults
+    echo: bool = False
+    echo_logprobs: int | None = None  # `params.prompt_logprobs` is the larger of these two
+    prompt_logprobs: int | None = None
+    cache_salt: str = ""
+    include_usage: bool = False  # at the end of a stream
+    continuous_usage: bool = False  # in each of its events
+    prompt_field: str = "prompt"  # what an error calls the prompts
+    field_names: dict[str, str] = {}  # the client's name for a setting, by the engine's
+
+    @property
+    def choices(self) -> int:
+        return len(self.sources) * self.params.n
+
+    @property
+    def conversation(self) -> Conversation | None:
+        return self.sources[0] if isinstance(self.sources[0], Conversation) else None
+
+    @property
+    def media(self) -> list[MediaPart]:
+        return list(media_parts(self.conversation.messages)) if self.conversation else []
+
+
+def as_sent(error: InvalidRequest, field_names: dict[str, str]) -> InvalidRequest:
+    """Returns the engine's error with its field named as the client sent it."""
+    param = field_names.get(error.param, error.param)
+    return InvalidRequest(error.message.replace(error.param, param, 1), param, error.code)

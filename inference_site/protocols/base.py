@@ -1,0 +1,70 @@
+"""What a protocol must provide. The views, batches and the OpenAPI schema know a protocol only by this."""
+
+import secrets
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from engine.validation import MediaPart
+from inference_site.common.errors import Failure
+from inference_site.jobs.models import Request
+from inference_site.jobs.spec import RequestSpec
+from inference_site.jobs.values import Piece
+
+Json = dict[str, Any]
+
+
+class ParsedRequest(Struct, frozen=True, kw_only=True):
+    """A body that has been accepted: what to generate, with which model, and how to deliver it.
+
+    Each field is stored in the `Request` column of the same name.
+    """
+
+    body: Json
+    spec: RequestSpec
+    model_name: str
+    stream: bool
+    store: bool
+    background: bool
+    ignored_fields: list[str]
+
+
+class EventStream(Protocol):
+    """Encodes one streamed answer as server-sent events. Each method returns the bytes to send, perhaps none."""
+
+    def add(self, piece: Piece, prompt_tokens: int) -> bytes: ...
+    def end(self, result: Request) -> bytes: ...
+    def fail(self, failure: Failure) -> bytes: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaFields:
+    """How to find and replace a body's pictures and clips. A part is known by its `MediaPart.field`."""
+
+    file_ids: Callable[[Json], dict[str, Any]]  # of the parts that name an uploaded file, in an unchecked body
+    replace: Callable[[Json, Iterable[MediaPart]], None]  # points these parts of the body at their `source`
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiProtocol:
+    """One route's wire format."""
+
+    kind: str  # stored as `Request.kind`
+    path: str
+    id_prefix: str
+    parse: Callable[[Json], ParsedRequest]  # raises `InvalidRequest`, with the field's name as the client sent it
+    render: Callable[[Request], Struct]
+    stream: Callable[[Request], EventStream]
+    error: Callable[[Failure], Struct]
+    media: MediaFields | None = None  # None if a body can't have any
+    # The rest is for the OpenAPI schema.
+    summary: str
+    example: Json
+    body_type: type[Struct]
+    response_type: type[Struct]
+    event_type: type[Struct]
+
+    def new_id(self) -> str:
+        return self.id_prefix + secrets.token_hex(16)

@@ -1,0 +1,199 @@
+"""OpenAI's chat completions. A whole answer and its chunks are built by the same code, so they agree."""
+
+import hashlib
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, UnsetType
+from msgspec.structs import replace
+
+from engine.types import CallPiece, InvalidRequest
+from engine.validation import MAX_MESSAGES, MAX_TOOLS, media_parts
+from inference_site.jobs.models import Request
+from inference_site.jobs.values import Choice
+from inference_site.media.limits import MAX_PARTS
+from inference_site.protocols import messages, responses
+from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
+from inference_site.protocols.fields import about, only
+from inference_site.protocols.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
+from inference_site.protocols.messages import Message, ToolChoice, ToolDefinition
+from inference_site.protocols.responses import ChoiceFields, Count, Envelope, Reason, Response, Usage
+from inference_site.protocols.sampling import GenerationBody, TopCount, parse_generation
+
+
+class ChatRequest(GenerationBody, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[ToolDefinition], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: Annotated[bool, about("False allows one call at most.")] = True
+    add_generation_prompt: Annotated[bool, about("End the prompt with the start of the assistant's turn.")] = True
+    continue_final_message: Annotated[bool, about("Carry on from the end of the last message.")] = False
+    chat_template_kwargs: Annotated[Json, about("Variables for the template, such as enable_thinking.")] | None = None
+    mm_processor_kwargs: Annotated[Json, about("How pictures and clips are prepared.")] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[TopCount, about("Needs logprobs.")] = 0
+    add_special_tokens: Annotated[Any, only(False)] = None
+
+
+class FunctionCall(Response):
+    name: str
+    arguments: str
+
+
+class FunctionCallDelta(Response):
+    arguments: str
+    name: str | UnsetType = UNSET
+
+
+class ToolCall(Response):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class ToolCallDelta(Response):
+    """Part of a tool call. Only the first has its id, its type and its function's name."""
+
+    index: Count
+    function: FunctionCallDelta
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class ReasoningFields(Response, kw_only=True):
+    reasoning: str | UnsetType = UNSET
+    reasoning_content: Annotated[str, about("The same as reasoning.")] | UnsetType = UNSET
+
+
+class AssistantMessage(ReasoningFields):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class MessageDelta(ReasoningFields):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | UnsetType = UNSET
+    tool_calls: list[ToolCallDelta] | UnsetType = UNSET
+
+
+class ChatChoice(ChoiceFields):
+    finish_reason: Reason
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+
+
+class ChatChunkChoice(ChoiceFields):
+    delta: MessageDelta
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(Envelope, tag="chat.completion"):
+    choices: list[ChatChoice]
+    usage: Usage
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class ChatCompletionChunk(Envelope, tag="chat.completion.chunk"):
+    choices: list[ChatChunkChoice]
+    usage: Usage | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+def parse(values: Json) -> ParsedRequest:
+    body, chat = messages.read_conversation(ChatRequest, values)
+    if extra := next(islice(media_parts(chat.messages), MAX_PARTS, None), None):
+        message = f"{extra.field} is one too many: a request has at most {MAX_PARTS} pictures and clips."
+        raise InvalidRequest(message, extra.field)
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    logprobs = body.top_logprobs if body.logprobs else None
+    return parse_generation(body, values, [chat], prompt_field="messages", logprobs=logprobs)
+
+
+def render(request: Request) -> ChatCompletion:
+    choices = []
+    for index, choice in enumerate(request.output):
+        message = AssistantMessage(role="assistant", content=choice.full_text, refusal=None)
+        message.reasoning = message.reasoning_content = choice.reasoning or UNSET
+        if choice.calls:
+            message.content = message.content or None
+            message.tool_calls = [_tool_call(request.id, index, call) for call in choice.calls]
+        reason = _finish_reason(choice, called=bool(choice.calls))
+        choices.append(ChatChoice(index, reason, choice.stop_reason, message, chat_logprobs(choice)))
+    usage, scores = responses.usage(request), prompt_logprobs(request.output[0])
+    return ChatCompletion(request.id, responses.created(request), request.model_name, choices, usage, scores)
+
+
+class ChatStream(responses.ChunkStream):
+    chunk_type = ChatCompletionChunk
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._begun: set[int] = set()  # the choices that have had a chunk
+        self._called: set[int] = set()  # those that have had a tool call
+
+    def _encode(self, index: int, added: Choice) -> bytes:
+        opening = b""
+        if added.logprobs and index not in self._begun:
+            # The stream helper of OpenAI's Node SDK counts twice the logprobs in a choice's first chunk.
+            opening = self._chunk(index, Choice(preface=added.preface))
+            added = replace(added, preface=None)
+        if added.finish_reason and (added.calls or index not in self._begun):
+            # The Python SDK's helper misses an ending that shares a chunk with the start of a choice or a call.
+            opening += self._chunk(index, replace(added, finish_reason=None, stop_reason=None))
+            added = Choice(finish_reason=added.finish_reason, stop_reason=added.stop_reason)
+        return opening + self._chunk(index, added)
+
+    def _chunk(self, index: int, added: Choice) -> bytes:
+        delta = MessageDelta(role=UNSET if index in self._begun else "assistant")
+        self._begun.add(index)
+        delta.reasoning = delta.reasoning_content = added.reasoning or UNSET
+        if added.calls:
+            self._called.add(index)
+            delta.tool_calls = [_tool_call_delta(self._id, index, call) for call in added.calls]
+        called = index in self._called
+        # Empty content is left out beside reasoning and calls, where clients take it for the start of an answer.
+        if (text := added.full_text) or (not called and (added.finish_reason or not added.reasoning)):
+            delta.content = text
+        reason = _finish_reason(added, called=called)
+        choice = ChatChunkChoice(index, reason, added.stop_reason, delta, chat_logprobs(added))
+        scores = prompt_logprobs(added) if added.preface and index == 0 else UNSET
+        chunk = ChatCompletionChunk(self._id, self._created, self._model, [choice], self._usage(), scores)
+        return responses.event(chunk)
+
+
+def _finish_reason(choice: Choice, *, called: bool) -> Any:
+    """Returns OpenAI's reason. `called` is whether the whole answer has a call, of which `choice` may be a delta."""
+    return "tool_calls" if called and choice.finish_reason == "stop" else choice.finish_reason
+
+
+def _tool_call(request_id: str, index: int, call: CallPiece) -> ToolCall:
+    """Renders a call, whose id is the same whichever attempt made it and whenever it is fetched."""
+    digest = hashlib.sha256(f"{request_id}/{index}/{call.index}".encode()).hexdigest()
+    return ToolCall(f"call_{digest[:24]}", "function", FunctionCall(call.name or "", call.arguments))
+
+
+def _tool_call_delta(request_id: str, index: int, call: CallPiece) -> ToolCallDelta:
+    if call.name is None:
+        return ToolCallDelta(call.index, FunctionCallDelta(call.arguments))
+    whole = _tool_call(request_id, index, call)
+    return ToolCallDelta(call.index, FunctionCallDelta(call.arguments, call.name), whole.id, whole.type)
+
+
+PROTOCOL = ApiProtocol(
+    kind="chat",
+    path="/v1/chat/completions",
+    id_prefix="chatcmpl-",
+    parse=parse,
+    render=render,
+    stream=ChatStream,
+    error=responses.render_error,
+    media=MediaFields(file_ids=messages.file_ids, replace=messages.replace_media),
+    summary="Answer a conversation",
+    example={"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64},
+    body_type=ChatRequest,
+    response_type=ChatCompletion,
+    event_type=ChatCompletionChunk,
+)

@@ -1,0 +1,112 @@
+"""OpenAI's text completions, which continue raw text or token ids."""
+
+from collections import defaultdict
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, UnsetType
+
+from engine.types import InvalidRequest
+from inference_site.jobs.models import Request
+from inference_site.jobs.spec import RawText, Source
+from inference_site.jobs.values import Choice
+from inference_site.protocols import logprobs, responses
+from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
+from inference_site.protocols.fields import about, only, read_fields
+from inference_site.protocols.logprobs import CompletionLogprobs, PromptLogprobs
+from inference_site.protocols.responses import ChoiceFields, Envelope, Reason, Usage
+from inference_site.protocols.sampling import GenerationBody, TokenId, TokenLimit, TopCount, parse_generation
+
+MAX_PROMPTS = 1024
+
+TokenIds = Annotated[list[TokenId], Meta(min_length=1)]
+
+
+class CompletionRequest(GenerationBody, kw_only=True):
+    """The prompt is text, a list of token ids, or a list of either."""
+
+    prompt: str | Annotated[list[TokenId | str | TokenIds], Meta(min_length=1)]
+    max_tokens: Annotated[TokenLimit, about("0 only reads the prompt.")] = 16
+    add_special_tokens: Annotated[bool, about("Add the tokenizer's own, such as BOS.")] = True
+    logprobs: TopCount | Literal[False] | None = None
+    top_logprobs: Annotated[Any, only(0)] = None
+    mm_processor_kwargs: Annotated[Any, only({})] = None
+    tool_choice: Annotated[Any, only("auto", "none")] = None
+    continue_final_message: Annotated[Any, only(False)] = None
+
+
+class CompletionChunkChoice(ChoiceFields):
+    text: str
+    logprobs: CompletionLogprobs | None
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class CompletionChoice(CompletionChunkChoice):
+    finish_reason: Reason
+
+
+class Completion(Envelope, tag="text_completion"):
+    choices: list[CompletionChoice]
+    usage: Usage
+
+
+class CompletionChunk(Envelope, tag="text_completion"):
+    choices: list[CompletionChunkChoice]
+    usage: Usage | UnsetType | None = UNSET
+
+
+def parse(values: Json) -> ParsedRequest:
+    body = read_fields(CompletionRequest, values)
+    is_one = isinstance(body.prompt, str) or set(map(type, body.prompt)) == {int}
+    prompts: Any = [body.prompt] if is_one else body.prompt
+    if len(prompts) > MAX_PROMPTS:
+        raise InvalidRequest(f"prompt must be a list of at most {MAX_PROMPTS}. Split the request.", "prompt")
+    if int in map(type, prompts):
+        raise InvalidRequest("prompt must be text, a list of token ids, or a list of either, not a mix.", "prompt")
+    sources: list[Source] = [RawText(one, body.add_special_tokens) if isinstance(one, str) else one for one in prompts]
+    top = None if body.logprobs is False else body.logprobs
+    echoed = top if body.echo else None
+    return parse_generation(body, values, sources, prompt_field="prompt", logprobs=top, echo_logprobs=echoed)
+
+
+def render(request: Request) -> Completion:
+    choices = [_choice(CompletionChoice, index, choice, 0) for index, choice in enumerate(request.output)]
+    return Completion(request.id, responses.created(request), request.model_name, choices, responses.usage(request))
+
+
+class CompletionStream(responses.ChunkStream):
+    chunk_type = CompletionChunk
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._text_offsets: defaultdict[int, int] = defaultdict(int)  # by choice
+
+    def _encode(self, index: int, added: Choice) -> bytes:
+        choice = _choice(CompletionChunkChoice, index, added, self._text_offsets[index])
+        if added.logprobs:
+            self._text_offsets[index] += logprobs.text_length(added)
+        return responses.event(CompletionChunk(self._id, self._created, self._model, [choice], self._usage()))
+
+
+def _choice(kind: Any, index: int, choice: Choice, text_offset: int) -> Any:
+    """Renders a whole choice or a delta of one, as a `kind`."""
+    rendered = kind(index, choice.finish_reason, choice.stop_reason, choice.full_text, logprobs=None)
+    if choice.logprobs or choice.preface:
+        rendered.logprobs = logprobs.completion_logprobs(choice, text_offset)
+        rendered.prompt_logprobs = logprobs.prompt_logprobs(choice)
+    return rendered
+
+
+PROTOCOL = ApiProtocol(
+    kind="completion",
+    path="/v1/completions",
+    id_prefix="cmpl-",
+    parse=parse,
+    render=render,
+    stream=CompletionStream,
+    error=responses.render_error,
+    summary="Continue or score text",
+    example={"prompt": "Once upon a time"},
+    body_type=CompletionRequest,
+    response_type=Completion,
+    event_type=CompletionChunk,
+)

@@ -1,0 +1,132 @@
+"""What OpenAI's responses share: usage, errors, the fields around a choice, and the framing of a stream."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from inference_site.common.errors import Failure
+from inference_site.jobs.models import Request
+from inference_site.jobs.values import Choice, Piece
+from inference_site.protocols.fields import about
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+UnixTime = Annotated[Count, about("Unix time.")]
+Reason = Literal["stop", "length", "tool_calls", "abort", "error"]  # the last two are only in stored requests
+
+
+class Response(Struct, forbid_unknown_fields=True):
+    """The base of the objects that we send. A field that is `UNSET` is left out."""
+
+
+class ApiObject(Response, tag_field="object"):
+    """The base of those that name their type, their `tag`, in the field `object`."""
+
+
+class ErrorDetail(Response):
+    message: str
+    type: str
+    param: Annotated[str | None, about("The field to change.")]
+    code: str
+
+
+class Error(Response):
+    error: ErrorDetail
+
+
+class CachedTokens(Response):
+    cached_tokens: Count
+
+
+class ReasoningTokens(Response):
+    reasoning_tokens: Count
+
+
+class Usage(Response):
+    prompt_tokens: Count
+    completion_tokens: Count
+    total_tokens: Count
+    prompt_tokens_details: CachedTokens | UnsetType = UNSET
+    completion_tokens_details: ReasoningTokens | UnsetType = UNSET
+
+
+class Envelope(ApiObject):
+    """The fields that begin every answer and every chunk."""
+
+    id: str
+    created: UnixTime
+    model: str
+
+
+class ChoiceFields(Response):
+    """The fields that every choice has, in an answer or in a chunk."""
+
+    index: Count
+    finish_reason: Reason | None
+    stop_reason: str | Count | None
+
+
+class ChunkStream:
+    """The base of a chat's and a completion's `EventStream`, which differ in `_encode` and in their chunks' type."""
+
+    chunk_type: Any
+
+    def __init__(self, request: Request) -> None:
+        self._spec = request.spec
+        self._id, self._created, self._model = request.id, created(request), request.model_name
+        self._prompt_tokens = self._completion_tokens = 0
+
+    def add(self, piece: Piece, prompt_tokens: int) -> bytes:
+        added = piece.added
+        self._prompt_tokens = prompt_tokens
+        self._completion_tokens += len(added.token_ids)
+        if added.text or added.logprobs or added.finish_reason or added.reasoning or added.calls or added.preface:
+            return self._encode(piece.index, added)
+        return b""
+
+    def end(self, result: Request) -> bytes:
+        last = self.chunk_type(self._id, self._created, self._model, [], usage(result))
+        return (event(last) if self._spec.include_usage else b"") + b"data: [DONE]\n\n"
+
+    def fail(self, failure: Failure) -> bytes:
+        return event(render_error(failure))
+
+    def _encode(self, index: int, added: Choice) -> bytes:
+        raise NotImplementedError
+
+    def _usage(self) -> Usage | UnsetType | None:
+        """Returns the `usage` of a chunk that isn't the last."""
+        if self._spec.continuous_usage:
+            return Usage(self._prompt_tokens, self._completion_tokens, self._prompt_tokens + self._completion_tokens)
+        return None if self._spec.include_usage else UNSET
+
+
+def render_error(failure: Failure) -> Error:
+    return Error(msgspec.convert(failure.as_openai(), ErrorDetail))
+
+
+def created(request: Request) -> int:
+    return int(request.created_at.timestamp())
+
+
+def usage(request: Request) -> Usage:
+    return Usage(
+        prompt_tokens=request.prompt_tokens,
+        completion_tokens=request.completion_tokens,
+        total_tokens=request.prompt_tokens + request.completion_tokens,
+        prompt_tokens_details=CachedTokens(request.cached_tokens),
+        completion_tokens_details=ReasoningTokens(request.reasoning_tokens),
+    )
+
+
+def event(content: Struct) -> bytes:
+    return b"data: " + json_line(content) + b"\n\n"
+
+
+def json_line(content: Any) -> bytes:
+    """Encodes JSON as one line. Some clients split at every Unicode line break, so those are escaped too."""
+    data = msgspec.json.encode(content)
+    if not data.isascii():
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data

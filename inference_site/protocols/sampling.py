@@ -1,0 +1,161 @@
+"""The fields that chats and completions share, and how they become a request spec."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from engine.types import (
+    MAX_CHOICES,
+    MAX_COUNT,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_TOKEN_IDS,
+    MAX_STOPS,
+    InvalidRequest,
+    SamplingParams,
+)
+from inference_site.jobs.spec import RequestSpec, Source
+from inference_site.protocols.base import Json, ParsedRequest
+from inference_site.protocols.fields import Body, about, ignored_fields, only, unsupported
+from inference_site.protocols.structure import JsonSchema, ResponseFormat, StructuredOutputs, read_structure
+
+MAX_TOTAL_CHOICES = 1024  # prompts times n
+
+ModelName = Annotated[str, about("A name from /v1/models.", min_length=1)]
+TokenId = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
+TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+TokenLimit = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+Biases = dict[Annotated[str, Meta(pattern="^[0-9]{1,10}$")], Annotated[float, Meta(ge=-100, le=100)]]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body, kw_only=True):
+    """The base of a chat's and a completion's body. A field that `SamplingParams` also has is passed on to it."""
+
+    model: ModelName
+    max_tokens: Annotated[TokenLimit, about("0 only reads the prompt. A chat's default is the model's.")] | None = None
+    max_completion_tokens: Annotated[TokenLimit, about("Wins over max_tokens.")] | None = None
+    min_tokens: Annotated[int, about("No ending token comes before this many. At most max_tokens.", ge=0)] = 0
+    ignore_eos: bool = False
+    n: Annotated[int, about("Answers for each prompt.", ge=1, le=MAX_CHOICES)] = 1
+    temperature: Annotated[float, about("0 is greedy. The default is the model's.", ge=0, le=2)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, about("0 and -1 keep every token.", ge=-1, le=MAX_COUNT)] | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[Biases, about("By token id.", max_length=MAX_LOGIT_BIASES)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKEN_IDS)] | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: Annotated[bool, about("Leave control tokens out of the text.")] = True
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    echo: Annotated[bool, about("Begin a completion with its prompt, or a chat with the assistant's prefill.")] = False
+    prompt_logprobs: Annotated[TopCount, about("Score each token of the prompt, with this many rivals.")] | None = None
+    stream: Annotated[bool, about("Answer in server-sent events.")] = False
+    stream_options: StreamOptions | None = None
+    cache_salt: Annotated[str, about("Divides this key's prefix cache.", max_length=256)] = ""
+    store: Annotated[bool, about("False erases the content once it is delivered.")] = True
+    background: Annotated[bool, about("Return the stored request at once, to be polled.")] = False
+    best_of: Annotated[Any, about("Must equal n.", extra_json_schema={"type": ["integer", "null"]})] = None
+
+    structural_tag: Annotated[Any, only()] = None
+    functions: Annotated[Any, only([], instead="Describe them in tools instead.")] = None
+    function_call: Annotated[Any, only("auto", "none", instead="Use tool_choice instead.")] = None
+    suffix: Annotated[Any, only("")] = None
+    chat_template: Annotated[Any, only()] = None
+    documents: Annotated[Any, only([])] = None
+    reasoning_effort: Annotated[Any, only(instead="A template's thinking settings go in chat_template_kwargs.")] = None
+    verbosity: Annotated[Any, only("medium")] = None
+    modalities: Annotated[Any, only(["text"], [])] = None
+    audio: Annotated[Any, only()] = None
+    web_search_options: Annotated[Any, only()] = None
+    moderation: Annotated[Any, only()] = None
+    prompt_embeds: Annotated[Any, only()] = None
+    truncate_prompt_tokens: Annotated[Any, only()] = None
+    use_beam_search: Annotated[Any, only(False)] = None
+    length_penalty: Annotated[Any, only(1)] = None
+    allowed_token_ids: Annotated[Any, only([])] = None
+    bad_words: Annotated[Any, only([])] = None
+    logits_processors: Annotated[Any, only([])] = None
+    spaces_between_special_tokens: Annotated[Any, only(True)] = None
+    return_token_ids: Annotated[Any, only(False)] = None
+    return_tokens_as_token_ids: Annotated[Any, only(False)] = None
+    return_prompt_text: Annotated[Any, only(False)] = None
+    logprob_token_ids: Annotated[Any, only([])] = None
+    include_reasoning: Annotated[Any, only(True)] = None
+    thinking_token_budget: Annotated[Any, only(-1)] = None
+    repetition_detection: Annotated[Any, only()] = None
+    watermarking: Annotated[Any, only(False)] = None
+    media_io_kwargs: Annotated[Any, only({})] = None
+    kv_transfer_params: Annotated[Any, only({})] = None
+    ec_transfer_params: Annotated[Any, only({})] = None
+    vllm_xargs: Annotated[Any, only({})] = None
+    priority: Annotated[Any, only(0)] = None
+
+
+AS_IN_THE_ENGINE = [name for name in GenerationBody.__struct_fields__ if name in SamplingParams.__dataclass_fields__]
+
+
+def parse_generation(
+    body: GenerationBody,
+    values: Json,
+    sources: list[Source],
+    *,
+    prompt_field: str,
+    logprobs: int | None,
+    echo_logprobs: int | None = None,
+) -> ParsedRequest:
+    """Makes the checks that span several fields, and builds the spec. `body` was read from `values`."""
+    if body.best_of is True or body.best_of not in (None, body.n):
+        raise unsupported("best_of", f"Leave it out, or send {body.n}.")
+    if len(sources) * body.n > MAX_TOTAL_CHOICES:
+        raise InvalidRequest(f"Prompts times n must be at most {MAX_TOTAL_CHOICES}. Split the request.", "n")
+    if body.background and (body.stream or not body.store):
+        message = "A background request is fetched later, so it can't be streamed and must be stored."
+        raise InvalidRequest(message, "background")
+    settings = {name: getattr(body, name) for name in AS_IN_THE_ENGINE}
+    if body.max_completion_tokens is not None:
+        settings["max_tokens"] = body.max_completion_tokens
+    settings["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
+    counts = [count for count in (body.prompt_logprobs, echo_logprobs) if count is not None]
+    settings["prompt_logprobs"] = max(counts, default=None)
+    settings["structured_outputs"], field_names = read_structure(values)
+    options = body.stream_options or StreamOptions()
+    spec = RequestSpec(
+        sources=sources,
+        params=SamplingParams(**settings, logprobs=logprobs),
+        echo=body.echo,
+        echo_logprobs=echo_logprobs,
+        prompt_logprobs=body.prompt_logprobs,
+        cache_salt=body.cache_salt,
+        include_usage=options.include_usage,
+        continuous_usage=options.continuous_usage_stats,
+        prompt_field=prompt_field,
+        field_names=field_names,
+    )
+    return ParsedRequest(
+        body=values,
+        spec=spec,
+        model_name=body.model,
+        stream=body.stream,
+        store=body.store,
+        background=body.background,
+        ignored_fields=ignored_fields(body, values),
+    )

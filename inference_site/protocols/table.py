@@ -1,0 +1,6 @@
+"""Every protocol that the service speaks. A line here gives one its route, its batches and its place in the schema."""
+
+from inference_site.protocols import chat, completions
+
+PROTOCOLS = {protocol.kind: protocol for protocol in (chat.PROTOCOL, completions.PROTOCOL)}
+ENDPOINTS = {protocol.path: protocol for protocol in PROTOCOLS.values()}
