@@ -8,7 +8,7 @@ from engine.grammar.builder import is_constrained
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
 from engine.loader.startup import load_model
 from engine.outputs.answer import Answer
-from engine.outputs.choice import Choice
+from engine.outputs.choice import ChoiceStream
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import Guides
 from engine.sampling.sampler import Sample, Samples
@@ -43,10 +43,14 @@ class Engine:
         )
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self.encoder = Encoder(self._model.tower, runner.step_flops)
-        guessing = self._config.speculative_config
-        self.speculator = Speculator(Speculation.read(guessing), pool, self._model.cheap_rows) if guessing else None
-        self._unfinished: dict[str, dict[Sequence, Choice]] = {}
-        self._held: dict[Sequence, Choice] = {}  # until their grammar has compiled, or a sibling has scored the prompt
+        speculative = self._config.speculative_config
+        self.speculator = (
+            Speculator(Speculation.read(speculative), pool, self._model.cheap_rows) if speculative else None
+        )
+        self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
+        self._held: dict[
+            Sequence, ChoiceStream
+        ] = {}  # until their grammar has compiled, or a sibling has scored the prompt
         self._deltas: list[Delta] = []
         self._in_flight: Samples | None = None
 
@@ -63,9 +67,9 @@ class Engine:
             return
         if is_constrained(params.structured_outputs, request.prompt.reply):
             delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-            guides = self.guides.start(params.structured_outputs, request.prompt.reply, delivered, request.owner)
-            for sequence, guide in zip(sequences, guides, strict=True):
-                sequence.guide = guide
+            matchers = self.guides.start(params.structured_outputs, request.prompt.reply, delivered, request.owner)
+            for sequence, matcher in zip(sequences, matchers, strict=True):
+                sequence.matcher = matcher
         self._unfinished[request.id] = choices = self._choices(request, sequences)
         if request.prompt.media:
             self.encoder.add(request, sequences)
@@ -90,10 +94,10 @@ class Engine:
         if chunks:
             chunks = self.speculator.extend(chunks) if self.speculator else chunks
             runner.run(chunks)
-            if any(chunk.sequence.guide for chunk in chunks):  # a mask follows from the token before it
+            if any(chunk.sequence.matcher for chunk in chunks):  # a mask follows from the token before it
                 self._read()
             launched = runner.sample(chunks)
-        elif compiling := [sequence.guide.compiled for sequence in self._held if sequence.guide]:
+        elif compiling := [sequence.matcher.compiled for sequence in self._held if sequence.matcher]:
             futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
         self._read()  # the step before this one, while the device works on this one
         self._in_flight = launched
@@ -118,14 +122,16 @@ class Engine:
             if delivered is not None
         ]
 
-    def _choices(self, request: EngineRequest, sequences: list[Sequence]) -> dict[Sequence, Choice]:
+    def _choices(self, request: EngineRequest, sequences: list[Sequence]) -> dict[Sequence, ChoiceStream]:
         params, vocabulary = sequences[0].params, self._model.vocabulary
         scoring = [one for one in sequences if params.prompt_logprobs is not None and not one.generated]
         prompt_logprobs: list[TokenLogprobs] = []
         choices = {}
         for sequence in sequences:
             answer = Answer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
-            choices[sequence] = Choice(sequence, answer, vocabulary, prompt_logprobs if sequence in scoring else None)
+            choices[sequence] = ChoiceStream(
+                sequence, answer, vocabulary, prompt_logprobs if sequence in scoring else None
+            )
         if scoring:
             scoring[0].unscored = range(scoring[0].prompt_length - 1)
             choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))
@@ -133,10 +139,10 @@ class Engine:
 
     def _release(self) -> None:
         for sequence, choice in list(self._held.items()):
-            if (guide := sequence.guide) and not guide.compiled.done():
+            if (matcher := sequence.matcher) and not matcher.compiled.done():
                 continue
-            if guide and guide.error:
-                self._emit(sequence, choice.cut_short("error", guide.error))
+            if matcher and matcher.error:
+                self._emit(sequence, choice.cut_short("error", matcher.error))
             elif sequence.unscored or not choice.awaits_prompt_logprobs:
                 del self._held[sequence]
                 self.scheduler.add(sequence)
@@ -152,19 +158,19 @@ class Engine:
             if choice := self._choice(sample.sequence):
                 self._emit(sample.sequence, self._accept(sample, choice))
 
-    def _choice(self, sequence: Sequence) -> Choice | None:
+    def _choice(self, sequence: Sequence) -> ChoiceStream | None:
         """None if it ended while a step was in flight."""
         return self._unfinished.get(sequence.request_id, {}).get(sequence)
 
-    def _accept(self, sample: Sample, choice: Choice) -> Delta:
+    def _accept(self, sample: Sample, choice: ChoiceStream) -> Delta:
         sequence, token, scores = sample
         if sequence.params.max_tokens == 0:
             return choice.cut_short("length")
-        error = sequence.guide.error if sequence.guide else None
+        error = sequence.matcher.error if sequence.matcher else None
         if error or token == NO_TOKEN:
             return choice.cut_short("error", error)
-        if sequence.guide:
-            sequence.guide.advance(token)
+        if sequence.matcher:
+            sequence.matcher.advance(token)
         self.scheduler.record(sequence, token)
         return choice.push(token, scores)
 

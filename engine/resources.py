@@ -5,15 +5,15 @@ from engine.checkpoints.fingerprint import Stamp, fingerprint, stamps
 from engine.host import driver, machine
 from engine.loader import stages
 from engine.loader.shares import first_share, full_share
-from engine.loader.sizing import GIB, Needs, Room, estimate
+from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate, estimate
 from engine.models.model_config import read_model_config
 from engine.models.vision import open_vision
 
 __all__ = [
     "GIB",
     "Checkpoint",
-    "Needs",
-    "Room",
+    "DeviceMemory",
+    "MemoryEstimate",
     "Stamp",
     "driver",
     "estimate",

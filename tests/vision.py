@@ -9,7 +9,7 @@ from tests.media import data_url, encoded
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-ON_TRANSFORMERS_BACKEND = ["molmo2", "minicpmv4_6"]  # whose decoders take the general route
+ON_TRANSFORMERS_BACKEND = ["molmo2", "minicpmv4_6"]  # whose decoders take the Transformers backend
 IN_TRANSFORMERS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v", *ON_TRANSFORMERS_BACKEND]
 REMOTE = ["molmo-7b-d", "minicpm-v-2.5", "minicpm-v-2.6", "minicpm-v-4", "minicpm-v-4.5"]
 

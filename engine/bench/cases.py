@@ -91,7 +91,7 @@ def attend(
     lengths: Sequence[int],
     cuts: Iterable[int],
     *,
-    reach: AttentionOptions = PLAIN,
+    options: AttentionOptions = PLAIN,
     normed: bool = False,
     padding: int = 0,
     first_block: int = 0,
@@ -130,6 +130,6 @@ def attend(
         out = empty(kernels, len(qkv), heads.queries * heads.size)
         norms = (query_norm, key_norm) if normed else None
         kernels.rope_and_store(qkv, rotations[positions].to(kernels.device), norms, step, cache)
-        kernels.attention(qkv, step, cache, reach, out)
+        kernels.attention(qkv, step, cache, options, out)
         outputs |= zip(rows, out.float().cpu(), strict=False)
     return torch.stack([outputs[place] for place in sorted(outputs)])

@@ -44,7 +44,7 @@ class StoredWeights:
         self._other_prefixes = other_prefixes
         self._entries: dict[str, Entry] = {}
         for file in checkpoint.weight_files:
-            self._survey(checkpoint.folder / file)
+            self._read_header(checkpoint.folder / file)
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
         self._used: list[Entry] = []
 
@@ -79,7 +79,7 @@ class StoredWeights:
         with safe_open(self._entries[name].path, "pt") as file:
             return file.get_tensor(self._entries[name].name)
 
-    def _survey(self, path: Path) -> None:
+    def _read_header(self, path: Path) -> None:
         if not path.is_file():
             raise UnsupportedModel(f"The checkpoint has no {path.name}. Only safetensors weights are read.")
         try:

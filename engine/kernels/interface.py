@@ -140,7 +140,7 @@ class Kernels(Protocol):
         `rotations` is float32 [rows, head size]: the cosines, then the sines.
         """
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
         """Each row attends to its sequence up to itself. What a padding row gets is undefined."""
 
     def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None: ...

@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from engine.kernels.interface import GROUP
 
-STRETCH = 512  # rows at a time, so that the float32 copy stays small. Whole panels, on any CPU.
+CHUNK = 512  # rows at a time, so that the float32 copy stays small. Whole panels, on any CPU.
 
 
 def quantize(weight: Tensor, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some of the rows, their integers [rows, groups, GROUP] padded with zeros, and their scales [rows, groups]."""
-    for start in range(0, len(weight), STRETCH):
-        rows = weight[start : start + STRETCH].to(device).float()
+    for start in range(0, len(weight), CHUNK):
+        rows = weight[start : start + CHUNK].to(device).float()
         groups = functional.pad(rows, (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
         scales = (groups.abs().amax(2) / 127).bfloat16()
         divisors = scales.float().clamp(min=torch.finfo(torch.float32).tiny)[:, :, None]

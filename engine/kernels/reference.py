@@ -42,8 +42,8 @@ class ReferenceKernels:
             return Matrix(place(weight), bias)
         scales = torch.empty(len(weight), -(-weight.shape[1] // GROUP), dtype=torch.bfloat16, device=self.device)
         integers = torch.empty(*scales.shape, GROUP, dtype=torch.int8, device=self.device)
-        for rows, *stretch in quantize(weight, self.device):
-            integers[rows], scales[rows] = stretch
+        for rows, *chunk in quantize(weight, self.device):
+            integers[rows], scales[rows] = chunk
         return Matrix(integers, bias, scales)
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
@@ -99,7 +99,7 @@ class ReferenceKernels:
         cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
         cache.values[blocks, :, offsets] = values[stored].to(self.cache_dtype)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
         heads = cache.heads
         queries = _split_heads(qkv, heads)[0]
         for span in map(Span._make, step.spans.tolist()):
@@ -109,12 +109,12 @@ class ReferenceKernels:
             keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
             grouped = queries[rows].float().unflatten(1, (heads.kv, heads.group))
             scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * heads.size**-0.5
-            if reach.soft_cap:
-                scores = reach.soft_cap * (scores / reach.soft_cap).tanh()
+            if options.soft_cap:
+                scores = options.soft_cap * (scores / options.soft_cap).tanh()
             age = seen[span.first_position :, None] - seen
-            scores.masked_fill_((age < 0) | (age >= (reach.window or len(seen))), -torch.inf)
-            if reach.sinks is not None:
-                sinks = reach.sinks.to(self.device).view(heads.kv, heads.group, 1, 1).expand(-1, -1, span.rows, 1)
+            scores.masked_fill_((age < 0) | (age >= (options.window or len(seen))), -torch.inf)
+            if options.sinks is not None:
+                sinks = options.sinks.to(self.device).view(heads.kv, heads.group, 1, 1).expand(-1, -1, span.rows, 1)
                 scores = torch.cat([scores, sinks], dim=-1)
             out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1)
 

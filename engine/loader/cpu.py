@@ -8,7 +8,7 @@ from engine.host import machine
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.shares import full_share
-from engine.loader.sizing import PROCESS_BYTES, Needs, Room
+from engine.loader.sizing import PROCESS_BYTES, DeviceMemory, MemoryEstimate
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
 
@@ -21,7 +21,7 @@ class Cpu:
     def __init__(self, config: EngineConfig) -> None:
         total = machine.total_memory()
         free = machine.available_memory() + PROCESS_BYTES  # this process has taken its part already
-        self.room = Room(total_bytes=total, free_bytes=min(free, total))
+        self.memory = DeviceMemory(total_bytes=total, free_bytes=min(free, total))
         cores = machine.usable_cores()
         if torch.get_num_threads() > cores:
             torch.set_num_threads(cores)
@@ -37,14 +37,14 @@ class Cpu:
 
             self.kernels = CpuKernels(cores, cache_dtype)
 
-    def ladder(self, max_sequences: int) -> list[int]:
+    def capture_sizes(self, max_sequences: int) -> list[int]:
         return []  # a padding row costs as much as a real one
 
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
         """The kernels were compiled when they were made."""
 
-    def share(self, needs: Needs) -> int:
-        return full_share(needs, self.room)
+    def share(self, needs: MemoryEstimate) -> int:
+        return full_share(needs, self.memory)
 
-    def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
+    def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
         return needs.config.kv_cache_memory_bytes or needs.cache_bytes + max(share - needs.total_bytes, 0)

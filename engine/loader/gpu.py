@@ -8,7 +8,7 @@ import torch
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.shares import USUAL_GPU_SHARE, first_share
-from engine.loader.sizing import CUDA_BYTES, LATER_BYTES, Needs, Room
+from engine.loader.sizing import CUDA_BYTES, LATER_BYTES, DeviceMemory, MemoryEstimate
 from engine.runner.profile_run import dummy_run, each_kind_of_step, worst_case
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
@@ -30,7 +30,7 @@ class Gpu:
         torch.cuda.empty_cache()
         self._others_bytes = torch.cuda.memory_reserved()  # whatever else this process keeps on the card
         free = torch.cuda.mem_get_info()[0] + CUDA_BYTES  # this process has its context already
-        self.room = Room(total_bytes=card.total_memory, free_bytes=min(free, card.total_memory), is_gpu=True)
+        self.memory = DeviceMemory(total_bytes=card.total_memory, free_bytes=min(free, card.total_memory), is_gpu=True)
 
         named = DTYPES[config.dtype]
         dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
@@ -41,19 +41,19 @@ class Gpu:
         if config.kernels == "reference":
             self.kernels = ReferenceKernels(device, dtype)
         else:
-            from engine.kernels.gpu.kernels import Card, GpuKernels  # Triton is installed only on Linux
+            from engine.kernels.gpu.kernels import GpuKernels, GpuProperties  # Triton is installed only on Linux
 
-            self.kernels = GpuKernels(device, dtype, Card.of(device))
+            self.kernels = GpuKernels(device, dtype, GpuProperties.of(device))
 
-    def ladder(self, max_sequences: int) -> list[int]:
+    def capture_sizes(self, max_sequences: int) -> list[int]:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
         return sorted({min(size, max_sequences) for size in sizes})
 
-    def share(self, needs: Needs) -> int:
-        usual = 0 if self._config.gpu_memory_utilization else int(USUAL_GPU_SHARE * self.room.total_bytes)
-        return min(max(usual, first_share(needs, self.room)), self.room.free_bytes)
+    def share(self, needs: MemoryEstimate) -> int:
+        usual = 0 if self._config.gpu_memory_utilization else int(USUAL_GPU_SHARE * self.memory.total_bytes)
+        return min(max(usual, first_share(needs, self.memory)), self.memory.free_bytes)
 
-    def cache_bytes(self, runner: Runner, needs: Needs, share: int, encode: Callable[[], None]) -> int:
+    def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
         torch.cuda.empty_cache()  # of what loading left behind
         runner.allocate_cache(1)
         dummy_run(runner, worst_case(runner))

@@ -10,7 +10,7 @@ from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.hub import find_checkpoint
 from engine.host import machine
 from engine.loader.shares import full_share
-from engine.loader.sizing import Room, estimate
+from engine.loader.sizing import DeviceMemory, estimate
 from engine.models.model_config import ModelConfig, read_model_config
 from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
@@ -63,16 +63,16 @@ class Preflight:
     misfit: str  # why it can't start in this room; the figures are then the least that it needs
 
 
-def preflight(config: EngineConfig, room: Room | None = None) -> Preflight:
-    """Says how the model would run in `room`, which by default is all of this machine's RAM. This may load torch.
+def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Preflight:
+    """Says how the model would run in `memory`, which by default is all of this machine's RAM. This may load torch.
 
-    A model of the general route can still be refused when it is loaded, by the probe that needs its weights.
+    A model on the Transformers backend can still be refused when it is loaded, by the probe that needs its weights.
     """
-    room = room or Room(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
+    memory = memory or DeviceMemory(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
     files = SmallFiles(config)
-    whole = estimate(config, files.checkpoint, files.model_config, files.vision, room)
+    whole = estimate(config, files.checkpoint, files.model_config, files.vision, memory)
     try:
-        needs, misfit = whole.fit(min(full_share(whole, room), room.free_bytes)), ""
+        needs, misfit = whole.fit(min(full_share(whole, memory), memory.free_bytes)), ""
     except LoadError as error:
         needs, misfit = whole.least, str(error)
     return Preflight(

@@ -32,7 +32,7 @@ GPU_SEQUENCES = 256
 GPU_TOKEN_BUDGET = 8192  # and a quarter of that on a small card
 SMALL_CARD_BYTES = 32 * GIB
 SAMPLING_BYTES = 28  # for each logit: itself, its float32 copy, a count, a logprob, and temporaries of the ranking
-FEWEST_LOGIT_ROWS = 16  # for guesses, and for scoring a prompt, when there are few sequences
+FEWEST_LOGIT_ROWS = 16  # for drafts, and for scoring a prompt, when there are few sequences
 SHORTEST_CONTEXT = 1024  # a model that has no room for this much is refused
 MODEST_CONTEXT, MODEST_SEQUENCES = 4096, 8  # what a model gets before it, or any other, gets more of either
 CONTEXT_STEP = 256  # a shortened context is a multiple of it
@@ -40,7 +40,7 @@ SEQUENCES_SHARE = 1 / 4  # of the spare memory, which sequences may take from a 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class DeviceMemory:
     """A device's memory, as far as models may use it."""
 
     total_bytes: int
@@ -49,7 +49,7 @@ class Room:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Needs:
+class MemoryEstimate:
     """What a model takes of one device, at a context and a number of sequences."""
 
     config: EngineConfig  # what it sets is never lowered
@@ -74,17 +74,17 @@ class Needs:
         return self.weight_bytes + self.step_bytes + self.working_bytes(self.context) + sequences + self.cache_bytes
 
     @property
-    def least(self) -> "Needs":
+    def least(self) -> "MemoryEstimate":
         """The smallest form in which it starts."""
         return self.lowered(SHORTEST_CONTEXT, 1)
 
-    def lowered(self, context: int, sequences: int) -> "Needs":
+    def lowered(self, context: int, sequences: int) -> "MemoryEstimate":
         """The same model with at most this context and these sequences, unless its config sets them."""
         context = self.config.max_model_len or min(context, self.context)
         sequences = self.sequences if self.config.max_num_seqs else min(sequences, self.sequences)
         return replace(self, context=context, sequences=sequences)
 
-    def fit(self, size: int) -> "Needs":
+    def fit(self, size: int) -> "MemoryEstimate":
         """Lowers the default context and sequences until they fit in `size` bytes. Raises `LoadError` if none do."""
         asked = self.config.kv_cache_memory_bytes
         whole = self.fit_cache(asked) if asked else self
@@ -106,7 +106,7 @@ class Needs:
             context = max(context // CONTEXT_STEP * CONTEXT_STEP, whole.least.context)
         return whole.lowered(context, sequences)
 
-    def fit_cache(self, size: int) -> "Needs":
+    def fit_cache(self, size: int) -> "MemoryEstimate":
         """Lowers the default context to what a KV cache of `size` bytes holds. Raises `LoadError` if it can't."""
         longest, asked = size // self.block_bytes * BLOCK_SIZE, self.config.kv_cache_memory_bytes
         if longest < (shortest := self.lowered(BLOCK_SIZE if asked else SHORTEST_CONTEXT, 1).context):
@@ -132,7 +132,7 @@ class Needs:
         ways.append("set quantization to int8" if int8_fits else "choose a smaller model")
         return f"To run it, {', '.join(ways)}, or {self._more_memory}."
 
-    def shortfall(self, whole: "Needs") -> str:
+    def shortfall(self, whole: "MemoryEstimate") -> str:
         """Says how this is less than `whole`, which it was fitted from. Empty if it isn't."""
         cuts = []
         if self.context < whole.context:
@@ -148,18 +148,18 @@ class Needs:
 
 
 def estimate(
-    config: EngineConfig, checkpoint: Checkpoint, model: ModelConfig, vision: "Vision | None", room: Room
-) -> Needs:
+    config: EngineConfig, checkpoint: Checkpoint, model: ModelConfig, vision: "Vision | None", memory: DeviceMemory
+) -> MemoryEstimate:
     """What the model needs of this device with its whole context and the usual number of sequences."""
-    config, dtype = replace(config, device="cuda" if room.is_gpu else "cpu"), DTYPES[config.dtype]
+    config, dtype = replace(config, device="cuda" if memory.is_gpu else "cpu"), DTYPES[config.dtype]
     context, tower = model.context_for(config.max_model_len), 0
     tile_values: Callable[[int], int] = lambda length: 0  # noqa: E731
     if vision and vision.processor.limits:
         tower, tile_values = _survey(vision, model, context)
     values = count_values(model.shapes) + tower
-    if room.is_gpu:
+    if memory.is_gpu:
         item = stored = 4 if dtype == "float32" else 2
-        budget = GPU_TOKEN_BUDGET // (1 if room.total_bytes > SMALL_CARD_BYTES else 4)
+        budget = GPU_TOKEN_BUDGET // (1 if memory.total_bytes > SMALL_CARD_BYTES else 4)
         sequences, beside = GPU_SEQUENCES, CUDA_BYTES + LATER_BYTES
     else:
         item, stored = 4, 2 if dtype.endswith("16") else _stored_item_bytes(checkpoint, values)
@@ -167,8 +167,8 @@ def estimate(
     budget = config.max_num_batched_tokens or max(budget, config.max_num_seqs or 0)
     narrowed = count_values(model.shapes) if config.quantization else 0
     cached = item if config.kv_cache_dtype == "auto" else 2
-    padded = not room.is_gpu and not config.kv_cache_memory_bytes  # the engine checks a given size by its own kernels
-    return Needs(
+    padded = not memory.is_gpu and not config.kv_cache_memory_bytes  # the engine checks a given size by its own kernels
+    return MemoryEstimate(
         config=config,
         context=context,
         sequences=min(config.max_num_seqs or sequences, budget),

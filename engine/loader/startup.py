@@ -12,7 +12,7 @@ from engine.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from engine.kernels.interface import BLOCK_SIZE
 from engine.loader.device import Device, open_device
 from engine.loader.preflight import SmallFiles
-from engine.loader.sizing import SLACK_BYTES, Needs, block_bytes, estimate
+from engine.loader.sizing import SLACK_BYTES, MemoryEstimate, block_bytes, estimate
 from engine.loader.stages import announce
 from engine.models.loading import has_own_head, load_decoder
 from engine.models.spec import DecoderSpec
@@ -21,7 +21,7 @@ from engine.models.vision.adapter import Survey
 from engine.models.vision.tower import Tower
 from engine.runner.decoder_runner import DecoderRunner
 from engine.runner.profile_run import encode_beside_a_step
-from engine.runner.runner import Limits, Runner
+from engine.runner.runner import Runner, StepLimits
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, LoadError, PrecisionError
 from engine.types.info import ModelInfo
@@ -98,7 +98,7 @@ class Startup:
         config = replace(config, dtype=dtype or config.dtype)
         announce("compiling kernels, which is slow only the first time")
         self.device: Device = open_device(config, model_config.dtype)
-        whole = estimate(config, files.checkpoint, model_config, files.vision, self.device.room)
+        whole = estimate(config, files.checkpoint, model_config, files.vision, self.device.memory)
         self._whole = replace(whole, block_bytes=block_bytes(model_config, self.device.kernels.block_bytes))
         self._share = config.memory_bytes or self.device.share(self._whole)
         self._needs = self._whole.fit(self._share)
@@ -111,26 +111,26 @@ class Startup:
         announce("loading weights")
         files, device, spec = self._files, self.device, self._files.model_config.spec
         vision = files.vision
-        runner, weights = self._load_own(spec) if spec else self._load_general()
+        runner, weights = self._load_own(spec) if spec else self._load_with_transformers()
         tower = vision.load(files.model_config.width, weights, device.kernels, device.narrow_to) if vision else None
-        announce("warming up, and compiling GPU kernels" if device.room.is_gpu else "setting up the KV cache")
+        announce("warming up, and compiling GPU kernels" if device.memory.is_gpu else "setting up the KV cache")
         encode = partial(encode_beside_a_step, runner, tower, files.processor.largest_tile(self._needs.context))
         cache = device.cache_bytes(runner, self._needs, self._share, encode)
         self._needs = self._needs.fit_cache(cache)  # a GPU has now measured what was only estimated
         runner.limits = self._limits
         runner.allocate_cache(cache // runner.block_bytes)
         if isinstance(runner, DecoderRunner):
-            runner.capture_sizes(self._ladder())
+            runner.capture(self._capture_sizes())
         device.warm_up(runner, encode)
         return runner, tower
 
     @property
-    def _limits(self) -> Limits:
+    def _limits(self) -> StepLimits:
         needs = self._needs
         unsplit = self._files.processor.most_unsplit(needs.context)
-        return Limits(needs.token_budget, needs.sequences, needs.context, unsplit)
+        return StepLimits(needs.token_budget, needs.sequences, needs.context, unsplit)
 
-    def _correct(self, needs: Needs) -> None:
+    def _correct(self, needs: MemoryEstimate) -> None:
         """Fits the model again, by what the weights have shown. The slack is there for small differences."""
         self._share = self._config.memory_bytes or max(self._share, self.device.share(needs))
         self._needs = needs.fit(self._share + SLACK_BYTES)
@@ -151,7 +151,7 @@ class Startup:
         given = files.model_config, self._limits, files.eos_token_ids
         return DecoderRunner(decoder, *given, any_shape=device.captures_any_shape), weights
 
-    def _load_general(self) -> tuple[Runner, Weights]:
+    def _load_with_transformers(self) -> tuple[Runner, Weights]:
         from engine.transformers_backend.loading import load_with_transformers  # transformers takes seconds to import
         from engine.transformers_backend.runner import TransformersRunner
 
@@ -161,7 +161,9 @@ class Startup:
         )
         tower.expect(self._survey(tower.shapes).shapes)
         if model.is_recurrent and self._config.speculative_config:
-            message = "speculative_config must be unset for this model, whose recurrent state can't take a guess back."
+            message = (
+                "speculative_config must be unset for this model, whose recurrent state can't take a draft token back."
+            )
             raise InvalidConfig(message, "speculative_config")
         self._correct(replace(self._needs, block_bytes=model.block_bytes, state_bytes=state_bytes))
         return TransformersRunner(model, files.model_config, self._limits, files.eos_token_ids), tower
@@ -170,8 +172,12 @@ class Startup:
         vision, width = self._files.vision, self._files.model_config.width
         return vision.survey(width, self._needs.context, stored) if vision else Survey({}, 0)
 
-    def _ladder(self) -> list[int]:
-        config, seats = self._config, self._limits.max_sequences
+    def _capture_sizes(self) -> list[int]:
+        config, max_sequences = self._config, self._limits.max_sequences
         if config.enforce_eager or config.kernels == "reference":  # the reference waits for the device, as no graph can
             return []
-        return [size for size in config.cudagraph_capture_sizes or self.device.ladder(seats) if size <= seats]
+        return [
+            size
+            for size in config.cudagraph_capture_sizes or self.device.capture_sizes(max_sequences)
+            if size <= max_sequences
+        ]

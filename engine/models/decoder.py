@@ -15,7 +15,7 @@ class Layer:
     attention_norm: Norm
     qkv: Matrix
     qk_norms: tuple[Norm, Norm] | None
-    reach: AttentionOptions
+    options: AttentionOptions
     attention_out: Matrix
     mlp_norm: Norm
     gate_up: Matrix
@@ -86,7 +86,7 @@ class Decoder:
             kernels.add_rms_norm(x.update if index else None, x.residual, layer.attention_norm, x.normed)
             kernels.linear(x.normed, layer.qkv, x.qkv)
             kernels.rope_and_store(x.qkv, x.rotations, layer.qk_norms, step, cache[index])
-            kernels.attention(x.qkv, step, cache[index], layer.reach, x.attended)
+            kernels.attention(x.qkv, step, cache[index], layer.options, x.attended)
             kernels.linear(x.attended, layer.attention_out, x.update)
             if layer.update_norms:
                 kernels.add_rms_norm(None, x.update, layer.update_norms[0], x.update)

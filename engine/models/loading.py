@@ -43,7 +43,7 @@ def load_decoder(
             attention_norm=norm(prefix + names.attention_norm),
             qkv=matrix(*(prefix + module for module in names.qkv), order=qkv_order),
             qk_norms=two_norms(prefix, names.qk_norms),
-            reach=AttentionOptions(window),
+            options=AttentionOptions(window),
             attention_out=matrix(prefix + names.attention_out),
             mlp_norm=norm(prefix + names.mlp_norm),
             gate_up=matrix(*(prefix + module for module in names.gate_up), order=mlp_order),

@@ -19,7 +19,7 @@ class ModelConfig:
     width: int
     mlp_width: int
     heads: Heads
-    cached_heads: tuple[Heads, ...]  # of each attention layer; on the general route, an estimate until it has run
+    cached_heads: tuple[Heads, ...]  # of each attention layer; for transformers, an estimate until it has run
     state_bytes: int = 0  # of each sequence's recurrent state, likewise
     context: int
     dtype: str  # what the config says that the weights are stored in
@@ -38,7 +38,7 @@ class ModelConfig:
 
 
 def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
-    """Raises `UnsupportedModel`. Only the general route loads torch and transformers."""
+    """Raises `UnsupportedModel`. Only the Transformers backend loads torch and transformers."""
     try:
         spec = read_spec(checkpoint.config)
     except Uncovered:

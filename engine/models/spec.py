@@ -42,7 +42,7 @@ class DecoderSpec:
 
 
 def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
-    """Raises `UnsupportedModel`, or `Uncovered` for what may still run by the general route."""
+    """Raises `UnsupportedModel`, or `Uncovered` for what may still run by the Transformers backend."""
     name = str(config.get("model_type"))
     vision = VISION_FAMILIES.get(name)
     try:

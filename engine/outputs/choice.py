@@ -10,7 +10,7 @@ from engine.types.messages import Delta, FinishReason, Logprob, TokenLogprobs
 NO_FINITE_LOGITS = "No token could be drawn: the model's output isn't finite, or every token is forbidden."
 
 
-class Choice:
+class ChoiceStream:
     def __init__(
         self, sequence: Sequence, answer: Answer, vocabulary: Vocabulary, prompt_logprobs: list[TokenLogprobs] | None
     ) -> None:

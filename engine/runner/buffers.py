@@ -43,7 +43,7 @@ class StepBuffer:
     def shape_of(self, chunks: list[Chunk]) -> Shape:
         lengths = [chunk.rows for chunk in chunks]
         spans = sum(-(-length // self._span_rows) for length in lengths)
-        return Shape(sum(lengths), sum(chunk.samples + len(chunk.guesses) for chunk in chunks), spans)
+        return Shape(sum(lengths), sum(chunk.samples + len(chunk.drafts) for chunk in chunks), spans)
 
     def view(self, shape: Shape) -> Step:
         token_ids, _, positions, slots, sample_rows, spans = self._sections(shape)
@@ -56,7 +56,7 @@ class StepBuffer:
         in_flight = False
         for chunk in chunks:
             sequence, start, end, row = chunk.sequence, chunk.start, chunk.end, len(token_ids)
-            tokens = (chunk.guesses[-1] if chunk.guesses else sequence).tokens
+            tokens = (chunk.drafts[-1] if chunk.drafts else sequence).tokens
             token_ids += tokens[start:end]
             sources.extend([KNOWN] * (len(token_ids) - row))
             if end > len(tokens):
@@ -67,7 +67,7 @@ class StepBuffer:
             positions.extend(range(position, position + end - start))
             slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
             if chunk.samples:
-                sample_rows.extend(range(len(token_ids) - 1 - len(chunk.guesses), len(token_ids)))
+                sample_rows.extend(range(len(token_ids) - 1 - len(chunk.drafts), len(token_ids)))
             for first in range(start, end, self._span_rows):
                 spans.extend(Span(row + first - start, min(self._span_rows, end - first), first, len(tables)))
             tables.fromlist(sequence.blocks)

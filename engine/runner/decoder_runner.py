@@ -11,7 +11,7 @@ from engine.models.decoder import Activations, Decoder
 from engine.models.model_config import ModelConfig
 from engine.runner.buffers import Shape
 from engine.runner.multimodal import lay_in, reaches_media, turn_by_grids
-from engine.runner.runner import Limits, Runner
+from engine.runner.runner import Runner, StepLimits
 from engine.scheduling.sequence import Chunk
 
 RECENT_CAPTURES = 128
@@ -22,7 +22,7 @@ class DecoderRunner(Runner):
         self,
         decoder: Decoder,
         model_config: ModelConfig,
-        limits: Limits,
+        limits: StepLimits,
         eos_token_ids: Collection[int],
         *,
         any_shape: bool,
@@ -33,23 +33,23 @@ class DecoderRunner(Runner):
         self._decoder = decoder
         self._activations = Activations.allocate(spec, kernels, limits.token_budget)
         self._captures_any_shape = any_shape
-        self._ladder: dict[int, Callable[[], None]] = {}
+        self._captures: dict[int, Callable[[], None]] = {}
         self._recent: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
 
-    def capture_sizes(self, sizes: Collection[int]) -> None:
+    def capture(self, sizes: Collection[int]) -> None:
         """From now on, a step of one token for each sequence is padded to the next of these sizes and replayed."""
         for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
             shape = Shape(size, size, size)
             self._buffer.fill([], shape, self._sampler.tokens, {})
-            self._ladder[size] = self.kernels.capture(self._forward(shape))
+            self._captures[size] = self.kernels.capture(self._forward(shape))
 
     def run(self, chunks: list[Chunk]) -> None:
         shape = self._buffer.shape_of(chunks)
-        rungs = [size for size in self._ladder if size >= shape.rows == len(chunks)]
+        sizes = [size for size in self._captures if size >= shape.rows == len(chunks)]
         if any(map(reaches_media, chunks)):
             work: Callable[[], None] = partial(self._forward_with_media, shape, chunks)
-        elif rungs:
-            shape, work = Shape(*[min(rungs)] * 3), self._ladder[min(rungs)]
+        elif sizes:
+            shape, work = Shape(*[min(sizes)] * 3), self._captures[min(sizes)]
         else:
             work = self._captured(shape) if self._captures_any_shape else self._forward(shape)
         self._buffer.fill(chunks, shape, self._sampler.tokens, self._sampler.rows)
@@ -57,7 +57,7 @@ class DecoderRunner(Runner):
 
     def _new_cache(self, blocks: int) -> list[LayerCache]:
         spec = self._decoder.spec
-        self._ladder.clear()  # captures point into the old cache
+        self._captures.clear()  # captures point into the old cache
         self._recent.clear()
         return list(self.kernels.new_cache(spec.layers, spec.heads, blocks))
 

@@ -22,7 +22,7 @@ Turns = Generator[int | None, None, MultimodalEmbeddings]  # a tower's work, wit
 
 
 @dataclass(eq=False)
-class Job:
+class EncoderJob:
     request_id: str
     sequences: list[Sequence]
     work: Turns  # it holds the pixels, which therefore go when it ends
@@ -34,18 +34,20 @@ class Job:
 class Encoder:
     def __init__(self, tower: Tower | None, step_flops: int) -> None:
         # Each owner's jobs are in order of arrival, and the owner that was served last is at the end.
-        self.jobs: dict[str, Job] = {}
+        self.jobs: dict[str, EncoderJob] = {}
         self.encoded_tiles = 0
         self._tower = tower
         self._step_flops = step_flops
         self._cache: Cache[Tensor] = Cache(CACHE_BYTES)
-        self._in_progress: Job | None = None
+        self._in_progress: EncoderJob | None = None
         self._passed = 0
 
     def add(self, request: EngineRequest, sequences: list[Sequence]) -> None:
         cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
         work = self._encode(request)
-        self.jobs[request.id] = Job(request.id, list(sequences), work, request.low_priority, request.owner, cached)
+        self.jobs[request.id] = EncoderJob(
+            request.id, list(sequences), work, request.low_priority, request.owner, cached
+        )
 
     def withdraw(self, sequence: Sequence) -> bool:
         """False unless the sequence was still here."""
@@ -61,8 +63,8 @@ class Encoder:
 
         Features that are `waiting` for a seat take memory, so their owner gets only more urgent ones made meanwhile.
         """
-        unseated = {(one.owner, one.low_priority) for one in waiting if one.media}
-        due = {job for job in self.jobs.values() if not unseated & {(job.owner, False), (job.owner, job.low_priority)}}
+        blocked = {(one.owner, one.low_priority) for one in waiting if one.media}
+        due = {job for job in self.jobs.values() if not blocked & {(job.owner, False), (job.owner, job.low_priority)}}
         ready: list[Sequence] = []
         for job in [job for job in self.jobs.values() if job.cached]:  # first, so nothing can have been evicted
             job.cached = False
@@ -76,7 +78,7 @@ class Encoder:
             budget -= flops or 0
         return ready
 
-    def _next_turn(self, jobs: list[Job]) -> Job:
+    def _next_turn(self, jobs: list[EncoderJob]) -> EncoderJob:
         """Picks the job whose tile is next. Owners take turns, and a low-priority request gets one now and then."""
         live = next((job for job in jobs if not job.low_priority), None)
         low_priority = next((job for job in jobs if job.low_priority), None)
@@ -87,7 +89,7 @@ class Encoder:
         self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
         return job
 
-    def _resume(self, job: Job, ready: list[Sequence]) -> int | None:
+    def _resume(self, job: EncoderJob, ready: list[Sequence]) -> int | None:
         try:
             return next(job.work)
         except StopIteration as done:
@@ -97,7 +99,7 @@ class Encoder:
             self._drop(job)
             return None
 
-    def _drop(self, job: Job) -> None:
+    def _drop(self, job: EncoderJob) -> None:
         del self.jobs[job.request_id]
         if job is self._in_progress:
             self._in_progress = None

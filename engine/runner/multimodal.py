@@ -47,8 +47,8 @@ class MultimodalEmbeddings:
         for slots, features in self._items:
             if len(wanted := np.flatnonzero((start <= slots) & (slots < end))):
                 # The host must not read features that may still be on their way to it, so the device picks them out.
-                stretch = features[wanted[0] : wanted[-1] + 1].to(device, non_blocking=True)
-                yield slots[wanted] - start, stretch[upload(wanted - wanted[0], torch.int64, device)]
+                chunk = features[wanted[0] : wanted[-1] + 1].to(device, non_blocking=True)
+                yield slots[wanted] - start, chunk[upload(wanted - wanted[0], torch.int64, device)]
 
 
 def reaches_media(chunk: Chunk) -> bool:

@@ -19,7 +19,7 @@ from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
 
 
 @dataclass(frozen=True)
-class Limits:
+class StepLimits:
     token_budget: int
     max_sequences: int  # at most the budget
     context: int
@@ -33,23 +33,23 @@ class Runner(ABC):
         self,
         kernels: Kernels,
         model_config: ModelConfig,
-        limits: Limits,
+        limits: StepLimits,
         eos_token_ids: Collection[int],
         span_rows: int,
         block_bytes: int,
     ) -> None:
-        seats, rows = limits.max_sequences, limits.token_budget + limits.unsplit
+        max_sequences, rows = limits.max_sequences, limits.token_budget + limits.unsplit
         self.kernels = kernels
         self.limits = limits
         self.step_flops = 2 * count_values(model_config.shapes) * limits.token_budget  # roughly, of a full step
-        self.logit_rows = max(seats, FEWEST_LOGIT_ROWS)
+        self.logit_rows = max(max_sequences, FEWEST_LOGIT_ROWS)
         self.block_bytes = block_bytes
         self.blocks = 0
         self._cache: list[LayerCache] = []
         self._buffer = StepBuffer(
             kernels.device,
-            largest=Shape(rows, self.logit_rows, seats + rows // span_rows),
-            max_blocks=seats * -(-limits.context // BLOCK_SIZE),
+            largest=Shape(rows, self.logit_rows, max_sequences + rows // span_rows),
+            max_blocks=max_sequences * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
         self._logits = torch.empty(self.logit_rows, model_config.vocab_size, dtype=kernels.dtype, device=kernels.device)
@@ -67,7 +67,7 @@ class Runner(ABC):
         """Start the forward pass, up to the logits of the rows that sample. `sample` must come before the next."""
 
     def sample(self, chunks: list[Chunk]) -> Samples:
-        sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.guesses)]
+        sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.drafts)]
         samples = self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
         return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
 

@@ -13,12 +13,12 @@ from engine.scheduling.sequence import Sequence
 
 def apply_grammars(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> None:
     """Every token that these sequences have sampled must have been read, and given to their guides."""
-    if not any(sequence.guide for sequence in sequences):
+    if not any(sequence.matcher for sequence in sequences):
         return
     allowed = np.full((len(sequences), -(-logits.shape[1] // 32)), -1, np.int32)
     for sequence, words in zip(sequences, allowed, strict=True):
-        if sequence.guide:
-            sequence.guide.write_mask(words)
+        if sequence.matcher:
+            sequence.matcher.write_mask(words)
     kernels.mask(logits, upload(allowed, torch.int32, logits.device))
 
 
@@ -30,7 +30,7 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Colle
         params = sequence.params
         biases = params.logit_bias or {}
         # The count includes the token being drawn. A grammar that has nothing more to allow ends the answer anyway.
-        if sequence.generated <= params.min_tokens and not (sequence.guide and sequence.guide.is_complete):
+        if sequence.generated <= params.min_tokens and not (sequence.matcher and sequence.matcher.is_complete):
             endings = [*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)]
             biases = {**biases, **dict.fromkeys(endings, -np.inf)}
         if biases:

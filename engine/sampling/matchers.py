@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 THREADS = 2  # for each owner, so that its slow grammars hold up no other's
 
 
-class Guide:
+class GrammarMatcher:
     """One sequence's place in its grammar. It depends on the tokens alone, so preemption doesn't touch it."""
 
     def __init__(self, compiled: "Future[LLMatcher]", field: str, threads: ThreadPoolExecutor) -> None:
@@ -78,7 +78,7 @@ class Guides:
         reply: Reply | None,
         delivered: Sequence[Sequence[int]],
         owner: str = "",
-    ) -> list[Guide]:
+    ) -> list[GrammarMatcher]:
         """A guide for each choice, placed after the tokens that it has delivered.
 
         One owner's requests share a grammar, which is compiled once for as long as any of them uses it.
@@ -91,7 +91,10 @@ class Guides:
         try:
             if (fresh := self._in_use.get(key := (structure, reply, owner))) is None:
                 fresh = self._in_use[key] = threads.submit(self._compile, structure, reply)
-            return [Guide(threads.submit(_after, fresh, ids) if ids else fresh, field, threads) for ids in delivered]
+            return [
+                GrammarMatcher(threads.submit(_after, fresh, ids) if ids else fresh, field, threads)
+                for ids in delivered
+            ]
         finally:
             threading.stack_size(usual)
 

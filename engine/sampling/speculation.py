@@ -13,18 +13,18 @@ from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.types.config import Speculation
 
-FIRST_GUESSES = 2
+FIRST_DRAFTS = 2
 LONGEST_REST = 16  # steps
 
 
 @dataclass
-class Luck:
-    allowed: int = FIRST_GUESSES
+class DraftBudget:
+    allowed: int = FIRST_DRAFTS
     misses: int = 0  # in a row, of a step's first guess
     rest: int = 0  # steps to go without guessing
 
-    def learn(self, guessed: int, right: int) -> None:
-        self.allowed = max(self.allowed, 2 * right + 1) if right == guessed else max(right, 1)
+    def learn(self, drafted: int, right: int) -> None:
+        self.allowed = max(self.allowed, 2 * right + 1) if right == drafted else max(right, 1)
         self.misses = 0 if right else self.misses + 1
         self.rest = min(2**self.misses - 1, LONGEST_REST)
 
@@ -32,23 +32,23 @@ class Luck:
 class Speculator:
     def __init__(self, settings: Speculation, pool: BlockPool, most_rows: int) -> None:
         """`most_rows` is the size up to which a step takes hardly longer than one for a single row."""
-        self.guessed = self.accepted = 0
+        self.drafted = self.accepted = 0
         self._settings = settings
         self._pool = pool
         self._most_rows = most_rows
-        self._luck: dict[Sequence, Luck] = {}
+        self._budgets: dict[Sequence, DraftBudget] = {}
         self._pending: dict[Sequence, tuple[Sequence, ...]] = {}
 
     def extend(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Add guesses to a scheduled step. The step before it must have been read."""
-        self._luck = {chunk.sequence: self._luck.get(chunk.sequence) or Luck() for chunk in chunks}
+        """Add drafts to a scheduled step. The step before it must have been read."""
+        self._budgets = {chunk.sequence: self._budgets.get(chunk.sequence) or DraftBudget() for chunk in chunks}
         spare = self._most_rows - sum(chunk.rows for chunk in chunks)
         extended = []
         for chunk in chunks:
-            guesses = self._guess(chunk, spare) if len(chunks) <= self._settings.most_sequences else ()
-            extended.append(replace(chunk, end=chunk.end + len(guesses), guesses=guesses))
-            spare -= len(guesses)
-        self._pending = {chunk.sequence: chunk.guesses for chunk in extended if chunk.guesses}
+            drafts = self._draft(chunk, spare) if len(chunks) <= self._settings.most_sequences else ()
+            extended.append(replace(chunk, end=chunk.end + len(drafts), drafts=drafts))
+            spare -= len(drafts)
+        self._pending = {chunk.sequence: chunk.drafts for chunk in extended if chunk.drafts}
         return extended
 
     def confirm(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -57,21 +57,21 @@ class Speculator:
         for sample in rest:
             yield sample
             sequence, right = sample.sequence, 0
-            for guess, following in zip(guesses := self._pending.get(sequence, ()), rest, strict=False):
-                if len(guess.tokens) == len(sequence.tokens) and guess.tokens[-1] == sequence.tokens[-1]:
+            for draft, following in zip(drafts := self._pending.get(sequence, ()), rest, strict=False):
+                if len(draft.tokens) == len(sequence.tokens) and draft.tokens[-1] == sequence.tokens[-1]:
                     sequence.computed += 1
                     sequence.in_flight += 1
                     right += 1
                     yield following._replace(sequence=sequence)
-            if guesses:
-                self._luck[sequence].learn(len(guesses), right)
-                self.guessed, self.accepted = self.guessed + len(guesses), self.accepted + right
+            if drafts:
+                self._budgets[sequence].learn(len(drafts), right)
+                self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + right
 
-    def _guess(self, chunk: Chunk, spare: int) -> tuple[Sequence, ...]:
-        sequence, luck = chunk.sequence, self._luck[chunk.sequence]
-        count = min(spare, luck.allowed, self._settings.tokens, sequence.max_length - sequence.length)
-        luck.rest -= 1
-        if count <= 0 or luck.rest >= 0 or not chunk.samples or sequence.guide:
+    def _draft(self, chunk: Chunk, spare: int) -> tuple[Sequence, ...]:
+        sequence, budget = chunk.sequence, self._budgets[chunk.sequence]
+        count = min(spare, budget.allowed, self._settings.tokens, sequence.max_length - sequence.length)
+        budget.rest -= 1
+        if count <= 0 or budget.rest >= 0 or not chunk.samples or sequence.matcher:
             return ()
         tokens = look_up(sequence.tokens, self._settings.shortest_match, self._settings.longest_match, count)
         if not self._pool.extend(sequence, chunk.end + len(tokens)):

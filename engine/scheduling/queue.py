@@ -37,7 +37,7 @@ class OwnerQueue:
                 self.waiting.move_to_end(waiter)
 
 
-class Lane:
+class FairQueue:
     """Holds a queue for each owner that has a sequence here."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Lane:
         return [sequence for queue in self.queues.values() for sequence in queue.waiting]
 
     @property
-    def seats(self) -> int:
+    def used_slots(self) -> int:
         return sum(len(queue.running) for queue in self.queues.values())
 
     @property

@@ -6,7 +6,7 @@ Running sequences get blocks for all their tokens before any is scheduled, so no
 """
 
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.queue import Lane, OwnerQueue
+from engine.scheduling.queue import FairQueue, OwnerQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
 LOW_PRIORITY_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
@@ -19,7 +19,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
         self.pool = pool
         self.preemptions = 0
-        self._live, self._low_priority = Lane(), Lane()
+        self._live, self._low_priority = FairQueue(), FairQueue()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
         self._promoted: Sequence | None = None
@@ -36,10 +36,10 @@ class Scheduler:
         return self._live.waiting + self._low_priority.waiting
 
     def add(self, sequence: Sequence) -> None:
-        self._lane(sequence).queue_of(sequence).wait(sequence)
+        self._tier(sequence).queue_of(sequence).wait(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._lane(sequence).remove(sequence)
+        self._tier(sequence).remove(sequence)
         self._release(sequence)
         if sequence is self._promoted:
             self._promoted = None
@@ -65,7 +65,7 @@ class Scheduler:
         sequence.tokens.append(token)
         self.pool.publish(sequence)
 
-    def _lane(self, sequence: Sequence) -> Lane:
+    def _tier(self, sequence: Sequence) -> FairQueue:
         return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._live
 
     def _promote(self) -> None:
@@ -82,28 +82,28 @@ class Scheduler:
     def _grow(self, sequence: Sequence) -> None:
         """Preempt until a running sequence has a block for its next token. It yields to equals, unless sliced."""
         while sequence.blocks and not sequence.is_ending and not self.pool.extend(sequence, sequence.length):
-            equals = (self._low_priority if self._low_priority.seats else self._live).youngest()
+            equals = (self._low_priority if self._low_priority.used_slots else self._live).youngest()
             self._preempt(min(equals, key=lambda one: (one is self._sliced, one is not sequence)))
 
-    def _share(self, lane: Lane, budget: int) -> list[Chunk]:
+    def _share(self, tier: FairQueue, budget: int) -> list[Chunk]:
         """Serve each owner in turn. Those yet to come keep a token for each running sequence, up to an equal share."""
         if budget <= 0:
             return []
-        queues, chunks = lane.least_served_first(), []
+        queues, chunks = tier.least_served_first(), []
         if len(queues) > 1:
-            self._rebalance(lane, queues)
+            self._rebalance(tier, queues)
         kept = [min(len(queue.running), budget // len(queues)) for queue in queues]
         budget -= sum(kept)
         for queue, own in zip(queues, kept, strict=True):
             served = queue.served
-            chunks += self._serve(lane, queue, budget + own)
+            chunks += self._serve(tier, queue, budget + own)
             budget += own - (queue.served - served)
         return chunks
 
-    def _serve(self, lane: Lane, queue: OwnerQueue, budget: int) -> list[Chunk]:
+    def _serve(self, tier: FairQueue, queue: OwnerQueue, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
         place = 0
-        while budget > 0 and (place < len(queue.running) or self._admit(lane, queue)):
+        while budget > 0 and (place < len(queue.running) or self._admit(tier, queue)):
             sequence = queue.running[place]
             place += 1
             if not sequence.is_ending:
@@ -113,22 +113,22 @@ class Scheduler:
                 chunks.append(self._advance(sequence, end))
         return chunks
 
-    def _admit(self, lane: Lane, queue: OwnerQueue) -> bool:
+    def _admit(self, tier: FairQueue, queue: OwnerQueue) -> bool:
         """Start the queue's next sequence if there is room. A live one takes the room of low-priority ones."""
-        if not queue.waiting or (lane is self._low_priority and self._live.has_waiting):
+        if not queue.waiting or (tier is self._low_priority and self._live.has_waiting):
             return False
         while not self._start(queue):
-            if lane is self._low_priority or not self._low_priority.seats:
+            if tier is self._low_priority or not self._low_priority.used_slots:
                 return False
             self._preempt(self._low_priority.youngest()[0])
         return True
 
-    def _rebalance(self, lane: Lane, queues: list[OwnerQueue]) -> None:
+    def _rebalance(self, tier: FairQueue, queues: list[OwnerQueue]) -> None:
         """Start one sequence that has no room, by preempting owners that have more running than its own then would.
 
         An owner with nothing running may even take the others' last seats, for a time slice, one owner at a time.
         """
-        if self._live.has_waiting if lane is self._low_priority else self._low_priority.seats:
+        if self._live.has_waiting if tier is self._low_priority else self._low_priority.used_slots:
             return
         if self._sliced and self._sliced.length >= self._slice_end:
             self._sliced = None
@@ -136,24 +136,24 @@ class Scheduler:
             if not queue.waiting or any(one.computed < one.length - 1 for one in queue.running):
                 continue  # its next may share the prompt that is being read
             sequence, may_slice = queue.next, not queue.running and not self._sliced
-            victims = lane.preemptible(queue, keep=0 if may_slice else len(queue.running) + 1)
+            victims = tier.preemptible(queue, keep=0 if may_slice else len(queue.running) + 1)
             if victims and not self._has_room(sequence, []) and self._has_room(sequence, victims):
                 for victim in victims:
                     self._preempt(victim)
-                    if not lane.queue_of(victim).running:
+                    if not tier.queue_of(victim).running:
                         self._sliced, self._slice_end = sequence, sequence.length * (1 + SLICE_SHARE) + SLICE
                     if self._start(queue):
                         return
 
     def _has_room(self, sequence: Sequence, without: list[Sequence]) -> bool:
-        return self._free_seats + len(without) > 0 and self.pool.would_fit(sequence, without)
+        return self._free_slots + len(without) > 0 and self.pool.would_fit(sequence, without)
 
     @property
-    def _free_seats(self) -> int:
-        return self._max_sequences - self._live.seats - self._low_priority.seats
+    def _free_slots(self) -> int:
+        return self._max_sequences - self._live.used_slots - self._low_priority.used_slots
 
     def _start(self, queue: OwnerQueue) -> bool:
-        if not self._free_seats or not self.pool.start(sequence := queue.next):
+        if not self._free_slots or not self.pool.start(sequence := queue.next):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
@@ -165,7 +165,7 @@ class Scheduler:
         return True
 
     def _preempt(self, victim: Sequence) -> None:
-        queue = self._lane(victim).queue_of(victim)
+        queue = self._tier(victim).queue_of(victim)
         queue.running.remove(victim)
         queue.wait(victim, first=True)
         victim.reached = victim.computed

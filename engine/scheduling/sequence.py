@@ -10,7 +10,7 @@ from engine.types.params import SamplingParams
 
 if TYPE_CHECKING:
     from engine.runner.multimodal import MultimodalEmbeddings
-    from engine.sampling.matchers import Guide
+    from engine.sampling.matchers import GrammarMatcher
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +29,7 @@ class Sequence:
     mm_embeddings: "MultimodalEmbeddings | None" = None  # their features, from before it is first scheduled
     bidirectional: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
     state: Any = None  # a recurrent model's, which covers the computed tokens
-    guide: "Guide | None" = None
+    matcher: "GrammarMatcher | None" = None
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     reached: int = 0  # how many were computed when it was last preempted
@@ -70,7 +70,7 @@ class Chunk:
     start: int
     end: int
     samples: bool
-    guesses: tuple[Sequence, ...] = ()  # its last rows, each as what the sequence would be by then. They sample too.
+    drafts: tuple[Sequence, ...] = ()  # its last rows, each as what the sequence would be by then. They sample too.
 
     @property
     def rows(self) -> int:

@@ -30,11 +30,11 @@ _attend: ContextVar[Attend] = ContextVar("attend")
 
 
 @dataclass(frozen=True)
-class Layer:
+class AttentionCall:
     """One call of attention. Keys and values of different or odd sizes are padded with zeros to `heads.size`."""
 
     heads: Heads
-    reach: AttentionOptions
+    options: AttentionOptions
     query_scale: float  # times the kernels' own, it gives the model's
 
 
@@ -63,11 +63,11 @@ def attending(attend: Attend) -> Iterator[None]:
         _attend.reset(token)
 
 
-class Survey:
+class AttentionRecorder:
     """Notes each call of one forward pass over a single sequence."""
 
     def __init__(self, rows: int, context: int) -> None:
-        self.layers: list[Layer] = []
+        self.layers: list[AttentionCall] = []
         self._rows = rows
         self._context = context
 
@@ -83,9 +83,9 @@ class Survey:
         if (size := -(-max(q.shape[3], v.shape[3]) // 2) * 2) > MAX_HEAD_SIZE or q.shape[1] % k.shape[1]:
             raise UnsupportedModel(f"This model's heads are larger than {MAX_HEAD_SIZE}, or grouped unevenly.")
         sinks = None if sinks is None else sinks.float().flatten().clone()
-        reach = AttentionOptions(self._window(mask, q.device), soft_cap, sinks)
+        departures = AttentionOptions(self._window(mask, q.device), soft_cap, sinks)
         scale = (q.shape[3] ** -0.5 if scaling is None else float(scaling)) * size**0.5
-        self.layers.append(Layer(Heads(q.shape[1], k.shape[1], size), reach, scale))
+        self.layers.append(AttentionCall(Heads(q.shape[1], k.shape[1], size), departures, scale))
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
 
     def _window(self, mask: Mask, device: torch.device) -> int | None:
@@ -102,11 +102,16 @@ class Survey:
         return window if window < context else None
 
 
-class Paged:
+class PagedAttention:
     """One step's attention. The layers are told apart by the order of their calls."""
 
     def __init__(
-        self, kernels: Kernels, layers: Sequence[Layer], cache: Sequence[LayerCache], step: Step, chunks: list[Chunk]
+        self,
+        kernels: Kernels,
+        layers: Sequence[AttentionCall],
+        cache: Sequence[LayerCache],
+        step: Step,
+        chunks: list[Chunk],
     ) -> None:
         self._kernels = kernels
         self._calls = iter(zip(layers, cache, strict=True))
@@ -128,7 +133,7 @@ class Paged:
             self._unturned[size] = (torch.arange(size, device=q.device) < size // 2).float().repeat(rows, 1)
         out = qkv.new_empty(rows, heads.queries, size)
         kernels.rope_and_store(qkv, self._unturned[size], None, self._step, cache)
-        kernels.attention(qkv, self._step, cache, layer.reach, out.view(rows, -1))
+        kernels.attention(qkv, self._step, cache, layer.options, out.view(rows, -1))
         for bidirectional in self._bidirectional:
             bidirectional.attend(qkv, cache, out)
         return out[None, :, :, : v.shape[3]].to(v.dtype).contiguous()

@@ -21,7 +21,7 @@ from engine.types.config import EngineConfig
 from engine.types.errors import UnsupportedModel
 
 
-class Stock(NamedTuple):
+class LoadedBackend(NamedTuple):
     model: TransformersModel
     tower: "TowerWeights"
     state_bytes: int  # of each running sequence
@@ -52,33 +52,38 @@ class TowerWeights:
 
 def load_with_transformers(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
-) -> Stock:
-    outline, on_cpu = MetaModel(checkpoint), kernels.device.type == "cpu"
+) -> LoadedBackend:
+    meta_model, on_cpu = MetaModel(checkpoint), kernels.device.type == "cpu"
     # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
     options = {"attn_implementation": "eager", "trust_remote_code": False}
     options |= {"experts_implementation": "eager"} if on_cpu or config.quantization else {}
-    with blaming_the_model(outline.family, "to load"):
+    with blaming_the_model(meta_model.family, "to load"):
         if config.load_format == "dummy":
-            whole = outline.auto.from_config(
-                outline.config, dtype=getattr(torch, outline.model_config.dtype), **options
+            whole = meta_model.auto.from_config(
+                meta_model.config, dtype=getattr(torch, meta_model.model_config.dtype), **options
             )
         else:
-            whole = _read(outline, checkpoint, options)
-    tower = TowerWeights(whole.eval(), has_tower=outline.family in VISION_FAMILIES)
+            whole = _read(meta_model, checkpoint, options)
+    tower = TowerWeights(whole.eval(), has_tower=meta_model.family in VISION_FAMILIES)
     storage = Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization))
-    with blaming_the_model(outline.family, "to run"):
-        reference = _reference(config, whole, outline, storage, narrow_to, context)
-        _place_buffers(whole, outline, kernels)
+    with blaming_the_model(meta_model.family, "to run"):
+        reference = _reference(config, whole, meta_model, storage, narrow_to, context)
+        _place_buffers(whole, meta_model, kernels)
     adopt(whole, storage, narrow_to)
-    with blaming_the_model(outline.family, "to run on packed rows"):
+    with blaming_the_model(meta_model.family, "to run on packed rows"):
         model = TransformersModel(whole, kernels, context)
-        state_bytes = probe(model, outline.model_config.vocab_size, context, reference)
+        state_bytes = probe(model, meta_model.model_config.vocab_size, context, reference)
     settle(whole)
-    return Stock(model, tower, state_bytes)
+    return LoadedBackend(model, tower, state_bytes)
 
 
 def _reference(
-    config: EngineConfig, whole: Any, outline: MetaModel, storage: Storage, narrow_to: torch.dtype | None, context: int
+    config: EngineConfig,
+    whole: Any,
+    meta_model: MetaModel,
+    storage: Storage,
+    narrow_to: torch.dtype | None,
+    context: int,
 ) -> Reference | None:
     """Runs the probe's prompts in float32, unless nothing is rounded to 16 bits or the weights are random.
 
@@ -90,8 +95,8 @@ def _reference(
     if dtype == torch.float32 or config.load_format == "dummy":
         return None
     wide = ReferenceKernels(storage.kernels.device, torch.float32)
-    _place_buffers(whole, outline, wide)
-    tries = probe_prompts(outline.model_config.vocab_size, context)
+    _place_buffers(whole, meta_model, wide)
+    tries = probe_prompts(meta_model.model_config.vocab_size, context)
     prompts = [torch.tensor(prompt) for prompts in tries for prompt in prompts]
     padded = nn.utils.rnn.pad_sequence(prompts, batch_first=True)  # on the right, where no token sees it
     with transient_weights(whole, storage._replace(kernels=wide)), torch.no_grad():
@@ -104,10 +109,10 @@ def _reference(
     return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
 
 
-def _read(outline: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+def _read(meta_model: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     dtype = StoredWeights(checkpoint).main_dtype  # which also names a missing or damaged file
     reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
-    whole, found = outline.auto.from_pretrained(
+    whole, found = meta_model.auto.from_pretrained(
         checkpoint.folder, dtype=dtype, output_loading_info=True, **reading, **options
     )
     complaints: dict[str, Collection[str]] = {
@@ -126,7 +131,7 @@ def _is_harmless(name: str) -> bool:
     return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))
 
 
-def _place_buffers(whole: nn.Module, outline: MetaModel, kernels: Kernels) -> None:
+def _place_buffers(whole: nn.Module, meta_model: MetaModel, kernels: Kernels) -> None:
     """Those that aren't stored are made again for the type that we compute in, which may be wider than the weights'."""
 
     def without_memory(module: nn.Module, name: str, one: Tensor) -> Any:
@@ -134,7 +139,7 @@ def _place_buffers(whole: nn.Module, outline: MetaModel, kernels: Kernels) -> No
 
     hook = nn.modules.module.register_module_parameter_registration_hook(without_memory)
     try:
-        fresh = outline.auto.from_config(outline.config, dtype=kernels.dtype, attn_implementation="eager")
+        fresh = meta_model.auto.from_config(meta_model.config, dtype=kernels.dtype, attn_implementation="eager")
     finally:
         hook.remove()
     stored = whole.state_dict().keys()

@@ -11,27 +11,30 @@ from torch import Tensor
 from engine.kernels.interface import Kernels, LayerCache, Step
 from engine.scheduling.sequence import Chunk
 from engine.transformers_backend import attention
-from engine.transformers_backend.states import States
+from engine.transformers_backend.states import RecurrentStates
 from engine.types.errors import UnsupportedModel
 
-SURVEY_ROWS = 5
+RECORDED_ROWS = 5
 
 
 class TransformersModel:
     def __init__(self, whole: Any, kernels: Kernels, context: int) -> None:
         self.kernels = kernels
         self._whole, self._body = whole, whole.get_decoder()
-        self._states = States(self._body)
+        self._states = RecurrentStates(self._body)
         self._token = torch.ones(1, 1, dtype=torch.int64, device=kernels.device)
         attention.register()
         self._use(attention.NAME)
-        rows = min(SURVEY_ROWS, context)
-        survey, last = attention.Survey(rows, context), torch.arange(context - rows, context, device=kernels.device)
-        with self._running(), attention.attending(survey):
+        rows = min(RECORDED_ROWS, context)
+        recorder, last = (
+            attention.AttentionRecorder(rows, context),
+            torch.arange(context - rows, context, device=kernels.device),
+        )
+        with self._running(), attention.attending(recorder):
             output = self._body(input_ids=self._token.repeat(1, rows), position_ids=last[None], use_cache=False)
-        if not survey.layers:
+        if not recorder.layers:
             raise UnsupportedModel("None of this model's layers uses transformers' attention interface.")
-        self.layers = survey.layers
+        self.layers = recorder.layers
         self._output_type = type(output)
         self._counts = Counter(layer.heads for layer in self.layers)
         self.span_rows = min(map(kernels.span_rows, self._counts))
@@ -54,7 +57,7 @@ class TransformersModel:
     ) -> Tensor:
         """Every row's last hidden state."""
         given = {"input_ids": step.token_ids.long()[None]} if embedded is None else {"inputs_embeds": embedded[None]}
-        paged = attention.Paged(self.kernels, self.layers, cache, step, chunks)
+        paged = attention.PagedAttention(self.kernels, self.layers, cache, step, chunks)
         with self._running(), attention.attending(paged), self._states.of(chunks):
             return self._body(**given, position_ids=step.positions.long()[None], use_cache=False).last_hidden_state[0]
 
@@ -67,7 +70,7 @@ class TransformersModel:
         finally:
             del self._body.forward
 
-    def stock_logits(self, token_ids: Sequence[int], **given: Tensor) -> Tensor:
+    def unpacked_logits(self, token_ids: Sequence[int], **given: Tensor) -> Tensor:
         """As transformers computes them for one whole sequence, with its own attention and masks."""
         self._use("eager")
         try:

@@ -1,4 +1,4 @@
-"""Compares a model on packed, chunked rows with its stock forward pass in float32, before it answers anyone."""
+"""Compares a model on packed, chunked rows with its own forward pass in float32, before it answers anyone."""
 
 import random
 from array import array
@@ -38,15 +38,15 @@ def probe(model: TransformersModel, vocab_size: int, context: int, reference: Re
     _check_positions(model, vocab_size, context)
     for index, prompts in enumerate(probe_prompts(vocab_size, context)):
         sequences = [Sequence("", 0, SamplingParams(), array("i", prompt), len(prompt), context) for prompt in prompts]
-        stock = torch.cat([model.stock_logits(prompt) for prompt in prompts]).float().cpu()
-        if stock.shape[1] != vocab_size:
-            raise UnsupportedModel(f"This model gives {stock.shape[1]} logits for {vocab_size} tokens.")
-        got, expected = _packed(model, sequences).float().cpu(), reference.logits[index] if reference else stock
+        original = torch.cat([model.unpacked_logits(prompt) for prompt in prompts]).float().cpu()
+        if original.shape[1] != vocab_size:
+            raise UnsupportedModel(f"This model gives {original.shape[1]} logits for {vocab_size} tokens.")
+        got, expected = _packed(model, sequences).float().cpu(), reference.logits[index] if reference else original
         usable = ~(expected <= torch.finfo(model.kernels.dtype).min)  # some models rule tokens out
         if exact:
-            error, tolerance = float(_errors(got, stock, usable).max()), FLOAT32_TOLERANCE
+            error, tolerance = float(_errors(got, original, usable).max()), FLOAT32_TOLERANCE
         else:
-            error, rounding = (float(_errors(one, expected, usable).median()) for one in (got, stock))
+            error, rounding = (float(_errors(one, expected, usable).median()) for one in (got, original))
             tolerance = max(3 * rounding, LEAST_TOLERANCE) if reference else NARROW_TOLERANCE
         if error <= tolerance:  # both are infinite if the dtype overflows
             drifts.append(drift(got, expected))
@@ -74,7 +74,7 @@ def _check_positions(model: TransformersModel, vocab_size: int, context: int) ->
     """Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance."""
     prompt = random.Random(0).choices(range(vocab_size), k=min(8, context))
     from_zero = torch.arange(len(prompt), device=model.kernels.device)[None]
-    own, again, ours = (model.stock_logits(prompt, **given) for given in ({}, {}, {"position_ids": from_zero}))
+    own, again, ours = (model.unpacked_logits(prompt, **given) for given in ({}, {}, {"position_ids": from_zero}))
     if torch.equal(own, again) and not torch.allclose(own, ours, 0, 1e-5):  # overflow or chance would prove nothing
         raise UnsupportedModel("This model doesn't count its positions from zero.")
 

@@ -1,4 +1,4 @@
-"""Steps on the general route. They run eagerly, since the layers are Python."""
+"""Steps on the Transformers backend. They run eagerly, since the layers are Python."""
 
 from collections.abc import Collection
 
@@ -8,14 +8,14 @@ from torch import Tensor
 from engine.kernels.interface import LayerCache
 from engine.models.model_config import ModelConfig
 from engine.runner.multimodal import lay_in, reaches_media
-from engine.runner.runner import Limits, Runner
+from engine.runner.runner import Runner, StepLimits
 from engine.scheduling.sequence import Chunk
 from engine.transformers_backend.model import TransformersModel
 
 
 class TransformersRunner(Runner):
     def __init__(
-        self, model: TransformersModel, model_config: ModelConfig, limits: Limits, eos_token_ids: Collection[int]
+        self, model: TransformersModel, model_config: ModelConfig, limits: StepLimits, eos_token_ids: Collection[int]
     ) -> None:
         super().__init__(model.kernels, model_config, limits, eos_token_ids, model.span_rows, model.block_bytes)
         self.is_recurrent = model.is_recurrent

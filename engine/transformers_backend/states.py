@@ -18,7 +18,7 @@ LAYER_NAMES = ("linear_attn", "mamba", "conv")
 STATE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 
-class States:
+class RecurrentStates:
     def __init__(self, body: Any) -> None:
         self._config = body.config
         self._chunks: list[Chunk] = []
@@ -40,16 +40,16 @@ class States:
             self._chunks = []
 
     def _take_over(self, layer: nn.Module, state_argument: str) -> None:
-        stock, shared = layer.forward, SharedProjections(layer)
+        original, shared = layer.forward, SharedProjections(layer)
 
         def forward(hidden_states: Tensor, *positional: Any, **options: Any) -> Tensor:
             if not self._chunks:
-                return stock(hidden_states, *positional, **options)
+                return original(hidden_states, *positional, **options)
             outputs = []
             with shared.over(hidden_states):
                 for chunk in self._chunks:
                     rows = shared.take(chunk.rows)
-                    outputs.append(stock(rows, **{state_argument: chunk.sequence.state}))
+                    outputs.append(original(rows, **{state_argument: chunk.sequence.state}))
             return shared.finish(torch.cat(outputs, dim=1))
 
         layer.forward = forward
@@ -85,15 +85,15 @@ class SharedProjections:
         return self._last(outputs) if isinstance(self._last, nn.Linear) else outputs
 
     def _take_over(self, child: nn.Linear) -> None:
-        stock = child.forward
+        original = child.forward
 
         def forward(x: Tensor) -> Tensor:
             if self._whole is not None and child is self._last:
                 return x
             if self._whole is None or x is not self._part:
-                return stock(x)
+                return original(x)
             if child not in self._results:
-                self._results[child] = stock(self._whole)
+                self._results[child] = original(self._whole)
             return self._results[child][:, self._rows]
 
         child.forward = forward  # type: ignore[method-assign, assignment]

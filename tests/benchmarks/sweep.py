@@ -52,7 +52,7 @@ SMALL = {name: size for size, names in [*SIZES.items(), (LAYERS, DEPTHS)] for na
 
 
 def shrink(config, variant):
-    """The variants are guesses at rules between sizes, tried in turn."""
+    """The variants are drafts at rules between sizes, tried in turn."""
     layers, given = getattr(config, "num_hidden_layers", None), {}
     for name, value in config.to_dict().items():
         if isinstance(inner := vars(config).get(name), PreTrainedConfig):

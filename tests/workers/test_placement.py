@@ -13,7 +13,7 @@ from engine import InvalidConfig, LoadError
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, shape
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.host import machine
-from engine.loader.sizing import GIB, Room, estimate
+from engine.loader.sizing import GIB, DeviceMemory, estimate
 from engine.models.model_config import read_model_config
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
@@ -75,8 +75,8 @@ class Node:
         checkpoint, total = Checkpoint(self._folder / load.config.model), 80 * GIB
         if load.gpu:
             total = usable_cards()[0].total_bytes
-        room = Room(total_bytes=total, free_bytes=total, is_gpu=load.config.device == "cuda")
-        needs = estimate(load.config, checkpoint, read_model_config(checkpoint), None, room)
+        memory = DeviceMemory(total_bytes=total, free_bytes=total, is_gpu=load.config.device == "cuda")
+        needs = estimate(load.config, checkpoint, read_model_config(checkpoint), None, memory)
         replica.context, replica.gib = needs.fit(load.config.memory_bytes).context, load.config.memory_bytes / GIB
         return [replica, *later]
 

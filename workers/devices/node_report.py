@@ -8,7 +8,7 @@ import psutil
 from django.conf import settings
 from django.utils import timezone
 
-from engine.resources import Room, machine
+from engine.resources import DeviceMemory, machine
 from inference_site.registry.models import Replica
 from inference_site.registry.nodes import REPORT_SECONDS, Memory, Node
 from workers.devices.cards import Card, usable_cards
@@ -16,25 +16,27 @@ from workers.devices.cards import Card, usable_cards
 FORGOTTEN_AFTER = timedelta(hours=1)
 
 
-def ram_room(tenants: Sequence[Replica]) -> Room:
+def ram_memory(replicas: Sequence[Replica]) -> DeviceMemory:
     """The RAM that is left beside these replicas. The system counts a cache as free until it has been filled."""
     total = min(machine.total_memory(), settings.NODE_MEMORY_BYTES)
-    promised = sum(tenant.ram_bytes for tenant in tenants)
-    not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in tenants if one.pid)
-    return Room(total_bytes=total, free_bytes=max(min(total - promised, machine.available_memory() - not_yet_taken), 0))
+    promised = sum(other.ram_bytes for other in replicas)
+    not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in replicas if one.pid)
+    return DeviceMemory(
+        total_bytes=total, free_bytes=max(min(total - promised, machine.available_memory() - not_yet_taken), 0)
+    )
 
 
-def card_room(card: Card, tenants: Sequence[Replica]) -> Room:
+def card_memory(card: Card, replicas: Sequence[Replica]) -> DeviceMemory:
     """The memory that is left on a card beside these replicas, which take all of theirs as they start."""
-    promised = sum(tenant.gpu_bytes for tenant in tenants)
-    not_yet_taken = sum(tenant.gpu_bytes for tenant in tenants if tenant.state in Replica.STARTING)
+    promised = sum(other.gpu_bytes for other in replicas)
+    not_yet_taken = sum(other.gpu_bytes for other in replicas if other.state in Replica.STARTING)
     free = max(min(card.total_bytes - promised, card.free_bytes - not_yet_taken), 0)
-    return Room(total_bytes=card.total_bytes, free_bytes=free, is_gpu=True)
+    return DeviceMemory(total_bytes=card.total_bytes, free_bytes=free, is_gpu=True)
 
 
 def memories(node: str) -> list[Memory]:
     """RAM first."""
-    ram = ram_room(list(Replica.objects.filter(node=node, ram_bytes__gt=0).live()))
+    ram = ram_memory(list(Replica.objects.filter(node=node, ram_bytes__gt=0).live()))
     cards = [Memory(f"GPU {card.index}", card.total_bytes, card.free_bytes, card.uuid) for card in usable_cards()]
     return [Memory("RAM", ram.total_bytes, ram.free_bytes), *cards]
 

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 
 import msgspec
 
-from engine.resources import Room
+from engine.resources import DeviceMemory
 from engine.types import EngineConfig, InvalidConfig, LoadError
 
 if __name__ == "__main__":
@@ -14,7 +14,7 @@ if __name__ == "__main__":
         with redirect_stdout(sys.stderr):
             from engine.preflight import preflight
 
-            answer = preflight(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[EngineConfig, Room]))
+            answer = preflight(*msgspec.json.decode(sys.stdin.buffer.read(), type=tuple[EngineConfig, DeviceMemory]))
     except (LoadError, InvalidConfig) as error:
         answer = str(error).encode(errors="replace").decode()
     sys.stdout.buffer.write(msgspec.json.encode(answer))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from engine.resources import Checkpoint, Room, driver
+from engine.resources import Checkpoint, DeviceMemory, driver
 from engine.types import EngineConfig, LoadError
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
 from workers.devices.cards import find_cards
@@ -39,7 +39,7 @@ def _examine(config: EngineConfig, node: str) -> Findings:
         except driver.NoGpu as reason:
             raise LoadError(reason.refusal) from None
     room = max(cards, key=lambda card: (card.total_bytes, card.free_bytes)) if cards and config.device != "cpu" else ram
-    empty = Room(total_bytes=room.total_bytes, free_bytes=room.total_bytes, is_gpu=room is not ram)
+    empty = DeviceMemory(total_bytes=room.total_bytes, free_bytes=room.total_bytes, is_gpu=room is not ram)
     question = msgspec.json.encode((config, empty))
     try:
         reply = subprocess.run(

@@ -13,11 +13,21 @@ from typing import NamedTuple
 
 from django.db import transaction
 
-from engine.resources import GIB, Needs, Room, driver, estimate, first_share, full_share, open_vision, read_model_config
+from engine.resources import (
+    GIB,
+    DeviceMemory,
+    MemoryEstimate,
+    driver,
+    estimate,
+    first_share,
+    full_share,
+    open_vision,
+    read_model_config,
+)
 from engine.types import InvalidConfig, LoadError
 from inference_site.registry.models import Replica
 from workers.devices.cards import Card, find_cards
-from workers.devices.node_report import card_room, ram_room
+from workers.devices.node_report import card_memory, ram_memory
 from workers.ipc.messages import Load
 from workers.replica.database import Database
 
@@ -27,11 +37,11 @@ CLAIM_SECONDS = 30  # that a replica waits for those that start with it to say w
 POLL_SECONDS = 0.1
 
 
-class Offer(NamedTuple):
+class Candidate(NamedTuple):
     card: Card | None  # None is the RAM
-    needs: Needs
-    room: Room
-    tenants: list[Replica]
+    needs: MemoryEstimate
+    memory: DeviceMemory
+    replicas: list[Replica]
 
     @property
     def uuid(self) -> str:
@@ -39,11 +49,11 @@ class Offer(NamedTuple):
 
     @property
     def least(self) -> int:
-        return max(self.needs.least.total_bytes, first_share(self.needs, self.room))
+        return max(self.needs.least.total_bytes, first_share(self.needs, self.memory))
 
     @property
     def rivals(self) -> list[int]:
-        return [tenant.wanted_bytes for tenant in self.tenants if tenant.wanted_bytes]
+        return [other.wanted_bytes for other in self.replicas if other.wanted_bytes]
 
 
 def plan(replica: Replica, database: Database) -> Load:
@@ -56,7 +66,7 @@ def plan(replica: Replica, database: Database) -> Load:
     checkpoint = find_checkpoint(config.model, config.revision)
     model = read_model_config(checkpoint)
     vision = open_vision(checkpoint, model.family, config.limit_mm_per_prompt)
-    needs = {card: estimate(config, checkpoint, model, vision, _room(card, [])) for card in devices}
+    needs = {card: estimate(config, checkpoint, model, vision, _memory(card, [])) for card in devices}
     card = database.run(claim, replica, needs)
     deadline = time.monotonic() + CLAIM_SECONDS
     while database.run(_awaits_claims, replica) and time.monotonic() < deadline:
@@ -66,20 +76,20 @@ def plan(replica: Replica, database: Database) -> Load:
 
 
 @transaction.atomic
-def claim(replica: Replica, needs: dict[Card | None, Needs]) -> Card | None:
+def claim(replica: Replica, needs: dict[Card | None, MemoryEstimate]) -> Card | None:
     """Chooses a device, and reserves a first share of it. Raises `LoadError` if the replica fits on none."""
     neighbours = replica.lock_neighbours()
-    offers = [_offer(card, one, neighbours) for card, one in needs.items()]
-    if not (possible := [offer for offer in offers if offer.least <= offer.room.free_bytes]):
-        raise LoadError(_misfit(offers))
+    candidates = [_candidate(card, one, neighbours) for card, one in needs.items()]
+    if not (possible := [candidate for candidate in candidates if candidate.least <= candidate.memory.free_bytes]):
+        raise LoadError(_misfit(candidates))
 
-    def drawbacks(offer: Offer) -> tuple[bool, int, int]:
-        left = offer.room.free_bytes - sum(offer.rivals)
-        twins = sum(tenant.model_id == replica.model_id for tenant in offer.tenants)
-        return left < offer.needs.total_bytes, twins, -left
+    def drawbacks(candidate: Candidate) -> tuple[bool, int, int]:
+        left = candidate.memory.free_bytes - sum(candidate.rivals)
+        twins = sum(other.model_id == replica.model_id for other in candidate.replicas)
+        return left < candidate.needs.total_bytes, twins, -left
 
     best = min(possible, key=drawbacks)
-    size = first_share(best.needs, best.room)
+    size = first_share(best.needs, best.memory)
     best.needs.fit(size)  # a share or a cache size that was asked for may be too small
     earlier, is_binding = _earlier_share(replica, best)
     size, is_final = max(size, earlier), is_binding or (best.card and replica.config.gpu_memory_utilization)
@@ -88,15 +98,15 @@ def claim(replica: Replica, needs: dict[Card | None, Needs]) -> Card | None:
 
 
 @transaction.atomic
-def settle(replica: Replica, card: Card | None, needs: Needs) -> int:
+def settle(replica: Replica, card: Card | None, needs: MemoryEstimate) -> int:
     """Raises the replica's claim to its full share, and returns that."""
-    offer = _offer(card, needs, replica.lock_neighbours())
+    candidate = _candidate(card, needs, replica.lock_neighbours())
     claimed = Replica.objects.get(pk=replica.pk)
     size = claimed.gpu_bytes or claimed.ram_bytes
     if claimed.wanted_bytes:
-        twins, is_binding = _earlier_share(replica, offer)  # one that started with it may have settled by now
-        size = max(size, twins if is_binding else full_share(needs, offer.room, offer.rivals))
-    _reserve(replica, offer, size, wanted=0)
+        twins, is_binding = _earlier_share(replica, candidate)  # one that started with it may have settled by now
+        size = max(size, twins if is_binding else full_share(needs, candidate.memory, candidate.rivals))
+    _reserve(replica, candidate, size, wanted=0)
     return size
 
 
@@ -114,30 +124,30 @@ def _devices(replica: Replica) -> Sequence[Card | None]:
         return [None]
 
 
-def _room(card: Card | None, tenants: Sequence[Replica]) -> Room:
-    return card_room(card, tenants) if card else ram_room(tenants)
+def _memory(card: Card | None, replicas: Sequence[Replica]) -> DeviceMemory:
+    return card_memory(card, replicas) if card else ram_memory(replicas)
 
 
-def _offer(card: Card | None, needs: Needs, neighbours: Sequence[Replica]) -> Offer:
-    tenants = [other for other in neighbours if (other.gpu == card.uuid if card else other.ram_bytes)]
-    return Offer(card, needs, _room(card, tenants), tenants)
+def _candidate(card: Card | None, needs: MemoryEstimate, neighbours: Sequence[Replica]) -> Candidate:
+    replicas = [other for other in neighbours if (other.gpu == card.uuid if card else other.ram_bytes)]
+    return Candidate(card, needs, _memory(card, replicas), replicas)
 
 
-def _reserve(replica: Replica, offer: Offer, size: int, wanted: int) -> None:
-    held = {"gpu": offer.uuid, "gpu_bytes": size} if offer.card else {"ram_bytes": size}
+def _reserve(replica: Replica, candidate: Candidate, size: int, wanted: int) -> None:
+    held = {"gpu": candidate.uuid, "gpu_bytes": size} if candidate.card else {"ram_bytes": size}
     replica.reserve(**held, wanted_bytes=wanted, pid=os.getpid())
 
 
-def _earlier_share(replica: Replica, offer: Offer) -> tuple[int, bool]:
+def _earlier_share(replica: Replica, candidate: Candidate) -> tuple[int, bool]:
     """What the model last got here with these settings, and so its old context, as far as that is free.
 
     Also whether it must take no more. It may once an operator has saved or restarted the model.
     """
-    earlier = Replica.objects.filter(model=replica.model_id, node=replica.node, gpu=offer.uuid, wanted_bytes=0)
+    earlier = Replica.objects.filter(model=replica.model_id, node=replica.node, gpu=candidate.uuid, wanted_bytes=0)
     for other in earlier.exclude(pk=replica.pk).exclude(state=Replica.State.FAILED):
-        size = min(other.gpu_bytes or other.ram_bytes, offer.room.free_bytes)
+        size = min(other.gpu_bytes or other.ram_bytes, candidate.memory.free_bytes)
         is_alike = replace(other.config, revision=replica.config.revision) == replica.config  # the first has none yet
-        if is_alike and size >= offer.least:
+        if is_alike and size >= candidate.least:
             return size, other.started_at >= replica.model.updated_at
     return 0, False
 
@@ -148,18 +158,18 @@ def _awaits_claims(replica: Replica) -> bool:
     return starting.filter(pk=replica.pk, wanted_bytes__gt=0).exists() and starting.filter(pid=None).exists()
 
 
-def _misfit(offers: Sequence[Offer]) -> str:
+def _misfit(candidates: Sequence[Candidate]) -> str:
     figures = "; ".join(
-        f"{f'GPU {offer.card.index}' if offer.card else 'RAM'} has {offer.room.free_bytes / GIB:.1f} GiB left, "
-        f"and it needs {offer.least / GIB:.1f} GiB"
-        for offer in offers
+        f"{f'GPU {candidate.card.index}' if candidate.card else 'RAM'} has {candidate.memory.free_bytes / GIB:.1f} GiB left, "
+        f"and it needs {candidate.least / GIB:.1f} GiB"
+        for candidate in candidates
     )
-    best = max(offers, key=lambda offer: offer.room.free_bytes)
+    best = max(candidates, key=lambda candidate: candidate.memory.free_bytes)
     if best.card and best.needs.config.gpu_memory_utilization:
         advice = "Lower its gpu_memory_utilization or another model's."
     else:
-        advice = best.needs.advice(best.room.free_bytes)
-    if held := sum(tenant.gpu_bytes or tenant.ram_bytes for tenant in best.tenants):
+        advice = best.needs.advice(best.memory.free_bytes)
+    if held := sum(other.gpu_bytes or other.ram_bytes for other in best.replicas):
         advice += f" Other replicas hold {held / GIB:.1f} GiB, which stopping one or shortening its context would free."
     where = "fits on no GPU of this node" if best.card else "doesn't fit in this node's memory"
     return f"It {where}: {figures}. {advice}"

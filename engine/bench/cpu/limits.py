@@ -19,12 +19,12 @@ CHAINS = 12
 TRIES = 5
 
 
-class Limits(NamedTuple):
+class MachineLimits(NamedTuple):
     bytes_per_second: float
     flops: float
 
 
-def measure_limits() -> Limits:
+def measure_limits() -> MachineLimits:
     """The best of a few tries, on as many threads as an engine would use."""
     threads, memory = usable_cores(), zeros(BYTES // 4, np.float32)
     memory.fill(1)
@@ -41,7 +41,7 @@ def measure_limits() -> Limits:
 
     reading = best_seconds(lambda thread: _read(memory.ctypes.data + 4 * thread * share, share))
     adding = best_seconds(lambda thread: _multiply_and_add(ROUNDS, 0.5 + thread / threads / 4))
-    return Limits(4 * threads * share / reading, 2 * threads * ROUNDS * CHAINS * LANES / adding)
+    return MachineLimits(4 * threads * share / reading, 2 * threads * ROUNDS * CHAINS * LANES / adding)
 
 
 @njit(nogil=True)

@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from engine.bench.gpu.plan import Plan, Result
-from engine.kernels.gpu.kernels import Card, GpuKernels
+from engine.bench.gpu.plan import BenchPlan, Result
+from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
 
 
-def triton_kernels(plan: Plan, dtype: str) -> GpuKernels:
+def triton_kernels(plan: BenchPlan, dtype: str) -> GpuKernels:
     device = torch.device(plan.device)
-    return GpuKernels(device, getattr(torch, dtype), Card.of(device) if plan.device == "cuda" else Card(2, 9))
+    return GpuKernels(
+        device, getattr(torch, dtype), GpuProperties.of(device) if plan.device == "cuda" else GpuProperties(2, 9)
+    )
 
 
-def seconds(plan: Plan, work: Callable[[], object], repeats: int = 1) -> float:
+def seconds(plan: BenchPlan, work: Callable[[], object], repeats: int = 1) -> float:
     """For one run of `work`, until the device has finished it."""
     device = torch.get_device_module(plan.device)
     device.synchronize()
@@ -26,7 +28,7 @@ def seconds(plan: Plan, work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def steady_seconds(plan: Plan, work: Callable[[], object]) -> float:
+def steady_seconds(plan: BenchPlan, work: Callable[[], object]) -> float:
     work()
     rounds, repeats = (5, 20) if plan.device == "cuda" else (1, 1)
     return statistics.median(seconds(plan, work, repeats) for _ in range(rounds))
@@ -38,7 +40,7 @@ def share(name: str, achieved: float, target: float, **figures: float) -> Result
 
 
 class Ceilings:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: BenchPlan) -> None:
         source = torch.rand(plan.sized(2**28), device=plan.device)
         target = torch.empty_like(source)
         self.bytes_per_second = 2 * source.nbytes / steady_seconds(plan, lambda: target.copy_(source))
@@ -47,7 +49,7 @@ class Ceilings:
         self.flops = 2 * side**3 / steady_seconds(plan, lambda: a @ b.T)
 
 
-def describe(plan: Plan) -> Iterator[Result]:
+def describe(plan: BenchPlan) -> Iterator[Result]:
     ceilings = Ceilings(plan)
     yield {
         "card": torch.cuda.get_device_name() if plan.device == "cuda" else "none: a rehearsal",

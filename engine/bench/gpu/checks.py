@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 
 from engine.bench import cases
 from engine.bench.gpu.card import triton_kernels
-from engine.bench.gpu.plan import Plan, Result, folder_with
+from engine.bench.gpu.plan import BenchPlan, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, AttentionOptions, Heads, Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.llm import LLM
@@ -27,7 +27,7 @@ ATTENTION_CASES = [
     (Heads(7, 1, 80), AttentionOptions(100)),
     (Heads(8, 4, 256), AttentionOptions(300, soft_cap=2.0)),
 ]
-GENERAL_FAMILIES: dict[str, dict[str, Any]] = {
+BACKEND_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window": 100},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16},
@@ -38,7 +38,7 @@ def verdict(name: str, error: float, tolerance: float) -> Result:
     return {"check": name, "error": float(f"{error:.3g}"), "tolerance": tolerance, "passed": error <= tolerance}
 
 
-def kernels(plan: Plan) -> Iterator[Result]:
+def kernels(plan: BenchPlan) -> Iterator[Result]:
     lengths = [plan.sized(length) for length in (1, 31, 32, 33, 257, 700)]
     for dtype in plan.dtypes:
         ours = triton_kernels(plan, dtype)
@@ -50,9 +50,9 @@ def kernels(plan: Plan) -> Iterator[Result]:
             "int8, few rows": partial(cases.linear_int8, rows=3, outputs=plan.sized(4099), inputs=plan.sized(4096)),
             "int8, many rows": partial(cases.linear_int8, rows=130, outputs=200, inputs=300, biased=False),
         }
-        for heads, reach in ATTENTION_CASES if dtype == plan.dtypes[0] and plan.shrink == 1 else ATTENTION_CASES[1:2]:
-            attend = partial(cases.attend, heads=heads, reach=reach, normed=heads.size > 64, padding=2)
-            runs[f"attention {heads} {reach}"] = partial(attend, lengths=lengths, cuts=[-9, -2, -1])
+        for heads, options in ATTENTION_CASES if dtype == plan.dtypes[0] and plan.shrink == 1 else ATTENTION_CASES[1:2]:
+            attend = partial(cases.attend, heads=heads, options=options, normed=heads.size > 64, padding=2)
+            runs[f"attention {heads} {options}"] = partial(attend, lengths=lengths, cuts=[-9, -2, -1])
             runs[f"attention {heads}, full batch"] = partial(attend, lengths=range(2, plan.sized(150) + 1), cuts=[-1])
         far = 2**31 // (BLOCK_SIZE * 3 * 64)
         runs["attention, 64-bit offsets"] = partial(
@@ -65,7 +65,7 @@ def kernels(plan: Plan) -> Iterator[Result]:
     yield from _sampling(plan, ours, reference)
 
 
-def _sampling(plan: Plan, ours: Kernels, reference: Kernels) -> Iterator[Result]:
+def _sampling(plan: BenchPlan, ours: Kernels, reference: Kernels) -> Iterator[Result]:
     masked, expected = cases.mask(ours, 9, plan.small["vocab_size"])
     yield verdict("grammar mask: logits that differ", int((masked != expected).sum()), 0)
     logits, draws = cases.varied_draws(plan.sized(400), plan.small["vocab_size"])
@@ -78,7 +78,7 @@ def _sampling(plan: Plan, ours: Kernels, reference: Kernels) -> Iterator[Result]
     yield verdict("sample: share of all rows that differ", len(wrong) / len(draws), 0.01)
 
 
-def model(plan: Plan) -> Iterator[Result]:
+def model(plan: BenchPlan) -> Iterator[Result]:
     """Each run is scored by transformers in float32, on the very tokens that the run chose."""
     with folder_with(plan.checked) as folder:
         reference = _write_random_checkpoint(folder).to(plan.device)
@@ -92,9 +92,9 @@ def model(plan: Plan) -> Iterator[Result]:
             yield verdict(f"logprobs against transformers, {settings}", error, tolerance)
 
 
-def general(plan: Plan) -> Iterator[Result]:
+def transformers_backend(plan: BenchPlan) -> Iterator[Result]:
     """Transformers' layers over our attention: with windows and caps, with experts, and with a recurrent state."""
-    for family, more in GENERAL_FAMILIES.items():
+    for family, more in BACKEND_FAMILIES.items():
         with folder_with({**plan.checked, "model_type": family, "num_hidden_layers": 2, **more}) as folder:
             reference = _write_random_checkpoint(folder).to(plan.device)
             for dtype in ("float32", plan.dtypes[0])[: 1 if "num_experts" in more else 2]:  # 16 bits tip their choice
@@ -102,7 +102,7 @@ def general(plan: Plan) -> Iterator[Result]:
                 yield verdict(f"logprobs against transformers, {family}, {dtype}", error, LOGPROB_TOLERANCE[dtype])
 
 
-def graphs(plan: Plan) -> Iterator[Result]:
+def graphs(plan: BenchPlan) -> Iterator[Result]:
     with folder_with(plan.checked) as folder:
         _write_random_checkpoint(folder)
         plain = _generate(plan, folder, dtype="float32", enforce_eager=True, async_scheduling=False)
@@ -130,7 +130,7 @@ def _write_random_checkpoint(folder: Path) -> Any:
     return reference
 
 
-def _generate(plan: Plan, folder: Path, *, may_wait: bool = False, **settings: Any) -> list[RequestOutput]:
+def _generate(plan: BenchPlan, folder: Path, *, may_wait: bool = False, **settings: Any) -> list[RequestOutput]:
     """Chunked prompts, answers that end at different steps, and every kind of sampling."""
     llm = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
     chooser, vocabulary = random.Random(0), range(plan.checked["vocab_size"])
@@ -139,7 +139,7 @@ def _generate(plan: Plan, folder: Path, *, may_wait: bool = False, **settings: A
         {"temperature": 0},
         {"top_k": 5, "top_p": 0.9, "min_tokens": 3, "stop_token_ids": [7]},
         {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 1, "logit_bias": {5: 2}},
-        {"temperature": 0, "logit_bias": {5: 100}, "prompt_logprobs": 0},  # it repeats itself, so guesses are right
+        {"temperature": 0, "logit_bias": {5: 100}, "prompt_logprobs": 0},  # it repeats itself, so drafts are right
     ]
     params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 4]) for i in range(len(prompts))]
     with no_accidental_waits(plan.device == "cuda" and not may_wait and settings.get("kernels") != "reference"):

@@ -17,7 +17,7 @@ PARTS = {
     "kernels": ("checks.kernels", 90),
     "graphs": ("checks.graphs", 45),
     "model": ("checks.model", 60),
-    "general": ("checks.general", 45),
+    "general": ("checks.transformers_backend", 45),
     "vision": ("vision.families", 60),
     "attention": ("speeds.attention", 25),
     "large": ("speeds.large_model", 75),

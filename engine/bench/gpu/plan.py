@@ -33,7 +33,7 @@ TOY = shape("qwen3", 2, 64, 4, 2, 64, 96, 300)
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     device: str
     dtypes: tuple[str, ...]  # the 16-bit types to check; the first is also timed
     checked: Mapping[str, Any]
@@ -45,8 +45,10 @@ class Plan:
         return max(full_size // self.shrink, 2)
 
 
-FULL = Plan("cuda", ("bfloat16", "float16"), shape("qwen3", 4, 512, 8, 2, 128, 1408, 32001), LLAMA_8B, QWEN3_SMALLEST)
-REHEARSAL = Plan("cpu", ("float16",), TOY, TOY, TOY, shrink=64)
+FULL = BenchPlan(
+    "cuda", ("bfloat16", "float16"), shape("qwen3", 4, 512, 8, 2, 128, 1408, 32001), LLAMA_8B, QWEN3_SMALLEST
+)
+REHEARSAL = BenchPlan("cpu", ("float16",), TOY, TOY, TOY, shrink=64)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 
 from engine.bench.cases import PLAIN, ints
 from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
-from engine.bench.gpu.plan import Plan, Result, folder_with
+from engine.bench.gpu.plan import BenchPlan, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, Span, Step
 from engine.llm import LLM
 from engine.models.spec import read_spec
@@ -42,7 +42,7 @@ class Costs:
         return max(count for _, count in jobs) * self.step_bytes + contexts * self.token_bytes
 
 
-def large_model(plan: Plan) -> Iterator[Result]:
+def large_model(plan: BenchPlan) -> Iterator[Result]:
     ceilings, costs, llm = Ceilings(plan), Costs(plan.large), _load(plan, plan.large)
     job = [(_prompt(plan.large, plan.sized(128)), plan.sized(256))]
     elapsed = _median_seconds(plan, llm, job)
@@ -54,7 +54,7 @@ def large_model(plan: Plan) -> Iterator[Result]:
     yield share("Llama-3.1-8B, prefill of 8,192 tokens", achieved, 0.6, tokens_per_s=tokens / elapsed)
 
 
-def attention(plan: Plan) -> Iterator[Result]:
+def attention(plan: BenchPlan) -> Iterator[Result]:
     ceilings, kernels, heads = Ceilings(plan), triton_kernels(plan, plan.dtypes[0]), Costs(plan.large).heads
     sequences, each = plan.sized(64), plan.sized(2048 // BLOCK_SIZE)
     cache = kernels.new_cache(1, heads, sequences * each)[0]
@@ -70,7 +70,7 @@ def attention(plan: Plan) -> Iterator[Result]:
     yield share("attention, 64 sequences of 2,048 decoding", achieved, 0.8, microseconds=elapsed * 1e6)
 
 
-def throughput(plan: Plan) -> Iterator[Result]:
+def throughput(plan: BenchPlan) -> Iterator[Result]:
     ceilings, sizes = Ceilings(plan), random.Random(0)
     lengths = [[plan.sized(sizes.randint(100, 1024)) for _ in range(2)] for _ in range(plan.sized(256))]
     jobs = [(_prompt(plan.small, given), wanted) for given, wanted in lengths]
@@ -90,7 +90,7 @@ def throughput(plan: Plan) -> Iterator[Result]:
     yield {"speed": name, "tokens_per_s": round(peer, 1), "ours_is_times": round(rate / peer, 1)}
 
 
-def _load(plan: Plan, config: Mapping[str, Any], **settings: Any) -> LLM:
+def _load(plan: BenchPlan, config: Mapping[str, Any], **settings: Any) -> LLM:
     with folder_with(config) as folder:
         return LLM(folder, device=plan.device, load_format="dummy", enable_prefix_caching=False, **settings)
 
@@ -99,7 +99,7 @@ def _prompt(config: Mapping[str, Any], length: int) -> list[int]:
     return random.choices(range(config["vocab_size"]), k=length)
 
 
-def _seconds(plan: Plan, llm: LLM, jobs: list[Job], **sampling: Any) -> float:
+def _seconds(plan: BenchPlan, llm: LLM, jobs: list[Job], **sampling: Any) -> float:
     sampling.setdefault("temperature", 0)
     params = [SamplingParams(max_tokens=count, ignore_eos=True, **sampling) for _, count in jobs]
 
@@ -110,11 +110,11 @@ def _seconds(plan: Plan, llm: LLM, jobs: list[Job], **sampling: Any) -> float:
     return seconds(plan, run)
 
 
-def _median_seconds(plan: Plan, llm: LLM, jobs: list[Job]) -> float:
+def _median_seconds(plan: BenchPlan, llm: LLM, jobs: list[Job]) -> float:
     return statistics.median([_seconds(plan, llm, jobs) for _ in range(4)][1:])
 
 
-def _transformers_rate(plan: Plan, jobs: list[Job]) -> float:
+def _transformers_rate(plan: BenchPlan, jobs: list[Job]) -> float:
     """It pads every row to the longest prompt and answer; only the tokens that were asked for count."""
     from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's peer needs it
 

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from engine.bench.gpu.checks import LOGPROB_TOLERANCE, no_accidental_waits, verdict
-from engine.bench.gpu.plan import Plan, Result, folder_with, shape
+from engine.bench.gpu.plan import BenchPlan, Result, folder_with, shape
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.llm import LLM
 from engine.models.model_config import read_model_config
@@ -78,7 +78,7 @@ CASES = {
 }
 
 
-def families(plan: Plan) -> Iterator[Result]:
+def families(plan: BenchPlan) -> Iterator[Result]:
     for family, case in CASES.items():
         with folder_with({**shape(family, 2, 256, 4, 2, 64, 192, 300), **case.config}) as folder:
             prompts = _prompts(_write_checkpoint(folder, case), case)

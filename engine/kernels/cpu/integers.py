@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from engine.kernels.cpu.tiles import PANEL, Cursor, Tile, make_product, widen_bfloat16
+from engine.kernels.cpu.tiles import PANEL, Cursor, RegisterTile, make_product, widen_bfloat16
 from engine.kernels.cpu.vectors import (
     FLOATS,
     I32,
@@ -74,7 +74,7 @@ def _multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value
     return builder.add(*(builder.shuffle_vector(products, products, INTS([*range(i, 2 * LANES, 2)])) for i in (0, 1)))
 
 
-def _emit_group(tile: Tile, rows: list[Cursor], panels: list[Cursor]) -> dict[tuple[int, int], ir.Value]:
+def _emit_group(tile: RegisterTile, rows: list[Cursor], panels: list[Cursor]) -> dict[tuple[int, int], ir.Value]:
     builder = tile.builder
     sums = {place: cgutils.alloca_once(builder, INTS) for place in tile.places}
     for total in sums.values():
@@ -94,7 +94,7 @@ def _emit_group(tile: Tile, rows: list[Cursor], panels: list[Cursor]) -> dict[tu
     return {place: builder.sitofp(builder.load(total), FLOATS) for place, total in sums.items()}
 
 
-def _emit(tile: Tile) -> None:
+def _emit(tile: RegisterTile) -> None:
     """The integer sums fill the registers, so the float ones stay in `out`."""
     builder = tile.builder
     for place in tile.places:

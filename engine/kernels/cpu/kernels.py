@@ -121,8 +121,8 @@ class CpuKernels:
         arguments = (*_describe(cache), qkv, rotations, step.slots, *normalised, _per_word(cache))
         self._by_rows(Op.ROPE_AND_STORE, qkv, *arguments)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
-        spans, limits = step.spans.shape[0], (reach.window or NO_WINDOW, float(reach.soft_cap or 0), reach.sinks)
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
+        spans, limits = step.spans.shape[0], (options.window or NO_WINDOW, float(options.soft_cap or 0), options.sinks)
         arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, _per_word(cache))
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
 

@@ -39,7 +39,7 @@ from engine.kernels.quantization import quantize
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
 NEAR_WORDS = 1024 if WIDE_ZEN else 256
-STRETCH = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
+CHUNK = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 
 
 def pack_panels(weight: Tensor, panels: Tensor) -> None:
@@ -83,7 +83,7 @@ def weights_of(task: int, op: Pointer) -> Lines:
 
 @compiled
 def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
-    """A task is a panel or two, for every row. A sum that pauses between stretches is still one chain.
+    """A task is a panel or two, for every row. A sum that pauses between chunks is still one chain.
 
     `following` is the weights that this thread will probably read next.
     """
@@ -93,17 +93,17 @@ def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
     width = min(task_width, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
     start, target = (at(bias, first), 0), (scratch, task_width) if ragged else (at(out, first), outputs)
-    panels, stretch = (width + PANEL - 1) // PANEL, STRETCH if rows > MOST_ROWS else inputs
-    for done in range(0, inputs, stretch):
-        depth, left = min(stretch, inputs - done), (at(x, done), inputs)
+    panels, chunk = (width + PANEL - 1) // PANEL, CHUNK if rows > MOST_ROWS else inputs
+    for done in range(0, inputs, chunk):
+        depth, left = min(chunk, inputs - done), (at(x, done), inputs)
         right = at(weight, _words(form, done))
         if rows <= WIDE_ROWS and STREAMS == 1:  # only memory limits these, and it is quickest just ahead of the reads
             soon, words = (at(right, NEAR_WORDS), panel_words), panel_words
         elif done + depth < inputs:
             soon = (at(right, _words(form, depth)), panel_words)
-            words = _words(form, min(stretch, inputs - done - depth))
+            words = _words(form, min(chunk, inputs - done - depth))
         else:
-            soon, words = following, min(following[1], _words(form, min(stretch, inputs)))
+            soon, words = following, min(following[1], _words(form, min(chunk, inputs)))
         given = (rows, panels, depth, left, (right, panel_words), start, target, soon, words)
         if form == BFLOAT16:
             product_bfloat16(*given)

@@ -62,7 +62,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     """What emits one shape of tile needs: out = start + left @ right, for so many rows and panels."""
 
     builder: ir.IRBuilder
@@ -106,7 +106,7 @@ def _stream_lines(words: int) -> int:
     return -(-words // (LINE_WORDS * STREAMS))
 
 
-def make_product(emit: Callable[[Tile], None], turn_words: int, turn_depth: int = 1) -> Any:
+def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_depth: int = 1) -> Any:
     """`emit` writes a loop, each turn of which covers `turn_depth` of the depth and reads `turn_words` of a panel."""
     turn_lines = STREAMS * _stream_lines(turn_words)
 
@@ -118,7 +118,7 @@ def make_product(emit: Callable[[Tile], None], turn_words: int, turn_depth: int 
             for rows in range(1, tallest + 1):
                 shapes.add_case(panels * MOST_ROWS + rows, block := builder.append_basic_block())
                 builder.position_at_end(block)
-                emit(Tile(builder, rows, panels, *given))
+                emit(RegisterTile(builder, rows, panels, *given))
                 builder.branch(end)
         builder.position_at_end(end)
 
@@ -162,7 +162,7 @@ def widen_bfloat16(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
 
 
 def _float_product(widen: Widen, row_words: int) -> Any:
-    def emit(tile: Tile) -> None:
+    def emit(tile: RegisterTile) -> None:
         builder = tile.builder
         sums = {place: cgutils.alloca_once(builder, FLOATS) for place in tile.places}
         for place, total in sums.items():

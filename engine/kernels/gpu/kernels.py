@@ -28,12 +28,12 @@ QUERY_TILE_BYTES = 32 * 1024
 KEY_TILE_BYTES = 16 * 1024  # as much again for values, and more for those on their way
 
 
-class Card(NamedTuple):
+class GpuProperties(NamedTuple):
     processors: int
     generation: int  # the major compute capability: 8 is Ampere and Ada, 9 is Hopper
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "GpuProperties":
         properties = torch.cuda.get_device_properties(device)
         return cls(properties.multi_processor_count, properties.major)
 
@@ -52,7 +52,7 @@ class GpuKernels(ReferenceKernels):
     On a CPU device this runs only under Triton's interpreter.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: Card) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, card: GpuProperties) -> None:
         super().__init__(device, dtype)
         self._card = card
         self._graphs = Graphs() if device.type == "cuda" else None
@@ -97,7 +97,7 @@ class GpuKernels(ReferenceKernels):
         grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv, tile_heads))
         rowwise.rope_and_store[grid](*tensors, float(eps), *sizes, num_warps=4)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, reach: AttentionOptions, out: Tensor) -> None:
+    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
         heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
         tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
         programs = heads.kv * cdiv(heads.group, tiling.rows)  # for one span
@@ -108,8 +108,8 @@ class GpuKernels(ReferenceKernels):
             parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
             log_totals = qkv.new_empty((rows, heads.queries, shares), dtype=torch.float32)
         attention.attend[spans, programs, shares](
-            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, reach.sinks, parts, log_totals),
-            *(heads.queries, heads.kv, heads.size, reach.window, reach.soft_cap, BLOCK_SIZE),
+            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, options.sinks, parts, log_totals),
+            *(heads.queries, heads.kv, heads.size, options.window, options.soft_cap, BLOCK_SIZE),
             *(tiling.rows, tiling.positions, channels),
             num_warps=tiling.warps,
             num_stages=tiling.stages,

@@ -20,7 +20,7 @@ _check = Validator(InvalidValue)
 @dataclass(frozen=True)
 class VisionFamily:
     adapter: str  # a module beside this one
-    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None takes the general route
+    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None takes the Transformers backend
 
 
 def minicpm_version(config: Config) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
 from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Block, Stack, Work, each_stretch
+from engine.models.vision.tower import Stack, TowerLayer, Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP
 from engine.types.messages import Tile
@@ -66,7 +66,7 @@ class GlmTower(GridTower):
         side = config["image_size"] // self.patch
         self._positions = load.tensor("embeddings.position_embedding.weight", side**2, own)
         blocks = [
-            Block(
+            TowerLayer(
                 layer.rms_norm("norm1", own, eps),
                 layer.linear("attn.qkv", 3 * own, own, bias=config["attention_bias"]),
                 layer.linear("attn.proj", own, own, bias=False),
@@ -86,11 +86,11 @@ class GlmTower(GridTower):
     def encode(self, tile: Tile) -> Work[Tensor]:
         x, tokens = self.embed(tile)
         x = self._first_norm(x)
-        self.kernels.add(self.stretched(self._positions, tokens, mode="bicubic", align_corners=False), x)
+        self.kernels.add(self.interpolated(self._positions, tokens, mode="bicubic", align_corners=False), x)
         x = self.pick(x, tokens.ravel())
         yield from self.stack.run(x, rotations=self.rotations(tokens.ravel(), tokens))
         flops = self._downsample.flops + self._mix.flops + self._project.flops
-        return (yield from each_stretch(self._last_norm(x).view(len(x) // self.merge**2, -1), self._merge, flops))
+        return (yield from map_chunks(self._last_norm(x).view(len(x) // self.merge**2, -1), self._merge, flops))
 
     def _merge(self, squares: Tensor) -> Tensor:
         x = self._mixed_norm(self._mix(self._downsample(squares)))

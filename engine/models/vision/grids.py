@@ -167,7 +167,7 @@ class GridTower(Tower):
         cos, sin = upload([np.cos(angles), np.sin(angles)], torch.float32, self.kernels.device)
         return torch.cat([self.pick(table, along) for table in (cos, sin) for along in divmod(order, columns)], dim=1)
 
-    def stretched(self, table: Tensor, tokens: NDArray[np.int64], **how: Any) -> Tensor:
+    def interpolated(self, table: Tensor, tokens: NDArray[np.int64], **how: Any) -> Tensor:
         """A square table of learned positions, resized to the picture, in reading order."""
         side, size = math.isqrt(len(table)), [count * self.merge for count in tokens.shape[:2]]
         planes = functional.interpolate(table.float().view(1, side, side, -1).permute(0, 3, 1, 2), size, **how)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.parts import Linear, Loader, Mlp
-from engine.models.vision.tower import Block, Stack, Tower, Work, mean_of, squares
+from engine.models.vision.tower import Stack, Tower, TowerLayer, Work, mean_of, squares
 from engine.multimodal.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
 from engine.multimodal.resizing import CLIP, Array, Look
 from engine.types.messages import Tile
@@ -148,7 +148,7 @@ class MolmoTower(Tower):
         self._positions = load.tensor("positional_embedding", PATCHES**2 + 1, width)
         self._norm = load.layer_norm("pre_ln", width, EPS)
         blocks = [
-            Block(
+            TowerLayer(
                 layer.layer_norm("attention_norm", width, EPS),
                 layer.under("attention").linear("wq wk wv", width, width),
                 layer.linear("attention.wo", width, width),

@@ -17,7 +17,7 @@ from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
 from engine.models.vision.parts import Loader
 from engine.models.vision.siglip import siglip_stack
-from engine.models.vision.tower import Tower, Work, stretches
+from engine.models.vision.tower import Tower, Work, row_chunks
 from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer
 from engine.multimodal.resizing import HALVES, Array, Look
 from engine.types.messages import Tile
@@ -202,7 +202,7 @@ class Molmo2Tower(Tower):
         sizes, tokens = (groups >= 0).sum(axis=1), []
         for size in np.unique(sizes).tolist():
             members = groups[(sizes == size)[:, None] & (groups >= 0)]
-            for part in stretches(features, 0, len(members) // size, unit=size):
+            for part in row_chunks(features, 0, len(members) // size, unit=size):
                 tokens.append(self._pool(self.pick(features, members[part]).unflatten(0, (-1, size))))
                 yield len(tokens[-1]) * (size * self._pool.to_keys.flops + self._pool.project.flops)
         return self.pick(torch.cat(tokens), np.argsort(np.argsort(sizes, kind="stable")))

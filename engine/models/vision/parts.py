@@ -35,7 +35,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Normalise:
+class NormLayer:
     kernels: Kernels
     norm: Norm
 
@@ -100,12 +100,12 @@ class Loader:
         biases = torch.cat([self.read(f"{module}.bias", shape[0]) for module in modules.split()]) if bias else None
         return self.pack(torch.cat(weights), biases)
 
-    def rms_norm(self, module: str, width: int, eps: float) -> Normalise:
-        return Normalise(self.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))
+    def rms_norm(self, module: str, width: int, eps: float) -> NormLayer:
+        return NormLayer(self.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))
 
-    def layer_norm(self, module: str, width: int, eps: float) -> Normalise:
+    def layer_norm(self, module: str, width: int, eps: float) -> NormLayer:
         weight, bias = self.tensor(f"{module}.weight", width), self.tensor(f"{module}.bias", width)
-        return Normalise(self.kernels, Norm(weight, float(eps), bias))
+        return NormLayer(self.kernels, Norm(weight, float(eps), bias))
 
     def mlp(self, modules: str, sizes: tuple[int, int, int], activation: str, *, bias: bool = True) -> Mlp:
         """The modules are up and down, or gate, up and down; the sizes are of the input, the middle and the output."""

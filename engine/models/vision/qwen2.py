@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
 from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Block, Stack, Work, each_stretch
+from engine.models.vision.tower import Stack, TowerLayer, Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP
 from engine.types.messages import Tile
@@ -70,7 +70,7 @@ class Qwen2Tower(GridTower):
         own = config["hidden_size"]
         sizes, merged = (own, config["intermediate_size"], own), own * self.merge**2
         blocks = [
-            Block(
+            TowerLayer(
                 layer.rms_norm("norm1", own, EPS),
                 layer.linear("attn.qkv", 3 * own, own),
                 layer.linear("attn.proj", own, own),
@@ -98,7 +98,7 @@ class Qwen2Tower(GridTower):
         x, rotations = self.pick(x, order), self.rotations(order, tokens)
         for i in range(len(self.stack.blocks)):
             yield from self.stack.run(x, slice(i, i + 1), rotations, () if i in self._unwindowed else windows)
-        features = yield from each_stretch(self._norm(x).view(len(by_window), -1), self._project, self._project.flops)
+        features = yield from map_chunks(self._norm(x).view(len(by_window), -1), self._project, self._project.flops)
         return self.pick(features, by_window.argsort())
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from engine.models.vision.grids import Budget, GridTower, grid_slots
-from engine.models.vision.parts import Loader, Mlp, Normalise
+from engine.models.vision.parts import Loader, Mlp, NormLayer
 from engine.models.vision.qwen2 import END, EPS, IMAGE, START, VIDEO, QwenProcessor
-from engine.models.vision.tower import Block, Stack, Work, each_stretch
+from engine.models.vision.tower import Stack, TowerLayer, Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP, HALVES
 from engine.types.messages import Tile
@@ -55,7 +55,7 @@ class Qwen3Tower(GridTower):
         own = config["hidden_size"]
         self._positions = load.tensor("pos_embed.weight", config["num_position_embeddings"], own)
         blocks = [
-            Block(
+            TowerLayer(
                 layer.layer_norm("norm1", own, EPS),
                 layer.linear("attn.qkv", 3 * own, own),
                 layer.linear("attn.proj", own, own),
@@ -69,7 +69,7 @@ class Qwen3Tower(GridTower):
         self.stack = Stack(blocks, own, own // config["num_heads"])
         merged = own * self.merge**2
 
-        def merger(module: str, norm_width: int) -> tuple[Normalise, Mlp]:
+        def merger(module: str, norm_width: int) -> tuple[NormLayer, Mlp]:
             mlp = load.under(module).mlp("linear_fc1 linear_fc2", (merged, merged, width), "gelu")
             return load.layer_norm(f"{module}.norm", norm_width, EPS), mlp
 
@@ -82,13 +82,13 @@ class Qwen3Tower(GridTower):
 
     def encode(self, tile: Tile) -> Work[Tensor]:
         x, tokens = self.embed(tile)
-        self.kernels.add(self.stretched(self._positions, tokens, mode="bilinear", align_corners=True), x)
+        self.kernels.add(self.interpolated(self._positions, tokens, mode="bilinear", align_corners=True), x)
         x, rotations = self.pick(x, tokens.ravel()), self.rotations(tokens.ravel(), tokens)
         levels, done = [], 0
         for end, (norm, project) in self._mergers:
             yield from self.stack.run(x, slice(done, end), rotations)
             merged = norm(x.view(-1, len(norm.norm.weight))).view(math.prod(tokens.shape[:2]), -1)
-            levels.append((yield from each_stretch(merged, project, project.flops)))
+            levels.append((yield from map_chunks(merged, project, project.flops)))
             done = end
         return torch.cat([levels[-1], *levels[:-1]], dim=1)
 

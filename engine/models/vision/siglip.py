@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Block, Stack, Tower, Work
+from engine.models.vision.tower import Stack, Tower, TowerLayer, Work
 
 DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 
@@ -38,7 +38,7 @@ class SiglipTower(Tower):
 def siglip_stack(config: Mapping[str, Any], load: Loader, attention_out: str) -> Stack:
     width, eps = config["hidden_size"], config["layer_norm_eps"]
     blocks = [
-        Block(
+        TowerLayer(
             layer.layer_norm("layer_norm1", width, eps),
             layer.under("self_attn").linear("q_proj k_proj v_proj", width, width),
             layer.under("self_attn").linear(attention_out, width, width),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.kernels.interface import Kernels
 from engine.kernels.transfer import upload
-from engine.models.vision.parts import Linear, Loader, Mlp, Normalise
+from engine.models.vision.parts import Linear, Loader, Mlp, NormLayer
 from engine.types.messages import Pixels, Tile
 
 T = TypeVar("T")
@@ -26,17 +26,17 @@ ROWS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass(frozen=True)
-class Block:
-    attention_norm: Normalise
+class TowerLayer:
+    attention_norm: NormLayer
     qkv: Linear
     attention_out: Linear
-    mlp_norm: Normalise
+    mlp_norm: NormLayer
     mlp: Mlp
 
 
 @dataclass(frozen=True)
 class Stack:
-    blocks: Sequence[Block]
+    blocks: Sequence[TowerLayer]
     width: int
     head_size: int
 
@@ -48,7 +48,7 @@ class Stack:
         queries, keys, values = qkv.chunk(3, dim=1)
         for block in self.blocks[layers]:
             kernels = block.qkv.kernels
-            for rows in stretches(x):
+            for rows in row_chunks(x):
                 block.qkv(block.attention_norm(x[rows]), out=qkv[rows])
                 if rotations is not None:
                     kernels.rotate(qkv[rows, : 2 * self.width], rotations[rows])
@@ -56,7 +56,7 @@ class Stack:
             for rows, seen, groups in _attention_pieces(x, windows or [(1, len(x))]):
                 kernels.attend(queries[rows], keys[seen], values[seen], self.head_size, groups, attended[rows])
                 yield 4 * self.width * len(x[rows]) * len(x[seen]) // groups
-            for rows in stretches(x):
+            for rows in row_chunks(x):
                 kernels.add(block.mlp(block.mlp_norm(x[rows], block.attention_out(attended[rows]))), x[rows])
                 yield len(x[rows]) * (block.attention_out.flops + block.mlp.flops)
 
@@ -95,7 +95,7 @@ class Tower(ABC):
         return table.index_select(0, upload(rows, torch.int64, table.device))
 
 
-def stretches(x: Tensor, start: int = 0, count: int | None = None, unit: int = 1) -> Iterator[slice]:
+def row_chunks(x: Tensor, start: int = 0, count: int | None = None, unit: int = 1) -> Iterator[slice]:
     """Even parts of `count` units of rows, each as large as the device takes at once."""
     count = len(x) // unit if count is None else count
     parts = -(-count // max(ROWS_AT_ONCE[x.device.type] // unit, 1))
@@ -103,9 +103,9 @@ def stretches(x: Tensor, start: int = 0, count: int | None = None, unit: int = 1
         yield slice(start + count * part // parts * unit, start + count * (part + 1) // parts * unit)
 
 
-def each_stretch(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int) -> Work[Tensor]:
+def map_chunks(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int) -> Work[Tensor]:
     results = []
-    for rows in stretches(x):
+    for rows in row_chunks(x):
         results.append(function(x[rows]))
         yield len(x[rows]) * row_flops
     return torch.cat(results)
@@ -125,9 +125,9 @@ def _attention_pieces(x: Tensor, windows: Windows) -> Iterator[tuple[slice, slic
     """Queries, the keys that they see, and how many windows those are."""
     start = 0
     for count, length in windows:
-        for seen in stretches(x, start, count, unit=length):
+        for seen in row_chunks(x, start, count, unit=length):
             if (groups := (seen.stop - seen.start) // length) > 1:
                 yield seen, seen, groups
             else:
-                yield from ((rows, seen, 1) for rows in stretches(x, seen.start, length))
+                yield from ((rows, seen, 1) for rows in row_chunks(x, seen.start, length))
         start += count * length

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from engine.bench import cases
-from engine.kernels.gpu.kernels import Card, GpuKernels
+from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
 from engine.kernels.interface import AttentionOptions, Heads, Step
 
 
@@ -32,8 +32,8 @@ def usual(make):
     small, large = make(torch.bfloat16, 1), make(torch.bfloat16, 132)
     cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
     cases.attend(large, Heads(9, 3, 64), [3], [-1])
-    cases.attend(large, Heads(7, 1, 80), [3], [-1], reach=AttentionOptions(4096, sinks=torch.zeros(7)))
-    cases.attend(large, Heads(8, 4, 256), [3], [-1], reach=AttentionOptions(4096, soft_cap=50.0))
+    cases.attend(large, Heads(7, 1, 80), [3], [-1], options=AttentionOptions(4096, sinks=torch.zeros(7)))
+    cases.attend(large, Heads(8, 4, 256), [3], [-1], options=AttentionOptions(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)
     cases.linear_int8(large, 1, 64, 4096)
@@ -68,12 +68,12 @@ def every_size(make):
     cases.sample(kernels, *cases.varied_draws(2, 262144))
 
 
-def attend(kernels, heads, reach=cases.PLAIN, *, prompt=True):
+def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
     """Attention alone, for one row and then for a prompt's."""
     cache, ints = kernels.new_cache(1, heads, 1)[0], torch.zeros(1, 4, dtype=torch.int32)
     for rows in (1, 2) if prompt else (1,):
         qkv, out = (cases.empty(kernels, rows, width) for width in (heads.qkv_width, heads.queries * heads.size))
-        kernels.attention(qkv, Step(*[ints] * 6), cache, reach, out)
+        kernels.attention(qkv, Step(*[ints] * 6), cache, options, out)
 
 
 def main():
@@ -89,7 +89,11 @@ def main():
     triton.runtime.driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_instead
     launches = {"usual": usual, "wide_heads": wide_heads, "every_size": every_size}[sys.argv[2]]
-    launches(lambda dtype, processors: GpuKernels(torch.device("cpu"), dtype, Card(processors, int(sys.argv[1]) // 10)))
+    launches(
+        lambda dtype, processors: GpuKernels(
+            torch.device("cpu"), dtype, GpuProperties(processors, int(sys.argv[1]) // 10)
+        )
+    )
     for binary in compiled.values():
         sizes = {"cubin_bytes": len(binary.asm["cubin"]), "shared_bytes": binary.metadata.shared}
         facts = {"name": binary.name, "constants": str([*binary.src.constants.values()])}

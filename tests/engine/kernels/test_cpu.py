@@ -75,12 +75,17 @@ def test_the_gate_matches_the_reference_for_small_and_huge_values(cpu, width, si
 
 @pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(8, 1, 80), Heads(4, 2, 128)], ids=str)
 @pytest.mark.parametrize(
-    "reach",
+    "options",
     [AttentionOptions(), AttentionOptions(1), AttentionOptions(20), AttentionOptions(300, soft_cap=1.5)],
     ids=str,
 )
-def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, heads, reach):
-    case = {"lengths": [1, 31, 32, 33, 257, 530], "cuts": [21, -2, -1], "reach": reach, "normed": reach.window == 20}
+def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, heads, options):
+    case = {
+        "lengths": [1, 31, 32, 33, 257, 530],
+        "cuts": [21, -2, -1],
+        "options": options,
+        "normed": options.window == 20,
+    }
     assert_close(attend(cpu, heads, padding=2, **case), attend(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4)
 
 
@@ -106,7 +111,7 @@ def test_attention_with_sinks_matches_the_reference(cpu):
         "heads": Heads(6, 2, 40),
         "lengths": [1, 300],
         "cuts": [-1],
-        "reach": AttentionOptions(20, sinks=3 * noise(6)),
+        "options": AttentionOptions(20, sinks=3 * noise(6)),
     }
     assert_close(attend(cpu, **case), attend(REFERENCE, **case), atol=2e-5, rtol=1e-4)
 
@@ -114,10 +119,10 @@ def test_attention_with_sinks_matches_the_reference(cpu):
 @pytest.mark.parametrize("window", [None, 45, 270])
 def test_attention_is_the_same_however_a_sequence_is_chunked(cpu, window):
     heads, chooser = Heads(6, 2, 40), random.Random(window)
-    token_by_token = attend(cpu, heads, [600], range(600), reach=AttentionOptions(window))
+    token_by_token = attend(cpu, heads, [600], range(600), options=AttentionOptions(window))
     for _ in range(5):
         cuts = sorted(chooser.sample(range(600), chooser.randrange(8)))
-        assert torch.equal(attend(cpu, heads, [70, 600], cuts, reach=AttentionOptions(window))[70:], token_by_token)
+        assert torch.equal(attend(cpu, heads, [70, 600], cuts, options=AttentionOptions(window))[70:], token_by_token)
 
 
 @pytest.mark.parametrize("width", [1, 319, 49152])

@@ -61,7 +61,7 @@ def test_attention_without_a_cache_matches_the_reference(cpu, size, groups, aski
     assert_close(got, expected, atol=2e-5 * spread, rtol=1e-4)
 
 
-def test_a_querys_attention_is_the_same_in_any_stretch_on_any_number_of_threads(cpu):
+def test_a_querys_attention_is_the_same_in_any_chunk_on_any_number_of_threads(cpu):
     whole = attend(CpuKernels(threads=1), 72, 1, 100, 600)
     for rows in (slice(0, 1), slice(5, 30), slice(23, 100)):
         assert torch.equal(attend(cpu, 72, 1, 100, 600, rows), whole[rows])

@@ -33,7 +33,7 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
 def both(dtype=torch.float32, processors=1):
-    return gpu.GpuKernels(CPU, dtype, gpu.Card(processors, 9)), ReferenceKernels(CPU, dtype)
+    return gpu.GpuKernels(CPU, dtype, gpu.GpuProperties(processors, 9)), ReferenceKernels(CPU, dtype)
 
 
 def interpreted(dtype):
@@ -59,7 +59,7 @@ def test_the_gate_matches_the_reference(dtype, width, size):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "reach"),
+    ("dtype", "heads", "options"),
     [
         (torch.float16, Heads(6, 2, 64), AttentionOptions()),
         (torch.float16, Heads(7, 1, 80), AttentionOptions(20, sinks=3 * noise(7))),
@@ -71,15 +71,15 @@ def test_the_gate_matches_the_reference(dtype, width, size):
     ],
     ids=str,
 )
-def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(dtype, heads, reach):
+def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(dtype, heads, options):
     """A step of prompts, a short one and a decode step; those with few spans share out their positions."""
-    case = {"lengths": [1, 32, 33, 131], "cuts": [-3, -1], "reach": reach, "normed": heads.size > 64}
+    case = {"lengths": [1, 32, 33, 131], "cuts": [-3, -1], "options": options, "normed": heads.size > 64}
     ours, reference = both(dtype, processors=(6 if dtype == torch.float32 else 10) * heads.kv)
     assert_close(attend(ours, heads, padding=1, **case), attend(reference, heads, **case), **TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "heads", "reach"),
+    ("dtype", "heads", "options"),
     [
         (torch.float16, Heads(16, 2, 512), AttentionOptions()),
         (torch.float16, Heads(40, 2, 1024), AttentionOptions(20, sinks=3 * noise(40))),
@@ -89,10 +89,10 @@ def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(
     ],
     ids=str,
 )
-def test_wide_heads_and_groups_that_are_larger_than_a_tile_match_the_reference(dtype, heads, reach):
+def test_wide_heads_and_groups_that_are_larger_than_a_tile_match_the_reference(dtype, heads, options):
     case, (ours, reference) = (heads, [2, 18], [-1]), both(dtype, processors=6)
     assert_close(
-        attend(ours, *case, reach=reach, padding=1), attend(reference, *case, reach=reach), **TOLERANCES[dtype]
+        attend(ours, *case, options=options, padding=1), attend(reference, *case, options=options), **TOLERANCES[dtype]
     )
 
 

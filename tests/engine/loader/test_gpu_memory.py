@@ -10,7 +10,7 @@ import torch
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.preflight import preflight
-from engine.loader.sizing import CUDA_BYTES, GIB, LATER_BYTES, Room
+from engine.loader.sizing import CUDA_BYTES, GIB, LATER_BYTES, DeviceMemory
 from engine.models.vision.glm import GlmTower
 from engine.multimodal.processor import TileShape
 from engine.runner.profile_run import encode_beside_a_step
@@ -177,7 +177,7 @@ def test_with_media_turned_off_no_memory_goes_to_a_tower(glm, tiles):
     start(glm, limit_mm_per_prompt=off)
     assert not tiles
     configs = [EngineConfig(model=str(glm), limit_mm_per_prompt=limits) for limits in (off, {"video": 0}, None)]
-    room = Room(total_bytes=24 * GIB, free_bytes=24 * GIB, is_gpu=True)
+    room = DeviceMemory(total_bytes=24 * GIB, free_bytes=24 * GIB, is_gpu=True)
     blind, pictures, both = (preflight(config, room) for config in configs)
     assert blind.weight_bytes < pictures.weight_bytes == both.weight_bytes
     assert pictures.total_bytes < both.total_bytes

@@ -5,15 +5,17 @@ import pytest
 from engine import LLM, EngineConfig, InvalidConfig, SamplingParams
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, folder_with, shape
 from engine.loader.preflight import SmallFiles, preflight
-from engine.loader.sizing import GIB, Room, estimate
+from engine.loader.sizing import GIB, DeviceMemory, estimate
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.driving import generate
 from tests.engine.transformers_backend.architectures import QWEN3_5
 from tests.workers.nvidia import UNUSABLE, needs_torch_with_cuda
 
 MIB = 2**20
-L4 = Room(total_bytes=23034 * MIB, free_bytes=22500 * MIB, is_gpu=True)  # the smallest card that is sold as 24 GB
-H100 = Room(total_bytes=81559 * MIB, free_bytes=81000 * MIB, is_gpu=True)
+L4 = DeviceMemory(
+    total_bytes=23034 * MIB, free_bytes=22500 * MIB, is_gpu=True
+)  # the smallest card that is sold as 24 GB
+H100 = DeviceMemory(total_bytes=81559 * MIB, free_bytes=81000 * MIB, is_gpu=True)
 LONG = {"max_position_embeddings": 131072}
 QWEN3_5_9B = shape("qwen3_5_text", 32, 4096, 16, 4, 256, 12288, 248320) | {
     "max_position_embeddings": 262144,
@@ -26,30 +28,38 @@ QWEN3_5_9B = shape("qwen3_5_text", 32, 4096, 16, 4, 256, 12288, 248320) | {
 STATE_BYTES = 24 * 32 * 128 * 128 * 4  # of that model: layers, heads, keys by values, float32
 
 
-def checked(config, room, **settings):
+def checked(config, memory, **settings):
     with folder_with(config) as folder:
-        return preflight(EngineConfig(model=str(folder), load_format="dummy", **settings), room)
+        return preflight(EngineConfig(model=str(folder), load_format="dummy", **settings), memory)
 
 
 @pytest.mark.parametrize(
-    ("config", "room", "at_least"),
+    ("config", "memory", "at_least"),
     [
-        (QWEN3_SMALLEST | {"max_position_embeddings": 40960}, Room(total_bytes=10**10, free_bytes=10**10), 20_000),
-        (shape("llama", 24, 2048, 32, 32, 64, 8192, 49152), Room(total_bytes=6 * GIB, free_bytes=6 * GIB), 4096),
+        (
+            QWEN3_SMALLEST | {"max_position_embeddings": 40960},
+            DeviceMemory(total_bytes=10**10, free_bytes=10**10),
+            20_000,
+        ),
+        (
+            shape("llama", 24, 2048, 32, 32, 64, 8192, 49152),
+            DeviceMemory(total_bytes=6 * GIB, free_bytes=6 * GIB),
+            4096,
+        ),
         (LLAMA_8B | LONG, L4, 20_000),
         (LLAMA_8B | LONG | {"num_hidden_layers": 42}, L4, 4096),  # its weights leave less than a usual share needs
         (shape("qwen3", 64, 5120, 64, 8, 128, 25600, 151936) | LONG, H100, 20_000),
     ],
     ids=["0.6B in 10 GB", "1.7B in 6 GiB", "8B on 24 GB", "10B on 24 GB", "32B on 80 GB"],
 )
-def test_a_model_whose_whole_context_does_not_fit_gets_a_shorter_one(config, room, at_least):
-    found, whole = checked(config, room), config["max_position_embeddings"]
+def test_a_model_whose_whole_context_does_not_fit_gets_a_shorter_one(config, memory, at_least):
+    found, whole = checked(config, memory), config["max_position_embeddings"]
     assert at_least <= found.context < whole and found.sequences >= 8
-    assert found.weight_bytes + found.cache_bytes < found.total_bytes <= room.free_bytes
+    assert found.weight_bytes + found.cache_bytes < found.total_bytes <= memory.free_bytes
     assert f"{found.context} tokens instead of {whole}" in found.shortened and not found.misfit
-    refusal = checked(config, room, max_model_len=whole).misfit
+    refusal = checked(config, memory, max_model_len=whole).misfit
     advised = int(refusal.partition("Set max_model_len to ")[2].split()[0])
-    assert checked(config, room, max_model_len=advised).context == advised >= found.context
+    assert checked(config, memory, max_model_len=advised).context == advised >= found.context
 
 
 def test_a_model_that_fits_keeps_its_context_and_sequences():
@@ -62,9 +72,9 @@ def test_recurrent_states_are_counted_and_decide_the_number_of_sequences():
     large, small = checked(QWEN3_5_9B, H100), checked(QWEN3_5_9B, L4)
     assert (large.context, large.sequences) == (262144, 256)
     assert 8 <= small.sequences < 64 and f"{small.sequences} sequences at once instead of 256" in small.shortened
-    for found, room in ((large, H100), (small, L4)):
+    for found, memory in ((large, H100), (small, L4)):
         counted = found.weight_bytes + found.cache_bytes + found.sequences * STATE_BYTES
-        assert counted < found.total_bytes <= 0.9 * room.total_bytes
+        assert counted < found.total_bytes <= 0.9 * memory.total_bytes
     assert "Set max_num_seqs to" in checked(QWEN3_5_9B, L4, max_num_seqs=256).misfit
 
 
@@ -79,7 +89,9 @@ def test_the_cache_and_states_that_are_foreseen_are_those_that_the_model_keeps(t
 
     folder = make_checkpoint(tmp_path, family, **config)
     files = SmallFiles(settings := EngineConfig(model=str(folder), kv_cache_memory_bytes=MIB))
-    foreseen = estimate(settings, files.checkpoint, files.model_config, None, Room(total_bytes=GIB, free_bytes=GIB))
+    foreseen = estimate(
+        settings, files.checkpoint, files.model_config, None, DeviceMemory(total_bytes=GIB, free_bytes=GIB)
+    )
     llm, kept = LLM(folder, kernels="reference"), []
     runner = llm.engine._model.runner
     sample = runner.sample

@@ -19,8 +19,8 @@ ADDRESS = (
 
 
 def rounded(weight):
-    stretches = quantize(weight, torch.device("cpu"))
-    return torch.cat([dequantize(integers, scales, weight.shape[1]) for _, integers, scales in stretches])
+    chunks = quantize(weight, torch.device("cpu"))
+    return torch.cat([dequantize(integers, scales, weight.shape[1]) for _, integers, scales in chunks])
 
 
 def test_each_weight_is_within_half_a_step_of_its_own_group():

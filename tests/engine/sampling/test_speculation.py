@@ -12,7 +12,7 @@ from tests.engine.driving import PADDED, answers, cramped, drain, generate, rand
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
 GREEDY = SamplingParams(temperature=0, max_tokens=70, ignore_eos=True, logprobs=2)
-FEW_TOKENS = replace(GREEDY, temperature=1, seed=3, n=2, logit_bias={7: 14, 8: 12})  # so that guesses are often right
+FEW_TOKENS = replace(GREEDY, temperature=1, seed=3, n=2, logit_bias={7: 14, 8: 12})  # so that drafts are often right
 KINDS = [
     GREEDY,
     FEW_TOKENS,
@@ -23,13 +23,13 @@ KINDS = [
 
 
 @pytest.fixture(scope="module")
-def guessing(tiny):
+def speculative(tiny):
     return LLM(tiny, speculative_config=NGRAM)
 
 
 @pytest.fixture
 def foresight(monkeypatch):
-    """Makes the guesses from a known answer."""
+    """Makes the drafts from a known answer."""
 
     def know(tokens):
         monkeypatch.setattr(
@@ -42,7 +42,7 @@ def foresight(monkeypatch):
 @pytest.mark.parametrize(
     "settings", [{}, PADDED, {"max_num_batched_tokens": 7}], ids=["plain", "padded", "small steps"]
 )
-def test_guessing_changes_no_output_alone_or_under_preemption(tiny, llm, settings):
+def test_speculation_changes_no_output_alone_or_under_preemption(tiny, llm, settings):
     prompts, crowded = (
         random_prompts([30, 5, 62, 31, 17]),
         cramped(tiny, tokens=192, speculative_config=NGRAM, **settings),
@@ -51,12 +51,12 @@ def test_guessing_changes_no_output_alone_or_under_preemption(tiny, llm, setting
     assert answers(generate(crowded, prompts, KINDS)) == expected
     assert answers([generate(crowded, [p], kind)[0] for p, kind in zip(prompts, KINDS, strict=True)]) == expected
     engine = crowded.engine
-    assert engine.scheduler.preemptions and 50 < engine.speculator.accepted < engine.speculator.guessed
+    assert engine.scheduler.preemptions and 50 < engine.speculator.accepted < engine.speculator.drafted
     assert engine.scheduler.pool.available == engine.scheduler.pool.count
 
 
 @pytest.mark.parametrize("place", range(1, 12))
-def test_an_end_in_the_middle_of_accepted_tokens_is_like_any_other(llm, guessing, foresight, place):
+def test_an_end_in_the_middle_of_accepted_tokens_is_like_any_other(llm, speculative, foresight, place):
     free = SamplingParams(seed=1, temperature=2, max_tokens=20, logit_bias=dict.fromkeys(range(35, 90), 30))
     (whole,) = generate(llm, [[5]], free)[0].outputs
     foresight([5, *whole.token_ids])
@@ -65,28 +65,28 @@ def test_an_end_in_the_middle_of_accepted_tokens_is_like_any_other(llm, guessing
         {"stop": whole.text[place:][:2]},
         {"max_tokens": place},
     ):
-        assert answers(generate(guessing, [[5]], replace(free, **ending))) == answers(
+        assert answers(generate(speculative, [[5]], replace(free, **ending))) == answers(
             generate(llm, [[5]], replace(free, **ending))
         )
 
 
-def steps_and_guesses(llm, count=1):
-    engine, steps, before = llm.engine, 0, llm.engine.speculator.guessed
+def steps_and_drafts(llm, count=1):
+    engine, steps, before = llm.engine, 0, llm.engine.speculator.drafted
     for number in range(count):
         engine.add(EngineRequest(str(number), Prompt((5,)), GREEDY))
     while engine.has_work:
         steps += bool(engine.step())
-    return steps, engine.speculator.guessed - before
+    return steps, engine.speculator.drafted - before
 
 
-def test_it_speeds_up_on_right_guesses_and_backs_off_on_wrong_ones_or_in_a_full_batch(llm, guessing, foresight):
+def test_it_speeds_up_on_right_drafts_and_backs_off_on_wrong_ones_or_in_a_full_batch(llm, speculative, foresight):
     llm.engine.add(EngineRequest("", Prompt((5,)), GREEDY))
     right = [5, *(delta.token_ids[0] for delta in drain(llm.engine))]
     foresight(right)
-    assert steps_and_guesses(guessing)[0] <= 14
-    assert steps_and_guesses(guessing, 12) == (70, 0)
+    assert steps_and_drafts(speculative)[0] <= 14
+    assert steps_and_drafts(speculative, 12) == (70, 0)
     foresight([token ^ 1 for token in right])
-    assert steps_and_guesses(guessing)[1] <= 9
+    assert steps_and_drafts(speculative)[1] <= 9
 
 
 @pytest.mark.parametrize("seed", range(5))

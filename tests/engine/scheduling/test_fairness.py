@@ -1,4 +1,4 @@
-"""Owners share seats, blocks and the token budget, whatever the others ask for."""
+"""Owners share sequence slots, blocks and the token budget, whatever the others ask for."""
 
 import random
 from collections import Counter
@@ -10,7 +10,7 @@ from engine.scheduling.queue import MAX_LEAD
 from engine.scheduling.scheduler import SLICE, Scheduler
 from tests.engine.scheduling.test_scheduler import SIZE, run_step, sequence
 
-ROOMS = pytest.mark.parametrize(("blocks", "seats"), [(9999, 16), (120, 999)], ids=["few seats", "few blocks"])
+ROOMS = pytest.mark.parametrize(("blocks", "max_sequences"), [(9999, 16), (120, 999)], ids=["few slots", "few blocks"])
 
 
 def owned(owner, length, new_tokens, *, low_priority=False, token=1):
@@ -19,9 +19,9 @@ def owned(owner, length, new_tokens, *, low_priority=False, token=1):
     return one
 
 
-def crowded(blocks, seats, *, budget=64, low_priority=False, caching=True):
+def crowded(blocks, max_sequences, *, budget=64, low_priority=False, caching=True):
     """A scheduler that one owner has filled with long answers."""
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=budget, max_sequences=seats)
+    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=budget, max_sequences=max_sequences)
     for token in range(64):
         scheduler.add(owned("crowd", 8, 400, low_priority=low_priority, token=token))
     for _ in range(40):
@@ -41,15 +41,15 @@ def served(scheduler, steps, arrivals=lambda: None):
 
 @ROOMS
 @pytest.mark.parametrize("low_priority", [False, True])
-def test_a_short_request_beside_a_crowd_gets_a_token_in_every_step_from_the_first(blocks, seats, low_priority):
-    scheduler = crowded(blocks, seats, low_priority=low_priority)
+def test_a_short_request_beside_a_crowd_gets_a_token_in_every_step_from_the_first(blocks, max_sequences, low_priority):
+    scheduler = crowded(blocks, max_sequences, low_priority=low_priority)
     scheduler.add(short := owned("other", 12, 30, low_priority=low_priority))
     for step in range(1, 31):
         run_step(scheduler)
         assert short.generated == step
 
 
-def test_an_owner_that_is_alone_gets_every_seat_and_gets_them_back():
+def test_an_owner_that_is_alone_gets_every_slot_and_gets_them_back():
     scheduler = crowded(9999, 16)
     assert len(run_step(scheduler)) == 16
     for token in range(20):
@@ -89,10 +89,10 @@ def test_anothers_long_prompt_never_pauses_a_stream_and_being_quiet_saves_up_no_
     assert stream.generated == 700 and 0 < tokens["quiet"] - tokens["busy"] <= MAX_LEAD + 2 * 64
 
 
-@pytest.mark.parametrize(("blocks", "seats"), [(9999, 1), (650, 8)], ids=["one seat", "blocks for one"])
+@pytest.mark.parametrize(("blocks", "max_sequences"), [(9999, 1), (650, 8)], ids=["one slot", "blocks for one"])
 @pytest.mark.parametrize("caching", [False, True])
-def test_owners_take_turns_when_only_one_sequence_fits(blocks, seats, caching):
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=seats)
+def test_owners_take_turns_when_only_one_sequence_fits(blocks, max_sequences, caching):
+    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=max_sequences)
     first, second = owned("a", 1400, 1200), owned("b", 1400, 1200)
     scheduler.add(first)
     served(scheduler, 30)
@@ -120,10 +120,10 @@ def test_nothing_is_preempted_in_vain():
     assert scheduler.preemptions == 0
 
 
-@pytest.mark.parametrize(("blocks", "seats"), [(9999, 1), (255, 8)], ids=["one seat", "blocks for one"])
+@pytest.mark.parametrize(("blocks", "max_sequences"), [(9999, 1), (255, 8)], ids=["one slot", "blocks for one"])
 @pytest.mark.parametrize("caching", [False, True])
-def test_a_long_request_ends_beside_an_owner_that_sends_one_short_request_after_another(blocks, seats, caching):
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=seats)
+def test_a_long_request_ends_beside_an_owner_that_sends_one_short_request_after_another(blocks, max_sequences, caching):
+    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=max_sequences)
     scheduler.add(long := owned("long", 250 * SIZE, 20))
     for step in range(200):
         if all(one is long for one in scheduler.running + scheduler.waiting) and long in scheduler.running:

@@ -30,9 +30,9 @@ def run_step(scheduler):
 @pytest.mark.parametrize("seed", range(300))
 def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks(seed):
     chooser = random.Random(seed)
-    budget, seats, lag = chooser.randint(1, 20), chooser.randint(1, 6), chooser.randint(0, 1)
+    budget, max_sequences, lag = chooser.randint(1, 20), chooser.randint(1, 6), chooser.randint(0, 1)
     pool = BlockPool(chooser.randint(8, 20), SIZE, caching=chooser.random() < 0.8)
-    scheduler = Scheduler(pool, token_budget=budget, max_sequences=seats)
+    scheduler = Scheduler(pool, token_budget=budget, max_sequences=max_sequences)
     stems = [[chooser.randrange(2) for _ in range(20)] for _ in range(2)]
     arriving = [
         sequence(chooser.choice(stems)[: chooser.randint(1, 20)], chooser.randint(1, 12), chooser.choice("aab"))
@@ -61,7 +61,7 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
         chunks = scheduler.schedule()
         assert chunks or any(unread) or not truth
         assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
-        assert len(scheduler.running) <= seats
+        assert len(scheduler.running) <= max_sequences
         assert pool.available == pool.count - len({block for one in truth for block in one.blocks})
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
         assert (steps := steps + 1) < 10_000, "it makes no progress"
@@ -133,9 +133,9 @@ def low_priority(tokens, new_tokens):
     return one
 
 
-@pytest.mark.parametrize(("blocks", "seats"), [(20, 2), (4, 8)], ids=["no seat", "no blocks"])
-def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_low_priority_one(blocks, seats):
-    scheduler = Scheduler(BlockPool(blocks, SIZE), token_budget=16, max_sequences=seats)
+@pytest.mark.parametrize(("blocks", "max_sequences"), [(20, 2), (4, 8)], ids=["no slot", "no blocks"])
+def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_low_priority_one(blocks, max_sequences):
+    scheduler = Scheduler(BlockPool(blocks, SIZE), token_budget=16, max_sequences=max_sequences)
     old, young, queued, live = (
         low_priority([1] * 5, 3),
         low_priority([2] * 5, 3),
@@ -160,10 +160,10 @@ def test_low_priority_prompts_keep_steps_short_only_while_a_live_request_runs():
 
 
 @pytest.mark.parametrize(
-    ("blocks", "seats", "budget"), [(99, 2, 64), (6, 8, 64), (99, 8, 2)], ids=["seats", "blocks", "budget"]
+    ("blocks", "max_sequences", "budget"), [(99, 2, 64), (6, 8, 64), (99, 8, 2)], ids=["slots", "blocks", "budget"]
 )
-def test_low_priority_requests_finish_one_at_a_time_under_endless_live_load(blocks, seats, budget):
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=False), token_budget=budget, max_sequences=seats)
+def test_low_priority_requests_finish_one_at_a_time_under_endless_live_load(blocks, max_sequences, budget):
+    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=False), token_budget=budget, max_sequences=max_sequences)
     rows = [low_priority([i] * 6, 5) for i in range(4)]
     for row in rows:
         scheduler.add(row)

@@ -46,11 +46,11 @@ def test_a_prefix_is_reused_unless_the_model_is_recurrent_and_prompts_are_scored
         assert abs(row[token] - reported[token].logprob) < 2e-4
 
 
-def test_int8_and_speculation_work_on_this_route_but_a_recurrent_model_cannot_guess(tmp_path):
+def test_int8_and_speculation_work_on_this_backend_but_a_recurrent_model_cannot_speculate(tmp_path):
     folder, ngram = checkpoint(tmp_path / "a", "gpt2"), {"method": "ngram", "prompt_lookup_min": 1}
-    guessing = LLM(folder, speculative_config=ngram)
-    results = generate(guessing, PROMPTS[1], replace(PARAMS, logit_bias={7: 12}))
-    assert guessing.engine.speculator.accepted and worst_logprob_error(load_reference(folder), results) < 2e-4
+    speculative = LLM(folder, speculative_config=ngram)
+    results = generate(speculative, PROMPTS[1], replace(PARAMS, logit_bias={7: 12}))
+    assert speculative.engine.speculator.accepted and worst_logprob_error(load_reference(folder), results) < 2e-4
     narrow = generate(LLM(folder, quantization="int8"), PROMPTS, PARAMS)
     assert 1e-3 < worst_logprob_error(load_reference(folder), narrow) < 0.2
     with pytest.raises(InvalidConfig, match="recurrent"):

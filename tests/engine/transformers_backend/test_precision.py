@@ -84,8 +84,8 @@ def test_a_cpu_refuses_to_round_weights_that_cannot_bear_it(tmp_path):
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
 def test_layers_that_mix_rows_are_still_blamed_in_sixteen_bits(tmp_path, monkeypatch, dtype):
-    stock = modeling_olmo2.Olmo2MLP.forward
-    shifted = lambda self, x: stock(self, x + torch.nn.functional.pad(x, (0, 0, 3, -3)))  # noqa: E731
+    original = modeling_olmo2.Olmo2MLP.forward
+    shifted = lambda self, x: original(self, x + torch.nn.functional.pad(x, (0, 0, 3, -3)))  # noqa: E731
     monkeypatch.setattr(modeling_olmo2.Olmo2MLP, "forward", shifted)
     with pytest.raises(UnsupportedModel, match="layers mix tokens"):
         start(make_checkpoint(tmp_path, "olmo2"), dtype=dtype)

@@ -18,10 +18,10 @@ def olmo(tmp_path):
 
 
 def test_a_layer_that_mixes_neighbouring_rows_fails_the_probe(olmo, monkeypatch):
-    stock = modeling_olmo2.Olmo2MLP.forward
+    original = modeling_olmo2.Olmo2MLP.forward
 
     def mixing(self, x):
-        return stock(self, x + 0.02 * torch.nn.functional.pad(x, (0, 0, 1, -1)))
+        return original(self, x + 0.02 * torch.nn.functional.pad(x, (0, 0, 1, -1)))
 
     monkeypatch.setattr(modeling_olmo2.Olmo2MLP, "forward", mixing)
     with pytest.raises(UnsupportedModel, match="differ from transformers"):
@@ -35,17 +35,17 @@ def test_a_state_that_we_do_not_know_of_fails_the_probe(tmp_path, monkeypatch):
 
 
 def test_an_unknown_attention_option_is_named(olmo, monkeypatch):
-    stock = modeling_olmo2.Olmo2Attention.forward
-    monkeypatch.setattr(modeling_olmo2.Olmo2Attention, "forward", lambda *a, **k: stock(*a, **k, dilation=2))
+    original = modeling_olmo2.Olmo2Attention.forward
+    monkeypatch.setattr(modeling_olmo2.Olmo2Attention, "forward", lambda *a, **k: original(*a, **k, dilation=2))
     with pytest.raises(UnsupportedModel, match="dilation"):
         LLM(olmo)
 
 
 def test_a_mask_that_departs_only_far_beyond_the_probe_is_refused(olmo, monkeypatch):
-    stock = modeling_olmo2.create_causal_mask
+    original = modeling_olmo2.create_causal_mask
 
     def in_chunks(**given):
-        return stock(**given, and_mask_function=lambda batch, head, query, key: query // 256 == key // 256)
+        return original(**given, and_mask_function=lambda batch, head, query, key: query // 256 == key // 256)
 
     monkeypatch.setattr(modeling_olmo2, "create_causal_mask", in_chunks)
     with pytest.raises(UnsupportedModel, match="neither causal nor a sliding window"):

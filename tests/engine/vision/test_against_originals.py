@@ -21,7 +21,7 @@ CASES = [
 QUESTIONS = {
     "text": lambda: ["What is this?"],
     "a picture": lambda: [picture(330, 250), "What is this?"],
-    "a picture too large for one stretch": lambda: ["What is this?", picture(1000, 700)],
+    "a picture too large for one chunk": lambda: ["What is this?", picture(1000, 700)],
     "two pictures": lambda: ["One", picture(90, 200), picture(300, 5, seed=1), "and two?"],
     "a tiny picture": lambda: [picture(1, 1), "What is this?"],
     "a clip": lambda: [clip(47, (120, 80), fps=10), "What happens?"],

@@ -152,9 +152,9 @@ def test_live_tiles_go_before_low_priority_ones_after_the_tile_in_progress_and_s
     assert sum(logprobs) == ask(llm_of("smolvlm"), unique(9)).outputs[0].cumulative_logprob
 
 
-def test_another_owners_picture_waits_neither_for_a_crowds_seats_nor_for_all_its_tiles(slow):
+def test_another_owners_picture_waits_neither_for_a_crowds_slots_nor_for_all_its_tiles(slow):
     engine, long = slow.engine, replace(SCORED, n=128, max_tokens=200, ignore_eos=True)
-    engine.add(replace(request(slow, "seated", unique(20), params=long), owner="crowd"))
+    engine.add(replace(request(slow, "running", unique(20), params=long), owner="crowd"))
     while not engine.scheduler.waiting:
         engine.step()
     for number in range(21, 25):
