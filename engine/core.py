@@ -2,6 +2,7 @@
 
 from array import array
 from concurrent import futures
+from functools import partial
 
 from engine.checkpoints.hub import Progress
 from engine.grammar.builder import is_constrained
@@ -12,11 +13,10 @@ from engine.outputs.choice import ChoiceStream
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import Guides
 from engine.sampling.sampler import Sample, Samples
-from engine.sampling.scores import Scores
 from engine.sampling.speculation import Speculator
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Chunk, Scores, Sequence
 from engine.types.config import EngineConfig, Speculation
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, EngineRequest, TokenLogprobs
@@ -26,31 +26,33 @@ IDLE_SECONDS = 0.005  # that a step with nothing to run waits for a grammar
 
 
 class Engine:
-    """For one thread at a time. After an exception from `step`, only `reset` makes it usable again."""
+    """A loaded model with its running batch.
+
+    It is for one thread at a time. After an exception from `step`, only `reset` makes it usable again.
+    """
 
     def __init__(self, config: EngineConfig, on_progress: Progress | None = None) -> None:
         self._config = config
         self._model = load_model(config, on_progress)
+        self._runner = self._model.runner
+        self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
         self.info = self._model.info
         self.guides = Guides(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
         self.reset()
 
     def reset(self) -> None:
-        """Forget every request, without final deltas, and all that is cached."""
-        runner, limits = self._model.runner, self._model.runner.limits
-        pool = BlockPool(
-            runner.blocks, BLOCK_SIZE, caching=self._config.enable_prefix_caching and not runner.is_recurrent
-        )
+        """Forgets every request, without final deltas, and all that is cached."""
+        runner, limits, settings = self._runner, self._runner.limits, self._config.speculative_config
+        while self._unfinished:
+            for sequence in self._unfinished.popitem()[1]:
+                runner.free(sequence)
+        caching = self._config.enable_prefix_caching and not runner.is_recurrent
+        pool = BlockPool(runner.blocks, BLOCK_SIZE, caching=caching)
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self.encoder = Encoder(self._model.tower, runner.step_flops)
-        speculative = self._config.speculative_config
-        self.speculator = (
-            Speculator(Speculation.read(speculative), pool, self._model.cheap_rows) if speculative else None
-        )
-        self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
-        self._held: dict[
-            Sequence, ChoiceStream
-        ] = {}  # until their grammar has compiled, or a sibling has scored the prompt
+        self.speculator = Speculator(Speculation.read(settings), pool, self._model.cheap_rows) if settings else None
+        # Sequences that wait for their grammar to compile, or for a sibling to score the prompt.
+        self._held: dict[Sequence, ChoiceStream] = {}
         self._deltas: list[Delta] = []
         self._in_flight: Samples | None = None
 
@@ -59,19 +61,21 @@ class Engine:
         return bool(self._unfinished or self._deltas or self._in_flight)
 
     def add(self, request: EngineRequest) -> None:
-        """Raises `InvalidRequest`, and then nothing was added. A grammar that can't be compiled ends in an error."""
-        params = self.info.admit(request.prompt, request.params)
+        """Adds a request, or raises `InvalidRequest` and adds nothing.
+
+        A grammar that can't be compiled is found out later, and ends the request's choices in an error.
+        """
+        params, prompt = self.info.admit(request.prompt, request.params), request.prompt
         if request.id in self._unfinished:
             raise InvalidRequest(f"The request id {request.id} is in use.", "id")
         if not (sequences := self._sequences(request, params)):
             return
-        if is_constrained(params.structured_outputs, request.prompt.reply):
+        if is_constrained(params.structured_outputs, prompt.reply):
             delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-            matchers = self.guides.start(params.structured_outputs, request.prompt.reply, delivered, request.owner)
-            for sequence, matcher in zip(sequences, matchers, strict=True):
-                sequence.matcher = matcher
+            matchers = self.guides.start(params.structured_outputs, prompt.reply, delivered, request.owner)
+            self._runner.sampler.matchers.update(zip(sequences, matchers, strict=True))
         self._unfinished[request.id] = choices = self._choices(request, sequences)
-        if request.prompt.media:
+        if prompt.media:
             self.encoder.add(request, sequences)
         else:
             self._held |= choices
@@ -80,66 +84,87 @@ class Engine:
                 self._emit(sequence, ending)
 
     def abort(self, request_id: str) -> None:
-        """The final deltas come from the next step. A request that has ended is left alone."""
+        """Ends a request, unless it has ended already. Its final deltas come from the next step."""
         for sequence, choice in list(self._unfinished.get(request_id, {}).items()):
             self._emit(sequence, choice.cut_short("abort"))
 
     def step(self) -> list[Delta]:
+        """Runs one step of the batch, and returns the deltas that are ready."""
+        chunks = self._schedule()
+        samples = self._run(chunks) if chunks else None
+        return self._update(samples)
+
+    def _schedule(self) -> list[Chunk]:
+        """Hands the scheduler the sequences that are ready, and returns its step, with any draft tokens."""
         if self.encoder.jobs:
             encoded = self.encoder.advance(self.scheduler.waiting)
+            self._runner.embeddings |= encoded
             self._held |= {one: self._unfinished[one.request_id][one] for one in encoded}
-        self._release()
-        runner, chunks = self._model.runner, self.scheduler.schedule()
-        launched = None
-        if chunks:
-            chunks = self.speculator.extend(chunks) if self.speculator else chunks
-            runner.run(chunks)
-            if any(chunk.sequence.matcher for chunk in chunks):  # a mask follows from the token before it
-                self._read()
-            launched = runner.sample(chunks)
-        elif compiling := [sequence.matcher.compiled for sequence in self._held if sequence.matcher]:
+        self._release_held()
+        chunks, matchers = self.scheduler.schedule(), self._runner.sampler.matchers
+        if not chunks and (compiling := [matchers[one].compiled for one in self._held if one in matchers]):
             futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
-        self._read()  # the step before this one, while the device works on this one
+        return self.speculator.extend(chunks, matchers) if self.speculator and chunks else chunks
+
+    def _run(self, chunks: list[Chunk]) -> Samples:
+        """Launches the forward pass and the sampling, without waiting for either."""
+        self._runner.run(chunks)
+        if self._runner.sampler.constrains(chunk.sequence for chunk in chunks):
+            self._read_in_flight()  # a grammar's mask follows from the token before it
+        return self._runner.sample(chunks)
+
+    def _update(self, launched: Samples | None) -> list[Delta]:
+        """Takes in sampled tokens, and returns their deltas.
+
+        When steps overlap, the tokens are those of the step before, while the device works on this one.
+        """
+        self._read_in_flight()
         self._in_flight = launched
         if not self._model.overlaps:
-            self._read()
+            self._read_in_flight()
         deltas, self._deltas = self._deltas, []
         return deltas
 
     def _sequences(self, request: EngineRequest, params: SamplingParams) -> list[Sequence]:
+        """Returns a sequence for each choice that hasn't ended, with the tokens that an earlier attempt delivered."""
         resume = request.resume or ((),) * params.n
         if len(resume) != params.n:
             raise InvalidRequest(f"resume must have an entry for each of the {params.n} choices.", "resume")
         for delivered in resume:
             self.info.check_ids("resume", delivered or ())
         prompt, media = array("i", request.prompt.token_ids), request.prompt.without_pixels().media
-        longest = len(prompt) + (params.max_tokens or 1)  # with max_tokens 0, one token is drawn and dropped
-        shared = (len(prompt), longest, request.cache_salt, request.group, media, request.low_priority, request.owner)
-        bidirectional = tuple(run for item in media for run in item.bidirectional)
-        return [
-            Sequence(request.id, index, params, prompt + array("i", delivered), *shared, bidirectional=bidirectional)
-            for index, delivered in enumerate(resume)
-            if delivered is not None
-        ]
+        new = partial(
+            Sequence,
+            prompt_length=len(prompt),
+            max_length=len(prompt) + (params.max_tokens or 1),  # with max_tokens 0, one token is drawn and dropped
+            cache_salt=request.cache_salt,
+            group=request.group,
+            media=media,
+            low_priority=request.low_priority,
+            owner=request.owner,
+            bidirectional=tuple(run for item in media for run in item.bidirectional),
+            position_shift=request.prompt.position_shift,
+        )
+        return [new(request.id, i, params, prompt + array("i", ids)) for i, ids in enumerate(resume) if ids is not None]
 
     def _choices(self, request: EngineRequest, sequences: list[Sequence]) -> dict[Sequence, ChoiceStream]:
+        """Returns each sequence's stream of deltas. If the prompt's logprobs are wanted, one scores it for all."""
         params, vocabulary = sequences[0].params, self._model.vocabulary
         scoring = [one for one in sequences if params.prompt_logprobs is not None and not one.generated]
         prompt_logprobs: list[TokenLogprobs] = []
         choices = {}
-        for sequence in sequences:
+        for one in sequences:
             answer = Answer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
-            choices[sequence] = ChoiceStream(
-                sequence, answer, vocabulary, prompt_logprobs if sequence in scoring else None
-            )
+            choices[one] = ChoiceStream(one, answer, vocabulary, prompt_logprobs if one in scoring else None)
         if scoring:
             scoring[0].unscored = range(scoring[0].prompt_length - 1)
-            choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))
+            choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))  # nothing predicts the first token
         return choices
 
-    def _release(self) -> None:
+    def _release_held(self) -> None:
+        """Moves held sequences to the scheduler once they can run, and ends those whose grammar failed to compile."""
         for sequence, choice in list(self._held.items()):
-            if (matcher := sequence.matcher) and not matcher.compiled.done():
+            if (matcher := self._runner.sampler.matchers.get(sequence)) and not matcher.compiled.done():
                 continue
             if matcher and matcher.error:
                 self._emit(sequence, choice.cut_short("error", matcher.error))
@@ -147,7 +172,8 @@ class Engine:
                 del self._held[sequence]
                 self.scheduler.add(sequence)
 
-    def _read(self) -> None:
+    def _read_in_flight(self) -> None:
+        """Waits for the step that is in flight, if one is, and turns its samples into deltas."""
         samples, self._in_flight = self._in_flight, None
         if samples is None:
             return
@@ -159,27 +185,31 @@ class Engine:
                 self._emit(sample.sequence, self._accept(sample, choice))
 
     def _choice(self, sequence: Sequence) -> ChoiceStream | None:
-        """None if it ended while a step was in flight."""
+        """Returns a sequence's stream, or None if it ended while a step was in flight."""
         return self._unfinished.get(sequence.request_id, {}).get(sequence)
 
     def _accept(self, sample: Sample, choice: ChoiceStream) -> Delta:
+        """Gives a sampled token to the grammar, the scheduler and the stream, and returns its delta."""
         sequence, token, scores = sample
         if sequence.params.max_tokens == 0:
             return choice.cut_short("length")
-        error = sequence.matcher.error if sequence.matcher else None
+        matcher = self._runner.sampler.matchers.get(sequence)
+        error = matcher.error if matcher else None
         if error or token == NO_TOKEN:
             return choice.cut_short("error", error)
-        if sequence.matcher:
-            sequence.matcher.advance(token)
+        if matcher:
+            matcher.advance(token)
         self.scheduler.record(sequence, token)
         return choice.push(token, scores)
 
     def _emit(self, sequence: Sequence, delta: Delta) -> None:
+        """Queues a delta. A final one also removes its sequence from wherever it is, and frees what was kept for it."""
         self._deltas.append(delta)
         if delta.finish_reason is None:
             return
         if not self._held.pop(sequence, None) and not self.encoder.withdraw(sequence):
             self.scheduler.remove(sequence)
+        self._runner.free(sequence)
         del self._unfinished[sequence.request_id][sequence]
         if not self._unfinished[sequence.request_id]:
             del self._unfinished[sequence.request_id]

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, AttentionOptions, Draw, Heads, Kernels, Norm, Span, Step
+from engine.kernels.quantization import Quantization
+from engine.kernels.weights import linear_weight
 
-PLAIN = AttentionOptions()
+PLAIN, INT8 = AttentionOptions(), Quantization(bits=8)
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
@@ -35,7 +37,7 @@ def empty(kernels: Kernels, *shape: int) -> Tensor:
 def linear_int8(kernels: Kernels, rows: int, outputs: int, inputs: int, *, biased: bool = True) -> Tensor:
     """The product, beside as many embeddings from the same matrix."""
     weight = noise(outputs, inputs) * noise(outputs, inputs, seed=3).exp() / inputs**0.5
-    matrix = kernels.pack(weight, noise(outputs, seed=1) if biased else None, int8=True)
+    matrix = kernels.pack(linear_weight(weight, INT8, kernels.device), noise(outputs, seed=1) if biased else None)
     product, embedded = empty(kernels, rows, outputs), empty(kernels, rows, inputs)
     kernels.linear(placed(kernels, noise(rows, inputs, seed=2)), matrix, product)
     kernels.embed(ints(kernels, [-7 * row % outputs for row in range(rows)]), matrix, embedded)

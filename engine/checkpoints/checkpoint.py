@@ -7,10 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from engine.types.errors import InvalidRequest, LoadError, UnsupportedModel
+from engine.types.errors import InvalidRequest, UnsupportedModel
 from engine.types.params import NEUTRAL, SamplingParams
 
 WEIGHTS = "model.safetensors"
@@ -48,14 +47,6 @@ class Checkpoint:
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise UnsupportedModel(f"The weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor.")
         return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
-
-    def check_weights(self) -> None:
-        """Raises `LoadError` if a file of weights is missing or cut short. Reads only headers, and needs no torch."""
-        for name in self.weight_files:
-            try:
-                safe_open(self.folder / name, "numpy")
-            except (SafetensorError, OSError) as error:
-                raise LoadError(f"{name} is missing, damaged or incomplete ({error}).") from error
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:

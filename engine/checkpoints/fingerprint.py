@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from engine.checkpoints.checkpoint import SMALL_FILES, Checkpoint
-from engine.types.config import DTYPES, EngineConfig
+from engine.types.config import EngineConfig
 from engine.types.info import ModelInfo
 
 LENGTH = 32  # hexadecimal digits
@@ -30,15 +30,7 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
     files = _files(Path(info.folder), weights=config.load_format != "dummy")
     with ThreadPoolExecutor(THREADS) as pool:
         digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
-    settings = {
-        "dtype": DTYPES[config.dtype],
-        "quantization": config.quantization,
-        "kv_cache_dtype": config.kv_cache_dtype,
-        "kernels": config.kernels,
-        "device": info.device.partition(":")[0],
-        "route": info.route,
-        "chat_template": config.chat_template,
-    }
+    settings = config.answer_settings() | {"device": info.device.partition(":")[0], "route": info.route}
     return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()[:LENGTH]
 
 

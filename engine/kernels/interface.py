@@ -10,8 +10,9 @@ if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
     import torch
     from torch import Tensor
 
+    from engine.kernels.weights import LinearWeight
+
 BLOCK_SIZE = 32  # tokens in a KV block
-GROUP = 32  # inputs whose 8-bit weights share a scale
 NO_SLOT = -1  # a padding row, which is stored nowhere
 NO_TOKEN = -1  # sampled from logits that hold no finite candidate
 
@@ -63,6 +64,15 @@ class Heads:
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.kv) * self.size
 
+    def block_values(self, layers: int, panel: int = 0) -> int:
+        """Returns the values in one KV block of so many layers. With a `panel`, the layout is the CPU kernels'.
+
+        Those pad each head to whole panels. They also add a spare piece, which makes the stride between blocks odd, and
+        so spreads a head's blocks over the processor's cache sets.
+        """
+        size = -(-self.size // panel) * panel if panel else self.size
+        return (layers * 2 * self.kv + bool(panel)) * BLOCK_SIZE * size
+
 
 @dataclass(frozen=True)
 class AttentionOptions:
@@ -108,8 +118,8 @@ class Kernels(Protocol):
     def span_rows(self, heads: Heads) -> int:
         """The most rows that a span may have."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        """Copy a checkpoint's [outputs, inputs] matrix to the device."""
+    def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
+        """Copies a linear layer to the device, in the layout that `linear` and `embed` read."""
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
         """The memory that `new_cache` takes for each block."""

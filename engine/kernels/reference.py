@@ -8,7 +8,6 @@ from torch.nn import functional
 
 from engine.kernels.interface import (
     BLOCK_SIZE,
-    GROUP,
     NO_SLOT,
     NO_TOKEN,
     AttentionOptions,
@@ -21,7 +20,7 @@ from engine.kernels.interface import (
     Span,
     Step,
 )
-from engine.kernels.quantization import dequantize, quantize
+from engine.kernels.weights import DenseWeight, LinearWeight, dequantize
 
 
 class ReferenceKernels:
@@ -33,21 +32,14 @@ class ReferenceKernels:
     def span_rows(self, heads: Heads) -> int:
         return 256
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        def place(tensor: Tensor) -> Tensor:
-            return tensor.to(self.device, self.dtype, copy=True)
-
-        bias = None if bias is None else place(bias)
-        if not int8:
-            return Matrix(place(weight), bias)
-        scales = torch.empty(len(weight), -(-weight.shape[1] // GROUP), dtype=torch.bfloat16, device=self.device)
-        integers = torch.empty(*scales.shape, GROUP, dtype=torch.int8, device=self.device)
-        for rows, *chunk in quantize(weight, self.device):
-            integers[rows], scales[rows] = chunk
-        return Matrix(integers, bias, scales)
+    def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if isinstance(weight, DenseWeight):
+            return Matrix(weight.values.to(self.device, self.dtype, copy=True), bias)
+        return Matrix(weight.integers.to(self.device, copy=True), bias, weight.scales.to(self.device, copy=True))
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
-        return layers * 2 * heads.kv * BLOCK_SIZE * heads.size * self.cache_dtype.itemsize
+        return heads.block_values(layers) * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
         shape = (layers, 2, blocks, heads.kv, BLOCK_SIZE, heads.size)

@@ -7,8 +7,8 @@ import torch
 from engine.host import machine
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.loader.shares import full_share
-from engine.loader.sizing import PROCESS_BYTES, DeviceMemory, MemoryEstimate
+from engine.loader.estimate import PROCESS_BYTES
+from engine.loader.sizing import DeviceMemory, MemoryEstimate
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
 
@@ -16,7 +16,6 @@ from engine.types.config import DTYPES, EngineConfig
 class Cpu:
     cheap_rows = 12
     overlaps = False  # the host is the device
-    captures_any_shape = True
 
     def __init__(self, config: EngineConfig) -> None:
         total = machine.total_memory()
@@ -44,7 +43,7 @@ class Cpu:
         """The kernels were compiled when they were made."""
 
     def share(self, needs: MemoryEstimate) -> int:
-        return full_share(needs, self.memory)
+        return needs.full_share(self.memory)
 
     def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
         return needs.config.kv_cache_memory_bytes or needs.cache_bytes + max(share - needs.total_bytes, 0)

@@ -7,8 +7,8 @@ import torch
 
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.loader.shares import USUAL_GPU_SHARE, first_share
-from engine.loader.sizing import CUDA_BYTES, LATER_BYTES, DeviceMemory, MemoryEstimate
+from engine.loader.estimate import CUDA_BYTES, LATER_BYTES
+from engine.loader.sizing import USUAL_GPU_SHARE, DeviceMemory, MemoryEstimate
 from engine.runner.profile_run import dummy_run, each_kind_of_step, worst_case
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
@@ -18,9 +18,8 @@ LARGEST_GRAPH = 512
 
 
 class Gpu:
-    cheap_rows = 128
-    overlaps = True
-    captures_any_shape = False
+    cheap_rows = 128  # a step of so many takes little longer than a step of one
+    overlaps = True  # by default, a step is launched before the last one has been read
 
     def __init__(self, config: EngineConfig, stored_dtype: str) -> None:
         self._config = config
@@ -36,7 +35,7 @@ class Gpu:
         dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
         if config.kv_cache_dtype != "auto" and dtype != torch.float16:
             raise LoadError("A GPU's KV cache has the model's dtype. Unset kv_cache_dtype, or set dtype to float16.")
-        self.narrow_to: torch.dtype | None = dtype
+        self.narrow_to: torch.dtype | None = dtype  # what the weights are converted to
         self.kernels: Kernels
         if config.kernels == "reference":
             self.kernels = ReferenceKernels(device, dtype)
@@ -51,7 +50,7 @@ class Gpu:
 
     def share(self, needs: MemoryEstimate) -> int:
         usual = 0 if self._config.gpu_memory_utilization else int(USUAL_GPU_SHARE * self.memory.total_bytes)
-        return min(max(usual, first_share(needs, self.memory)), self.memory.free_bytes)
+        return min(max(usual, needs.first_share(self.memory)), self.memory.free_bytes)
 
     def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
         torch.cuda.empty_cache()  # of what loading left behind

@@ -1,51 +1,35 @@
 """Every check of a model that needs none of its weights, and what it will take to run."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from tokenizers import Tokenizer
 
 from engine.chat.template_trial import try_template
-from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.hub import find_checkpoint
 from engine.host import machine
-from engine.loader.shares import full_share
-from engine.loader.sizing import DeviceMemory, estimate
-from engine.models.model_config import ModelConfig, read_model_config
-from engine.models.vision import open_vision
-from engine.multimodal.processor import Processor
+from engine.loader.estimate import ResolvedModel
+from engine.loader.sizing import DeviceMemory
 from engine.types.config import EngineConfig
 from engine.types.errors import LoadError, UnsupportedModel
-
-if TYPE_CHECKING:
-    from engine.models.vision.adapter import Vision
 
 
 class SmallFiles:
     """A checkpoint's configs and tokenizer, fetched and found servable. Raises `LoadError` or `InvalidConfig`."""
 
     def __init__(self, config: EngineConfig) -> None:
-        self.checkpoint: Checkpoint = find_checkpoint(config.model, config.revision)
-        checkpoint = self.checkpoint
-        self.model_config: ModelConfig = read_model_config(checkpoint)
-        self.model_config.context_for(config.max_model_len)  # refuses one that the model lacks
+        self.model = model = ResolvedModel.of(config)
+        checkpoint, model_config, processor = model.checkpoint, model.model_config, model.processor
+        model_config.context_for(config.max_model_len)  # refuses one that the model lacks
         if not checkpoint.has_tokenizer and config.load_format != "dummy":
             raise UnsupportedModel(
                 "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
             )
-        self.tokenizer: Tokenizer = checkpoint.load_tokenizer()
+        self.tokenizer = checkpoint.load_tokenizer()
         self.template = config.chat_template or checkpoint.chat_template
-        self.vision: Vision | None = open_vision(checkpoint, self.model_config.family, config.limit_mm_per_prompt)
-        self.processor = self.vision.processor if self.vision else Processor(checkpoint, {})
         if self.template:
-            variables = {**checkpoint.named_tokens, **self.processor.template_defaults}
+            variables = {**checkpoint.named_tokens, **processor.template_defaults}
             try_template(self.template, variables, must_render=bool(config.chat_template))
         if checkpoint.has_tokenizer:
-            self.processor.check_tokenizer(self.tokenizer)
+            processor.check_tokenizer(self.tokenizer)
         self.sampling_defaults = checkpoint.sampling_defaults
-        self.eos_token_ids = checkpoint.eos_token_ids(
-            self.tokenizer, self.model_config.vocab_size, self.processor.eos_tokens
-        )
+        self.eos_token_ids = checkpoint.eos_token_ids(self.tokenizer, model_config.vocab_size, processor.eos_tokens)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +44,7 @@ class Preflight:
     cache_bytes: int  # for one whole context
     total_bytes: int
     shortened: str  # how the default context or sequences were lowered to fit
-    misfit: str  # why it can't start in this room; the figures are then the least that it needs
+    misfit: str  # why it can't start in this memory; the figures are then the least that it needs
 
 
 def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Preflight:
@@ -70,15 +54,15 @@ def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Prefl
     """
     memory = memory or DeviceMemory(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
     files = SmallFiles(config)
-    whole = estimate(config, files.checkpoint, files.model_config, files.vision, memory)
+    whole = files.model.estimate(memory)
     try:
-        needs, misfit = whole.fit(min(full_share(whole, memory), memory.free_bytes)), ""
+        needs, misfit = whole.fit(min(whole.full_share(memory), memory.free_bytes)), ""
     except LoadError as error:
         needs, misfit = whole.least, str(error)
     return Preflight(
-        family=files.model_config.family,
-        route=files.model_config.route,
-        media_limits=files.processor.limits,
+        family=files.model.model_config.family,
+        route=files.model.model_config.route,
+        media_limits=files.model.processor.limits,
         context=needs.context,
         sequences=needs.sequences,
         has_chat_template=bool(files.template),

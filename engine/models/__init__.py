@@ -1,1 +1,1 @@
-"""One decoder, driven by the checkpoint's config, and the loading of its weights."""
+"""The decoder that every family shares, the parts that its layers are made of, and the vision towers."""

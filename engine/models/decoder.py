@@ -1,107 +1,78 @@
-"""The decoder that every family shares. It computes only through the kernel interface, so a step can be captured."""
+"""The decoder that every family shares: an embedding, layers made of the family's parts, a norm and a head.
+
+It has no branch for any family, and computes only through the kernel interface, so that a step can be captured.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
-from engine.kernels.interface import AttentionOptions, Kernels, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import LayerCache, Step
+from engine.models.families import Family
+from engine.models.layers.loader import Loader
+from engine.models.layers.parts import Activations, LayerSpec
 from engine.models.spec import DecoderSpec
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-@dataclass(frozen=True)
+
 class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    qk_norms: tuple[Norm, Norm] | None
-    options: AttentionOptions
-    attention_out: Matrix
-    mlp_norm: Norm
-    gate_up: Matrix
-    down: Matrix
-    update_norms: tuple[Norm, Norm] | None  # on what attention and the MLP add to the residual
+    """A mixer, an MLP and their norms."""
+
+    def __init__(self, load: Loader, family: Family, spec: LayerSpec) -> None:
+        self.norms, self.mixer, self.mlp = family.norms(load, spec), family.mixer(load, spec), family.mlp(load, spec)
+
+    def run(self, x: Activations, step: Step, cache: LayerCache, *, is_first: bool) -> None:
+        self.norms.before_mixer(x, is_first_layer=is_first)
+        self.mixer.run(x, step, cache)
+        self.norms.before_mlp(x)
+        self.mlp.run(x)
+        self.norms.after_mlp(x)
 
 
-@dataclass(frozen=True)
-class Activations:
-    """The buffers that every layer reuses, each [rows, width]."""
-
-    residual: Tensor
-    normed: Tensor
-    update: Tensor  # what a block adds to the residual
-    rotations: Tensor
-    qkv: Tensor
-    attended: Tensor
-    gate_up: Tensor
-    gated: Tensor
-
-    @classmethod
-    def allocate(cls, spec: DecoderSpec, kernels: Kernels, rows: int) -> "Activations":
-        def buffer(width: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
-            return torch.zeros(rows, width, dtype=dtype, device=kernels.device)
-
-        return cls(
-            residual=buffer(spec.width),
-            normed=buffer(spec.width),
-            update=buffer(spec.width),
-            rotations=buffer(spec.heads.size, torch.float32),
-            qkv=buffer(spec.heads.qkv_width),
-            attended=buffer(spec.heads.queries * spec.heads.size),
-            gate_up=buffer(2 * spec.mlp_width),
-            gated=buffer(spec.mlp_width),
-        )
-
-    def first(self, rows: int) -> "Activations":
-        return Activations(*(buffer[:rows] for buffer in vars(self).values()))
-
-
-@dataclass(frozen=True)
 class Decoder:
-    spec: DecoderSpec
-    kernels: Kernels
-    embedding: Matrix
-    rotations: Tensor  # [positions, head size]
-    axes: Tensor  # [head size]: which of a token's time, row and column each of those follows
-    layers: tuple[Layer, ...]
-    norm: Norm
-    head: Matrix
+    """Our own decoder. Built from a `ShapeSource`, it only lists its tensors."""
 
-    def forward(self, step: Step, cache: Sequence[LayerCache], buffers: Activations, logits: Tensor) -> None:
-        """Store every row's keys and values, and write the logits of the rows that sample. `project` gives others'."""
-        x = buffers.first(len(step.token_ids))
-        self.embed(step, x)
-        self.run_layers(step, cache, x, logits)
+    def __init__(self, load: Loader, spec: DecoderSpec) -> None:
+        names, first, body = spec.traits.names, spec.layers[0], load.under(spec.traits.names.body)
+        self.spec, self.kernels = spec, load.source.kernels
+        tables = {names.embedding: spec.vocab_size, names.added_embedding: spec.added_tokens}
+        self._embedding = load.source.pack([body.read(name, n, first.width) for name, n in tables.items() if name])
+        own_head = None if spec.tied_head else load.linear(names.head, spec.vocab_size, first.width, bias=False)
+        self._head = own_head.matrix if own_head else self._embedding
+        self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.traits, one) for i, one in enumerate(spec.layers)]
+        self._norm = body.rms_norm(names.norm, first.width, first.norm_eps)
+
+    @property
+    def buffers(self) -> dict[str, int]:
+        """The width of each buffer of `Activations` that has the kernels' dtype."""
+        widths = dict.fromkeys(("residual", "normed", "update"), self.spec.layers[0].width)
+        for layer in self.layers:
+            widths |= layer.mixer.buffers | layer.mlp.buffers
+        return widths
 
     def embed(self, step: Step, x: Activations) -> None:
-        self.kernels.embed(step.token_ids, self.embedding, x.residual)
-        self.kernels.gather(self.rotations, step.positions, x.rotations)
+        """Writes the embeddings of a step's tokens to the residual."""
+        self.kernels.embed(step.token_ids, self._embedding, x.residual)
 
     def run_layers(
         self, step: Step, cache: Sequence[LayerCache], x: Activations, logits: Tensor, extras: Sequence[Tensor] = ()
     ) -> None:
-        """Each of `extras` is added to the output of one of the first layers."""
-        kernels = self.kernels
+        """Runs an embedded step, which fills the cache, and writes the logits of the rows that sample.
+
+        Each of `extras` is added to the output of one of the first layers.
+        """
         for index, layer in enumerate(self.layers):
-            kernels.add_rms_norm(x.update if index else None, x.residual, layer.attention_norm, x.normed)
-            kernels.linear(x.normed, layer.qkv, x.qkv)
-            kernels.rope_and_store(x.qkv, x.rotations, layer.qk_norms, step, cache[index])
-            kernels.attention(x.qkv, step, cache[index], layer.options, x.attended)
-            kernels.linear(x.attended, layer.attention_out, x.update)
-            if layer.update_norms:
-                kernels.add_rms_norm(None, x.update, layer.update_norms[0], x.update)
-            kernels.add_rms_norm(x.update, x.residual, layer.mlp_norm, x.normed)
-            kernels.linear(x.normed, layer.gate_up, x.gate_up)
-            kernels.gated_silu(x.gate_up, x.gated)
-            kernels.linear(x.gated, layer.down, x.update)
-            if layer.update_norms:
-                kernels.add_rms_norm(None, x.update, layer.update_norms[1], x.update)
+            layer.run(x, step, cache[index], is_first=index == 0)
             if index < len(extras):
-                kernels.add(extras[index], x.residual)
-        kernels.add_rms_norm(x.update, x.residual, self.norm, x.normed)
+                self.kernels.add(extras[index], x.residual)
+        self._norm(x.residual, x.update, out=x.normed)
         if samples := len(step.sample_rows):
-            kernels.gather(x.normed, step.sample_rows, x.update[:samples])
+            self.kernels.gather(x.normed, step.sample_rows, x.update[:samples])
             self.project(x.update[:samples], logits[:samples])
 
     def project(self, normed: Tensor, logits: Tensor) -> None:
-        self.kernels.linear(normed, self.head, logits)
+        """Writes the logits of rows that have been through the last norm."""
+        self.kernels.linear(normed, self._head, logits)

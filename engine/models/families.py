@@ -1,8 +1,12 @@
-"""What sets each family apart. Everything else is read from the checkpoint's config."""
+"""The text families. Each declares the parts of its layers and what else sets it apart; its config gives the rest."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+from engine.models.layers.loader import Loader
+from engine.models.layers.parts import Attention, GatedMlp, LayerSpec, PreNorms
 
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
@@ -10,37 +14,33 @@ MLP = ("gate_proj", "up_proj", "down_proj")
 
 @dataclass(frozen=True)
 class Names:
-    """Where a checkpoint keeps the decoder's tensors. Projections that share an input are apart, or stored as one."""
+    """Where a checkpoint keeps the decoder's tensors. Those inside a layer are named by its parts."""
 
     body: str = "model"
     head: str = "lm_head"
     embedding: str = "embed_tokens.weight"  # these four lie in the body
     added_embedding: str = ""  # more rows, for tokens that are only ever read
     norm: str = "norm"
-    layers: str = "layers"  # and the rest lie in each layer
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    qk_norms: tuple[str, ...] = ()
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    up_comes_first: bool = False
-    down: str = "mlp.down_proj"
-    update_norms: tuple[str, ...] = ()
+    layers: str = "layers"
     other_prefixes: tuple[tuple[str, str], ...] = ()  # as some checkpoints spell them, and as they are spelled here
 
 
 @dataclass(frozen=True)
 class Family:
+    """One architecture of our own decoder. The defaults are Llama's parts and names."""
+
     architecture: str
     defaults: Mapping[str, Any]  # what transformers assumes for keys that a config leaves out
+    mixer: Callable[[Loader, LayerSpec], Attention] = Attention
+    mlp: Callable[[Loader, LayerSpec], GatedMlp] = GatedMlp
+    norms: Callable[[Loader, LayerSpec], PreNorms] = PreNorms
+    names: Names = Names()
     biased: tuple[str, ...] = ()  # projections that always have a bias
     biased_if: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # and those that a config key gives one
-    names: Names = Names()
     slides: bool = True  # whether the config's sliding window applies
-    pairs_adjacent: bool = False  # rope turns neighbouring channels together, and perhaps only some
+    half_rotary: bool = False  # whether the config may have rope turn only half of a head's channels
     rope_sections: tuple[int, ...] = ()  # unless the config says: the pairs that follow a token's time, row and column
-    sections_interleave: bool = False
+    interleaved: bool = False
 
 
 _QWEN = {
@@ -65,6 +65,6 @@ FAMILIES = {
         "Qwen3ForCausalLM",
         _QWEN | {"head_dim": 128},
         biased_if={"attention_bias": ATTENTION},
-        names=Names(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
+        mixer=partial(Attention, qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
     ),
 }

@@ -1,55 +1,76 @@
-"""What is known of a model from its config alone, and by which route it will run."""
+"""What is known of a model from its config alone, whether our decoder or the Transformers backend will run it."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Literal
 
-from engine.checkpoints.checkpoint import Checkpoint
-from engine.kernels.interface import Heads
-from engine.models.spec import DecoderSpec, Uncovered, read_spec
-from engine.models.tensors import Shapes, tensor_shapes
+from engine.checkpoints.weights import Shapes
+from engine.kernels.interface import Heads, Kernels, LayerCache
+from engine.models.decoder import Decoder
+from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.spec import DecoderSpec
 from engine.types.errors import InvalidConfig
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a model keeps in the KV cache: the heads of each attention layer, in order."""
+
+    layers: tuple[Heads, ...]
+
+    def block_bytes(self, of_layers: Callable[[int, Heads], int]) -> int:
+        """Adds up one KV block, given what so many layers of one kind take."""
+        return sum(of_layers(count, heads) for heads, count in Counter(self.layers).items())
+
+    def span_rows(self, kernels: Kernels) -> int:
+        """Returns the most rows that a span may have in every layer."""
+        return min(map(kernels.span_rows, self.layers))
+
+    def allocate(self, kernels: Kernels, blocks: int) -> list[LayerCache]:
+        """Returns a new cache for each layer. Layers of one kind share an allocation."""
+        made = {heads: iter(kernels.new_cache(count, heads, blocks)) for heads, count in Counter(self.layers).items()}
+        return [next(made[heads]) for heads in self.layers]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """The sizes of a model, which its memory estimate and its runner are made from."""
+
     family: str
     vocab_size: int
     added_tokens: int  # ids past the vocabulary, which a prompt may hold
     width: int
     mlp_width: int
     heads: Heads
-    cached_heads: tuple[Heads, ...]  # of each attention layer; for transformers, an estimate until it has run
+    cache: CacheSpec  # on the Transformers backend, an estimate until the model has run
     state_bytes: int = 0  # of each sequence's recurrent state, likewise
     context: int
     dtype: str  # what the config says that the weights are stored in
     shapes: Shapes  # of the decoder's tensors
     spec: DecoderSpec | None = None  # if our own decoder covers it
 
+    @classmethod
+    def of(cls, spec: DecoderSpec) -> "ModelConfig":
+        """Describes a model of our own decoder, by building it without weights."""
+        decoder = Decoder(Loader(source := ShapeSource()), spec)
+        return cls(
+            **{name: getattr(spec, name) for name in ("family", "vocab_size", "added_tokens", "dtype")},
+            **{name: getattr(spec.layers[0], name) for name in ("width", "mlp_width", "heads")},
+            cache=CacheSpec(tuple(layer.mixer.cache for layer in decoder.layers)),
+            context=spec.rope.context,
+            shapes=source.shapes,
+            spec=spec,
+        )
+
     @property
     def route(self) -> Literal["own", "general"]:
+        """Its backend, as the API names it: "general" is the Transformers backend."""
         return "own" if self.spec else "general"
 
     def context_for(self, max_model_len: int | None) -> int:
+        """Returns the context that a setting asks for. Raises `InvalidConfig` if the model's own is shorter."""
         if (max_model_len or 0) > self.context:
             message = f"max_model_len is {max_model_len}, and this model's context is only {self.context} tokens."
             raise InvalidConfig(message, "max_model_len")
         return max_model_len or self.context
-
-
-def read_model_config(checkpoint: Checkpoint) -> ModelConfig:
-    """Raises `UnsupportedModel`. Only the Transformers backend loads torch and transformers."""
-    try:
-        spec = read_spec(checkpoint.config)
-    except Uncovered:
-        return import_module("engine.transformers_backend.meta_model").MetaModel(checkpoint).model_config
-    shared = {name: getattr(spec, name) for name in ("family", "vocab_size", "added_tokens", "width", "mlp_width")}
-    return ModelConfig(
-        **shared,
-        heads=spec.heads,
-        cached_heads=(spec.heads,) * spec.layers,
-        context=spec.rope.context,
-        dtype=spec.dtype,
-        shapes=tensor_shapes(spec),
-        spec=spec,
-    )

@@ -41,7 +41,7 @@ def read_rope(config: Mapping[str, Any], family: Family, head_size: int, context
     scaling = "default" if scaling == "mrope" and family.rope_sections else scaling
     _check.choice("rope_type", scaling, SCALINGS)
     partial = given.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
-    if partial != 1 and not (partial == 0.5 and family.pairs_adjacent):
+    if partial != 1 and not (partial == 0.5 and family.half_rotary):
         _check.refuse("partial_rotary_factor", partial, "1")
     axes = _axes(given.get("mrope_section"), family, pairs=int(head_size * partial) // 2)
     original = "original_max_position_embeddings"
@@ -70,6 +70,6 @@ def _axes(given: Any, family: Family, pairs: int) -> tuple[int, ...]:
     sections = given or list(family.rope_sections)
     if not isinstance(sections, list) or list(map(type, sections)) != [int] * 3 or sum(sections) != pairs:
         _check.refuse("mrope_section", sections, f"three integers that add up to {pairs}")
-    if family.sections_interleave:
+    if family.interleaved:
         return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
     return tuple(axis for axis, count in enumerate(sections) for _ in range(count))

@@ -13,8 +13,13 @@ from engine.models.rope import Rope
 Scaled = tuple[Tensor, float]  # each pair of channels' radians per position, and the length that rotation gives a pair
 
 
+def rotation_axes(rope: Rope, head_size: int) -> Tensor:
+    """Returns which of a token's time, row and column each column of the rotation table follows."""
+    return torch.tensor(2 * [*rope.axes, *[0] * (head_size // 2 - len(rope.axes))])
+
+
 def rotation_table(rope: Rope, head_size: int, length: int) -> Tensor:
-    """[length, head size]: each position's cosines, then its sines. Pairs that don't turn come last."""
+    """Returns [length, head size]: each position's cosines, then its sines. Pairs that don't turn come last."""
     turning = 2 * len(rope.axes)
     periods = rope.settings["rope_theta"] ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
     frequencies, magnitude = _SCALINGS[rope.scaling](periods, rope)

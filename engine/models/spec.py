@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from engine.kernels.interface import Heads
 from engine.models.families import FAMILIES, Family
+from engine.models.layers.parts import LayerSpec
 from engine.models.rope import Rope, read_rope
 from engine.models.vision.families import VISION_FAMILIES
 from engine.types.checks import Validator
@@ -16,7 +18,7 @@ VARIANTS = ("hidden_act", "partial_rotary_factor", "rope_parameters")  # that tr
 _check = Validator(InvalidValue)
 
 
-class Uncovered(UnsupportedModel):
+class NeedsTransformers(UnsupportedModel):
     """Our own decoder can't run this config."""
 
 
@@ -26,33 +28,24 @@ class DecoderSpec:
     traits: Family
     vocab_size: int
     added_tokens: int  # ids past the vocabulary, which a prompt may hold
-    width: int
-    mlp_width: int
-    heads: Heads
-    windows: tuple[int | None, ...]  # one for each layer
-    norm_eps: float
-    biased: frozenset[str]
+    layers: tuple[LayerSpec, ...]
     tied_head: bool
     rope: Rope
     dtype: str  # what the config says that the weights are stored in
 
-    @property
-    def layers(self) -> int:
-        return len(self.windows)
-
 
 def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
-    """Raises `UnsupportedModel`, or `Uncovered` for what may still run by the Transformers backend."""
+    """Raises `UnsupportedModel`, or `NeedsTransformers` for what may still run by the Transformers backend."""
     name = str(config.get("model_type"))
     vision = VISION_FAMILIES.get(name)
     try:
         if vision and vision.decoder:
             family, config = vision.decoder(config)
         elif (family := FAMILIES.get(name)) is None:  # type: ignore[assignment]
-            raise Uncovered(f"Our decoder doesn't cover the model type {name!r}.")
+            raise NeedsTransformers(f"Our decoder doesn't cover the model type {name!r}.")
         return _read(name, family, {**family.defaults, **config})
     except InvalidValue as error:
-        kind = Uncovered if error.param in VARIANTS and not vision else UnsupportedModel
+        kind = NeedsTransformers if error.param in VARIANTS and not vision else UnsupportedModel
         raise kind(f"config.json: {error}") from error
 
 
@@ -76,18 +69,15 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
         _check.refuse("head_dim", heads.size, "even")
     _check.number("rms_norm_eps", norm_eps := config.get("rms_norm_eps", 1e-6), 0, 1)
     window = size("sliding_window") if _has_window(family, config) else None
-    optional_biases = (names for key, names in family.biased_if.items() if config.get(key))
+    biased = frozenset(family.biased).union(*(names for key, names in family.biased_if.items() if config.get(key)))
+    mlp_width = size("intermediate_size")
+    layer = partial(LayerSpec, width=width, mlp_width=mlp_width, heads=heads, norm_eps=norm_eps, biased=biased)
     return DecoderSpec(
         family=name,
         traits=family,
         vocab_size=size("vocab_size"),
         added_tokens=size("additional_vocab_size") if family.names.added_embedding else 0,
-        width=width,
-        mlp_width=size("intermediate_size"),
-        heads=heads,
-        windows=_windows(config, size("num_hidden_layers", limit=1024), window),
-        norm_eps=norm_eps,
-        biased=frozenset(family.biased).union(*optional_biases),
+        layers=tuple(layer(window=one) for one in _windows(config, size("num_hidden_layers", limit=1024), window)),
         tied_head=bool(config.get("tie_word_embeddings")),
         rope=read_rope(config, family, heads.size, size("max_position_embeddings")),
         dtype=stored_dtype(config),

@@ -2,8 +2,7 @@
 
 from engine.checkpoints.vocabulary import Vocabulary
 from engine.outputs.answer import Answer, Piece
-from engine.sampling.scores import Scores
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Scores, Sequence
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, FinishReason, Logprob, TokenLogprobs
 
@@ -53,8 +52,15 @@ class ChoiceStream:
     ) -> Delta:
         sequence, offset = self._sequence, self._answer.length - len(tokens)
         return Delta(
-            *(sequence.request_id, sequence.index, offset, tokens, piece.text, logprobs),
-            *(piece.finish_reason, piece.stop_reason, sequence.cached_tokens or 0),
+            request_id=sequence.request_id,
+            index=sequence.index,
+            offset=offset,
+            token_ids=tokens,
+            text=piece.text,
+            logprobs=logprobs,
+            finish_reason=piece.finish_reason,
+            stop_reason=piece.stop_reason,
+            cached_tokens=sequence.cached_tokens or 0,
             error=error.message if error else NO_FINITE_LOGITS if piece.finish_reason == "error" else None,
             error_param=error.param if error else None,
             reasoning=piece.reasoning,

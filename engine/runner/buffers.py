@@ -63,7 +63,7 @@ class StepBuffer:
                 token_ids.append(0)
                 sources.append(sampled_rows[sequence])
                 in_flight = True
-            position = sequence.mm_embeddings.position(start) if sequence.mm_embeddings else start
+            position = max(start + sequence.position_shift, 0)  # the runner corrects those among the media
             positions.extend(range(position, position + end - start))
             slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
             if chunk.samples:

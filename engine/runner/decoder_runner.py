@@ -4,79 +4,91 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from engine.kernels.interface import LayerCache
-from engine.models.decoder import Activations, Decoder
+from engine.kernels.interface import Step
+from engine.kernels.transfer import upload
+from engine.models.decoder import Decoder
+from engine.models.layers.parts import Activations
 from engine.models.model_config import ModelConfig
+from engine.models.rotations import rotation_axes, rotation_table
 from engine.runner.buffers import Shape
-from engine.runner.multimodal import lay_in, reaches_media, turn_by_grids
-from engine.runner.runner import Runner, StepLimits
+from engine.runner.limits import StepLimits
+from engine.runner.multimodal import MediaChunk, media_chunks, merge_embeddings
+from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk
 
 RECENT_CAPTURES = 128
 
 
 class DecoderRunner(Runner):
-    def __init__(
-        self,
-        decoder: Decoder,
-        model_config: ModelConfig,
-        limits: StepLimits,
-        eos_token_ids: Collection[int],
-        *,
-        any_shape: bool,
-    ) -> None:
-        spec, kernels = decoder.spec, decoder.kernels
-        sizes = kernels.span_rows(spec.heads), kernels.block_bytes(spec.layers, spec.heads)
-        super().__init__(kernels, model_config, limits, eos_token_ids, *sizes)
+    """Runs our own decoder."""
+
+    def __init__(self, decoder: Decoder, model: ModelConfig, limits: StepLimits, eos_ids: Collection[int]) -> None:
+        super().__init__(kernels := decoder.kernels, model, limits, eos_ids)
         self._decoder = decoder
-        self._activations = Activations.allocate(spec, kernels, limits.token_budget)
-        self._captures_any_shape = any_shape
-        self._captures: dict[int, Callable[[], None]] = {}
+        self._rotations = rotation_table(decoder.spec.rope, model.heads.size, limits.context).to(kernels.device)
+        self._axes = rotation_axes(decoder.spec.rope, model.heads.size).to(kernels.device)
+        zeros = partial(torch.zeros, limits.token_budget, device=kernels.device)
+        buffers = {name: zeros(width, dtype=kernels.dtype) for name, width in decoder.buffers.items()}
+        self._activations = Activations(**buffers, rotations=zeros(model.heads.size, dtype=torch.float32))
+        self._captures_any_shape = kernels.device.type == "cpu"  # where a capture is only a list of operations
+        self._captures: dict[int, Callable[[], None]] = {}  # of decode steps, by batch size
         self._recent: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
 
+    def allocate_cache(self, blocks: int) -> None:
+        self._captures.clear()  # they point into the old cache
+        self._recent.clear()
+        super().allocate_cache(blocks)
+
     def capture(self, sizes: Collection[int]) -> None:
-        """From now on, a step of one token for each sequence is padded to the next of these sizes and replayed."""
+        """Captures a decode step at each batch size. Later ones are padded to the next of these sizes, and replayed."""
         for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
             shape = Shape(size, size, size)
-            self._buffer.fill([], shape, self._sampler.tokens, {})
-            self._captures[size] = self.kernels.capture(self._forward(shape))
+            self._buffer.fill([], shape, self.sampler.tokens, {})
+            self._captures[size] = self.kernels.capture(partial(self._forward, shape))
 
     def run(self, chunks: list[Chunk]) -> None:
         shape = self._buffer.shape_of(chunks)
-        sizes = [size for size in self._captures if size >= shape.rows == len(chunks)]
-        if any(map(reaches_media, chunks)):
-            work: Callable[[], None] = partial(self._forward_with_media, shape, chunks)
-        elif sizes:
-            shape, work = Shape(*[min(sizes)] * 3), self._captures[min(sizes)]
+        size = min((size for size in self._captures if size >= shape.rows == len(chunks)), default=0)
+        if media := media_chunks(chunks, self.embeddings):
+            work: Callable[[], None] = partial(self._forward_with_media, shape, media)
+        elif size:
+            shape, work = Shape(size, size, size), self._captures[size]
         else:
-            work = self._captured(shape) if self._captures_any_shape else self._forward(shape)
-        self._buffer.fill(chunks, shape, self._sampler.tokens, self._sampler.rows)
+            work = self._captured(shape) if self._captures_any_shape else partial(self._forward, shape)
+        self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)
         work()
-
-    def _new_cache(self, blocks: int) -> list[LayerCache]:
-        spec = self._decoder.spec
-        self._captures.clear()  # captures point into the old cache
-        self._recent.clear()
-        return list(self.kernels.new_cache(spec.layers, spec.heads, blocks))
 
     def _project(self, rows: slice, logits: Tensor) -> None:
         self._decoder.project(self._activations.normed[rows], logits)
 
-    def _forward(self, shape: Shape) -> Callable[[], None]:
-        return partial(self._decoder.forward, self._buffer.view(shape), self._cache, self._activations, self._logits)
+    def _embed(self, shape: Shape) -> tuple[Step, Activations]:
+        """Looks up the embeddings and rotations of the step that is in the buffer."""
+        step, x = self._buffer.view(shape), self._activations.first(shape.rows)
+        self._decoder.embed(step, x)
+        self.kernels.gather(self._rotations, step.positions, x.rotations)
+        return step, x
 
-    def _forward_with_media(self, shape: Shape, chunks: list[Chunk]) -> None:
-        decoder, step, x = self._decoder, self._buffer.view(shape), self._activations.first(shape.rows)
-        decoder.embed(step, x)
-        turn_by_grids(chunks, decoder, x.rotations)
-        work = partial(decoder.run_layers, step, self._cache, x, self._logits, lay_in(chunks, x.residual))
+    def _forward(self, shape: Shape) -> None:
+        step, x = self._embed(shape)
+        self._decoder.run_layers(step, self._cache, x, self._logits)
+
+    def _forward_with_media(self, shape: Shape, media: list[MediaChunk]) -> None:
+        """Runs a step whose media replace some embeddings, and may have positions on three axes."""
+        step, x = self._embed(shape)
+        for row, chunk, embeddings in media:
+            if embeddings.grids:
+                positions = upload(embeddings.positions(chunk.start, chunk.end), torch.int64, self.kernels.device)
+                torch.gather(self._rotations, 0, positions[:, self._axes], out=x.rotations[row : row + chunk.rows])
+        extras = merge_embeddings(media, x.residual)
+        work = partial(self._decoder.run_layers, step, self._cache, x, self._logits, extras)
         (self.kernels.capture(work) if self._captures_any_shape else work)()
 
     def _captured(self, shape: Shape) -> Callable[[], None]:
         if shape not in self._recent:
-            self._recent[shape] = self.kernels.capture(self._forward(shape))
+            self._recent[shape] = self.kernels.capture(partial(self._forward, shape))
             if len(self._recent) > RECENT_CAPTURES:
                 self._recent.popitem(last=False)
         self._recent.move_to_end(shape)

@@ -19,6 +19,7 @@ CACHE_BYTES = 2**28
 MAX_PASSED_OVER = 7  # live tiles that may pass a low-priority one
 
 Turns = Generator[int | None, None, MultimodalEmbeddings]  # a tower's work, with None between tiles
+Encoded = dict[Sequence, MultimodalEmbeddings]
 
 
 @dataclass(eq=False)
@@ -44,10 +45,8 @@ class Encoder:
 
     def add(self, request: EngineRequest, sequences: list[Sequence]) -> None:
         cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
-        work = self._encode(request)
-        self.jobs[request.id] = EncoderJob(
-            request.id, list(sequences), work, request.low_priority, request.owner, cached
-        )
+        job = EncoderJob(request.id, [*sequences], self._encode(request), request.low_priority, request.owner, cached)
+        self.jobs[request.id] = job
 
     def withdraw(self, sequence: Sequence) -> bool:
         """False unless the sequence was still here."""
@@ -58,14 +57,14 @@ class Encoder:
             self._drop(job)
         return True
 
-    def advance(self, waiting: Iterable[Sequence]) -> list[Sequence]:
+    def advance(self, waiting: Iterable[Sequence]) -> Encoded:
         """Do one step's work, and return the sequences that now have all their features.
 
         Features that are `waiting` for a seat take memory, so their owner gets only more urgent ones made meanwhile.
         """
         blocked = {(one.owner, one.low_priority) for one in waiting if one.media}
         due = {job for job in self.jobs.values() if not blocked & {(job.owner, False), (job.owner, job.low_priority)}}
-        ready: list[Sequence] = []
+        ready: Encoded = {}
         for job in [job for job in self.jobs.values() if job.cached]:  # first, so nothing can have been evicted
             job.cached = False
             if job in due:
@@ -89,13 +88,11 @@ class Encoder:
         self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
         return job
 
-    def _resume(self, job: EncoderJob, ready: list[Sequence]) -> int | None:
+    def _resume(self, job: EncoderJob, ready: Encoded) -> int | None:
         try:
             return next(job.work)
         except StopIteration as done:
-            for sequence in job.sequences:
-                sequence.mm_embeddings = done.value
-            ready += job.sequences
+            ready |= dict.fromkeys(job.sequences, done.value)
             self._drop(job)
             return None
 

@@ -3,7 +3,7 @@
 Features stay on the host for the sequence's whole life, so a chunk may end anywhere, and preemption loses nothing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -11,24 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.kernels.transfer import upload
-from engine.models.decoder import Decoder
-from engine.scheduling.sequence import Chunk, with_first_rows
+from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
 from engine.types.messages import Prompt
 
 
 class MultimodalEmbeddings:
     """`features` has a tensor for each item, [slots, levels, width]. Levels past the first go to early layers."""
 
-    def __init__(self, prompt: Prompt, features: Sequence[Tensor], *, adds: bool) -> None:
+    def __init__(self, prompt: Prompt, features: list[Tensor], *, adds: bool) -> None:
         self.adds = adds  # to the placeholders' embeddings, instead of replacing them
         self.end = max(item.offset + item.length for item in prompt.media)
         self.grids = [placed for item in prompt.media for placed in item.grids]
         self._items = [(np.array(item.slots), rows) for item, rows in zip(prompt.media, features, strict=True)]
-        self._shift = prompt.position_shift
-
-    def position(self, index: int) -> int:
-        """Right for a token past the media. For the others it is only harmless, and `positions` knows better."""
-        return max(index + self._shift, 0)
 
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
         """[tokens, 3]: a time, a row and a column, which are equal for text."""
@@ -47,18 +41,26 @@ class MultimodalEmbeddings:
         for slots, features in self._items:
             if len(wanted := np.flatnonzero((start <= slots) & (slots < end))):
                 # The host must not read features that may still be on their way to it, so the device picks them out.
-                chunk = features[wanted[0] : wanted[-1] + 1].to(device, non_blocking=True)
-                yield slots[wanted] - start, chunk[upload(wanted - wanted[0], torch.int64, device)]
+                part = features[wanted[0] : wanted[-1] + 1].to(device, non_blocking=True)
+                yield slots[wanted] - start, part[upload(wanted - wanted[0], torch.int64, device)]
 
 
-def reaches_media(chunk: Chunk) -> bool:
-    return chunk.sequence.mm_embeddings is not None and chunk.start < chunk.sequence.mm_embeddings.end
+MediaChunk = tuple[int, Chunk, MultimodalEmbeddings]  # the number is the chunk's first row in the step
 
 
-def lay_in(chunks: list[Chunk], embedded: Tensor) -> list[Tensor]:
-    """Edit an embedded step. Returns what is to be added after its first layers, with zeros for text."""
+def media_chunks(chunks: list[Chunk], embeddings: Mapping[Sequence, MultimodalEmbeddings]) -> list[MediaChunk]:
+    """Returns the chunks that start before the end of their sequence's media."""
+    return [
+        (row, chunk, media)
+        for row, chunk in with_first_rows(chunks if embeddings else ())
+        if (media := embeddings.get(chunk.sequence)) and chunk.start < media.end
+    ]
+
+
+def merge_embeddings(chunks: list[MediaChunk], embedded: Tensor) -> list[Tensor]:
+    """Puts features into an embedded step. Returns what is to be added after its first layers, with zeros for text."""
     extras: list[Tensor] = []
-    for first, chunk, media in _with_media(chunks):
+    for first, chunk, media in chunks:
         for tokens, features in media.features(chunk.start, chunk.end, embedded.device):
             rows, (embeddings, *deeper) = upload(first + tokens, torch.int64, embedded.device), features.unbind(1)
             (embedded.index_add_ if media.adds else embedded.index_copy_)(0, rows, embeddings)
@@ -66,19 +68,3 @@ def lay_in(chunks: list[Chunk], embedded: Tensor) -> list[Tensor]:
             for extra, level in zip(extras, deeper, strict=True):
                 extra.index_copy_(0, rows, level)
     return extras
-
-
-def turn_by_grids(chunks: list[Chunk], decoder: Decoder, rotations: Tensor) -> None:
-    for first, chunk, media in _with_media(chunks):
-        if media.grids:
-            positions = upload(media.positions(chunk.start, chunk.end), torch.int64, rotations.device)
-            torch.gather(
-                decoder.rotations, 0, positions[:, decoder.axes], out=rotations[first : first + len(positions)]
-            )
-
-
-def _with_media(chunks: list[Chunk]) -> Iterator[tuple[int, Chunk, MultimodalEmbeddings]]:
-    """Each with its first row in the step."""
-    for row, chunk in with_first_rows(chunks):
-        if chunk.sequence.mm_embeddings is not None and reaches_media(chunk):
-            yield row, chunk, chunk.sequence.mm_embeddings

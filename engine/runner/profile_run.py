@@ -18,7 +18,7 @@ def dummy_run(runner: Runner, chunks: list[Chunk]) -> None:
     """Runs a made-up step, and frees its recurrent states, which the sampler's last rows would keep alive."""
     runner.launch(chunks).read()
     for chunk in chunks:
-        chunk.sequence.state = None
+        runner.free(chunk.sequence)
 
 
 def worst_case(runner: Runner) -> list[Chunk]:
@@ -44,7 +44,9 @@ def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) 
     most = -1
     for _ in tower.encode(Tile((pixels,) * frames, facts)):
         if torch.cuda.memory_allocated() > most:
-            dummy_run(runner, _with_features(worst_case(runner), tower))
+            chunks = worst_case(runner)
+            runner.embeddings |= {chunk.sequence: _blank_picture(chunk.end, tower) for chunk in chunks}
+            dummy_run(runner, chunks)
             most = torch.cuda.memory_allocated()
 
 
@@ -55,12 +57,9 @@ def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:
     return [decoding[:1], decoding, [_chunk(min(2, limits.token_budget, limits.context))], worst_case(runner)]
 
 
-def _with_features(chunks: list[Chunk], tower: Tower) -> list[Chunk]:
-    for chunk in chunks:
-        item = Media("image", "", 0, chunk.end, tuple(range(chunk.end)), ((0, Grid((0,), 1, chunk.end)),))
-        features = tower.new_features(chunk.end).zero_()
-        chunk.sequence.mm_embeddings = MultimodalEmbeddings(Prompt((), media=(item,)), [features], adds=tower.adds)
-    return chunks
+def _blank_picture(tokens: int, tower: Tower) -> MultimodalEmbeddings:
+    item = Media("image", "", 0, tokens, tuple(range(tokens)), ((0, Grid((0,), 1, tokens)),))
+    return MultimodalEmbeddings(Prompt((), media=(item,)), [tower.new_features(tokens).zero_()], adds=tower.adds)
 
 
 def _chunk(length: int) -> Chunk:

@@ -2,61 +2,58 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from engine.checkpoints.weights import count_values
 from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache
 from engine.kernels.transfer import Download, upload
-from engine.loader.sizing import FEWEST_LOGIT_ROWS
 from engine.models.model_config import ModelConfig
-from engine.models.tensors import count_values
 from engine.runner.buffers import Shape, StepBuffer
+from engine.runner.limits import StepLimits, logit_rows
+from engine.runner.multimodal import MultimodalEmbeddings
 from engine.sampling.sampler import Sampler, Samples
 from engine.sampling.scores import score
 from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
 
 
-@dataclass(frozen=True)
-class StepLimits:
-    token_budget: int
-    max_sequences: int  # at most the budget
-    context: int
-    unsplit: int = 0  # the longest start of a prompt that must run in one step, whatever the budget
-
-
 class Runner(ABC):
+    """What both backends share: the KV cache, the step's buffers, sampling, and the tensors kept for each sequence."""
+
     is_recurrent = False  # sequences carry a state, so no prefix can be reused and no token taken back
 
     def __init__(
-        self,
-        kernels: Kernels,
-        model_config: ModelConfig,
-        limits: StepLimits,
-        eos_token_ids: Collection[int],
-        span_rows: int,
-        block_bytes: int,
+        self, kernels: Kernels, model_config: ModelConfig, limits: StepLimits, eos_token_ids: Collection[int]
     ) -> None:
-        max_sequences, rows = limits.max_sequences, limits.token_budget + limits.unsplit
+        rows, span_rows = limits.token_budget + limits.unsplit, model_config.cache.span_rows(kernels)
         self.kernels = kernels
         self.limits = limits
         self.step_flops = 2 * count_values(model_config.shapes) * limits.token_budget  # roughly, of a full step
-        self.logit_rows = max(max_sequences, FEWEST_LOGIT_ROWS)
-        self.block_bytes = block_bytes
+        self.logit_rows = logit_rows(limits.max_sequences)
+        self.block_bytes = model_config.cache.block_bytes(kernels.block_bytes)
         self.blocks = 0
+        self.embeddings: dict[Sequence, MultimodalEmbeddings] = {}  # from before each is first scheduled until it ends
+        self.sampler = Sampler(kernels, self.logit_rows, model_config.vocab_size, eos_token_ids)
+        self._cache_spec = model_config.cache
         self._cache: list[LayerCache] = []
         self._buffer = StepBuffer(
             kernels.device,
-            largest=Shape(rows, self.logit_rows, max_sequences + rows // span_rows),
-            max_blocks=max_sequences * -(-limits.context // BLOCK_SIZE),
+            largest=Shape(rows, self.logit_rows, limits.max_sequences + rows // span_rows),
+            max_blocks=limits.max_sequences * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
         self._logits = torch.empty(self.logit_rows, model_config.vocab_size, dtype=kernels.dtype, device=kernels.device)
-        self._sampler = Sampler(kernels, self.logit_rows, model_config.vocab_size, eos_token_ids)
 
     def allocate_cache(self, blocks: int) -> None:
-        self._cache, self.blocks = self._new_cache(blocks), blocks
+        """Replaces the KV cache with an empty one of so many blocks."""
+        self._cache, self.blocks = self._cache_spec.allocate(self.kernels, blocks), blocks
+
+    def free(self, sequence: Sequence) -> None:
+        """Drops all that is kept for a sequence that has ended."""
+        self.embeddings.pop(sequence, None)
+        self.sampler.matchers.pop(sequence, None)
 
     def launch(self, chunks: list[Chunk]) -> Samples:
         self.run(chunks)
@@ -68,11 +65,8 @@ class Runner(ABC):
 
     def sample(self, chunks: list[Chunk]) -> Samples:
         sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.drafts)]
-        samples = self._sampler.launch(self._logits[: len(sampling)].float(), sampling)
+        samples = self.sampler.launch(self._logits[: len(sampling)].float(), sampling)
         return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
-
-    @abstractmethod
-    def _new_cache(self, blocks: int) -> list[LayerCache]: ...
 
     @abstractmethod
     def _project(self, rows: slice, logits: Tensor) -> None:

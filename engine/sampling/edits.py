@@ -8,21 +8,22 @@ from torch import Tensor
 
 from engine.kernels.interface import Kernels
 from engine.kernels.transfer import upload
+from engine.sampling.matchers import GrammarMatcher
 from engine.scheduling.sequence import Sequence
 
+Matchers = dict[Sequence, GrammarMatcher]
 
-def apply_grammars(logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> None:
-    """Every token that these sequences have sampled must have been read, and given to their guides."""
-    if not any(sequence.matcher for sequence in sequences):
-        return
+
+def apply_grammars(logits: Tensor, sequences: list[Sequence], matchers: Matchers, kernels: Kernels) -> None:
+    """Forbids the tokens that grammars don't allow. The matchers must have been given every token sampled so far."""
     allowed = np.full((len(sequences), -(-logits.shape[1] // 32)), -1, np.int32)
     for sequence, words in zip(sequences, allowed, strict=True):
-        if sequence.matcher:
-            sequence.matcher.write_mask(words)
+        if matcher := matchers.get(sequence):
+            matcher.write_mask(words)
     kernels.mask(logits, upload(allowed, torch.int32, logits.device))
 
 
-def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Collection[int]) -> None:
+def apply_biases(logits: Tensor, sequences: list[Sequence], matchers: Matchers, eos_token_ids: Collection[int]) -> None:
     """Add logit_bias, and forbid the tokens that would end an answer short of min_tokens."""
     places: list[int] = []
     amounts: list[float] = []
@@ -30,7 +31,7 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], eos_token_ids: Colle
         params = sequence.params
         biases = params.logit_bias or {}
         # The count includes the token being drawn. A grammar that has nothing more to allow ends the answer anyway.
-        if sequence.generated <= params.min_tokens and not (sequence.matcher and sequence.matcher.is_complete):
+        if sequence.generated <= params.min_tokens and not (sequence in matchers and matchers[sequence].is_complete):
             endings = [*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)]
             biases = {**biases, **dict.fromkeys(endings, -np.inf)}
         if biases:

@@ -91,10 +91,8 @@ class Guides:
         try:
             if (fresh := self._in_use.get(key := (structure, reply, owner))) is None:
                 fresh = self._in_use[key] = threads.submit(self._compile, structure, reply)
-            return [
-                GrammarMatcher(threads.submit(_after, fresh, ids) if ids else fresh, field, threads)
-                for ids in delivered
-            ]
+            placed = [threads.submit(_after, fresh, ids) if ids else fresh for ids in delivered]
+            return [GrammarMatcher(compiled, field, threads) for compiled in placed]
         finally:
             threading.stack_size(usual)
 

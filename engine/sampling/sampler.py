@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from engine.kernels.interface import Draw, Kernels
 from engine.kernels.transfer import Download, upload
-from engine.sampling.edits import Penalties, apply_biases, apply_grammars
-from engine.sampling.scores import Scores, read_scores, score
-from engine.scheduling.sequence import Sequence
+from engine.sampling.edits import Matchers, Penalties, apply_biases, apply_grammars
+from engine.sampling.scores import read_scores, score
+from engine.scheduling.sequence import Scores, Sequence
 
 COLDEST = 1e-5  # a lower temperature is greedy
 
@@ -47,9 +47,14 @@ class Sampler:
     def __init__(self, kernels: Kernels, most_rows: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self.tokens = torch.zeros(most_rows, dtype=torch.int32, device=kernels.device)  # the last step's
         self.rows: dict[Sequence, int] = {}  # each sequence's place among them
+        self.matchers: Matchers = {}  # of the sequences that are held to a grammar, until they end
         self._kernels = kernels
         self._eos_token_ids = eos_token_ids
         self._penalties = Penalties(most_rows, vocab_size, kernels.device)
+
+    def constrains(self, sequences: Iterable[Sequence]) -> bool:
+        """Tells whether any of these sequences is held to a grammar."""
+        return bool(self.matchers) and not self.matchers.keys().isdisjoint(sequences)
 
     def launch(self, logits: Tensor, sequences: list[Sequence]) -> Samples:
         """`logits` is float32, with a row for each sequence, and is overwritten."""
@@ -59,9 +64,10 @@ class Sampler:
             scored_rows = upload(scored, torch.int64, device)
             logprobs = logits.index_select(0, scored_rows)
             self._kernels.log_softmax(logprobs, logprobs)
+        if self.constrains(sequences):
+            apply_grammars(logits, sequences, self.matchers, self._kernels)
         if sequences:
-            apply_grammars(logits, sequences, self._kernels)
-            apply_biases(logits, sequences, self._eos_token_ids)
+            apply_biases(logits, sequences, self.matchers, self._eos_token_ids)
             self._penalties.apply(logits, sequences, self.tokens, self.rows)
             draws = [_draw(sequence, logits.shape[1]) for sequence in sequences]
             self._kernels.sample(logits, upload(draws, torch.float32, device), tokens)

@@ -1,24 +1,16 @@
 """The model's own log-probabilities of tokens: those that it sampled, and those of a prompt."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
 
+from torch import Tensor
+
+from engine.scheduling.sequence import Scores
 from engine.types.params import MAX_LOGPROBS
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Scores(NamedTuple):
-    logprob: float
-    rank: int
-    top_tokens: list[int]
-    top_logprobs: list[float]
-
-
-def score(logprobs: "Tensor", tokens: "Tensor") -> "list[Tensor]":
+def score(logprobs: Tensor, tokens: Tensor) -> list[Tensor]:
     """The columns of `Scores`. The top is always as long, or its order among ties would depend on the batch."""
     width, tokens = logprobs.shape[1], tokens.long()[:, None]
     # A placeholder may have an embedding and no logit.

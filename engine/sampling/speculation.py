@@ -5,7 +5,7 @@ So guessing changes no output.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from engine.sampling.sampler import Sample
@@ -39,13 +39,14 @@ class Speculator:
         self._budgets: dict[Sequence, DraftBudget] = {}
         self._pending: dict[Sequence, tuple[Sequence, ...]] = {}
 
-    def extend(self, chunks: list[Chunk]) -> list[Chunk]:
+    def extend(self, chunks: list[Chunk], constrained: Container[Sequence]) -> list[Chunk]:
         """Add drafts to a scheduled step. The step before it must have been read."""
         self._budgets = {chunk.sequence: self._budgets.get(chunk.sequence) or DraftBudget() for chunk in chunks}
         spare = self._most_rows - sum(chunk.rows for chunk in chunks)
         extended = []
         for chunk in chunks:
-            drafts = self._draft(chunk, spare) if len(chunks) <= self._settings.most_sequences else ()
+            may_draft = len(chunks) <= self._settings.most_sequences and chunk.sequence not in constrained
+            drafts = self._draft(chunk, spare) if may_draft else ()
             extended.append(replace(chunk, end=chunk.end + len(drafts), drafts=drafts))
             spare -= len(drafts)
         self._pending = {chunk.sequence: chunk.drafts for chunk in extended if chunk.drafts}
@@ -71,7 +72,7 @@ class Speculator:
         sequence, budget = chunk.sequence, self._budgets[chunk.sequence]
         count = min(spare, budget.allowed, self._settings.tokens, sequence.max_length - sequence.length)
         budget.rest -= 1
-        if count <= 0 or budget.rest >= 0 or not chunk.samples or sequence.matcher:
+        if count <= 0 or budget.rest >= 0 or not chunk.samples:
             return ()
         tokens = look_up(sequence.tokens, self._settings.shortest_match, self._settings.longest_match, count)
         if not self._pool.extend(sequence, chunk.end + len(tokens)):

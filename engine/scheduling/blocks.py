@@ -72,7 +72,7 @@ class BlockPool:
                 self._idle[block] = None
             elif self._holders[block] == 0:
                 self._free.append(block)
-        sequence.blocks, sequence.computed, sequence.published, sequence.state = [], 0, 0, None
+        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

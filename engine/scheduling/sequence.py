@@ -3,14 +3,10 @@
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
 from engine.types.messages import Media
 from engine.types.params import SamplingParams
-
-if TYPE_CHECKING:
-    from engine.runner.multimodal import MultimodalEmbeddings
-    from engine.sampling.matchers import GrammarMatcher
 
 
 @dataclass(eq=False, slots=True)
@@ -23,13 +19,11 @@ class Sequence:
     max_length: int
     cache_salt: str = ""
     group: str = ""
-    media: tuple[Media, ...] = ()  # in outline
+    media: tuple[Media, ...] = ()  # without their pixels
     low_priority: bool = False
     owner: str = ""
-    mm_embeddings: "MultimodalEmbeddings | None" = None  # their features, from before it is first scheduled
     bidirectional: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
-    state: Any = None  # a recurrent model's, which covers the computed tokens
-    matcher: "GrammarMatcher | None" = None
+    position_shift: int = 0  # added to the index of a token past the media, it gives the token's position
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     reached: int = 0  # how many were computed when it was last preempted
@@ -75,6 +69,15 @@ class Chunk:
     @property
     def rows(self) -> int:
         return self.end - self.start
+
+
+class Scores(NamedTuple):
+    """What a step tells of one token when logprobs are wanted: its own, its rank, and the likeliest tokens'."""
+
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
 
 
 def with_first_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Chunk]]:

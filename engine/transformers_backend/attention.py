@@ -106,15 +106,10 @@ class PagedAttention:
     """One step's attention. The layers are told apart by the order of their calls."""
 
     def __init__(
-        self,
-        kernels: Kernels,
-        layers: Sequence[AttentionCall],
-        cache: Sequence[LayerCache],
-        step: Step,
-        chunks: list[Chunk],
+        self, kernels: Kernels, calls: list[AttentionCall], cache: Sequence[LayerCache], step: Step, chunks: list[Chunk]
     ) -> None:
         self._kernels = kernels
-        self._calls = iter(zip(layers, cache, strict=True))
+        self._calls = iter(zip(calls, cache, strict=True))
         self._step = step
         self._unturned: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
         self._bidirectional = [

@@ -1,16 +1,18 @@
 """Loads a checkpoint through transformers, as it is stored, and hands its weights over to our kernels."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.weights import StoredWeights, some_names
+from engine.checkpoints.weights import Shapes, StoredWeights, some_names
 from engine.kernels.interface import Kernels
+from engine.kernels.quantization import SCHEMES
 from engine.kernels.reference import ReferenceKernels
-from engine.models.tensors import Shapes, count_values
+from engine.models.model_config import ModelConfig
 from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.meta_model import MetaModel, blaming_the_model
 from engine.transformers_backend.model import TransformersModel
@@ -20,11 +22,8 @@ from engine.transformers_backend.weights import Storage, adopt, settle, transien
 from engine.types.config import EngineConfig
 from engine.types.errors import UnsupportedModel
 
-
-class LoadedBackend(NamedTuple):
-    model: TransformersModel
-    tower: "TowerWeights"
-    state_bytes: int  # of each running sequence
+# Masks and angles that older releases of transformers saved.
+HARMLESS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq")
 
 
 class TowerWeights:
@@ -43,47 +42,39 @@ class TowerWeights:
         if differing := {name for name, _ in self.shapes.items() ^ shapes.items()}:
             raise UnsupportedModel(f"This vision tower is a variant that we don't implement: {some_names(differing)}.")
 
-    def bytes_as(self, dtype: torch.dtype | None) -> int:
-        return count_values(self.shapes) * dtype.itemsize if dtype else sum(t.nbytes for t in self._tensors.values())
-
     def read(self, name: str) -> Tensor:
         return self._tensors[name]
 
 
 def load_with_transformers(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
-) -> LoadedBackend:
-    meta_model, on_cpu = MetaModel(checkpoint), kernels.device.type == "cpu"
+) -> tuple[TransformersModel, TowerWeights, ModelConfig]:
+    """Returns the probed model, its tower's tensors, and its config with the cache and state that it really keeps."""
+    meta, quantization = MetaModel(checkpoint), SCHEMES[config.quantization]
+    packs = kernels.device.type == "cpu" or quantization is not None
     # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
     options = {"attn_implementation": "eager", "trust_remote_code": False}
-    options |= {"experts_implementation": "eager"} if on_cpu or config.quantization else {}
-    with blaming_the_model(meta_model.family, "to load"):
+    options |= {"experts_implementation": "eager"} if packs else {}
+    with blaming_the_model(meta.family, "to load"):
         if config.load_format == "dummy":
-            whole = meta_model.auto.from_config(
-                meta_model.config, dtype=getattr(torch, meta_model.model_config.dtype), **options
-            )
+            whole = meta.auto.from_config(meta.config, dtype=getattr(torch, meta.model_config.dtype), **options)
         else:
-            whole = _read(meta_model, checkpoint, options)
-    tower = TowerWeights(whole.eval(), has_tower=meta_model.family in VISION_FAMILIES)
-    storage = Storage(kernels, on_cpu or bool(config.quantization), bool(config.quantization))
-    with blaming_the_model(meta_model.family, "to run"):
-        reference = _reference(config, whole, meta_model, storage, narrow_to, context)
-        _place_buffers(whole, meta_model, kernels)
+            whole = _read(meta, checkpoint, options)
+    tower = TowerWeights(whole.eval(), has_tower=meta.family in VISION_FAMILIES)
+    storage = Storage(kernels, packs, quantization)
+    with blaming_the_model(meta.family, "to run"):
+        reference = _reference(config, whole, meta, storage, narrow_to, context)
+        _place_buffers(whole, meta, kernels)
     adopt(whole, storage, narrow_to)
-    with blaming_the_model(meta_model.family, "to run on packed rows"):
+    with blaming_the_model(meta.family, "to run on packed rows"):
         model = TransformersModel(whole, kernels, context)
-        state_bytes = probe(model, meta_model.model_config.vocab_size, context, reference)
+        state_bytes = probe(model, meta.model_config.vocab_size, context, reference)
     settle(whole)
-    return LoadedBackend(model, tower, state_bytes)
+    return model, tower, replace(meta.model_config, cache=model.cache, state_bytes=state_bytes)
 
 
 def _reference(
-    config: EngineConfig,
-    whole: Any,
-    meta_model: MetaModel,
-    storage: Storage,
-    narrow_to: torch.dtype | None,
-    context: int,
+    config: EngineConfig, whole: Any, meta: MetaModel, storage: Storage, narrow_to: torch.dtype | None, context: int
 ) -> Reference | None:
     """Runs the probe's prompts in float32, unless nothing is rounded to 16 bits or the weights are random.
 
@@ -95,8 +86,8 @@ def _reference(
     if dtype == torch.float32 or config.load_format == "dummy":
         return None
     wide = ReferenceKernels(storage.kernels.device, torch.float32)
-    _place_buffers(whole, meta_model, wide)
-    tries = probe_prompts(meta_model.model_config.vocab_size, context)
+    _place_buffers(whole, meta, wide)
+    tries = probe_prompts(meta.model_config.vocab_size, context)
     prompts = [torch.tensor(prompt) for prompts in tries for prompt in prompts]
     padded = nn.utils.rnn.pad_sequence(prompts, batch_first=True)  # on the right, where no token sees it
     with transient_weights(whole, storage._replace(kernels=wide)), torch.no_grad():
@@ -109,16 +100,17 @@ def _reference(
     return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
 
 
-def _read(meta_model: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
-    dtype = StoredWeights(checkpoint).main_dtype  # which also names a missing or damaged file
+def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    dtype = getattr(torch, StoredWeights(checkpoint).main_dtype)  # which also names a missing or damaged file
     reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
-    whole, found = meta_model.auto.from_pretrained(
+    whole, found = meta.auto.from_pretrained(
         checkpoint.folder, dtype=dtype, output_loading_info=True, **reading, **options
     )
+    extra = [name for name in found["unexpected_keys"] if not name.endswith(HARMLESS)]
     complaints: dict[str, Collection[str]] = {
         "has tensors of other shapes than its config calls for": [key[0] for key in found["mismatched_keys"]],
         "lacks tensors that its config calls for": found["missing_keys"],
-        "has tensors that its config doesn't explain": [k for k in found["unexpected_keys"] if not _is_harmless(k)],
+        "has tensors that its config doesn't explain": extra,
     }
     for complaint, names in complaints.items():
         if names:
@@ -126,12 +118,7 @@ def _read(meta_model: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]
     return whole
 
 
-def _is_harmless(name: str) -> bool:
-    """Masks and angles that older releases of transformers saved."""
-    return name.endswith((".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq"))
-
-
-def _place_buffers(whole: nn.Module, meta_model: MetaModel, kernels: Kernels) -> None:
+def _place_buffers(whole: nn.Module, meta: MetaModel, kernels: Kernels) -> None:
     """Those that aren't stored are made again for the type that we compute in, which may be wider than the weights'."""
 
     def without_memory(module: nn.Module, name: str, one: Tensor) -> Any:
@@ -139,7 +126,7 @@ def _place_buffers(whole: nn.Module, meta_model: MetaModel, kernels: Kernels) ->
 
     hook = nn.modules.module.register_module_parameter_registration_hook(without_memory)
     try:
-        fresh = meta_model.auto.from_config(meta_model.config, dtype=kernels.dtype, attn_implementation="eager")
+        fresh = meta.auto.from_config(meta.config, dtype=kernels.dtype, attn_implementation="eager")
     finally:
         hook.remove()
     stored = whole.state_dict().keys()

@@ -12,7 +12,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.kernels.interface import Heads
-from engine.models.model_config import ModelConfig
+from engine.models.model_config import CacheSpec, ModelConfig
 from engine.models.spec import stored_dtype
 from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.states import foreseen_state_bytes
@@ -104,7 +104,7 @@ class MetaModel:
             width=width,
             mlp_width=size("intermediate_size", 4 * width),
             heads=heads,
-            cached_heads=tuple(_stated_heads(model.get_decoder(), queries)) or (heads,) * attending,
+            cache=CacheSpec(tuple(_stated_heads(model.get_decoder(), queries)) or (heads,) * attending),
             state_bytes=foreseen_state_bytes(model.get_decoder(), width),
             context=_context(text, next(filter(None, (size(key, 0) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT)),
             dtype=dtype,

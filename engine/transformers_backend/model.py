@@ -1,6 +1,5 @@
 """A transformers model in two halves: its decoder on a step's rows, and all that it does from there to logits."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels, LayerCache, Step
+from engine.models.model_config import CacheSpec
 from engine.scheduling.sequence import Chunk
 from engine.transformers_backend import attention
 from engine.transformers_backend.states import RecurrentStates
@@ -21,32 +21,24 @@ class TransformersModel:
     def __init__(self, whole: Any, kernels: Kernels, context: int) -> None:
         self.kernels = kernels
         self._whole, self._body = whole, whole.get_decoder()
-        self._states = RecurrentStates(self._body)
+        self.states = RecurrentStates(self._body)
         self._token = torch.ones(1, 1, dtype=torch.int64, device=kernels.device)
         attention.register()
         self._use(attention.NAME)
         rows = min(RECORDED_ROWS, context)
-        recorder, last = (
-            attention.AttentionRecorder(rows, context),
-            torch.arange(context - rows, context, device=kernels.device),
-        )
+        recorder = attention.AttentionRecorder(rows, context)
+        last = torch.arange(context - rows, context, device=kernels.device)
         with self._running(), attention.attending(recorder):
             output = self._body(input_ids=self._token.repeat(1, rows), position_ids=last[None], use_cache=False)
         if not recorder.layers:
             raise UnsupportedModel("None of this model's layers uses transformers' attention interface.")
         self.layers = recorder.layers
         self._output_type = type(output)
-        self._counts = Counter(layer.heads for layer in self.layers)
-        self.span_rows = min(map(kernels.span_rows, self._counts))
-        self.block_bytes = sum(kernels.block_bytes(count, heads) for heads, count in self._counts.items())
+        self.cache = CacheSpec(tuple(layer.heads for layer in self.layers))
 
     @property
     def is_recurrent(self) -> bool:
-        return bool(self._states.layers)
-
-    def new_cache(self, blocks: int) -> list[LayerCache]:
-        made = {heads: iter(self.kernels.new_cache(count, heads, blocks)) for heads, count in self._counts.items()}
-        return [next(made[layer.heads]) for layer in self.layers]
+        return bool(self.states.layers)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         with self._running():
@@ -58,7 +50,7 @@ class TransformersModel:
         """Every row's last hidden state."""
         given = {"input_ids": step.token_ids.long()[None]} if embedded is None else {"inputs_embeds": embedded[None]}
         paged = attention.PagedAttention(self.kernels, self.layers, cache, step, chunks)
-        with self._running(), attention.attending(paged), self._states.of(chunks):
+        with self._running(), attention.attending(paged), self.states.of(chunks):
             return self._body(**given, position_ids=step.positions.long()[None], use_cache=False).last_hidden_state[0]
 
     def project(self, hidden: Tensor) -> Tensor:

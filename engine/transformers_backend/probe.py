@@ -42,6 +42,7 @@ def probe(model: TransformersModel, vocab_size: int, context: int, reference: Re
         if original.shape[1] != vocab_size:
             raise UnsupportedModel(f"This model gives {original.shape[1]} logits for {vocab_size} tokens.")
         got, expected = _packed(model, sequences).float().cpu(), reference.logits[index] if reference else original
+        largest_state = max(state_bytes(model.states.by_sequence.pop(sequence, None)) for sequence in sequences)
         usable = ~(expected <= torch.finfo(model.kernels.dtype).min)  # some models rule tokens out
         if exact:
             error, tolerance = float(_errors(got, original, usable).max()), FLOAT32_TOLERANCE
@@ -51,7 +52,7 @@ def probe(model: TransformersModel, vocab_size: int, context: int, reference: Re
         if error <= tolerance:  # both are infinite if the dtype overflows
             drifts.append(drift(got, expected))
             if reference is None or drifts[-1] <= reference.limit:
-                return max(state_bytes(sequence.state) for sequence in sequences)
+                return largest_state
     if reference and drifts:
         raise reference.refusal(min(drifts))
     raise UnsupportedModel(
@@ -81,9 +82,9 @@ def _check_positions(model: TransformersModel, vocab_size: int, context: int) ->
 
 def _packed(model: TransformersModel, sequences: list[Sequence]) -> Tensor:
     rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
-    blocks, device = each * len(sequences), model.kernels.device
-    buffer = StepBuffer(device, largest=Shape(rows, rows, rows), max_blocks=blocks, span_rows=model.span_rows)
-    cache, hidden = model.new_cache(blocks), {sequence: list[Tensor]() for sequence in sequences}
+    blocks, device, span_rows = each * len(sequences), model.kernels.device, model.cache.span_rows(model.kernels)
+    buffer = StepBuffer(device, largest=Shape(rows, rows, rows), max_blocks=blocks, span_rows=span_rows)
+    cache, hidden = model.cache.allocate(model.kernels, blocks), {sequence: list[Tensor]() for sequence in sequences}
     for place, sequence in enumerate(sequences):
         sequence.blocks = list(reversed(range(place, blocks, len(sequences))))
     for sizes in zip(*CHUNKS, strict=True):

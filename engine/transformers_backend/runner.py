@@ -5,11 +5,11 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import LayerCache
 from engine.models.model_config import ModelConfig
-from engine.runner.multimodal import lay_in, reaches_media
-from engine.runner.runner import Runner, StepLimits
-from engine.scheduling.sequence import Chunk
+from engine.runner.limits import StepLimits
+from engine.runner.multimodal import media_chunks, merge_embeddings
+from engine.runner.runner import Runner
+from engine.scheduling.sequence import Chunk, Sequence
 from engine.transformers_backend.model import TransformersModel
 
 
@@ -17,23 +17,24 @@ class TransformersRunner(Runner):
     def __init__(
         self, model: TransformersModel, model_config: ModelConfig, limits: StepLimits, eos_token_ids: Collection[int]
     ) -> None:
-        super().__init__(model.kernels, model_config, limits, eos_token_ids, model.span_rows, model.block_bytes)
+        super().__init__(model.kernels, model_config, limits, eos_token_ids)
         self.is_recurrent = model.is_recurrent
         self._model = model
         self._hidden = torch.empty(0)
 
     def run(self, chunks: list[Chunk]) -> None:
         shape = self._buffer.shape_of(chunks)
-        self._buffer.fill(chunks, shape, self._sampler.tokens, self._sampler.rows)
+        self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)
         step, embedded = self._buffer.view(shape), None
-        if any(map(reaches_media, chunks)):
-            lay_in(chunks, embedded := self._model.embed(step.token_ids))
+        if media := media_chunks(chunks, self.embeddings):
+            merge_embeddings(media, embedded := self._model.embed(step.token_ids))
         self._hidden = self._model.run(step, chunks, self._cache, embedded)
         if shape.samples:
             self._logits[: shape.samples] = self._model.project(self._hidden.index_select(0, step.sample_rows))
 
-    def _new_cache(self, blocks: int) -> list[LayerCache]:
-        return self._model.new_cache(blocks)
+    def free(self, sequence: Sequence) -> None:
+        super().free(sequence)
+        self._model.states.by_sequence.pop(sequence, None)
 
     def _project(self, rows: slice, logits: Tensor) -> None:
         logits.copy_(self._model.project(self._hidden[rows]))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from engine.scheduling.sequence import Chunk
+from engine.scheduling.sequence import Chunk, Sequence
 
 LAYER_NAMES = ("linear_attn", "mamba", "conv")
 STATE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -22,6 +22,7 @@ class RecurrentStates:
     def __init__(self, body: Any) -> None:
         self._config = body.config
         self._chunks: list[Chunk] = []
+        self.by_sequence: dict[Sequence, DynamicCache] = {}
         self.layers = []
         for layer, state_argument in _recurrent_layers(body):
             self.layers.append(layer)
@@ -29,10 +30,12 @@ class RecurrentStates:
 
     @contextmanager
     def of(self, chunks: list[Chunk]) -> Iterator[None]:
-        """Outside this, the layers are as transformers made them."""
+        """Gives the layers the states of these chunks' sequences. Outside this, they are as transformers made them."""
+        # A sequence with nothing computed has been preempted. Memory is set aside only for running sequences' states.
+        self.by_sequence = {sequence: state for sequence, state in self.by_sequence.items() if sequence.computed}
         for chunk in chunks if self.layers else ():
             if chunk.start == 0:
-                chunk.sequence.state = DynamicCache(config=self._config)
+                self.by_sequence[chunk.sequence] = DynamicCache(config=self._config)
         self._chunks = chunks
         try:
             yield
@@ -49,7 +52,7 @@ class RecurrentStates:
             with shared.over(hidden_states):
                 for chunk in self._chunks:
                     rows = shared.take(chunk.rows)
-                    outputs.append(original(rows, **{state_argument: chunk.sequence.state}))
+                    outputs.append(original(rows, **{state_argument: self.by_sequence[chunk.sequence]}))
             return shared.finish(torch.cat(outputs, dim=1))
 
         layer.forward = forward

@@ -14,6 +14,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from engine.kernels.interface import Kernels, Matrix
+from engine.kernels.quantization import Quantization
+from engine.kernels.weights import linear_weight
 
 FACTS = {"dtype", "device", "shape", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point", "__len__"}
 ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose experts, and isn't quantized
@@ -22,7 +24,7 @@ ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose ex
 class Storage(NamedTuple):
     kernels: Kernels
     packs: bool  # otherwise torch's own products are the fastest
-    int8: bool
+    quantization: Quantization | None
 
 
 class Weight(Tensor):
@@ -88,8 +90,8 @@ class Weight(Tensor):
         rule = self.storage_rule
         if self.stored is not None and self.stored.ndim == 2 and rule.packs:
             weight, self.stored, self.transposed = self.stored.T if transposed else self.stored, None, transposed
-            is_small = ROUTER_RATIO * len(weight) < weight.shape[1]
-            self.matrix = rule.kernels.pack(weight, int8=rule.int8 and not is_small)
+            quantization = None if ROUTER_RATIO * len(weight) < weight.shape[1] else rule.quantization
+            self.matrix = rule.kernels.pack(linear_weight(weight, quantization, rule.kernels.device))
         return self.matrix if self.transposed == transposed else None
 
     def _multiply(self, x: Tensor, bias: Tensor | None = None, *, transposed: bool) -> Tensor | None:

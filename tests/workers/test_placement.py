@@ -11,10 +11,9 @@ import pytest
 
 from engine import InvalidConfig, LoadError
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, shape
-from engine.checkpoints.checkpoint import Checkpoint
 from engine.host import machine
-from engine.loader.sizing import GIB, DeviceMemory, estimate
-from engine.models.model_config import read_model_config
+from engine.loader.estimate import ResolvedModel
+from engine.loader.sizing import GIB, DeviceMemory
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
 from tests.workers.nvidia import H100, UNUSABLE, needs_torch_with_cuda, pretend_cards
@@ -72,11 +71,11 @@ class Node:
         replica, load = replicas[0], placement.plan(replicas[0], self)
         replica.refresh_from_db()
         assert (load.gpu or "", load.config.memory_bytes) == (replica.gpu, replica.gpu_bytes or replica.ram_bytes)
-        checkpoint, total = Checkpoint(self._folder / load.config.model), 80 * GIB
+        total = 80 * GIB
         if load.gpu:
             total = usable_cards()[0].total_bytes
         memory = DeviceMemory(total_bytes=total, free_bytes=total, is_gpu=load.config.device == "cuda")
-        needs = estimate(load.config, checkpoint, read_model_config(checkpoint), None, memory)
+        needs = ResolvedModel.of(load.config).estimate(memory)
         replica.context, replica.gib = needs.fit(load.config.memory_bytes).context, load.config.memory_bytes / GIB
         return [replica, *later]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine.resources import driver
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True)

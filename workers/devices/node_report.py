@@ -21,9 +21,8 @@ def ram_memory(replicas: Sequence[Replica]) -> DeviceMemory:
     total = min(machine.total_memory(), settings.NODE_MEMORY_BYTES)
     promised = sum(other.ram_bytes for other in replicas)
     not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in replicas if one.pid)
-    return DeviceMemory(
-        total_bytes=total, free_bytes=max(min(total - promised, machine.available_memory() - not_yet_taken), 0)
-    )
+    free = max(min(total - promised, machine.available_memory() - not_yet_taken), 0)
+    return DeviceMemory(total_bytes=total, free_bytes=free)
 
 
 def card_memory(card: Card, replicas: Sequence[Replica]) -> DeviceMemory:

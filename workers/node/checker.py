@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from engine.resources import Checkpoint, DeviceMemory, driver
+from engine.resources import DeviceMemory, check_weights, driver
 from engine.types import EngineConfig, LoadError
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
 from workers.devices.cards import find_cards
@@ -19,7 +19,7 @@ def answer_check(node: str) -> bool:
         return False
     try:
         if check.with_weights and (folder := Path(check.config.model).expanduser()).is_dir():
-            Checkpoint(folder).check_weights()
+            check_weights(folder)
         findings = _examine(check.config, node)
     except LoadError as error:
         check.answer(None, str(error))

@@ -9,27 +9,20 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from django.db import transaction
 
-from engine.resources import (
-    GIB,
-    DeviceMemory,
-    MemoryEstimate,
-    driver,
-    estimate,
-    first_share,
-    full_share,
-    open_vision,
-    read_model_config,
-)
+from engine.resources import DeviceMemory, driver
 from engine.types import InvalidConfig, LoadError
 from inference_site.registry.models import Replica
-from workers.devices.cards import Card, find_cards
+from workers.devices.cards import GIB, Card, find_cards
 from workers.devices.node_report import card_memory, ram_memory
 from workers.ipc.messages import Load
 from workers.replica.database import Database
+
+if TYPE_CHECKING:
+    from engine.preflight import MemoryEstimate
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +32,7 @@ POLL_SECONDS = 0.1
 
 class Candidate(NamedTuple):
     card: Card | None  # None is the RAM
-    needs: MemoryEstimate
+    needs: "MemoryEstimate"
     memory: DeviceMemory
     replicas: list[Replica]
 
@@ -49,7 +42,7 @@ class Candidate(NamedTuple):
 
     @property
     def least(self) -> int:
-        return max(self.needs.least.total_bytes, first_share(self.needs, self.memory))
+        return max(self.needs.least.total_bytes, self.needs.first_share(self.memory))
 
     @property
     def rivals(self) -> list[int]:
@@ -58,15 +51,13 @@ class Candidate(NamedTuple):
 
 def plan(replica: Replica, database: Database) -> Load:
     """Reserves memory, and returns what the engine is to load. Raises `LoadError` or `InvalidConfig`."""
-    from engine.preflight import find_checkpoint  # slow to import, and the node itself doesn't need it
+    from engine.preflight import ResolvedModel  # slow to import, and the node itself doesn't need it
 
     config = replica.config
     if not (devices := _devices(replica)):
         return Load(replace(config, device="cuda"))
-    checkpoint = find_checkpoint(config.model, config.revision)
-    model = read_model_config(checkpoint)
-    vision = open_vision(checkpoint, model.family, config.limit_mm_per_prompt)
-    needs = {card: estimate(config, checkpoint, model, vision, _memory(card, [])) for card in devices}
+    model = ResolvedModel.of(config)
+    needs = {card: model.estimate(_memory(card, [])) for card in devices}
     card = database.run(claim, replica, needs)
     deadline = time.monotonic() + CLAIM_SECONDS
     while database.run(_awaits_claims, replica) and time.monotonic() < deadline:
@@ -76,7 +67,7 @@ def plan(replica: Replica, database: Database) -> Load:
 
 
 @transaction.atomic
-def claim(replica: Replica, needs: dict[Card | None, MemoryEstimate]) -> Card | None:
+def claim(replica: Replica, needs: dict[Card | None, "MemoryEstimate"]) -> Card | None:
     """Chooses a device, and reserves a first share of it. Raises `LoadError` if the replica fits on none."""
     neighbours = replica.lock_neighbours()
     candidates = [_candidate(card, one, neighbours) for card, one in needs.items()]
@@ -89,7 +80,7 @@ def claim(replica: Replica, needs: dict[Card | None, MemoryEstimate]) -> Card | 
         return left < candidate.needs.total_bytes, twins, -left
 
     best = min(possible, key=drawbacks)
-    size = first_share(best.needs, best.memory)
+    size = best.needs.first_share(best.memory)
     best.needs.fit(size)  # a share or a cache size that was asked for may be too small
     earlier, is_binding = _earlier_share(replica, best)
     size, is_final = max(size, earlier), is_binding or (best.card and replica.config.gpu_memory_utilization)
@@ -98,14 +89,14 @@ def claim(replica: Replica, needs: dict[Card | None, MemoryEstimate]) -> Card | 
 
 
 @transaction.atomic
-def settle(replica: Replica, card: Card | None, needs: MemoryEstimate) -> int:
+def settle(replica: Replica, card: Card | None, needs: "MemoryEstimate") -> int:
     """Raises the replica's claim to its full share, and returns that."""
     candidate = _candidate(card, needs, replica.lock_neighbours())
     claimed = Replica.objects.get(pk=replica.pk)
     size = claimed.gpu_bytes or claimed.ram_bytes
     if claimed.wanted_bytes:
         twins, is_binding = _earlier_share(replica, candidate)  # one that started with it may have settled by now
-        size = max(size, twins if is_binding else full_share(needs, candidate.memory, candidate.rivals))
+        size = max(size, twins if is_binding else needs.full_share(candidate.memory, candidate.rivals))
     _reserve(replica, candidate, size, wanted=0)
     return size
 
@@ -128,7 +119,7 @@ def _memory(card: Card | None, replicas: Sequence[Replica]) -> DeviceMemory:
     return card_memory(card, replicas) if card else ram_memory(replicas)
 
 
-def _candidate(card: Card | None, needs: MemoryEstimate, neighbours: Sequence[Replica]) -> Candidate:
+def _candidate(card: Card | None, needs: "MemoryEstimate", neighbours: Sequence[Replica]) -> Candidate:
     replicas = [other for other in neighbours if (other.gpu == card.uuid if card else other.ram_bytes)]
     return Candidate(card, needs, _memory(card, replicas), replicas)
 
@@ -160,9 +151,9 @@ def _awaits_claims(replica: Replica) -> bool:
 
 def _misfit(candidates: Sequence[Candidate]) -> str:
     figures = "; ".join(
-        f"{f'GPU {candidate.card.index}' if candidate.card else 'RAM'} has {candidate.memory.free_bytes / GIB:.1f} GiB left, "
-        f"and it needs {candidate.least / GIB:.1f} GiB"
-        for candidate in candidates
+        f"{f'GPU {one.card.index}' if one.card else 'RAM'} has {one.memory.free_bytes / GIB:.1f} GiB left, "
+        f"and it needs {one.least / GIB:.1f} GiB"
+        for one in candidates
     )
     best = max(candidates, key=lambda candidate: candidate.memory.free_bytes)
     if best.card and best.needs.config.gpu_memory_utilization:

@@ -15,11 +15,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 
 from engine.bench.cpu.limits import measure_limits
-from engine.bench.gpu.plan import TOY, Result, folder_with, shape
-from engine.checkpoints.weights import RandomWeights
+from engine.bench.gpu.plan import TOY, Costs, Result, folder_with, shape
+from engine.checkpoints.random_weights import RandomWeights
+from engine.checkpoints.weights import Shapes, count_values
 from engine.llm import LLM
-from engine.models.spec import DecoderSpec, read_spec
-from engine.models.tensors import count_values, tensor_shapes
 from engine.types.messages import EngineRequest, Prompt
 from engine.types.params import SamplingParams
 
@@ -28,10 +27,10 @@ CONTEXT = 8192
 
 
 def measure(prompts: Iterable[int], config: Mapping[str, Any] = LLAMA_1B) -> Iterator[Result]:
-    spec = read_spec(config)
-    weight_bytes = 2 * count_values(tensor_shapes(spec))
+    costs = Costs(config)
+    weight_bytes = 2 * count_values(costs.shapes)
     with folder_with(config) as folder, folder_with(TOY) as toy:
-        idle, peak = _apart(_write(toy, read_spec(TOY))), _apart(_write(folder, spec))
+        idle, peak = _apart(_write(toy, Costs(TOY).shapes)), _apart(_write(folder, costs.shapes))
         yield {"speed": "loading", "weights_mb": weight_bytes >> 20, "idle_mb": idle >> 20, "peak_mb": peak >> 20} | {
             "peak_over_weights": round((peak - idle) / weight_bytes, 3)
         }
@@ -41,15 +40,9 @@ def measure(prompts: Iterable[int], config: Mapping[str, Any] = LLAMA_1B) -> Ite
     yield {"speed": "decoding", **figures, "share": round(weight_bytes / step / limit, 3)}
     for length in prompts:
         limit, seconds = measure_limits().flops, sum(_step_seconds(llm, length, 1))
+        share = costs.prefill_flops(length) / seconds / limit
         figures = {"machine_gflops": round(limit / 1e9), "seconds": round(seconds, 2)}
-        yield {"speed": f"a prompt of {length}", **figures, "share": round(_flops(spec, length) / seconds / limit, 3)}
-
-
-def _flops(spec: DecoderSpec, length: int) -> float:
-    head = spec.vocab_size * spec.width
-    in_layers = count_values(tensor_shapes(spec)) - head * (1 if spec.tied_head else 2)
-    pairs = length * (length + 1) / 2
-    return 2 * (length * in_layers + head + 2 * pairs * spec.layers * spec.heads.queries * spec.heads.size)
+        yield {"speed": f"a prompt of {length}", **figures, "share": round(share, 3)}
 
 
 def _step_seconds(llm: LLM, length: int, new_tokens: int) -> list[float]:
@@ -63,8 +56,8 @@ def _step_seconds(llm: LLM, length: int, new_tokens: int) -> list[float]:
     return seconds
 
 
-def _write(folder: Path, spec: DecoderSpec) -> Path:
-    weights = RandomWeights(tensor_shapes(spec), torch.bfloat16, torch.device("cpu"))
+def _write(folder: Path, shapes: Shapes) -> Path:
+    weights = RandomWeights(shapes, torch.bfloat16, torch.device("cpu"))
     save_file({name: weights.read(name) for name in weights.shapes}, folder / "model.safetensors")
     Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
     return folder

@@ -12,9 +12,8 @@ from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
 
 def triton_kernels(plan: BenchPlan, dtype: str) -> GpuKernels:
     device = torch.device(plan.device)
-    return GpuKernels(
-        device, getattr(torch, dtype), GpuProperties.of(device) if plan.device == "cuda" else GpuProperties(2, 9)
-    )
+    properties = GpuProperties.of(device) if plan.device == "cuda" else GpuProperties(2, 9)
+    return GpuKernels(device, getattr(torch, dtype), properties)
 
 
 def seconds(plan: BenchPlan, work: Callable[[], object], repeats: int = 1) -> float:

@@ -1,6 +1,7 @@
 """What is run, and at what size. A rehearsal runs the same code on a CPU at a toy size."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,6 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from engine.models.model_config import ModelConfig
+from engine.models.spec import read_spec
+
+ITEM_BYTES = 2
+
+Job = tuple[list[int], int]  # a prompt, and the tokens to generate
 Result = dict[str, Any]  # one with a false "passed" fails the command
 
 
@@ -29,7 +36,29 @@ def shape(family: str, layers: int, width: int, heads: int, kv: int, size: int, 
 
 LLAMA_8B = shape("llama", 32, 4096, 32, 8, 128, 14336, 128256)
 QWEN3_SMALLEST = shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936)
+CHECKED = shape("qwen3", 4, 512, 8, 2, 128, 1408, 32001)
 TOY = shape("qwen3", 2, 64, 4, 2, 64, 96, 300)
+
+
+class Costs:
+    """The least that a model of this shape must read and compute."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        model = ModelConfig.of(read_spec(config))
+        self.shapes, self.heads, self._layers = model.shapes, model.heads, len(model.cache.layers)
+        self._layer_weights = sum(math.prod(shape) for name, shape in model.shapes.items() if ".layers." in name)
+        self._head_weights = model.vocab_size * model.width
+        self.step_bytes = (self._layer_weights + self._head_weights) * ITEM_BYTES
+        self.token_bytes = self._layers * 2 * model.heads.kv * model.heads.size * ITEM_BYTES
+
+    def prefill_flops(self, tokens: int) -> float:
+        attention = self._layers * self.heads.queries * self.heads.size * tokens * (tokens + 1)
+        return 2 * (self._layer_weights * tokens + attention + self._head_weights)
+
+    def bytes_moved(self, jobs: list[Job]) -> float:
+        """With all of them in one batch: the weights once a step, and each context once for each new token."""
+        contexts = sum(count * (len(prompt) + (count - 1) / 2) for prompt, count in jobs)
+        return max(count for _, count in jobs) * self.step_bytes + contexts * self.token_bytes
 
 
 @dataclass(frozen=True)
@@ -45,9 +74,7 @@ class BenchPlan:
         return max(full_size // self.shrink, 2)
 
 
-FULL = BenchPlan(
-    "cuda", ("bfloat16", "float16"), shape("qwen3", 4, 512, 8, 2, 128, 1408, 32001), LLAMA_8B, QWEN3_SMALLEST
-)
+FULL = BenchPlan("cuda", ("bfloat16", "float16"), CHECKED, LLAMA_8B, QWEN3_SMALLEST)
 REHEARSAL = BenchPlan("cpu", ("float16",), TOY, TOY, TOY, shrink=64)
 
 

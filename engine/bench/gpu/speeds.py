@@ -1,6 +1,5 @@
 """Speed on random weights, each as a share of a ceiling that is measured in the same process."""
 
-import math
 import random
 import statistics
 from collections.abc import Iterator, Mapping
@@ -10,36 +9,10 @@ import torch
 
 from engine.bench.cases import PLAIN, ints
 from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
-from engine.bench.gpu.plan import BenchPlan, Result, folder_with
+from engine.bench.gpu.plan import BenchPlan, Costs, Job, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, Span, Step
 from engine.llm import LLM
-from engine.models.spec import read_spec
-from engine.models.tensors import tensor_shapes
 from engine.types.params import SamplingParams
-
-ITEM_BYTES = 2
-
-Job = tuple[list[int], int]  # a prompt, and the tokens to generate
-
-
-class Costs:
-    """The least that a model of this shape must read and compute."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        spec = read_spec(config)
-        self.heads, self._layers = spec.heads, spec.layers
-        self._layer_weights = sum(math.prod(shape) for name, shape in tensor_shapes(spec).items() if ".layers." in name)
-        self.step_bytes = (self._layer_weights + spec.vocab_size * spec.width) * ITEM_BYTES
-        self.token_bytes = spec.layers * 2 * spec.heads.kv * spec.heads.size * ITEM_BYTES
-
-    def prefill_flops(self, tokens: int) -> float:
-        attention = self._layers * self.heads.queries * self.heads.size * tokens * (tokens + 1)
-        return 2 * (self._layer_weights * tokens + attention)
-
-    def bytes_moved(self, jobs: list[Job]) -> float:
-        """With all of them in one batch: the weights once a step, and each context once for each new token."""
-        contexts = sum(count * (len(prompt) + (count - 1) / 2) for prompt, count in jobs)
-        return max(count for _, count in jobs) * self.step_bytes + contexts * self.token_bytes
 
 
 def large_model(plan: BenchPlan) -> Iterator[Result]:

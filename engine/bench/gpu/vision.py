@@ -14,12 +14,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from engine.bench.gpu.checks import LOGPROB_TOLERANCE, no_accidental_waits, verdict
 from engine.bench.gpu.plan import BenchPlan, Result, folder_with, shape
-from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.weights import Shapes
 from engine.llm import LLM
-from engine.models.model_config import read_model_config
-from engine.models.tensors import Shapes
-from engine.models.vision import open_vision
+from engine.loader.estimate import ResolvedModel
 from engine.multimodal.processor import Processor
+from engine.types.config import EngineConfig
 from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
@@ -90,20 +89,18 @@ def families(plan: BenchPlan) -> Iterator[Result]:
 
 def _write_checkpoint(folder: Path, case: Case) -> Processor:
     (folder / "preprocessor_config.json").write_text(json.dumps(case.preprocessing))
-    model = read_model_config(checkpoint := Checkpoint(folder))
-    vision = open_vision(checkpoint, model.family, None)
-    assert vision is not None
+    model = ResolvedModel.of(EngineConfig(model=str(folder)))
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.add_special_tokens([*vision.processor.slot_tokens, *vision.processor.bidirectional_tokens, "<im_col>"])
+    tokenizer.add_special_tokens([*model.processor.slot_tokens, *model.processor.bidirectional_tokens, "<im_col>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     tensors, generator = {}, torch.Generator().manual_seed(0)
-    for name, size in {**model.shapes, **vision.survey(model.width, CONTEXT, case.stored).shapes}.items():
+    for name, size in {**model.model_config.shapes, **model.measure_tower(case.stored)[0]}.items():
         noise = torch.randn(size, generator=generator) * (math.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.2)
         is_gain = len(size) == 1 and name.endswith("weight")
         tensors[name] = (noise + is_gain).bfloat16()  # so that every dtype runs the same weights
     save_file(tensors, folder / "model.safetensors")
-    return vision.processor
+    return model.processor
 
 
 def _prompts(processor: Processor, case: Case) -> list[dict[str, Any]]:

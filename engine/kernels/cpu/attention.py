@@ -2,7 +2,7 @@
 
 The softmax is carried from segment to segment, and segments start at fixed absolute positions. A position that a row
 can't see adds an exact zero. So a row's result doesn't depend on the span that it happens to be in, or on whether it
-reads a prefix alone or in a party.
+reads a prefix alone or together with others (a cascade).
 """
 
 from typing import Any
@@ -33,7 +33,7 @@ from engine.kernels.cpu.vectors import (
 from engine.kernels.interface import BLOCK_SIZE, Heads
 
 SPAN_ROWS = 16
-PARTY = 4  # neighbouring sequences that read a common prefix together; more would leave threads without a task
+CASCADE = 4  # neighbouring sequences that read a common prefix together; more would leave threads without a task
 SEGMENT = 8 * BLOCK_SIZE
 SCORE_STRIDE = SEGMENT + 16  # a power of two would put every row in the same cache sets
 
@@ -52,7 +52,7 @@ def scratch_floats(heads: Heads) -> int:
 def attention(task: int, op: Pointer, scratch: Pointer) -> None:
     query_heads, kv_heads, size, qkv, out, spans = op[0], op[1], op[2], floats(op[7]), floats(op[8]), ints(op[9])
     head, span = task // op[10], task % op[10]
-    if _shared(op, span):  # the first of its party does its work
+    if _shared(op, span):  # the first of its cascade does its work
         return
     members, shared = 1, _shared(op, span + 1)
     while _shared(op, span + members):
@@ -92,10 +92,10 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
 @compiled
 def _shared(op: Pointer, span: int) -> int:
     """The positions, in whole segments, that a decoding span has in the same blocks as the one before it."""
-    if span % PARTY == 0 or span >= op[10]:
+    if span % CASCADE == 0 or span >= op[10]:
         return 0
     a, b = ints(op[9] + 16 * (span - 1)), ints(op[9] + 16 * span)
-    if a[1] != 1 or b[1] != 1 or a[0] + 1 != b[0] or max(a[2], b[2]) + PARTY >= op[12]:
+    if a[1] != 1 or b[1] != 1 or a[0] + 1 != b[0] or max(a[2], b[2]) + CASCADE >= op[12]:
         return 0
     tables, blocks = ints(op[11]), 0
     while blocks < min(a[2], b[2]) // BLOCK_SIZE and tables[a[3] + blocks] == tables[b[3] + blocks]:

@@ -34,7 +34,7 @@ from engine.kernels.cpu.vectors import (
     splat,
     vector,
 )
-from engine.kernels.interface import GROUP
+from engine.kernels.quantization import GROUP
 
 PAIRS = GROUP // 2
 GROUP_WORDS = (1 + PAIRS) * PANEL // 2  # of a panel: a row of bfloat16 scales, and then int8 [PAIRS, PANEL, 2]

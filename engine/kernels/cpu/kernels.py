@@ -14,7 +14,9 @@ from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
-from engine.kernels.interface import BLOCK_SIZE, GROUP, AttentionOptions, Gelu, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import BLOCK_SIZE, AttentionOptions, Gelu, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.quantization import GROUP
+from engine.kernels.weights import GroupedWeight, LinearWeight
 from engine.types.errors import LoadError
 
 Argument = Tensor | int | float | None
@@ -53,23 +55,23 @@ class CpuKernels:
     def span_rows(self, heads: Heads) -> int:
         return attention.SPAN_ROWS
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, int8: bool = False) -> Matrix:
-        outputs, inputs = weight.shape
+    def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
+        outputs, columns = weight[0].shape[:2]  # the columns are inputs, or groups of them
         count = attention.padded(outputs) // PANEL
-        if int8:
-            shape = (count, -(-inputs // GROUP), 1 + integers.PAIRS, 2 * PANEL)
+        if isinstance(weight, GroupedWeight):
+            shape = (count, columns, 1 + integers.PAIRS, 2 * PANEL)
             linear.pack_groups(weight, panels := self._arena.take(shape, torch.int8))
         else:
-            stored = torch.float32 if weight.dtype == torch.float16 and not CONVERTS_FLOAT16 else weight.dtype
-            linear.pack_panels(weight, panels := self._arena.take((count, inputs, PANEL), stored))
+            values = weight.values
+            stored = torch.float32 if values.dtype == torch.float16 and not CONVERTS_FLOAT16 else values.dtype
+            linear.pack_panels(values, panels := self._arena.take((count, columns, PANEL), stored))
         starts = self._arena.take((attention.padded(outputs),), torch.float32)  # every sum starts from its bias
         if bias is not None:
             starts[:outputs] = bias
         return Matrix(panels, starts)
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
-        # The spare piece makes the stride between blocks odd, which spreads a head's blocks over the cache's sets.
-        return (layers * 2 * heads.kv + 1) * BLOCK_SIZE * attention.padded(heads.size) * self.cache_dtype.itemsize
+        return heads.block_values(layers, PANEL) * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
         """A block's layers lie together, so the cache touches memory only as far as it has filled."""

@@ -33,8 +33,8 @@ from engine.kernels.cpu.vectors import (
     real,
     scale,
 )
-from engine.kernels.interface import GROUP
-from engine.kernels.quantization import quantize
+from engine.kernels.quantization import GROUP
+from engine.kernels.weights import GroupedWeight
 
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
@@ -53,11 +53,10 @@ def pack_panels(weight: Tensor, panels: Tensor) -> None:
             target.copy_(source.unflatten(0, (len(target), PANEL)).transpose(1, 2))
 
 
-def pack_groups(weight: Tensor, panels: Tensor) -> None:
+def pack_groups(weight: GroupedWeight, panels: Tensor) -> None:
     """Fill int8 [panels, groups, 1 + PAIRS, 2 * PANEL], where a group's first row is its scales."""
-    for rows, integers, scales in quantize(weight, panels.device):
-        target = panels[rows.start // PANEL : -(-rows.stop // PANEL)]
-        pack_panels(scales, target[:, :, 0].view(torch.bfloat16))
+    pack_panels(weight.scales, panels[:, :, 0].view(torch.bfloat16))
+    for target, integers in zip(panels.split(16), weight.integers.split(16 * PANEL), strict=True):  # keeps copies small
         padded = functional.pad(integers, (0, 0, 0, 0, 0, -len(integers) % PANEL))
         target[:, :, 1:] = padded.unflatten(2, (-1, 2)).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1, 4).flatten(3)
 

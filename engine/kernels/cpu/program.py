@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import njit, types
 
-from engine.kernels import interface
+from engine.kernels import interface, quantization
 from engine.kernels.cpu import attention, integers, linear, rowwise, sampling, towers, yielding
 from engine.kernels.cpu.tiles import Lines
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
@@ -151,7 +151,7 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
 
 def compile_interpreter() -> Callable[..., int]:
     """`interpret(ops, counters, thread, scratch)`; the threads share `counters`, zeroed [threads + 1, ops]."""
-    sources = [Path(interface.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [Path(interface.__file__), Path(quantization.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:15]
     version = int(digest, 16)
 

@@ -9,17 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from engine.kernels.gpu import attention, linear, rowwise, sampling
 from engine.kernels.gpu.graphs import Graphs
-from engine.kernels.interface import (
-    BLOCK_SIZE,
-    GROUP,
-    NO_TOKEN,
-    AttentionOptions,
-    Heads,
-    LayerCache,
-    Matrix,
-    Norm,
-    Step,
-)
+from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.quantization import GROUP
 from engine.kernels.reference import ReferenceKernels
 
 MAX_SHARES = 32

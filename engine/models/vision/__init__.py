@@ -18,5 +18,6 @@ def open_vision(checkpoint: Checkpoint, family: str, limits: Mapping[str, int] |
     """None for a text model. `limits` are the operator's, by modality."""
     if family not in VISION_FAMILIES:
         return None
-    adapter = import_module(f"{__name__}.{VISION_FAMILIES[family].adapter}")
-    return import_module(f"{__name__}.adapter").Vision(checkpoint, adapter, limits or {})
+    from engine.models.vision.adapter import Vision  # it loads torch
+
+    return Vision(checkpoint, import_module(f"{__name__}.{VISION_FAMILIES[family].adapter}"), limits or {})

@@ -2,59 +2,51 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.weights import Weights
-from engine.kernels.interface import Kernels
-from engine.kernels.reference import ReferenceKernels
-from engine.models.tensors import Shapes
-from engine.models.vision.parts import Loader
+from engine.checkpoints.weights import Shapes
+from engine.models.layers.loader import Loader, ShapeSource
 from engine.models.vision.tower import Tower
 from engine.multimodal.processor import Processor
-from engine.types.errors import UnsupportedModel
+from engine.types.checks import Validator
+from engine.types.errors import InvalidValue, UnsupportedModel
 
 
-class Survey(NamedTuple):
-    shapes: Shapes
-    working_values: int  # an estimate of the activations of the largest tile
+class MetaSource(ShapeSource):
+    """Also returns tensors on the meta device, since some towers rearrange what they read."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        for size in shape:  # they come straight from the config
+            Validator(InvalidValue).integer(f"each size of {name}", size, 1, 2**24)
+        super().read(name, shape)
+        return torch.empty(shape, device="meta")
 
 
 class Vision:
+    """A vision family's processor and tower, for one checkpoint. Each `width` is the decoder's."""
+
     def __init__(self, checkpoint: Checkpoint, adapter: Any, limits: Mapping[str, int]) -> None:
         self._config = checkpoint.config
         self._tower_class: type[Tower] = adapter.TOWER
         with _blaming_the_checkpoint():
             self.processor: Processor = adapter.PROCESSOR(checkpoint, limits)
 
-    def survey(self, width: int, context: int, stored: Shapes | None = None) -> Survey:
-        """Builds the tower on the meta device, and notes what it reads. `width` is the decoder's."""
-        shapes: dict[str, tuple[int, ...]] = {}
+    def measure(self, width: int, stored: Shapes) -> tuple[Shapes, float]:
+        """Builds the tower without weights. Returns its tensors' shapes, and its activations for each pixel of a tile.
 
-        def note(name: str, shape: tuple[int, ...]) -> Tensor:
-            shapes[name] = shape
-            return torch.empty(shape, device="meta")
-
-        kernels = ReferenceKernels(torch.device("meta"), torch.float32)
+        `stored` has the checkpoint's own shapes, and is empty while the weights aren't at hand.
+        """
         with _blaming_the_checkpoint():
-            tower = self._tower_class(self._config, width, Loader(note, stored or {}, kernels))
-        if not self.processor.limits:
-            return Survey(shapes, 0)
-        frames, (across, down) = self.processor.largest_tile(context)[:2]
-        patches = frames * across * down // tower.patch**2 // tower.frames_per_patch
-        return Survey(shapes, patches * tower.stack.width * tower.values_per_channel)
+            tower = self._tower_class(self._config, width, Loader(source := MetaSource(stored)))
+        return source.shapes, tower.stack.width * tower.values_per_channel / tower.patch**2 / tower.frames_per_patch
 
-    def load(self, width: int, weights: Weights, kernels: Kernels, narrow_to: torch.dtype | None) -> Tower | None:
-        """None if the operator has turned every modality off."""
-
-        def read(name: str, shape: tuple[int, ...]) -> Tensor:
-            return weights.read(name).to(dtype=narrow_to)
-
-        loader = Loader(read, weights.shapes, kernels)
-        return self._tower_class(self._config, width, loader) if self.processor.limits else None
+    def load(self, width: int, load: Loader) -> Tower | None:
+        """Returns the loaded tower, or None if the operator has turned every modality off."""
+        return self._tower_class(self._config, width, load) if self.processor.limits else None
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from engine.models.families import ATTENTION, FAMILIES, Family, Names
+from engine.models.layers.parts import Attention, GatedMlp, PreNorms, SandwichNorms
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
@@ -57,49 +59,57 @@ def _molmo(config: Config) -> tuple[Family, Config]:
             _check.refuse(name, config[name], "off, as in Molmo-7B-D")
     _check.choice("layer_norm_type", config.get("layer_norm_type", "rms"), ("rms",))
     _check.integer("intermediate_size", config.get("intermediate_size"), 2, 2**24)
-    names = Names(
-        body="model.transformer",
-        head="model.transformer.ff_out",
-        embedding="wte.embedding",
-        added_embedding="wte.new_embedding",
-        norm="ln_f",
-        layers="blocks",
-        attention_norm="attn_norm",
-        qkv=("att_proj",),
-        attention_out="attn_out",
-        mlp_norm="ff_norm",
-        gate_up=("ff_proj",),
-        up_comes_first=True,
-        down="ff_out",
-    )
     translated = {
         "vocab_size": config.get("embedding_size") or config.get("vocab_size"),
         "additional_vocab_size": 128,
         "intermediate_size": config["intermediate_size"] // 2,
         "rms_norm_eps": config.get("layer_norm_eps", 1e-5),
     }
-    family = Family("MolmoForCausalLM", {}, biased_if={"qkv_bias": names.qkv}, names=names, slides=False)
-    return family, {**config, **translated}
+    return MOLMO, {**config, **translated}
 
 
-def _qwen(base: str, architecture: str, defaults: Config, **rope: Any) -> Callable[[Config], tuple[Family, Config]]:
+def _qwen(base: str, architecture: str, defaults: Config, **rope: Any) -> Family:
+    """Returns a text family as it is inside a Qwen-VL model."""
     family = FAMILIES[base]
-    names, defaults = replace(family.names, other_prefixes=NESTED), {**family.defaults, **defaults}
-    family = replace(family, architecture=architecture, defaults=defaults, names=names, **rope)
-    return lambda config: (family, _text(config))
+    defaults = {**family.defaults, **defaults}
+    return replace(family, architecture=architecture, defaults=defaults, names=Names(other_prefixes=NESTED), **rope)
 
+
+QWEN2_VL = _qwen(
+    "qwen2", "Qwen2_5_VLForConditionalGeneration", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, rope_sections=(16, 24, 24)
+)
+QWEN3_VL = _qwen(
+    "qwen3", "Qwen3VLForConditionalGeneration", {"rope_theta": 5e5}, rope_sections=(24, 20, 20), interleaved=True
+)
+
+MOLMO = Family(
+    "MolmoForCausalLM",
+    {},
+    mixer=partial(Attention, qkv="att_proj", out="attn_out"),
+    mlp=partial(GatedMlp, gate_up="ff_proj", down="ff_out", up_first=True),
+    norms=partial(PreNorms, before=("attn_norm", "ff_norm")),
+    names=Names(
+        body="model.transformer",
+        head="model.transformer.ff_out",
+        embedding="wte.embedding",
+        added_embedding="wte.new_embedding",
+        norm="ln_f",
+        layers="blocks",
+    ),
+    biased_if={"qkv_bias": ("att_proj",)},
+    slides=False,
+)
 
 GLM = Family(
     "Glm4vForConditionalGeneration",
     {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5},
+    mixer=partial(Attention, pairs_adjacent=True),
+    mlp=partial(GatedMlp, gate_up="mlp.gate_up_proj"),
+    norms=partial(SandwichNorms, after=("post_self_attn_layernorm", "post_mlp_layernorm")),
+    names=Names(other_prefixes=NESTED),
     biased=ATTENTION[:3],
-    names=Names(
-        gate_up=("mlp.gate_up_proj",),
-        update_norms=("post_self_attn_layernorm", "post_mlp_layernorm"),
-        other_prefixes=NESTED,
-    ),
     slides=False,
-    pairs_adjacent=True,
+    half_rotary=True,
     rope_sections=(8, 12, 12),
 )
 
@@ -111,23 +121,6 @@ VISION_FAMILIES = {
     "molmo2": VisionFamily("molmo2"),
     "minicpmv4_6": VisionFamily("minicpm46"),
     "glm4v": VisionFamily("glm", lambda config: (GLM, _text(config))),
-    "qwen2_5_vl": VisionFamily(
-        "qwen2",
-        _qwen(
-            "qwen2",
-            "Qwen2_5_VLForConditionalGeneration",
-            {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
-            rope_sections=(16, 24, 24),
-        ),
-    ),
-    "qwen3_vl": VisionFamily(
-        "qwen3",
-        _qwen(
-            "qwen3",
-            "Qwen3VLForConditionalGeneration",
-            {"rope_theta": 5e5},
-            rope_sections=(24, 20, 20),
-            sections_interleave=True,
-        ),
-    ),
+    "qwen2_5_vl": VisionFamily("qwen2", lambda config: (QWEN2_VL, _text(config))),
+    "qwen3_vl": VisionFamily("qwen3", lambda config: (QWEN3_VL, _text(config))),
 }

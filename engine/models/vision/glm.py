@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
-from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Stack, TowerLayer, Work, map_chunks
+from engine.models.layers.loader import Loader
+from engine.models.vision.grids import LAYER, MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
+from engine.models.vision.tower import Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP
 from engine.types.messages import Tile
@@ -60,22 +61,11 @@ class GlmTower(GridTower):
         config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
         self.load_patches(config, load, bias=True)
         own, eps, gated = config["hidden_size"], config["rms_norm_eps"], "gate_proj up_proj down_proj"
-        self._first_norm, self._last_norm = (
-            load.rms_norm(n, own, eps) for n in ("post_conv_layernorm", "post_layernorm")
-        )
+        self._first_norm = load.rms_norm("post_conv_layernorm", own, eps)
+        self._last_norm = load.rms_norm("post_layernorm", own, eps)
         side = config["image_size"] // self.patch
         self._positions = load.tensor("embeddings.position_embedding.weight", side**2, own)
-        blocks = [
-            TowerLayer(
-                layer.rms_norm("norm1", own, eps),
-                layer.linear("attn.qkv", 3 * own, own, bias=config["attention_bias"]),
-                layer.linear("attn.proj", own, own, bias=False),
-                layer.rms_norm("norm2", own, eps),
-                layer.under("mlp").mlp(gated, (own, width, own), config["hidden_act"], bias=False),
-            )
-            for layer in (load.under(f"blocks.{i}") for i in range(config["depth"]))
-        ]
-        self.stack = Stack(blocks, own, own // config["num_heads"])
+        self.load_stack(config, load, replace(LAYER, qkv_bias=config["attention_bias"], bias=False), width, eps)
         square = load.read("downsample.weight", width, own, self.merge, self.merge).permute(0, 2, 3, 1)
         self._downsample = load.pack(square, load.read("downsample.bias", width))
         load = load.under("merger")

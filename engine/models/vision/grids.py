@@ -19,8 +19,8 @@ from torch.nn import functional
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.kernels.transfer import upload
-from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Tower
+from engine.models.layers.loader import Loader
+from engine.models.vision.tower import LayerLayout, Stack, Tower, TowerLayer
 from engine.multimodal.processor import (
     MAX_ASPECT,
     Options,
@@ -41,6 +41,7 @@ from engine.types.messages import Grid, Tile
 MAX_FRAMES = 768
 LOW_DETAIL_TOKENS = 256
 PIXELS = integer(1, 2**28)
+LAYER = LayerLayout(("norm1", "norm2"), "attn.qkv", "attn.proj", "mlp.gate_proj mlp.up_proj mlp.down_proj", rms=True)
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,12 @@ class GridTower(Tower):
         shape = (config["hidden_size"], 3, self.frames_per_patch, self.patch, self.patch)
         self._embed = load.linear("patch_embed.proj", *shape, bias=bias)
         self._theta = (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)
+
+    def load_stack(self, config: Mapping[str, Any], load: Loader, layout: LayerLayout, middle: int, eps: float) -> None:
+        """Loads the tower's layers, whose MLPs are `middle` wide."""
+        own, layers = config["hidden_size"], (load.under(f"blocks.{i}") for i in range(config["depth"]))
+        blocks = [TowerLayer(layer, layout, own, middle, eps, config["hidden_act"]) for layer in layers]
+        self.stack = Stack(blocks, own, own // config["num_heads"])
 
     def embed(self, tile: Tile) -> tuple[Tensor, NDArray[np.int64]]:
         """The patches' embeddings in reading order, and each token's patches: [rows, columns, patches of a token]."""

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
+from engine.models.layers.loader import Loader
 from engine.models.vision import siglip
-from engine.models.vision.parts import Loader
 from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing, multiple
 from engine.models.vision.tower import Work, mean_of, squares
 from engine.multimodal.processor import (

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.models.vision.parts import Linear, Loader, Mlp
-from engine.models.vision.tower import Stack, Tower, TowerLayer, Work, mean_of, squares
+from engine.models.layers.loader import Loader
+from engine.models.layers.modules import Linear, Mlp
+from engine.models.vision.tower import LayerLayout, Stack, Tower, TowerLayer, Work, mean_of, squares
 from engine.multimodal.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
 from engine.multimodal.resizing import CLIP, Array, Look
 from engine.types.messages import Tile
@@ -26,6 +27,8 @@ TOKEN = 2 * PATCH  # in pixels
 MAX_CROPS = 36
 PICTURE, PADDING, PARTLY = range(3)
 PUBLISHED = (4096, 1024), 23  # the MLP's shape and the stored blocks, which the config leaves out
+QKV = "attention.wq attention.wk attention.wv"
+LAYER = LayerLayout(("attention_norm", "ffn_norm"), QKV, "attention.wo", "feed_forward.w1 feed_forward.w2")
 
 
 class MolmoProcessor(Processor):
@@ -147,16 +150,8 @@ class MolmoTower(Tower):
         self._class_token = load.tensor("class_embedding", width)
         self._positions = load.tensor("positional_embedding", PATCHES**2 + 1, width)
         self._norm = load.layer_norm("pre_ln", width, EPS)
-        blocks = [
-            TowerLayer(
-                layer.layer_norm("attention_norm", width, EPS),
-                layer.under("attention").linear("wq wk wv", width, width),
-                layer.linear("attention.wo", width, width),
-                layer.layer_norm("ffn_norm", width, EPS),
-                layer.under("feed_forward").mlp("w1 w2", (width, middle, width), "quick_gelu"),
-            )
-            for layer in (load.under(f"transformer.resblocks.{i}") for i in range(depth))
-        ]
+        layers = (load.under(f"transformer.resblocks.{i}") for i in range(depth))
+        blocks = [TowerLayer(layer, LAYER, width, middle, EPS, "quick_gelu") for layer in layers]
         self.stack = Stack(blocks, width, HEAD_SIZE)
         return width
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
+from engine.models.layers.loader import Loader
 from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
-from engine.models.vision.parts import Loader
 from engine.models.vision.siglip import siglip_stack
 from engine.models.vision.tower import Tower, Work, row_chunks
 from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.models.vision.grids import MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
-from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Stack, TowerLayer, Work, map_chunks
+from engine.models.layers.loader import Loader
+from engine.models.vision.grids import LAYER, MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
+from engine.models.vision.tower import Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP
 from engine.types.messages import Tile
@@ -67,19 +67,8 @@ class Qwen2Tower(GridTower):
         super().__init__(config, width, load)
         config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
         self.load_patches(config, load, bias=False)
-        own = config["hidden_size"]
-        sizes, merged = (own, config["intermediate_size"], own), own * self.merge**2
-        blocks = [
-            TowerLayer(
-                layer.rms_norm("norm1", own, EPS),
-                layer.linear("attn.qkv", 3 * own, own),
-                layer.linear("attn.proj", own, own),
-                layer.rms_norm("norm2", own, EPS),
-                layer.under("mlp").mlp("gate_proj up_proj down_proj", sizes, config["hidden_act"]),
-            )
-            for layer in (load.under(f"blocks.{i}") for i in range(config["depth"]))
-        ]
-        self.stack = Stack(blocks, own, own // config["num_heads"])
+        self.load_stack(config, load, LAYER, config["intermediate_size"], EPS)
+        own, merged = self.stack.width, self.stack.width * self.merge**2
         self._window = config["window_size"] // self.merge // self.patch  # a side, in tokens
         self._unwindowed = set(config["fullatt_block_indexes"])
         self._norm = load.rms_norm("merger.ln_q", own, EPS)

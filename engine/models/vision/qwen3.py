@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.models.vision.grids import Budget, GridTower, grid_slots
-from engine.models.vision.parts import Loader, Mlp, NormLayer
+from engine.models.layers.loader import Loader
+from engine.models.layers.modules import Mlp, NormLayer
+from engine.models.vision.grids import LAYER, Budget, GridTower, grid_slots
 from engine.models.vision.qwen2 import END, EPS, IMAGE, START, VIDEO, QwenProcessor
-from engine.models.vision.tower import Stack, TowerLayer, Work, map_chunks
+from engine.models.vision.tower import Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP, HALVES
 from engine.types.messages import Tile
@@ -54,19 +56,8 @@ class Qwen3Tower(GridTower):
         self.load_patches(config, load, bias=True)
         own = config["hidden_size"]
         self._positions = load.tensor("pos_embed.weight", config["num_position_embeddings"], own)
-        blocks = [
-            TowerLayer(
-                layer.layer_norm("norm1", own, EPS),
-                layer.linear("attn.qkv", 3 * own, own),
-                layer.linear("attn.proj", own, own),
-                layer.layer_norm("norm2", own, EPS),
-                layer.under("mlp").mlp(
-                    "linear_fc1 linear_fc2", (own, config["intermediate_size"], own), config["hidden_act"]
-                ),
-            )
-            for layer in (load.under(f"blocks.{i}") for i in range(config["depth"]))
-        ]
-        self.stack = Stack(blocks, own, own // config["num_heads"])
+        layout = replace(LAYER, mlp="mlp.linear_fc1 mlp.linear_fc2", rms=False)
+        self.load_stack(config, load, layout, config["intermediate_size"], EPS)
         merged = own * self.merge**2
 
         def merger(module: str, norm_width: int) -> tuple[NormLayer, Mlp]:
@@ -76,8 +67,8 @@ class Qwen3Tower(GridTower):
         tapped = enumerate(config["deepstack_visual_indexes"])
         taps = {layer + 1: merger(f"deepstack_merger_list.{i}", merged) for i, layer in tapped}
         # Each merger, with how many blocks run before it.
-        self._mergers = [(end, taps[end]) for end in sorted(taps) if end <= len(blocks)]
-        self._mergers.append((len(blocks), merger("merger", own)))
+        self._mergers = [(end, taps[end]) for end in sorted(taps) if end <= config["depth"]]
+        self._mergers.append((config["depth"], merger("merger", own)))
         self.levels = len(self._mergers)
 
     def encode(self, tile: Tile) -> Work[Tensor]:

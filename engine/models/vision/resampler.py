@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.transfer import upload
-from engine.models.vision.parts import Loader
+from engine.models.layers.loader import Loader
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.tower import Work
 from engine.types.messages import Pixels, Tile

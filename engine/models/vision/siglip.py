@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.models.vision.parts import Loader
-from engine.models.vision.tower import Stack, Tower, TowerLayer, Work
+from engine.models.layers.loader import Loader
+from engine.models.vision.tower import LayerLayout, Stack, Tower, TowerLayer, Work
 
 DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
 
 
 class SiglipTower(Tower):
@@ -36,15 +37,8 @@ class SiglipTower(Tower):
 
 
 def siglip_stack(config: Mapping[str, Any], load: Loader, attention_out: str) -> Stack:
-    width, eps = config["hidden_size"], config["layer_norm_eps"]
-    blocks = [
-        TowerLayer(
-            layer.layer_norm("layer_norm1", width, eps),
-            layer.under("self_attn").linear("q_proj k_proj v_proj", width, width),
-            layer.under("self_attn").linear(attention_out, width, width),
-            layer.layer_norm("layer_norm2", width, eps),
-            layer.mlp("mlp.fc1 mlp.fc2", (width, config["intermediate_size"], width), config["hidden_act"]),
-        )
-        for layer in (load.under(f"layers.{i}") for i in range(config["num_hidden_layers"]))
-    ]
+    width, middle, eps = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
+    layout = LayerLayout(("layer_norm1", "layer_norm2"), QKV, f"self_attn.{attention_out}", "mlp.fc1 mlp.fc2")
+    layers = (load.under(f"layers.{i}") for i in range(config["num_hidden_layers"]))
+    blocks = [TowerLayer(layer, layout, width, middle, eps, config["hidden_act"]) for layer in layers]
     return Stack(blocks, width, width // config["num_attention_heads"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.models.vision.parts import Loader
+from engine.models.layers.loader import Loader
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.tower import Work
 from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, check, frame_options, integer

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.kernels.interface import Kernels
 from engine.kernels.transfer import upload
-from engine.models.vision.parts import Linear, Loader, Mlp, NormLayer
+from engine.models.layers.loader import Loader
 from engine.types.messages import Pixels, Tile
 
 T = TypeVar("T")
@@ -26,12 +26,27 @@ ROWS_AT_ONCE = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass(frozen=True)
+class LayerLayout:
+    """How a family stores a tower's layer: its modules' names, as `Loader` takes them, its norms and its biases."""
+
+    norms: tuple[str, str]
+    qkv: str
+    attention_out: str
+    mlp: str
+    rms: bool = False  # the norms are RMS norms, not layer norms
+    qkv_bias: bool = True
+    bias: bool = True  # of the other projections
+
+
 class TowerLayer:
-    attention_norm: NormLayer
-    qkv: Linear
-    attention_out: Linear
-    mlp_norm: NormLayer
-    mlp: Mlp
+    """One layer of a tower: attention, an MLP that is `middle` wide, and a norm before each."""
+
+    def __init__(self, load: Loader, layout: LayerLayout, width: int, middle: int, eps: float, activation: str) -> None:
+        norm = load.rms_norm if layout.rms else load.layer_norm
+        self.attention_norm, self.mlp_norm = (norm(module, width, eps) for module in layout.norms)
+        self.qkv = load.fused(layout.qkv, [width] * 3, width, bias=layout.qkv_bias)
+        self.attention_out = load.linear(layout.attention_out, width, width, bias=layout.bias)
+        self.mlp = load.mlp(layout.mlp, (width, middle, width), activation, bias=layout.bias)
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,7 @@ class Tower(ABC):
 
     def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         self.width = width  # the decoder's
-        self.kernels: Kernels = load.kernels
+        self.kernels: Kernels = load.source.kernels
 
     @abstractmethod
     def encode(self, tile: Tile) -> Work[Tensor]:

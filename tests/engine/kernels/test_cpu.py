@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from engine.bench.cases import (
+    INT8,
     add_rms_norm,
     attend,
     empty,
@@ -20,6 +21,7 @@ from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import NO_TOKEN, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
+from engine.kernels.weights import DenseWeight, linear_weight
 from engine.types.errors import LoadError
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
@@ -28,7 +30,7 @@ STORED = [torch.float32, torch.bfloat16, torch.float16]
 
 def linear(kernels, x, weight, bias=None):
     out = empty(kernels, len(x), len(weight))
-    kernels.linear(x, kernels.pack(weight, bias), out)
+    kernels.linear(x, kernels.pack(DenseWeight(weight), bias), out)
     return out
 
 
@@ -57,7 +59,7 @@ def test_a_rows_product_is_the_same_in_any_batch_on_any_number_of_threads(cpu, s
 @pytest.mark.parametrize("stored", STORED)
 def test_embeddings_are_read_back_exactly_from_a_packed_matrix(cpu, stored):
     weight, out = (noise(75, 21) * 10 ** -torch.arange(21.0).div(3)).to(stored), empty(cpu, 75, 21)
-    cpu.embed(ints(cpu, list(reversed(range(75)))), cpu.pack(weight), out)
+    cpu.embed(ints(cpu, list(reversed(range(75)))), cpu.pack(DenseWeight(weight)), out)
     assert torch.equal(out, weight.float().flip(0))
 
 
@@ -159,7 +161,7 @@ def test_logits_that_are_not_finite_give_no_token_and_spare_their_neighbours(cpu
 
 def test_a_captured_program_reads_its_buffers_anew_each_time(cpu):
     weight, x, middle, out = noise(40, 40), torch.zeros(3, 40), torch.zeros(3, 40), torch.zeros(3, 40)
-    matrix = cpu.pack(weight)
+    matrix = cpu.pack(DenseWeight(weight))
     replay = cpu.capture(lambda: (cpu.linear(x, matrix, middle), cpu.linear(middle, matrix, out)))
     for seed in range(200):
         x.copy_(noise(3, 40, seed=seed))
@@ -176,7 +178,7 @@ def test_a_mask_forbids_exactly_the_tokens_whose_bits_are_clear(cpu, width):
 def test_int8_products_and_embeddings_match_the_reference_and_are_the_same_in_any_batch(cpu, outputs, inputs):
     whole = linear_int8(cpu, 37, outputs, inputs)
     assert_close(whole, linear_int8(REFERENCE, 37, outputs, inputs), atol=5e-4, rtol=1e-4)
-    matrix, x = cpu.pack(noise(outputs, inputs), int8=True), noise(37, inputs, seed=1)
+    matrix, x = cpu.pack(linear_weight(noise(outputs, inputs), INT8, cpu.device)), noise(37, inputs, seed=1)
     cpu.linear(x, matrix, together := empty(cpu, 37, outputs))
     for rows in range(1, 15):
         cpu.linear(x[:rows], matrix, few := empty(cpu, rows, outputs))
@@ -187,7 +189,7 @@ def test_an_int8_product_keeps_each_group_of_inputs_to_its_own_scale_and_passes_
     weight, x = noise(20, 96) * torch.tensor([1e-6] * 32 + [1] * 64), noise(5, 96, seed=1)
     x[:, :32], x[:, 64:], x[1], x[2, 40], x[3, 95] = x[:, :32] * 1e6, 0, 0, torch.nan, -torch.inf
     got, expected = empty(cpu, 5, 20), empty(REFERENCE, 5, 20)
-    cpu.linear(x, cpu.pack(weight, int8=True), got)
-    REFERENCE.linear(x, REFERENCE.pack(weight, int8=True), expected)
+    cpu.linear(x, cpu.pack(linear_weight(weight, INT8, cpu.device)), got)
+    REFERENCE.linear(x, REFERENCE.pack(linear_weight(weight, INT8, cpu.device)), expected)
     assert_close(got[[0, 1, 4]], expected[[0, 1, 4]], atol=1e-3, rtol=0)
     assert got[2:4].isnan().all()

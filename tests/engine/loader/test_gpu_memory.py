@@ -9,8 +9,9 @@ import torch
 
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.kernels.reference import ReferenceKernels
+from engine.loader.estimate import CUDA_BYTES, LATER_BYTES
 from engine.loader.preflight import preflight
-from engine.loader.sizing import CUDA_BYTES, GIB, LATER_BYTES, DeviceMemory
+from engine.loader.sizing import GIB, DeviceMemory
 from engine.models.vision.glm import GlmTower
 from engine.multimodal.processor import TileShape
 from engine.runner.profile_run import encode_beside_a_step
@@ -107,7 +108,7 @@ def test_starting_never_holds_more_recurrent_states_than_were_measured_and_leave
 
     def counted(runner, chunks):
         samples = launch(runner, chunks)
-        states.extend(weakref.ref(chunk.sequence.state) for chunk in chunks)
+        states.extend(weakref.ref(runner._model.states.by_sequence[chunk.sequence]) for chunk in chunks)
         held.append(sum(state() is not None for state in states))
         return samples
 
@@ -147,7 +148,7 @@ def tiles(card, monkeypatch):
 
     def beside_the_tile(runner, chunks):
         samples = launch(runner, chunks)
-        card.reserved += 1024 * tiles[0] if any(chunk.sequence.mm_embeddings for chunk in chunks) else 0
+        card.reserved += 1024 * tiles[0] if runner.embeddings else 0
         return samples
 
     monkeypatch.setattr(GlmTower, "encode", noted)

@@ -4,8 +4,9 @@ import pytest
 
 from engine import LLM, EngineConfig, InvalidConfig, SamplingParams
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, folder_with, shape
-from engine.loader.preflight import SmallFiles, preflight
-from engine.loader.sizing import GIB, DeviceMemory, estimate
+from engine.loader.estimate import ResolvedModel
+from engine.loader.preflight import preflight
+from engine.loader.sizing import GIB, DeviceMemory
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.driving import generate
 from tests.engine.transformers_backend.architectures import QWEN3_5
@@ -88,14 +89,12 @@ def test_the_cache_and_states_that_are_foreseen_are_those_that_the_model_keeps(t
     from engine.transformers_backend.states import state_bytes
 
     folder = make_checkpoint(tmp_path, family, **config)
-    files = SmallFiles(settings := EngineConfig(model=str(folder), kv_cache_memory_bytes=MIB))
-    foreseen = estimate(
-        settings, files.checkpoint, files.model_config, None, DeviceMemory(total_bytes=GIB, free_bytes=GIB)
-    )
+    model = ResolvedModel.of(EngineConfig(model=str(folder), kv_cache_memory_bytes=MIB))
+    foreseen = model.estimate(DeviceMemory(total_bytes=GIB, free_bytes=GIB))
     llm, kept = LLM(folder, kernels="reference"), []
     runner = llm.engine._model.runner
     sample = runner.sample
-    runner.sample = lambda chunks: kept.append(state_bytes(chunks[0].sequence.state)) or sample(chunks)
+    runner.sample = lambda chunks: kept.append(state_bytes(runner._model.states.by_sequence)) or sample(chunks)
     generate(llm, "one two", SamplingParams(max_tokens=1))
     assert (foreseen.block_bytes, foreseen.state_bytes) == (runner.block_bytes, kept[0])
 

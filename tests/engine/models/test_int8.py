@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from engine import LLM, SamplingParams
-from engine.bench.cases import noise
+from engine.bench.cases import INT8, noise
 from engine.bench.options import perplexity
-from engine.kernels.quantization import dequantize, quantize
+from engine.kernels.weights import concatenate, dequantize, linear_weight
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import answers, cramped, generate, load_reference, random_prompts, worst_logprob_error
 
@@ -19,8 +19,13 @@ ADDRESS = (
 
 
 def rounded(weight):
-    chunks = quantize(weight, torch.device("cpu"))
-    return torch.cat([dequantize(integers, scales, weight.shape[1]) for _, integers, scales in chunks])
+    return dequantize(*linear_weight(weight, INT8, weight.device), weight.shape[1])
+
+
+def test_joining_and_reordering_rounded_weights_rounds_nothing_again():
+    parts, order = [noise(5, 70), noise(600, 70, seed=1)], list(reversed(range(605)))
+    joined = concatenate([linear_weight(part, INT8, part.device) for part in parts], order)
+    assert torch.equal(dequantize(*joined, 70), rounded(torch.cat(parts).flip(0)))
 
 
 def test_each_weight_is_within_half_a_step_of_its_own_group():

@@ -1,0 +1,123 @@
+"""The one estimate of a model's memory, which needs none of its weights.
+
+The model check, a node's placement and the engine's start all call `ResolvedModel.estimate`, so they come to the same
+answer. The engine calls it again when it knows more: once the weights are here, and once transformers' layers have run.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.hub import find_checkpoint
+from engine.checkpoints.weights import Shapes, StoredWeights, count_values
+from engine.kernels.quantization import SCHEMES
+from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
+from engine.models.model_config import ModelConfig
+from engine.models.spec import NeedsTransformers, read_spec
+from engine.models.vision import open_vision
+from engine.multimodal.processor import Processor
+from engine.types.config import DTYPES, EngineConfig
+from engine.types.errors import LoadError
+
+if TYPE_CHECKING:
+    from engine.models.vision.adapter import Vision
+
+CUDA_BYTES = GIB // 2  # its context, which torch doesn't count
+LATER_BYTES = GIB // 2  # taken after the engine has measured: the graphs, and kernels that load on first use
+PROCESS_BYTES = GIB // 2  # torch and the compiled kernels
+SLACK_BYTES = GIB // 4  # workspaces, the allocator's rounding, and what the estimate misses
+CPU_SEQUENCES = 64
+CPU_TOKEN_BUDGET = 256  # running streams pause for a whole step
+CPU_PANEL = 32  # the most channels that the CPU's kernels pad a head to a multiple of
+GPU_SEQUENCES = 256
+GPU_TOKEN_BUDGET = 8192  # and a quarter of that on a small card
+SMALL_CARD_BYTES = 32 * GIB
+SAMPLING_BYTES = 28  # for each logit: itself, its float32 copy, a count, a logprob, and temporaries of the ranking
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """An engine's settings, with the checkpoint that they name and what its configs say."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    model_config: ModelConfig
+    vision: "Vision | None"
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "ResolvedModel":
+        """Finds the checkpoint and chooses its backend. Raises `LoadError`.
+
+        A text model of our own decoder loads neither torch nor transformers.
+        """
+        checkpoint = find_checkpoint(config.model, config.revision)
+        try:
+            model = ModelConfig.of(read_spec(checkpoint.config))
+        except NeedsTransformers:
+            from engine.transformers_backend.meta_model import MetaModel  # transformers takes seconds to import
+
+            model = MetaModel(checkpoint).model_config
+        return cls(config, checkpoint, model, open_vision(checkpoint, model.family, config.limit_mm_per_prompt))
+
+    @property
+    def processor(self) -> Processor:
+        return self.vision.processor if self.vision else Processor(self.checkpoint, {})
+
+    def measure_tower(self, stored: Shapes) -> tuple[Shapes, float]:
+        """Returns what `Vision.measure` does, and nothing for a text model."""
+        return self.vision.measure(self.model_config.width, stored) if self.vision else ({}, 0)
+
+    def estimate(self, memory: DeviceMemory) -> MemoryEstimate:
+        """Returns what the model needs of this device, with its whole context and the usual number of sequences."""
+        config, model = replace(self.config, device="cuda" if memory.is_gpu else "cpu"), self.model_config
+        dtype, processor, (stored_shapes, stored) = DTYPES[config.dtype], self.processor, self._stored()
+        if memory.is_gpu:
+            item = stored = 4 if dtype == "float32" else 2
+            budget = GPU_TOKEN_BUDGET // (1 if memory.total_bytes > SMALL_CARD_BYTES else 4)
+            sequences, beside = GPU_SEQUENCES, CUDA_BYTES + LATER_BYTES
+        else:
+            item, stored = 4, 2 if dtype.endswith("16") else stored
+            budget, sequences, beside = CPU_TOKEN_BUDGET, CPU_SEQUENCES, PROCESS_BYTES
+        budget = config.max_num_batched_tokens or max(budget, config.max_num_seqs or 0)
+        tower, pixel_values = self.measure_tower(stored_shapes) if processor.limits else ({}, 0)
+        quantization = SCHEMES[config.quantization]
+        decoder_bytes = count_values(model.shapes) * (quantization.bytes_per_value if quantization else stored)
+        cached = item if config.kv_cache_dtype == "auto" else 2
+        # A cache size that was asked for is checked by the engine, which knows how much its own kernels pad.
+        panel = 0 if memory.is_gpu or config.kv_cache_memory_bytes else CPU_PANEL
+        row_values = 3 * model.width + 2 * model.heads.qkv_width + 3 * model.mlp_width  # the activations of one token
+        row_bytes = row_values * item * (1 if model.spec else 2)  # transformers' layers also keep temporaries
+
+        def working_bytes(context: int) -> int:
+            frames, size = processor.largest_tile(context)[:2]
+            tile_bytes = int(frames * math.prod(size) * pixel_values) * item
+            return context * model.heads.size * 4 + tile_bytes + processor.most_unsplit(context) * row_bytes
+
+        return MemoryEstimate(
+            config=config,
+            context=model.context_for(config.max_model_len),
+            sequences=min(config.max_num_seqs or sequences, budget),
+            token_budget=budget,
+            weight_bytes=int(decoder_bytes + count_values(tower) * stored),
+            step_bytes=budget * row_bytes + beside + SLACK_BYTES,
+            block_bytes=model.cache.block_bytes(lambda layers, heads: heads.block_values(layers, panel) * cached),
+            logit_bytes=model.vocab_size * SAMPLING_BYTES,
+            state_bytes=model.state_bytes,
+            working_bytes=working_bytes,
+        )
+
+    def _stored(self) -> tuple[Shapes, float]:
+        """Returns the stored tensors' shapes and their bytes for each value.
+
+        Until the files are here, there are no shapes, and the config tells the size. It can be wrong, and one that
+        names no dtype is from float32's days.
+        """
+        if self.config.load_format != "dummy":
+            with suppress(LoadError):  # loading them will say what is wrong
+                weights = StoredWeights(self.checkpoint)
+                return weights.shapes, weights.bytes_per_value
+        configs = self.checkpoint.config, self.checkpoint.config.get("text_config") or {}
+        named = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
+        return {}, 2 if next(filter(None, named), None) in ("bfloat16", "float16") else 4

@@ -1,0 +1,108 @@
+"""Makes the modules of decoders and towers from named tensors. Every read states the shape that it expects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from engine.checkpoints.weights import Shapes
+from engine.kernels.interface import Gelu, Norm
+from engine.models.layers.modules import Linear, Mlp, NormLayer
+from engine.types.checks import Validator
+from engine.types.errors import InvalidValue
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.models.layers.device_source import DeviceSource
+
+GELUS: dict[str, Gelu] = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "quick_gelu": "quick"}
+
+_check = Validator(InvalidValue)
+
+
+class ShapeSource:
+    """Stands in for a `DeviceSource`: it notes in `shapes` what is asked for, and reads nothing.
+
+    What is built from it holds None for each tensor, so it can be measured but not run.
+    """
+
+    kernels: Any = None
+
+    def __init__(self, stored: Shapes | None = None) -> None:
+        self.stored = stored or {}  # the checkpoint's own shapes, if its weights are at hand
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Any:
+        self.shapes[name] = shape
+
+    def place(self, tensor: Any) -> Any:
+        return tensor
+
+    def pack(self, weights: list[Any], biases: Sequence[Any] = (), order: list[int] | None = None) -> Any:
+        return None
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Loads modules by the names that they have under `prefix`."""
+
+    source: DeviceSource | ShapeSource
+    prefix: str = ""
+
+    def under(self, name: str) -> Loader:
+        """Returns a loader for what lies inside the module of this name."""
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """Returns a tensor's shape in the checkpoint, or None if it isn't there or the weights aren't at hand."""
+        return self.source.stored.get(self.prefix + name)
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """Returns a tensor as it is stored. It may be backed by the file, so keep only a copy."""
+        return self.source.read(self.prefix + name, shape)
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Returns a copy of a tensor on the device, in the activations' dtype."""
+        return self.source.place(self.read(name, *shape))
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Makes a linear layer of tensors that the caller has read and rearranged."""
+        matrix = self.source.pack([weight], () if bias is None else [bias])
+        return Linear(self.source.kernels, matrix, len(weight), math.prod(weight.shape[1:]))
+
+    def fused(
+        self, modules: str, outputs: list[int], *inputs: int, bias: bool, order: list[int] | None = None
+    ) -> Linear:
+        """Loads projections that share an input as one linear layer. A convolution is flattened.
+
+        `modules` has a name for each of `outputs`, with spaces between, or one name if they are stored as one. `order`
+        rearranges the outputs, where a family's order is not the one that the kernels know.
+        """
+        sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
+        weights = [self.read(f"{module}.weight", size, *inputs) for module, size in sizes.items()]
+        biases = [self.read(f"{module}.bias", size) for module, size in sizes.items() if bias]
+        return Linear(self.source.kernels, self.source.pack(weights, biases, order), sum(outputs), math.prod(inputs))
+
+    def linear(self, modules: str, outputs: int, *inputs: int, bias: bool = True) -> Linear:
+        """Loads one linear layer, or several of one shape as `fused` does."""
+        return self.fused(modules, [outputs] * len(modules.split()), *inputs, bias=bias)
+
+    def rms_norm(self, module: str, width: int, eps: float) -> NormLayer:
+        return NormLayer(self.source.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))
+
+    def layer_norm(self, module: str, width: int, eps: float) -> NormLayer:
+        weight, bias = self.tensor(f"{module}.weight", width), self.tensor(f"{module}.bias", width)
+        return NormLayer(self.source.kernels, Norm(weight, float(eps), bias))
+
+    def mlp(self, modules: str, sizes: tuple[int, int, int], activation: str, *, bias: bool = True) -> Mlp:
+        """Loads a tower's MLP.
+
+        The modules are up and down, or gate, up and down. The sizes are of the input, the middle and the output.
+        """
+        (up, down), (inputs, middle, outputs) = modules.rsplit(maxsplit=1), sizes
+        _check.choice("hidden_act", activation, ("silu", "swish") if " " in up else GELUS)
+        first, second = self.linear(up, middle, inputs, bias=bias), self.linear(down, outputs, middle, bias=bias)
+        return Mlp(first, second, GELUS.get(activation))

@@ -1,0 +1,68 @@
+"""The small modules that a `Loader` makes. Each allocates its result, unless it is given a buffer as `out`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from engine.kernels.interface import Gelu, Kernels, Matrix, Norm
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer, packed for its kernels."""
+
+    kernels: Kernels
+    matrix: Matrix
+    outputs: int
+    inputs: int
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic for one row."""
+        return 2 * self.outputs * self.inputs
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        out = x.new_empty(len(x), self.outputs) if out is None else out
+        self.kernels.linear(x.contiguous(), self.matrix, out)
+        return out
+
+
+@dataclass(frozen=True)
+class NormLayer:
+    """An RMS norm, or a layer norm if it has a bias."""
+
+    kernels: Kernels
+    norm: Norm
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+        """Adds `addend` into `x`, and then returns `x` normalised."""
+        out = x.new_empty(x.shape) if out is None else out
+        operation = self.kernels.add_rms_norm if self.norm.bias is None else self.kernels.add_layer_norm
+        operation(addend, x, self.norm, out)
+        return out
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """A tower's MLP: two linear layers with a GELU between them, or else a gated SiLU."""
+
+    up: Linear  # with the gate before it, unless there is a GELU
+    down: Linear
+    gelu: Gelu | None = None
+
+    @property
+    def flops(self) -> int:
+        """The arithmetic for one row."""
+        return self.up.flops + self.down.flops
+
+    def __call__(self, x: Tensor) -> Tensor:
+        hidden = self.up(x)
+        if self.gelu:
+            self.up.kernels.gelu(hidden, self.gelu)
+            return self.down(hidden)
+        self.up.kernels.gated_silu(hidden, gated := x.new_empty(len(x), self.down.inputs))
+        return self.down(gated)
