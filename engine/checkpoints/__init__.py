@@ -1,1 +1,1 @@
-"""Finds a checkpoint and reads its files: configs, the vocabulary and the weights."""
+"""Finds a checkpoint and reads its files: configs, the tokenizer and the weights."""

@@ -8,8 +8,8 @@ import torch
 
 from engine.checkpoints.hub import Progress, fetch_weights
 from engine.checkpoints.random_weights import RandomWeights
-from engine.checkpoints.vocabulary import Vocabulary
 from engine.checkpoints.weights import StoredWeights, Weights
+from engine.grammar.vocabulary import Vocabulary
 from engine.kernels.interface import BLOCK_SIZE
 from engine.kernels.quantization import SCHEMES
 from engine.loader.device import open_device

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Collection
 from typing import NamedTuple
 
-from engine.checkpoints.vocabulary import Vocabulary
+from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.reply_parser import ParsedText, ReplyParser
 from engine.outputs.stops import StopStrings
 from engine.types.messages import CallPiece, FinishReason, Reply

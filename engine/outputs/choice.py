@@ -1,6 +1,6 @@
 """One choice's deltas: its tokens as text, thinking and calls, with their logprobs and those of its prompt."""
 
-from engine.checkpoints.vocabulary import Vocabulary
+from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.answer import Answer, Piece
 from engine.scheduling.sequence import Scores, Sequence
 from engine.types.errors import InvalidRequest

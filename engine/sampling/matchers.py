@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, pre_tokenizers
 
-from engine.checkpoints.vocabulary import Vocabulary
 from engine.grammar.builder import refusal, write_grammar
 from engine.grammar.compiler import STACK_BYTES
+from engine.grammar.vocabulary import Vocabulary
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Reply
 from engine.types.structured import FIELD, StructuredOutputsParams

@@ -10,9 +10,9 @@ from tokenizers import AddedToken
 
 from engine import SamplingParams
 from engine.chat.prompts import PromptBuilder
-from engine.checkpoints.vocabulary import Vocabulary
 from engine.grammar.builder import is_constrained
 from engine.grammar.trial import GrammarTrials
+from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.answer import Answer
 from engine.sampling.matchers import Guides
 from engine.types.info import ModelInfo

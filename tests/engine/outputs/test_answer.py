@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from engine import SamplingParams
-from engine.checkpoints.vocabulary import Vocabulary
+from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.answer import Answer
 from tests.checkpoints import EOS, make_tokenizer
 
