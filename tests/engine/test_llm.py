@@ -30,9 +30,14 @@ def test_a_vllm_script_runs_with_only_its_import_changed():
     assert "Processed prompts: 100%" in run.stderr
 
 
-def test_validating_requests_building_prompts_and_sizing_a_model_need_no_torch():
-    script = "import sys, engine, engine.inputs.prompts, engine.sizing; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_validating_requests_building_prompts_and_sizing_a_model_need_no_torch(tiny):
+    script = (
+        "import pathlib, sys, engine.preflight, engine.prompts, engine.resources, engine.validation; "
+        "engine.preflight.preflight(engine.EngineConfig(model=sys.argv[1], quantization='int8')); "
+        "engine.resources.check_weights(pathlib.Path(sys.argv[1])); "
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tiny]).returncode == 0
 
 
 def test_every_form_of_prompt_gives_the_same_answer(llm, tiny):

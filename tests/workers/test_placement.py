@@ -49,7 +49,7 @@ class Node:
     def begin(self, kind, name=None, node="here", **settings):
         (folder := self._folder / kind).mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(SHAPES[kind]))
-        model, _ = ServedModel.objects.get_or_create(name=name or kind, source=str(folder), **settings)
+        model, _ = ServedModel.objects.get_or_create(name=name or kind, source=str(folder), defaults=settings)
         return Replica.begin(model, node)
 
     def run(self, function, *args):

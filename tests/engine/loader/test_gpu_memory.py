@@ -9,7 +9,6 @@ import torch
 
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.kernels.reference import ReferenceKernels
-from engine.loader.estimate import CUDA_BYTES, LATER_BYTES
 from engine.loader.preflight import preflight
 from engine.loader.sizing import GIB, DeviceMemory
 from engine.models.vision.glm import GlmTower
@@ -23,7 +22,6 @@ from tests.media import picture
 from tests.vision import FIXTURES, ON_TRANSFORMERS_BACKEND, REMOTE, make_vision_checkpoint, part, user
 
 MIB = 2**20
-TOKEN_BYTES = 2 * 2 * 2 * 16 * 2  # the tiny checkpoint's layers, keys and values, heads, channels, bfloat16
 STEP_BYTES = 100 * MIB
 
 
@@ -64,23 +62,36 @@ def start(tiny, **settings):
     return LLM(tiny, kernels="reference", max_num_seqs=7, max_num_batched_tokens=100, **settings)
 
 
-def test_the_cache_takes_what_the_share_leaves_after_a_worst_case_step(tiny, card):
-    llm = start(tiny, gpu_memory_utilization=0.75)
+def cache_bytes(llm):
+    """What the KV cache has really been allocated."""
+    layers = llm.engine._model.runner._cache
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+
+
+@pytest.mark.parametrize(
+    ("share", "step_mib", "cache_mib", "tokens"),
+    [(0.75, 100, 412, 1_687_552), (0.75, 250, 262, 1_073_152), (0.875, 100, 668, 2_736_128)],
+)
+def test_the_cache_takes_what_the_share_leaves_after_a_worst_case_step(tiny, card, share, step_mib, cache_mib, tokens):
+    """Of a 2 GiB card, 1 GiB of any share is left to CUDA's context, the graphs and kernels that load later."""
+    card.step_bytes = step_mib * MIB
+    llm = start(tiny, gpu_memory_utilization=share)
     assert card.steps[0] == (100, 7)
-    assert llm.engine.info.kv_cache_tokens == (1536 * MIB - STEP_BYTES - CUDA_BYTES - LATER_BYTES) // TOKEN_BYTES
+    assert (cache_bytes(llm), llm.engine.info.kv_cache_tokens) == (cache_mib * MIB, tokens)
     assert isinstance(kernels := llm.engine._model.runner.kernels, ReferenceKernels)
     assert kernels.dtype == torch.bfloat16
     assert generate(llm, "one", SamplingParams(ignore_eos=True))[0].outputs[0].finish_reason == "length"
 
 
 def test_the_cache_takes_no_memory_that_others_hold(tiny, card):
-    card.step_bytes, card.free = 300 * MIB, LATER_BYTES + 301 * MIB
-    assert start(tiny).engine.info.kv_cache_tokens == MIB // TOKEN_BYTES
+    card.step_bytes, card.free = 300 * MIB, 813 * MIB  # of which 512 stay free for the graphs
+    llm = start(tiny)
+    assert (cache_bytes(llm), llm.engine.info.kv_cache_tokens) == (MIB, 4096)
 
 
 def test_a_step_that_takes_more_than_was_estimated_shortens_only_a_default_context(tmp_path, card):
     folder = make_checkpoint(tmp_path, max_position_embeddings=8192)
-    card.step_bytes, card.free = 300 * MIB, LATER_BYTES + 300 * MIB + 2050 * TOKEN_BYTES
+    card.step_bytes, card.free = 300 * MIB, 812 * MIB + 524_800  # which leaves the cache 2,050 tokens
     info = start(folder).engine.info
     assert info.max_model_len == info.kv_cache_tokens == 2048
     assert "2048 tokens instead of 8192" in info.shortened
@@ -169,8 +180,9 @@ def tiles(card, monkeypatch):
 def test_the_largest_tile_that_the_limits_allow_is_measured_beside_a_step(glm, tiles, limits, context, fewest, most):
     llm = start(glm, gpu_memory_utilization=0.75, limit_mm_per_prompt=limits, max_model_len=context, dtype="float32")
     assert fewest <= tiles[0] <= most
-    room = 1536 * MIB - STEP_BYTES - 1024 * tiles[0] - CUDA_BYTES - LATER_BYTES
-    assert llm.engine.info.kv_cache_tokens == room // (TOKEN_BYTES * 3) // 32 * 32  # three layers of float32
+    unused = 412 * MIB - 1024 * tiles[0] - cache_bytes(llm)  # without a tower, the cache gets 412 MiB of this share
+    assert 0 <= unused < 24_576  # less than one more block
+    assert llm.engine.info.kv_cache_tokens * 768 == cache_bytes(llm)
 
 
 def test_with_media_turned_off_no_memory_goes_to_a_tower(glm, tiles):

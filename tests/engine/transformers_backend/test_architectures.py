@@ -7,6 +7,7 @@ from engine import LLM, InvalidConfig, InvalidRequest, SamplingParams
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.cpu import Cpu
 from engine.transformers_backend.weights import Weight
+from engine.types.messages import EngineRequest, Prompt
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import cramped, generate, load_reference, random_prompts, worst_logprob_error
 from tests.engine.transformers_backend.architectures import ARCHITECTURES
@@ -44,6 +45,15 @@ def test_a_prefix_is_reused_unless_the_model_is_recurrent_and_prompts_are_scored
     expected = reference(torch.tensor([PROMPTS[3]])).logits[0].log_softmax(-1)
     for token, row, reported in zip(PROMPTS[3][1:], expected, scored.prompt_logprobs[1:], strict=False):
         assert abs(row[token] - reported[token].logprob) < 2e-4
+
+
+def test_a_preempted_sequence_gives_up_its_recurrent_state(tmp_path):
+    engine = LLM(checkpoint(tmp_path, "qwen3_5_text"), max_num_seqs=1).engine
+    for name, low_priority in (("row", True), ("live", False)):
+        engine.add(EngineRequest(name, Prompt((5, 6)), PARAMS, low_priority=low_priority))
+        engine.step()
+    assert engine.scheduler.preemptions == 1
+    assert [sequence.request_id for sequence in engine._model.runner._model.states.by_sequence] == ["live"]
 
 
 def test_int8_and_speculation_work_on_this_backend_but_a_recurrent_model_cannot_speculate(tmp_path):

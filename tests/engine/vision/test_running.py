@@ -5,7 +5,7 @@ from itertools import groupby
 
 import pytest
 
-from engine import LLM
+from engine import LLM, StructuredOutputsParams
 from engine.runner.encoder import MAX_PASSED_OVER, Encoder
 from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import LOOPS, answers, cramped, drain
@@ -115,6 +115,24 @@ def test_an_abort_in_the_middle_of_a_tile_ends_its_encoding_and_spoils_nothing(s
     assert engine.encoder.encoded_tiles == 2 and not engine.encoder.jobs
     assert engine.scheduler.pool.available == engine.scheduler.pool.count
     assert ask(slow, unique(6)).outputs == ask(llm_of("smolvlm"), unique(6)).outputs
+
+
+@pytest.mark.parametrize("ending", ["finish", "abort", "reset"])
+def test_nothing_is_kept_for_a_sequence_that_has_ended(llm_of, ending):
+    llm = llm_of("minicpmv4_6")  # which has pictures and a recurrent state
+    engine, runner = llm.engine, llm.engine._model.runner
+    params = replace(SCORED, max_tokens=5, structured_outputs=StructuredOutputsParams(regex="[ab]{50}"))
+    engine.add(request(llm, "one", unique(30), params=params))
+    while not engine.step():
+        pass
+
+    def kept():
+        return [len(held) for held in (runner.embeddings, runner.sampler.matchers, runner._model.states.by_sequence)]
+
+    assert kept() == [1, 1, 1]
+    {"finish": lambda: drain(engine), "abort": lambda: engine.abort("one"), "reset": engine.reset}[ending]()
+    assert kept() == [0, 0, 0]
+    drain(engine)
 
 
 def test_a_second_question_does_not_wait_for_anothers_tile(slow):
