@@ -71,7 +71,7 @@ class Application:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         with (
-            repeating("reaper", reaper.Reaper().reap, reaper.ROUND_SECONDS),
+            repeating("reaper", reaper.Reaper().reap, reaper.INTERVAL_SECONDS),
             repeating("sweeper", retention.sweep, retention.ROUND_SECONDS),
             repeating(
                 "batch processor",

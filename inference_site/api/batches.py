@@ -15,7 +15,7 @@ from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
 from inference_site.api.http.wire import json_response
 from inference_site.batches.lines import Problem
-from inference_site.batches.models import Batch, Stage
+from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.body import read_body
 from inference_site.protocols.fields import Body, about, read_fields
@@ -27,7 +27,7 @@ UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_WINDOW = timedelta(days=30)
 A_WINDOW = f'a time such as "90m", "24h" or "7d", up to {LONGEST_WINDOW.days} days'
 MOMENTS = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
-ENDINGS = (Stage.COMPLETED, Stage.FAILED, Stage.CANCELLED, Stage.EXPIRED)
+ENDINGS = (BatchStatus.COMPLETED, BatchStatus.FAILED, BatchStatus.CANCELLED, BatchStatus.EXPIRED)
 NO_SUCH_BATCH = Failure(404, "batch_not_found", "This key has no batch with that id.")
 
 Window = Annotated[str, about(f"It is {A_WINDOW}.", extra_json_schema={"pattern": f"^{WINDOW.pattern}$"})]
@@ -62,7 +62,7 @@ class BatchUsage(Response):
 
 class BatchObject(ApiObject, tag="batch"):
     id: str
-    status: Stage
+    status: BatchStatus
     endpoint: Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
     model: str | None
     completion_window: str
@@ -133,7 +133,7 @@ def batch_object(batch: Batch) -> BatchObject:
     )
     return BatchObject(
         id=batch.id,
-        status=Stage(batch.status),
+        status=BatchStatus(batch.status),
         endpoint=batch.endpoint,
         model=batch.model_name or None,
         completion_window=batch.completion_window,

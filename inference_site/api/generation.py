@@ -22,10 +22,10 @@ from inference_site.api.http.views import AsyncView
 from inference_site.api.http.wire import explain, json_response, large_json_response
 from inference_site.common.logs import current_request
 from inference_site.jobs import dispatch
-from inference_site.jobs.call import Call
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Ended, Piece
+from inference_site.jobs.values import ChoiceDelta, Ended
+from inference_site.jobs.waiter import Waiter
 from inference_site.media.models import Link
 from inference_site.protocols.base import ApiProtocol, EventStream, ParsedRequest
 from inference_site.protocols.body import read_body
@@ -33,7 +33,7 @@ from inference_site.protocols.stored import request_object
 
 KEEP_ALIVE_SECONDS = 5
 WRITE_BYTES = 2**14
-LARGE_PIECE = 256  # tokens; spelling more could hold up the event loop
+LARGE_DELTA = 256  # tokens; spelling more could hold up the event loop
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
 DATA_URL = re.compile(rb'"data:(image|video)')
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -53,16 +53,16 @@ class Generation(AsyncView):
             stored = await self._store(new, intake.links)
             self.headers["X-Request-Id"] = stored.id
             return json_response(request_object(stored), 202)
-        call = await self._submit(scope, new, intake.links)
-        self.headers["X-Request-Id"] = call.request.id
-        pieces: list[Piece] = []
-        while call.result is None and not (parsed.stream and call.accepted):
-            pieces = await call.advance()
+        waiter = await self._submit(scope, new, intake.links)
+        self.headers["X-Request-Id"] = waiter.request.id
+        deltas: list[ChoiceDelta] = []
+        while waiter.result is None and not (parsed.stream and waiter.accepted):
+            deltas = await waiter.advance()
         if parsed.stream:
-            events = _stream(call, self.protocol.stream(call.request), pieces)
+            events = _stream(waiter, self.protocol.stream(waiter.request), deltas)
             return StreamingHttpResponse(events, content_type="text/event-stream", headers=STREAM_HEADERS)
-        assert call.result is not None
-        return await large_json_response(self.protocol.render, call.result)
+        assert waiter.result is not None
+        return await large_json_response(self.protocol.render, waiter.result)
 
     async def _read(self, upload: Upload, intake: Reception) -> ParsedRequest:
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
@@ -109,17 +109,17 @@ class Generation(AsyncView):
             **asdict(parsed),
         )
 
-    async def _submit(self, scope: Mapping[str, Any], new: Request, links: list[Link]) -> Call:
-        """The call opens before the row exists, so it misses no message, and a hang-up at any moment cancels."""
+    async def _submit(self, scope: Mapping[str, Any], new: Request, links: list[Link]) -> Waiter:
+        """The waiter opens before the row exists, so it misses no message, and a hang-up at any moment cancels."""
         relay, cleanup = scope["relay"], scope["cleanup"]
         new.listener = relay.listener
-        call = await cleanup.enter_async_context(relay.follow(new, owner=True))
+        waiter = await cleanup.enter_async_context(relay.follow(new, owner=True))
         stored = await self._store(new, links)
         if stored is not new:
-            call = await cleanup.enter_async_context(relay.follow(stored, owner=False))
+            waiter = await cleanup.enter_async_context(relay.follow(stored, owner=False))
             if stored.finished:
-                call.events.put_nowait(Ended(stored.id))
-        return call
+                waiter.events.put_nowait(Ended(stored.id))
+        return waiter
 
     async def _store(self, new: Request, links: list[Link]) -> Request:
         admission = Admission(new.key)
@@ -130,26 +130,26 @@ class Generation(AsyncView):
             self.headers.update(admission.headers)
 
 
-async def _stream(call: Call, chunks: EventStream, pieces: list[Piece]) -> AsyncIterator[bytes]:
+async def _stream(waiter: Waiter, chunks: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:
     """Ends with [DONE] or with an error event, never by just stopping."""
     written_at, unwritten = time.monotonic(), b""
     try:
         while True:
-            for piece in pieces:
-                if len(piece.added.token_ids) > LARGE_PIECE or piece.added.preface:
-                    unwritten += await asyncio.to_thread(chunks.add, piece, call.prompt_tokens)
+            for delta in deltas:
+                if len(delta.added.token_ids) > LARGE_DELTA or delta.added.echoed:
+                    unwritten += await asyncio.to_thread(chunks.add, delta, waiter.prompt_tokens)
                 else:
-                    unwritten += chunks.add(piece, call.prompt_tokens)
+                    unwritten += chunks.add(delta, waiter.prompt_tokens)
                 if len(unwritten) >= WRITE_BYTES:
                     yield unwritten
                     written_at, unwritten = time.monotonic(), b""
-            if call.result is not None:
+            if waiter.result is not None:
                 break
             due = unwritten or time.monotonic() - written_at >= KEEP_ALIVE_SECONDS
-            if due and call.events.empty():  # what has piled up shares a write
+            if due and waiter.events.empty():  # what has piled up shares a write
                 yield unwritten or b": waiting\n\n"
                 written_at, unwritten = time.monotonic(), b""
-            pieces = await call.advance()
-        yield unwritten + chunks.end(call.result)
+            deltas = await waiter.advance()
+        yield unwritten + chunks.end(waiter.result)
     except Exception as error:
         yield unwritten + chunks.fail(explain(error))

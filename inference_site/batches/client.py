@@ -23,7 +23,7 @@ DIGEST = "input_sha256"  # in a batch's metadata
 Json = dict[str, Any]
 
 
-class Refused(Exception):
+class ApiRefusal(Exception):
     """The service said no, and would say so again."""
 
 
@@ -90,7 +90,7 @@ class BatchClient:
             except (OSError, HTTPException) as error:
                 raise Unavailable(str(error)) from error
             except ValueError as error:
-                raise Refused(f"{self._url} doesn't answer as the API does. Check --url.") from error
+                raise ApiRefusal(f"{self._url} doesn't answer as the API does. Check --url.") from error
 
     def _open(
         self, route: str, body: Iterable[bytes] | bytes | None = None, headers: Json | None = None
@@ -103,11 +103,11 @@ class BatchClient:
             message = f"{self._url} answered {error.code}."
             with error, suppress(ValueError, LookupError, TypeError, OSError):
                 message = json.load(error)["error"]["message"]
-            raise (Unavailable if error.code == 429 or error.code > 500 else Refused)(message) from error
+            raise (Unavailable if error.code == 429 or error.code > 500 else ApiRefusal)(message) from error
         except (OSError, HTTPException) as error:
             raise Unavailable(f"{self._url} can't be reached: {getattr(error, 'reason', error)}") from error
         except ValueError as error:
-            raise Refused("--url must begin with http:// or https://, and the key must be one line.") from error
+            raise ApiRefusal("--url must begin with http:// or https://, and the key must be one line.") from error
 
 
 def digest_of(path: Path) -> str:

@@ -31,7 +31,7 @@ NO_INPUT = Failure(
 TOO_MANY = Failure(429, "too_many_batches", f"This key has {MAX_UNFINISHED} unfinished batches. Wait for one to end.")
 
 
-class Stage(models.TextChoices):
+class BatchStatus(models.TextChoices):
     VALIDATING = "validating"
     IN_PROGRESS = "in_progress"
     FINALIZING = "finalizing"
@@ -42,7 +42,7 @@ class Stage(models.TextChoices):
     EXPIRED = "expired"
 
 
-CANCELLABLE = (Stage.VALIDATING, Stage.IN_PROGRESS)
+CANCELLABLE = (BatchStatus.VALIDATING, BatchStatus.IN_PROGRESS)
 
 
 def new_batch_id() -> str:
@@ -55,7 +55,7 @@ def _rows() -> RequestQuerySet:
 
 class BatchQuerySet(models.QuerySet["Batch"]):
     def in_progress(self) -> "BatchQuerySet":
-        return self.filter(status=Stage.IN_PROGRESS)
+        return self.filter(status=BatchStatus.IN_PROGRESS)
 
     def waiting_for(self, model_id: int | None) -> "BatchQuerySet":
         return self.in_progress().filter(Exists(_rows().queued().filter(model=model_id, quarantined=False)))
@@ -65,14 +65,14 @@ class BatchQuerySet(models.QuerySet["Batch"]):
 
     def due(self, after: timedelta) -> "BatchQuerySet":
         """Those that have needed a clerk for so long."""
-        stages = (Stage.VALIDATING, Stage.FINALIZING, Stage.CANCELLING)
+        stages = (BatchStatus.VALIDATING, BatchStatus.FINALIZING, BatchStatus.CANCELLING)
         return self.filter(status__in=stages, due_at__lte=timezone.now() - after)
 
 
 class Batch(models.Model):
     id = models.CharField(primary_key=True, max_length=48, default=new_batch_id)
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="batches", db_index=False)
-    status = models.CharField(max_length=16, choices=Stage, default=Stage.VALIDATING)
+    status = models.CharField(max_length=16, choices=BatchStatus, default=BatchStatus.VALIDATING)
     endpoint = models.CharField(max_length=64)
     completion_window = models.CharField(max_length=16)
     model_name = models.CharField("model", max_length=1024, blank=True)  # of its first row that can run
@@ -150,7 +150,7 @@ class Batch(models.Model):
 
     def cancel(self) -> None:
         now = timezone.now()
-        self._row().filter(status__in=CANCELLABLE).update(status=Stage.CANCELLING, cancelling_at=now, due_at=now)
+        self._row().filter(status__in=CANCELLABLE).update(status=BatchStatus.CANCELLING, cancelling_at=now, due_at=now)
 
     def lease(self, *, renew: bool = False) -> bool:
         now = timezone.now()
@@ -165,12 +165,12 @@ class Batch(models.Model):
         if (
             self._row()
             .filter(source__isnull=False, total=0)
-            .update(status=Stage.FAILED, errors=problems, source=None, finished_at=now)
+            .update(status=BatchStatus.FAILED, errors=problems, source=None, finished_at=now)
         ):
             return
         # Its file was lost after some rows were stored. They never run.
         self._row().filter(source__isnull=False).update(
-            status=Stage.FINALIZING, errors=problems, source=None, finalizing_at=now, due_at=now
+            status=BatchStatus.FINALIZING, errors=problems, source=None, finalizing_at=now, due_at=now
         )
 
     @transaction.atomic
@@ -195,11 +195,11 @@ class Batch(models.Model):
     def start(self) -> None:
         now = timezone.now()
         self._row().update(source=None, due_at=now)
-        self._row().filter(status=Stage.VALIDATING).update(status=Stage.IN_PROGRESS, in_progress_at=now)
+        self._row().filter(status=BatchStatus.VALIDATING).update(status=BatchStatus.IN_PROGRESS, in_progress_at=now)
 
     def finalize(self) -> None:
         now = timezone.now()
-        self._row().in_progress().update(status=Stage.FINALIZING, finalizing_at=now, due_at=now)
+        self._row().in_progress().update(status=BatchStatus.FINALIZING, finalizing_at=now, due_at=now)
 
     def enforce_budget(self) -> None:
         """Once its key's budget is spent, the rows that are waiting are refused."""
@@ -208,16 +208,20 @@ class Batch(models.Model):
         except ApiError as error:
             self.requests.queued().end(Status.FAILED, error.failure)
 
-    def outcome(self) -> Stage:
+    def outcome(self) -> BatchStatus:
         """How it ends, once none of its rows is unfinished."""
         if self.errors:
-            return Stage.FAILED
+            return BatchStatus.FAILED
         if self.cancelling_at:
-            return Stage.CANCELLED
+            return BatchStatus.CANCELLED
         late = self.finalizing_at is not None and self.finalizing_at >= self.expires_at
-        return Stage.EXPIRED if late and self.requests.filter(status=Status.CANCELLED).exists() else Stage.COMPLETED
+        return (
+            BatchStatus.EXPIRED
+            if late and self.requests.filter(status=Status.CANCELLED).exists()
+            else BatchStatus.COMPLETED
+        )
 
-    def finish(self, outcome: Stage, output: File | None, errors: File | None) -> bool:
+    def finish(self, outcome: BatchStatus, output: File | None, errors: File | None) -> bool:
         """End it and list its written drafts, all at once. False if another clerk got there first."""
         Batch.tally([self])
         results: dict[str, Any] = {

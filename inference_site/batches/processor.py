@@ -13,7 +13,7 @@ from datetime import timedelta
 from django.db import DatabaseError, InterfaceError
 
 from inference_site.batches.loading import load
-from inference_site.batches.models import LEASE, Batch, Stage
+from inference_site.batches.models import LEASE, Batch, BatchStatus
 from inference_site.batches.results import stop_rows, write_results
 from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.common.errors import ApiError, Failure
@@ -79,7 +79,7 @@ def _paperwork(pk: str) -> Iterator[None]:
     batch = Batch.objects.get(pk=pk)
     if batch.source_id:
         yield from load(batch)
-    elif batch.status in (Stage.FINALIZING, Stage.CANCELLING):
+    elif batch.status in (BatchStatus.FINALIZING, BatchStatus.CANCELLING):
         stop_rows(batch)
         if batch.requests.unfinished().exists():
             batch.release()

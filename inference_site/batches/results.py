@@ -6,7 +6,7 @@ from itertools import accumulate
 from tempfile import TemporaryFile
 from typing import IO, Any
 
-from inference_site.batches.models import Batch, Stage
+from inference_site.batches.models import Batch, BatchStatus
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.models import Request, Status
@@ -17,10 +17,10 @@ from inference_site.storage.blobs import storing
 STEP_ROWS = 500
 STEP_TOKENS = 20_000  # with their logprobs, a few tens of megabytes
 NEVER_RAN = {
-    Stage.CANCELLED: ("batch_cancelled", "The batch was cancelled before this request was answered."),
-    Stage.EXPIRED: ("batch_expired", "The batch's completion window ended before this request was answered."),
-    Stage.FAILED: ("batch_failed", "The batch failed before this request was answered."),
-    Stage.COMPLETED: ("request_cancelled", "This request was cancelled before it was answered."),
+    BatchStatus.CANCELLED: ("batch_cancelled", "The batch was cancelled before this request was answered."),
+    BatchStatus.EXPIRED: ("batch_expired", "The batch's completion window ended before this request was answered."),
+    BatchStatus.FAILED: ("batch_failed", "The batch failed before this request was answered."),
+    BatchStatus.COMPLETED: ("request_cancelled", "This request was cancelled before it was answered."),
 }
 
 
@@ -55,7 +55,7 @@ def _pages(batch: Batch) -> Iterator[list[Request]]:
         yield list(rest.filter(line__lte=last).defer("body", "spec", "inputs", "ignored_fields"))
 
 
-def _result(batch: Batch, row: Request, outcome: Stage) -> dict[str, Any]:
+def _result(batch: Batch, row: Request, outcome: BatchStatus) -> dict[str, Any]:
     """Ids sort as the input does, so that a client can merge the two files."""
     response = error = None
     if row.status == Status.COMPLETED:

@@ -14,7 +14,7 @@ from engine.validation import MODALITIES, read_part
 from inference_site.accounts.models import digest
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RawText
-from inference_site.jobs.values import Choice, Position
+from inference_site.jobs.values import ChoiceOutput, Position
 from inference_site.media.models import MediaFile
 
 SECTION_CHARACTERS = 500_000
@@ -24,7 +24,7 @@ SHADES = (0.9, 0.6, 0.3, 0.1)  # a token is one shade darker for each of these p
 
 
 @dataclass(frozen=True)
-class Block:
+class PageBlock:
     kind: str  # "text", "thinking", "call", "image" or "video"
     text: str
     label: str = ""
@@ -40,7 +40,7 @@ class Transcript:
         self._row = row
         self._left = 0
 
-    def conversation(self) -> list[tuple[str, list[Block]]]:
+    def conversation(self) -> list[tuple[str, list[PageBlock]]]:
         self._left, files = SECTION_CHARACTERS, self._row.links.by_source()
         return [
             (str(message["role"]), list(self._blocks(message, files)))
@@ -57,43 +57,43 @@ class Transcript:
         self._left, chat = SECTION_CHARACTERS, self._row.spec and self._row.spec.conversation
         return self._take(json.dumps(chat.tools, indent=2, ensure_ascii=False)) if chat and chat.tools else ""
 
-    def prompts(self) -> list[list[Block]]:
+    def prompts(self) -> list[list[PageBlock]]:
         self._left, prompts = SECTION_CHARACTERS, self._row.inputs.prompts if self._row.inputs else []
         return [list(self._spans(prompt)) for prompt in prompts if self._has_room()]
 
-    def _blocks(self, message: dict[str, Any], files: dict[str, MediaFile]) -> Iterator[Block]:
+    def _blocks(self, message: dict[str, Any], files: dict[str, MediaFile]) -> Iterator[PageBlock]:
         if thinking := message.get("reasoning") or message.get("reasoning_content"):
-            yield Block("thinking", self._take(thinking))
+            yield PageBlock("thinking", self._take(thinking))
         for part in _parts(message):
             if not self._has_room():
                 return
             if part["type"] in MODALITIES:
                 media = read_part("", part)
                 file = files.get(digest(media.source))
-                yield Block(media.modality, self._take(media.source), url=media_url(self._row, file), file=file)
+                yield PageBlock(media.modality, self._take(media.source), url=media_url(self._row, file), file=file)
             else:
-                yield Block("text", self._take(part.get(part["type"], part)))
+                yield PageBlock("text", self._take(part.get(part["type"], part)))
         for call in _calls(message):
-            yield Block("call", self._take(call.get("arguments", "")), self._take(call.get("name", "")))
+            yield PageBlock("call", self._take(call.get("arguments", "")), self._take(call.get("name", "")))
 
-    def _answer(self, choice: Choice, shaded: int) -> dict[str, Any]:
-        blocks = [Block("thinking", self._take(choice.reasoning))] if choice.reasoning else []
-        blocks += [Block("text", self._take(choice.text))] if choice.text else []
-        blocks += [Block("call", self._take(call.arguments), call.name or "") for call in choice.calls]
+    def _answer(self, choice: ChoiceOutput, shaded: int) -> dict[str, Any]:
+        blocks = [PageBlock("thinking", self._take(choice.reasoning))] if choice.reasoning else []
+        blocks += [PageBlock("text", self._take(choice.text))] if choice.text else []
+        blocks += [PageBlock("call", self._take(call.arguments), call.name or "") for call in choice.calls]
         return {"choice": choice, "blocks": blocks, "tokens": list(_shade(choice.logprobs[:shaded]))}
 
-    def _spans(self, prompt: Prompt) -> Iterator[Block]:
+    def _spans(self, prompt: Prompt) -> Iterator[PageBlock]:
         if prompt.text is None:
-            yield Block("text", self._take(list(prompt.token_ids)))
+            yield PageBlock("text", self._take(list(prompt.token_ids)))
             return
         done = 0
         for item in prompt.media:
             start, end = (max(done, place) for place in item.characters)
-            yield Block("text", self._take(prompt.text[done:start]))
+            yield PageBlock("text", self._take(prompt.text[done:start]))
             label = f"{item.modality} · {item.length:,} tokens from {item.offset:,}"
-            yield Block(item.modality, self._take(prompt.text[start:end]), label)
+            yield PageBlock(item.modality, self._take(prompt.text[start:end]), label)
             done = end
-        yield Block("text", self._take(prompt.text[done:]))
+        yield PageBlock("text", self._take(prompt.text[done:]))
 
     def _has_room(self) -> bool:
         self._left -= BLOCK_CHARACTERS
@@ -107,7 +107,7 @@ class Transcript:
         return visible(text[:room]) + "…" * (len(text) > room)
 
 
-def parting(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[Block]] | None:
+def parting(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[PageBlock]] | None:
     """The first answer's text before and from where it parts from another's, and its other blocks."""
     blocks = answers[0]["blocks"] if answers else []
     text = next((block.text for block in blocks if block.kind == "text"), "")

@@ -16,7 +16,7 @@ from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
 from inference_site.jobs.shares import has_slot
-from inference_site.jobs.values import Choice, Stop
+from inference_site.jobs.values import AttemptId, ChoiceOutput
 from inference_site.media import store
 from inference_site.media.models import Link
 from inference_site.registry.models import ServedModel
@@ -74,7 +74,7 @@ def erase(request: Request) -> None:
     _sweep(request)
 
 
-def rewind(request: Request, sent: list[Choice], first_token_at: datetime | None) -> bool:
+def rewind(request: Request, sent: list[ChoiceOutput], first_token_at: datetime | None) -> bool:
     if not request.rewind(sent, first_token_at):
         return False
     _stop_attempt(request)
@@ -104,7 +104,7 @@ def _sweep(request: Request) -> None:
 
 def _stop_attempt(request: Request) -> None:
     if request.replica_id is not None:
-        broker().tell_replica(request.replica_id, Stop(request.id, request.attempt))
+        broker().tell_replica(request.replica_id, AttemptId(request.id, request.attempt))
 
 
 def _repeated(request: Request) -> Request | None:

@@ -18,7 +18,7 @@ from inference_site.fields import JSONText
 from inference_site.jobs.columns import CompressedJSON
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status
 from inference_site.jobs.spec import RequestSpec
-from inference_site.jobs.values import Choice, Input, StoredInputs
+from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage.models import Charge
@@ -77,7 +77,7 @@ class Request(models.Model):
     body = JSONText(dict[str, Any], erased_unless="store")  # as it was sent, for display and search
     spec = CompressedJSON(RequestSpec)  # None if the row is erased, or is a batch's line that couldn't be parsed
     inputs = CompressedJSON(StoredInputs)  # None until an attempt has built the prompts
-    output = JSONText(list[Choice])  # until the request ends: where the next attempt carries on from
+    output = JSONText(list[ChoiceOutput])  # until the request ends: where the next attempt carries on from
 
     objects = RequestQuerySet.as_manager()
     _inserting = False
@@ -188,29 +188,29 @@ class Request(models.Model):
             self.links.release()  # a refused request keeps no media
         return ended
 
-    def give_up(self, error: Failure) -> bool:
+    def fail_without_result(self, error: Failure) -> bool:
         """Fail it with what its row holds, since its result can't be stored. False if the attempt lost its claim."""
         return bool(self._claimed().end(Status.FAILED, error))
 
-    def hand_back(self, **changes: Any) -> bool:
+    def requeue(self, **changes: Any) -> bool:
         """Queue it again, to carry on from `output`. False if the attempt has lost its claim."""
         tokens = sum(len(choice.token_ids) for choice in self.output or ())
         progress = {"output": self.output, "completion_tokens": tokens, "first_token_at": self.first_token_at}
         return bool(self._claimed().requeue(**progress, **changes))
 
     @transaction.atomic
-    def outlive_engine(self, *, alone: bool) -> bool:
+    def record_engine_death(self, *, alone: bool) -> bool:
         """Hand it back, or fail it if it keeps killing engines. False if the attempt has lost its claim."""
         deaths, crashes = self.engine_deaths + 1, self.crashes + alone
         if crashes < MAX_CRASHES:
-            return self.hand_back(engine_deaths=deaths, crashes=crashes, quarantined=deaths >= QUARANTINE_AT)
+            return self.requeue(engine_deaths=deaths, crashes=crashes, quarantined=deaths >= QUARANTINE_AT)
         for choice in self.output or ():
             choice.finish_reason = choice.finish_reason or "error"
         self._claimed().update(engine_deaths=deaths, crashes=crashes)
         return self.finish(Status.FAILED, CRASHED)
 
     @transaction.atomic
-    def rewind(self, sent: list[Choice], first_token_at: datetime | None) -> bool:
+    def rewind(self, sent: list[ChoiceOutput], first_token_at: datetime | None) -> bool:
         """Have the next attempt carry on from what the client was sent. False if the request has ended.
 
         Afterwards `attempt` and `replica_id` are those of the last attempt, which has lost its claim.

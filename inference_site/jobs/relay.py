@@ -1,4 +1,4 @@
-"""A web process's one reader of workers' messages, and its watch over the calls that hear nothing."""
+"""A web process's one reader of workers' messages, and its watch over the waiters that hear nothing."""
 
 import asyncio
 import secrets
@@ -17,9 +17,9 @@ from inference_site.common.redis_url import client_options
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
 from inference_site.jobs.broker import listener_channel
-from inference_site.jobs.call import Call, Event, Quiet
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Ended, Update
+from inference_site.jobs.waiter import Event, Unfinished, Waiter
 
 WATCH_SECONDS = 1
 RECONNECT_SECONDS = 0.2
@@ -29,32 +29,32 @@ EVENTS_A_TURN = 64  # of the event loop. Each wakes a stream, and other requests
 class Relay:
     def __init__(self) -> None:
         self.listener = secrets.token_hex(12)
-        self._calls: dict[str, list[Call]] = {}  # several, when a request is repeated under its idempotency key
+        self._waiters: dict[str, list[Waiter]] = {}  # several, when a request is repeated under its idempotency key
 
     @asynccontextmanager
-    async def follow(self, request: Request, *, owner: bool) -> AsyncIterator[Call]:
+    async def follow(self, request: Request, *, owner: bool) -> AsyncIterator[Waiter]:
         """An owner that leaves before the end has hung up, which cancels the request unless a repeat waits."""
-        call = Call(request, owner=owner)
-        self._calls.setdefault(request.id, []).append(call)
+        waiter = Waiter(request, owner=owner)
+        self._waiters.setdefault(request.id, []).append(waiter)
         try:
-            yield call
+            yield waiter
         finally:
-            others = self._calls[request.id]
-            others.remove(call)
+            others = self._waiters[request.id]
+            others.remove(waiter)
             if not others:
-                del self._calls[request.id]
-            if others and not call.released:
+                del self._waiters[request.id]
+            if others and not waiter.released:
                 others[0].released = others[0].result is not None
-            elif not call.released:
+            elif not waiter.released:
                 with suppress(DatabaseError, InterfaceError):
                     await on_database_thread(dispatch.cancel, request, hung_up=True)
 
     def dismiss(self) -> None:
         """Tell every client that this process is stopping. Their requests carry on."""
-        for request_id, calls in self._calls.items():
-            for call in calls:
-                advice = f"The answer will be at /v1/requests/{request_id}" if call.request.store else "Try again"
-                call.events.put_nowait(Failure(503, "server_stopping", f"The server is stopping. {advice}."))
+        for request_id, waiters in self._waiters.items():
+            for waiter in waiters:
+                advice = f"The answer will be at /v1/requests/{request_id}" if waiter.request.store else "Try again"
+                waiter.events.put_nowait(Failure(503, "server_stopping", f"The server is stopping. {advice}."))
 
     async def read(self) -> None:
         decoder = msgspec.msgpack.Decoder(list[Update | Ended])
@@ -71,34 +71,34 @@ class Relay:
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def watch(self) -> None:
-        """Ask the rows about quiet calls, all in one query, in case a message was lost or a worker died."""
+        """Ask the rows about quiet waiters, all in one query, in case a message was lost or a worker died."""
         database_seen = time.monotonic()
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            calls = [call for same in self._calls.values() for call in same]
-            quiet = [call for call in calls if not (call.heard or call.ended) and call.request.is_stored]
-            for call in calls:
-                call.heard = False
-                call.keep_result()
+            waiters = [waiter for same in self._waiters.values() for waiter in same]
+            quiet = [waiter for waiter in waiters if not (waiter.heard or waiter.ended) and waiter.request.is_stored]
+            for waiter in waiters:
+                waiter.heard = False
+                waiter.keep_result()
             try:
-                events = await on_database_thread(_look_up, {call.request.id for call in quiet}) if quiet else {}
+                events = await on_database_thread(_look_up, {waiter.request.id for waiter in quiet}) if quiet else {}
                 database_seen = time.monotonic()
             except (DatabaseError, InterfaceError):
                 still_waiting = time.monotonic() - database_seen < settings.REPLICA_WAIT_SECONDS
-                events = {call.request.id: Quiet() if still_waiting else NO_DATABASE for call in quiet}
-            for call in quiet:
-                if not call.heard:
-                    call.hear(events[call.request.id])
+                events = {waiter.request.id: Unfinished() if still_waiting else NO_DATABASE for waiter in quiet}
+            for waiter in quiet:
+                if not waiter.heard:
+                    waiter.hear(events[waiter.request.id])
 
     def _deliver(self, event: Update | Ended) -> None:
-        for call in self._calls.get(event.request_id, ()):
-            if call.owner or isinstance(event, Ended):
-                call.hear(event)
+        for waiter in self._waiters.get(event.request_id, ()):
+            if waiter.owner or isinstance(event, Ended):
+                waiter.hear(event)
 
 
 def _look_up(request_ids: Collection[str]) -> dict[str, Event]:
     events: dict[str, Event] = {request_id: Ended(request_id) for request_id in request_ids}
     rows = Request.objects.single().unfinished().filter(pk__in=request_ids)
     for request_id, status, prompt_tokens in rows.values_list("id", "status", "prompt_tokens"):
-        events[request_id] = Quiet(queued=status == Status.QUEUED, accepted=prompt_tokens > 0)
+        events[request_id] = Unfinished(queued=status == Status.QUEUED, accepted=prompt_tokens > 0)
     return events

@@ -60,7 +60,7 @@ class Position(Struct, frozen=True, array_like=True, gc=False):
     top: tuple[Candidate, ...]
 
 
-class Preface(Struct, frozen=True):
+class EchoedPrompt(Struct, frozen=True):
     """What an `Echo` asked for."""
 
     text: str
@@ -68,7 +68,7 @@ class Preface(Struct, frozen=True):
     prompt_logprobs: list[Position]
 
 
-class Choice(Struct, omit_defaults=True):
+class ChoiceOutput(Struct, omit_defaults=True):
     """One answer, or a stretch of one."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -80,14 +80,14 @@ class Choice(Struct, omit_defaults=True):
     reasoning: str = ""
     reasoning_tokens: int = 0
     calls: list[CallPiece] = field(default_factory=list)  # one item for each call
-    preface: Preface | None = None  # only in the first stretch
+    echoed: EchoedPrompt | None = field(default=None, name="preface")  # only in the first delta
 
     @property
     def full_text(self) -> str:
         """The text, after any echoed prompt."""
-        return self.preface.text + self.text if self.preface else self.text
+        return self.echoed.text + self.text if self.echoed else self.text
 
-    def extend(self, more: "Choice") -> None:
+    def extend(self, more: "ChoiceOutput") -> None:
         self.token_ids += more.token_ids
         self.text += more.text
         self.logprobs += more.logprobs
@@ -97,15 +97,15 @@ class Choice(Struct, omit_defaults=True):
         self.reasoning_tokens += more.reasoning_tokens
         if more.calls:
             self.calls[-1:] = join_calls([*self.calls[-1:], *more.calls])
-        self.preface = self.preface or more.preface
+        self.echoed = self.echoed or more.echoed
 
-    def after(self, start: "Choice") -> "Choice | None":
+    def after(self, start: "ChoiceOutput") -> "ChoiceOutput | None":
         """What follows `start`, or None if this answer doesn't begin that way."""
         count, calls = len(start.token_ids), _calls_after(self.calls, start.calls)
         begins = self.text.startswith(start.text) and self.reasoning.startswith(start.reasoning)
         if not begins or calls is None or self.token_ids[:count] != start.token_ids:
             return None
-        return Choice(
+        return ChoiceOutput(
             self.token_ids[count:],
             self.text[len(start.text) :],
             self.logprobs[count:],
@@ -114,7 +114,7 @@ class Choice(Struct, omit_defaults=True):
             reasoning=self.reasoning[len(start.reasoning) :],
             reasoning_tokens=self.reasoning_tokens - start.reasoning_tokens,
             calls=calls,
-            preface=None if start.preface else self.preface,
+            echoed=None if start.echoed else self.echoed,
         )
 
 
@@ -131,10 +131,10 @@ def _calls_after(calls: list[CallPiece], start: list[CallPiece]) -> list[CallPie
     return [replace(current, name=None, arguments=rest), *later] if rest else later
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class ChoiceDelta(Struct, frozen=True, array_like=True):
     index: int  # of the choice, counted across the request's prompts
     offset: int  # how many tokens the choice had before
-    added: Choice
+    added: ChoiceOutput
 
 
 class Update(Struct, frozen=True, array_like=True, tag=True):
@@ -143,7 +143,7 @@ class Update(Struct, frozen=True, array_like=True, tag=True):
     request_id: str
     attempt: int
     prompt_tokens: int
-    piece: Piece | None = None
+    delta: ChoiceDelta | None = None
 
 
 class Ended(Struct, frozen=True, array_like=True, tag=True):
@@ -152,7 +152,7 @@ class Ended(Struct, frozen=True, array_like=True, tag=True):
     request_id: str
 
 
-class Stop(Struct, frozen=True, array_like=True):
+class AttemptId(Struct, frozen=True, array_like=True):
     """To a worker: this attempt was cancelled, or has lost its claim."""
 
     request_id: str

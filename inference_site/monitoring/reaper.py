@@ -19,7 +19,7 @@ from inference_site.registry.models import Replica, ServedModel
 
 logger = logging.getLogger(__name__)
 
-ROUND_SECONDS = 1
+INTERVAL_SECONDS = 1
 RECOVERY_SECONDS = 5  # after the database was down, for workers to be heard again
 WITHDRAWN = Failure(503, "model_unavailable", "The model was disabled or removed before it could answer.", "model")
 

@@ -11,7 +11,7 @@ from engine.validation import MediaPart
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RequestSpec
-from inference_site.jobs.values import Piece
+from inference_site.jobs.values import ChoiceDelta
 
 Json = dict[str, Any]
 
@@ -34,7 +34,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
 class EventStream(Protocol):
     """Encodes one streamed answer as server-sent events. Each method returns the bytes to send, perhaps none."""
 
-    def add(self, piece: Piece, prompt_tokens: int) -> bytes: ...
+    def add(self, delta: ChoiceDelta, prompt_tokens: int) -> bytes: ...
     def end(self, result: Request) -> bytes: ...
     def fail(self, failure: Failure) -> bytes: ...
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from engine.types import CallPiece, InvalidRequest
 from engine.validation import MAX_MESSAGES, MAX_TOOLS, media_parts
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice
+from inference_site.jobs.values import ChoiceOutput
 from inference_site.media.limits import MAX_PARTS
 from inference_site.protocols import messages, responses
 from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
@@ -134,19 +134,19 @@ class ChatStream(responses.ChunkStream):
         self._begun: set[int] = set()  # the choices that have had a chunk
         self._called: set[int] = set()  # those that have had a tool call
 
-    def _encode(self, index: int, added: Choice) -> bytes:
+    def _encode(self, index: int, added: ChoiceOutput) -> bytes:
         opening = b""
         if added.logprobs and index not in self._begun:
             # The stream helper of OpenAI's Node SDK counts twice the logprobs in a choice's first chunk.
-            opening = self._chunk(index, Choice(preface=added.preface))
-            added = replace(added, preface=None)
+            opening = self._chunk(index, ChoiceOutput(echoed=added.echoed))
+            added = replace(added, echoed=None)
         if added.finish_reason and (added.calls or index not in self._begun):
             # The Python SDK's helper misses an ending that shares a chunk with the start of a choice or a call.
             opening += self._chunk(index, replace(added, finish_reason=None, stop_reason=None))
-            added = Choice(finish_reason=added.finish_reason, stop_reason=added.stop_reason)
+            added = ChoiceOutput(finish_reason=added.finish_reason, stop_reason=added.stop_reason)
         return opening + self._chunk(index, added)
 
-    def _chunk(self, index: int, added: Choice) -> bytes:
+    def _chunk(self, index: int, added: ChoiceOutput) -> bytes:
         delta = MessageDelta(role=UNSET if index in self._begun else "assistant")
         self._begun.add(index)
         delta.reasoning = delta.reasoning_content = added.reasoning or UNSET
@@ -159,12 +159,12 @@ class ChatStream(responses.ChunkStream):
             delta.content = text
         reason = _finish_reason(added, called=called)
         choice = ChatChunkChoice(index, reason, added.stop_reason, delta, chat_logprobs(added))
-        scores = prompt_logprobs(added) if added.preface and index == 0 else UNSET
+        scores = prompt_logprobs(added) if added.echoed and index == 0 else UNSET
         chunk = ChatCompletionChunk(self._id, self._created, self._model, [choice], self._usage(), scores)
         return responses.event(chunk)
 
 
-def _finish_reason(choice: Choice, *, called: bool) -> Any:
+def _finish_reason(choice: ChoiceOutput, *, called: bool) -> Any:
     """Returns OpenAI's reason. `called` is whether the whole answer has a call, of which `choice` may be a delta."""
     return "tool_calls" if called and choice.finish_reason == "stop" else choice.finish_reason
 

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, UnsetType
 from engine.types import InvalidRequest
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RawText, Source
-from inference_site.jobs.values import Choice
+from inference_site.jobs.values import ChoiceOutput
 from inference_site.protocols import logprobs, responses
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
 from inference_site.protocols.fields import about, only, read_fields
@@ -80,17 +80,17 @@ class CompletionStream(responses.ChunkStream):
         super().__init__(request)
         self._text_offsets: defaultdict[int, int] = defaultdict(int)  # by choice
 
-    def _encode(self, index: int, added: Choice) -> bytes:
+    def _encode(self, index: int, added: ChoiceOutput) -> bytes:
         choice = _choice(CompletionChunkChoice, index, added, self._text_offsets[index])
         if added.logprobs:
             self._text_offsets[index] += logprobs.text_length(added)
         return responses.event(CompletionChunk(self._id, self._created, self._model, [choice], self._usage()))
 
 
-def _choice(kind: Any, index: int, choice: Choice, text_offset: int) -> Any:
+def _choice(kind: Any, index: int, choice: ChoiceOutput, text_offset: int) -> Any:
     """Renders a whole choice or a delta of one, as a `kind`."""
     rendered = kind(index, choice.finish_reason, choice.stop_reason, choice.full_text, logprobs=None)
-    if choice.logprobs or choice.preface:
+    if choice.logprobs or choice.echoed:
         rendered.logprobs = logprobs.completion_logprobs(choice, text_offset)
         rendered.prompt_logprobs = logprobs.prompt_logprobs(choice)
     return rendered

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from inference_site.jobs.values import Candidate, Choice, Position
+from inference_site.jobs.values import Candidate, ChoiceOutput, Position
 from inference_site.protocols.fields import about
 from inference_site.protocols.responses import Count, Response
 
@@ -44,7 +44,7 @@ class RankedLogprob(Response):
 PromptLogprobs = Annotated[list[dict[int, RankedLogprob] | None], about("By token id. Null for the first token.")]
 
 
-def chat_logprobs(choice: Choice) -> ChatLogprobs | None:
+def chat_logprobs(choice: ChoiceOutput) -> ChatLogprobs | None:
     def entry(position: Position) -> ChosenLogprob:
         top = [TopLogprob(_spell(one), one.logprob, list(one.token)) for one in position.top]
         return _encoded(ChosenLogprob(_spell(chosen := position.chosen), chosen.logprob, list(chosen.token), top))
@@ -52,13 +52,13 @@ def chat_logprobs(choice: Choice) -> ChatLogprobs | None:
     return ChatLogprobs(list(map(entry, choice.logprobs))) if choice.logprobs else None
 
 
-def completion_logprobs(choice: Choice, text_offset: int) -> CompletionLogprobs | None:
+def completion_logprobs(choice: ChoiceOutput, text_offset: int) -> CompletionLogprobs | None:
     """Returns those of an echoed prompt, whose first token has none, and then those of the answer."""
-    echoed, text = (choice.preface.logprobs, choice.preface.text) if choice.preface else ([], "")
-    if not (positions := echoed + choice.logprobs):
+    prompt, text = (choice.echoed.logprobs, choice.echoed.text) if choice.echoed else ([], "")
+    if not (positions := prompt + choice.logprobs):
         return None
     # Counted back from the prompt's end, since its tokens may begin with a BOS or a space that its text doesn't have.
-    start = text_offset + len(text) - sum(map(_characters, echoed))
+    start = text_offset + len(text) - sum(map(_characters, prompt))
     offsets = accumulate(map(_characters, positions[:-1]), initial=start)
     return CompletionLogprobs(
         tokens=[_spell(p.chosen) for p in positions],
@@ -68,20 +68,20 @@ def completion_logprobs(choice: Choice, text_offset: int) -> CompletionLogprobs 
     )
 
 
-def prompt_logprobs(choice: Choice) -> PromptLogprobs | msgspec.UnsetType:
+def prompt_logprobs(choice: ChoiceOutput) -> PromptLogprobs | msgspec.UnsetType:
     """Returns the prompt's, if they were asked for. vLLM puts them in a completion's choices, and beside a chat's."""
 
     def entry(position: Position) -> dict[int, RankedLogprob]:
         candidates = (position.chosen, *position.top)
         return _encoded({one.token_id: RankedLogprob(one.logprob, one.rank, _spell(one)) for one in candidates})
 
-    positions = choice.preface and choice.preface.prompt_logprobs
+    positions = choice.echoed and choice.echoed.prompt_logprobs
     return [None, *map(entry, positions[1:])] if positions else msgspec.UNSET
 
 
-def text_length(choice: Choice) -> int:
+def text_length(choice: ChoiceOutput) -> int:
     """Returns how far this delta of an answer moves the `text_offset` of the next."""
-    return len(choice.preface.text if choice.preface else "") + sum(map(_characters, choice.logprobs))
+    return len(choice.echoed.text if choice.echoed else "") + sum(map(_characters, choice.logprobs))
 
 
 def _likeliest(position: Position) -> dict[str, float]:

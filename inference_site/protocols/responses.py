@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, Piece
+from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.fields import about
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -76,12 +76,12 @@ class ChunkStream:
         self._id, self._created, self._model = request.id, created(request), request.model_name
         self._prompt_tokens = self._completion_tokens = 0
 
-    def add(self, piece: Piece, prompt_tokens: int) -> bytes:
-        added = piece.added
+    def add(self, delta: ChoiceDelta, prompt_tokens: int) -> bytes:
+        added = delta.added
         self._prompt_tokens = prompt_tokens
         self._completion_tokens += len(added.token_ids)
-        if added.text or added.logprobs or added.finish_reason or added.reasoning or added.calls or added.preface:
-            return self._encode(piece.index, added)
+        if added.text or added.logprobs or added.finish_reason or added.reasoning or added.calls or added.echoed:
+            return self._encode(delta.index, added)
         return b""
 
     def end(self, result: Request) -> bytes:
@@ -91,7 +91,7 @@ class ChunkStream:
     def fail(self, failure: Failure) -> bytes:
         return event(render_error(failure))
 
-    def _encode(self, index: int, added: Choice) -> bytes:
+    def _encode(self, index: int, added: ChoiceOutput) -> bytes:
         raise NotImplementedError
 
     def _usage(self) -> Usage | UnsetType | None:

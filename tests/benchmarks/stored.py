@@ -12,10 +12,10 @@ from inference_site.usage.tally import Tally
 from engine import SamplingParams
 from engine.types.messages import Prompt
 from inference_site.accounts.models import ApiKey
-from inference_site.batches.models import Batch, Stage
+from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, Input, StoredInputs
+from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs
 from inference_site.protocols import chat
 from inference_site.registry.models import ServedModel
 from inference_site.usage import ledger
@@ -37,7 +37,10 @@ def fill(count):
     keys = [ApiKey(name=f"Team {i}") for i in range(KEYS)]
     for key in keys:
         key.issue()
-    size, done = max(count // 10 // BATCHES, 1), {"status": Stage.COMPLETED, "finished_at": now, "expires_at": now}
+    size, done = (
+        max(count // 10 // BATCHES, 1),
+        {"status": BatchStatus.COMPLETED, "finished_at": now, "expires_at": now},
+    )
     batches = [Batch.objects.create(key=keys[0], total=size, completed=size, **done) for _ in range(BATCHES)]
     patterns = [_pattern(draw, draw.choice(models), draw.choice(keys)) for _ in range(PATTERNS)]
     sums, stamp = Sums(now), connection.ops.adapt_datetimefield_value
@@ -91,7 +94,7 @@ def _pattern(draw, model, key):
         body=body,
         spec=spec,
         inputs=StoredInputs.of([Input(Prompt(tuple(asked_ids), " ".join(asked)), SamplingParams(seed=1))], spec.params),
-        output=[Choice(said_ids, " ".join(said), finish_reason=reason)],
+        output=[ChoiceOutput(said_ids, " ".join(said), finish_reason=reason)],
     )
     return request, {f.column: f.get_db_prep_save(getattr(request, f.attname), connection) for f in FIELDS}
 

@@ -15,7 +15,7 @@ from inference_site.batches.processor import BatchProcessor
 from inference_site.files import store
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Choice, Input
+from inference_site.jobs.values import ChoiceOutput, Input
 from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import COMPLETIONS
@@ -89,7 +89,7 @@ def claim(request_id, replica):
 def answered(claimed, text="a", *, prompt="a", prompt_tokens=1, **params):
     """Ends a request as its worker would. Each character of the answer is a token."""
     claimed.accept([Input(Prompt((1,) * prompt_tokens, prompt), SamplingParams(**params))], "owner/m")
-    claimed.output, claimed.first_token_at = [Choice([1] * len(text), text, finish_reason="stop")], timezone.now()
+    claimed.output, claimed.first_token_at = [ChoiceOutput([1] * len(text), text, finish_reason="stop")], timezone.now()
     claimed.finish(Status.COMPLETED)
 
 
@@ -99,10 +99,10 @@ def upload(content, key, purpose="batch"):
     return file
 
 
-def do_paperwork():
+def process_batches():
     for _ in range(2):  # a batch's second stage may follow its first at once
-        clerk = BatchProcessor()
-        while clerk.work():
+        processor = BatchProcessor()
+        while processor.work():
             pass
 
 
@@ -113,7 +113,7 @@ def new_batch(model, app_key, files):
         batch.input_file_id = upload(content, key).id
         batch.submit()
         if loaded:
-            do_paperwork()
+            process_batches()
         return Batch.objects.get(pk=batch.pk)
 
     return create

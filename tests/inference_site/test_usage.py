@@ -22,7 +22,7 @@ from tests.inference_site.conftest import answered, claim
 
 def test_each_request_is_counted_once_however_it_ends(new_request, replica):
     lost = claim(new_request().pk, replica)
-    lost.hand_back()
+    lost.requeue()
     answered(claim(lost.pk, replica), "abc", prompt_tokens=10)
     answered(lost, "abcdef", prompt_tokens=10)
     new_request().ask_to_cancel()

@@ -1,7 +1,7 @@
 from engine.types.messages import Delta, Prompt
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, Input
+from inference_site.jobs.values import ChoiceOutput, Input
 from inference_site.protocols import completions
 from workers.replica.attempt import Attempt
 
@@ -17,12 +17,12 @@ def begin(attempt, salt=""):
 
 
 def test_a_later_attempt_asks_only_for_the_choices_that_are_unfinished():
-    done = Choice([5], "a", finish_reason="stop")
-    attempt = attempt_at(2, 2, [done, done, done, Choice([7, 8], "b")])
+    done = ChoiceOutput([5], "a", finish_reason="stop")
+    attempt = attempt_at(2, 2, [done, done, done, ChoiceOutput([7, 8], "b")])
     (request,) = begin(attempt, "salt")
     assert request.resume == (None, (7, 8))
     piece = attempt.take(Delta(request.id, 1, 2, (9,), "c"))
-    assert (piece.index, piece.offset, attempt.row.output[3]) == (3, 2, Choice([7, 8, 9], "bc"))
+    assert (piece.index, piece.offset, attempt.row.output[3]) == (3, 2, ChoiceOutput([7, 8, 9], "bc"))
 
 
 def test_only_the_last_piece_of_a_request_waits_for_the_commit():

@@ -75,7 +75,7 @@ def test_a_row_too_large_for_the_disk_holds_up_no_other_and_is_taken_later(
     before, large, after = (row.id for row in rows)
     with no_room_for(large):
         assert fed(claims.take_waiting) == [before, after]
-    monkeypatch.setattr(claims_module, "PUT_OFF_SECONDS", 0)
+    monkeypatch.setattr(claims_module, "BACKOFF_SECONDS", 0)
     assert fed(claims.take_waiting) == [large]
 
 
@@ -90,9 +90,7 @@ def test_a_row_that_cannot_be_decoded_fails_alone(claims, new_batch, new_request
     assert list(ended) == [("failed", INTERNAL, None)] * 2
 
 
-def test_rows_are_taken_in_order_within_a_window_that_leaves_single_requests_theirs(
-    claims, model, new_batch, new_request
-):
+def test_rows_are_taken_in_order_into_slots_of_their_own(claims, model, new_batch, new_request):
     new_batch(jsonl([ROW] * 30))
     first, larger = claims.take_waiting(), ready_replica(model, 8).take_waiting()
     assert [[attempt.row.line for attempt in taken] for taken in (first, larger)] == [[*range(1, 7)], [*range(7, 17)]]
@@ -104,7 +102,7 @@ def test_rows_are_taken_in_order_within_a_window_that_leaves_single_requests_the
     assert [attempt.row.line for attempt in claims.take_waiting()] == [3, 17, 18]
 
 
-def test_a_small_batch_gets_the_next_places_from_a_huge_one(claims, new_batch):
+def test_a_small_batch_gets_the_next_slots_from_a_huge_one(claims, new_batch):
     new_batch(jsonl([ROW] * 50))
     held = claims.take_waiting()
     small = new_batch(jsonl([ROW] * 3))
@@ -112,8 +110,8 @@ def test_a_small_batch_gets_the_next_places_from_a_huge_one(claims, new_batch):
     assert [attempt.row.batch_id for attempt in claims.take_waiting()] == [small.pk] * 3
 
 
-def test_more_batches_than_places_take_turns(claims, new_batch):
-    batches, served = [new_batch(jsonl([ROW] * 5)) for _ in range(claims.row_window + 3)], Counter()
+def test_more_batches_than_slots_take_turns(claims, new_batch):
+    batches, served = [new_batch(jsonl([ROW] * 5)) for _ in range(claims.batch_slots + 3)], Counter()
     for _ in range(3):
         taken = claims.take_waiting()
         served.update(attempt.row.batch_id for attempt in taken)
@@ -121,28 +119,28 @@ def test_more_batches_than_places_take_turns(claims, new_batch):
     assert served == dict.fromkeys([batch.pk for batch in batches], 2)
 
 
-def test_a_keys_one_batch_gets_half_the_places_at_once_beside_anothers_many(claims, new_batch, other_key):
+def test_a_keys_one_batch_gets_half_the_slots_at_once_beside_anothers_many(claims, new_batch, other_key):
     for _ in range(20):
         new_batch(jsonl([ROW] * 5))
     held, lone, served = claims.take_waiting(), new_batch(jsonl([ROW] * 50), key=other_key), Counter()
-    assert [attempt.row.batch_id for attempt in claims.take_waiting()] == [lone.pk] * (claims.row_window // 2)
+    assert [attempt.row.batch_id for attempt in claims.take_waiting()] == [lone.pk] * (claims.batch_slots // 2)
     for _ in range(10):
         finish(claims, list(claims.held.values()))
         served.update(attempt.row.key_id for attempt in claims.take_waiting())
     assert served == {other_key.pk: 30, held[0].row.key_id: 30}
 
 
-def test_a_key_that_comes_to_a_full_worker_is_taken_at_once_and_then_gets_equal_places(claims, new_request, other_key):
-    crowd = [new_request() for _ in range(3 * claims.window)]
+def test_a_key_that_comes_to_a_full_worker_is_taken_at_once_and_then_gets_equal_slots(claims, new_request, other_key):
+    crowd = [new_request() for _ in range(3 * claims.single_slots)]
     held = list(filter(None, [claims.take(request.id) for request in crowd]))
-    assert len(held) == claims.window
-    late = [new_request(key=other_key) for _ in range(claims.window)]
-    assert sum(bool(claims.take(request.id)) for request in late) == claims.window // 2
+    assert len(held) == claims.single_slots
+    late = [new_request(key=other_key) for _ in range(claims.single_slots)]
+    assert sum(bool(claims.take(request.id)) for request in late) == claims.single_slots // 2
     assert claims.take_waiting() == []
     finish(claims, list(claims.held.values()))
     assert claims.take(new_request().id) is None  # its key has older ones
-    half = claims.window // 2
-    assert {attempt.row for attempt in claims.take_waiting()} == {*crowd[claims.window :][:half], *late[half:]}
+    half = claims.single_slots // 2
+    assert {attempt.row for attempt in claims.take_waiting()} == {*crowd[claims.single_slots :][:half], *late[half:]}
 
 
 def test_a_long_queue_is_claimed_in_several_calls_so_that_heartbeats_get_between(model, new_request):

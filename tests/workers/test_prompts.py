@@ -9,11 +9,11 @@ from engine.types.messages import Prompt
 from engine.types.params import NEUTRAL
 from inference_site.common.errors import ApiError
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, StoredInputs
+from inference_site.jobs.values import ChoiceOutput, StoredInputs
 from tests.inference_site.conftest import INFO, app_key, claim, model, new_request, replica  # noqa: F401
 from workers.replica.prompts import Prompts
 
-INPUTS, BEGUN = StoredInputs(prompts=[Prompt((1,))], seeds=[7], max_tokens=[16], defaults={}), [Choice([5], "a")]
+INPUTS, BEGUN = StoredInputs(prompts=[Prompt((1,))], seeds=[7], max_tokens=[16], defaults={}), [ChoiceOutput([5], "a")]
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_stream_is_never_finished_by_another_model(prompts, new_request, outpu
 
 
 def test_a_stream_that_was_handed_back_before_its_first_token_moves_to_another_model(prompts, new_request):
-    assert prompts.inputs(new_request(fingerprint="another", stream=True, inputs=INPUTS, output=[Choice()]))
+    assert prompts.inputs(new_request(fingerprint="another", stream=True, inputs=INPUTS, output=[ChoiceOutput()]))
 
 
 def chat(**fields):

@@ -62,7 +62,7 @@ class Life:
 
     def end(self):
         self._feeder._feed = Mock(side_effect=EOFError)  # its loop has no other way out
-        wait_for(lambda: self.tasks.hand_back() or not (self.tasks.claims.held or self._feeding.is_alive()))
+        wait_for(lambda: self.tasks.interrupt_all() or not (self.tasks.claims.held or self._feeding.is_alive()))
 
     def _feed(self):
         with suppress(EOFError):
@@ -72,7 +72,7 @@ class Life:
 def test_only_the_request_that_kills_engines_fails_and_the_others_lose_nothing(new_batch, model, monkeypatch):
     monkeypatch.setattr("workers.replica.prompts.Prompts._prompt", lambda *_: Prompt((1, 2)))
     monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: None)
-    monkeypatch.setattr("workers.replica.feeder.ROUND_SECONDS", 0.05)
+    monkeypatch.setattr("workers.replica.feeder.INTERVAL_SECONDS", 0.05)
     batch = new_batch(
         jsonl([{"model": "m", "prompt": "a", "max_tokens": LENGTH, "seed": seed} for seed in (1, POISON, 2, 3)])
     )

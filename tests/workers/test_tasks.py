@@ -17,7 +17,7 @@ from engine.types.params import NEUTRAL
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Stop
+from inference_site.jobs.values import AttemptId
 from inference_site.media import store
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import INFO, app_key, files, model, new_request, replica  # noqa: F401
@@ -74,7 +74,7 @@ class Bench:
 
     def cancel(self, asked):
         wait_for(lambda: self.row(asked).status == "running")
-        self.tasks.stop(Stop(asked.id, 1))
+        self.tasks.stop(AttemptId(asked.id, 1))
         wait_for(lambda: self.row(asked).status == "cancelled")
 
 
@@ -88,7 +88,7 @@ def bench(new_request, replica, monkeypatch):
         bench.tasks.open.set()
         yield bench
         bench.database.run(bench.tasks.claims.close)
-        bench.tasks.hand_back(INTERNAL)
+        bench.tasks.interrupt_all(INTERNAL)
         bench.gate.set()
     bench.database.run(connections.close_all)
 
@@ -119,8 +119,8 @@ def test_pixels_wait_until_the_engine_has_answered_those_before_them(bench):
     assert bench.next_added() == third.id
 
 
-def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_one(bench):
-    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_SLOTS)]
+def test_requests_with_media_leave_slots_for_text_and_the_oldest_gets_the_next_one(bench):
+    held = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.single_slots - TEXT_SLOTS)]
     wait_for(lambda: all(bench.row(request).status == "running" for request in held))
     older, newer = bench.ask_about_a_picture(), bench.ask_about_a_picture()
     assert [request.task.result(PATIENCE) or bench.row(request).attempt for request in (older, newer)] == [0, 0]
@@ -131,14 +131,14 @@ def test_requests_with_media_leave_places_for_text_and_the_oldest_gets_the_next_
 
 def test_another_keys_picture_passes_the_pictures_that_one_key_has_piled_up(bench):
     bench.gate.set()
-    crowd = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.window - TEXT_SLOTS)]
+    crowd = [bench.ask_about_a_picture() for _ in range(bench.tasks.claims.single_slots - TEXT_SLOTS)]
     assert bench.next_added() in {request.id for request in crowd}
     wait_for(lambda: len(bench.preparing) == 1 + PREPARING_THREADS)
     other = bench.database.run(ApiKey.objects.create, name="another", digest="another")
     assert bench.ask_about_a_picture(key=other).id == bench.next_added()
 
 
-@pytest.mark.parametrize("faults", [["finish"], ["finish", "give_up"]])
+@pytest.mark.parametrize("faults", [["finish"], ["finish", "fail_without_result"]])
 def test_a_request_whose_commit_raises_fails_or_is_run_again(bench, monkeypatch, faults):
     for name in faults:
         monkeypatch.setattr(Request, name, Mock(side_effect=ValueError))
@@ -147,7 +147,7 @@ def test_a_request_whose_commit_raises_fails_or_is_run_again(bench, monkeypatch,
     asked.task.result(PATIENCE)
     bench.database.run(bench.tasks.claims.reconcile)
     row = bench.row(asked)
-    assert (row.status, row.error) == (("queued", None) if "give_up" in faults else ("failed", INTERNAL))
+    assert (row.status, row.error) == (("queued", None) if "fail_without_result" in faults else ("failed", INTERNAL))
 
 
 def test_a_request_waits_while_running_ones_might_spend_what_its_key_has_left(bench):

@@ -12,7 +12,7 @@ from engine.types import Delta, EngineRequest, InvalidRequest, Logprob, TokenLog
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
-from inference_site.jobs.values import Candidate, Choice, Echo, Input, Piece, Position, Preface
+from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position
 from workers.ipc.messages import HOLD_SECONDS
 
 QUARANTINE_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
@@ -47,7 +47,7 @@ class Attempt:
         """One engine request for each prompt that has a choice left to finish."""
         row, requests = self.row, []
         n = inputs[0].params.n
-        row.output = row.output or [Choice() for _ in range(len(inputs) * n)]
+        row.output = row.output or [ChoiceOutput() for _ in range(len(inputs) * n)]
         self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
         self._open = len(self._unheard)
         sharing: dict[str, Any] = {"group": row.id, "low_priority": self.low_priority, "owner": str(row.key_id)}
@@ -63,13 +63,13 @@ class Attempt:
                 requests.append(EngineRequest(request_id, prompt, item.params, cache_salt, resume, **sharing))
         return requests
 
-    def take(self, delta: Delta) -> Piece | None:
+    def take(self, delta: Delta) -> ChoiceDelta | None:
         """Returns what may be streamed. The request's last piece may not: it is read from the committed row."""
         if delta.finish_reason == "error":
             self.end(Status.FAILED, self._failure(delta))
             return None
         index = self.first_choice[delta.request_id] + delta.index
-        added = Choice(
+        added = ChoiceOutput(
             list(delta.token_ids),
             delta.text,
             _positions(delta.logprobs),
@@ -81,7 +81,7 @@ class Attempt:
             list(delta.calls),
         )
         if delta.offset == 0 and (echo := self._echoes.get(delta.request_id)):
-            added.preface = _preface(echo, delta.prompt_logprobs)
+            added.echoed = _echoed_prompt(echo, delta.prompt_logprobs)
         self.row.output[index].extend(added)
         self.row.first_token_at = self.row.first_token_at or timezone.now()
         self._open -= delta.finish_reason is not None
@@ -90,7 +90,7 @@ class Attempt:
             return None
         if self.row.quarantined:
             self._consider_release(index)
-        return Piece(index, delta.offset, added)
+        return ChoiceDelta(index, delta.offset, added)
 
     def end(self, status: Status, error: Failure | None = None) -> None:
         """`Status.QUEUED` hands it back, for a later attempt to carry on."""
@@ -118,9 +118,9 @@ class Attempt:
                 self.end(Status.QUEUED)
 
 
-def _preface(echo: Echo, scored: Sequence[TokenLogprobs]) -> Preface:
+def _echoed_prompt(echo: Echo, scored: Sequence[TokenLogprobs]) -> EchoedPrompt:
     inline, apart = ([] if top is None else _positions(scored, top) for top in (echo.logprobs, echo.prompt_logprobs))
-    return Preface(echo.text, inline, apart)
+    return EchoedPrompt(echo.text, inline, apart)
 
 
 def _positions(scored: Sequence[TokenLogprobs], top: int | None = None) -> list[Position]:

@@ -19,7 +19,7 @@ from django.utils import timezone
 from inference_site.batches.models import Batch
 from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.jobs.shares import has_slot
-from inference_site.jobs.values import Stop
+from inference_site.jobs.values import AttemptId
 from inference_site.registry.models import Replica
 from workers.replica.attempt import Attempt
 
@@ -29,7 +29,7 @@ OVERFLOW = 4  # times its slots that a worker may hold, while keys that came lat
 MAX_PASSES = 8
 CLAIMS_AT_ONCE = 32  # of single requests, since the heartbeat needs the same thread
 FRESH_ENGINE_SECONDS = 5  # before a busy engine is cleared for quarantined requests, if no new one is on its way
-PUT_OFF_SECONDS = 30  # for a request whose claim couldn't be written, as when its row doesn't fit the free disk
+BACKOFF_SECONDS = 30  # for a request whose claim couldn't be written, as when its row doesn't fit the free disk
 IN_TRANSIT = timedelta(seconds=1)  # how long a request may be queued before its message is missed
 
 # The kinds of slot that a request takes up.
@@ -56,13 +56,13 @@ class Claims:
     def __init__(self, replica: Replica, sequences: int, fingerprint: str = "") -> None:
         self.accepting = True
         self.in_quarantine = False  # then only quarantined requests are claimed
-        self.window = sequences + RESERVE
-        self.most_held = OVERFLOW * self.window
+        self.single_slots = sequences + RESERVE
+        self.most_held = OVERFLOW * self.single_slots
         self.spare_rows = max(2, sequences // 4)
-        self.row_window = sequences + self.spare_rows
-        self.held: dict[Stop, Attempt] = {}
+        self.batch_slots = sequences + self.spare_rows
+        self.held: dict[AttemptId, Attempt] = {}
         self.passed_over: set[RequestQueue] = set()  # those that have single requests waiting for a slot
-        self._slots = {"single": self.window, "media": self.window - TEXT_SLOTS, "batch": self.row_window}
+        self._slots = {"single": self.single_slots, "media": self.single_slots - TEXT_SLOTS, "batch": self.batch_slots}
         self._replica = replica
         self._fingerprint = fingerprint
         self._turns: dict[RequestQueue, int] = {}  # when each batch last got a slot
@@ -82,7 +82,7 @@ class Claims:
             return False
         loads = dict(Request.objects.single().running().values_list("replica").annotate(count=Count("*")))
         least = min((loads.get(pk, 0) + 1) / size for pk, size in sizes.items())
-        return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / (self.window - RESERVE)
+        return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / (self.single_slots - RESERVE)
 
     def take(self, request_id: str) -> Attempt | None:
         """Claims a request that Celery has offered, unless its key has no slot, or has older requests waiting."""
@@ -145,9 +145,9 @@ class Claims:
         """Stores how an attempt ended, and lets go of it. Returns False if it had lost its claim."""
         row = attempt.row
         if attempt.died_with:
-            committed = row.outlive_engine(alone=attempt.died_with == 1)
+            committed = row.record_engine_death(alone=attempt.died_with == 1)
         elif attempt.status == Status.QUEUED:
-            committed = row.hand_back(quarantined=row.quarantined and not attempt.released)
+            committed = row.requeue(quarantined=row.quarantined and not attempt.released)
         else:
             committed = row.finish(attempt.status, attempt.error)
         self.forget(attempt)
@@ -155,13 +155,13 @@ class Claims:
 
     def forget(self, attempt: Attempt) -> None:
         """Lets go of an attempt. If its row is still running, `reconcile` queues it again."""
-        self.held.pop(Stop(attempt.row.id, attempt.row.attempt), None)
+        self.held.pop(AttemptId(attempt.row.id, attempt.row.attempt), None)
 
-    def reconcile(self) -> list[Stop]:
+    def reconcile(self) -> list[AttemptId]:
         """Makes the table and the rows agree, in case a message or a reply was lost. Returns the attempts to stop."""
         ours = Request.objects.running().filter(replica=self._replica)
         rows = ours.values_list("id", "attempt", "cancel_requested")
-        cancelled = {Stop(request_id, attempt): asked for request_id, attempt, asked in rows}
+        cancelled = {AttemptId(request_id, attempt): asked for request_id, attempt, asked in rows}
         for which in cancelled.keys() - self.held.keys():
             ours.filter(pk=which.request_id).requeue()
         return [which for which in self.held if cancelled.get(which, True)]
@@ -200,8 +200,8 @@ class Claims:
     def _claim(self, queue: RequestQueue, requests: RequestQuerySet, share: int) -> None:
         """Claims a queue's next requests together, or one by one if that has failed, to get past the row at fault."""
         groups = {str(queue): requests}
-        if str(queue) in (put_off := self._put_off()):
-            ids = requests.exclude(pk__in=put_off).values_list("pk", flat=True)[:share]
+        if str(queue) in (backed_off := self._backed_off()):
+            ids = requests.exclude(pk__in=backed_off).values_list("pk", flat=True)[:share]
             groups = {pk: requests.filter(pk=pk) for pk in ids}
         for name, group in groups.items():
             try:
@@ -213,12 +213,12 @@ class Claims:
     def _hold(self, requests: RequestQuerySet, count: int = 1) -> list[Attempt]:
         """Claims the first `count` of these requests, and adds their attempts to the table."""
         attempts = [Attempt(row) for row in requests.claim(self._replica, count)]
-        self.held.update({Stop(attempt.row.id, attempt.row.attempt): attempt for attempt in attempts})
+        self.held.update({AttemptId(attempt.row.id, attempt.row.attempt): attempt for attempt in attempts})
         return attempts
 
-    def _put_off(self) -> list[str]:
+    def _backed_off(self) -> list[str]:
         """Returns the requests and queues whose claim has lately failed."""
-        since = time.monotonic() - PUT_OFF_SECONDS
+        since = time.monotonic() - BACKOFF_SECONDS
         self._failed_at = {name: at for name, at in self._failed_at.items() if at > since}
         return list(self._failed_at)
 
@@ -230,7 +230,7 @@ class Claims:
         queues = defaultdict(list)
         late, awaited = timezone.now() - IN_TRANSIT, cache(self._is_awaited)
         fields = ("pk", "key_id", "batch_id", "has_media", "created_at", "queued_at", "stream", "fingerprint")
-        for row in self._singles().exclude(pk__in=self._put_off()).values_list(*fields, named=True):
+        for row in self._singles().exclude(pk__in=self._backed_off()).values_list(*fields, named=True):
             queue = RequestQueue.of(row)
             foreign = row.stream and row.fingerprint not in (None, self._fingerprint)
             if (queue in self.passed_over or row.queued_at < late) and not (foreign and awaited(row.fingerprint)):

@@ -13,7 +13,7 @@ from redis import RedisError
 
 from inference_site.common.celery import GENERATE
 from inference_site.jobs.broker import broker, queue_name, replica_channel
-from inference_site.jobs.values import Stop
+from inference_site.jobs.values import AttemptId
 
 RECONNECT_SECONDS = 0.2
 
@@ -27,9 +27,9 @@ class _Reconnecting(CeleryConsumer):
 
 
 class Consumer:
-    """Takes at most `window` requests at once, each on a thread of Celery's pool."""
+    """Takes at most `concurrency` requests at once, each on a thread of Celery's pool."""
 
-    def __init__(self, model_id: int, window: int, generate: Callable[[str, int], None]) -> None:
+    def __init__(self, model_id: int, concurrency: int, generate: Callable[[str, int], None]) -> None:
         QoS.restore_at_shutdown = False  # putting messages back into a Redis that has died would end the worker
         app = broker().celery
         app.set_default()  # where the pool's threads look their task up
@@ -43,7 +43,7 @@ class Consumer:
         self._controller = app.WorkController(
             pool_cls="threads",
             consumer_cls=_Reconnecting,
-            concurrency=window,
+            concurrency=concurrency,
             queues=[self._queue],
             without_mingle=True,
             without_gossip=True,
@@ -59,11 +59,11 @@ class Consumer:
         consumer.call_soon(consumer.cancel_task_queue, self._queue)
 
 
-def listen_for_stops(replica_id: int, stop: Callable[[Stop], None]) -> None:
+def listen_for_stops(replica_id: int, stop: Callable[[AttemptId], None]) -> None:
     while True:
         with suppress(RedisError), broker().redis.pubsub(ignore_subscribe_messages=True) as subscription:
             subscription.subscribe(replica_channel(replica_id))
             while True:
                 if message := subscription.get_message(timeout=60):
-                    stop(msgpack.decode(message["data"], type=Stop))
+                    stop(msgpack.decode(message["data"], type=AttemptId))
         time.sleep(RECONNECT_SECONDS)

@@ -34,7 +34,7 @@ class Database:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "database")
         self._beating = threading.current_thread()
-        self._queue_places = threading.Semaphore(QUEUED_CALLS)
+        self._queue_slots = threading.Semaphore(QUEUED_CALLS)
         self._file = sqlite_file()
         self._connection: object = None  # the one that has been told to leave syncing to us
         self._writes = 0  # calls that have written to SQLite
@@ -60,10 +60,10 @@ class Database:
         return self._persist(partial(function, *args, **kwargs))[0]
 
     def _persist(self, call: Callable[[], T]) -> tuple[T, int]:
-        place = nullcontext() if threading.current_thread() is self._beating else self._queue_places
+        slot = nullcontext() if threading.current_thread() is self._beating else self._queue_slots
         while True:
             try:
-                with place:
+                with slot:
                     return self._thread.submit(self._try, call).result()
             except UNAVAILABLE as error:
                 self._pause(error)

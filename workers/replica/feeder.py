@@ -7,7 +7,7 @@ from workers.replica.claims import OVERFLOW
 from workers.replica.database import Database
 from workers.replica.tasks import Tasks
 
-ROUND_SECONDS = 0.5
+INTERVAL_SECONDS = 0.5
 EMPTYING_SECONDS = 0.02
 
 
@@ -16,19 +16,19 @@ class Feeder:
         self._tasks = tasks
         self._claims = tasks.claims
         self._database = database
-        self._threads = ThreadPoolExecutor(self._claims.most_held + OVERFLOW * self._claims.row_window, "fed")
+        self._threads = ThreadPoolExecutor(self._claims.most_held + OVERFLOW * self._claims.batch_slots, "fed")
         self._running: list[Future[None]] = []
         self._rows_ended = 0  # since the last feed
 
     def run(self) -> None:
-        next_round = 0.0
+        next_check = 0.0
         while True:
-            if time.monotonic() >= next_round:
+            if time.monotonic() >= next_check:
                 self._run_quarantined()
-                next_round = time.monotonic() + ROUND_SECONDS
+                next_check = time.monotonic() + INTERVAL_SECONDS
             self._tasks.has_room.clear()
             self._feed()
-            self._tasks.has_room.wait(max(0, next_round - time.monotonic()))
+            self._tasks.has_room.wait(max(0, next_check - time.monotonic()))
 
     def _feed(self) -> None:
         self._rows_ended = 0
@@ -49,7 +49,7 @@ class Feeder:
         """Runs the quarantined requests that are waiting, one at a time and alone."""
         if self._database.run(self._claims.begin_quarantine):
             self._tasks.open.clear()
-            self._tasks.hand_back()
+            self._tasks.interrupt_all()
             while self._claims.held:
                 time.sleep(EMPTYING_SECONDS)
             while attempt := self._database.run(self._claims.take_quarantined):

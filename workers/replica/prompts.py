@@ -71,14 +71,14 @@ class Prompts:
     def detokenize(self, call: Detokenize) -> DetokenizeResponse:
         return DetokenizeResponse(self._builder.to_text(call.tokens))
 
-    def carries_on(self, row: Request) -> bool:
+    def can_resume(self, row: Request) -> bool:
         """Whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
         return bool(row.inputs) and row.fingerprint == self.fingerprint
 
     def _admit(self, row: Request, read: Read) -> list[Input]:
         """The stored inputs, or new ones. The row has no pixels, so prompts with media are built for each attempt."""
         spec, asked = row.spec, row.spec.params
-        stored = row.inputs.restore(asked) if self.carries_on(row) else None
+        stored = row.inputs.restore(asked) if self.can_resume(row) else None
         if stored and not spec.media:
             return stored
         prompts = self._build(row, read)

@@ -22,7 +22,7 @@ from engine.types import Delta, InvalidRequest, ModelInfo
 from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Status
-from inference_site.jobs.values import Ended, Input, Stop, Update
+from inference_site.jobs.values import AttemptId, Ended, Input, Update
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Abort, Add, Refused
@@ -113,10 +113,10 @@ class Tasks:
                 attempt = self._in_engine.get(delta.request_id)
                 if attempt and attempt.row.has_media:
                     self._backlogs[attempt.low_priority].leave(attempt)
-                if attempt and not attempt.ended.is_set() and (piece := attempt.take(delta)):
+                if attempt and not attempt.ended.is_set() and (added := attempt.take(delta)):
                     row = attempt.row
                     if row.stream and row.listener:
-                        updates[row.listener].append(Update(row.id, row.attempt, row.prompt_tokens, piece))
+                        updates[row.listener].append(Update(row.id, row.attempt, row.prompt_tokens, added))
         for listener, messages in updates.items():
             broker().tell_listener(listener, messages)
 
@@ -124,12 +124,12 @@ class Tasks:
         if attempt := self._in_engine.get(refusal.request_id):
             self._end(attempt, Status.FAILED, Failure(400, refusal.code, refusal.message, refusal.param))
 
-    def stop(self, which: Stop) -> None:
+    def stop(self, which: AttemptId) -> None:
         """If the attempt has lost its claim, its commit will change nothing, so this too ends as a cancel."""
         if attempt := self.claims.held.get(which):
             self._end(attempt, Status.CANCELLED)
 
-    def hand_back(self, failure: Failure | None = None) -> None:
+    def interrupt_all(self, failure: Failure | None = None) -> None:
         """End every attempt, keeping what it has generated for the next. With `failure`, single requests fail."""
         for attempt in list(self.claims.held.values()):
             if failure and not attempt.low_priority:
@@ -173,7 +173,7 @@ class Tasks:
             logger.exception("The result of %s couldn't be stored.", attempt.row.id)
         try:
             attempt.status = Status.FAILED
-            return self._database.run(attempt.row.give_up, INTERNAL)
+            return self._database.run(attempt.row.fail_without_result, INTERNAL)
         except Exception:
             logger.exception("%s will be run again.", attempt.row.id)
             return False
@@ -209,7 +209,7 @@ class Tasks:
     def _accept(self, attempt: Attempt, pools: KeyPools, inputs: list[Input]) -> bytes:
         """Record the inputs, and return the command that gives them to the engine."""
         row, prompts = attempt.row, self.prompts
-        if not prompts.carries_on(row):
+        if not prompts.can_resume(row):
             inputs = await_budget(attempt, inputs, self._database, pools.budget)
         if not self._database.run_unsynced(row.accept, inputs, prompts.checkpoint, prompts.fingerprint):
             raise AttemptOver

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2
 DRAINING_BEAT_SECONDS = 0.2
-HAND_BACK_SECONDS = 4
+REQUEUE_SECONDS = 4
 PROGRESS_SECONDS = 5
 
 
@@ -56,7 +56,7 @@ class Worker:
         self._spawn(self._read_engine)
         while not self._faults and not self._alarm.out_of_time and self._beat():
             self._alarm.sleep(BEAT_SECONDS if self._drain_deadline is None else DRAINING_BEAT_SECONDS)
-        self._hand_back()
+        self._requeue_held()
         error, failed = self._faults[0] if self._faults else ("", False)
         if error:
             logger.error("%s %s: %s", self._name, "can't be loaded" if failed else "stopped", error)
@@ -87,15 +87,15 @@ class Worker:
         if held := len(tasks.claims.held):
             logger.warning("%s still has %d requests after %s s of draining.", self._name, held, settings.DRAIN_SECONDS)
         if not self._database.run(self._replica.has_successor):
-            tasks.hand_back(WITHDRAWN)  # no one will carry them on, so what they have is stored now
+            tasks.interrupt_all(WITHDRAWN)  # no one will carry them on, so what they have is stored now
         return False
 
-    def _hand_back(self) -> None:
+    def _requeue_held(self) -> None:
         """What can't be committed in time is queued again by the reaper, and loses only its progress."""
         if tasks := self._tasks:
             self._database.run(tasks.claims.close)
-            tasks.hand_back()
-            deadline = time.monotonic() + HAND_BACK_SECONDS
+            tasks.interrupt_all()
+            deadline = time.monotonic() + REQUEUE_SECONDS
             while tasks.claims.held and time.monotonic() < deadline:
                 time.sleep(0.02)
 

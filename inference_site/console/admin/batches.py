@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from inference_site.accounts.console_keys import own_key
 from inference_site.batches.lines import Line, read_lines
-from inference_site.batches.models import NO_INPUT, Batch, Stage
+from inference_site.batches.models import NO_INPUT, Batch, BatchStatus
 from inference_site.batches.retry import retry
 from inference_site.common.errors import ApiError, Failure
 from inference_site.console.admin.base import ConsoleAdmin
@@ -118,7 +118,7 @@ class BatchAdmin(ConsoleAdmin):
 
 def _seconds_left(batch: Batch) -> float | None:
     """At its pace so far."""
-    if batch.status != Stage.IN_PROGRESS or not batch.completed or batch.in_progress_at is None:
+    if batch.status != BatchStatus.IN_PROGRESS or not batch.completed or batch.in_progress_at is None:
         return None
     pace = (timezone.now() - batch.in_progress_at).total_seconds() / batch.completed
     return max(pace * (batch.total - batch.completed - batch.failed), 1)

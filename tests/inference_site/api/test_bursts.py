@@ -9,10 +9,10 @@ import pytest
 
 from inference_site.api.http.bursts import PERMITS
 from inference_site.common.errors import NO_DATABASE, ApiError
-from inference_site.jobs import call, dispatch
+from inference_site.jobs import dispatch, waiter
 from inference_site.jobs.broker import broker, listener_channel, queue_name
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Choice, Ended, Piece, Update
+from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import claim
 from tests.web_server import bearer, response_on, web  # noqa: F401
@@ -51,28 +51,30 @@ def test_a_burst_that_waits_for_the_database_holds_up_no_reader_and_no_other_key
 
 
 def stream_to_nobody(web, replica, redis):
-    """Plays the worker of a stream whose client isn't reading. Returns its socket, its call and the attempt."""
+    """Plays the worker of a stream whose client isn't reading. Returns its socket, its waiter and the attempt."""
     relay = web.application.relay
     wait_for(lambda: redis.pubsub_numsub(listener_channel(relay.listener))[0][1], "the relay to listen")
     sent = web.post(ROUTE, STREAM, **bearer())
     sent.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**18)
     wait_for(lambda: redis.llen(queue_name(replica.model_id)), "the request")
     attempt = claim(Request.objects.get().id, replica)
-    (following,) = relay._calls[attempt.id]
+    (following,) = relay._waiters[attempt.id]
     for step in range(STEPS):
-        piece = Piece(0, step * STEP_TOKENS, Choice([1] * STEP_TOKENS, TOKEN * STEP_TOKENS))
-        broker().tell_listener(relay.listener, [Update(attempt.id, attempt.attempt, 1, piece)])
+        delta = ChoiceDelta(0, step * STEP_TOKENS, ChoiceOutput([1] * STEP_TOKENS, TOKEN * STEP_TOKENS))
+        broker().tell_listener(relay.listener, [Update(attempt.id, attempt.attempt, 1, delta)])
     return sent, following, attempt
 
 
 def test_a_stream_that_is_not_read_is_not_buffered_and_is_whole_when_it_is(web, replica, redis, monkeypatch):
-    monkeypatch.setattr(call, "BEHIND_SECONDS", 0)
+    monkeypatch.setattr(waiter, "BEHIND_SECONDS", 0)
     sent, following, attempt = stream_to_nobody(web, replica, redis)
-    attempt.output = [Choice([1] * STEP_TOKENS * STEPS, text := TOKEN * STEP_TOKENS * STEPS, finish_reason="length")]
+    attempt.output = [
+        ChoiceOutput([1] * STEP_TOKENS * STEPS, text := TOKEN * STEP_TOKENS * STEPS, finish_reason="length")
+    ]
     assert attempt.finish(Status.COMPLETED)
     broker().tell_listener(attempt.listener, [Ended(attempt.id)])
     wait_for(lambda: following.ended, "all the messages")
-    assert following.events.qsize() <= call.MAX_BACKLOG // STEP_TOKENS + 2
+    assert following.events.qsize() <= waiter.MAX_BACKLOG // STEP_TOKENS + 2
     *chunks, done = (line[6:] for line in response_on(sent).read().splitlines() if line.startswith(b"data: "))
     assert done == b"[DONE]"
     assert "".join(json.loads(chunk)["choices"][0]["text"] for chunk in chunks) == text
@@ -81,7 +83,7 @@ def test_a_stream_that_is_not_read_is_not_buffered_and_is_whole_when_it_is(web, 
 
 def test_a_client_that_never_reads_is_taken_to_have_hung_up(web, replica, redis, monkeypatch):
     monkeypatch.setattr(connection, "UNREAD_SECONDS", 0.1)
-    monkeypatch.setattr(call, "BEHIND_SECONDS", 3600)
+    monkeypatch.setattr(waiter, "BEHIND_SECONDS", 3600)
     cancelled = []
     monkeypatch.setattr(dispatch, "cancel", lambda request, hung_up: cancelled.append((request.id, hung_up)))
     *_, attempt = stream_to_nobody(web, replica, redis)

@@ -1,4 +1,4 @@
-"""A client that lags is sent many tokens in one piece, and must hear what a prompt one does."""
+"""A client that lags is sent many tokens in one delta, and must hear what a prompt one does."""
 
 import json
 
@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletionChunk
 
 from engine.types.messages import CallPiece
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice, Piece
+from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.chat import ChatStream
 from tests.inference_site.api.test_parsing import CHAT, parsed
 
@@ -22,28 +22,28 @@ class Pet(pydantic.BaseModel):
     legs: int
 
 
-def heard(*stretches):
+def heard(*deltas):
     chunks = ChatStream(Request(id="chatcmpl-1", kind="chat", created_at=timezone.now(), spec=parsed(CHAT).spec))
-    sent = b"".join(chunks.add(Piece(0, 0, added), prompt_tokens=1) for added in stretches)
+    sent = b"".join(chunks.add(ChoiceDelta(0, 0, added), prompt_tokens=1) for added in deltas)
     state = ChatCompletionStreamState(input_tools=[openai.pydantic_function_tool(Pet, name="adopt")])
     given = [json.loads(line.removeprefix(b"data: ")) for line in sent.split(b"\n") if line]
     return [event for chunk in given for event in state.handle_chunk(ChatCompletionChunk(**chunk))]
 
 
 @pytest.mark.parametrize(
-    "stretches",
+    "deltas",
     [
-        [Choice(calls=[ONE, TWO], finish_reason="stop")],
-        [Choice(calls=[ONE]), Choice(calls=[TWO], finish_reason="stop")],
-        [Choice(text="Yes."), Choice(calls=[ONE, TWO], finish_reason="stop")],
-        [Choice(calls=[ONE]), Choice(calls=[TWO]), Choice(finish_reason="stop")],
+        [ChoiceOutput(calls=[ONE, TWO], finish_reason="stop")],
+        [ChoiceOutput(calls=[ONE]), ChoiceOutput(calls=[TWO], finish_reason="stop")],
+        [ChoiceOutput(text="Yes."), ChoiceOutput(calls=[ONE, TWO], finish_reason="stop")],
+        [ChoiceOutput(calls=[ONE]), ChoiceOutput(calls=[TWO]), ChoiceOutput(finish_reason="stop")],
     ],
 )
-def test_the_sdk_hears_every_call_end(stretches):
-    done = [event for event in heard(*stretches) if event.type == "tool_calls.function.arguments.done"]
+def test_the_sdk_hears_every_call_end(deltas):
+    done = [event for event in heard(*deltas) if event.type == "tool_calls.function.arguments.done"]
     assert [event.parsed_arguments for event in done] == [Pet(legs=4), Pet(legs=2)]
 
 
-def test_the_sdk_hears_that_an_answer_in_one_piece_was_cut_short():
+def test_the_sdk_hears_that_an_answer_in_one_delta_was_cut_short():
     with pytest.raises(openai.LengthFinishReasonError):
-        heard(Choice(text="Once upon", finish_reason="length"))
+        heard(ChoiceOutput(text="Once upon", finish_reason="length"))

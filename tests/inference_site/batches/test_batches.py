@@ -20,13 +20,13 @@ from inference_site.files.models import File
 from inference_site.jobs import dispatch
 from inference_site.jobs.broker import broker, queue_name
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Choice
+from inference_site.jobs.values import ChoiceOutput
 from inference_site.media import store as media
 from inference_site.media.models import Link
 from inference_site.monitoring import retention
 from inference_site.monitoring.reaper import Reaper
 from tests.batch_files import CHAT, jsonl, line
-from tests.inference_site.conftest import do_paperwork, upload
+from tests.inference_site.conftest import process_batches, upload
 from tests.inference_site.console.conftest import REQUESTS
 from tests.media import data_url, encoded, picture
 
@@ -37,13 +37,13 @@ LONG_AGO = timezone.now() - timedelta(days=31)
 
 def answer(batch, replica, count=1000):
     for row in batch.requests.order_by("-line").claim(replica, count):
-        row.output = [Choice([1, 2], f"line {row.line}", finish_reason="stop")]
+        row.output = [ChoiceOutput([1, 2], f"line {row.line}", finish_reason="stop")]
         assert row.finish(Status.COMPLETED)
 
 
 def settled(batch):
     Batch.objects.update(due_at=LONG_AGO)  # any lease has run out
-    do_paperwork()
+    process_batches()
     return Batch.objects.get(pk=batch.pk)
 
 

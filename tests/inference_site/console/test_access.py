@@ -20,7 +20,7 @@ from inference_site.jobs.spec import Conversation, RequestSpec
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Memory, Node
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, claim, do_paperwork
+from tests.inference_site.conftest import answered, claim, process_batches
 from tests.inference_site.console.conftest import REQUESTS, exported, streamed
 
 NAME = "\"'><i>name</i>"
@@ -33,7 +33,7 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
     """One of everything. Each name is markup, and so is all that is private."""
     batch = new_batch(jsonl([{"model": "m", "prompt": SECRET}, {"model": "m", "prompt": "a", "top_p": SECRET}]))
     answered(batch.requests.claim(replica)[0], SECRET)
-    do_paperwork()
+    process_batches()
     settings = {"chat_template": NAME, "limit_mm_per_prompt": {NAME: 1}}
     ServedModel.objects.update(name=NAME, source=NAME, engine_settings=settings)
     ApiKey.objects.update(name=NAME, allowed_models=[NAME])

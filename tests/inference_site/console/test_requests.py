@@ -12,10 +12,10 @@ from inference_site.batches.models import Batch
 from inference_site.console.search import RequestFilter
 from inference_site.files.models import File
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice
+from inference_site.jobs.values import ChoiceOutput
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, claim, do_paperwork
+from tests.inference_site.conftest import answered, claim, process_batches
 from tests.inference_site.console.conftest import REQUESTS, exported
 
 ROW = {"model": "m", "prompt": "a"}
@@ -58,8 +58,8 @@ def test_each_filter_finds_its_requests_and_no_others(found, new_request, new_ba
 @pytest.mark.parametrize("text", ["100%", 'say "hi"\\', "日本", "a_b", "LOUD", "text", "42"])
 def test_a_search_matches_what_was_said_and_not_how_it_is_stored(found, new_request, text):
     asked = new_request(body={"prompt": f"well, {text.lower()}!"})
-    said = new_request(output=[Choice([1], f"{text}.")])
-    new_request(body={"prompt": "100 axb"}, output=[Choice([42], "no")])
+    said = new_request(output=[ChoiceOutput([1], f"{text}.")])
+    new_request(body={"prompt": "100 axb"}, output=[ChoiceOutput([42], "no")])
     assert found(q=text) == [said.pk, asked.pk]
 
 
@@ -147,11 +147,11 @@ def test_a_retry_has_only_the_rows_that_got_no_answer(admin_client, new_batch, r
     answered(batch.requests.filter(line=3).claim(replica)[0])
     assert "left" in admin_client.get(f"/admin/batches/batch/{batch.pk}/change/").text
     batch.cancel()
-    do_paperwork()
+    process_batches()
     if not input_kept:
         File.objects.filter(pk=batch.input_file_id).discard()
     admin_client.post(f"/admin/batches/batch/{batch.pk}/retry/")
-    do_paperwork()
+    process_batches()
     again = Batch.objects.exclude(pk=batch.pk).get()
     assert [row.custom_id for row in again.requests.order_by("line")] == ["row-0", "row-2"]
 

@@ -11,7 +11,7 @@ from inference_site.files.models import File
 from inference_site.jobs.models import Request, Status
 from inference_site.monitoring.reaper import Reaper
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, claim, do_paperwork, upload
+from tests.inference_site.conftest import answered, claim, process_batches, upload
 
 ROWS = jsonl([{"model": "m", "prompt": "a"}] * 3)
 KEYS, BATCHES = "/admin/accounts/apikey/", "/admin/batches/batch/"
@@ -49,7 +49,7 @@ def end_key(app_key, admin_client):
         "DELETE": lambda: api("DELETE"),
         "PATCH": lambda: api("PATCH", '{"revoked": true}'),
         "time, on a web process": lambda: expire(Reaper().reap),
-        "time, on a node": lambda: expire(do_paperwork),
+        "time, on a node": lambda: expire(process_batches),
     }
 
 
@@ -68,7 +68,7 @@ def test_a_keys_work_ends_with_it_and_cannot_be_retried(work, end_key, how, new_
         row.refresh_from_db()
     assert batch.cancelling_at and (waiting.status, running.cancel_requested) == (Status.CANCELLED, True)
     assert (bystander.status, bystander.cancel_requested) == (Status.QUEUED, False)
-    do_paperwork()
+    process_batches()
     batch.refresh_from_db()
     assert (batch.status, batch.completed) == ("cancelled", 1)
     assert "run anything" in admin_client.post(f"{BATCHES}{batch.pk}/retry/", follow=True).text
@@ -81,18 +81,18 @@ def test_the_console_says_how_much_will_be_cancelled_and_a_restored_key_can_retr
     assert much in admin_client.get(f"/admin/auth/user/{app_key.owner_id}/change/").text
     admin_client.post(f"{KEYS}{app_key.pk}/revoke/")
     assert f"Revoked, which cancelled {much}." in admin_client.get("/admin/history/").text
-    do_paperwork()
+    process_batches()
     assert "Retry" not in admin_client.get(f"{BATCHES}{work[0].pk}/change/").text
     admin_client.post(f"{KEYS}{app_key.pk}/revoke/", {"restore": ""})
     admin_client.post(f"{BATCHES}{work[0].pk}/retry/")
-    do_paperwork()
+    process_batches()
     assert Batch.objects.in_progress().get().total == 2
 
 
 def test_a_batch_that_is_still_being_read_never_runs(new_batch, app_key, admin_client):
     new_batch(ROWS, loaded=False)
     admin_client.post(f"{KEYS}{app_key.pk}/revoke/")
-    do_paperwork()
+    process_batches()
     assert Batch.objects.get().status == "cancelled" and not Request.objects.unfinished()
 
 
@@ -116,10 +116,10 @@ def test_looking_for_revoked_work_only_reads(work, django_assert_max_num_queries
 def test_a_retry_whose_input_is_deleted_has_every_row_that_the_revocation_cancelled(new_batch, app_key, admin_client):
     batch = new_batch(jsonl([{"model": "m", "prompt": f"row {number}"} for number in range(120)]))
     admin_client.post(f"{KEYS}{app_key.pk}/revoke/")
-    do_paperwork()
+    process_batches()
     File.objects.filter(pk=batch.input_file_id).discard()
     admin_client.post(f"{KEYS}{app_key.pk}/revoke/", {"restore": ""})
     admin_client.post(f"{BATCHES}{batch.pk}/retry/")
-    do_paperwork()
+    process_batches()
     rows = Batch.objects.in_progress().get().requests.order_by("line")
     assert [row.body["prompt"] for row in rows] == [f"row {number}" for number in range(120)]

@@ -12,7 +12,7 @@ from engine.types.messages import Prompt
 from inference_site.common.errors import INTERNAL
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Choice, Input
+from inference_site.jobs.values import ChoiceOutput, Input
 from inference_site.monitoring.reaper import Reaper
 from inference_site.registry.models import Replica, ReplicaQuerySet
 from inference_site.usage.models import Charge
@@ -38,7 +38,7 @@ def test_a_worker_that_wakes_up_late_cannot_overwrite_its_successor(new_request,
     sleeper = claim(request.id, replica)
     Request.objects.requeue()
     successor = claim(request.id, replica)
-    sleeper.output, successor.output = [Choice([1], "late")], [Choice([1, 2], "right")]
+    sleeper.output, successor.output = [ChoiceOutput([1], "late")], [ChoiceOutput([1, 2], "right")]
     assert not sleeper.accept([Input(Prompt((1,)), SamplingParams())], "owner/m")
     assert not sleeper.finish(Status.COMPLETED)
     assert successor.finish(Status.COMPLETED)

@@ -16,7 +16,7 @@ from inference_site.protocols.completions import PROTOCOL
 from inference_site.usage import ledger
 from inference_site.usage.models import Charge, next_month_start
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, claim, do_paperwork
+from tests.inference_site.conftest import answered, claim, process_batches
 
 SPEC = PROTOCOL.parse({"model": "m", "prompt": "a"}).spec
 ROW = {"model": "m", "prompt": "a"}
@@ -107,7 +107,7 @@ def test_a_batch_stops_when_its_keys_budget_is_spent_and_no_other_starts(new_bat
     ApiKey.objects.update(monthly_tokens=10)
     batch = new_batch(jsonl([ROW] * 3))
     answered(batch.requests.claim(replica)[0], prompt_tokens=10)
-    do_paperwork()
+    process_batches()
     batch.refresh_from_db()
     assert (batch.status, batch.completed) == ("completed", 1)
     assert [row.error.code for row in batch.requests.filter(status="failed")] == ["insufficient_quota"] * 2

@@ -13,7 +13,7 @@ from redis import Redis
 
 from inference_site.jobs import outbox
 from inference_site.jobs.broker import Broker, broker, listener_channel, queue_name, replica_channel
-from inference_site.jobs.values import Ended, Stop
+from inference_site.jobs.values import AttemptId, Ended
 from tests.e2e.service import PATIENCE, free_port, frozen, is_listening, wait_for
 from tests.web_server import bearer, web_server
 
@@ -146,10 +146,10 @@ def test_senders_never_wait_for_a_frozen_redis_and_what_waits_is_bounded_and_in_
         with frozen(psutil.Process(server["pid"])):
             for number in range(0, 1000, 2):
                 broker().tell_listener("a", [Ended(str(number))])
-                broker().tell_replica(1, Stop(str(number + 1), 1))
+                broker().tell_replica(1, AttemptId(str(number + 1), 1))
             broker().enqueue("a request", 1)
         broker().flush(PATIENCE)
-        broker().tell_replica(1, Stop("last", 1))
+        broker().tell_replica(1, AttemptId("last", 1))
         heard = []
         for message in subscription.listen():
             content = msgspec.msgpack.decode(message["data"])

@@ -14,7 +14,7 @@ from inference_site.common.errors import NO_STORAGE, ApiError
 from inference_site.db import upkeep
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
-from inference_site.jobs.values import Choice
+from inference_site.jobs.values import ChoiceOutput
 from inference_site.media import store as media
 from inference_site.monitoring import retention
 from tests.inference_site.conftest import answered, claim, upload
@@ -107,7 +107,7 @@ def test_no_trace_stays_of_requests_that_were_not_to_be_stored_however_they_over
         texts = ("secret " * chance.randrange(10, 60) for _ in range(300))
         rows = [new_request(store=False, body={"prompt": text}) for text in texts]
         for row in chance.sample(rows * 2, 2 * len(rows)):
-            Request.objects.filter(pk=row.pk).update(output=[Choice([1], "a" * chance.randrange(1500))])
+            Request.objects.filter(pk=row.pk).update(output=[ChoiceOutput([1], "a" * chance.randrange(1500))])
         specs = [spec for (spec,) in connection.cursor().execute("SELECT spec FROM jobs_request")]
         Request.objects.all().erase()
     retention.sweep()

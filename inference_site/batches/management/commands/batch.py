@@ -11,7 +11,7 @@ from django.core.management import CommandError, CommandParser
 from tqdm import tqdm
 
 from inference_site import cli
-from inference_site.batches.client import BatchClient, Json, Refused, Unavailable, digest_of
+from inference_site.batches.client import ApiRefusal, BatchClient, Json, Unavailable, digest_of
 from inference_site.batches.lines import Line, read_lines
 from inference_site.protocols.table import ENDPOINTS
 
@@ -44,7 +44,7 @@ class Command(cli.Command):
             if batch["status"] == "failed":
                 raise CommandError("\n".join(problem["message"] for problem in batch["errors"]["data"]))
             self._retrying(lambda: self._save(batch, output))
-        except (Refused, Unavailable) as error:
+        except (ApiRefusal, Unavailable) as error:
             raise CommandError(str(error)) from error
         except OSError as error:
             raise CommandError(f"{error.filename or output}: {error.strerror}.") from error
@@ -93,8 +93,8 @@ class Command(cli.Command):
             with draft.open("wb") as file:
                 self._client.save_results(batch, file)
             draft.replace(output)
-        except Refused as error:
-            raise Refused(f"The results can't be fetched: {error} --again starts a new batch.") from error
+        except ApiRefusal as error:
+            raise ApiRefusal(f"The results can't be fetched: {error} --again starts a new batch.") from error
         finally:
             draft.unlink(missing_ok=True)
 

@@ -1,6 +1,6 @@
 """One client waiting for one request. What it is sent has no gap, no repeat and no seam between two answers.
 
-Only this record knows what the client has. When pieces are lost, or come from an attempt that didn't start from
+Only this record knows what the client has. When deltas are lost, or come from an attempt that didn't start from
 there, it stores what was sent and has a new attempt carry on. The end always comes from the committed row,
 and so does all the rest for a client that has fallen too far behind.
 """
@@ -17,7 +17,7 @@ from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Choice, Ended, Piece, Update
+from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
 
 MAX_BACKLOG = 4096  # tokens and logprobs that wait for a client, once it has been behind for BEHIND_SECONDS
 BEHIND_SECONDS = 2  # one step of many choices can pass that limit, though its client reads at once
@@ -27,17 +27,17 @@ DIVERGED = Failure(500, "stream_diverged", "The request was run again and answer
 
 
 @dataclass(frozen=True)
-class Quiet:
+class Unfinished:
     """Nothing has come for a while, and the request isn't over."""
 
     queued: bool = False
     accepted: bool = False
 
 
-Event = Update | Ended | Quiet | Failure
+Event = Update | Ended | Unfinished | Failure
 
 
-class Call:
+class Waiter:
     def __init__(self, request: Request, *, owner: bool) -> None:
         self.request = request
         self.owner = owner  # others only wait for the result
@@ -47,8 +47,8 @@ class Call:
         self.accepted = False
         self.prompt_tokens = 0
         self.result: Request | None = None
-        self.released = not owner  # whether the request is to be left alone when the call closes
-        self._sent: defaultdict[int, Choice] = defaultdict(Choice)
+        self.released = not owner  # whether the request is to be left alone when the waiter closes
+        self._sent: defaultdict[int, ChoiceOutput] = defaultdict(ChoiceOutput)
         self._first_token_at: datetime | None = None
         self._attempt = 1  # earlier ones are ignored
         self._row_knows_sent = True  # if so, any new attempt starts where the client is
@@ -70,7 +70,7 @@ class Call:
                 self._backlog += _size(event)
             case Ended():
                 self.ended = True
-            case Quiet() | Failure() if not self.events.empty():
+            case Unfinished() | Failure() if not self.events.empty():
                 return
         self.heard = isinstance(event, Update)
         self.events.put_nowait(event)
@@ -80,7 +80,7 @@ class Call:
         if self.ended and not self.request.store and self._is_behind():
             self._fetch_once()
 
-    async def advance(self) -> list[Piece]:
+    async def advance(self) -> list[ChoiceDelta]:
         """Wait for one event, and return what the client should be sent, often nothing. Sets `result` at the end.
 
         Raises `ApiError` if the request has no whole answer.
@@ -92,9 +92,9 @@ class Call:
                 if self._follows(update):
                     return self._take(update)
                 await self._rewind()
-            case Quiet() as quiet:
-                self.accepted |= quiet.accepted
-                if quiet.queued and not self._row_knows_sent:
+            case Unfinished() as poll:
+                self.accepted |= poll.accepted
+                if poll.queued and not self._row_knows_sent:
                     await self._rewind()
             case Ended():
                 return self._conclude(await self._fetch_once())
@@ -109,16 +109,16 @@ class Call:
     def _follows(self, update: Update) -> bool:
         if update.attempt > self._attempt and not self._row_knows_sent:
             return False
-        return update.piece is None or update.piece.offset == len(self._sent[update.piece.index].token_ids)
+        return update.delta is None or update.delta.offset == len(self._sent[update.delta.index].token_ids)
 
-    def _take(self, update: Update) -> list[Piece]:
+    def _take(self, update: Update) -> list[ChoiceDelta]:
         self.accepted, self._attempt, self.prompt_tokens = True, update.attempt, update.prompt_tokens
-        if (piece := update.piece) is None:
+        if (delta := update.delta) is None:
             return []
-        self._sent[piece.index].extend(piece.added)
+        self._sent[delta.index].extend(delta.added)
         self._first_token_at = self._first_token_at or timezone.now()
         self._row_knows_sent = False
-        return [piece]
+        return [delta]
 
     async def _rewind(self) -> None:
         sent = [self._sent[index] for index in range(self.request.spec.choices)]
@@ -138,24 +138,24 @@ class Call:
             dispatch.erase(self.request)
         return result
 
-    def _conclude(self, result: Request | None) -> list[Piece]:
+    def _conclude(self, result: Request | None) -> list[ChoiceDelta]:
         self.released = True
         if result is None or result.erased:  # deleted, or not to be stored and left unread for too long
             raise ApiError(NO_SUCH_REQUEST)
         if result.status != Status.COMPLETED:
             abandoned = not self.owner and result.idempotency_key is None  # hanging up frees the key
             raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
-        pieces = []
+        deltas = []
         for index, choice in enumerate(result.output):
             sent = self._sent[index]
             if (rest := choice.after(sent)) is None:
                 raise ApiError(DIVERGED)
             if sent.finish_reason is None:
-                pieces.append(Piece(index, len(sent.token_ids), rest))
+                deltas.append(ChoiceDelta(index, len(sent.token_ids), rest))
         self.result, self.prompt_tokens = result, result.prompt_tokens
-        return pieces
+        return deltas
 
 
 def _size(update: Update) -> int:
-    added = update.piece.added if update.piece else Choice()
+    added = update.delta.added if update.delta else ChoiceOutput()
     return len(added.token_ids) + sum(1 + len(position.top) for position in added.logprobs)

@@ -6,34 +6,34 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from inference_site.common.errors import ApiError
-from inference_site.jobs import call
-from inference_site.jobs.call import Call, Quiet
+from inference_site.jobs import waiter
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import Choice, Ended, Piece, Update
+from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
+from inference_site.jobs.waiter import Unfinished, Waiter
 from tests.inference_site.conftest import claim
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("redis")]
 
 
 def spelling(text, finish_reason=None):
-    return Choice(list(text.encode()), text, finish_reason=finish_reason)
+    return ChoiceOutput(list(text.encode()), text, finish_reason=finish_reason)
 
 
 class Client:
     def __init__(self, request):
         self.id, self.text = request.id, ""
-        self.call = Call(request, owner=True)
+        self.waiter = Waiter(request, owner=True)
 
     def hears(self, event):
-        self.call.hear(event)
+        self.waiter.hear(event)
         self.reads()
 
     def reads(self):
-        while not self.call.events.empty():
-            self.text += "".join(piece.added.text for piece in async_to_sync(self.call.advance)())
+        while not self.waiter.events.empty():
+            self.text += "".join(delta.added.text for delta in async_to_sync(self.waiter.advance)())
 
     def hears_from(self, attempt, offset, text):
-        self.hears(Update(self.id, attempt.attempt, 1, Piece(0, offset, spelling(text))))
+        self.hears(Update(self.id, attempt.attempt, 1, ChoiceDelta(0, offset, spelling(text))))
 
 
 def finish(attempt, text):
@@ -67,7 +67,7 @@ def test_after_a_gap_a_new_attempt_carries_on_from_what_was_sent(client, first, 
 
 def test_an_interrupted_request_learns_what_was_sent_while_it_waits(client, first, replica):
     Request.objects.requeue()
-    client.hears(Quiet(queued=True))
+    client.hears(Unfinished(queued=True))
     assert claim(client.id, replica).output == [spelling("ab")]
 
 
@@ -80,7 +80,7 @@ def test_an_attempt_that_started_afresh_is_never_spliced_in(client, first, repli
     assert claim(client.id, replica).output == [spelling("ab")]
 
 
-def test_lost_pieces_of_a_finished_answer_come_from_its_row(client, first):
+def test_lost_deltas_of_a_finished_answer_come_from_its_row(client, first):
     finish(first, "abcde")
     client.hears_from(first, 3, "d")
     assert client.text == "abcde"
@@ -95,23 +95,25 @@ def test_a_finished_answer_that_disagrees_with_what_was_sent_is_an_error(client,
 
 
 def test_a_client_that_is_behind_gets_an_unstored_answer_though_its_row_is_erased(new_request, replica, monkeypatch):
-    monkeypatch.setattr(call, "BEHIND_SECONDS", 0)
+    monkeypatch.setattr(waiter, "BEHIND_SECONDS", 0)
     client = Client(new_request(stream=True, store=False))
     finish(claim(client.id, replica), "abc")
 
     async def read_late():
-        client.call.hear(Ended(client.id))
-        client.call.keep_result()
+        client.waiter.hear(Ended(client.id))
+        client.waiter.keep_result()
         while not await Request.objects.filter(erased=True).aexists():
             await asyncio.sleep(0.01)
-        return await client.call.advance()
+        return await client.waiter.advance()
 
-    assert [piece.added.text for piece in async_to_sync(read_late)()] == ["abc"]
+    assert [delta.added.text for delta in async_to_sync(read_late)()] == ["abc"]
 
 
 def test_one_large_step_is_streamed_to_a_client_that_keeps_up(client, first, monkeypatch):
-    monkeypatch.setattr(call, "BEHIND_SECONDS", 3600)
-    for offset in range(2, 2 + 3 * call.MAX_BACKLOG, call.MAX_BACKLOG):
-        client.call.hear(Update(client.id, first.attempt, 1, Piece(0, offset, spelling("x" * call.MAX_BACKLOG))))
+    monkeypatch.setattr(waiter, "BEHIND_SECONDS", 3600)
+    for offset in range(2, 2 + 3 * waiter.MAX_BACKLOG, waiter.MAX_BACKLOG):
+        client.waiter.hear(
+            Update(client.id, first.attempt, 1, ChoiceDelta(0, offset, spelling("x" * waiter.MAX_BACKLOG)))
+        )
     client.reads()
-    assert client.text == "ab" + "x" * 3 * call.MAX_BACKLOG
+    assert client.text == "ab" + "x" * 3 * waiter.MAX_BACKLOG
