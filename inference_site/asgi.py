@@ -56,6 +56,8 @@ class ApiHandler(ASGIHandler):
 
 
 class Application:
+    """The ASGI application. It sends a request to the admin's handler or the API's, each on a fixed thread."""
+
     def __init__(self) -> None:
         # Both are WhiteNoise, serving small files with no collectstatic.
         warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
@@ -70,6 +72,7 @@ class Application:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Runs the process's periodic tasks and its relay while the context is open."""
         with (
             repeating("reaper", reaper.Reaper().reap, reaper.INTERVAL_SECONDS),
             repeating("sweeper", retention.sweep, retention.ROUND_SECONDS),
@@ -111,7 +114,7 @@ class Application:
                 await handler.send_response(error_response(explain(error), scope["path"]), send)
 
     async def _authenticate(self, scope: Any, upload: Upload) -> None:
-        """Find who sends the body, if there is one. Its view authenticates again once it has all come."""
+        """Finds who sends the body, if there is one. Its view authenticates again once it has all come."""
         headers = {name: value.decode("latin1") for name, value in scope["headers"]}
         if not (size := int(headers.get(b"content-length", 0))) and b"transfer-encoding" not in headers:
             return

@@ -1,1 +1,1 @@
-"""The HTTP API: OpenAI's wire format, in and out."""
+"""The HTTP API's views, its plumbing and its OpenAPI schema. The formats of generation are in `protocols`."""

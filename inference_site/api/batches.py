@@ -35,6 +35,8 @@ Labels = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_lengt
 
 
 class BatchRequest(Body):
+    """An uploaded file of requests to run, and by when."""
+
     input_file_id: str
     endpoint: Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
     completion_window: Window = "24h"
@@ -61,6 +63,8 @@ class BatchUsage(Response):
 
 
 class BatchObject(ApiObject, tag="batch"):
+    """A batch, with its progress and its result files."""
+
     id: str
     status: BatchStatus
     endpoint: Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
@@ -85,6 +89,8 @@ class BatchObject(ApiObject, tag="batch"):
 
 
 class BatchList(APIView):
+    """Lists the caller's batches, and creates one."""
+
     def get(self, request: Request) -> HttpResponse:
         limit = page_limit(request)
         page = list(after_cursor(request, caller(request).batches.all(), "batches")[: limit + 1])
@@ -107,12 +113,16 @@ class BatchList(APIView):
 
 
 class BatchDetail(APIView):
+    """Returns one batch."""
+
     def get(self, request: Request, batch_id: str) -> HttpResponse:
         Batch.tally([batch := _find(request, batch_id)])
         return json_response(batch_object(batch))
 
 
 class BatchCancel(APIView):
+    """Cancels a batch. Its finished rows are kept."""
+
     def post(self, request: Request, batch_id: str) -> HttpResponse:
         _find(request, batch_id).cancel()
         if (batch := _find(request, batch_id)).cancelling_at is None:

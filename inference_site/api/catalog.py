@@ -1,4 +1,4 @@
-"""The models that clients can name."""
+"""OpenAI's Models API: the models that a key may name."""
 
 from typing import Any, Literal
 
@@ -14,6 +14,8 @@ from inference_site.registry.models import ServedModel
 
 
 class ModelObject(ApiObject, tag="model"):
+    """A served model. What it reads is known only while it is ready."""
+
     id: str
     created: UnixTime
     owned_by: str
@@ -28,12 +30,16 @@ class ModelPage(ApiObject, tag="list"):
 
 
 class ModelList(APIView):
+    """Lists the enabled models that the caller may use."""
+
     def get(self, request: Request) -> HttpResponse:
         key, models = caller(request), ServedModel.objects.filter(enabled=True).order_by("pk")
         return json_response(ModelPage([_model_object(model) for model in models if key.may_use(model.name)]))
 
 
 class ModelDetail(APIView):
+    """Returns one model."""
+
     def get(self, request: Request, name: str) -> HttpResponse:
         return json_response(_model_object(find_model(name, caller(request))))
 

@@ -36,17 +36,23 @@ _check = Validator(InvalidRequest)
 
 
 class ExpiresAfter(Body):
+    """How long a file is kept."""
+
     anchor: Literal["created_at"]
     seconds: Annotated[int, Meta(ge=3600, le=30 * 86400)]
 
 
 class FileUpload(Body):
+    """The fields of an upload's form."""
+
     file: Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})]
     purpose: Literal["batch", "vision", "user_data"]
     expires_after: ExpiresAfter | None = None
 
 
 class FileObject(ApiObject, tag="file"):
+    """An uploaded file, or a batch's results."""
+
     id: str
     bytes: Count
     created_at: UnixTime
@@ -58,6 +64,8 @@ class FileObject(ApiObject, tag="file"):
 
 
 class FileList(AsyncView):
+    """Lists the caller's files, and receives an upload."""
+
     http_method_names = ["get", "post"]
 
     async def get(self, request: Request) -> HttpResponse:
@@ -71,6 +79,8 @@ class FileList(AsyncView):
 
 
 class FileDetail(APIView):
+    """Returns a file's details, and deletes it."""
+
     def get(self, request: Request, file_id: str) -> HttpResponse:
         return json_response(file_object(_find(request, file_id)))
 
@@ -81,6 +91,8 @@ class FileDetail(APIView):
 
 
 class FileContent(AsyncView):
+    """Downloads a file."""
+
     http_method_names = ["get"]
 
     async def get(self, request: Request, file_id: str) -> HttpResponseBase:
@@ -111,7 +123,7 @@ def _find(request: Request, file_id: str) -> File:
 
 
 def _list(request: Request) -> HttpResponse:
-    """The cursor may be a file that was just deleted, as when a client deletes what it lists."""
+    """Returns a page of files. The cursor may be a deleted file, as when a client deletes what it lists."""
     _check.choice("order", order := request.query_params.get("order", "desc"), ("asc", "desc"))
     limit, key_id = page_limit(request, PAGE, PAGE), caller(request).pk
     files = after_cursor(request, File.objects.filter(key=key_id), "files", ascending=order == "asc").owned_by(key_id)
@@ -122,6 +134,7 @@ def _list(request: Request) -> HttpResponse:
 
 
 def _receive(upload: Upload, content_type: str, key_id: int) -> File:
+    """Parses an upload's form and stores its file. It runs on one of the upload threads."""
     close_old_connections()
     headers = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": upload.size}  # a chunked body declares none
     try:

@@ -1,4 +1,4 @@
-"""Chat and text completions. No header is sent until a worker has accepted the prompt, so a refusal is a real 4xx."""
+"""The view of every protocol. It sends no header until a worker has accepted the prompt, so a refusal is a real 4xx."""
 
 import asyncio
 import re
@@ -40,6 +40,8 @@ STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Generation(AsyncView):
+    """Parses a body, stores and queues the request, and returns its answer whole, as a stream or as an id to poll."""
+
     protocol = cast(ApiProtocol, None)  # given to `as_view`
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
@@ -65,6 +67,7 @@ class Generation(AsyncView):
         return await large_json_response(self.protocol.render, waiter.result)
 
     async def _read(self, upload: Upload, intake: Reception) -> ParsedRequest:
+        """Parses the body: on this request's thread if it is plain text, and otherwise on an upload thread."""
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
         if (read := plain) is None:
             upload.release()  # media has threads of its own, and may wait long for them
@@ -74,7 +77,7 @@ class Generation(AsyncView):
         return read
 
     def _read_plain(self, file: IO[bytes]) -> ParsedRequest | None:
-        """None if it may have media, which would keep this shared thread too long."""
+        """Parses the body. Returns None if it may have media, which would keep this shared thread too long."""
         raw, media = file.read(), self.protocol.media
         if media and DATA_URL.search(raw):
             return None
@@ -85,7 +88,7 @@ class Generation(AsyncView):
         return None if parsed.spec.media else parsed
 
     def _precheck(self, model_name: str) -> None:
-        """Refuse what `submit` would refuse. A repeat under an idempotency key gets its answer whatever the limits."""
+        """Refuses what `submit` would. A repeat under an idempotency key gets its answer whatever the limits."""
         key, once = caller(self.request), self.request.META.get("HTTP_IDEMPOTENCY_KEY")
         if once and key.requests.filter(idempotency_key=digest(once)).exists():
             return
@@ -110,7 +113,10 @@ class Generation(AsyncView):
         )
 
     async def _submit(self, scope: Mapping[str, Any], new: Request, links: list[Link]) -> Waiter:
-        """The waiter opens before the row exists, so it misses no message, and a hang-up at any moment cancels."""
+        """Stores the request, and returns its waiter.
+
+        The waiter opens before the row exists, so it misses no message, and a hang-up at any moment cancels.
+        """
         relay, cleanup = scope["relay"], scope["cleanup"]
         new.listener = relay.listener
         waiter = await cleanup.enter_async_context(relay.follow(new, owner=True))
@@ -131,7 +137,7 @@ class Generation(AsyncView):
 
 
 async def _stream(waiter: Waiter, chunks: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:
-    """Ends with [DONE] or with an error event, never by just stopping."""
+    """Yields a stream's bytes. It ends with the protocol's last event or with an error, never by just stopping."""
     written_at, unwritten = time.monotonic(), b""
     try:
         while True:

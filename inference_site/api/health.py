@@ -18,16 +18,18 @@ NO_REPLICA = Failure(503, "model_unavailable", "A model has no ready replica.", 
 
 
 class Health(Response):
+    """The answer of a probe that passed."""
+
     status: Literal["ok", "ready"]
 
 
 def health() -> HttpResponse:
-    """`asgi.py` sends this itself, since every view waits for a thread."""
+    """Says that the process is alive. `asgi.py` sends this itself, since every view waits for a thread."""
     return json_response(Health("ok"))
 
 
 async def ready(request: HttpRequest) -> HttpResponse:
-    """Redis comes first, since no replica gets ready without it."""
+    """Says whether requests can be served. Redis is checked first, since no replica gets ready without it."""
     flights = cast(ASGIRequest, request).scope["flights"]
     if problem := await flights.run("redis", lambda: asyncio.to_thread(broker().problem)):
         return error_response(Failure(503, "redis_unavailable", problem))

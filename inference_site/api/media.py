@@ -15,6 +15,8 @@ NO_SUCH_MEDIA = Failure(404, "media_not_found", "No stored request of this key h
 
 
 class MediaContent(AsyncView):
+    """Downloads a picture or clip of one of the caller's requests."""
+
     http_method_names = ["get"]
 
     async def get(self, request: Request, digest: str) -> HttpResponseBase:

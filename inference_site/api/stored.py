@@ -24,6 +24,8 @@ CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker t
 
 
 class RequestList(APIView):
+    """Lists the caller's requests, newest first."""
+
     def get(self, request: HttpRequest) -> HttpResponse:
         limit, rows = page_limit(request), after_cursor(request, caller(request).requests.all(), "requests")
         sizes = list(rows.annotate(size=STORED_SIZE).values_list("id", "size")[: limit + 1])
@@ -34,6 +36,8 @@ class RequestList(APIView):
 
 
 class RequestDetail(APIView):
+    """Returns one request, and deletes it."""
+
     def get(self, request: HttpRequest, request_id: str) -> HttpResponse:
         return json_response(request_object(_find(request, request_id)))
 
@@ -43,6 +47,8 @@ class RequestDetail(APIView):
 
 
 class RequestCancel(AsyncView):
+    """Cancels a request, and returns it once its worker has stored what was generated."""
+
     async def post(self, request: HttpRequest, request_id: str) -> HttpResponse:
         row = await sync_to_async(_find)(request, request_id)
         await sync_to_async(dispatch.cancel)(row)

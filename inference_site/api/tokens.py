@@ -31,12 +31,16 @@ AS_IN_A_CHAT = (*Conversation.__struct_fields__, "add_special_tokens")
 
 
 class TokenizeFields(Body, kw_only=True):
+    """The fields that both kinds of /tokenize body have."""
+
     model: ModelName | None = None
     return_token_strs: bool = False
     chat_template: Annotated[Any, only()] = None
 
 
 class TokenizeTextRequest(TokenizeFields):
+    """Text to tokenize."""
+
     prompt: str
     add_special_tokens: bool = True
 
@@ -49,6 +53,8 @@ TokenizeChatRequest: Any = msgspec.defstruct(
 
 
 class DetokenizeRequest(Body):
+    """Token ids to spell."""
+
     tokens: Annotated[list[TokenId], msgspec.Meta(max_length=MAX_DETOKENIZED)]
     model: ModelName | None = None
 
@@ -71,6 +77,8 @@ def parse_detokenize(values: Json) -> Detokenize:
 
 
 class TokenizerView(AsyncView):
+    """Parses a body, and returns a worker's reply to it."""
+
     parse: Any = None  # one of the two functions above, given to `as_view`
 
     async def post(self, request: Request) -> HttpResponse:

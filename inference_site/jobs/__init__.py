@@ -1,1 +1,1 @@
-"""Requests as rows, their way to a worker, and the way back."""
+"""Stored requests: their spec, their changes of state, and the messages between web processes and workers."""

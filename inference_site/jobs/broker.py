@@ -1,4 +1,4 @@
-"""Everything that is sent through Redis. Any message may be lost: the rows say what is true, and messages hurry it."""
+"""Sends messages through Redis. Any may be lost: the rows say what is true, and messages only make things quicker."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,12 +19,16 @@ OTHER_KEYS = ("_kombu.binding.0", "rpc:0", "rpc-reply:0")  # one of each kind th
 
 
 class Task(NamedTuple):
+    """A request's id, for its model's Celery queue."""
+
     queue: str
     request_id: str
     passes: int
 
 
 class Publication(NamedTuple):
+    """An encoded message for a Redis channel."""
+
     channel: str
     payload: bytes
 
@@ -42,7 +46,10 @@ def replica_channel(replica_id: int) -> str:
 
 
 class Broker:
-    """`enqueue` and the `tell` methods return at once and never raise. What they send leaves in order."""
+    """A process's connections to Redis.
+
+    `enqueue` and the `tell` methods return at once and never raise. What they send leaves in order.
+    """
 
     def __init__(self) -> None:
         self.celery = make_celery()
@@ -50,14 +57,14 @@ class Broker:
         self._outbox: Outbox[Task | Publication] = Outbox(self._send)
 
     def is_up(self) -> bool:
-        """Whether Redis's queues work."""
+        """Returns whether Redis's queues work."""
         with suppress(RedisError):
             self._probe_queues()
             return True
         return False
 
     def problem(self) -> str | None:
-        """Says why Redis can't do all that we need of it, if it can't. The words name no host, user or password."""
+        """Returns why Redis can't do all that we need of it, or None. The text names no host, user or password."""
         try:
             self._probe_queues()
             self._probe_channels()
@@ -79,7 +86,7 @@ class Broker:
         return None
 
     def enqueue(self, request_id: str, model_id: int, passes: int = 0) -> None:
-        """`passes` counts the workers that have passed it on to a freer one."""
+        """Offers a request to its model's workers. `passes` counts those that have passed it on to a freer one."""
         self._outbox.put(Task(queue_name(model_id), request_id, passes), MESSAGE_BYTES)
 
     def tell_listener(self, listener: str, messages: Sequence[Update | Ended]) -> None:
@@ -89,7 +96,7 @@ class Broker:
         self._publish(replica_channel(replica_id), message)
 
     def flush(self, seconds: float = REDIS_TIMEOUT_SECONDS) -> None:
-        """Wait for the messages that haven't left yet, as a process should before it exits."""
+        """Waits for the messages that haven't left yet, as a process should before it exits."""
         self._outbox.flush(seconds)
 
     def _publish(self, channel: str, message: object) -> None:
@@ -97,7 +104,7 @@ class Broker:
         self._outbox.put(Publication(channel, payload), MESSAGE_BYTES + len(payload))
 
     def _send(self, messages: list[Any]) -> None:
-        """They are all of one type. Publications share a round trip."""
+        """Sends messages that are all of one type. Publications share a round trip."""
         if isinstance(messages[0], Task):
             for queue, pk, passes in messages:
                 self.celery.send_task(GENERATE, [pk, passes], task_id=pk, queue=queue, ignore_result=True)
@@ -122,5 +129,5 @@ class Broker:
 
 @cache
 def broker() -> Broker:
-    """The process's one set of connections."""
+    """Returns the process's one `Broker`."""
     return Broker()

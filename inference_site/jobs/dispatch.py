@@ -1,4 +1,4 @@
-"""What callers do to requests. Each changes the row first, and only then tells a worker."""
+"""Submits, cancels, deletes and rewinds requests. Each changes the row first, and only then tells a worker."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -26,7 +26,7 @@ IN_A_BATCH = Failure(409, "batch_unfinished", "This request is a row of an unfin
 
 
 def submit(request: Request, links: Collection[Link] = (), admission: Admission | None = None) -> Request:
-    """Store and queue a new request with the held links to its media, or return the earlier one that it repeats."""
+    """Stores and queues a new request with the held links to its media, or returns the earlier one that it repeats."""
     if earlier := _repeated(request):
         return earlier
     model = request.model = _open_model(request.key, request.model_name)
@@ -42,12 +42,13 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
 
 
 def precheck(key: ApiKey, model_name: str, admission: Admission | None = None) -> None:
-    """Raise the `ApiError` that `submit` would raise now, and use up none of the key's allowance."""
+    """Raises the `ApiError` that `submit` would raise now, and uses up none of the key's allowance."""
     _open_model(key, model_name)
     (admission or Admission(key)).check()
 
 
 def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
+    """Returns the enabled model of this name, if `key` may use it. Raises `ApiError`."""
     if model := ServedModel.named(name):
         if key and not key.may_use(name):
             raise ApiError(NOT_ALLOWED)
@@ -62,6 +63,7 @@ def cancel(request: Request, *, hung_up: bool = False) -> None:
 
 
 def delete(request: Request) -> None:
+    """Cancels a request and removes it with its media. Raises `ApiError` for a row of an unfinished batch."""
     if request.is_awaited_by_batch:
         raise ApiError(IN_A_BATCH)
     cancel(request)
@@ -70,11 +72,13 @@ def delete(request: Request) -> None:
 
 
 def erase(request: Request) -> None:
+    """Removes a request's content and media, and keeps its row."""
     Request.objects.filter(pk=request.pk).erase()
     _sweep(request)
 
 
 def rewind(request: Request, sent: list[ChoiceOutput], first_token_at: datetime | None) -> bool:
+    """Queues a stream again, to resume from what its client was sent. Returns False if it has ended."""
     if not request.rewind(sent, first_token_at):
         return False
     _stop_attempt(request)
@@ -84,7 +88,7 @@ def rewind(request: Request, sent: list[ChoiceOutput], first_token_at: datetime 
 
 
 def _open_model(key: ApiKey, name: str) -> ServedModel:
-    """The named model, provided that it can answer and that its queue has a place for this key."""
+    """Returns the named model, provided that it can answer and that its queue has a slot for this key."""
     if (model := find_model(name, key)).is_broken():
         raise ApiError(BROKEN)
     waiting = Request.objects.single().queued().filter(model=model)
@@ -108,6 +112,7 @@ def _stop_attempt(request: Request) -> None:
 
 
 def _repeated(request: Request) -> Request | None:
+    """Returns the stored request that has the same idempotency key, if any. Raises `ApiError` if its body differs."""
     if request.idempotency_key is None:
         return None
     earlier = Request.objects.filter(key=request.key, idempotency_key=request.idempotency_key).first()

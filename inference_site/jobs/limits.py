@@ -1,4 +1,4 @@
-"""A key's limits. They are judged in the database with the key's row locked, so all web processes count as one."""
+"""Enforces a key's limits. They are judged in the database with the key's row locked, so web processes count as one."""
 
 import math
 from datetime import datetime, timedelta
@@ -18,7 +18,7 @@ MINUTE = timedelta(minutes=1)
 
 
 def tokens_left(key_id: int) -> int | None:
-    """What is left of a key's budget for the month. None if it has no budget."""
+    """Returns what is left of a key's budget for the month, or None if it has no budget."""
     key = ApiKey.objects.filter(pk=key_id, monthly_tokens__isnull=False)
     if not key.exists():  # the usual case, and a much simpler query
         return None
@@ -27,7 +27,7 @@ def tokens_left(key_id: int) -> int | None:
 
 @transaction.atomic
 def reserve_tokens(request: Request, tokens: int) -> bool:
-    """Set tokens aside for a running request. False if its key's other running requests might need them."""
+    """Sets tokens aside for a running request. Returns False if its key's other running requests might need them."""
     ApiKey.objects.select_for_update(no_key=True).only("pk").get(pk=request.key_id)
     # In this order, a request that ends in between counts twice, and not never.
     others = Request.objects.running().alias(owner=Unindexed("key")).filter(owner=request.key_id).exclude(pk=request.pk)
@@ -39,13 +39,14 @@ def reserve_tokens(request: Request, tokens: int) -> bool:
 
 
 def check_budget(key: ApiKey) -> None:
+    """Raises `ApiError` if the key has spent its budget for the month."""
     if key.monthly_tokens is not None and (left := tokens_left(key.pk)) is not None and left <= 0:
         message = f"This key has used its {key.monthly_tokens} tokens for the month. It gets more on "
         raise ApiError(Failure(429, NO_QUOTA, f"{message}{next_month_start():%Y-%m-%d}, or from an operator."))
 
 
 class Admission:
-    """For one request. Whether it is admitted or refused, `headers` tell its caller where the key stands."""
+    """Checks one request against its key's limits. Afterwards `headers` tell the caller where the key stands."""
 
     def __init__(self, key: ApiKey) -> None:
         self.headers: dict[str, str] = {}
@@ -54,12 +55,12 @@ class Admission:
 
     @transaction.atomic
     def check(self) -> None:
-        """Raise the `ApiError` that `admit` would raise now, and use up nothing."""
+        """Raises the `ApiError` that `admit` would raise now, and uses up nothing."""
         self.admit()
         transaction.set_rollback(True)
 
     def admit(self) -> None:
-        """Raises `ApiError`. The request must be stored in the same transaction."""
+        """Counts the request against the limits, or raises `ApiError`. It must be stored in the same transaction."""
         key = self._key
         check_budget(key)
         if not (key.requests_per_minute or key.tokens_per_minute or key.concurrent_requests):
@@ -94,7 +95,7 @@ class Admission:
             self._refusals.append((timedelta(seconds=1), f"{limit} requests at once"))
 
     def _take_request(self, limit: int, until_full: timedelta) -> timedelta:
-        """A bucket of `limit` requests, which refills evenly in a minute. Returns the time until it is full."""
+        """Takes one from a bucket of `limit` that refills evenly in a minute. Returns the time until it is full."""
         each = MINUTE // limit
         until_full = min(max(until_full, timedelta()), MINUTE)
         if until_full + each > MINUTE:

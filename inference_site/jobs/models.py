@@ -23,13 +23,15 @@ from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage.models import Charge
 
-QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and trials cost everyone a pause
+QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and quarantine pauses all
 MAX_CRASHES = 3  # of engines that it had to itself
 FILTERED = ("status", "finish_reason", "model", "key", "batch")  # in one index, so that a filter reads no row in vain
 CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
 
 
 class Request(models.Model):
+    """One generation request, sent by itself or as a row of a batch, with its state and its answer."""
+
     id = models.CharField(primary_key=True, max_length=48)
     kind = models.CharField(max_length=16)  # the protocol that it came by
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED)
@@ -126,7 +128,7 @@ class Request(models.Model):
         return Link.objects.filter(request=self.pk)
 
     def insert(self, links: Collection[Link], admit: Callable[[], None] = lambda: None) -> None:
-        """Store the new request, which takes over the held links to its media."""
+        """Stores the new request, which takes over the held links to its media. `admit` may refuse it first."""
         self._inserting = True
         with transaction.atomic():
             admit()
@@ -137,7 +139,7 @@ class Request(models.Model):
 
     @transaction.atomic
     def attach(self, link: Link) -> bool:
-        """Record what a URL gave, for every later attempt. False, letting it go, if this attempt shouldn't go on."""
+        """Records what a URL gave, for every later attempt. Returns False, and lets it go, if this one should stop."""
         held = Link.objects.among([link]).held()
         if self._claimed().filter(cancel_requested=False).update(has_media=True):  # which also locks the row
             if not held.attach(self.pk):
@@ -147,7 +149,7 @@ class Request(models.Model):
         return False
 
     def accept(self, inputs: list[Input], checkpoint: str, fingerprint: str = "") -> bool:
-        """Record what the engine is about to get, without any pixels. False if the attempt shouldn't go on.
+        """Records what the engine is about to get, without any pixels. Returns False if the attempt should stop.
 
         An answer that hasn't begun is stored as None, which says that only this attempt knows what its client was sent.
         """
@@ -165,12 +167,12 @@ class Request(models.Model):
         return bool(accepted)
 
     def reserve(self, tokens: int | None) -> None:
-        """Set aside this much of its key's budget, for as long as it runs."""
+        """Sets aside this much of its key's budget, for as long as it runs."""
         self._claimed().update(reserved_tokens=tokens)
 
     @transaction.atomic
     def finish(self, status: Status, error: Failure | None = None) -> bool:
-        """Commit `output` and `first_token_at` as the result. False if the attempt has lost its claim."""
+        """Commits `output` and `first_token_at` as the result. Returns False if the attempt has lost its claim."""
         choices = self.output or []
         results = {
             "output": self.output,
@@ -189,18 +191,18 @@ class Request(models.Model):
         return ended
 
     def fail_without_result(self, error: Failure) -> bool:
-        """Fail it with what its row holds, since its result can't be stored. False if the attempt lost its claim."""
+        """Fails it with what its row holds, when its result can't be stored. Returns False if the claim is lost."""
         return bool(self._claimed().end(Status.FAILED, error))
 
     def requeue(self, **changes: Any) -> bool:
-        """Queue it again, to carry on from `output`. False if the attempt has lost its claim."""
+        """Queues it again, to resume from `output`. Returns False if the attempt has lost its claim."""
         tokens = sum(len(choice.token_ids) for choice in self.output or ())
         progress = {"output": self.output, "completion_tokens": tokens, "first_token_at": self.first_token_at}
         return bool(self._claimed().requeue(**progress, **changes))
 
     @transaction.atomic
     def record_engine_death(self, *, alone: bool) -> bool:
-        """Hand it back, or fail it if it keeps killing engines. False if the attempt has lost its claim."""
+        """Queues it again, or fails it if it keeps killing engines. Returns False if the attempt lost its claim."""
         deaths, crashes = self.engine_deaths + 1, self.crashes + alone
         if crashes < MAX_CRASHES:
             return self.requeue(engine_deaths=deaths, crashes=crashes, quarantined=deaths >= QUARANTINE_AT)
@@ -211,7 +213,7 @@ class Request(models.Model):
 
     @transaction.atomic
     def rewind(self, sent: list[ChoiceOutput], first_token_at: datetime | None) -> bool:
-        """Have the next attempt carry on from what the client was sent. False if the request has ended.
+        """Has the next attempt resume from what the client was sent. Returns False if the request has ended.
 
         Afterwards `attempt` and `replica_id` are those of the last attempt, which has lost its claim.
         """
@@ -223,7 +225,10 @@ class Request(models.Model):
         return bool(row.requeue(output=sent, completion_tokens=tokens, first_token_at=first_token_at))
 
     def ask_to_cancel(self, *, hung_up: bool = False) -> bool:
-        """End it if it is waiting. True if it is running instead, as `attempt` on `replica_id`, which must end it."""
+        """Cancels it if it is queued. Returns True if it is running instead, as `attempt` on `replica_id`.
+
+        That worker must then end it.
+        """
         row = self._row()
         left = {"listener": "", "idempotency_key": None} if hung_up else {}  # so that a repeat gets a whole answer
         row.unfinished().update(cancel_requested=True, **left)
@@ -255,7 +260,7 @@ class Request(models.Model):
         charge.save(force_insert=True)
 
     def _count_cached(self) -> int:
-        """A prompt's choices reuse each other's blocks, so the one that found the fewest tells what was cached."""
+        """Counts the cached prompt tokens. A prompt's choices share blocks, so the one that found fewest tells."""
         if not self.inputs or not self.output:
             return 0
         n = self.spec.params.n
@@ -268,4 +273,5 @@ class Request(models.Model):
         return Request.objects.filter(pk=self.pk)
 
     def _claimed(self) -> RequestQuerySet:
+        """Selects the row only while this attempt holds the claim, which fences off the writes of any other."""
         return self._row().running().filter(attempt=self.attempt)

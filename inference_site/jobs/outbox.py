@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Outbox(Generic[T]):
-    """Gives `send` each run of waiting messages of one type.
+    """A bounded queue whose thread gives `send` each run of waiting messages of one type.
 
     Those that it fails on are dropped, as are those that come while `MAX_BYTES` are waiting.
     """
@@ -37,7 +37,7 @@ class Outbox(Generic[T]):
                 self._changed.notify_all()
 
     def flush(self, seconds: float) -> None:
-        """Wait until every message has been sent or dropped, for at most that long."""
+        """Waits until every message has been sent or dropped, for at most that long."""
         with self._changed:
             self._changed.wait_for(lambda: not self._bytes, seconds)
 

@@ -1,4 +1,4 @@
-"""Sets of requests, and the changes of state that apply to a whole set. Each is conditional, and atomic."""
+"""Sets of requests, and the changes of state that apply to a whole set. Each is conditional and atomic."""
 
 import logging
 import zlib
@@ -27,6 +27,8 @@ UNDELIVERED_LIFE = timedelta(minutes=1)  # of content that wasn't to be stored, 
 
 
 class Status(models.TextChoices):
+    """Where a request stands. The last three are final."""
+
     QUEUED = "queued"
     RUNNING = "running"
     COMPLETED = "completed"
@@ -39,7 +41,7 @@ UNFINISHED = (Status.QUEUED, Status.RUNNING)
 
 
 class Unindexed(Func):
-    """A column that SQLite mustn't choose an index by: it keeps no statistics, and would take any that fits."""
+    """Hides a column from SQLite's choice of index, since it keeps no statistics and would take any that fits."""
 
     template = "%(expressions)s"
 
@@ -48,7 +50,7 @@ class Unindexed(Func):
 
 
 def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
-    """For requests that end with no worker. Each row has the fields in `CHARGED`."""
+    """Records the usage of requests that end with no worker. Each row has the fields in `CHARGED`."""
     charges: dict[tuple[int, str, bool], Charge] = {}
     for row in rows:
         group = key_id, name, batched = row["key_id"], row["model_name"], row["batch_id"] is not None
@@ -61,6 +63,8 @@ def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 class RequestQuerySet(models.QuerySet[Row]):
+    """The manager of `Request`."""
+
     def queued(self) -> Self:
         return self.filter(status=Status.QUEUED)
 
@@ -71,7 +75,7 @@ class RequestQuerySet(models.QuerySet[Row]):
         return self.filter(status__in=UNFINISHED)
 
     def single(self) -> Self:
-        """Those that aren't rows of a batch. Only they go through Redis."""
+        """Selects those that aren't rows of a batch. Only they go through Redis."""
         return self.filter(batch=None)
 
     def claimable(self, replica: Replica, *, quarantined: bool = False) -> Self:
@@ -105,18 +109,21 @@ class RequestQuerySet(models.QuerySet[Row]):
         return rows
 
     def orphaned(self) -> Self:
+        """Selects those that are running on a replica that has ended."""
         return self.running().exclude(replica__in=Replica.objects.live())
 
     def due_for_erasing(self) -> Self:
+        """Selects those that were sent with `store` false, and that no client will still read."""
         abandoned = Q(listener="") | Q(finished_at__lt=timezone.now() - UNDELIVERED_LIFE)
         return self.single().filter(abandoned, store=False, erased=False, finished_at__isnull=False)
 
     def requeue(self, **changes: Any) -> int:
-        at = Case(When(batch=None, then=timezone.now()), default=F("queued_at"))  # a row keeps its place in its batch
+        at = Case(When(batch=None, then=timezone.now()), default=F("queued_at"))  # a row keeps its turn in its batch
         return self.unfinished().update(status=Status.QUEUED, replica=None, queued_at=at, **changes)
 
     @transaction.atomic
     def end(self, status: Status, error: Failure | None = None) -> int:
+        """Ends those that are unfinished, and charges for them. Returns how many there were."""
         rows = list(self.unfinished().select_for_update().values("pk", *CHARGED))
         for start in range(0, len(rows), END_ROWS):
             ids = [row["pk"] for row in rows[start : start + END_ROWS]]
@@ -125,13 +132,14 @@ class RequestQuerySet(models.QuerySet[Row]):
         return len(rows)
 
     def close(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
-        """For rows that are known to be unfinished. The caller charges for them, in the same transaction."""
+        """Ends rows that are known to be unfinished. The caller charges for them, in the same transaction."""
         if error and error.status >= 500:
             changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
         return self.update(status=status, error=error, quarantined=False, finished_at=timezone.now(), **changes)
 
     @transaction.atomic
     def erase(self) -> int:
+        """Removes the content and media of up to `ERASE_ROWS` of them. Returns how many."""
         ids = list(self.values_list("pk", flat=True)[:ERASE_ROWS])
         count = self._among(ids).update(erased=True, error=None, **dict.fromkeys(CONTENT))
         Link.objects.filter(request__in=ids).release()

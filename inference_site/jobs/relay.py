@@ -1,4 +1,4 @@
-"""A web process's one reader of workers' messages, and its watch over the waiters that hear nothing."""
+"""Passes workers' messages to the waiters of one web process, and polls the database for those that hear nothing."""
 
 import asyncio
 import secrets
@@ -27,13 +27,18 @@ EVENTS_A_TURN = 64  # of the event loop. Each wakes a stream, and other requests
 
 
 class Relay:
+    """A web process's one subscriber to Redis. `listener` names its channel."""
+
     def __init__(self) -> None:
         self.listener = secrets.token_hex(12)
         self._waiters: dict[str, list[Waiter]] = {}  # several, when a request is repeated under its idempotency key
 
     @asynccontextmanager
     async def follow(self, request: Request, *, owner: bool) -> AsyncIterator[Waiter]:
-        """An owner that leaves before the end has hung up, which cancels the request unless a repeat waits."""
+        """Opens a waiter for a request.
+
+        An owner that leaves before the end has hung up, which cancels the request unless a repeat of it is waiting.
+        """
         waiter = Waiter(request, owner=owner)
         self._waiters.setdefault(request.id, []).append(waiter)
         try:
@@ -50,13 +55,14 @@ class Relay:
                     await on_database_thread(dispatch.cancel, request, hung_up=True)
 
     def dismiss(self) -> None:
-        """Tell every client that this process is stopping. Their requests carry on."""
+        """Tells every client that this process is stopping. Their requests carry on."""
         for request_id, waiters in self._waiters.items():
             for waiter in waiters:
                 advice = f"The answer will be at /v1/requests/{request_id}" if waiter.request.store else "Try again"
                 waiter.events.put_nowait(Failure(503, "server_stopping", f"The server is stopping. {advice}."))
 
     async def read(self) -> None:
+        """Delivers messages for ever, and reconnects whenever Redis fails."""
         decoder = msgspec.msgpack.Decoder(list[Update | Ended])
         redis = Redis(**client_options(timeout=None))
         while True:
@@ -71,7 +77,7 @@ class Relay:
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def watch(self) -> None:
-        """Ask the rows about quiet waiters, all in one query, in case a message was lost or a worker died."""
+        """Polls the rows of quiet waiters, all in one query, in case a message was lost or a worker died."""
         database_seen = time.monotonic()
         while True:
             await asyncio.sleep(WATCH_SECONDS)

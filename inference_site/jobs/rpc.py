@@ -27,15 +27,21 @@ UNANSWERED = Failure(503, "model_unavailable", "No worker of this model answered
 
 
 class Tokenize(msgspec.Struct, frozen=True, tag=True):
+    """Asks for the token ids of text or of a chat."""
+
     source: Source
     return_token_strs: bool
 
 
 class Detokenize(msgspec.Struct, frozen=True, tag=True):
+    """Asks for the text of token ids."""
+
     tokens: list[int]
 
 
 class TokenizeResponse(msgspec.Struct, forbid_unknown_fields=True):
+    """A prompt's token ids, and their spellings if those were asked for."""
+
     count: int
     max_model_len: int
     tokens: list[int]
@@ -43,15 +49,21 @@ class TokenizeResponse(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class DetokenizeResponse(msgspec.Struct, forbid_unknown_fields=True):
+    """The text that the token ids spell."""
+
     prompt: str
 
 
 class RpcRequest(msgspec.Struct, frozen=True):
+    """A call, with the id under which its reply is awaited."""
+
     id: str
     call: Tokenize | Detokenize
 
 
 class RpcReply(msgspec.Struct, frozen=True):
+    """A call's response, or why it failed."""
+
     content: bytes = b""  # the response's JSON, which the web process passes on unparsed
     failure: Failure | None = None
 

@@ -10,7 +10,7 @@ from engine.types import CallPiece, Prompt, SamplingParams, join_calls
 
 
 class Echo(Struct, frozen=True):
-    """What of its prompt a choice is to give back. Each count is of the likeliest tokens, and None asks for none."""
+    """What a choice is to give back of its prompt. Each count is of the likeliest tokens, and None asks for none."""
 
     text: str = ""
     logprobs: int | None = None  # before the answer's own
@@ -35,6 +35,7 @@ class StoredInputs(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, inputs: Sequence[Input], asked: SamplingParams) -> "StoredInputs":
+        """Returns the stored form of one request's inputs. `asked` are the settings in its spec."""
         shared = vars(inputs[0].params.for_prompt(asked.seed, asked.max_tokens))
         return cls(
             prompts=[item.prompt.without_pixels() for item in inputs],
@@ -44,11 +45,14 @@ class StoredInputs(Struct, frozen=True, kw_only=True):
         )
 
     def restore(self, asked: SamplingParams) -> list[Input]:
+        """Returns the inputs that this was made of, without their pixels."""
         shared, each = replace(asked, **self.defaults), zip(self.prompts, self.seeds, self.max_tokens, strict=True)
         return [Input(prompt, shared.for_prompt(seed, max_tokens)) for prompt, seed, max_tokens in each]
 
 
 class Candidate(Struct, frozen=True, array_like=True, gc=False):
+    """One token's logprob."""
+
     token: bytes
     logprob: float
     token_id: int = 0
@@ -56,12 +60,14 @@ class Candidate(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Position(Struct, frozen=True, array_like=True, gc=False):
+    """The logprobs at one position: the chosen token's, and those of the likeliest."""
+
     chosen: Candidate
     top: tuple[Candidate, ...]
 
 
 class EchoedPrompt(Struct, frozen=True):
-    """What an `Echo` asked for."""
+    """The prompt's text and logprobs, as an `Echo` asked for them."""
 
     text: str
     logprobs: list[Position]
@@ -69,7 +75,7 @@ class EchoedPrompt(Struct, frozen=True):
 
 
 class ChoiceOutput(Struct, omit_defaults=True):
-    """One answer, or a stretch of one."""
+    """One answer, or a delta of one."""
 
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
@@ -88,6 +94,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
         return self.echoed.text + self.text if self.echoed else self.text
 
     def extend(self, more: "ChoiceOutput") -> None:
+        """Appends the next delta."""
         self.token_ids += more.token_ids
         self.text += more.text
         self.logprobs += more.logprobs
@@ -100,7 +107,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
         self.echoed = self.echoed or more.echoed
 
     def after(self, start: "ChoiceOutput") -> "ChoiceOutput | None":
-        """What follows `start`, or None if this answer doesn't begin that way."""
+        """Returns the delta that follows `start`, or None if this answer doesn't begin that way."""
         count, calls = len(start.token_ids), _calls_after(self.calls, start.calls)
         begins = self.text.startswith(start.text) and self.reasoning.startswith(start.reasoning)
         if not begins or calls is None or self.token_ids[:count] != start.token_ids:
@@ -132,13 +139,15 @@ def _calls_after(calls: list[CallPiece], start: list[CallPiece]) -> list[CallPie
 
 
 class ChoiceDelta(Struct, frozen=True, array_like=True):
+    """What was added to one choice, and where."""
+
     index: int  # of the choice, counted across the request's prompts
     offset: int  # how many tokens the choice had before
     added: ChoiceOutput
 
 
 class Update(Struct, frozen=True, array_like=True, tag=True):
-    """An attempt has accepted the prompt, and perhaps added to the answer."""
+    """Tells a web process that an attempt has accepted the prompt, and perhaps added to the answer."""
 
     request_id: str
     attempt: int
@@ -147,13 +156,13 @@ class Update(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Ended(Struct, frozen=True, array_like=True, tag=True):
-    """The row holds the result."""
+    """Tells a web process that the row holds the result."""
 
     request_id: str
 
 
 class AttemptId(Struct, frozen=True, array_like=True):
-    """To a worker: this attempt was cancelled, or has lost its claim."""
+    """Names one attempt. Sent to a worker, it says that the attempt was cancelled or has lost its claim."""
 
     request_id: str
     attempt: int

@@ -1,8 +1,8 @@
-"""One client waiting for one request. What it is sent has no gap, no repeat and no seam between two answers.
+"""Follows one request for one client, so that what it is sent has no gap, no repeat and no mix of two answers.
 
-Only this record knows what the client has. When deltas are lost, or come from an attempt that didn't start from
-there, it stores what was sent and has a new attempt carry on. The end always comes from the committed row,
-and so does all the rest for a client that has fallen too far behind.
+Only the waiter knows what the client has. When deltas are lost, or come from an attempt that didn't start from
+there, it stores what was sent and has a new attempt resume. The end always comes from the committed row, and so
+does all the rest for a client that has fallen too far behind.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ DIVERGED = Failure(500, "stream_diverged", "The request was run again and answer
 
 @dataclass(frozen=True)
 class Unfinished:
-    """Nothing has come for a while, and the request isn't over."""
+    """What a poll of the database found: no message has come for a while, and the request isn't over."""
 
     queued: bool = False
     accepted: bool = False
@@ -38,6 +38,8 @@ Event = Update | Ended | Unfinished | Failure
 
 
 class Waiter:
+    """One client's wait for one request. The relay calls `hear`, and the view calls `advance`."""
+
     def __init__(self, request: Request, *, owner: bool) -> None:
         self.request = request
         self.owner = owner  # others only wait for the result
@@ -58,7 +60,7 @@ class Waiter:
         self._row: asyncio.Task[Request | None] | None = None
 
     def hear(self, event: Event) -> None:
-        """Queue an event, unless the client is too far behind. Then the rest of that attempt is left to its row."""
+        """Queues an event, unless the client is too far behind. Then the rest of that attempt is left to its row."""
         if self.events.empty():
             self._caught_up_at = time.monotonic()
         match event:
@@ -76,12 +78,12 @@ class Waiter:
         self.events.put_nowait(event)
 
     def keep_result(self) -> None:
-        """Fetch a result that isn't to be stored for a client that is behind, since its row will soon be erased."""
+        """Fetches a result that isn't to be stored for a client that is behind, since its row will soon be erased."""
         if self.ended and not self.request.store and self._is_behind():
             self._fetch_once()
 
     async def advance(self) -> list[ChoiceDelta]:
-        """Wait for one event, and return what the client should be sent, often nothing. Sets `result` at the end.
+        """Waits for one event, and returns what the client should be sent, often nothing. Sets `result` at the end.
 
         Raises `ApiError` if the request has no whole answer.
         """
@@ -107,6 +109,7 @@ class Waiter:
         return time.monotonic() - self._caught_up_at >= BEHIND_SECONDS
 
     def _follows(self, update: Update) -> bool:
+        """Returns whether an update begins exactly where the client is."""
         if update.attempt > self._attempt and not self._row_knows_sent:
             return False
         return update.delta is None or update.delta.offset == len(self._sent[update.delta.index].token_ids)
@@ -139,6 +142,7 @@ class Waiter:
         return result
 
     def _conclude(self, result: Request | None) -> list[ChoiceDelta]:
+        """Returns what the committed answer has beyond what was sent, or raises why there is none."""
         self.released = True
         if result is None or result.erased:  # deleted, or not to be stored and left unread for too long
             raise ApiError(NO_SUCH_REQUEST)

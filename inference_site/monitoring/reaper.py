@@ -1,6 +1,6 @@
-"""Moves on whatever a dead process left behind, so that no request waits for nothing.
+"""Queues again or ends whatever a dead process left behind, so that no request waits for ever.
 
-Every web process runs one. Each step is conditional, so they need no leader, and an idle round only reads.
+Every web process runs a reaper. Each step is conditional, so they need no leader, and an idle run only reads.
 """
 
 import logging
@@ -25,6 +25,8 @@ WITHDRAWN = Failure(503, "model_unavailable", "The model was disabled or removed
 
 
 class Reaper:
+    """The periodic task. It remembers since when each model with waiting requests has had no replica."""
+
     def __init__(self) -> None:
         self._down_since: dict[int, datetime] = {}  # for the models that have requests waiting
         self._not_before = 0.0
@@ -53,6 +55,7 @@ class Reaper:
             self._tend_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
 
     def _tend_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
+        """Ends the requests in a model's queue that were cancelled, or that it can't answer."""
         now = timezone.now()
         waiting.filter(cancel_requested=True).end(Status.CANCELLED)
         if model is None or not model.enabled:

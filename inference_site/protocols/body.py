@@ -1,4 +1,4 @@
-"""Bytes to a JSON object that can be stored and sent on: finite numbers, whole characters and bounded nesting."""
+"""Reads bytes as a JSON object that can be stored and sent on: finite numbers, whole characters, bounded nesting."""
 
 import json
 from typing import Any
@@ -14,6 +14,7 @@ MAX_DIGITS = 100
 
 
 def read_body(raw: bytes) -> dict[str, Any]:
+    """Returns the body's fields. Raises `InvalidRequest` for a bad field, and `ApiError` if it is no JSON object."""
     try:
         body = json.loads(raw, parse_int=_integer)
     except RecursionError:
@@ -30,11 +31,12 @@ def read_body(raw: bytes) -> dict[str, Any]:
 
 
 def _integer(digits: str) -> int | float:
-    """An absurd integer becomes infinite, and so is refused under its field's name."""
+    """Parses an integer. An absurdly long one becomes infinite, and so is refused under its field's name."""
     return int(digits) if len(digits) <= MAX_DIGITS else float("inf")
 
 
 def _problem(name: str, value: Any) -> str | None:
+    """Returns why a field can't be stored, in words that follow its name, or None if it can."""
     level = [value]
     for _ in range(MAX_DEPTH):
         level = [

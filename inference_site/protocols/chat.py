@@ -22,6 +22,8 @@ from inference_site.protocols.sampling import GenerationBody, TopCount, parse_ge
 
 
 class ChatRequest(GenerationBody, kw_only=True):
+    """A conversation to answer, and how."""
+
     messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[list[ToolDefinition], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
@@ -90,12 +92,16 @@ class ChatChunkChoice(ChoiceFields):
 
 
 class ChatCompletion(Envelope, tag="chat.completion"):
+    """A chat's whole answer."""
+
     choices: list[ChatChoice]
     usage: Usage
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class ChatCompletionChunk(Envelope, tag="chat.completion.chunk"):
+    """One event of a streamed chat."""
+
     choices: list[ChatChunkChoice]
     usage: Usage | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
@@ -127,6 +133,8 @@ def render(request: Request) -> ChatCompletion:
 
 
 class ChatStream(responses.ChunkStream):
+    """Encodes a streamed chat, in chunks that OpenAI's SDKs put together rightly."""
+
     chunk_type = ChatCompletionChunk
 
     def __init__(self, request: Request) -> None:

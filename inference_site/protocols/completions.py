@@ -22,7 +22,7 @@ TokenIds = Annotated[list[TokenId], Meta(min_length=1)]
 
 
 class CompletionRequest(GenerationBody, kw_only=True):
-    """The prompt is text, a list of token ids, or a list of either."""
+    """Prompts to continue, and how. The prompt is text, a list of token ids, or a list of either."""
 
     prompt: str | Annotated[list[TokenId | str | TokenIds], Meta(min_length=1)]
     max_tokens: Annotated[TokenLimit, about("0 only reads the prompt.")] = 16
@@ -45,11 +45,15 @@ class CompletionChoice(CompletionChunkChoice):
 
 
 class Completion(Envelope, tag="text_completion"):
+    """A text completion's whole answer."""
+
     choices: list[CompletionChoice]
     usage: Usage
 
 
 class CompletionChunk(Envelope, tag="text_completion"):
+    """One event of a streamed text completion."""
+
     choices: list[CompletionChunkChoice]
     usage: Usage | UnsetType | None = UNSET
 
@@ -74,6 +78,8 @@ def render(request: Request) -> Completion:
 
 
 class CompletionStream(responses.ChunkStream):
+    """Encodes a streamed text completion."""
+
     chunk_type = CompletionChunk
 
     def __init__(self, request: Request) -> None:

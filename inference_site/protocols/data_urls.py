@@ -1,7 +1,7 @@
-"""Reads a chat's body without parsing its data URLs.
+"""Reads a body without parsing its data URLs.
 
-The JSON parser holds the interpreter for as long as it runs, and can make thirty bytes of objects from each byte that
-it reads. So long data URLs are cut out first, and it never sees more than the limit on a body's text.
+The JSON parser holds the GIL for as long as it runs, and can make thirty bytes of objects from each byte that it
+reads. So long data URLs are cut out first, and it never sees more than the limit on a body's text.
 """
 
 import binascii
@@ -20,7 +20,7 @@ from inference_site.protocols.body import malformed, read_body, too_much_text
 SHORTEST = 256  # bytes; a shorter one is parsed with the rest
 OPENING = re.compile(rb'"data:(?<!\\"data:)[^"]{%d}' % SHORTEST)  # an escaped quote is inside a string
 PLAIN_HEAD = re.compile(rb"data:[\w/+.-]{0,100};base64,")
-PIECE = 2**18  # characters of base64
+CHUNK = 2**18  # characters of base64
 
 
 class DataUrlReader:
@@ -41,16 +41,17 @@ class DataUrlReader:
         return self.read(parse)
 
     def content(self, given: str) -> bytes:
-        """The bytes of a data URL. The usual kind is decoded a piece at a time, so that other threads keep running."""
+        """Returns a data URL's bytes. The usual kind is decoded in chunks, so that other threads keep running."""
         start, end = self._cuts.get(given, (0, 0))
         if (head := PLAIN_HEAD.match(self._raw, start, end)) and self._raw.find(b"=", start, end - 2) < 0:
             digits = memoryview(self._raw)[head.end() : end]
-            pieces = (digits[at : at + PIECE] for at in range(0, len(digits), PIECE))
+            chunks = (digits[at : at + CHUNK] for at in range(0, len(digits), CHUNK))
             with suppress(binascii.Error):
-                return b"".join(binascii.a2b_base64(piece, strict_mode=True) for piece in pieces)
+                return b"".join(binascii.a2b_base64(chunk, strict_mode=True) for chunk in chunks)
         return read_url(self.url(given))
 
     def url(self, given: str) -> str:
+        """Returns the URL that `given` stands for, or `given` itself if it is no placeholder."""
         if given not in self._cuts:
             return given
         start, end = self._cuts[given]
@@ -62,7 +63,7 @@ class DataUrlReader:
             raise malformed("The body isn't valid JSON: a data URL is not a well-formed string.") from None
 
     def _find(self) -> Iterable[tuple[int, int]]:
-        """The insides of the strings. The search ends where the text between them has passed its limit."""
+        """Yields the span of each long data URL. It stops where the text between them has passed its limit."""
         position = cut = 0
         while found := OPENING.search(self._raw, position, cut + settings.MAX_TEXT_BYTES + 2 * SHORTEST):
             if (end := self._raw.find(b'"', found.end())) < 0:
@@ -73,10 +74,11 @@ class DataUrlReader:
             position = end + 1
 
     def _text(self) -> bytes:
+        """Returns the body with placeholders for its data URLs."""
         if len(self._raw) - sum(end - start for start, end in self._cuts.values()) > settings.MAX_TEXT_BYTES:
             raise too_much_text()
-        pieces, position = [], 0
+        chunks, position = [], 0
         for name, (start, end) in self._cuts.items():
-            pieces += [self._raw[position:start], name.encode()]
+            chunks += [self._raw[position:start], name.encode()]
             position = end
-        return b"".join([*pieces, self._raw[position:]])
+        return b"".join([*chunks, self._raw[position:]])

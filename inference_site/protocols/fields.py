@@ -31,6 +31,7 @@ class _Field(NamedTuple):
 
 
 def about(description: str, **bounds: Any) -> Meta:
+    """Returns a field's description for the schema, with any bounds that `msgspec.Meta` takes."""
     return Meta(description=description, **bounds)
 
 
@@ -65,6 +66,7 @@ def ignored_fields(body: Body, values: Mapping[str, Any], prefix: str = "") -> l
 
 
 def _read(name: str, value: Any, field: _Field) -> Any:
+    """Checks and converts one field's value. An empty object and a neutral value mean "not set"."""
     if field.nested and isinstance(value, dict):
         return read_fields(field.nested, value, f"{name}.") if value else None
     if isinstance(field.info, inspect.Metadata) and (rule := field.info.extra):

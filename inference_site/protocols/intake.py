@@ -25,7 +25,7 @@ NO_URL = f'must have a URL that begins "https://", "http://", "{REFERENCE_PREFIX
 
 
 class Intake:
-    """For one body. Whoever made it lets go of the `links` that no stored request takes over."""
+    """Reads one body. Whoever made it must release the `links` that no stored request takes over."""
 
     def __init__(self, key_id: int) -> None:
         self.links: list[Link] = []
@@ -70,7 +70,7 @@ class Intake:
             yield MediaPart(field, "image" if file.is_picture else "video", MediaFile(digest=file.digest).reference)
 
     def _store(self, part: MediaPart, reader: DataUrlReader) -> str:
-        """Returns the URL to store."""
+        """Stores or links a part's media, and returns the URL to keep in its place."""
         url = part.source
         scheme = url[:8].lower()
         if scheme.startswith(("http://", "https://")):
@@ -94,7 +94,7 @@ class Intake:
         return link.file.reference
 
     def _copy(self, file: File, modality: str) -> Link:
-        """Into the media store, so that the request doesn't depend on the file's life."""
+        """Copies an uploaded file into the media store, so that the request doesn't depend on the file's life."""
         try:
             with storing(), files.open_file(file) as stream:
                 return store.keep(stream.read(), modality, self._key_id)

@@ -31,6 +31,8 @@ class ErrorDetail(Response):
 
 
 class Error(Response):
+    """The body of every failure, and the last event of a stream that fails."""
+
     error: ErrorDetail
 
 
@@ -43,6 +45,8 @@ class ReasoningTokens(Response):
 
 
 class Usage(Response):
+    """A request's tokens. The details come only with its final counts."""
+
     prompt_tokens: Count
     completion_tokens: Count
     total_tokens: Count
@@ -92,6 +96,7 @@ class ChunkStream:
         return event(render_error(failure))
 
     def _encode(self, index: int, added: ChoiceOutput) -> bytes:
+        """Returns the events for a delta that isn't empty."""
         raise NotImplementedError
 
     def _usage(self) -> Usage | UnsetType | None:

@@ -13,6 +13,8 @@ ANSWERS = [{"$ref": f"#/components/schemas/{protocol.response_type.__name__}"} f
 
 
 class RequestObject(ApiObject, tag="request"):
+    """A stored request, with its answer once it has ended."""
+
     id: str
     model: str
     status: Status

@@ -22,11 +22,15 @@ class NamedSchema(Body):
 
 
 class ResponseFormat(Body):
+    """OpenAI's way to ask for JSON."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
 class StructuredOutputs(Body):
+    """vLLM's way to constrain an answer. Give one of json, json_object, regex, choice and grammar."""
+
     json: JsonSchema | None = None
     json_object: bool | None = None
     regex: str | None = None

@@ -21,8 +21,8 @@ def test_a_later_attempt_asks_only_for_the_choices_that_are_unfinished():
     attempt = attempt_at(2, 2, [done, done, done, ChoiceOutput([7, 8], "b")])
     (request,) = begin(attempt, "salt")
     assert request.resume == (None, (7, 8))
-    piece = attempt.take(Delta(request.id, 1, 2, (9,), "c"))
-    assert (piece.index, piece.offset, attempt.row.output[3]) == (3, 2, ChoiceOutput([7, 8, 9], "bc"))
+    added = attempt.take(Delta(request.id, 1, 2, (9,), "c"))
+    assert (added.index, added.offset, attempt.row.output[3]) == (3, 2, ChoiceOutput([7, 8, 9], "bc"))
 
 
 def test_only_the_last_piece_of_a_request_waits_for_the_commit():

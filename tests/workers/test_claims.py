@@ -56,7 +56,7 @@ def no_room_for(request_id):
 
 
 def fed(take):
-    """The ids that a few rounds of a feeder get."""
+    """The ids that a few calls from a feeder get."""
     taken = []
     for _ in range(5):
         with suppress(OperationalError):

@@ -34,7 +34,7 @@ def test_an_unseen_answer_carries_on_only_with_the_model_that_began_it(
     assert (row.output, stored.output, stored.fingerprint, stored.inputs.seeds[0]) == (kept, kept, "ours", 7)
 
 
-@pytest.mark.parametrize("output", [BEGUN, None], ids=["handed back", "its worker died"])
+@pytest.mark.parametrize("output", [BEGUN, None], ids=["queued again", "its worker died"])
 def test_a_stream_is_never_finished_by_another_model(prompts, new_request, output):
     row = new_request(checkpoint=prompts.checkpoint, fingerprint="another", stream=True, inputs=INPUTS, output=output)
     with pytest.raises(ApiError, match="replaced"):

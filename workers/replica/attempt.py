@@ -1,4 +1,4 @@
-"""One attempt at one request: its prompts for the engine, and its answers so far. It ends once."""
+"""One attempt at one request, from its claim until it ends, which it does once."""
 
 import threading
 import time
@@ -20,10 +20,12 @@ QUARANTINE_GROWTH, QUARANTINE_STEPS = 4, 3  # with each further death, for a fau
 
 
 class AttemptOver(Exception):
-    """It was cancelled, or has lost its claim, before it reached the engine."""
+    """Raised when an attempt was cancelled, or lost its claim, before it reached the engine."""
 
 
 class Attempt:
+    """Makes a claimed request's engine requests, and gathers their deltas into its row's `output`."""
+
     def __init__(self, row: Request) -> None:
         self.row = row
         self.low_priority = row.batch_id is not None
@@ -40,11 +42,12 @@ class Attempt:
         self._all_heard_at = float("inf")
 
     def go_on(self) -> None:
+        """Raises `AttemptOver` if the attempt has ended."""
         if self.ended.is_set():
             raise AttemptOver
 
     def begin(self, inputs: Sequence[Input], cache_salt: str) -> list[EngineRequest]:
-        """One engine request for each prompt that has a choice left to finish."""
+        """Returns one engine request for each prompt that has a choice left to finish."""
         row, requests = self.row, []
         n = inputs[0].params.n
         row.output = row.output or [ChoiceOutput() for _ in range(len(inputs) * n)]
@@ -64,7 +67,10 @@ class Attempt:
         return requests
 
     def take(self, delta: Delta) -> ChoiceDelta | None:
-        """Returns what may be streamed. The request's last piece may not: it is read from the committed row."""
+        """Adds an engine's delta to the answer, and returns what may be streamed.
+
+        The request's last delta may not be: the web process reads it from the committed row.
+        """
         if delta.finish_reason == "error":
             self.end(Status.FAILED, self._failure(delta))
             return None
@@ -93,7 +99,7 @@ class Attempt:
         return ChoiceDelta(index, delta.offset, added)
 
     def end(self, status: Status, error: Failure | None = None) -> None:
-        """`Status.QUEUED` hands it back, for a later attempt to carry on."""
+        """Ends the attempt, unless it has ended. `Status.QUEUED` leaves the request for a later one to resume."""
         if self.ended.is_set():
             return
         self.status, self.error = status, error

@@ -8,6 +8,8 @@ MAX_BYTES = 2**30
 
 
 class Backlog:
+    """Makes requests with media wait, in order, until the engine has room for their pixels."""
+
     def __init__(self, limit: int = MAX_BYTES) -> None:
         self._limit = limit
         self._sizes: dict[Attempt, int] = {}
@@ -15,7 +17,7 @@ class Backlog:
         self._line: list[Attempt] = []  # so that small requests can't keep passing a large one
 
     def enter(self, attempt: Attempt, size: int) -> None:
-        """Wait until there is room, or the attempt has ended. A key that has nothing here always has room."""
+        """Waits until there is room, or the attempt has ended. A key that has nothing here always has room."""
 
         def may_go() -> bool:
             if attempt.ended.is_set() or all(other.row.key_id != attempt.row.key_id for other in self._sizes):
@@ -31,7 +33,7 @@ class Backlog:
             self._changed.notify_all()
 
     def leave(self, attempt: Attempt) -> None:
-        """At its first delta, and again once it has ended."""
+        """Frees an attempt's room. It is called at the attempt's first delta, and again once it has ended."""
         with self._changed:
             self._sizes.pop(attempt, None)
             self._changed.notify_all()

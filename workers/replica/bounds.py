@@ -18,12 +18,12 @@ MAX_ECHOED = 2**20  # tokens and their logprobs, over all of a request's choices
 
 
 def most_tokens(inputs: Sequence[Input]) -> int:
-    """What a request would be charged if every answer ran to its `max_tokens`."""
+    """Returns what a request would be charged if every answer ran to its `max_tokens`."""
     return _prompt_tokens(inputs) + _answer_tokens(inputs)
 
 
 def within_reply_limit(inputs: list[Input], spec: RequestSpec) -> list[Input]:
-    """Raises `InvalidRequest`."""
+    """Returns the inputs with answers that fit in one reply, or raises `InvalidRequest`."""
     _check_echoed(spec, _prompt_tokens(inputs))
     top = spec.params.logprobs
     most = MAX_TOKENS if top is None else MAX_LOGPROBS // (1 + top)
@@ -38,7 +38,7 @@ def within_reply_limit(inputs: list[Input], spec: RequestSpec) -> list[Input]:
 
 
 def within_budget(inputs: list[Input], spec: RequestSpec, left: int) -> list[Input]:
-    """Raises `ApiError`."""
+    """Returns the inputs with answers that `left` tokens pay for, or raises `ApiError`."""
     room = left - _prompt_tokens(inputs)
     if fitted := _within(room, inputs, spec):
         return fitted
@@ -52,7 +52,7 @@ def within_budget(inputs: list[Input], spec: RequestSpec, left: int) -> list[Inp
 
 
 def _within(tokens: int, inputs: list[Input], spec: RequestSpec) -> list[Input] | None:
-    """The inputs, with answers of at most so many tokens together. None if that isn't what the caller asked for."""
+    """Returns the inputs with answers of at most so many tokens together, or None if the caller asked for more."""
     if _answer_tokens(inputs) <= tokens:
         return inputs
     if spec.params.max_tokens is not None or (each := tokens // spec.choices) < max(spec.params.min_tokens, 1):

@@ -12,9 +12,9 @@ POLL_SECONDS = 0.1
 
 
 def await_budget(attempt: Attempt, inputs: list[Input], database: Database, turn: Lock) -> list[Input]:
-    """Return the inputs as the key can afford them, once its running requests leave it enough. Raises `ApiError`.
+    """Returns the inputs as the key can afford them, once its running requests leave it enough. Raises `ApiError`.
 
-    `turn` is the key's, so that only one of its requests keeps asking.
+    `turn` is the key's lock, so that only one of its requests keeps asking.
     """
     row = attempt.row
     if not attempt.may_have_budget or database.run(tokens_left, row.key_id) is None:

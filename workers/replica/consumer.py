@@ -1,4 +1,4 @@
-"""A worker's two ears on Redis: Celery's consumer of its model's queue, and the channel on which it is told to stop."""
+"""Receives a worker's messages from Redis: requests from its model's Celery queue, and attempts to stop."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ RECONNECT_SECONDS = 0.2
 
 class _Reconnecting(CeleryConsumer):
     def ensure_connected(self, connection: Any) -> Any:
-        """Celery's own pauses grow to half a minute, and no setting shortens them."""
+        """Reconnects as soon as Redis is back. Celery's pauses grow to half a minute, and no setting shortens them."""
         while not broker().is_up():
             time.sleep(RECONNECT_SECONDS)
         return super().ensure_connected(connection)
@@ -60,6 +60,7 @@ class Consumer:
 
 
 def listen_for_stops(replica_id: int, stop: Callable[[AttemptId], None]) -> None:
+    """Calls `stop` with each attempt that is named on the replica's channel, for ever."""
     while True:
         with suppress(RedisError), broker().redis.pubsub(ignore_subscribe_messages=True) as subscription:
             subscription.subscribe(replica_channel(replica_id))

@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 
 class Database:
+    """Runs a worker's queries on one thread, and tries each again until the database takes it."""
+
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "database")
         self._beating = threading.current_thread()
@@ -56,7 +58,7 @@ class Database:
         return result
 
     def run_unsynced(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Does the same without waiting for the disk, for a write that promises nothing to anyone."""
+        """Does as `run` does without waiting for the disk, for a write that promises nothing to anyone."""
         return self._persist(partial(function, *args, **kwargs))[0]
 
     def _persist(self, call: Callable[[], T]) -> tuple[T, int]:
@@ -90,7 +92,10 @@ class Database:
             raise
 
     def _sync(self, write: int) -> None:
-        """A commit is in the WAL, or a checkpoint has moved it to the database's file and synced that."""
+        """Syncs the WAL, unless this write is on the disk already.
+
+        A commit is in the WAL, or else a checkpoint has moved it to the database's file and synced that.
+        """
         assert self._file
         with self._syncing:
             if write > self._synced:

@@ -12,6 +12,8 @@ EMPTYING_SECONDS = 0.02
 
 
 class Feeder:
+    """A worker's loop that claims waiting requests, at intervals and whenever slots come free."""
+
     def __init__(self, tasks: Tasks, database: Database) -> None:
         self._tasks = tasks
         self._claims = tasks.claims
@@ -42,7 +44,7 @@ class Feeder:
 
     def _note_row_ended(self, _: Future[None]) -> None:
         self._rows_ended += 1
-        if self._rows_ended >= self._claims.spare_rows // 2:  # several places are filled with one query
+        if self._rows_ended >= self._claims.spare_rows // 2:  # several slots are filled with one query
             self._tasks.has_room.set()
 
     def _run_quarantined(self) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of one attempt's pictures and clips. They always come from the storage, so every attempt sees the same."""
+"""Fetches and reads one attempt's pictures and clips. They come from the storage, so all attempts see the same."""
 
 import time
 
@@ -16,6 +16,8 @@ from workers.replica.database import Database
 
 
 class AttemptMedia:
+    """The stored files of one attempt's media parts."""
+
     def __init__(self, attempt: Attempt, parts: list[MediaPart], database: Database) -> None:
         self._attempt = attempt
         self._parts = parts
@@ -27,7 +29,7 @@ class AttemptMedia:
         return all(digest(part.source) in self._files for part in self._parts)
 
     def fetch(self) -> None:
-        """Get and record each URL that no attempt has yet."""
+        """Downloads and stores each URL that no attempt has yet."""
         allowance, deadline = Allowance(), time.monotonic() + FETCH_SECONDS
         for part in self._parts:
             self._attempt.go_on()

@@ -1,4 +1,4 @@
-"""An order's prompts, as the engine gets them. A later attempt gets the first one's, with the same settings.
+"""Builds the engine's inputs from a request's spec. A later attempt gets the first one's, with the same settings.
 
 An answer belongs to one fingerprint. Under another it starts again, or fails if a client may have seen its beginning.
 """
@@ -26,7 +26,7 @@ Read = Callable[[MediaPart], bytes]
 
 
 class _Unread(Exception):
-    """The builder has asked for media, which it does only once all its other checks have passed."""
+    """Raised when the builder asks for media, which it does only once all its other checks have passed."""
 
 
 def _unread(part: MediaPart) -> NoReturn:
@@ -34,15 +34,18 @@ def _unread(part: MediaPart) -> NoReturn:
 
 
 def _may_have_been_seen(row: Request) -> bool:
-    """Whether a client may have a part of an earlier attempt's answer. No output means that its worker died."""
+    """Returns whether a client may have part of an earlier attempt's answer. No output means that its worker died."""
     return row.stream and row.fingerprint is not None and (row.output is None or row.has_begun)
 
 
 def cache_salt(row: Request) -> str:
+    """Returns the salt of a request's cached blocks, which no other key shares."""
     return f"{row.key_id}:{row.spec.cache_salt}"
 
 
 class Prompts:
+    """Builds prompts with one replica's tokenizer and chat template."""
+
     def __init__(self, replica: Replica, info: ModelInfo) -> None:
         self.checkpoint = replica.config.model + (f"@{info.revision}" if info.revision else "")
         self.fingerprint = info.fingerprint
@@ -51,11 +54,12 @@ class Prompts:
         self._trials = GrammarTrials()
 
     def check_media(self, row: Request) -> None:
-        """Refuse what the model can't take before anything is fetched, or waits its turn."""
+        """Refuses what the model can't take, before anything is fetched or waits its turn."""
         with suppress(_Unread):
             self._build(row, _unread)
 
     def inputs(self, row: Request, read: Read = _unread) -> list[Input]:
+        """Returns each prompt with its settings in force. `read` gives a media part's bytes."""
         spec, inputs = row.spec, self._admit(row, read)
         if not spec.echo and spec.prompt_logprobs is None:
             return inputs
@@ -72,11 +76,11 @@ class Prompts:
         return DetokenizeResponse(self._builder.to_text(call.tokens))
 
     def can_resume(self, row: Request) -> bool:
-        """Whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
+        """Returns whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
         return bool(row.inputs) and row.fingerprint == self.fingerprint
 
     def _admit(self, row: Request, read: Read) -> list[Input]:
-        """The stored inputs, or new ones. The row has no pixels, so prompts with media are built for each attempt."""
+        """Returns the stored inputs, or new ones. The row has no pixels, so each attempt builds prompts with media."""
         spec, asked = row.spec, row.spec.params
         stored = row.inputs.restore(asked) if self.can_resume(row) else None
         if stored and not spec.media:

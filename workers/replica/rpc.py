@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve_rpcs(model_id: int, prompts: Prompts) -> None:
+    """Replies to the model's RPCs for ever, and reconnects whenever Redis fails."""
     while True:
         with suppress(RedisError):
             while True:

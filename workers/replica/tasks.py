@@ -44,7 +44,7 @@ STORAGE_RETRY_SECONDS = 5
 
 
 class KeyPools:
-    """One key's way to the engine, for its single requests or for its rows, so that it holds up no other key's."""
+    """The threads and locks that start one key's single requests, or its batch rows, apart from other keys'."""
 
     def __init__(self) -> None:
         self.building = threading.Semaphore(BUILDING_THREADS)
@@ -54,6 +54,8 @@ class KeyPools:
 
 
 class Tasks:
+    """Runs a worker's attempts, each on a thread of its own, and passes the engine's reports to them."""
+
     def __init__(self, replica: Replica, info: ModelInfo, engine: EngineHost, database: Database) -> None:
         self.claims = Claims(replica, info.max_num_seqs, info.fingerprint)
         self.open = threading.Event()  # set unless quarantined requests have the engine
@@ -65,7 +67,7 @@ class Tasks:
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
         self._in_engine: dict[str, Attempt] = {}
         self._busy_since = 0.0
-        # Each of these is kept by priority. A key's pools last while it has such a request here.
+        # These three keep low priority apart, by a bool. A key's pools last while it has such a request here.
         self._pools: WeakValueDictionary[tuple[int, bool], KeyPools] = WeakValueDictionary()
         self._backlogs = {False: Backlog(), True: Backlog(ROW_BACKLOG_BYTES)}
         self._decoding = {low_priority: threading.Semaphore(PREPARING_THREADS) for low_priority in (False, True)}
@@ -76,6 +78,7 @@ class Tasks:
         return time.monotonic() - max(self._busy_since, self._engine.heard_at) if self._in_engine else 0
 
     def generate(self, request_id: str, passes: int = 0) -> None:
+        """Runs the Celery task: claims and answers an offered request, or passes it on to a freer replica."""
         self.open.wait()
         if not self.claims.accepting or self._database.run(self.claims.should_pass_on, passes):
             if passes < MAX_PASSES:
@@ -85,6 +88,7 @@ class Tasks:
             self.answer(attempt)
 
     def answer(self, attempt: Attempt) -> None:
+        """Runs a claimed attempt to its end, commits it, and tells the web process that is waiting."""
         row = attempt.row
         with self._lock:
             pools = self._pools.get(which := (row.key_id, attempt.low_priority)) or self._pools.setdefault(
@@ -107,6 +111,7 @@ class Tasks:
             logger.info("%s %s: %d tokens in, %d out", row.id, attempt.status, row.prompt_tokens, tokens)
 
     def on_step(self, deltas: list[Delta]) -> None:
+        """Adds a step's deltas to their attempts, and publishes those of streams."""
         updates = defaultdict(list)
         with self._lock:
             for delta in deltas:
@@ -125,12 +130,12 @@ class Tasks:
             self._end(attempt, Status.FAILED, Failure(400, refusal.code, refusal.message, refusal.param))
 
     def stop(self, which: AttemptId) -> None:
-        """If the attempt has lost its claim, its commit will change nothing, so this too ends as a cancel."""
+        """Cancels an attempt. If it has lost its claim instead, its commit will change nothing."""
         if attempt := self.claims.held.get(which):
             self._end(attempt, Status.CANCELLED)
 
     def interrupt_all(self, failure: Failure | None = None) -> None:
-        """End every attempt, keeping what it has generated for the next. With `failure`, single requests fail."""
+        """Ends every attempt, keeping what it has generated for the next. With `failure`, single requests fail."""
         for attempt in list(self.claims.held.values()):
             if failure and not attempt.low_priority:
                 self._end(attempt, Status.FAILED, failure)
@@ -138,6 +143,7 @@ class Tasks:
                 self._end(attempt, Status.QUEUED)
 
     def on_engine_death(self) -> None:
+        """Ends the attempts that the engine held, and notes on each how many were present."""
         with self._lock:
             self.claims.accepting = False
             present = set(self._in_engine.values())
@@ -147,7 +153,7 @@ class Tasks:
                     attempt.end(Status.QUEUED)
 
     def _try(self, stage: Callable[..., None], attempt: Attempt, *args: Any) -> None:
-        """Run a stage on the way to the engine. Whatever stops it ends the attempt."""
+        """Runs a stage on the way to the engine. Whatever stops it ends the attempt."""
         try:
             attempt.go_on()
             stage(attempt, *args)
@@ -166,7 +172,7 @@ class Tasks:
             self._end(attempt, Status.FAILED, INTERNAL)
 
     def _commit(self, attempt: Attempt) -> bool:
-        """Store how the attempt ended. If that can't be done, its request fails, or failing that is queued again."""
+        """Stores how the attempt ended. If that can't be done its request fails, or failing that is queued again."""
         try:
             return self._database.run(self.claims.commit, attempt)
         except Exception:
@@ -181,6 +187,7 @@ class Tasks:
             self._database.run(self.claims.forget, attempt)
 
     def _start(self, attempt: Attempt, pools: KeyPools) -> None:
+        """Sends a text request to the engine, or hands one with media to its key's pools."""
         row = attempt.row
         if not (parts := row.spec.media):
             with pools.building:
@@ -198,7 +205,7 @@ class Tasks:
         pools.preparing.submit(self._try, self._prepare, attempt, pools, media)
 
     def _prepare(self, attempt: Attempt, pools: KeyPools, media: AttemptMedia) -> None:
-        """Keeps its thread until the engine has the pixels, so the worker holds those of only so many requests."""
+        """Prepares the pixels and sends them. It keeps its thread until then, so the worker holds only so many."""
         with self._decoding[attempt.low_priority]:
             inputs = self.prompts.inputs(attempt.row, media.read)
         command = self._accept(attempt, pools, inputs)
@@ -207,7 +214,7 @@ class Tasks:
         wait([self._send(attempt, command)])
 
     def _accept(self, attempt: Attempt, pools: KeyPools, inputs: list[Input]) -> bytes:
-        """Record the inputs, and return the command that gives them to the engine."""
+        """Records the inputs, and returns the command that gives them to the engine."""
         row, prompts = attempt.row, self.prompts
         if not prompts.can_resume(row):
             inputs = await_budget(attempt, inputs, self._database, pools.budget)
@@ -235,6 +242,7 @@ class Tasks:
             attempt.end(status, error)
 
     def _withdraw(self, attempt: Attempt) -> None:
+        """Takes an attempt that has ended out of the engine and the backlog."""
         with self._lock:
             for request_id in attempt.first_choice:
                 if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:

@@ -1,7 +1,7 @@
-"""A worker's life: start an engine, serve its model's queue, and beat while all is well.
+"""A worker's life: it starts an engine, serves its model's queue, and sends heartbeats while all is well.
 
-It repairs nothing. When any part of it fails it hands its requests back, records why and exits, and its node starts
-another.
+It repairs nothing. When any part of it fails it queues its requests again, records why and exits, and its node
+starts another.
 """
 
 import logging
@@ -38,6 +38,8 @@ PROGRESS_SECONDS = 5
 
 
 class Worker:
+    """The process of one replica. `run` is its main thread."""
+
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._name = replica.model.name
@@ -66,7 +68,7 @@ class Worker:
         self._engine.kill()
 
     def _beat(self) -> bool:
-        """False when it is time to stop."""
+        """Sends a heartbeat, and acts on the replica's state. Returns False when it is time to stop."""
         if self._alarm.stopping:
             self._database.run(self._replica.drain)
         state = self._database.run_unsynced(self._replica.beat, self._meter.read())
@@ -91,7 +93,7 @@ class Worker:
         return False
 
     def _requeue_held(self) -> None:
-        """What can't be committed in time is queued again by the reaper, and loses only its progress."""
+        """Queues its requests again. The reaper does so for any that take too long, which lose only their progress."""
         if tasks := self._tasks:
             self._database.run(tasks.claims.close)
             tasks.interrupt_all()
@@ -100,6 +102,7 @@ class Worker:
                 time.sleep(0.02)
 
     def _read_engine(self) -> None:
+        """Has the engine load the model, and then handles its reports until it ends."""
         try:
             if (folder := Path(self._replica.config.model).expanduser()).is_dir():
                 self._stamps = stamps(folder)
@@ -137,6 +140,7 @@ class Worker:
             logger.info("Downloading %s: %d of %d MB.", self._replica.config.model, done // 10**6, total // 10**6)
 
     def _open(self, info: ModelInfo) -> None:
+        """Starts serving, once the engine has loaded the model."""
         self._note_stage("taking the fingerprint of its files")
         info = replace(
             info,
@@ -164,7 +168,7 @@ class Worker:
             logger.warning("%s: %s", self._name, info.shortened)
 
     def _spawn(self, target: Callable[..., None], *args: Any) -> None:
-        """None of these threads ends while the worker is well."""
+        """Starts a thread that never ends while the worker is well, so its end is a fault."""
 
         def run() -> None:
             try:
@@ -176,7 +180,7 @@ class Worker:
         threading.Thread(target=run, daemon=True).start()
 
     def _lose_engine(self, error: str) -> None:
-        """A stop signal that was sent to every process is no request's fault."""
+        """Ends the worker for its engine's death. A stop signal sent to every process is no request's fault."""
         if self._tasks and not self._alarm.stopping:
             self._tasks.on_engine_death()
         self._fail(error)

@@ -46,7 +46,7 @@ def test_files_are_uploaded_listed_fetched_and_deleted(service, stranger):
 def test_a_bad_upload_or_order_names_its_field(service, stranger):
     file, mine = {"file": ("a", b"x")}, service.sdk.files.create(file=("a", b"x"), purpose="batch").id
     others = stranger.files.create(file=("a", b"x"), purpose="batch").id
-    order = {"input_file_id": mine, "endpoint": CHAT, "completion_window": "24h"}
+    body = {"input_file_id": mine, "endpoint": CHAT, "completion_window": "24h"}
     changes = [
         {"input_file_id": others},
         {"input_file_id": "a\0"},
@@ -58,7 +58,7 @@ def test_a_bad_upload_or_order_names_its_field(service, stranger):
         service.http.post("/v1/files", json={}),
         service.http.post("/v1/files", files={"other": ("a", b"x")}, data={"purpose": "batch"}),
         service.http.post("/v1/files", files=file, data={"purpose": "fine-tune"}),
-        *(service.http.post("/v1/batches", json=order | change) for change in changes),
+        *(service.http.post("/v1/batches", json=body | change) for change in changes),
     ]
     expected = ["file", "file", "purpose", *(name for change in changes for name in change)]
     assert [(r.status_code, r.json()["error"]["param"]) for r in responses] == [(400, name) for name in expected]

@@ -144,7 +144,7 @@ def test_logprobs_are_finite_and_spell_the_answer_in_raw_bytes(service):
         top = [other["logprob"] for other in entry["top_logprobs"]]
         assert len(top) == 5 and all(map(math.isfinite, top)) and top[0] == entry["logprob"] < 0
     opening, *rest = (chunk["choices"][0] for chunk in stream(service, body))
-    assert [entry for piece in rest for entry in piece["logprobs"]["content"]] == entries
+    assert [entry for chunk in rest for entry in chunk["logprobs"]["content"]] == entries
     assert opening["delta"] == {"role": "assistant", "content": ""}
     assert opening["logprobs"] is None, "the Node SDK's stream helper would count them twice"
 

@@ -15,7 +15,7 @@ from inference_site.api.http.reception import Reception
 from inference_site.common.errors import ApiError
 from inference_site.media import store
 from inference_site.protocols.chat import PROTOCOL
-from inference_site.protocols.data_urls import PIECE, DataUrlReader
+from inference_site.protocols.data_urls import CHUNK, DataUrlReader
 from tests.media import data_url, encoded, picture
 
 LONG = "data:image/png;base64," + "ab/c" * 5000
@@ -55,7 +55,7 @@ def test_a_body_means_the_same_with_its_data_urls_cut_out(body, spell):
     "spell", [str, lambda url: url.rstrip("="), lambda url: url.replace("+", "%2B"), lambda url: url + "\r\n"]
 )
 def test_a_long_data_url_gives_its_bytes_however_it_is_spelled(spell):
-    content = os.urandom(PIECE * 2)
+    content = os.urandom(CHUNK * 2)
     reader = DataUrlReader(json.dumps(chat(spell(data_url(content)))).encode())
     assert reader.content(reader.read(PROTOCOL.parse).spec.media[0].source) == content
 

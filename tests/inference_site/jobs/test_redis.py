@@ -138,8 +138,8 @@ def test_a_url_that_cannot_work_is_refused_by_name(settings, ending, said):
 
 def test_senders_never_wait_for_a_frozen_redis_and_what_waits_is_bounded_and_in_order(server, admin, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_BYTES", 50_000)
-    monkeypatch.setattr("inference_site.jobs.broker.client_options", lambda: patient)
-    patient = {"port": server["port"], "host": "127.0.0.1", "socket_timeout": PATIENCE, "protocol": 2}
+    monkeypatch.setattr("inference_site.jobs.broker.client_options", lambda: options)
+    options = {"port": server["port"], "host": "127.0.0.1", "socket_timeout": PATIENCE, "protocol": 2}
     with admin.pubsub(ignore_subscribe_messages=True) as subscription:
         subscription.subscribe(listener_channel("a"), replica_channel(1))
         wait_for(lambda: admin.pubsub_numsub(replica_channel(1))[0][1])
