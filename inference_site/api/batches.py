@@ -26,7 +26,6 @@ WINDOW = re.compile(r"([1-9][0-9]{0,6})([smhd])")
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 LONGEST_WINDOW = timedelta(days=30)
 A_WINDOW = f'a time such as "90m", "24h" or "7d", up to {LONGEST_WINDOW.days} days'
-MOMENTS = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
 ENDINGS = (BatchStatus.COMPLETED, BatchStatus.FAILED, BatchStatus.CANCELLED, BatchStatus.EXPIRED)
 NO_SUCH_BATCH = Failure(404, "batch_not_found", "This key has no batch with that id.")
 
@@ -132,8 +131,6 @@ class BatchCancel(APIView):
 
 
 def batch_object(batch: Batch) -> BatchObject:
-    moments = {name: getattr(batch, name) for name in MOMENTS}
-    moments |= {f"{end}_at": batch.finished_at if batch.status == end else None for end in ENDINGS}
     usage = BatchUsage(
         input_tokens=batch.prompt_tokens,
         input_tokens_details=CachedTokens(batch.cached_tokens),
@@ -141,20 +138,13 @@ def batch_object(batch: Batch) -> BatchObject:
         output_tokens_details=ReasoningTokens(batch.reasoning_tokens),
         total_tokens=batch.prompt_tokens + batch.completion_tokens,
     )
-    return BatchObject(
-        id=batch.id,
-        status=BatchStatus(batch.status),
-        endpoint=batch.endpoint,
+    return BatchObject.from_row(
+        batch,
         model=batch.model_name or None,
-        completion_window=batch.completion_window,
-        input_file_id=batch.input_file_id,
-        output_file_id=batch.output_file_id,
-        error_file_id=batch.error_file_id,
         errors=batch.errors and BatchErrors(batch.errors),
         request_counts=RequestCounts(batch.total, batch.completed, batch.failed),
         usage=usage if batch.finished else None,
-        metadata=batch.metadata,
-        **{name: moment and int(moment.timestamp()) for name, moment in moments.items()},
+        **{f"{end}_at": batch.finished_at if batch.status == end else None for end in ENDINGS},
     )
 
 

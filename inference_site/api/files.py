@@ -100,15 +100,8 @@ class FileContent(AsyncView):
 
 
 def file_object(file: File) -> FileObject:
-    return FileObject(
-        id=file.id,
-        bytes=file.size,
-        created_at=int(file.created_at.timestamp()),
-        expires_at=int(file.kept_until.timestamp()),
-        filename=file.filename,
-        purpose=Purpose(file.purpose),
-        status="processed",
-        status_details=None,
+    return FileObject.from_row(
+        file, bytes=file.size, expires_at=file.kept_until, status="processed", status_details=None
     )
 
 

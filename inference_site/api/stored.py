@@ -1,11 +1,11 @@
-"""A caller's stored requests. Every query starts from the caller's key, so another's id is simply not found."""
+"""A caller's stored requests and their media. Every query starts from the caller's key, so another's isn't found."""
 
 import asyncio
 from itertools import accumulate
 
 from asgiref.sync import sync_to_async
 from django.db.models.functions import Coalesce, Length
-from django.http import HttpResponse
+from django.http import HttpResponse, HttpResponseBase
 from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
@@ -13,14 +13,17 @@ from inference_site.api.http.auth import caller
 from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.views import AsyncView
 from inference_site.api.http.wire import json_response, large_json_response
-from inference_site.common.errors import NO_SUCH_REQUEST, ApiError
+from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
+from inference_site.media.models import MediaFile
+from inference_site.media.store import file_response
 from inference_site.protocols.stored import request_object
 
 PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
 STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0)
 CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker to store what it had
+NO_SUCH_MEDIA = Failure(404, "media_not_found", "No stored request of this key has a picture or clip with that digest.")
 
 
 class RequestList(APIView):
@@ -58,6 +61,17 @@ class RequestCancel(AsyncView):
             await asyncio.sleep(seconds)
             row = await sync_to_async(_find)(request, request_id)
         return await large_json_response(request_object, row)
+
+
+class MediaContent(AsyncView):
+    """Downloads a picture or clip of one of the caller's requests."""
+
+    http_method_names = ["get"]
+
+    async def get(self, request: HttpRequest, digest: str) -> HttpResponseBase:
+        if file := await MediaFile.objects.owned_by(caller(request).pk).filter(digest=digest).afirst():
+            return await asyncio.to_thread(file_response, file)
+        raise ApiError(NO_SUCH_MEDIA)
 
 
 def _find(request: HttpRequest, request_id: str) -> Request:

@@ -2,7 +2,7 @@
 
 from django.urls import path, re_path
 
-from inference_site.api import batches, catalog, files, generation, health, media, stored, tokens
+from inference_site.api import batches, catalog, files, generation, health, stored, tokens
 from inference_site.api.schema import views as schema
 from inference_site.protocols.table import ENDPOINTS
 
@@ -17,7 +17,7 @@ urlpatterns = [
     path("v1/requests", stored.RequestList.as_view()),
     re_path(rf"{REQUEST}\Z", stored.RequestDetail.as_view()),
     re_path(rf"{REQUEST}/cancel\Z", stored.RequestCancel.as_view()),
-    re_path(r"^v1/media/(?P<digest>\w+)\Z", media.MediaContent.as_view()),
+    re_path(r"^v1/media/(?P<digest>\w+)\Z", stored.MediaContent.as_view()),
     path("v1/files", files.FileList.as_view()),
     re_path(rf"{FILE}\Z", files.FileDetail.as_view()),
     re_path(rf"{FILE}/content\Z", files.FileContent.as_view()),

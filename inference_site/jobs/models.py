@@ -18,7 +18,7 @@ from inference_site.fields import JSONText
 from inference_site.jobs.columns import CompressedJSON
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status
 from inference_site.jobs.spec import RequestSpec
-from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs
+from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage.models import Charge
@@ -160,8 +160,7 @@ class Request(models.Model):
             "checkpoint": checkpoint,
             "fingerprint": fingerprint,
         }
-        tokens = sum(len(choice.token_ids) for choice in self.output or ())
-        progress = {"output": self.output if self.has_begun else None, "completion_tokens": tokens}
+        progress = {"output": self.output if self.has_begun else None, "completion_tokens": count_tokens(self.output)}
         if accepted := self._claimed().filter(cancel_requested=False).update(**facts, **progress):
             vars(self).update(facts)
         return bool(accepted)
@@ -179,7 +178,7 @@ class Request(models.Model):
             "first_token_at": self.first_token_at,
             "prompt_tokens": self.prompt_tokens,
             "finish_reason": (choices[0].finish_reason or "") if choices else "",
-            "completion_tokens": sum(len(choice.token_ids) for choice in choices),
+            "completion_tokens": count_tokens(choices),
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
             "cached_tokens": self._count_cached(),
         }
@@ -196,9 +195,8 @@ class Request(models.Model):
 
     def requeue(self, **changes: Any) -> bool:
         """Queues it again, to resume from `output`. Returns False if the attempt has lost its claim."""
-        tokens = sum(len(choice.token_ids) for choice in self.output or ())
-        progress = {"output": self.output, "completion_tokens": tokens, "first_token_at": self.first_token_at}
-        return bool(self._claimed().requeue(**progress, **changes))
+        changes |= {"completion_tokens": count_tokens(self.output), "first_token_at": self.first_token_at}
+        return bool(self._claimed().requeue(output=self.output, **changes))
 
     @transaction.atomic
     def record_engine_death(self, *, alone: bool) -> bool:
@@ -221,8 +219,7 @@ class Request(models.Model):
         if not (last := row.unfinished().select_for_update().values_list("attempt", "replica").first()):
             return False
         self.attempt, self.replica_id = last
-        tokens = sum(len(choice.token_ids) for choice in sent)
-        return bool(row.requeue(output=sent, completion_tokens=tokens, first_token_at=first_token_at))
+        return bool(row.requeue(output=sent, completion_tokens=count_tokens(sent), first_token_at=first_token_at))
 
     def ask_to_cancel(self, *, hung_up: bool = False) -> bool:
         """Cancels it if it is queued. Returns True if it is running instead, as `attempt` on `replica_id`.

@@ -125,6 +125,10 @@ class ChoiceOutput(Struct, omit_defaults=True):
         )
 
 
+def count_tokens(output: list[ChoiceOutput] | None) -> int:
+    return sum(len(choice.token_ids) for choice in output or ())
+
+
 def _calls_after(calls: list[CallPiece], start: list[CallPiece]) -> list[CallPiece] | None:
     if not start:
         return list(calls)

@@ -1,6 +1,7 @@
 """What OpenAI's responses share: usage, errors, the fields around a choice, and the framing of a stream."""
 
-from typing import Annotated, Any, Literal
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -21,6 +22,12 @@ class Response(Struct, forbid_unknown_fields=True):
 
 class ApiObject(Response, tag_field="object"):
     """The base of those that name their type, their `tag`, in the field `object`."""
+
+    @classmethod
+    def from_row(cls, row: object, **given: Any) -> Self:
+        """Builds one whose other fields are the row's attributes of the same names. Times become whole Unix times."""
+        fields = {name: given[name] if name in given else getattr(row, name) for name in cls.__struct_fields__}
+        return cls(**{name: int(one.timestamp()) if isinstance(one, datetime) else one for name, one in fields.items()})
 
 
 class ErrorDetail(Response):

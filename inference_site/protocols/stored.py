@@ -35,12 +35,9 @@ class RequestObject(ApiObject, tag="request"):
 
 def request_object(request: Request) -> RequestObject:
     moments = {name: getattr(request, name) for name in ("created_at", "started_at", "first_token_at", "finished_at")}
-    return RequestObject(
-        id=request.id,
+    return RequestObject.from_row(
+        request,
         model=request.model_name,
-        status=Status(request.status),
-        batch_id=request.batch_id,
-        custom_id=request.custom_id,
         request=request.body,
         response=PROTOCOLS[request.kind].render(request) if request.finished and request.output else None,
         error=request.error and render_error(request.error).error,

@@ -188,3 +188,9 @@ def test_a_url_on_this_machine_is_refused_unless_the_operator_allows_it(bench):
         refused.task.result(PATIENCE)
     error = bench.row(refused).error
     assert (error.status, error.param, site.hits) == (400, "messages[0].content[0]", {})
+
+
+def test_a_request_whose_body_the_migration_could_not_read_fails_and_holds_up_no_other(bench):
+    damaged, sound = bench.ask(spec=None), bench.ask()
+    damaged.task.result(PATIENCE)
+    assert (bench.row(damaged).error.code, bench.next_added()) == ("internal_error", sound.id)

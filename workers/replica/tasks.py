@@ -22,7 +22,7 @@ from engine.types import Delta, InvalidRequest, ModelInfo
 from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Status
-from inference_site.jobs.values import AttemptId, Ended, Input, Update
+from inference_site.jobs.values import AttemptId, Ended, Input, Update, count_tokens
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Abort, Add, Refused
@@ -107,7 +107,7 @@ class Tasks:
         elif committed:
             if row.listener:
                 broker().tell_listener(row.listener, [Ended(row.id)])
-            tokens = sum(len(choice.token_ids) for choice in row.output or ())
+            tokens = count_tokens(row.output)
             logger.info("%s %s: %d tokens in, %d out", row.id, attempt.status, row.prompt_tokens, tokens)
 
     def on_step(self, deltas: list[Delta]) -> None:
