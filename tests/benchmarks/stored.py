@@ -19,7 +19,7 @@ from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs
 from inference_site.protocols import chat
 from inference_site.registry.models import ServedModel
 from inference_site.usage import ledger
-from inference_site.usage.models import DailyUsage, Stretch
+from inference_site.usage.models import DailyUsage, UsageBucket
 from tests.benchmarks.batches import WORDS
 
 PERIOD = timedelta(days=28)  # within the retention, so that none is removed meanwhile
@@ -101,12 +101,12 @@ def _pattern(draw, model, key):
 
 class Sums:
     def __init__(self, now):
-        self._now, self._days, self._stretches = now, defaultdict(Counter), defaultdict(Tally)
+        self._now, self._days, self._buckets = now, defaultdict(Counter), defaultdict(Tally)
 
     def add(self, request, at, first_token, per_token):
         age = (self._now - at).total_seconds()
         span = 60 if age < 3600 else 1800 if age < 86400 else 3 * 3600  # the finest that a chart shows of that age
-        tally = self._stretches[Stretch.start_of(span, at), request.model_name]
+        tally = self._buckets[UsageBucket.start_of(span, at), request.model_name]
         day = self._days[request.key_id, at.date(), request.model_name]
         tally.requests[request.status] = tally.requests.get(request.status, 0) + 1
         tally.first_token.observe(first_token)
@@ -120,6 +120,6 @@ class Sums:
             day[name] += getattr(request, name)
 
     def store(self):
-        ledger.record(self._stretches)
+        ledger.record(self._buckets)
         days = self._days.items()
         DailyUsage.objects.bulk_create(DailyUsage(key_id=k, day=d, model_name=m, **sums) for (k, d, m), sums in days)

@@ -43,7 +43,7 @@ def test_files_are_uploaded_listed_fetched_and_deleted(service, stranger):
         stranger.files.content(large.id)
 
 
-def test_a_bad_upload_or_order_names_its_field(service, stranger):
+def test_a_bad_upload_or_batch_names_its_field(service, stranger):
     file, mine = {"file": ("a", b"x")}, service.sdk.files.create(file=("a", b"x"), purpose="batch").id
     others = stranger.files.create(file=("a", b"x"), purpose="batch").id
     body = {"input_file_id": mine, "endpoint": CHAT, "completion_window": "24h"}
