@@ -7,7 +7,6 @@ from datetime import timedelta
 
 from django.db import connection, transaction
 from django.utils import timezone
-from inference_site.usage.tally import Tally
 
 from engine import SamplingParams
 from engine.types.messages import Prompt
@@ -20,6 +19,7 @@ from inference_site.protocols import chat
 from inference_site.registry.models import ServedModel
 from inference_site.usage import ledger
 from inference_site.usage.models import DailyUsage, UsageBucket
+from inference_site.usage.stats import TrafficStats
 from tests.benchmarks.batches import WORDS
 
 PERIOD = timedelta(days=28)  # within the retention, so that none is removed meanwhile
@@ -101,22 +101,22 @@ def _pattern(draw, model, key):
 
 class Sums:
     def __init__(self, now):
-        self._now, self._days, self._buckets = now, defaultdict(Counter), defaultdict(Tally)
+        self._now, self._days, self._buckets = now, defaultdict(Counter), defaultdict(TrafficStats)
 
     def add(self, request, at, first_token, per_token):
         age = (self._now - at).total_seconds()
         span = 60 if age < 3600 else 1800 if age < 86400 else 3 * 3600  # the finest that a chart shows of that age
-        tally = self._buckets[UsageBucket.start_of(span, at), request.model_name]
+        stats = self._buckets[UsageBucket.start_of(span, at), request.model_name]
         day = self._days[request.key_id, at.date(), request.model_name]
-        tally.requests[request.status] = tally.requests.get(request.status, 0) + 1
-        tally.first_token.observe(first_token)
-        tally.per_token.observe(per_token)
-        tally.deepest_queue = max(tally.deepest_queue, int(first_token * 10))
-        tally.fullest_cache = max(tally.fullest_cache, min(first_token, 1))
+        stats.requests[request.status] = stats.requests.get(request.status, 0) + 1
+        stats.first_token.observe(first_token)
+        stats.per_token.observe(per_token)
+        stats.deepest_queue = max(stats.deepest_queue, int(first_token * 10))
+        stats.fullest_cache = max(stats.fullest_cache, min(first_token, 1))
         day["requests"] += 1
         day["failed"] += request.status == "failed"
         for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-            setattr(tally, name, getattr(tally, name) + getattr(request, name))
+            setattr(stats, name, getattr(stats, name) + getattr(request, name))
             day[name] += getattr(request, name)
 
     def store(self):
