@@ -19,7 +19,7 @@ ALIGNMENT = 4  # in values: 16 bytes
 KNOWN = -1  # a row whose token id the host already has
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     rows: int
     samples: int
     spans: int
@@ -36,21 +36,23 @@ class Shape(NamedTuple):
 
 
 class StepBuffer:
-    def __init__(self, device: torch.device, *, largest: Shape, max_blocks: int, span_rows: int) -> None:
+    def __init__(self, device: torch.device, *, largest: StepShape, max_blocks: int, span_rows: int) -> None:
         self._span_rows = span_rows
         self._values = torch.zeros(largest.starts[-1] + max_blocks, dtype=torch.int32, device=device)
 
-    def shape_of(self, chunks: list[Chunk]) -> Shape:
+    def shape_of(self, chunks: list[Chunk]) -> StepShape:
         lengths = [chunk.rows for chunk in chunks]
         spans = sum(-(-length // self._span_rows) for length in lengths)
-        return Shape(sum(lengths), sum(chunk.samples + len(chunk.drafts) for chunk in chunks), spans)
+        return StepShape(sum(lengths), sum(chunk.samples + len(chunk.drafts) for chunk in chunks), spans)
 
-    def view(self, shape: Shape) -> Step:
+    def view(self, shape: StepShape) -> Step:
         token_ids, _, positions, slots, sample_rows, spans = self._sections(shape)
         tables = self._values[shape.starts[-1] :]
         return Step(token_ids, positions, slots, sample_rows, spans.view(-1, len(Span._fields)), tables)
 
-    def fill(self, chunks: list[Chunk], shape: Shape, sampled: Tensor, sampled_rows: Mapping[Sequence, int]) -> None:
+    def fill(
+        self, chunks: list[Chunk], shape: StepShape, sampled: Tensor, sampled_rows: Mapping[Sequence, int]
+    ) -> None:
         """Pad the step to `shape`. A token still in flight is taken from `sampled`, without leaving the device."""
         token_ids, sources, positions, slots, sample_rows, spans, tables = sections = [array("i") for _ in range(7)]
         in_flight = False
@@ -83,5 +85,5 @@ class StepBuffer:
             fed = sampled.index_select(0, origins.clamp(min=0)).clamp_(min=0)  # a failed sample is no valid id
             torch.where(origins == KNOWN, ids, fed, out=ids)
 
-    def _sections(self, shape: Shape) -> list[Tensor]:
+    def _sections(self, shape: StepShape) -> list[Tensor]:
         return [self._values[start : start + size] for start, size in zip(shape.starts, shape.sizes, strict=False)]

@@ -13,7 +13,7 @@ from engine.models.decoder import Decoder
 from engine.models.layers.parts import Activations
 from engine.models.model_config import ModelConfig
 from engine.models.rotations import rotation_axes, rotation_table
-from engine.runner.buffers import Shape
+from engine.runner.buffers import StepShape
 from engine.runner.limits import StepLimits
 from engine.runner.multimodal import MediaChunk, media_chunks, merge_embeddings
 from engine.runner.runner import Runner
@@ -35,7 +35,7 @@ class DecoderRunner(Runner):
         self._activations = Activations(**buffers, rotations=zeros(model.heads.size, dtype=torch.float32))
         self._captures_any_shape = kernels.device.type == "cpu"  # where a capture is only a list of operations
         self._captures: dict[int, Callable[[], None]] = {}  # of decode steps, by batch size
-        self._recent: OrderedDict[Shape, Callable[[], None]] = OrderedDict()
+        self._recent: OrderedDict[StepShape, Callable[[], None]] = OrderedDict()
 
     def allocate_cache(self, blocks: int) -> None:
         self._captures.clear()  # they point into the old cache
@@ -45,7 +45,7 @@ class DecoderRunner(Runner):
     def capture(self, sizes: Collection[int]) -> None:
         """Captures a decode step at each batch size. Later ones are padded to the next of these sizes, and replayed."""
         for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
-            shape = Shape(size, size, size)
+            shape = StepShape(size, size, size)
             self._buffer.fill([], shape, self.sampler.tokens, {})
             self._captures[size] = self.kernels.capture(partial(self._forward, shape))
 
@@ -55,7 +55,7 @@ class DecoderRunner(Runner):
         if media := media_chunks(chunks, self.embeddings):
             work: Callable[[], None] = partial(self._forward_with_media, shape, media)
         elif size:
-            shape, work = Shape(size, size, size), self._captures[size]
+            shape, work = StepShape(size, size, size), self._captures[size]
         else:
             work = self._captured(shape) if self._captures_any_shape else partial(self._forward, shape)
         self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)
@@ -64,18 +64,18 @@ class DecoderRunner(Runner):
     def _project(self, rows: slice, logits: Tensor) -> None:
         self._decoder.project(self._activations.normed[rows], logits)
 
-    def _embed(self, shape: Shape) -> tuple[Step, Activations]:
+    def _embed(self, shape: StepShape) -> tuple[Step, Activations]:
         """Looks up the embeddings and rotations of the step that is in the buffer."""
         step, x = self._buffer.view(shape), self._activations.first(shape.rows)
         self._decoder.embed(step, x)
         self.kernels.gather(self._rotations, step.positions, x.rotations)
         return step, x
 
-    def _forward(self, shape: Shape) -> None:
+    def _forward(self, shape: StepShape) -> None:
         step, x = self._embed(shape)
         self._decoder.run_layers(step, self._cache, x, self._logits)
 
-    def _forward_with_media(self, shape: Shape, media: list[MediaChunk]) -> None:
+    def _forward_with_media(self, shape: StepShape, media: list[MediaChunk]) -> None:
         """Runs a step whose media replace some embeddings, and may have positions on three axes."""
         step, x = self._embed(shape)
         for row, chunk, embeddings in media:
@@ -86,7 +86,7 @@ class DecoderRunner(Runner):
         work = partial(self._decoder.run_layers, step, self._cache, x, self._logits, extras)
         (self.kernels.capture(work) if self._captures_any_shape else work)()
 
-    def _captured(self, shape: Shape) -> Callable[[], None]:
+    def _captured(self, shape: StepShape) -> Callable[[], None]:
         if shape not in self._recent:
             self._recent[shape] = self.kernels.capture(partial(self._forward, shape))
             if len(self._recent) > RECENT_CAPTURES:

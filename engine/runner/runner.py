@@ -11,7 +11,7 @@ from engine.checkpoints.weights import count_values
 from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache
 from engine.kernels.transfer import Download, upload
 from engine.models.model_config import ModelConfig
-from engine.runner.buffers import Shape, StepBuffer
+from engine.runner.buffers import StepBuffer, StepShape
 from engine.runner.limits import StepLimits, logit_rows
 from engine.runner.multimodal import MultimodalEmbeddings
 from engine.sampling.sampler import Sampler, Samples
@@ -40,7 +40,7 @@ class Runner(ABC):
         self._cache: list[LayerCache] = []
         self._buffer = StepBuffer(
             kernels.device,
-            largest=Shape(rows, self.logit_rows, limits.max_sequences + rows // span_rows),
+            largest=StepShape(rows, self.logit_rows, limits.max_sequences + rows // span_rows),
             max_blocks=limits.max_sequences * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )

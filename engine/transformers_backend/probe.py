@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import BLOCK_SIZE
-from engine.runner.buffers import Shape, StepBuffer
+from engine.runner.buffers import StepBuffer, StepShape
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.transformers_backend.model import TransformersModel
 from engine.transformers_backend.precision import Reference, drift
@@ -83,7 +83,7 @@ def _check_positions(model: TransformersModel, vocab_size: int, context: int) ->
 def _packed(model: TransformersModel, sequences: list[Sequence]) -> Tensor:
     rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
     blocks, device, span_rows = each * len(sequences), model.kernels.device, model.cache.span_rows(model.kernels)
-    buffer = StepBuffer(device, largest=Shape(rows, rows, rows), max_blocks=blocks, span_rows=span_rows)
+    buffer = StepBuffer(device, largest=StepShape(rows, rows, rows), max_blocks=blocks, span_rows=span_rows)
     cache, hidden = model.cache.allocate(model.kernels, blocks), {sequence: list[Tensor]() for sequence in sequences}
     for place, sequence in enumerate(sequences):
         sequence.blocks = list(reversed(range(place, blocks, len(sequences))))

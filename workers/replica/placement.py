@@ -30,7 +30,7 @@ CLAIM_SECONDS = 30  # that a replica waits for those that start with it to say w
 POLL_SECONDS = 0.1
 
 
-class Candidate(NamedTuple):
+class CandidateDevice(NamedTuple):
     card: Card | None  # None is the RAM
     needs: "MemoryEstimate"
     memory: DeviceMemory
@@ -74,7 +74,7 @@ def claim(replica: Replica, needs: dict[Card | None, "MemoryEstimate"]) -> Card 
     if not (possible := [candidate for candidate in candidates if candidate.least <= candidate.memory.free_bytes]):
         raise LoadError(_misfit(candidates))
 
-    def drawbacks(candidate: Candidate) -> tuple[bool, int, int]:
+    def drawbacks(candidate: CandidateDevice) -> tuple[bool, int, int]:
         left = candidate.memory.free_bytes - sum(candidate.rivals)
         twins = sum(other.model_id == replica.model_id for other in candidate.replicas)
         return left < candidate.needs.total_bytes, twins, -left
@@ -119,17 +119,17 @@ def _memory(card: Card | None, replicas: Sequence[Replica]) -> DeviceMemory:
     return card_memory(card, replicas) if card else ram_memory(replicas)
 
 
-def _candidate(card: Card | None, needs: "MemoryEstimate", neighbours: Sequence[Replica]) -> Candidate:
+def _candidate(card: Card | None, needs: "MemoryEstimate", neighbours: Sequence[Replica]) -> CandidateDevice:
     replicas = [other for other in neighbours if (other.gpu == card.uuid if card else other.ram_bytes)]
-    return Candidate(card, needs, _memory(card, replicas), replicas)
+    return CandidateDevice(card, needs, _memory(card, replicas), replicas)
 
 
-def _reserve(replica: Replica, candidate: Candidate, size: int, wanted: int) -> None:
+def _reserve(replica: Replica, candidate: CandidateDevice, size: int, wanted: int) -> None:
     held = {"gpu": candidate.uuid, "gpu_bytes": size} if candidate.card else {"ram_bytes": size}
     replica.reserve(**held, wanted_bytes=wanted, pid=os.getpid())
 
 
-def _earlier_share(replica: Replica, candidate: Candidate) -> tuple[int, bool]:
+def _earlier_share(replica: Replica, candidate: CandidateDevice) -> tuple[int, bool]:
     """What the model last got here with these settings, and so its old context, as far as that is free.
 
     Also whether it must take no more. It may once an operator has saved or restarted the model.
@@ -149,7 +149,7 @@ def _awaits_claims(replica: Replica) -> bool:
     return starting.filter(pk=replica.pk, wanted_bytes__gt=0).exists() and starting.filter(pid=None).exists()
 
 
-def _misfit(candidates: Sequence[Candidate]) -> str:
+def _misfit(candidates: Sequence[CandidateDevice]) -> str:
     figures = "; ".join(
         f"{f'GPU {one.card.index}' if one.card else 'RAM'} has {one.memory.free_bytes / GIB:.1f} GiB left, "
         f"and it needs {one.least / GIB:.1f} GiB"
