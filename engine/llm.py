@@ -39,6 +39,8 @@ _check = Validator(InvalidRequest)
 
 
 class LLM:
+    """A model for offline use, with vLLM's `generate` and `chat`."""
+
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -47,7 +49,10 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """Takes the fields of `EngineConfig`. `seed` makes the requests that have no seed of their own repeatable."""
+        """Loads a model, with the fields of `EngineConfig` as `settings`.
+
+        `seed` makes the requests that have no seed of their own repeatable.
+        """
         self._media_options = given_options(mm_processor_kwargs)
         settings = {name: value for name, value in settings.items() if value is not None and name not in NO_EFFECT}
         if unknown := settings.keys() - {field.name for field in fields(EngineConfig)}:
@@ -69,7 +74,10 @@ class LLM:
     def generate(
         self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Settings = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`. Results keep their order."""
+        """Completes one prompt or several, and returns the results in their order.
+
+        A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`.
+        """
         given: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if given and isinstance(given[0], Integral):
             given = [given]
@@ -86,9 +94,10 @@ class LLM:
         parse_reply: bool = False,
         **template_options: Any,
     ) -> list[RequestOutput]:
-        """One conversation or a list of them. Also takes the options of `PromptBuilder.draft_chat`, such as `tools`.
+        """Answers one conversation or a list of them.
 
-        The text is all that the model wrote, as in vLLM. `parse_reply`, or a `tool_choice`, takes it apart instead.
+        It also takes the options of `PromptBuilder.draft_chat`, such as `tools`. The text is all that the model wrote,
+        as in vLLM. `parse_reply`, or a `tool_choice`, takes it apart instead.
         """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
@@ -102,12 +111,13 @@ class LLM:
         return self._run(drafts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
-        """transformers' tokenizer for this checkpoint, for the script's own use."""
+        """Returns transformers' tokenizer for this checkpoint, for the script's own use."""
         from transformers import AutoTokenizer  # slow to import, and the engine has no use for it
 
         return AutoTokenizer.from_pretrained(self.engine.info.folder, trust_remote_code=False)
 
     def _build(self, prompt: Any) -> Draft:
+        """Checks one prompt of `generate` and tokenizes it. Its media aren't decoded yet."""
         given = (
             {k: v for k, v in prompt.items() if v is not None} if isinstance(prompt, Mapping) else {"prompt": prompt}
         )
@@ -125,6 +135,7 @@ class LLM:
         return Draft(self._prompts.from_ids(prompt))
 
     def _run(self, drafts: list[Draft], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
+        """Checks all the requests, runs them to their end, and leaves the engine empty whatever happens."""
         if not isinstance(settings, Sequence):
             usual = self.engine.info.sampling_defaults.get("max_tokens", SamplingParams.max_tokens)
             settings = [settings or SamplingParams(max_tokens=usual)] * len(drafts)
@@ -143,6 +154,7 @@ class LLM:
                 raise
 
     def _request(self, draft: Draft, params: SamplingParams) -> EngineRequest:
+        """Returns the engine's request for a prompt, with its settings checked and its defaults filled in."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
         if params.max_tokens is None:  # offline, that asks for the whole context
@@ -152,6 +164,7 @@ class LLM:
         return EngineRequest(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))
 
     def _drain(self, requests: list[EngineRequest], drafts: list[Draft], bar: tqdm) -> list[RequestOutput]:
+        """Feeds the engine a few requests at a time, and steps it until all have ended."""
         results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
         choices = {request.id: request.params.n for request in requests}
         growing: dict[tuple[str, int], list[Delta]] = {}

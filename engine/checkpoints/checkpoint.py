@@ -31,6 +31,8 @@ SMALL_FILES = [
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A folder in transformers' format. `revision` is its commit, if it came from the hub."""
+
     folder: Path
     revision: str | None = None
 
@@ -42,7 +44,10 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[str]:
-        """Only these hold the model: some repositories keep a second copy in another layout beside them."""
+        """The names of the files that hold the model.
+
+        Some repositories keep a second copy in another layout beside them.
+        """
         shards = self._read_json(WEIGHTS_INDEX).get("weight_map") or {}
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise UnsupportedModel(f"The weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor.")
@@ -50,6 +55,7 @@ class Checkpoint:
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
+        """The sampling settings of generation_config.json, with neutral values for those that it leaves out."""
         given = self._read_json("generation_config.json")
         defaults = NEUTRAL | {name: given[name] for name in NEUTRAL if given.get(name) is not None}
         if given.get("do_sample") is False:
@@ -65,7 +71,10 @@ class Checkpoint:
         return defaults
 
     def eos_token_ids(self, tokenizer: Tokenizer, vocab_size: int, unlisted: Iterable[str] = ()) -> tuple[int, ...]:
-        """Checkpoints spread these over three files, and often name the end of a turn in only one."""
+        """Returns the ids that end an answer, with those of the `unlisted` tokens.
+
+        Checkpoints spread these over three files, and often name the end of a turn in only one.
+        """
         ids = set(map(tokenizer.token_to_id, [self.named_tokens.get("eos_token", ""), *unlisted]))
         for source in (self.config, self.config.get("text_config") or {}, self._read_json("generation_config.json")):
             given = source.get("eos_token_id")
@@ -77,7 +86,10 @@ class Checkpoint:
         return self._read_json("processor_config.json")
 
     def preprocessing(self, modality: str) -> dict[str, Any]:
-        """How pictures or clips are prepared. Newer checkpoints keep both in one file, and the oldest have only one."""
+        """Returns the settings by which pictures or clips are prepared.
+
+        Newer checkpoints keep both in one file, and the oldest have only the pictures'.
+        """
         own = self._read_json("video_preprocessor_config.json") if modality == "video" else None
         joint = self.processor_config
         given = joint.get(f"{modality}_processor") or own or joint.get("image_processor")
@@ -86,13 +98,14 @@ class Checkpoint:
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        """`bos_token`, `eos_token` and the like, as chat templates use them."""
+        """The texts of `bos_token`, `eos_token` and the like, as chat templates use them."""
         given = self._read_json("special_tokens_map.json") | self._tokenizer_config
         named = {name: value.get("content") if isinstance(value, dict) else value for name, value in given.items()}
         return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}
 
     @property
     def chat_template(self) -> str | None:
+        """The source of the default chat template, from whichever of three files has it."""
         if (path := self.folder / "chat_template.jinja").is_file():
             return path.read_text(encoding="utf-8-sig")
         given = self._read_json("chat_template.json").get("chat_template", self._tokenizer_config.get("chat_template"))
@@ -105,7 +118,7 @@ class Checkpoint:
         return (self.folder / "tokenizer.json").is_file()
 
     def load_tokenizer(self) -> Tokenizer:
-        """A checkpoint without one gets an empty tokenizer, in which every token spells nothing."""
+        """Loads the tokenizer. A checkpoint without one gets an empty one, in which every token spells nothing."""
         if not self.has_tokenizer:
             return Tokenizer(models.BPE())
         try:
@@ -122,7 +135,10 @@ class Checkpoint:
         return tokenizer
 
     def _mark_spaces_as_configured(self, tokenizer: Tokenizer) -> None:
-        """Older SentencePiece conversions put a space after every control token, whatever their config asks for."""
+        """Makes a SentencePiece tokenizer add leading spaces as its config says.
+
+        Older conversions put a space after every control token, whatever their config asks for.
+        """
         config = self._tokenizer_config
         if config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast") and tokenizer.token_to_id("▁"):
             where = (
@@ -136,6 +152,7 @@ class Checkpoint:
         return self._read_json("tokenizer_config.json")
 
     def _read_json(self, name: str) -> dict[str, Any]:
+        """Returns the object in a JSON file, and an empty one if there is no such file."""
         if not (path := self.folder / name).is_file():
             return {}
         try:

@@ -26,7 +26,10 @@ Stamp = tuple[int, int, int, int]
 
 
 def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
-    """Reads every byte of the model once. The folder `cache` keeps the digests of large files until they change."""
+    """Returns a model's fingerprint, which takes reading every byte of it once.
+
+    The folder `cache` keeps the digests of large files until they change.
+    """
     files = _files(Path(info.folder), weights=config.load_format != "dummy")
     with ThreadPoolExecutor(THREADS) as pool:
         digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
@@ -35,7 +38,10 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
 
 
 def stamps(folder: Path) -> dict[str, Stamp]:
-    """A cheap reading of a checkpoint's files. If two are equal, no file was written or replaced between them."""
+    """Returns a cheap stamp of each of a checkpoint's files.
+
+    If two results are equal, no file was written or replaced between them.
+    """
     return {name: _stamp(path) for name, path in _files(folder, weights=True).items()}
 
 
@@ -45,12 +51,16 @@ def _files(folder: Path, *, weights: bool) -> dict[str, Path]:
 
 
 def _stamp(path: Path) -> Stamp:
-    """Copying can keep a file's size and its time of modification, but nothing can set the time of its last change."""
+    """Returns a file's inode, size and times.
+
+    Copying can keep a file's size and its time of modification, but nothing can set the time of its last change.
+    """
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _digest(path: Path, cache: Path) -> str:
+    """Returns a file's SHA-256, from the cache if its stamp hasn't changed."""
     stamp, began = _stamp(path), time.time()
     _, size, _, changed_ns = stamp
     entry = cache / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
@@ -67,6 +77,7 @@ def _digest(path: Path, cache: Path) -> str:
 
 
 def _remember(entry: Path, text: str) -> None:
+    """Writes an entry of the cache, and removes the oldest ones past its limit."""
     entry.parent.mkdir(mode=0o700, exist_ok=True)
     entry.touch(mode=0o600)
     entry.write_text(text)

@@ -16,7 +16,10 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
 def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    """A `revision` that is a commit needs no network once its files have been fetched."""
+    """Returns the checkpoint in a folder, or fetches a hub model's small files. Raises `LoadError`.
+
+    A `revision` that is a commit needs no network once its files have been fetched.
+    """
     if (folder := Path(model).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
     folder = _download(model, revision, SMALL_FILES, lambda done, total: None)
@@ -24,13 +27,14 @@ def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
 
 
 def fetch_weights(model: str, checkpoint: Checkpoint, on_progress: Progress | None = None) -> None:
-    """Without `on_progress`, a bar is drawn on standard error."""
+    """Downloads a hub checkpoint's missing weights. Without `on_progress`, a bar is drawn on standard error."""
     missing = [name for name in checkpoint.weight_files if not (checkpoint.folder / name).is_file()]
     if missing and checkpoint.revision is not None:
         _download(model, checkpoint.revision, [glob.escape(name) for name in missing], on_progress)
 
 
 def _download(model: str, revision: str | None, files: list[str], on_progress: Progress | None) -> Path:
+    """Downloads these files and returns their folder. The hub's errors become a `LoadError` that says what to do."""
     bar = _reporting_bar(on_progress) if on_progress else None
     try:
         return Path(snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=bar))
@@ -49,6 +53,8 @@ def _download(model: str, revision: str | None, files: list[str], on_progress: P
 
 
 def _reporting_bar(on_progress: Progress) -> type[tqdm]:
+    """Returns a tqdm class that draws nothing, and passes its progress on."""
+
     class ReportingBar(tqdm):
         """The hub counts bytes received and bytes written on separate bars; progress is the further of the two."""
 

@@ -100,6 +100,7 @@ class StoredWeights:
             raise LoadError(f"{path.name} is damaged or incomplete ({error}). Download it again.") from error
 
     def _respell(self, name: str) -> str:
+        """Returns a stored name with its prefix as we spell it."""
         respelled = (ours + name.removeprefix(other) for other, ours in self._other_prefixes if name.startswith(other))
         return next(respelled, name)
 
@@ -110,6 +111,7 @@ def check_weights(folder: Path) -> None:
 
 
 def count_values(shapes: Shapes) -> int:
+    """Returns how many values these tensors hold in all."""
     return sum(map(math.prod, shapes.values()))
 
 

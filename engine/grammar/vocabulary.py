@@ -15,6 +15,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + i): byte for 
 
 
 class Vocabulary:
+    """A tokenizer's tokens as bytes. `mark_ids` are the added tokens that grammars and parsers see as text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
@@ -25,7 +27,10 @@ class Vocabulary:
         self.is_byte_level = self._decode("Ġ") == " "
 
     def spell(self, token_id: int) -> bytes:
-        """As the token reads in the middle of a text. Ids that only pad the embedding matrix spell nothing."""
+        """Returns a token's bytes, as it reads in the middle of a text.
+
+        Ids that only pad the embedding matrix spell nothing.
+        """
         if token_id not in self._spellings:
             self._spellings[token_id] = self._look_up(token_id)
         return self._spellings[token_id]

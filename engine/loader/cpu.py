@@ -14,6 +14,8 @@ from engine.types.config import DTYPES, EngineConfig
 
 
 class Cpu:
+    """The CPU, with the same attributes and methods as `Gpu`, which describes them."""
+
     cheap_rows = 12
     overlaps = False  # the host is the device
 
@@ -26,6 +28,7 @@ class Cpu:
             torch.set_num_threads(cores)
         dtype = DTYPES[config.dtype]
         # Widening is exact and happens in registers, so only a 16-bit dtype changes the weights.
+        # None keeps them as they are stored.
         self.narrow_to: torch.dtype | None = getattr(torch, dtype) if dtype.endswith("16") else None
         cache_dtype = torch.float32 if config.kv_cache_dtype == "auto" else torch.float16
         self.kernels: Kernels
@@ -40,10 +43,11 @@ class Cpu:
         return []  # a padding row costs as much as a real one
 
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
-        """The kernels were compiled when they were made."""
+        """Does nothing, since the kernels were compiled when they were made."""
 
     def share(self, needs: MemoryEstimate) -> int:
         return needs.full_share(self.memory)
 
     def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
+        """Returns the size that was asked for, or else all of the share that the estimate leaves."""
         return needs.config.kv_cache_memory_bytes or needs.cache_bytes + max(share - needs.total_bytes, 0)

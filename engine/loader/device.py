@@ -1,4 +1,4 @@
-"""What differs between devices at start-up: kernels, defaults, and how memory is shared out."""
+"""Chooses between the CPU and a GPU at start-up."""
 
 import logging
 
@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_device(config: EngineConfig, stored_dtype: str) -> Cpu | Gpu:
+    """Returns the device that the config asks for. "auto" takes the CPU if no GPU can be used."""
     if config.device == "cpu":
         return Cpu(config)
     try:
@@ -28,6 +29,7 @@ def open_device(config: EngineConfig, stored_dtype: str) -> Cpu | Gpu:
 
 
 def _check_gpu() -> None:
+    """Raises `driver.NoGpu` unless torch has a GPU that is new enough."""
     if driver.has_tool():  # some containers lack it, and torch alone must then tell
         driver.check_driver()
     if not torch.cuda.is_available():

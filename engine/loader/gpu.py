@@ -18,6 +18,8 @@ LARGEST_GRAPH = 512
 
 
 class Gpu:
+    """The current CUDA device: its kernels, its defaults, and its `memory` as it was before the model was loaded."""
+
     cheap_rows = 128  # a step of so many takes little longer than a step of one
     overlaps = True  # by default, a step is launched before the last one has been read
 
@@ -45,14 +47,17 @@ class Gpu:
             self.kernels = GpuKernels(device, dtype, GpuProperties.of(device))
 
     def capture_sizes(self, max_sequences: int) -> list[int]:
+        """Returns the batch sizes that decode steps are padded to and captured at."""
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
         return sorted({min(size, max_sequences) for size in sizes})
 
     def share(self, needs: MemoryEstimate) -> int:
+        """Returns the memory that a model takes when no node has reserved any for it."""
         usual = 0 if self._config.gpu_memory_utilization else int(USUAL_GPU_SHARE * self.memory.total_bytes)
         return min(max(usual, needs.first_share(self.memory)), self.memory.free_bytes)
 
     def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
+        """Returns the memory for the KV cache, after a profile run. `encode` runs a vision model's worst case."""
         torch.cuda.empty_cache()  # of what loading left behind
         runner.allocate_cache(1)
         dummy_run(runner, worst_case(runner))
@@ -67,7 +72,7 @@ class Gpu:
         return asked
 
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
-        """Compile what the first requests will need, and take back the memory that capturing made torch release."""
+        """Compiles what the first requests will need, and takes back the memory that capturing made torch release."""
         for chunks in each_kind_of_step(runner):
             dummy_run(runner, chunks)
         encode()

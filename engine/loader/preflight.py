@@ -34,6 +34,8 @@ class SmallFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class Preflight:
+    """How a model would run on a device, as the model check shows it."""
+
     family: str
     route: str
     media_limits: dict[str, int]
@@ -48,9 +50,10 @@ class Preflight:
 
 
 def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Preflight:
-    """Says how the model would run in `memory`, which by default is all of this machine's RAM. This may load torch.
+    """Checks a model, and returns how it would run in `memory`, which by default is all of this machine's RAM.
 
-    A model on the Transformers backend can still be refused when it is loaded, by the probe that needs its weights.
+    This may load torch. A model on the Transformers backend can still be refused when it is loaded, by the probe that
+    needs its weights.
     """
     memory = memory or DeviceMemory(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
     files = SmallFiles(config)

@@ -51,16 +51,17 @@ class MemoryEstimate:
 
     @property
     def total_bytes(self) -> int:
+        """All that it takes, with the least KV cache."""
         sequences = logit_rows(self.sequences) * self.logit_bytes + self.sequences * self.state_bytes
         return self.weight_bytes + self.step_bytes + self.working_bytes(self.context) + sequences + self.cache_bytes
 
     @property
     def least(self) -> "MemoryEstimate":
-        """The smallest form in which it starts."""
+        """The estimate for the shortest context and fewest sequences with which the model starts."""
         return self.lowered(SHORTEST_CONTEXT, 1)
 
     def lowered(self, context: int, sequences: int) -> "MemoryEstimate":
-        """The same model with at most this context and these sequences, unless its config sets them."""
+        """Returns the estimate with at most this context and these sequences, unless the config sets them."""
         context = self.config.max_model_len or min(context, self.context)
         sequences = self.sequences if self.config.max_num_seqs else min(sequences, self.sequences)
         return replace(self, context=context, sequences=sequences)
@@ -109,7 +110,7 @@ class MemoryEstimate:
         return min(self.lowered(MODEST_CONTEXT, MODEST_SEQUENCES).total_bytes, memory.free_bytes)
 
     def full_share(self, memory: DeviceMemory, rivals: Sequence[int] = ()) -> int:
-        """The bytes that a model takes. `rivals` are what others that start now lack of a whole context."""
+        """Returns the bytes that the model takes. `rivals` are what others that start now lack of a whole context."""
         first = self.first_share(memory)
         if memory.is_gpu and self.config.gpu_memory_utilization:
             return first
@@ -127,7 +128,7 @@ class MemoryEstimate:
         return min(size, max(first, int(USUAL_GPU_SHARE * memory.total_bytes))) if memory.is_gpu else size
 
     def advice(self, size: int) -> str:
-        """Says which setting would let it start in `size` bytes, which are too few."""
+        """Returns a sentence on which setting would let it start in `size` bytes, which are too few."""
         for name in ("max_model_len", "max_num_seqs", "kv_cache_memory_bytes"):
             unset = replace(self, config=replace(self.config, **{name: None}))  # type: ignore[arg-type]
             if unset.least.total_bytes <= size:
@@ -141,7 +142,7 @@ class MemoryEstimate:
         return f"To run it, {', '.join(ways)}, or {self._more_memory}."
 
     def shortfall(self, whole: "MemoryEstimate") -> str:
-        """Says how this is less than `whole`, which it was fitted from. Empty if it isn't."""
+        """Returns a sentence on how this is less than `whole`, which it was fitted from. Empty if it isn't."""
         cuts = []
         if self.context < whole.context:
             cuts.append(f"its context is {self.context} tokens instead of {whole.context}")
@@ -156,12 +157,12 @@ class MemoryEstimate:
 
 
 def _most(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest number from 1 to `limit` that fits."""
+    """Returns the largest number from 1 to `limit` that fits."""
     return limit if fits(limit) else max(bisect_left(range(1, limit), True, key=lambda count: not fits(count)), 1)
 
 
 def _even_part(spare: int, wanted: int, rivals: Sequence[int]) -> int:
-    """Each gets the same, except that none gets more than it wants."""
+    """Returns one model's part of the spare memory. Each gets the same, except that none gets more than it wants."""
     takers = 1 + len(rivals)
     for theirs in sorted(rivals):
         if theirs < spare // takers:

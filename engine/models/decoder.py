@@ -25,6 +25,7 @@ class Layer:
         self.norms, self.mixer, self.mlp = family.norms(load, spec), family.mixer(load, spec), family.mlp(load, spec)
 
     def run(self, x: Activations, step: Step, cache: LayerCache, *, is_first: bool) -> None:
+        """Runs the layer. The MLP's output is left in `x.update`, for the next norm to add to the residual."""
         self.norms.before_mixer(x, is_first_layer=is_first)
         self.mixer.run(x, step, cache)
         self.norms.before_mlp(x)

@@ -26,6 +26,8 @@ _check = Validator(InvalidValue)
 
 @dataclass(frozen=True)
 class Rope:
+    """The checked settings of a model's rotary position embeddings."""
+
     scaling: str
     settings: Mapping[str, Any]  # always with rope_theta
     trained: int  # the context before scaling
@@ -34,6 +36,7 @@ class Rope:
 
 
 def read_rope(config: Mapping[str, Any], family: Family, head_size: int, context: int) -> Rope:
+    """Reads rope's settings in any of transformers' spellings. Raises `InvalidValue` for what we don't implement."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(given, Mapping) or any(isinstance(value, Mapping) for value in given.values()):
         _check.refuse("rope_parameters", given, "one set of settings for all layers")
@@ -65,6 +68,7 @@ def read_rope(config: Mapping[str, Any], family: Family, head_size: int, context
 
 
 def _axes(given: Any, family: Family, pairs: int) -> tuple[int, ...]:
+    """Returns `Rope.axes`, from the config's `mrope_section` or else the family's."""
     if not family.rope_sections:
         return (0,) * pairs
     sections = given or list(family.rope_sections)

@@ -37,7 +37,7 @@ def _linear(periods: Tensor, rope: Rope) -> Scaled:
 
 
 def _llama3(periods: Tensor, rope: Rope) -> Scaled:
-    """Slow channels are stretched, fast ones kept, and those between are blended by their turns in training."""
+    """Scales slow channels, keeps fast ones, and blends those between by their turns in training."""
     frequencies, settings = 1 / periods, rope.settings
     turns = rope.trained / (2 * math.pi / frequencies)
     low, high = settings["low_freq_factor"], settings["high_freq_factor"]
@@ -46,7 +46,7 @@ def _llama3(periods: Tensor, rope: Rope) -> Scaled:
 
 
 def _yarn(periods: Tensor, rope: Rope) -> Scaled:
-    """Like llama3, but blended by channel number, and with sharper attention."""
+    """Scales like llama3, but blends by channel number, and sharpens attention."""
     settings, pairs, factor = rope.settings, len(periods), rope.settings["factor"]
 
     def channel(turns: float) -> float:
@@ -67,6 +67,7 @@ def _yarn(periods: Tensor, rope: Rope) -> Scaled:
 
 
 def _longrope(periods: Tensor, rope: Rope) -> Scaled:
+    """Scales each pair of channels by a factor of its own, and sharpens attention."""
     settings = rope.settings
     magnitude = math.sqrt(1 + math.log(max(settings["factor"], 1)) / math.log(rope.trained))
     stretched = torch.tensor(settings["short_factor"], dtype=torch.float32) * periods

@@ -19,11 +19,13 @@ _check = Validator(InvalidValue)
 
 
 class NeedsTransformers(UnsupportedModel):
-    """Our own decoder can't run this config."""
+    """Our own decoder can't run this config, though the Transformers backend may."""
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """A checked config of our own decoder. `family` is its model type, and `traits` that family's declaration."""
+
     family: str
     traits: Family
     vocab_size: int
@@ -35,7 +37,7 @@ class DecoderSpec:
 
 
 def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
-    """Raises `UnsupportedModel`, or `NeedsTransformers` for what may still run by the Transformers backend."""
+    """Reads and checks a config. Raises `UnsupportedModel`, or `NeedsTransformers` if that backend may run it."""
     name = str(config.get("model_type"))
     vision = VISION_FAMILIES.get(name)
     try:
@@ -50,6 +52,7 @@ def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
 
 
 def stored_dtype(config: Mapping[str, Any]) -> str:
+    """Returns the dtype that a config names for its weights, and otherwise bfloat16."""
     stored = config.get("dtype") or config.get("torch_dtype")
     return stored if stored in ("float32", "float16") else "bfloat16"
 
@@ -85,6 +88,7 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
 
 
 def _refuse_variants(family: Family, config: Mapping[str, Any]) -> None:
+    """Raises `InvalidValue` for a setting that our decoder doesn't implement."""
     named = config.get("architectures")
     if named and family.architecture.lower() not in str(named).lower():
         _check.refuse("architectures", named, family.architecture)
@@ -103,6 +107,7 @@ def _has_window(family: Family, config: Mapping[str, Any]) -> bool:
 
 
 def _windows(config: Mapping[str, Any], layers: int, window: int | None) -> tuple[int | None, ...]:
+    """Returns each layer's sliding window, or None where it sees the whole context."""
     kinds = config.get("layer_types")
     if kinds is None:
         return tuple(window if layer >= (config.get("max_window_layers") or 0) else None for layer in range(layers))

@@ -1,4 +1,4 @@
-"""One choice's deltas: its tokens as text, thinking and calls, with their logprobs and those of its prompt."""
+"""Makes one choice's deltas: its tokens as text, thinking and calls, with their logprobs and those of its prompt."""
 
 from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.answer import Answer, Piece
@@ -10,10 +10,12 @@ NO_FINITE_LOGITS = "No token could be drawn: the model's output isn't finite, or
 
 
 class ChoiceStream:
+    """Turns the tokens that are sampled for one sequence into deltas."""
+
     def __init__(
         self, sequence: Sequence, answer: Answer, vocabulary: Vocabulary, prompt_logprobs: list[TokenLogprobs] | None
     ) -> None:
-        """The choices of a request share `prompt_logprobs`, which the first of them fills."""
+        """Starts a stream. The choices of a request share `prompt_logprobs`, which the first of them fills."""
         self._sequence = sequence
         self._answer = answer
         self._vocabulary = vocabulary
@@ -24,23 +26,29 @@ class ChoiceStream:
         return self._prompt_logprobs is not None and len(self._prompt_logprobs) < self._sequence.prompt_length
 
     def replay(self) -> Delta | None:
-        """Go through what an earlier attempt delivered. If that was the whole answer, only its end is left to say."""
+        """Takes in the tokens that an earlier attempt delivered.
+
+        Returns the final delta if they were the whole answer, and otherwise None.
+        """
         for token in self._sequence.tokens[self._sequence.prompt_length :]:
             if (piece := self._answer.push(token)).finish_reason:
                 return self._delta(Piece("", piece.finish_reason, piece.stop_reason))
         return None
 
     def score_prompt(self, scores: Scores) -> None:
+        """Records the logprobs of the prompt's next token."""
         scored = self._prompt_logprobs
         assert scored is not None
         token, count = self._sequence.tokens[len(scored)], self._sequence.params.prompt_logprobs
         scored.append(self._describe(token, scores, count))
 
     def push(self, token: int, scores: Scores | None) -> Delta:
+        """Adds a sampled token, and returns its delta."""
         logprobs = (self._describe(token, scores, self._sequence.params.logprobs),) if scores else ()
         return self._delta(self._answer.push(token), (token,), logprobs)
 
     def cut_short(self, reason: FinishReason, error: InvalidRequest | None = None) -> Delta:
+        """Ends the answer without a token, and returns its final delta."""
         return self._delta(self._answer.cut_short(reason), error=error)
 
     def _delta(
@@ -70,6 +78,7 @@ class ChoiceStream:
         )
 
     def _describe(self, token: int, scores: Scores, count: int | None) -> TokenLogprobs:
+        """Returns a token's logprob with those of the `count` likeliest tokens."""
         spell = self._vocabulary.spell
         ranked = enumerate(zip(scores.top_tokens[: count or 0], scores.top_logprobs, strict=False), start=1)
         top = tuple(Logprob(other, logprob, rank, spell(other)) for rank, (other, logprob) in ranked)

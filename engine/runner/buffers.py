@@ -20,22 +20,26 @@ KNOWN = -1  # a row whose token id the host already has
 
 
 class StepShape(NamedTuple):
+    """The counts that decide where each of a step's inputs lies."""
+
     rows: int
     samples: int
     spans: int
 
     @property
     def sizes(self) -> list[int]:
-        """Of the token ids, their sources, the positions, the slots, the sample rows and the spans."""
+        """The lengths of the token ids, their sources, the positions, the slots, the sample rows and the spans."""
         return [self.rows] * 4 + [self.samples, self.spans * len(Span._fields)]
 
     @property
     def starts(self) -> list[int]:
-        """Of those, and then of the block tables."""
+        """Where each of those begins, and then where the block tables do."""
         return [0, *accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in self.sizes)]
 
 
 class StepBuffer:
+    """The device's buffer for the inputs of any step up to `largest`."""
+
     def __init__(self, device: torch.device, *, largest: StepShape, max_blocks: int, span_rows: int) -> None:
         self._span_rows = span_rows
         self._values = torch.zeros(largest.starts[-1] + max_blocks, dtype=torch.int32, device=device)
@@ -46,6 +50,7 @@ class StepBuffer:
         return StepShape(sum(lengths), sum(chunk.samples + len(chunk.drafts) for chunk in chunks), spans)
 
     def view(self, shape: StepShape) -> Step:
+        """Returns the inputs of a step of this shape, as views that `fill` writes through."""
         token_ids, _, positions, slots, sample_rows, spans = self._sections(shape)
         tables = self._values[shape.starts[-1] :]
         return Step(token_ids, positions, slots, sample_rows, spans.view(-1, len(Span._fields)), tables)
@@ -53,7 +58,10 @@ class StepBuffer:
     def fill(
         self, chunks: list[Chunk], shape: StepShape, sampled: Tensor, sampled_rows: Mapping[Sequence, int]
     ) -> None:
-        """Pad the step to `shape`. A token still in flight is taken from `sampled`, without leaving the device."""
+        """Copies a step's inputs to the device, padded to `shape`.
+
+        A token still in flight is taken from `sampled`, without leaving the device.
+        """
         token_ids, sources, positions, slots, sample_rows, spans, tables = sections = [array("i") for _ in range(7)]
         in_flight = False
         for chunk in chunks:

@@ -87,6 +87,7 @@ class DecoderRunner(Runner):
         (self.kernels.capture(work) if self._captures_any_shape else work)()
 
     def _captured(self, shape: StepShape) -> Callable[[], None]:
+        """Returns the capture of a step of this shape, and makes it unless it is among the recent ones."""
         if shape not in self._recent:
             self._recent[shape] = self.kernels.capture(partial(self._forward, shape))
             if len(self._recent) > RECENT_CAPTURES:

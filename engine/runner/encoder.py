@@ -24,6 +24,8 @@ Encoded = dict[Sequence, MultimodalEmbeddings]
 
 @dataclass(eq=False)
 class EncoderJob:
+    """The encoding of one request's media."""
+
     request_id: str
     sequences: list[Sequence]
     work: Turns  # it holds the pixels, which therefore go when it ends
@@ -33,6 +35,8 @@ class EncoderJob:
 
 
 class Encoder:
+    """Schedules the vision tower's work among requests, and caches the features that it makes."""
+
     def __init__(self, tower: Tower | None, step_flops: int) -> None:
         # Each owner's jobs are in order of arrival, and the owner that was served last is at the end.
         self.jobs: dict[str, EncoderJob] = {}
@@ -44,12 +48,13 @@ class Encoder:
         self._passed = 0
 
     def add(self, request: EngineRequest, sequences: list[Sequence]) -> None:
+        """Queues a request's media. `advance` returns its sequences once they are encoded."""
         cached = all(self._cache.get((request.cache_salt, item.digest)) is not None for item in request.prompt.media)
         job = EncoderJob(request.id, [*sequences], self._encode(request), request.low_priority, request.owner, cached)
         self.jobs[request.id] = job
 
     def withdraw(self, sequence: Sequence) -> bool:
-        """False unless the sequence was still here."""
+        """Removes a sequence that has ended. Returns False if it wasn't here."""
         if (job := self.jobs.get(sequence.request_id)) is None:
             return False
         job.sequences.remove(sequence)
@@ -58,9 +63,10 @@ class Encoder:
         return True
 
     def advance(self, waiting: Iterable[Sequence]) -> Encoded:
-        """Do one step's work, and return the sequences that now have all their features.
+        """Does one step's work, and returns the sequences that now have all their features, with those.
 
-        Features that are `waiting` for a seat take memory, so their owner gets only more urgent ones made meanwhile.
+        The features of sequences that are `waiting` for a slot take memory, so meanwhile only their owner's more urgent
+        media are encoded.
         """
         blocked = {(one.owner, one.low_priority) for one in waiting if one.media}
         due = {job for job in self.jobs.values() if not blocked & {(job.owner, False), (job.owner, job.low_priority)}}
@@ -89,6 +95,7 @@ class Encoder:
         return job
 
     def _resume(self, job: EncoderJob, ready: Encoded) -> int | None:
+        """Runs a job to its next pause. Returns the arithmetic done, or None between tiles and at its end."""
         try:
             return next(job.work)
         except StopIteration as done:
@@ -102,6 +109,7 @@ class Encoder:
             self._in_progress = None
 
     def _encode(self, request: EngineRequest) -> Turns:
+        """Encodes each item of a request that isn't cached, pausing as the tower does and between tiles."""
         assert self._tower is not None
         features, first = [], True
         for item in request.prompt.media:
@@ -118,7 +126,10 @@ class Encoder:
         return MultimodalEmbeddings(request.prompt, features, adds=self._tower.adds)
 
     def _encode_tile(self, tower: Tower, tile: Tile, out: Tensor) -> Work[int]:
-        """Returns how many features it wrote. Their copy on the device is gone before the next tile begins."""
+        """Encodes a tile into `out`, and returns how many features it wrote.
+
+        Their copy on the device is gone before the next tile begins.
+        """
         rows = yield from tower.encode(tile)
         out[: len(rows)].copy_(rows.unflatten(1, out.shape[1:]), non_blocking=True)
         self.encoded_tiles += 1

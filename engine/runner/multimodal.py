@@ -16,7 +16,10 @@ from engine.types.messages import Prompt
 
 
 class MultimodalEmbeddings:
-    """`features` has a tensor for each item, [slots, levels, width]. Levels past the first go to early layers."""
+    """A prompt's encoded pictures and clips, and where they stand in it.
+
+    `features` has a tensor for each item, [slots, levels, width]. Levels past the first go to early layers.
+    """
 
     def __init__(self, prompt: Prompt, features: list[Tensor], *, adds: bool) -> None:
         self.adds = adds  # to the placeholders' embeddings, instead of replacing them
@@ -25,7 +28,7 @@ class MultimodalEmbeddings:
         self._items = [(np.array(item.slots), rows) for item, rows in zip(prompt.media, features, strict=True)]
 
     def positions(self, start: int, end: int) -> NDArray[np.int64]:
-        """[tokens, 3]: a time, a row and a column, which are equal for text."""
+        """Returns these tokens' positions, [tokens, 3]: a time, a row and a column, which are equal for text."""
         indices = np.arange(start, end)
         positions, shift = np.repeat(indices[:, None], 3, axis=1), 0
         for offset, grid in self.grids:
@@ -37,7 +40,7 @@ class MultimodalEmbeddings:
         return positions
 
     def features(self, start: int, end: int, device: torch.device) -> Iterator[tuple[NDArray[np.int64], Tensor]]:
-        """The tokens in this range that have features, counted from its start, with those features on the device."""
+        """Yields the tokens in this range that have features, counted from its start, with those on the device."""
         for slots, features in self._items:
             if len(wanted := np.flatnonzero((start <= slots) & (slots < end))):
                 # The host must not read features that may still be on their way to it, so the device picks them out.

@@ -1,4 +1,7 @@
-"""Made-up steps, for measuring memory and compiling kernels before any request. They write only to block 0."""
+"""Profile runs: made-up steps that measure memory and compile kernels before any request.
+
+They write only to block 0.
+"""
 
 from array import array
 
@@ -15,14 +18,14 @@ from engine.types.params import MAX_LOGPROBS, SamplingParams
 
 
 def dummy_run(runner: Runner, chunks: list[Chunk]) -> None:
-    """Runs a made-up step, and frees its recurrent states, which the sampler's last rows would keep alive."""
+    """Runs a made-up step to its end, and frees what the runner kept for its sequences."""
     runner.launch(chunks).read()
     for chunk in chunks:
         runner.free(chunk.sequence)
 
 
 def worst_case(runner: Runner) -> list[Chunk]:
-    """As many rows and as many sequences as a step can have, each with the costliest sampling."""
+    """Returns a step with as many rows and sequences as one can have, each with the costliest sampling."""
     limits = runner.limits
     each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
     chunks = [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
@@ -36,7 +39,10 @@ def worst_case(runner: Runner) -> list[Chunk]:
 
 
 def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) -> None:
-    """The largest tile. A paused tower keeps its activations, so a worst-case step runs whenever it holds the most."""
+    """Encodes the largest tile, with a worst-case step whenever the tower holds more memory than before.
+
+    A paused tower keeps its activations, so that is when memory peaks.
+    """
     if tower is None:
         return
     frames, (width, height), facts = shape
@@ -51,7 +57,7 @@ def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) 
 
 
 def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:
-    """Decoding and prompts, few and many: attention is compiled apart for each."""
+    """Returns steps that decode and that read prompts, few and many. Attention is compiled apart for each."""
     limits = runner.limits
     decoding = [_chunk(1) for _ in range(limits.max_sequences)]
     return [decoding[:1], decoding, [_chunk(min(2, limits.token_budget, limits.context))], worst_case(runner)]

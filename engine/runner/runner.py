@@ -56,24 +56,26 @@ class Runner(ABC):
         self.sampler.matchers.pop(sequence, None)
 
     def launch(self, chunks: list[Chunk]) -> Samples:
+        """Starts a whole step, and returns the handle to its samples."""
         self.run(chunks)
         return self.sample(chunks)
 
     @abstractmethod
     def run(self, chunks: list[Chunk]) -> None:
-        """Start the forward pass, up to the logits of the rows that sample. `sample` must come before the next."""
+        """Starts the forward pass, up to the logits of the rows that sample. `sample` must come before the next."""
 
     def sample(self, chunks: list[Chunk]) -> Samples:
+        """Starts to sample from the last forward pass, and to score the prompts that want it."""
         sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.drafts)]
         samples = self.sampler.launch(self._logits[: len(sampling)].float(), sampling)
         return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
 
     @abstractmethod
     def _project(self, rows: slice, logits: Tensor) -> None:
-        """Write the logits of these rows of the last step."""
+        """Writes the logits of these rows of the last step."""
 
     def _score_prompts(self, chunks: list[Chunk]) -> Iterator[tuple[Sequence, Download]]:
-        """In the buffer that sampling has just finished with."""
+        """Yields the logprobs of prompts' tokens, worked out in the buffer that sampling has just finished with."""
         for row, chunk in with_first_rows(chunks):
             sequence = chunk.sequence
             while sequence.unscored and (start := sequence.unscored.start) < chunk.end:

@@ -24,7 +24,7 @@ def apply_grammars(logits: Tensor, sequences: list[Sequence], matchers: Matchers
 
 
 def apply_biases(logits: Tensor, sequences: list[Sequence], matchers: Matchers, eos_token_ids: Collection[int]) -> None:
-    """Add logit_bias, and forbid the tokens that would end an answer short of min_tokens."""
+    """Adds logit_bias, and forbids the tokens that would end an answer short of min_tokens."""
     places: list[int] = []
     amounts: list[float] = []
     for row, sequence in enumerate(sequences):
@@ -43,7 +43,10 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], matchers: Matchers, 
 
 
 class Penalties:
-    """Counts tokens anew in each step, so there is no state to rebuild after preemption or on resuming."""
+    """The repetition, frequency and presence penalties.
+
+    Tokens are counted anew in each step, so there is no state to rebuild after preemption or on resuming.
+    """
 
     def __init__(self, most_rows: int, vocab_size: int, device: torch.device) -> None:
         self._counts = torch.empty(most_rows * vocab_size, device=device)
@@ -51,7 +54,10 @@ class Penalties:
     def apply(
         self, logits: Tensor, sequences: list[Sequence], sampled: Tensor, sampled_rows: Mapping[Sequence, int]
     ) -> None:
-        """`sampled` holds the last step's tokens, which the host may not have read yet."""
+        """Penalises each row's logits in place.
+
+        `sampled` holds the last step's tokens, which the host may not have read yet.
+        """
         rows = [row for row, sequence in enumerate(sequences) if _settings(sequence) != (1, 0, 0)]
         if not rows:
             return

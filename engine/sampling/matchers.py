@@ -29,13 +29,13 @@ class GrammarMatcher:
 
     def __init__(self, compiled: "Future[LLMatcher]", field: str, threads: ThreadPoolExecutor) -> None:
         self.compiled = compiled  # shared with other sequences, and never advanced
-        self._threads = threads  # its owner's, which last as long as any of its guides
+        self._threads = threads  # its owner's, which last as long as any of its matchers
         self._field = field
         self._own: LLMatcher | None = None
 
     @property
     def error(self) -> InvalidRequest | None:
-        """The grammar can't be compiled, or has turned out too complex to follow."""
+        """Why the grammar can't be compiled, or has turned out too complex to follow. None if all is well."""
         if isinstance(error := self.compiled.exception(), InvalidRequest):
             return error
         if error is not None:
@@ -45,24 +45,26 @@ class GrammarMatcher:
 
     @property
     def is_complete(self) -> bool:
-        """Nothing but EOS may follow. Known once the mask has been written."""
+        """Whether nothing but EOS may follow. It is known once the mask has been written."""
         return self._matcher.is_stopped()
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
     def write_mask(self, words: NDArray[np.int32]) -> None:
-        """Set a bit for each token that may come next."""
+        """Sets a bit for each token that may come next."""
         self._matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
 
     @property
     def _matcher(self) -> "LLMatcher":
-        """Copied when it is first needed, so that a sequence that is waiting for a seat holds no copy."""
+        """Its own llguidance matcher, copied when first needed, so that a waiting sequence holds no copy."""
         self._own = self._own or self.compiled.result().deep_copy()
         return self._own
 
 
 class Guides:
+    """Compiles grammars for one model's vocabulary, and makes their matchers."""
+
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
@@ -79,7 +81,7 @@ class Guides:
         delivered: Sequence[Sequence[int]],
         owner: str = "",
     ) -> list[GrammarMatcher]:
-        """A guide for each choice, placed after the tokens that it has delivered.
+        """Returns a matcher for each choice, placed after the tokens that it has delivered.
 
         One owner's requests share a grammar, which is compiled once for as long as any of them uses it.
         """
@@ -97,7 +99,7 @@ class Guides:
             threading.stack_size(usual)
 
     def prepare(self) -> "LLTokenizer | None":
-        """Index the vocabulary, which is done once, and holds the GIL for a few tenths of a second."""
+        """Indexes the vocabulary for llguidance. That is done once, and holds the GIL for a few tenths of a second."""
         from llguidance import LLTokenizer
 
         with self._lock:
@@ -117,7 +119,7 @@ class Guides:
 
 
 def _after(fresh: "Future[LLMatcher]", token_ids: Sequence[int]) -> "LLMatcher":
-    """A copy of a grammar's matcher that has consumed these tokens."""
+    """Returns a copy of a grammar's matcher that has consumed these tokens."""
     matcher = fresh.result().deep_copy()
     for token in token_ids:  # one call each, so that the GIL changes hands
         matcher.consume_token(token)
@@ -144,7 +146,7 @@ class _Spelling:
             self._tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
 
     def __call__(self, text: str) -> list[int]:
-        """Text that a grammar forces is written in the tokens that the model would have chosen for it."""
+        """Tokenizes text that a grammar forces, in the tokens that the model would have chosen for it."""
         ids = self._tokenizer.encode(text, add_special_tokens=False).ids
         if max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[i] for i in ids) == text.encode():
             return ids

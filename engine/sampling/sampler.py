@@ -19,6 +19,8 @@ COLDEST = 1e-5  # a lower temperature is greedy
 
 
 class Sample(NamedTuple):
+    """One sequence's new token, with its scores if logprobs were asked for."""
+
     sequence: Sequence
     token: int
     scores: Scores | None
@@ -34,16 +36,19 @@ class Samples:
     prompt_scores: tuple[tuple[Sequence, Download], ...] = ()
 
     def read_prompts(self) -> list[tuple[Sequence, Scores]]:
-        """For each sequence, of the next tokens of its prompt."""
+        """Waits for the scores of prompts' tokens, and returns them in order, each with its sequence."""
         return [(sequence, one) for sequence, columns in self.prompt_scores for one in read_scores(columns.wait())]
 
     def read(self) -> list[Sample]:
+        """Waits for the device, and returns a sample for each row."""
         tokens, *columns = self.download.wait()
         scores = dict(zip(self.scored_rows, read_scores(columns), strict=True))
         return [Sample(sequence, tokens[row], scores.get(row)) for row, sequence in enumerate(self.sequences)]
 
 
 class Sampler:
+    """Samples each step, and keeps what that needs between steps: the last tokens and the grammar matchers."""
+
     def __init__(self, kernels: Kernels, most_rows: int, vocab_size: int, eos_token_ids: Collection[int]) -> None:
         self.tokens = torch.zeros(most_rows, dtype=torch.int32, device=kernels.device)  # the last step's
         self.rows: dict[Sequence, int] = {}  # each sequence's place among them
@@ -57,7 +62,7 @@ class Sampler:
         return bool(self.matchers) and not self.matchers.keys().isdisjoint(sequences)
 
     def launch(self, logits: Tensor, sequences: list[Sequence]) -> Samples:
-        """`logits` is float32, with a row for each sequence, and is overwritten."""
+        """Starts to sample a token for each sequence. `logits` is float32, has a row for each, and is overwritten."""
         device, tokens = self._kernels.device, self.tokens[: len(sequences)]
         scored = [row for row, sequence in enumerate(sequences) if sequence.params.logprobs is not None]
         if scored:  # before any edit: logprobs are the model's own
@@ -77,6 +82,7 @@ class Sampler:
 
 
 def _draw(sequence: Sequence, vocab_size: int) -> Draw:
+    """Returns a sequence's sampling settings for the kernel, with the noise for its next token."""
     params = sequence.params
     assert params.temperature is not None and params.top_p is not None and params.top_k is not None
     if params.temperature < COLDEST:

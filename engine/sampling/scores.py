@@ -11,7 +11,10 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def score(logprobs: Tensor, tokens: Tensor) -> list[Tensor]:
-    """The columns of `Scores`. The top is always as long, or its order among ties would depend on the batch."""
+    """Returns the fields of `Scores` for these tokens, as a tensor each.
+
+    The top is always as long, or its order among ties would depend on the batch.
+    """
     width, tokens = logprobs.shape[1], tokens.long()[:, None]
     # A placeholder may have an embedding and no logit.
     chosen = logprobs.gather(1, tokens.clamp(0, width - 1)).masked_fill_(tokens >= width, LOWEST_LOGPROB)
@@ -22,4 +25,5 @@ def score(logprobs: Tensor, tokens: Tensor) -> list[Tensor]:
 
 
 def read_scores(columns: list[list]) -> Iterator[Scores]:
+    """Turns the downloaded result of `score` into a `Scores` for each token."""
     return map(Scores._make, zip(*columns, strict=True))

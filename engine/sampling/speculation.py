@@ -1,7 +1,7 @@
-"""Guesses a sequence's next tokens from an earlier place where it ended the same way, and runs them in the same step.
+"""N-gram speculative decoding: takes draft tokens from an earlier place where a sequence ended the same way.
 
-A token is drawn after each guess just as it would be without guessing, and is kept only if all before it were right.
-So guessing changes no output.
+They run in the same step as its next token. A token is drawn after each draft token just as it would be without them,
+and is kept only if all before it were right. So speculation changes no output.
 """
 
 from array import array
@@ -19,19 +19,24 @@ LONGEST_REST = 16  # steps
 
 @dataclass
 class DraftBudget:
+    """How many draft tokens a sequence gets: more while they are accepted, and none for a while after misses."""
+
     allowed: int = FIRST_DRAFTS
-    misses: int = 0  # in a row, of a step's first guess
-    rest: int = 0  # steps to go without guessing
+    misses: int = 0  # in a row, of a step's first draft token
+    rest: int = 0  # steps to go without draft tokens
 
     def learn(self, drafted: int, right: int) -> None:
+        """Adjusts the budget after a step in which `right` of the `drafted` tokens were accepted."""
         self.allowed = max(self.allowed, 2 * right + 1) if right == drafted else max(right, 1)
         self.misses = 0 if right else self.misses + 1
         self.rest = min(2**self.misses - 1, LONGEST_REST)
 
 
 class Speculator:
+    """Adds draft tokens to steps, and verifies them."""
+
     def __init__(self, settings: Speculation, pool: BlockPool, most_rows: int) -> None:
-        """`most_rows` is the size up to which a step takes hardly longer than one for a single row."""
+        """Takes as `most_rows` the size up to which a step takes hardly longer than one for a single row."""
         self.drafted = self.accepted = 0
         self._settings = settings
         self._pool = pool
@@ -40,7 +45,10 @@ class Speculator:
         self._pending: dict[Sequence, tuple[Sequence, ...]] = {}
 
     def extend(self, chunks: list[Chunk], constrained: Container[Sequence]) -> list[Chunk]:
-        """Add drafts to a scheduled step. The step before it must have been read."""
+        """Adds draft tokens to a scheduled step, except where a sequence is `constrained` by a grammar.
+
+        The step before it must have been read.
+        """
         self._budgets = {chunk.sequence: self._budgets.get(chunk.sequence) or DraftBudget() for chunk in chunks}
         spare = self._most_rows - sum(chunk.rows for chunk in chunks)
         extended = []
@@ -53,7 +61,10 @@ class Speculator:
         return extended
 
     def confirm(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        """Those that stand, as samples of the real sequences. Each must be recorded before the next is asked for."""
+        """Yields the samples that are accepted, as samples of the real sequences.
+
+        Each must be recorded before the next is asked for.
+        """
         rest = iter(samples)
         for sample in rest:
             yield sample
@@ -69,6 +80,7 @@ class Speculator:
                 self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + right
 
     def _draft(self, chunk: Chunk, spare: int) -> tuple[Sequence, ...]:
+        """Returns at most `spare` draft tokens, each as what the sequence would be with it."""
         sequence, budget = chunk.sequence, self._budgets[chunk.sequence]
         count = min(spare, budget.allowed, self._settings.tokens, sequence.max_length - sequence.length)
         budget.rest -= 1
@@ -81,12 +93,12 @@ class Speculator:
 
 
 def look_up(tokens: "array[int]", shortest: int, longest: int, count: int) -> "array[int]":
-    """What followed the latest earlier occurrence of the longest ending that has one."""
+    """Returns `count` tokens that followed the latest earlier occurrence of the longest ending that has one."""
     text, size = tokens.tobytes(), tokens.itemsize
     for length in range(min(longest, len(tokens) - 1), shortest - 1, -1):
         ending, end = text[-length * size :], len(text) - size
         while (start := text.rfind(ending, 0, end)) % size and start >= 0:  # it matched across tokens
             end = start + len(ending) - 1
         if start >= 0:
-            return (tokens[start // size + length :][:count] * count)[:count]  # a loop carries on as one
+            return (tokens[start // size + length :][:count] * count)[:count]  # repeated, if the match is near the end
     return tokens[:0]

@@ -8,6 +8,8 @@ from engine.scheduling.sequence import Sequence
 
 
 class BlockPool:
+    """Lends KV blocks to sequences, and keeps full ones by their digests so that later sequences can reuse them."""
+
     def __init__(self, count: int, block_size: int, *, caching: bool = True) -> None:
         self.count = count
         self.block_size = block_size
@@ -23,14 +25,14 @@ class BlockPool:
         return len(self._free) + len(self._idle)
 
     def would_fit(self, sequence: Sequence, without: Iterable[Sequence] = ()) -> bool:
-        """Whether a waiting sequence could start, if these running ones were released."""
+        """Tells whether a waiting sequence could start, if these running ones were released."""
         losses = Counter(block for one in without for block in one.blocks)
         freed = sum(self._holders[block] == count for block, count in losses.items())
         shared = sum(self._holders[block] > losses[block] for block in self._cached_prefix(sequence))
         return self._blocks_for(sequence.length) - shared <= self.available + freed
 
     def start(self, sequence: Sequence) -> bool:
-        """Give a sequence its cached prefix and blocks for the rest of its tokens, or change nothing."""
+        """Gives a sequence its cached prefix and blocks for the rest, or changes nothing and returns False."""
         if not self.would_fit(sequence):
             return False
         prefix = self._cached_prefix(sequence)
@@ -42,7 +44,7 @@ class BlockPool:
         return self.extend(sequence, sequence.length)
 
     def extend(self, sequence: Sequence, length: int) -> bool:
-        """Make room for the sequence's first `length` tokens, or change nothing."""
+        """Makes room for the sequence's first `length` tokens, or changes nothing and returns False."""
         missing = self._blocks_for(length) - len(sequence.blocks)
         if missing > self.available:
             return False
@@ -53,7 +55,7 @@ class BlockPool:
         return True
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the sequence's full blocks to others, as soon as they are scheduled.
+        """Offers the sequence's full blocks to others, as soon as they are scheduled.
 
         Steps run in order, and each layer stores all its keys before it attends, so even a sequence in the same step
         may read them. That is how requests that arrive together compute their common prefix once.
@@ -66,6 +68,7 @@ class BlockPool:
             sequence.published += 1
 
     def release(self, sequence: Sequence) -> None:
+        """Takes back a sequence's blocks. Those that were published stay cached until they are evicted."""
         for block in reversed(sequence.blocks):  # a prefix outlives its continuations
             self._holders[block] -= 1
             if self._holders[block] == 0 and block in self._digests:
@@ -83,6 +86,7 @@ class BlockPool:
         return block
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """Returns the cached blocks that the sequence can begin with, short of any token whose logits it needs."""
         prefix: list[int] = []
         first_with_logits = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
         for index in range(first_with_logits // self.block_size):
@@ -92,7 +96,10 @@ class BlockPool:
         return prefix if len(prefix) * self.block_size >= sequence.bidirectional_tail(self.block_size) else []
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Covers the salt, every token up to the block's end, and every picture or clip that has begun by then."""
+        """Returns a block's key in the prefix cache.
+
+        It covers the salt, every token up to the block's end, and every picture or clip that has begun by then.
+        """
         digests = sequence.digests
         while len(digests) <= index:
             parent = digests[-1] if digests else self._root(sequence)
@@ -103,7 +110,10 @@ class BlockPool:
         return digests[index]
 
     def _root(self, sequence: Sequence) -> bytes:
-        """Where tokens see later ones, even the first block depends on all of them."""
+        """Returns the digest that the first block's follows from.
+
+        Where tokens see later ones, even the first block depends on all of them.
+        """
         media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if item.bidirectional)
         salt = hashlib.sha256(sequence.cache_salt.encode()).digest()
         return hashlib.sha256(salt + sequence.tokens[: sequence.unsplit].tobytes() + media.encode()).digest()

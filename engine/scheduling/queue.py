@@ -1,4 +1,4 @@
-"""Sequences of one urgency, in a queue for each owner, and the rules by which owners share seats and blocks."""
+"""The queues of running and waiting sequences, and the rules by which owners share sequence slots and blocks."""
 
 from collections import OrderedDict
 from itertools import takewhile
@@ -23,10 +23,12 @@ class OwnerQueue:
         return next(iter(self.waiting))
 
     def wait(self, sequence: Sequence, *, first: bool = False) -> None:
+        """Queues a sequence at the back, or at the front if it is `first`."""
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=not first)
 
     def start(self, sequence: Sequence) -> None:
+        """Moves a sequence from waiting to running. A group that has had its turn goes behind the others."""
         del self.waiting[sequence]
         self.running.append(sequence)
         group = sequence.group
@@ -38,7 +40,7 @@ class OwnerQueue:
 
 
 class FairQueue:
-    """Holds a queue for each owner that has a sequence here."""
+    """The sequences of one priority tier, live or low, in a queue for each owner that has any."""
 
     def __init__(self) -> None:
         self.queues: dict[str, OwnerQueue] = {}
@@ -60,7 +62,7 @@ class FairQueue:
         return any(queue.waiting for queue in self.queues.values())
 
     def queue_of(self, sequence: Sequence) -> OwnerQueue:
-        """Its owner's queue. A new one starts level with the least served, since being idle earns nothing."""
+        """Returns its owner's queue. A new one starts level with the least served, since being idle earns nothing."""
         if sequence.owner not in self.queues:
             self.queues[sequence.owner] = OwnerQueue(min((queue.served for queue in self.queues.values()), default=0))
         return self.queues[sequence.owner]
@@ -75,19 +77,19 @@ class FairQueue:
             del self.queues[sequence.owner]
 
     def least_served_first(self) -> list[OwnerQueue]:
-        """The queues in the order of their claim to this step. None is left more than `MAX_LEAD` behind."""
+        """Returns the queues in the order of their claim to this step, and leaves none over `MAX_LEAD` behind."""
         floor = max((queue.served for queue in self.queues.values()), default=0) - MAX_LEAD
         for queue in self.queues.values():
             queue.served = max(queue.served, floor)
         return sorted(self.queues.values(), key=lambda queue: (queue.served, len(queue.running)))
 
     def youngest(self) -> list[Sequence]:
-        """The last to have started, of each owner that has the most running."""
+        """Returns the last sequence to have started, of each owner that has the most running."""
         most = max(len(queue.running) for queue in self.queues.values())
         return [queue.running[-1] for queue in self.queues.values() if len(queue.running) == most]
 
     def preemptible(self, queue: OwnerQueue, keep: int) -> list[Sequence]:
-        """What a queue may preempt, first to last: all but `keep` sequences of each owner that is served as much."""
+        """Returns what a queue may preempt, in order: all but `keep` sequences of each owner that is served as much."""
         others = [other for other in self.queues.values() if other is not queue and other.served >= queue.served]
         spare = [(place, other.served, one) for other in others for place, one in enumerate(other.running[keep:])]
         return [one for *_, one in sorted(spare, key=lambda entry: entry[:2], reverse=True)]

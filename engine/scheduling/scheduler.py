@@ -11,11 +11,13 @@ from engine.scheduling.sequence import Chunk, Sequence
 
 LOW_PRIORITY_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
 MAX_PASSED_OVER = 32  # steps that pass low-priority sequences by before one of them counts as live
-SLICE = 32  # tokens that a sequence gets to generate when it has taken an owner's last seat
+SLICE = 32  # tokens that a sequence gets to generate when it has taken an owner's last slot
 SLICE_SHARE = 1 / 8  # of its length, on top, so that recomputing it stays the smaller part of the work
 
 
 class Scheduler:
+    """Decides which sequences run in each step, and preempts some when slots or KV blocks run out."""
+
     def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
         self.pool = pool
         self.preemptions = 0
@@ -39,13 +41,14 @@ class Scheduler:
         self._tier(sequence).queue_of(sequence).wait(sequence)
 
     def remove(self, sequence: Sequence) -> None:
+        """Forgets a sequence that has ended, and releases its blocks."""
         self._tier(sequence).remove(sequence)
         self._release(sequence)
         if sequence is self._promoted:
             self._promoted = None
 
     def schedule(self) -> list[Chunk]:
-        """Plan a step, and count its tokens as computed. The step must then run, before any later one."""
+        """Plans a step, and counts its tokens as computed. The step must then run, before any later one."""
         if self._passed_by >= MAX_PASSED_OVER and self._promoted is None and self._low_priority.queues:
             self._promote()
         for sequence in self.running:
@@ -60,7 +63,7 @@ class Scheduler:
         return chunks
 
     def record(self, sequence: Sequence, token: int) -> None:
-        """Take in the oldest of the sequence's tokens in flight."""
+        """Appends the oldest of the sequence's tokens in flight, now that its id is known."""
         sequence.in_flight -= 1
         sequence.tokens.append(token)
         self.pool.publish(sequence)
@@ -69,7 +72,7 @@ class Scheduler:
         return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._live
 
     def _promote(self) -> None:
-        """Count the oldest sequence of the least served low-priority owner as live, until it ends."""
+        """Counts the oldest sequence of the least served low-priority owner as live, until it ends."""
         queue = self._low_priority.least_served_first()[0]
         self._promoted = sequence = queue.running[0] if queue.running else queue.next
         queue.served += sequence.length  # so that the next one is another owner's
@@ -80,13 +83,19 @@ class Scheduler:
             self._live.queue_of(sequence).wait(sequence, first=True)
 
     def _grow(self, sequence: Sequence) -> None:
-        """Preempt until a running sequence has a block for its next token. It yields to equals, unless sliced."""
+        """Preempts until a running sequence has a block for its next token.
+
+        Among equals it is preempted itself, unless it has the time slice.
+        """
         while sequence.blocks and not sequence.is_ending and not self.pool.extend(sequence, sequence.length):
             equals = (self._low_priority if self._low_priority.used_slots else self._live).youngest()
             self._preempt(min(equals, key=lambda one: (one is self._sliced, one is not sequence)))
 
     def _share(self, tier: FairQueue, budget: int) -> list[Chunk]:
-        """Serve each owner in turn. Those yet to come keep a token for each running sequence, up to an equal share."""
+        """Shares a budget among a tier's owners, by serving each in turn.
+
+        Those yet to come keep a token for each running sequence, up to an equal share.
+        """
         if budget <= 0:
             return []
         queues, chunks = tier.least_served_first(), []
@@ -101,6 +110,7 @@ class Scheduler:
         return chunks
 
     def _serve(self, tier: FairQueue, queue: OwnerQueue, budget: int) -> list[Chunk]:
+        """Spends a budget on one owner's running sequences, oldest first, and then on those that it can start."""
         chunks: list[Chunk] = []
         place = 0
         while budget > 0 and (place < len(queue.running) or self._admit(tier, queue)):
@@ -114,7 +124,7 @@ class Scheduler:
         return chunks
 
     def _admit(self, tier: FairQueue, queue: OwnerQueue) -> bool:
-        """Start the queue's next sequence if there is room. A live one takes the room of low-priority ones."""
+        """Starts the queue's next sequence if there is room. A live one takes the room of low-priority ones."""
         if not queue.waiting or (tier is self._low_priority and self._live.has_waiting):
             return False
         while not self._start(queue):
@@ -124,9 +134,9 @@ class Scheduler:
         return True
 
     def _rebalance(self, tier: FairQueue, queues: list[OwnerQueue]) -> None:
-        """Start one sequence that has no room, by preempting owners that have more running than its own then would.
+        """Starts one sequence that has no room, by preempting owners that have more running than its own then would.
 
-        An owner with nothing running may even take the others' last seats, for a time slice, one owner at a time.
+        An owner with nothing running may even take the others' last slots, for a time slice, one owner at a time.
         """
         if self._live.has_waiting if tier is self._low_priority else self._low_priority.used_slots:
             return
@@ -153,6 +163,7 @@ class Scheduler:
         return self._max_sequences - self._live.used_slots - self._low_priority.used_slots
 
     def _start(self, queue: OwnerQueue) -> bool:
+        """Starts the queue's next sequence if a slot and its blocks are free, and returns whether it did."""
         if not self._free_slots or not self.pool.start(sequence := queue.next):
             return False
         if sequence.cached_tokens is None:
@@ -165,6 +176,7 @@ class Scheduler:
         return True
 
     def _preempt(self, victim: Sequence) -> None:
+        """Releases a running sequence's blocks, and puts it at the front of its owner's queue."""
         queue = self._tier(victim).queue_of(victim)
         queue.running.remove(victim)
         queue.wait(victim, first=True)
@@ -178,6 +190,7 @@ class Scheduler:
             self._sliced = None
 
     def _advance(self, sequence: Sequence, end: int) -> Chunk:
+        """Returns the sequence's chunk up to `end`, and counts it as computed."""
         chunk = Chunk(sequence, sequence.computed, end, samples=end == sequence.length)
         sequence.computed = end
         sequence.in_flight += chunk.samples

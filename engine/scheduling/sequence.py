@@ -11,6 +11,11 @@ from engine.types.params import SamplingParams
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One choice's tokens and its place in the KV cache.
+
+    It holds only plain values. The runner and the sampler keep its tensors and its grammar matcher.
+    """
+
     request_id: str
     index: int
     params: SamplingParams  # as admitted, so nothing is left unset
@@ -35,6 +40,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
+        """Its number of tokens, with those in flight."""
         return len(self.tokens) + self.in_flight
 
     @property
@@ -48,11 +54,11 @@ class Sequence:
 
     @property
     def unsplit(self) -> int:
-        """No chunk may end before this, since some of the tokens see later ones."""
+        """The position before which no chunk may end, since some of the tokens see later ones."""
         return self.bidirectional[-1][1] if self.bidirectional else 0
 
     def bidirectional_tail(self, block_size: int) -> int:
-        """Where the last bidirectional tokens begin to share a block with text. A chunk may start there."""
+        """Returns where the last bidirectional tokens begin to share a block with text. A chunk may start there."""
         return max(self.bidirectional[-1][0], self.unsplit // block_size * block_size) if self.bidirectional else 0
 
 
@@ -64,7 +70,7 @@ class Chunk:
     start: int
     end: int
     samples: bool
-    drafts: tuple[Sequence, ...] = ()  # its last rows, each as what the sequence would be by then. They sample too.
+    drafts: tuple[Sequence, ...] = ()  # its last rows, which sample too: the sequence as it is with each draft token
 
     @property
     def rows(self) -> int:
@@ -81,7 +87,7 @@ class Scores(NamedTuple):
 
 
 def with_first_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Chunk]]:
-    """A step's rows are its chunks', end to end."""
+    """Yields each chunk with its first row in the step, whose rows are its chunks' end to end."""
     row = 0
     for chunk in chunks:
         yield row, chunk

@@ -11,6 +11,8 @@ MIB, GIB = 2**20, 2**30
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU and its memory, as nvidia-smi lists it."""
+
     index: int
     uuid: str
     total_bytes: int
@@ -18,6 +20,7 @@ class Card:
 
 
 def usable_cards() -> list[Card]:
+    """Returns what `find_cards` does, and an empty list where that raises."""
     try:
         return find_cards()
     except driver.NoGpu:
@@ -25,7 +28,7 @@ def usable_cards() -> list[Card]:
 
 
 def find_cards() -> list[Card]:
-    """Raises `driver.NoGpu` if there is none to use.
+    """Returns the GPUs that are visible and new enough. Raises `driver.NoGpu` if there is none to use.
 
     An empty list means that there is one which reports no memory: a partition, or one that shares the host's.
     """
@@ -50,6 +53,7 @@ def find_cards() -> list[Card]:
 
 
 def _listed() -> list[str] | None:
+    """Returns the entries of CUDA_VISIBLE_DEVICES, or None if it is unset."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     return None if listed is None else [name.strip() for name in listed.split(",")]
 

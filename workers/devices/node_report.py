@@ -17,7 +17,10 @@ FORGOTTEN_AFTER = timedelta(hours=1)
 
 
 def ram_memory(replicas: Sequence[Replica]) -> DeviceMemory:
-    """The RAM that is left beside these replicas. The system counts a cache as free until it has been filled."""
+    """Returns the RAM that is left beside these replicas.
+
+    The system counts a KV cache as free until it has been filled, so what they have yet to take is subtracted.
+    """
     total = min(machine.total_memory(), settings.NODE_MEMORY_BYTES)
     promised = sum(other.ram_bytes for other in replicas)
     not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in replicas if one.pid)
@@ -26,7 +29,7 @@ def ram_memory(replicas: Sequence[Replica]) -> DeviceMemory:
 
 
 def card_memory(card: Card, replicas: Sequence[Replica]) -> DeviceMemory:
-    """The memory that is left on a card beside these replicas, which take all of theirs as they start."""
+    """Returns the memory that is left on a card beside these replicas, which take all of theirs as they start."""
     promised = sum(other.gpu_bytes for other in replicas)
     not_yet_taken = sum(other.gpu_bytes for other in replicas if other.state in Replica.STARTING)
     free = max(min(card.total_bytes - promised, card.free_bytes - not_yet_taken), 0)
@@ -34,18 +37,21 @@ def card_memory(card: Card, replicas: Sequence[Replica]) -> DeviceMemory:
 
 
 def memories(node: str) -> list[Memory]:
-    """RAM first."""
+    """Returns the node's total and free memory: its RAM first, and then each GPU's."""
     ram = ram_memory(list(Replica.objects.filter(node=node, ram_bytes__gt=0).live()))
     cards = [Memory(f"GPU {card.index}", card.total_bytes, card.free_bytes, card.uuid) for card in usable_cards()]
     return [Memory("RAM", ram.total_bytes, ram.free_bytes), *cards]
 
 
 class NodeReporter:
+    """Keeps a node's row up to date with its cores and memory."""
+
     def __init__(self, node: str) -> None:
         self._node = node
         self._next_report = 0.0
 
     def report(self) -> None:
+        """Writes the report, if one is due. A node that is new also deletes the rows of nodes that are long gone."""
         if time.monotonic() < self._next_report:
             return
         self._next_report = time.monotonic() + REPORT_SECONDS

@@ -1,4 +1,7 @@
-"""Reads an engine's config and a device's room on standard input, and writes how it would be served, or why not."""
+"""Checks one model: reads its config and a device's memory on standard input, and writes how it would run there.
+
+If it is refused, the answer is the reason, as a string.
+"""
 
 import sys
 from contextlib import redirect_stdout

@@ -1,4 +1,4 @@
-"""Answers checks of models, one at a time, each in a process of its own that meets no engine's queue."""
+"""Answers checks of models, one at a time, each in a process of its own, so that none waits behind an engine's work."""
 
 import subprocess
 from pathlib import Path
@@ -14,7 +14,7 @@ from workers.process.children import child_environment, describe_exit, python
 
 
 def answer_check(node: str) -> bool:
-    """True if there may be more."""
+    """Answers the next waiting check. Returns False if there was none."""
     if (check := Check.claim(node)) is None:
         return False
     try:
@@ -31,15 +31,18 @@ def answer_check(node: str) -> bool:
 
 
 def _examine(config: EngineConfig, node: str) -> Findings:
-    """Judges the model as if it had the device to itself, since what holds the memory now may be its own replicas."""
+    """Returns how a model would run on this node, or raises `LoadError`.
+
+    It is judged as if it had the device to itself, since what holds the memory now may be its own replicas.
+    """
     ram, *cards = memories(node)
     if config.device == "cuda" and not cards:
         try:
             find_cards()
         except driver.NoGpu as reason:
             raise LoadError(reason.refusal) from None
-    room = max(cards, key=lambda card: (card.total_bytes, card.free_bytes)) if cards and config.device != "cpu" else ram
-    empty = DeviceMemory(total_bytes=room.total_bytes, free_bytes=room.total_bytes, is_gpu=room is not ram)
+    device = max(cards, key=lambda one: (one.total_bytes, one.free_bytes)) if cards and config.device != "cpu" else ram
+    empty = DeviceMemory(total_bytes=device.total_bytes, free_bytes=device.total_bytes, is_gpu=device is not ram)
     question = msgspec.json.encode((config, empty))
     try:
         reply = subprocess.run(
@@ -56,4 +59,4 @@ def _examine(config: EngineConfig, node: str) -> Findings:
         raise LoadError(f"The check {describe_exit(error.returncode)}. The node's log says why.") from None
     if isinstance(answer := msgspec.json.decode(reply.stdout), str):
         raise LoadError(answer)
-    return msgspec.convert({**answer, "room": room}, Findings)
+    return msgspec.convert({**answer, "room": device}, Findings)

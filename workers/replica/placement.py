@@ -31,6 +31,8 @@ POLL_SECONDS = 0.1
 
 
 class CandidateDevice(NamedTuple):
+    """A device that a replica could run on: what it would need there, what is free, and who is there already."""
+
     card: Card | None  # None is the RAM
     needs: "MemoryEstimate"
     memory: DeviceMemory
@@ -42,15 +44,17 @@ class CandidateDevice(NamedTuple):
 
     @property
     def least(self) -> int:
+        """The fewest bytes with which the replica would start here."""
         return max(self.needs.least.total_bytes, self.needs.first_share(self.memory))
 
     @property
     def rivals(self) -> list[int]:
+        """The further bytes that each of the other starting replicas wants here."""
         return [other.wanted_bytes for other in self.replicas if other.wanted_bytes]
 
 
 def plan(replica: Replica, database: Database) -> Load:
-    """Reserves memory, and returns what the engine is to load. Raises `LoadError` or `InvalidConfig`."""
+    """Reserves memory for a replica, and returns what its engine is to load. Raises `LoadError` or `InvalidConfig`."""
     from engine.preflight import ResolvedModel  # slow to import, and the node itself doesn't need it
 
     config = replica.config
@@ -102,7 +106,10 @@ def settle(replica: Replica, card: Card | None, needs: "MemoryEstimate") -> int:
 
 
 def _devices(replica: Replica) -> Sequence[Card | None]:
-    """The cards, or else the RAM. Empty if the GPU reports no memory, so that none can be reserved."""
+    """Returns the cards to choose from, or [None] for the RAM.
+
+    It is empty if the GPU reports no memory, so that none can be reserved.
+    """
     if replica.config.device == "cpu":
         return [None]
     try:
@@ -125,14 +132,16 @@ def _candidate(card: Card | None, needs: "MemoryEstimate", neighbours: Sequence[
 
 
 def _reserve(replica: Replica, candidate: CandidateDevice, size: int, wanted: int) -> None:
+    """Writes a share on the replica's row. `wanted` is how much more it would take, and 0 once the share is final."""
     held = {"gpu": candidate.uuid, "gpu_bytes": size} if candidate.card else {"ram_bytes": size}
     replica.reserve(**held, wanted_bytes=wanted, pid=os.getpid())
 
 
 def _earlier_share(replica: Replica, candidate: CandidateDevice) -> tuple[int, bool]:
-    """What the model last got here with these settings, and so its old context, as far as that is free.
+    """Returns the share that the model last had here with these settings, and whether it must take no more.
 
-    Also whether it must take no more. It may once an operator has saved or restarted the model.
+    The same share, as far as it is free, gives the model its old context. It may take more once an operator has saved
+    or restarted it.
     """
     earlier = Replica.objects.filter(model=replica.model_id, node=replica.node, gpu=candidate.uuid, wanted_bytes=0)
     for other in earlier.exclude(pk=replica.pk).exclude(state=Replica.State.FAILED):
@@ -144,12 +153,13 @@ def _earlier_share(replica: Replica, candidate: CandidateDevice) -> tuple[int, b
 
 
 def _awaits_claims(replica: Replica) -> bool:
-    """Whether it wants more, while another replica that is starting has yet to say what it needs."""
+    """Tells whether the replica wants more, while another that is starting has yet to say what it needs."""
     starting = Replica.objects.filter(node=replica.node, state__in=Replica.STARTING)
     return starting.filter(pk=replica.pk, wanted_bytes__gt=0).exists() and starting.filter(pid=None).exists()
 
 
 def _misfit(candidates: Sequence[CandidateDevice]) -> str:
+    """Returns the message for a replica that fits on no device, with the figures and what to change."""
     figures = "; ".join(
         f"{f'GPU {one.card.index}' if one.card else 'RAM'} has {one.memory.free_bytes / GIB:.1f} GiB left, "
         f"and it needs {one.least / GIB:.1f} GiB"
