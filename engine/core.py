@@ -8,10 +8,10 @@ from engine.checkpoints.hub import Progress
 from engine.grammar.builder import is_constrained
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
 from engine.loader.startup import load_model
-from engine.outputs.answer import Answer
 from engine.outputs.choice import ChoiceStream
+from engine.outputs.detokenizer import Detokenizer
 from engine.runner.encoder import Encoder
-from engine.sampling.matchers import Guides
+from engine.sampling.matchers import GrammarMatchers
 from engine.sampling.sampler import Sample, Samples
 from engine.sampling.speculation import Speculator
 from engine.scheduling.blocks import BlockPool
@@ -37,7 +37,7 @@ class Engine:
         self._runner = self._model.runner
         self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
         self.info = self._model.info
-        self.guides = Guides(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
+        self.grammars = GrammarMatchers(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
         self.reset()
 
     def reset(self) -> None:
@@ -72,7 +72,7 @@ class Engine:
             return
         if is_constrained(params.structured_outputs, prompt.reply):
             delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
-            matchers = self.guides.start(params.structured_outputs, prompt.reply, delivered, request.owner)
+            matchers = self.grammars.start(params.structured_outputs, prompt.reply, delivered, request.owner)
             self._runner.sampler.matchers.update(zip(sequences, matchers, strict=True))
         self._unfinished[request.id] = choices = self._choices(request, sequences)
         if prompt.media:
@@ -154,7 +154,7 @@ class Engine:
         prompt_logprobs: list[TokenLogprobs] = []
         choices = {}
         for one in sequences:
-            answer = Answer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
+            answer = Detokenizer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
             choices[one] = ChoiceStream(one, answer, vocabulary, prompt_logprobs if one in scoring else None)
         if scoring:
             scoring[0].unscored = range(scoring[0].prompt_length - 1)

@@ -16,8 +16,8 @@ from tqdm import tqdm
 from engine.chat.messages import Message
 from engine.chat.prompts import PromptBuilder
 from engine.core import Engine
-from engine.grammar.trial import GrammarTrials
-from engine.multimodal.layout import Draft
+from engine.grammar.checker import GrammarChecker
+from engine.multimodal.layout import PlannedPrompt
 from engine.multimodal.parts import offline_parts
 from engine.multimodal.processor import given_options
 from engine.types.checks import Validator
@@ -66,7 +66,7 @@ class LLM:
         if self.engine.info.shortened:
             logger.warning("%s", self.engine.info.shortened)
         self._prompts = PromptBuilder(self.engine.info, config.chat_template)
-        self._grammars = GrammarTrials()
+        self._grammars = GrammarChecker()
         self._seeds = random.Random(seed)
         self._ids = count()
         self._turn = threading.Lock()
@@ -96,7 +96,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them.
 
-        It also takes the options of `PromptBuilder.draft_chat`, such as `tools`. The text is all that the model wrote,
+        It also takes the options of `PromptBuilder.plan_chat`, such as `tools`. The text is all that the model wrote,
         as in vLLM. `parse_reply`, or a `tool_choice`, takes it apart instead.
         """
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -107,8 +107,8 @@ class LLM:
             "mm_processor_kwargs": {**self._media_options, **given_options(mm_processor_kwargs)},
         }
         parsed = parse_reply or options.get("tool_choice") is not None
-        drafts = [builder.draft_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
-        return self._run(drafts, sampling_params, use_tqdm)
+        prompts = [builder.plan_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
+        return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Returns transformers' tokenizer for this checkpoint, for the script's own use."""
@@ -116,7 +116,7 @@ class LLM:
 
         return AutoTokenizer.from_pretrained(self.engine.info.folder, trust_remote_code=False)
 
-    def _build(self, prompt: Any) -> Draft:
+    def _build(self, prompt: Any) -> PlannedPrompt:
         """Checks one prompt of `generate` and tokenizes it. Its media aren't decoded yet."""
         given = (
             {k: v for k, v in prompt.items() if v is not None} if isinstance(prompt, Mapping) else {"prompt": prompt}
@@ -127,33 +127,33 @@ class LLM:
         prompt, parts = given.get("prompt_token_ids", given.get("prompt")), offline_parts(given.get("multi_modal_data"))
         if isinstance(prompt, str):
             options = {**self._media_options, **given_options(given.get("mm_processor_kwargs"))}
-            return self._prompts.draft_text(prompt, parts=parts, mm_processor_kwargs=options)
+            return self._prompts.plan_text(prompt, parts=parts, mm_processor_kwargs=options)
         if parts:
             _check.refuse("prompt", prompt, "text, with its media's markers")
         if not isinstance(prompt, list | tuple):
             _check.refuse("prompt", prompt, "text or a list of token ids")
-        return Draft(self._prompts.from_ids(prompt))
+        return PlannedPrompt(self._prompts.from_ids(prompt))
 
-    def _run(self, drafts: list[Draft], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, prompts: list[PlannedPrompt], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
         """Checks all the requests, runs them to their end, and leaves the engine empty whatever happens."""
         if not isinstance(settings, Sequence):
             usual = self.engine.info.sampling_defaults.get("max_tokens", SamplingParams.max_tokens)
-            settings = [settings or SamplingParams(max_tokens=usual)] * len(drafts)
-        if len(settings) != len(drafts):
-            message = f"There are {len(drafts)} prompts and {len(settings)} sampling_params."
+            settings = [settings or SamplingParams(max_tokens=usual)] * len(prompts)
+        if len(settings) != len(prompts):
+            message = f"There are {len(prompts)} prompts and {len(settings)} sampling_params."
             raise InvalidRequest(message, "sampling_params")
         # All are checked before any is added, so a bad one leaves nothing behind.
-        requests = [self._request(draft, params) for draft, params in zip(drafts, settings, strict=True)]
+        requests = [self._request(planned, params) for planned, params in zip(prompts, settings, strict=True)]
         for structure, reply in {(request.params.structured_outputs, request.prompt.reply) for request in requests}:
             self._grammars.check(structure, reply)
         with self._turn, tqdm(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
             try:
-                return self._drain(requests, drafts, bar)
+                return self._drain(requests, prompts, bar)
             except BaseException:  # such as Ctrl-C in a notebook, in the middle of a step
                 self.engine.reset()
                 raise
 
-    def _request(self, draft: Draft, params: SamplingParams) -> EngineRequest:
+    def _request(self, planned: PlannedPrompt, params: SamplingParams) -> EngineRequest:
         """Returns the engine's request for a prompt, with its settings checked and its defaults filled in."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
@@ -161,19 +161,19 @@ class LLM:
             params = replace(params, max_tokens=max(self.engine.info.max_model_len, params.min_tokens))
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
-        return EngineRequest(str(next(self._ids)), draft.prompt, self.engine.info.admit(draft.prompt, params))
+        return EngineRequest(str(next(self._ids)), planned.prompt, self.engine.info.admit(planned.prompt, params))
 
-    def _drain(self, requests: list[EngineRequest], drafts: list[Draft], bar: tqdm) -> list[RequestOutput]:
+    def _drain(self, requests: list[EngineRequest], prompts: list[PlannedPrompt], bar: tqdm) -> list[RequestOutput]:
         """Feeds the engine a few requests at a time, and steps it until all have ended."""
         results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
         choices = {request.id: request.params.n for request in requests}
         growing: dict[tuple[str, int], list[Delta]] = {}
-        tokens, unsent = 0, deque(zip(requests, drafts, strict=True))
+        tokens, unsent = 0, deque(zip(requests, prompts, strict=True))
         places = 4 * self.engine.info.max_num_seqs  # a request that waits in the engine may hold a compiled grammar
         while unsent or self.engine.has_work:
             while unsent and places and len(self.engine.encoder.jobs) < MEDIA_AHEAD:
-                (request, draft), places = unsent.popleft(), places - 1
-                self.engine.add(replace(request, prompt=draft.complete()))
+                (request, planned), places = unsent.popleft(), places - 1
+                self.engine.add(replace(request, prompt=planned.complete()))
             for delta in self.engine.step():
                 key, result = (delta.request_id, delta.index), results[delta.request_id]
                 growing.setdefault(key, []).append(delta)

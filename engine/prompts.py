@@ -1,6 +1,6 @@
 """The public module with which a service builds prompts and checks grammars. Loads a tokenizer and Jinja."""
 
 from engine.chat.prompts import PromptBuilder
-from engine.grammar.trial import GrammarTrials, TrialInterrupted
+from engine.grammar.checker import CheckInterrupted, GrammarChecker
 
-__all__ = ["GrammarTrials", "PromptBuilder", "TrialInterrupted"]
+__all__ = ["CheckInterrupted", "GrammarChecker", "PromptBuilder"]

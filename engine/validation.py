@@ -1,13 +1,13 @@
 """What a service needs to check a request before any model sees it. Loads no tokenizer, media decoder or torch."""
 
 from engine.chat.messages import MAX_MESSAGES, ROLES, check_messages, final_text
-from engine.chat.template_trial import try_template
+from engine.chat.template_check import check_template
 from engine.grammar.formats import NAME
 from engine.grammar.tools import MAX_NAME, MAX_TOOLS, read_tools
 from engine.media.limits import check_bytes, most_bytes
 from engine.media.signatures import media_type, picture_type
 from engine.media.urls import FetchRule, read_url
-from engine.multimodal.parts import DETAILS, MODALITIES, MediaPart, blaming, media_parts, read_part
+from engine.multimodal.parts import DETAILS, MODALITIES, MediaPart, as_invalid_request, media_parts, read_part
 
 __all__ = [
     "DETAILS",
@@ -19,9 +19,10 @@ __all__ = [
     "ROLES",
     "FetchRule",
     "MediaPart",
-    "blaming",
+    "as_invalid_request",
     "check_bytes",
     "check_messages",
+    "check_template",
     "final_text",
     "media_parts",
     "media_type",
@@ -30,5 +31,4 @@ __all__ = [
     "read_part",
     "read_tools",
     "read_url",
-    "try_template",
 ]

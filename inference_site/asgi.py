@@ -27,7 +27,7 @@ from inference_site.api.http.uploads import Upload, Uploads
 from inference_site.api.http.wire import error_response, explain
 from inference_site.batches import processor
 from inference_site.common.errors import NO_STORAGE, ApiError
-from inference_site.common.periodic import repeating
+from inference_site.common.periodic import periodic_task
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs.relay import Relay
 from inference_site.jobs.rpc import RpcClient
@@ -74,12 +74,12 @@ class Application:
     async def running(self) -> AsyncIterator[None]:
         """Runs the process's periodic tasks and its relay while the context is open."""
         with (
-            repeating("reaper", reaper.Reaper().reap, reaper.INTERVAL_SECONDS),
-            repeating("sweeper", retention.sweep, retention.ROUND_SECONDS),
-            repeating(
+            periodic_task("reaper", reaper.Reaper().reap, reaper.INTERVAL_SECONDS),
+            periodic_task("sweeper", retention.sweep, retention.INTERVAL_SECONDS),
+            periodic_task(
                 "batch processor",
                 processor.BatchProcessor(after=processor.STANDBY).work,
-                processor.STANDBY_ROUND_SECONDS,
+                processor.STANDBY_INTERVAL_SECONDS,
             ),
         ):
             async with asyncio.TaskGroup() as group:

@@ -14,7 +14,7 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from inference_site.common.datadir import DataDir
 from inference_site.common.redis_url import redis_address
-from inference_site.db.upkeep import sqlite_file
+from inference_site.db.maintenance import sqlite_file
 
 STANDALONE = {"help", "version", "status", "batch", "check", "makemigrations"}  # these need no installation
 INSTALLING = {"serve", "setup", "migrate", "restore"}  # these can create one; every other command needs it to exist

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from engine.bench.gpu.command import PARTS, run_parts
-from engine.bench.remote import Server
+from engine.bench.remote import RemoteServer
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
 from engine.types.config import DEVICES, KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig
 from engine.types.errors import InvalidValue, LoadError
@@ -70,7 +70,7 @@ def _gpu(options: argparse.Namespace) -> None:
 
 
 def _http(options: argparse.Namespace) -> None:
-    _measure(Server(options.url, options.model, options.key).run, options)
+    _measure(RemoteServer(options.url, options.model, options.key).run, options)
 
 
 def _offline(options: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ TIMEOUT_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Server:
+class RemoteServer:
     """An OpenAI-compatible server, as a benchmark's target."""
 
     url: str

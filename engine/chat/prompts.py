@@ -16,7 +16,7 @@ from engine.checkpoints.checkpoint import Checkpoint
 from engine.grammar.tools import read_tools
 from engine.models.vision import open_vision
 from engine.multimodal.escaping import SpecialTokenEscaper
-from engine.multimodal.layout import Draft, MediaLayout, Reader, check_counts, read_source
+from engine.multimodal.layout import MediaLayout, PlannedPrompt, Reader, check_counts, read_source
 from engine.multimodal.parts import MediaPart, media_parts
 from engine.multimodal.processor import Options, Processor
 from engine.types.checks import Validator
@@ -39,14 +39,14 @@ class PromptBuilder:
         self._info = info
         self._tokenizer = tokenizer
         self._processor = vision.processor if vision else Processor(checkpoint, {})
-        self._literals = SpecialTokenEscaper(tokenizer, self._processor.markers)
-        self._layout = MediaLayout(self._processor, self._literals)
+        self._escaper = SpecialTokenEscaper(tokenizer, self._processor.markers)
+        self._layout = MediaLayout(self._processor, self._escaper)
         self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
         source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
         variables = {**checkpoint.named_tokens, **defaults}
         self._chat: tuple[ChatRenderer, ToolFormatDetector, HistoryNormalizer] | None = None
         if source:
-            renderer = ChatRenderer(source, variables, self._processor.placeholders, self._literals)
+            renderer = ChatRenderer(source, variables, self._processor.placeholders, self._escaper)
             always_thinks = info.family in ALWAYS_THINKING
             detector = ToolFormatDetector(source, renderer.render_unescaped, always_thinks=always_thinks)
             self._chat = renderer, detector, HistoryNormalizer(source, renderer.render)
@@ -67,27 +67,27 @@ class PromptBuilder:
         return Prompt(tuple(map(int, ids)))
 
     def from_text(self, text: str, **options: Any) -> Prompt:
-        return self.draft_text(text, **options).complete()
+        return self.plan_text(text, **options).complete()
 
     def from_chat(self, messages: Sequence[Message], **options: Any) -> Prompt:
-        return self.draft_chat(messages, **options).complete()
+        return self.plan_chat(messages, **options).complete()
 
-    def draft_text(
+    def plan_text(
         self,
         text: str,
         *,
         add_special_tokens: bool = True,
         parts: Sequence[MediaPart] = (),
         mm_processor_kwargs: Options | None = None,
-    ) -> Draft:
+    ) -> PlannedPrompt:
         """Plans a prompt from raw text, leaving its pixels for later.
 
         The text counts as the caller's own template, so special tokens and media markers in it are parsed.
         """
         check_counts(parts, self._info.media_limits)
-        return self._draft(text, parts, mm_processor_kwargs, read_source, "", "prompt", add_special_tokens)
+        return self._plan(text, parts, mm_processor_kwargs, read_source, "", "prompt", add_special_tokens)
 
-    def draft_chat(
+    def plan_chat(
         self,
         messages: Sequence[Message],
         *,
@@ -101,7 +101,7 @@ class PromptBuilder:
         mm_processor_kwargs: Options | None = None,
         read: Reader = read_source,
         cache_salt: str = "",
-    ) -> Draft:
+    ) -> PlannedPrompt:
         """Plans a prompt from a chat, leaving its pixels for later.
 
         `read` gives a media part's bytes. It is called once for each part, in order, and only after every check that
@@ -127,15 +127,15 @@ class PromptBuilder:
         else:
             text = renderer.render(normalize(adapted), variables)
         rendered, add_special = self._processor.before_chat + text, self._processor.chat_adds_special_tokens
-        draft = self._draft(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
-        reply = detector.reply_format(draft.prompt.text or "", continued, toolset) if parse_reply else None
-        return replace(draft, prompt=replace(draft.prompt, reply=reply))
+        planned = self._plan(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
+        reply = detector.reply_format(planned.prompt.text or "", continued, toolset) if parse_reply else None
+        return replace(planned, prompt=replace(planned.prompt, reply=reply))
 
-    def _draft(
+    def _plan(
         self, rendered: str, parts: Sequence[MediaPart], kwargs: Any, read: Reader, salt: str, field: str, special: bool
-    ) -> Draft:
+    ) -> PlannedPrompt:
         """Tokenizes rendered text with its media. `kwargs` are the request's `mm_processor_kwargs`."""
-        options, text = self._processor.read_options(kwargs), self._literals.unescape(rendered)
+        options, text = self._processor.read_options(kwargs), self._escaper.unescape(rendered)
         self._check_text(text, field)
         arranged = self._layout.arrange(rendered, parts, options, read, field)
         if special and not text.startswith(self._processor.first_token):
@@ -143,10 +143,10 @@ class PromptBuilder:
         limit = self._info.max_model_len  # far more placeholders than this are refused without laying them out
         if (slots := sum(one.plan.slots for one in arranged if not isinstance(one, str))) > 8 * limit:
             raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)
-        draft = self._layout.build(arranged, text, salt, add_special=special)
+        planned = self._layout.build(arranged, text, salt, add_special=special)
         if parts:
-            self._info.room_after(draft.prompt, field)
-        return draft
+            self._info.room_after(planned.prompt, field)
+        return planned
 
     def _check_text(self, text: str, field: str) -> None:
         if not self._longest_token:

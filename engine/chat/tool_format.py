@@ -14,7 +14,7 @@ from engine.grammar.formats import FORMATS, GENERIC, REFLECTION, THINKING, with_
 from engine.grammar.schemas import arguments_schema
 from engine.grammar.tools import NO_PARAMETERS, Tool, Toolset
 from engine.types.errors import InvalidRequest
-from engine.types.messages import Function, Reply
+from engine.types.messages import Function, ReplyFormat
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
@@ -81,7 +81,7 @@ class ToolFormatDetector:
             shown = [{"type": "function", **tool, "function": repair(tool["function"])} for tool in shown]
         return messages, shown or None
 
-    def reply_format(self, rendered: str, continued: str | None, tools: Toolset) -> Reply | None:
+    def reply_format(self, rendered: str, continued: str | None, tools: Toolset) -> ReplyFormat | None:
         """Returns the format of the reply to a rendered chat, or None if the reply can only be content.
 
         `continued` is the text of a final message that the model is to continue.
@@ -97,7 +97,7 @@ class ToolFormatDetector:
         if not thinking and not tools.allowed:
             return None
         functions = tuple(self._function(tool, enforced=tool.strict or tools.must_call) for tool in tools.allowed)
-        return Reply(thinking, opened, self._format, functions, tools.must_call, tools.parallel)
+        return ReplyFormat(thinking, opened, self._format, functions, tools.must_call, tools.parallel)
 
     def _function(self, tool: Tool, *, enforced: bool) -> Function:
         """Returns what the grammar and the parser need of a tool.

@@ -10,7 +10,7 @@ from engine.grammar.notation import NotationGrammar
 from engine.grammar.rules import ANY_TEXT, ONE_LINE, Rules, any_literal, literal, regex
 from engine.grammar.schemas import PLAIN_OBJECT, Schema, closed, embed_schema, properties
 from engine.types.errors import InvalidRequest
-from engine.types.messages import Function, Reply
+from engine.types.messages import Function, ReplyFormat
 from engine.types.structured import FIELD, StructuredOutputsParams
 
 # Indented JSON is allowed, but only so much space at a time that a model which favours it must still go on.
@@ -20,19 +20,19 @@ ANY_OBJECT = {"type": "object"}
 HALF_A_MESSAGE = 250  # characters that are kept of each end of a long compiler error
 
 
-def is_constrained(structure: StructuredOutputsParams | None, reply: Reply | None) -> bool:
+def is_constrained(structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> bool:
     """Returns whether a request needs a grammar: it has structured outputs, or tools that it may call."""
     return bool(structure or (reply and reply.functions))
 
 
-def refusal(field: str, reason: str) -> InvalidRequest:
+def grammar_error(field: str, reason: str) -> InvalidRequest:
     """Returns the error for a grammar that can't be enforced, with the compiler's reason shortened for the caller."""
     reason = " ".join(re.split(r"\n\s*\d+ \||<state>|\ngrammar:", reason)[0].split())  # what follows quotes our grammar
     brief = reason if len(reason) <= 2 * HALF_A_MESSAGE else f"{reason[:HALF_A_MESSAGE]}…{reason[-HALF_A_MESSAGE:]}"
     return InvalidRequest(f"{field} can't be enforced: {brief}", field)
 
 
-def write_grammar(structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+def write_grammar(structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> str:
     """Returns the grammar as llguidance's JSON. At least one of the two arguments must be given."""
     if reply is None:
         assert structure is not None
@@ -56,7 +56,7 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, t
         try:
             return {"lark_grammar": any_to_lark(structure.grammar)}
         except Exception as error:  # the converter raises nothing narrower
-            raise refusal(FIELD, f"the grammar is neither GBNF nor Lark: {error}") from error
+            raise grammar_error(FIELD, f"the grammar is neither GBNF nor Lark: {error}") from error
     own = {"whitespace_pattern": structure.whitespace_pattern} if structure.whitespace_pattern else SPACED
     schema = closed(structure.json) if isinstance(structure.json, str) else ANY_OBJECT
     one_line = structure.disable_any_whitespace or structure.whitespace_pattern == ""
@@ -70,7 +70,7 @@ class _ReplyGrammar:
     delimiter.
     """
 
-    def __init__(self, structure: StructuredOutputsParams | None, reply: Reply) -> None:
+    def __init__(self, structure: StructuredOutputsParams | None, reply: ReplyFormat) -> None:
         self._structure = structure
         self._reply = reply
         self._format: CallFormat = FORMATS[reply.call_format]
@@ -167,16 +167,16 @@ class _ReplyGrammar:
             return f"({self._key(tags, f'/[^{forbidden}]{{1,256}}/')} {self._free_value(tags)})*"
         field = f"{function.field}.parameters"
         if others := schema.keys() - PLAIN_OBJECT:
-            raise refusal(field, f"this model's calls can't follow {min(others)} at the top of a schema")
+            raise grammar_error(field, f"this model's calls can't follow {min(others)} at the top of a schema")
         required = schema.get("required", [])
         if not isinstance(required, list) or not isinstance(schema.get("properties", {}), dict):
-            raise refusal(field, "properties must be an object, and required a list")
+            raise grammar_error(field, "properties must be an object, and required a list")
         written, types = [], SchemaTypes(schema)
         unquoted = {*function.text_keys, *(argument.key for argument in function.typed)}
         for key, inner in properties(schema):
             if re.search(f"[{forbidden}]", key):
                 reason = f"this model's calls can't have any of {forbidden} in a name of properties: {key!r}"
-                raise refusal(field, reason)
+                raise grammar_error(field, reason)
             if key not in unquoted:
                 value = f"{self._rules.json_part(inner, schema)} {literal(tags.after_value)}"
             elif (allowed := types.allowed(inner)).texts is not None:

@@ -266,7 +266,7 @@ FORMATS = {
 }
 
 # The formats' delimiters. Where a vocabulary has one as a special token, grammars and parsers still see it as text.
-MARKS = frozenset(
+DELIMITERS = frozenset(
     [token for pair in THINKING for token in pair]
     + [token for tag in ("tool_call", "arg_key", "arg_value") for token in (f"<{tag}>", f"</{tag}>")]
     + [token for tag in ("seed:tool_call", "seed:cot_budget_reflect") for token in (f"<{tag}>", f"</{tag}>")]
@@ -275,7 +275,7 @@ MARKS = frozenset(
     + ["<|tool_call_start|>", "<|tool_call_end|>", "<function_calls>", "</function_calls>"]
 )
 # These mean other things to other models, so each group counts only in a vocabulary that has its first.
-CHANNEL_MARKS = (
+CHANNEL_DELIMITERS = (
     ("<|message|>", "<|start|>", "<|end|>", "<|eom|>", "<|channel|>", "<|constrain|>"),
     (
         "<|content_text|>",

@@ -4,7 +4,7 @@ import re
 
 from tokenizers import Tokenizer
 
-from engine.grammar.formats import CHANNEL_MARKS, MARKS
+from engine.grammar.formats import CHANNEL_DELIMITERS, DELIMITERS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -15,14 +15,16 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + i): byte for 
 
 
 class Vocabulary:
-    """A tokenizer's tokens as bytes. `mark_ids` are the added tokens that grammars and parsers see as text."""
+    """A tokenizer's tokens as bytes. `delimiter_ids` are the added tokens that grammars and parsers see as text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
-        marks = MARKS.union(*(group for group in CHANNEL_MARKS if tokenizer.token_to_id(group[0]) is not None))
-        self.mark_ids = frozenset(i for i, token in self._added.items() if token.content in marks)
+        marks = DELIMITERS.union(
+            *(group for group in CHANNEL_DELIMITERS if tokenizer.token_to_id(group[0]) is not None)
+        )
+        self.delimiter_ids = frozenset(i for i, token in self._added.items() if token.content in marks)
         self._spellings: dict[int, bytes] = {}  # bounded by the vocabulary
         self.is_byte_level = self._decode("Ġ") == " "
 

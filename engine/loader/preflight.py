@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.chat.template_trial import try_template
+from engine.chat.template_check import check_template
 from engine.host import machine
 from engine.loader.estimate import ResolvedModel
 from engine.loader.sizing import DeviceMemory
@@ -10,7 +10,7 @@ from engine.types.config import EngineConfig
 from engine.types.errors import LoadError, UnsupportedModel
 
 
-class SmallFiles:
+class ModelFiles:
     """A checkpoint's configs and tokenizer, fetched and found servable. Raises `LoadError` or `InvalidConfig`."""
 
     def __init__(self, config: EngineConfig) -> None:
@@ -25,7 +25,7 @@ class SmallFiles:
         self.template = config.chat_template or checkpoint.chat_template
         if self.template:
             variables = {**checkpoint.named_tokens, **processor.template_defaults}
-            try_template(self.template, variables, must_render=bool(config.chat_template))
+            check_template(self.template, variables, must_render=bool(config.chat_template))
         if checkpoint.has_tokenizer:
             processor.check_tokenizer(self.tokenizer)
         self.sampling_defaults = checkpoint.sampling_defaults
@@ -56,7 +56,7 @@ def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Prefl
     needs its weights.
     """
     memory = memory or DeviceMemory(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
-    files = SmallFiles(config)
+    files = ModelFiles(config)
     whole = files.model.estimate(memory)
     try:
         needs, misfit = whole.fit(min(whole.full_share(memory), memory.free_bytes)), ""

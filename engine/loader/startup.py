@@ -14,7 +14,7 @@ from engine.kernels.interface import BLOCK_SIZE
 from engine.kernels.quantization import SCHEMES
 from engine.loader.device import open_device
 from engine.loader.estimate import SLACK_BYTES
-from engine.loader.preflight import SmallFiles
+from engine.loader.preflight import ModelFiles
 from engine.loader.sizing import MemoryEstimate
 from engine.loader.stages import announce
 from engine.models.decoder import Decoder
@@ -52,7 +52,7 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     While the default dtype gives wrong answers, it starts again in a finer one.
     """
     announce("reading its config and tokenizer")
-    start, dtype = Startup(files := SmallFiles(config)), None
+    start, dtype = Startup(files := ModelFiles(config)), None
     if config.load_format != "dummy":
         fetch_weights(config.model, files.model.checkpoint, on_progress)
     while True:
@@ -75,7 +75,7 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
 class Startup:
     """One attempt to load a model on a device."""
 
-    def __init__(self, files: SmallFiles, dtype: str | None = None) -> None:
+    def __init__(self, files: ModelFiles, dtype: str | None = None) -> None:
         """Fits the model to its memory, or refuses it, before any weights are fetched. `dtype` replaces "auto"."""
         self._files, self._config = files, files.model.config
         self._model = replace(files.model, config=replace(self._config, dtype=dtype or self._config.dtype))

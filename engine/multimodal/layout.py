@@ -18,7 +18,7 @@ from engine.media.limits import most_bytes
 from engine.media.pictures import Picture
 from engine.media.urls import FetchRule, read_url
 from engine.multimodal.escaping import SpecialTokenEscaper, any_of
-from engine.multimodal.parts import MediaPart, blaming
+from engine.multimodal.parts import MediaPart, as_invalid_request
 from engine.multimodal.processor import Item, Options, Plan, Processor, Slots
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Grid, Media, Prompt, Tile
@@ -30,7 +30,7 @@ Reader = Callable[[MediaPart], Any]  # gives a part's bytes
 
 
 @dataclass(frozen=True)
-class Draft:
+class PlannedPrompt:
     """A prompt that is complete except for its pixels, which are large and slow to make."""
 
     prompt: Prompt
@@ -86,23 +86,23 @@ class MediaLayout:
             if isinstance(piece, str):
                 arranged.append(piece)
                 continue
-            own = {**options, **self.processor.cheapest} if piece.part.detail == "low" else options
+            own = {**options, **self.processor.low_detail} if piece.part.detail == "low" else options
             modality = piece.part.modality
             plan = self.processor.plan_video if modality == "video" else self.processor.plan_image
-            with blaming(piece.part):
+            with as_invalid_request(piece.part):
                 planned = plan(piece.source, own, counts[modality])
             arranged.append(PlannedItem(piece, planned, markers.get(piece.part.field, (0, 0))))
             counts[modality] += 1
         return arranged
 
-    def build(self, arranged: Sequence[str | PlannedItem], text: str, salt: str, *, add_special: bool) -> Draft:
+    def build(self, arranged: Sequence[str | PlannedItem], text: str, salt: str, *, add_special: bool) -> PlannedPrompt:
         """Tokenizes what `arrange` returned. `text` is the prompt's text, and `salt` is its cache salt."""
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
         media = [_describe(one, starts, self.processor.bidirectional_tokens) for one in planned]
         makers = [partial(self._make_tiles, one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
-        return Draft(Prompt(tuple(ids), text, tuple(media)), makers)
+        return PlannedPrompt(Prompt(tuple(ids), text, tuple(media)), makers)
 
     def _find_markers(self, text: str, parts: Sequence[MediaPart]) -> dict[str, tuple[int, int]]:
         """Returns the span of each part's marker in the unescaped text, by the part's field.
@@ -137,7 +137,7 @@ class MediaLayout:
 
     def _make_tiles(self, planned: PlannedItem, key: tuple[str, str]) -> tuple[Tile, ...]:
         if (tiles := self._tiles.get(key)) is None:
-            with blaming(planned.item.part):
+            with as_invalid_request(planned.item.part):
                 tiles = tuple(planned.plan.cut(planned.item.source))
             self._tiles.put(key, tiles, sum(len(frame.data) for tile in tiles for frame in tile.frames))
         return tiles
@@ -145,7 +145,7 @@ class MediaLayout:
 
 def _open(part: MediaPart, read: Reader, options: Options) -> Any:
     """Returns a part as a `Picture`, a `Clip` or `Frames`."""
-    with blaming(part):
+    with as_invalid_request(part):
         source = read(part)
         if part.modality == "image":
             return Picture(source)

@@ -25,7 +25,7 @@ class MediaPart:
 
 
 @contextmanager
-def blaming(part: MediaPart) -> Iterator[None]:
+def as_invalid_request(part: MediaPart) -> Iterator[None]:
     """Turns a `BadMedia` into an `InvalidRequest` that names the part."""
     try:
         yield

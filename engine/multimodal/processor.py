@@ -77,7 +77,7 @@ class Processor:
     markers: Mapping[str, str] = {}  # each text that a plan replaces, with its modality
     slot_tokens: tuple[str, ...] = ()
     options: Mapping[str, OptionCheck] = {}  # the `mm_processor_kwargs` that it takes, by their flattened names
-    cheapest: Options = {}  # the options that "detail": "low" stands for
+    low_detail: Options = {}  # the options that "detail": "low" stands for
     most: Mapping[str, int] = {}  # by modality, a cap on the items in one prompt that the operator can't raise
     most_frames = 0  # the most frames of one clip that the model sees
     bidirectional_tokens: tuple[str, ...] = ()  # all of a prompt's slots of these tokens attend to each other

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 @dataclass(frozen=True)
-class Look:
+class Resizer:
     """A model's image preprocessing: its resampling filter, and the mean and standard deviation of each colour."""
 
     filter: str
@@ -29,7 +29,7 @@ class Look:
     std: tuple[float, ...]
 
     @classmethod
-    def read(cls, settings: Mapping[str, Any], default_filter: int, defaults: tuple[Colours, Colours]) -> "Look":
+    def read(cls, settings: Mapping[str, Any], default_filter: int, defaults: tuple[Colours, Colours]) -> Self:
         """Reads a preprocessor config. `defaults` are the family's mean and standard deviation."""
         if not settings.get("do_resize", True) or settings.get("resample", default_filter) not in FILTERS:
             raise ValueError(f"do_resize must be true, and resample one of {FILTERS}.")

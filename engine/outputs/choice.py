@@ -1,7 +1,7 @@
 """Makes one choice's deltas: its tokens as text, thinking and calls, with their logprobs and those of its prompt."""
 
 from engine.grammar.vocabulary import Vocabulary
-from engine.outputs.answer import Answer, Piece
+from engine.outputs.detokenizer import Detokenizer, TokenOutput
 from engine.scheduling.sequence import Scores, Sequence
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, FinishReason, Logprob, TokenLogprobs
@@ -13,7 +13,11 @@ class ChoiceStream:
     """Turns the tokens that are sampled for one sequence into deltas."""
 
     def __init__(
-        self, sequence: Sequence, answer: Answer, vocabulary: Vocabulary, prompt_logprobs: list[TokenLogprobs] | None
+        self,
+        sequence: Sequence,
+        answer: Detokenizer,
+        vocabulary: Vocabulary,
+        prompt_logprobs: list[TokenLogprobs] | None,
     ) -> None:
         """Starts a stream. The choices of a request share `prompt_logprobs`, which the first of them fills."""
         self._sequence = sequence
@@ -32,7 +36,7 @@ class ChoiceStream:
         """
         for token in self._sequence.tokens[self._sequence.prompt_length :]:
             if (piece := self._answer.push(token)).finish_reason:
-                return self._delta(Piece("", piece.finish_reason, piece.stop_reason))
+                return self._delta(TokenOutput("", piece.finish_reason, piece.stop_reason))
         return None
 
     def score_prompt(self, scores: Scores) -> None:
@@ -53,7 +57,7 @@ class ChoiceStream:
 
     def _delta(
         self,
-        piece: Piece,
+        piece: TokenOutput,
         tokens: tuple[int, ...] = (),
         logprobs: tuple[TokenLogprobs, ...] = (),
         error: InvalidRequest | None = None,

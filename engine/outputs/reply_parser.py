@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from engine.grammar.argument_types import NULLS, PYTHON_CONSTANTS, is_json, to_json
 from engine.grammar.formats import FORMATS, NAME, ArgumentTags, Channels, Notation
-from engine.types.messages import Argument, CallPiece, Function, Reply
+from engine.types.messages import Argument, CallPiece, Function, ReplyFormat
 
 T = TypeVar("T")
 Parsing = Generator[None, None, T]  # yields when it needs more text, and returns a T
@@ -33,7 +33,7 @@ class ReplyParser:
     Its `_read` methods are generators that yield when they need more text, and `feed` resumes them.
     """
 
-    def __init__(self, reply: Reply, *, structured: bool) -> None:
+    def __init__(self, reply: ReplyFormat, *, structured: bool) -> None:
         self.is_thinking = reply.thinking_open
         self._reply = reply
         self._format = FORMATS[reply.call_format]

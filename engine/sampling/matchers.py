@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, pre_tokenizers
 
-from engine.grammar.builder import refusal, write_grammar
+from engine.grammar.builder import grammar_error, write_grammar
 from engine.grammar.compiler import STACK_BYTES
 from engine.grammar.vocabulary import Vocabulary
 from engine.types.errors import InvalidRequest
-from engine.types.messages import Reply
+from engine.types.messages import ReplyFormat
 from engine.types.structured import FIELD, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -39,9 +39,9 @@ class GrammarMatcher:
         if isinstance(error := self.compiled.exception(), InvalidRequest):
             return error
         if error is not None:
-            return refusal(self._field, str(error))
+            return grammar_error(self._field, str(error))
         matcher = self._own or self.compiled.result()
-        return refusal(self._field, matcher.get_error()) if matcher.is_error() else None
+        return grammar_error(self._field, matcher.get_error()) if matcher.is_error() else None
 
     @property
     def is_complete(self) -> bool:
@@ -62,7 +62,7 @@ class GrammarMatcher:
         return self._own
 
 
-class Guides:
+class GrammarMatchers:
     """Compiles grammars for one model's vocabulary, and makes their matchers."""
 
     def __init__(self, vocabulary: Vocabulary, vocab_size: int, eos_token_ids: Collection[int]) -> None:
@@ -77,7 +77,7 @@ class Guides:
     def start(
         self,
         structure: StructuredOutputsParams | None,
-        reply: Reply | None,
+        reply: ReplyFormat | None,
         delivered: Sequence[Sequence[int]],
         owner: str = "",
     ) -> list[GrammarMatcher]:
@@ -87,7 +87,7 @@ class Guides:
         """
         field = FIELD if structure else "tools"
         if not self._eos_token_ids:
-            raise refusal(field, "this checkpoint names no EOS token to end the answer with")
+            raise grammar_error(field, "this checkpoint names no EOS token to end the answer with")
         threads = self._threads.setdefault(owner, ThreadPoolExecutor(THREADS, thread_name_prefix="grammars"))
         usual = threading.stack_size(2 * STACK_BYTES)  # for a thread that this starts
         try:
@@ -108,7 +108,7 @@ class Guides:
                 self._tokenizer = LLTokenizer(spelling, eos_token=self._eos_token_ids)
             return self._tokenizer
 
-    def _compile(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> "LLMatcher":
+    def _compile(self, structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         tokenizer, limits = self.prepare(), LLParserLimits(verbose_errors=False)
@@ -135,7 +135,7 @@ class _Spelling:
     def __init__(self, vocabulary: Vocabulary, size: int, eos_token_ids: list[int]) -> None:
         self.tokens = [vocabulary.spell(token) for token in range(size)]
         self.eos_token_id = eos_token_ids[0]
-        self.special_token_ids = sorted({*(vocabulary.special_ids - vocabulary.mark_ids), *eos_token_ids})
+        self.special_token_ids = sorted({*(vocabulary.special_ids - vocabulary.delimiter_ids), *eos_token_ids})
         self._bytes = {spelling[0]: token for token, spelling in enumerate(self.tokens) if len(spelling) == 1}
         described = json.loads(vocabulary.tokenizer.to_str())
         for added in described["added_tokens"]:

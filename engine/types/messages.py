@@ -82,7 +82,7 @@ class Function:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ReplyFormat:
     """The format of a chat's reply, if it can hold thinking or tool calls as well as content."""
 
     thinking: tuple[str, str] | None  # the delimiters of the thinking that may come first; None once it is past
@@ -100,7 +100,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     text: str | None = None  # as rendered, with one marker for each picture or clip; None when the caller gave ids
     media: tuple[Media, ...] = ()
-    reply: Reply | None = None
+    reply: ReplyFormat | None = None
 
     @property
     def position_shift(self) -> int:

@@ -26,7 +26,7 @@ from inference_site.files.models import File, FileQuerySet, Purpose
 from inference_site.protocols.body import too_large_a_file
 from inference_site.protocols.fields import Body, read_fields
 from inference_site.protocols.responses import ApiObject, Count, UnixTime
-from inference_site.storage.blobs import storing
+from inference_site.storage.blobs import storage_errors
 
 PAGE = 10_000
 NO_SUCH_FILE = Failure(404, "file_not_found", "This key has no file with that id.")
@@ -96,7 +96,7 @@ class FileContent(AsyncView):
     http_method_names = ["get"]
 
     async def get(self, request: Request, file_id: str) -> HttpResponseBase:
-        return await asyncio.to_thread(store.file_response, await sync_to_async(_find)(request, file_id))
+        return await asyncio.to_thread((await sync_to_async(_find)(request, file_id)).download)
 
 
 def file_object(file: File) -> FileObject:
@@ -131,7 +131,7 @@ def _receive(upload: Upload, content_type: str, key_id: int) -> File:
     close_old_connections()
     headers = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": upload.size}  # a chunked body declares none
     try:
-        with storing():
+        with storage_errors():
             form, files = MultiPartParser(headers, cast(Any, upload.file), [TemporaryFileUploadHandler()]).parse()
     except (MultiPartParserError, ValueError) as error:
         raise InvalidRequest(f"The body isn't a form. {FORM}", "file") from error

@@ -17,7 +17,6 @@ from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
 from inference_site.media.models import MediaFile
-from inference_site.media.store import file_response
 from inference_site.protocols.stored import request_object
 
 PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
@@ -70,7 +69,7 @@ class MediaContent(AsyncView):
 
     async def get(self, request: HttpRequest, digest: str) -> HttpResponseBase:
         if file := await MediaFile.objects.owned_by(caller(request).pk).filter(digest=digest).afirst():
-            return await asyncio.to_thread(file_response, file)
+            return await asyncio.to_thread(file.download)
         raise ApiError(NO_SUCH_MEDIA)
 
 

@@ -11,7 +11,7 @@ from django.utils import timezone
 from inference_site.backups.manifest import BackupError, Manifest, check_integrity, live_database
 from inference_site.common.datadir import DATABASE, SECRET_KEY, STORAGE
 from inference_site.common.disk import copy, digest_of, sync
-from inference_site.db.upkeep import connect
+from inference_site.db.maintenance import connect
 from inference_site.storage.folder import removals_paused
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 
 from inference_site.common.datadir import DATABASE, STORAGE
 from inference_site.common.disk import sync
-from inference_site.db.upkeep import connect, sqlite_file
+from inference_site.db.maintenance import connect, sqlite_file
 
 MANIFEST = "backup.json"
 ON_POSTGRESQL = (

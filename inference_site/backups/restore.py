@@ -19,7 +19,7 @@ from django.utils import timezone
 from inference_site.backups.manifest import BackupError, Manifest, check_integrity, live_database
 from inference_site.common.datadir import DATABASE, SECRET_KEY, STORAGE
 from inference_site.common.disk import copy, digest_of, sync
-from inference_site.db.upkeep import connect, wal_of
+from inference_site.db.maintenance import connect, wal_of
 
 STORAGE_FOLDERS = ("files", "media")  # anything else there isn't ours
 

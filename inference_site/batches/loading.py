@@ -15,7 +15,6 @@ from engine.types import InvalidRequest
 from inference_site.batches.lines import Line, Problem, read_lines
 from inference_site.batches.models import Batch
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
-from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs.dispatch import find_model
 from inference_site.jobs.models import Request, Status
@@ -23,7 +22,6 @@ from inference_site.media.models import Link
 from inference_site.protocols.base import ParsedRequest
 from inference_site.protocols.intake import Intake
 from inference_site.protocols.table import ENDPOINTS
-from inference_site.storage.blobs import storing
 
 MAX_PROBLEMS = 100
 STEP_ROWS = 250
@@ -37,8 +35,8 @@ def load(batch: Batch) -> Iterator[None]:
     try:
         yield from _check_and_store(batch)
     except Exception as error:
-        if isinstance(error, ApiError) and error.failure.code == store.LOST:
-            batch.reject([Problem(store.LOST, error.failure.message, param="input_file_id")])
+        if isinstance(error, ApiError) and error.failure.code == File.LOST_CODE:
+            batch.reject([Problem(File.LOST_CODE, error.failure.message, param="input_file_id")])
             return
         if batch.cancelling_at or batch.expires_at <= timezone.now():
             message = f"The file {batch.input_file_id} couldn't be read before the batch ended. The log says why."
@@ -56,7 +54,7 @@ def _check_and_store(batch: Batch) -> Iterator[None]:
         if count % STEP_ROWS == 0:
             yield
     if problems:
-        store.open_file(_source(batch)).close()  # the lines aren't to blame if the file changed while it was read
+        _source(batch).open().close()  # the lines aren't to blame if the file changed while it was read
         batch.reject(problems)
     else:
         yield from _Loader(batch).run()
@@ -68,7 +66,7 @@ def _source(batch: Batch) -> File:
 
 
 def _lines(batch: Batch) -> Iterator[Line | Problem]:
-    with storing(), store.open_file(_source(batch)) as stream:
+    with _source(batch).open() as stream:
         yield from read_lines(stream, (batch.endpoint,))
 
 
@@ -97,7 +95,7 @@ class _Loader:
         rows, size, deadline = [], 0, time.monotonic() + STEP_SECONDS
         for line in islice(lines, STEP_ROWS):
             if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
-                raise ApiError(store.lost(_source(self._batch)))
+                raise ApiError(_source(self._batch).lost)
             intake, row = Intake(self._batch.key_id), self._new_row(line)
             links[row.id] = intake.links
             self._fill(row, line, intake)

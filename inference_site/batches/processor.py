@@ -22,9 +22,9 @@ from inference_site.jobs.shares import has_slot
 
 logger = logging.getLogger(__name__)
 
-ROUND_SECONDS = 0.25
+INTERVAL_SECONDS = 0.25
 STANDBY = timedelta(seconds=10)
-STANDBY_ROUND_SECONDS = 2
+STANDBY_INTERVAL_SECONDS = 2
 AT_ONCE = 16
 REMOVED = Failure(404, "model_not_found", "The model was removed before it could answer.", "model")
 
@@ -39,7 +39,7 @@ class BatchProcessor:
     def work(self) -> bool:
         """One step for each key that has a batch in hand. True if there are more."""
         if not self._steps or time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + ROUND_SECONDS
+            self._next_look = time.monotonic() + INTERVAL_SECONDS
             self._look()
         for batch in {batch.key_id: batch for batch in reversed(self._steps)}.values():
             steps = self._steps.pop(batch)  # after any failure, the work is taken up again once its lease has run out

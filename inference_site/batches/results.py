@@ -12,7 +12,7 @@ from inference_site.files.models import File, Purpose
 from inference_site.jobs.models import Request, Status
 from inference_site.protocols.responses import json_line
 from inference_site.protocols.table import PROTOCOLS
-from inference_site.storage.blobs import storing
+from inference_site.storage.blobs import storage_errors
 
 STEP_ROWS = 500
 STEP_TOKENS = 20_000  # with their logprobs, a few tens of megabytes
@@ -33,7 +33,7 @@ def stop_rows(batch: Batch) -> None:
 def write_results(batch: Batch) -> Iterator[None]:
     """Yields between steps. Every row must have ended."""
     outcome = batch.outcome()
-    with storing(), TemporaryFile() as output, TemporaryFile() as errors:
+    with storage_errors(), TemporaryFile() as output, TemporaryFile() as errors:
         for page in _pages(batch):
             for row in page:
                 line = json_line(_result(batch, row, outcome))

@@ -12,7 +12,7 @@ from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.limits import check_budget
 from inference_site.jobs.models import Status
-from inference_site.storage.blobs import storing
+from inference_site.storage.blobs import storage_errors
 
 NOTHING = Failure(409, "nothing_to_retry", "This batch has no failed row whose body is still stored.")
 
@@ -23,7 +23,7 @@ def input_file(batch: Batch) -> File | None:
 
 def written_lines(file: File) -> Iterator[tuple[int, str]]:
     """Numbered as rows are."""
-    with storing(), store.open_file(file) as stream:
+    with file.open() as stream:
         yield from enumerate(io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace"), start=1)
 
 
@@ -31,7 +31,7 @@ def retry(batch: Batch) -> tuple[Batch, int]:
     """The new batch, and how many rows it has. Raises `ApiError`."""
     batch.key.require_inference()
     check_budget(batch.key)
-    with storing(), TemporaryFile() as content:
+    with storage_errors(), TemporaryFile() as content:
         if not (count := sum(bool(content.write(line + b"\n")) for line in _unanswered(batch))):
             raise ApiError(NOTHING)
         file = store.draft(content, batch.key_id, Purpose.BATCH, f"{batch.id}_retry.jsonl")

@@ -13,7 +13,7 @@ RETRY_SECONDS = 2
 
 
 @contextmanager
-def repeating(name: str, task: Callable[[], bool | None], seconds: float) -> Iterator[None]:
+def periodic_task(name: str, task: Callable[[], bool | None], seconds: float) -> Iterator[None]:
     """Calls `task` in the background, `seconds` apart, for as long as the context lasts.
 
     A run that returns True has more to do, and is followed by the next at once.

@@ -8,22 +8,18 @@ from django.core import files
 from django.utils import timezone
 
 from engine.validation import picture_type
-from inference_site.common.errors import Failure
 from inference_site.files.models import File
 from inference_site.storage import blobs
 
 HOLD = timedelta(hours=1)  # how long a draft is kept, should its process die
 SWEEP_FILES = 64  # at most, in one sweep
 HEADER_BYTES = 4096
-LOST = File.LOST_CODE
-open_file = File.open
-file_response = File.download
 
 
 def draft(content: Any, key_id: int, purpose: str, filename: str) -> File:
     """Stores a binary file as a draft, which is removed again unless it is published in time. Raises `ApiError`."""
     file = File(key_id=key_id, purpose=purpose, filename=filename, expires_at=timezone.now() + HOLD)
-    with blobs.storing():
+    with blobs.storage_errors():
         content.seek(0)
         file.is_picture = picture_type(content.read(HEADER_BYTES)) is not None
         source = files.File(content)
@@ -37,8 +33,3 @@ def draft(content: Any, key_id: int, purpose: str, filename: str) -> File:
 def sweep() -> None:
     """Removes the files that have expired or were deleted, once no batch is still reading them."""
     blobs.sweep(File.objects.expired().filter(readers=None)[:SWEEP_FILES])
-
-
-def lost(file: File) -> Failure:
-    """Returns what a caller is told when this file's bytes are missing or damaged."""
-    return file.lost

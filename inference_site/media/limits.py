@@ -9,7 +9,7 @@ MAX_URL_LENGTH = 8192  # of a URL that is to be fetched
 FETCH_SECONDS = 60  # for all of a request's URLs together
 
 
-class Allowance:
+class MediaBudget:
     """Counts a request's media bytes against `MAX_MEDIA_BYTES`. A file that is given twice counts twice."""
 
     def __init__(self) -> None:

@@ -12,9 +12,6 @@ from inference_site.media.models import Link, MediaFile
 from inference_site.storage import blobs
 
 SWEEP_FILES = 256  # at most, in one sweep
-LOST = MediaFile.lost
-read = MediaFile.read
-file_response = MediaFile.download
 
 
 def keep(

@@ -8,12 +8,12 @@ from django.db import OperationalError
 from django.utils import timezone
 
 from inference_site.batches.models import Batch
-from inference_site.db.upkeep import shrink
+from inference_site.db.maintenance import shrink
 from inference_site.files import store as files
 from inference_site.jobs.models import Request, RequestQuerySet
 from inference_site.media import store as media
 
-ROUND_SECONDS = 2
+INTERVAL_SECONDS = 2
 ROWS = 900  # at most, in one delete
 
 

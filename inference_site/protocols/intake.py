@@ -9,16 +9,14 @@ from typing import Any
 from django.conf import settings
 
 from engine.types import BadMedia, InvalidRequest
-from engine.validation import MediaPart, blaming
-from inference_site.files import store as files
+from engine.validation import MediaPart, as_invalid_request
 from inference_site.files.models import File
 from inference_site.media import store
-from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, Allowance
+from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, MediaBudget
 from inference_site.media.models import REFERENCE_PREFIX, Link, MediaFile
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
 from inference_site.protocols.body import read_body, too_much_text
 from inference_site.protocols.data_urls import DataUrlReader
-from inference_site.storage.blobs import storing
 
 REFERENCE = re.compile(rf"{REFERENCE_PREFIX}([0-9a-f]{{64}})")
 NO_URL = f'must have a URL that begins "https://", "http://", "{REFERENCE_PREFIX}" or, say, "data:image/jpeg;base64,".'
@@ -31,7 +29,7 @@ class Intake:
         self.links: list[Link] = []
         self.abandoned = False
         self._key_id = key_id
-        self._allowance = Allowance()
+        self._allowance = MediaBudget()
         self._files: dict[str, File] = {}  # by the field of their part
 
     def read(
@@ -53,7 +51,7 @@ class Intake:
         precheck(parsed.model_name)
         stored = []
         for part in takewhile(lambda _: not self.abandoned, parts):
-            with blaming(part):
+            with as_invalid_request(part):
                 stored.append(replace(part, source=self._store(part, reader)))
         media.replace(parsed.body, stored)
         return protocol.parse(parsed.body)  # so that the spec has the references too
@@ -96,7 +94,6 @@ class Intake:
     def _copy(self, file: File, modality: str) -> Link:
         """Copies an uploaded file into the media store, so that the request doesn't depend on the file's life."""
         try:
-            with storing(), files.open_file(file) as stream:
-                return store.keep(stream.read(), modality, self._key_id)
+            return store.keep(file.read(), modality, self._key_id)
         except BadMedia as error:
             raise BadMedia(f"names a file that can't be used as a picture or a clip: it {error}") from error

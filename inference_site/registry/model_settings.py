@@ -11,7 +11,7 @@ from django.db import models
 from msgspec import Struct
 
 from engine.types import NEUTRAL, SETTINGS, EngineConfig, InvalidRequest, InvalidValue, SamplingParams, Validator
-from engine.validation import try_template
+from engine.validation import check_template
 from inference_site.fields import JSONText
 
 ENGINE_SETTINGS = tuple(setting.name for setting in SETTINGS if setting.section is not None)
@@ -73,7 +73,7 @@ class ModelSettings(models.Model):
         try:
             self.engine_config()
             if self.chat_template:
-                try_template(self.chat_template)
+                check_template(self.chat_template)
             Validator(InvalidRequest).number("temperature", self.temperature or 0, 0, 2)
             SamplingParams(**self.sampling_defaults())
         except InvalidValue as error:
@@ -107,7 +107,7 @@ class ModelSettings(models.Model):
         return self.working.commit
 
     @property
-    def is_on_trial(self) -> bool:
+    def is_untested(self) -> bool:
         """Whether it has worked, and has a change or an update that no replica has loaded yet."""
         return self.working is not None and (self.wants_newest or bool(self.untested_changes))
 

@@ -128,7 +128,7 @@ class ServedModel(ModelSettings):
 
     def failure_of_change(self) -> Replica | None:
         """Returns a replica which shows that the change on trial has failed, where the model ran or everywhere."""
-        failures = self._failures() if self.is_on_trial else []
+        failures = self._failures() if self.is_untested else []
         if failures and self._fails_everywhere(failures):
             return failures[0]
         return next((failure for failure in failures if failure.reload), None)
@@ -163,7 +163,7 @@ class ServedModel(ModelSettings):
 
     def is_broken(self) -> bool:
         """Tells whether waiting is pointless: it fails to load wherever it is tried, and has nothing to revert to."""
-        return not self.is_on_trial and bool(failures := self._failures()) and self._fails_everywhere(failures)
+        return not self.is_untested and bool(failures := self._failures()) and self._fails_everywhere(failures)
 
     def _failures(self) -> list[Replica]:
         """Returns the replicas that failed to load its present settings."""

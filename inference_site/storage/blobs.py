@@ -41,7 +41,7 @@ DOWNLOAD_HEADERS = {
 
 
 @contextmanager
-def storing() -> Iterator[None]:
+def storage_errors() -> Iterator[None]:
     """Turns a failure of the disk or the bucket into an `ApiError` with a 503."""
     try:
         yield
@@ -86,7 +86,7 @@ class Blob(models.Model):
         `run(function, *args)` makes each query, for a process that has one thread for the database.
         """
         try:
-            with storing():
+            with storage_errors():
                 default_storage.save(self.name, content)
         except ApiError:
             run(self.sweep_after, timedelta())
@@ -97,7 +97,7 @@ class Blob(models.Model):
 
         They are checked again as they are read, so both this and a later read can raise `ApiError`.
         """
-        with storing(), ExitStack() as on_failure:
+        with storage_errors(), ExitStack() as on_failure:
             try:
                 reader = _VerifyingReader(on_failure.enter_context(default_storage.open(self.name)), self)
             except FileNotFoundError:
@@ -121,7 +121,11 @@ class Blob(models.Model):
 
     def remove_bytes(self) -> bool:
         """Removes the bytes from the storage. Returns False if that must be tried again later."""
-        with suppress(ApiError), storing(), suppress(BlockingIOError):  # the last is no failure: a backup is running
+        with (
+            suppress(ApiError),
+            storage_errors(),
+            suppress(BlockingIOError),
+        ):  # the last is no failure: a backup is running
             default_storage.delete(self.name)
             return True
         return False
@@ -153,7 +157,7 @@ class _VerifyingReader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with storing():
+        with storage_errors():
             chunk, blob = self._stream.read(len(buffer)), self._blob
             self._hash.update(chunk)
             self._left -= len(chunk)

@@ -7,7 +7,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.bench.remote import Server
+from engine.bench.remote import RemoteServer
 from engine.bench.workloads import summarise, workloads
 from engine.host.machine import usable_cores
 from tests.benchmarks.batches import serving
@@ -19,7 +19,7 @@ def compare(folder, model):
     peer, tokenizer = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), _padding_left(model)
     rates = []
     with serving(folder, model, "--device", "cpu", OMP_NUM_THREADS=str(usable_cores())) as service:
-        server = Server(service.url, "m", service.key)
+        server = RemoteServer(service.url, "m", service.key)
         for _ in range(ROUNDS):
             work = workloads(random.getrandbits(32))
             server.run(work["warm-up"])

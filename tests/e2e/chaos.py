@@ -205,13 +205,13 @@ class Chaos:
         self._service.start(part)
 
     def _process(self, role):
-        return next((psutil.Process(entry["pid"]) for entry in self._service.roster() if entry["role"] == role), None)
+        return next((psutil.Process(entry["pid"]) for entry in self._service.status() if entry["role"] == role), None)
 
     def _worker(self, replicas):
         """By its replica, since the one before it may still be dying."""
         service = self._service
         folders = [service.folder / node for node in NODES] if isinstance(service, Cluster) else [service.data_dir]
-        for entry in (entry for folder in folders for entry in service.roster(folder) if entry["role"] == "worker"):
+        for entry in (entry for folder in folders for entry in service.status(folder) if entry["role"] == "worker"):
             with suppress(psutil.NoSuchProcess):
                 if (worker := psutil.Process(entry["pid"])).cmdline()[-1:] in [[str(pk)] for pk in replicas]:
                     return worker

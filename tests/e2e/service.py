@@ -83,7 +83,7 @@ class Service:
     def start_again(self):
         """On the same port, once it has exited and taken its processes along."""
         self.process.wait(PATIENCE)
-        wait_for(lambda: not self.roster(), "its processes to end")
+        wait_for(lambda: not self.status(), "its processes to end")
         banners = self.log.count("curl ")
         self.process = self._spawn([*self._command, "--port", self.url.rpartition(":")[2]])
         wait_for(lambda: self.log.count("curl ") > banners or self.process.poll() is not None, "the banner")
@@ -150,13 +150,13 @@ class Service:
     def processes(self):
         return json.loads(self.manage("status", "--json"))["processes"]
 
-    def roster(self, data_dir=None):
+    def status(self, data_dir=None):
         """What `status` prints, without starting it."""
         with override_settings(DATA_DIR=DataDir(data_dir or self.data_dir)):
             return pid_files.running()
 
     def find(self, role, model=None):
-        (entry,) = (p for p in self.roster() if p["role"] == role and model in (None, p["model"]))
+        (entry,) = (p for p in self.status() if p["role"] == role and model in (None, p["model"]))
         return psutil.Process(entry["pid"])
 
     def sql(self, statement):

@@ -11,10 +11,10 @@ from tokenizers import AddedToken
 from engine import SamplingParams
 from engine.chat.prompts import PromptBuilder
 from engine.grammar.builder import is_constrained
-from engine.grammar.trial import GrammarTrials
+from engine.grammar.checker import GrammarChecker
 from engine.grammar.vocabulary import Vocabulary
-from engine.outputs.answer import Answer
-from engine.sampling.matchers import Guides
+from engine.outputs.detokenizer import Detokenizer
+from engine.sampling.matchers import GrammarMatchers
 from engine.types.info import ModelInfo
 from engine.types.results import join_calls
 from tests.checkpoints import EOS, make_tokenizer
@@ -42,8 +42,8 @@ class ReplyHarness:
         (folder / "config.json").write_text("{}")
         (folder / "tokenizer_config.json").write_text('{"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>"}')
         self.vocabulary, self.size = Vocabulary(self.tokenizer), self.tokenizer.get_vocab_size()
-        self.checker = GrammarTrials()
-        self.matchers = Guides(self.vocabulary, self.size, [EOS])
+        self.checker = GrammarChecker()
+        self.matchers = GrammarMatchers(self.vocabulary, self.size, [EOS])
         sizes = {"vocab_size": self.size, "max_model_len": 2**20, "max_num_seqs": 1, "kv_cache_tokens": 0}
         facts = {"revision": None, "family": "llama", "device": "cpu", "eos_token_ids": (EOS,), "sampling_defaults": {}}
         self.builder = cache(lambda template: PromptBuilder(ModelInfo(folder=str(folder), **sizes, **facts), template))
@@ -91,7 +91,7 @@ class ReplyHarness:
             assert not is_constrained(structure, reply) or self.allows(reply, tokens, structure)
             tokens = self.tokens(tokens)
         params = replace(SamplingParams(max_tokens=None, structured_outputs=structure), **settings)
-        answer, pieces = Answer(params, self.vocabulary, [EOS], reply), []
+        answer, pieces = Detokenizer(params, self.vocabulary, [EOS], reply), []
         for token in tokens:
             pieces.append(answer.push(token))
             if pieces[-1].finish_reason:

@@ -7,7 +7,7 @@ import pytest
 from django.utils import timezone
 
 from engine import InvalidConfig, LoadError
-from engine.loader.preflight import SmallFiles
+from engine.loader.preflight import ModelFiles
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check, Findings, Node
 from tests.checkpoints import make_checkpoint
@@ -51,7 +51,7 @@ def working(db, folder, monkeypatch):
     def examine(config, *_):
         """In this process, which is quicker."""
         try:
-            SmallFiles(config)
+            ModelFiles(config)
         except InvalidConfig as error:
             raise LoadError(str(error)) from error
         return msgspec.convert(FITS, Findings)
@@ -89,7 +89,7 @@ def test_a_good_change_is_saved(working, call, admin_client):
 def test_with_no_node_to_ask_a_change_is_saved_on_trial(working, call):
     Node.objects.all().delete()
     assert call("PATCH", f"/api/models/{working.pk}", {"max_model_len": 513}).status_code == 200
-    assert ServedModel.objects.get().is_on_trial
+    assert ServedModel.objects.get().is_untested
 
 
 def test_a_running_model_whose_weights_are_half_copied_is_not_reloaded(working, call, admin_client, folder, tmp_path):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connection, connections
 
-from inference_site.db.upkeep import wal_of
+from inference_site.db.maintenance import wal_of
 from inference_site.jobs.models import Request
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import app_key, model, new_request, replica  # noqa: F401

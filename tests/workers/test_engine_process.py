@@ -42,7 +42,7 @@ def test_a_fault_in_a_step_is_reported_and_ends_the_engine(monkeypatch):
         raise RuntimeError("CUDA error: an illegal memory access")
 
     monkeypatch.setattr("gc.freeze", lambda: None)
-    core = SimpleNamespace(info=INFO, has_work=True, step=step, guides=SimpleNamespace(prepare=lambda: None))
+    core = SimpleNamespace(info=INFO, has_work=True, step=step, grammars=SimpleNamespace(prepare=lambda: None))
     monkeypatch.setattr(EngineLoop, "_load", lambda *_: core)
     ours, theirs = Pipe()
     ours.send_bytes(msgpack.encode(Load(EngineConfig(model="m"))))

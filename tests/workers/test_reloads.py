@@ -158,7 +158,7 @@ def test_a_node_that_never_could_load_the_model_reverts_no_change(fleet):
     fleet.fail("b")
     fleet.end()
     fleet.load()
-    assert (fleet.model.max_num_seqs, fleet.model.reverted, fleet.model.is_on_trial) == (2, None, False)
+    assert (fleet.model.max_num_seqs, fleet.model.reverted, fleet.model.is_untested) == (2, None, False)
 
 
 def test_a_replica_that_never_fitted_leaves_the_memory_to_the_one_that_reloads(fleet):

@@ -29,9 +29,9 @@ from workers.ipc.messages import (
     Load,
     Loaded,
     LoadFailed,
-    Refused,
+    LoadProgress,
     Report,
-    Stage,
+    RequestRejected,
     Stepped,
 )
 
@@ -80,7 +80,7 @@ class EngineLoop:
             os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
         if (core := self._load(load.config)) is None:
             return
-        core.guides.prepare()  # or the first structured request would hold up every other
+        core.grammars.prepare()  # or the first structured request would hold up every other
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
         buffer = ReportBuffer(lambda report: self._send(_with_load(report, core)))
@@ -117,13 +117,13 @@ class EngineLoop:
                     try:
                         core.add(request)
                     except engine.InvalidRequest as error:
-                        self._send(Refused(request.id, error.message, error.param, error.code))
+                        self._send(RequestRejected(request.id, error.message, error.param, error.code))
             case Abort(request_id):
                 core.abort(request_id)
 
     def _report_stage(self, record: logging.LogRecord) -> bool:
         """Sends the worker a stage that the engine has logged. As a log filter, it keeps the line out of the log."""
-        self._send(Stage(record.getMessage()))
+        self._send(LoadProgress(record.getMessage()))
         return False
 
     def _report_download(self, done: int, total: int) -> None:

@@ -62,7 +62,7 @@ class Downloading(Struct, frozen=True, tag=True):
     total: int
 
 
-class Stage(Struct, frozen=True, tag=True):
+class LoadProgress(Struct, frozen=True, tag=True):
     """Reports what a starting engine is doing."""
 
     text: str  # such as "loading weights"
@@ -86,7 +86,7 @@ class Crashed(Struct, frozen=True, tag=True):
     message: str
 
 
-class Refused(Struct, frozen=True, tag=True):
+class RequestRejected(Struct, frozen=True, tag=True):
     """Reports that the engine found a request invalid, and didn't add it."""
 
     request_id: str
@@ -105,4 +105,4 @@ class Stepped(Struct, frozen=True, tag=True):
 
 
 Command = Add | Abort
-Report = Stage | Downloading | Loaded | LoadFailed | Crashed | Refused | Stepped
+Report = LoadProgress | Downloading | Loaded | LoadFailed | Crashed | RequestRejected | Stepped

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from django.db import DatabaseError, InterfaceError, connection
 
 from inference_site.batches import processor
-from inference_site.common.periodic import repeating
+from inference_site.common.periodic import periodic_task
 from inference_site.monitoring import gauges
 from inference_site.registry import nodes
 from inference_site.registry.models import Replica, ServedModel
@@ -66,10 +66,10 @@ class NodeProcess:
         """Reconciles every second until it is told to stop, and then stops its workers."""
         alarm = Alarm()
         with (
-            repeating("batch processor", processor.BatchProcessor().work, processor.ROUND_SECONDS),
-            repeating("usage updater", gauges.update_usage, gauges.INTERVAL_SECONDS),
-            repeating("node reporter", NodeReporter(self._name).report, INTERVAL_SECONDS),
-            repeating("model checker", lambda: answer_check(self._name), INTERVAL_SECONDS),
+            periodic_task("batch processor", processor.BatchProcessor().work, processor.INTERVAL_SECONDS),
+            periodic_task("usage updater", gauges.update_usage, gauges.INTERVAL_SECONDS),
+            periodic_task("node reporter", NodeReporter(self._name).report, INTERVAL_SECONDS),
+            periodic_task("model checker", lambda: answer_check(self._name), INTERVAL_SECONDS),
         ):
             while not alarm.stopping:
                 try:
@@ -157,7 +157,7 @@ class NodeProcess:
                 slot.reloading, slot.ready = slot.reloading or ready, False
             return
         last = _end_worker(child, replica, log)
-        on_trial = model is not None and model.is_on_trial
+        on_trial = model is not None and model.is_untested
         if on_trial and last.error and last.info is None:
             slot.deaths += 1
             if slot.deaths >= TRIAL_DEATHS:

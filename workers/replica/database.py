@@ -17,7 +17,7 @@ from typing import ParamSpec, TypeVar
 from django.db import InterfaceError, InternalError, OperationalError, connection
 
 from inference_site.common.disk import sync
-from inference_site.db.upkeep import drop_failed_writes, sqlite_file, wal_of
+from inference_site.db.maintenance import drop_failed_writes, sqlite_file, wal_of
 
 logger = logging.getLogger(__name__)
 

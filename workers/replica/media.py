@@ -5,12 +5,12 @@ import time
 from django.conf import settings
 
 from engine.types import BadMedia
-from engine.validation import FetchRule, MediaPart, blaming, most_bytes, read_url
+from engine.validation import FetchRule, MediaPart, as_invalid_request, most_bytes, read_url
 from inference_site.accounts.models import digest
 from inference_site.common.errors import ApiError
 from inference_site.media import store
-from inference_site.media.limits import FETCH_SECONDS, Allowance
-from inference_site.media.models import REFERENCE_PREFIX
+from inference_site.media.limits import FETCH_SECONDS, MediaBudget
+from inference_site.media.models import REFERENCE_PREFIX, MediaFile
 from workers.replica.attempt import Attempt, AttemptOver
 from workers.replica.database import Database
 
@@ -30,10 +30,10 @@ class AttemptMedia:
 
     def fetch(self) -> None:
         """Downloads and stores each URL that no attempt has yet."""
-        allowance, deadline = Allowance(), time.monotonic() + FETCH_SECONDS
+        allowance, deadline = MediaBudget(), time.monotonic() + FETCH_SECONDS
         for part in self._parts:
             self._attempt.go_on()
-            with blaming(part):
+            with as_invalid_request(part):
                 if file := self._files.get(digest(part.source)):
                     allowance.spend(file.size)
                 else:
@@ -41,11 +41,11 @@ class AttemptMedia:
 
     def read(self, part: MediaPart) -> bytes:
         self._attempt.go_on()
-        return store.read(self._files[digest(part.source)])
+        return self._files[digest(part.source)].read()
 
-    def _fetch(self, part: MediaPart, allowance: Allowance, seconds: float) -> None:
+    def _fetch(self, part: MediaPart, allowance: MediaBudget, seconds: float) -> None:
         if part.source.startswith(REFERENCE_PREFIX):  # linked with the row, so the row has been erased or deleted
-            raise ApiError(store.LOST)
+            raise ApiError(MediaFile.lost)
         if seconds <= 0:
             raise BadMedia(f"wasn't fetched: this request's URLs have {FETCH_SECONDS} seconds together.")
         most = min(most_bytes(part.modality), settings.MAX_MEDIA_BYTES)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from msgspec.structs import asdict
 
-from engine.prompts import GrammarTrials, PromptBuilder, TrialInterrupted
+from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder
 from engine.types import InvalidRequest, ModelInfo, Prompt
 from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
@@ -51,7 +51,7 @@ class Prompts:
         self.fingerprint = info.fingerprint
         self._info = info
         self._builder = PromptBuilder(info, replica.config.chat_template)
-        self._trials = GrammarTrials()
+        self._grammars = GrammarChecker()
 
     def check_media(self, row: Request) -> None:
         """Refuses what the model can't take, before anything is fetched or waits its turn."""
@@ -98,10 +98,10 @@ class Prompts:
         ]
         inputs = within_reply_limit(inputs, spec)
         try:
-            self._trials.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
+            self._grammars.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
         except InvalidRequest as error:
             raise as_sent(error, spec.field_names) from error
-        except TrialInterrupted as error:
+        except CheckInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
         return inputs
 

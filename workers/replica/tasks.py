@@ -25,7 +25,7 @@ from inference_site.jobs.models import Status
 from inference_site.jobs.values import AttemptId, Ended, Input, Update, count_tokens
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
-from workers.ipc.messages import Abort, Add, Refused
+from workers.ipc.messages import Abort, Add, RequestRejected
 from workers.replica.attempt import Attempt, AttemptOver
 from workers.replica.backlog import Backlog
 from workers.replica.budget import await_budget
@@ -125,7 +125,7 @@ class Tasks:
         for listener, messages in updates.items():
             broker().tell_listener(listener, messages)
 
-    def on_refused(self, refusal: Refused) -> None:
+    def on_refused(self, refusal: RequestRejected) -> None:
         if attempt := self._in_engine.get(refusal.request_id):
             self._end(attempt, Status.FAILED, Failure(400, refusal.code, refusal.message, refusal.param))
 

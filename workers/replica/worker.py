@@ -19,7 +19,7 @@ from engine.types import InvalidConfig, LoadError, ModelInfo
 from inference_site.monitoring.reaper import WITHDRAWN
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
-from workers.ipc.messages import Crashed, Downloading, Loaded, LoadFailed, Refused, Stage, Stepped
+from workers.ipc.messages import Crashed, Downloading, Loaded, LoadFailed, LoadProgress, RequestRejected, Stepped
 from workers.process.children import Alarm
 from workers.replica.consumer import Consumer, listen_for_stops
 from workers.replica.database import Database
@@ -115,9 +115,9 @@ class Worker:
                 case Stepped(deltas) if self._tasks:
                     self._tasks.on_step(deltas)
                     self._meter.note(report)
-                case Refused() if self._tasks:
+                case RequestRejected() if self._tasks:
                     self._tasks.on_refused(report)
-                case Stage(text):
+                case LoadProgress(text):
                     self._note_stage(text)
                 case Downloading(done, total):
                     self._note_download(done, total)

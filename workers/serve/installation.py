@@ -9,7 +9,7 @@ from django.core.management import CommandError, call_command
 
 from inference_site.accounts.credentials import ensure_admin, ensure_first_key
 from inference_site.accounts.roles import ensure_roles
-from inference_site.db.upkeep import make_shrinkable
+from inference_site.db.maintenance import make_shrinkable
 from inference_site.registry.models import ServedModel
 from workers.serve.model_flags import flag, read_model_flags
 

@@ -34,7 +34,7 @@ from engine.multimodal.processor import (
     frame_options,
     integer,
 )
-from engine.multimodal.resizing import Colours, Look
+from engine.multimodal.resizing import Colours, Resizer
 from engine.types.errors import BadMedia
 from engine.types.messages import Grid, Tile
 
@@ -60,7 +60,7 @@ class GridProcessor(Processor, ABC):
         **frame_options(MAX_FRAMES),
     }
     most_frames = MAX_FRAMES
-    cheapest = {"low": True}
+    low_detail = {"low": True}
     budgets: Mapping[str, Budget]
     usual_patch = 14
 
@@ -70,10 +70,10 @@ class GridProcessor(Processor, ABC):
         self.unit = vision.get("patch_size", self.usual_patch) * vision.get("spatial_merge_size", 2)  # a token's side
         self.group = vision.get("temporal_patch_size", 2)
         self.sampling = checkpoint.preprocessing("video")
-        self._looks, self._bounds = {}, {}
+        self._resizers, self._bounds = {}, {}
         for modality, budget in self.budgets.items():
             given = checkpoint.preprocessing(modality)
-            self._looks[modality] = Look.read(given, 3, budget.colours)
+            self._resizers[modality] = Resizer.read(given, 3, budget.colours)
             self._bounds[modality] = _bounds(flattened(given), budget.fewest, budget.most)
         tokens = max((self._bounds[m][1] // self._token_pixels(m, self.group) for m in self.limits), default=1)
         self._most_tokens = tokens + math.isqrt(MAX_ASPECT * tokens) + 2  # rounding a thin picture up adds a row
@@ -122,12 +122,12 @@ class GridProcessor(Processor, ABC):
         return tokens[0] * unit, tokens[1] * unit
 
     def _cut_picture(self, size: Size, picture: Any) -> Iterator[Tile]:
-        look = self._looks["image"]
-        yield Tile((look.pixels(look.resize(picture.decode(), size)),))
+        resizer = self._resizers["image"]
+        yield Tile((resizer.pixels(resizer.resize(picture.decode(), size)),))
 
     def _cut_clip(self, size: Size, indices: list[int], clip: Any) -> Iterator[Tile]:
-        look = self._looks["video"]
-        frames = (look.pixels(look.resize(frame, size)) for frame in clip.frames(indices))
+        resizer = self._resizers["video"]
+        frames = (resizer.pixels(resizer.resize(frame, size)) for frame in clip.frames(indices))
         while group := tuple(islice(frames, self.group)):
             yield Tile(group)
 

@@ -32,7 +32,7 @@ from engine.multimodal.processor import (
     frame_options,
     integer,
 )
-from engine.multimodal.resizing import HALVES, Look
+from engine.multimodal.resizing import HALVES, Resizer
 from engine.types.errors import BadMedia
 from engine.types.messages import Pixels, Tile
 
@@ -68,7 +68,7 @@ class MiniCpmProcessor(Processor):
     slot_tokens = ("<unk>",)
     most_frames = USUAL_GROUP * MOST_GROUPS
     options = {"max_slice_nums": integer(1, MAX_SLICES), "use_image_id": check.boolean, **frame_options(most_frames)}
-    cheapest = {"max_slice_nums": 1}
+    low_detail = {"max_slice_nums": 1}
     template_defaults = {"enable_thinking": False}
     eos_tokens = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>")
     chat_adds_special_tokens = True
@@ -79,7 +79,7 @@ class MiniCpmProcessor(Processor):
         self._oldest, self._pools = version == "2.5", version == "4.5"
         if self._pools:
             self.options = {**self.options, "temporal_ids": _check_times}
-        self._look = Look.read({}, 3, (given.get("norm_mean", HALVES[0]), given.get("norm_std", HALVES[1])))
+        self._resizer = Resizer.read({}, 3, (given.get("norm_mean", HALVES[0]), given.get("norm_std", HALVES[1])))
         self._resolution, self._patch = given.get("scale_resolution", 448), given.get("patch_size", 14)
         self._most_slices = given.get("max_slice_nums", 9) if given.get("slice_mode", True) else 1
         self._numbers = given.get("use_image_id", True)
@@ -157,7 +157,7 @@ class MiniCpmProcessor(Processor):
 
     def _slices(self, image: Image.Image, slicing: Slicing) -> list[Pixels]:
         parts = slicing.cut(partial(image.resize, resample=Image.Resampling.BICUBIC))
-        return [self._look.pixels(part) for part in parts]
+        return [self._resizer.pixels(part) for part in parts]
 
     def _tiles(self, frames: Iterable[list[Pixels]], times: list[int]) -> Iterator[Tile]:
         """A tile is the same slice of each frame."""

@@ -29,7 +29,7 @@ from engine.multimodal.processor import (
     frame_options,
     integer,
 )
-from engine.multimodal.resizing import HALVES, Look
+from engine.multimodal.resizing import HALVES, Resizer
 from engine.types.messages import Tile
 
 TOKEN_SIDES = {"16x": 4, "4x": 2}  # in patches, by downsample_mode
@@ -48,13 +48,13 @@ DEFAULTS = {
 class Cutting(NamedTuple):
     """All that decides the tiles of a picture, or of each frame."""
 
-    look: Look
+    resizer: Resizer
     slicing: Slicing
     token_side: int
 
     def tiles(self, image: Any) -> Iterator[Tile]:
-        for part in self.slicing.cut(partial(self.look.resize, np.array(image))):
-            yield Tile((self.look.pixels(part),), (self.token_side,))
+        for part in self.slicing.cut(partial(self.resizer.resize, np.array(image))):
+            yield Tile((self.resizer.pixels(part),), (self.token_side,))
 
 
 class MiniCpm46Processor(Processor):
@@ -68,12 +68,12 @@ class MiniCpm46Processor(Processor):
         "downsample_mode": lambda name, value: check.choice(name, value, tuple(TOKEN_SIDES)),
         **frame_options(most_frames),
     }
-    cheapest = {"max_slice_nums": 1}
+    low_detail = {"max_slice_nums": 1}
 
     def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
         super().__init__(checkpoint, limits)
         self._given = {modality: USUAL | checkpoint.preprocessing(modality) for modality in self.placeholders}
-        self._looks = {modality: Look.read(given, 3, HALVES) for modality, given in self._given.items()}
+        self._resizers = {modality: Resizer.read(given, 3, HALVES) for modality, given in self._given.items()}
         self._patch = {**DEFAULTS, **checkpoint.config["vision_config"]}["patch_size"]
         self._usual_frames = min(self._given["video"].get("max_num_frames", 128), self.most_frames)
         for given in self._given.values():
@@ -119,7 +119,7 @@ class MiniCpm46Processor(Processor):
         token = self.placeholders[modality]
         whole, part = (Slots(token, math.prod(one) // unit**2) for one in (slicing.overview, slicing.slice))
         pieces: Pieces = ["<image>", whole, "</image>", *slicing.grid_of(["<slice>", part, "</slice>"])]
-        return Cutting(self._looks[modality], slicing, side), pieces
+        return Cutting(self._resizers[modality], slicing, side), pieces
 
 
 def _cut_picture(cutting: Cutting, picture: Any) -> Iterator[Tile]:

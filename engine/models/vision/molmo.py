@@ -18,7 +18,7 @@ from engine.models.layers.loader import Loader
 from engine.models.layers.modules import Linear, Mlp
 from engine.models.vision.tower import LayerLayout, Stack, Tower, TowerLayer, Work, mean_of, squares
 from engine.multimodal.processor import Item, Options, Plan, Processor, Slots, TileShape, integer
-from engine.multimodal.resizing import CLIP, Array, Look
+from engine.multimodal.resizing import CLIP, Array, Resizer
 from engine.types.messages import Tile
 
 CROP, PATCH, HEAD_SIZE, EPS = 336, 14, 64, 1e-5
@@ -36,7 +36,7 @@ class MolmoProcessor(Processor):
     markers = {"<|image|>": "image"}
     slot_tokens = ("<im_patch>",)
     options = {"max_crops": integer(1, MAX_CROPS)}
-    cheapest = {"max_crops": 1}
+    low_detail = {"max_crops": 1}
     most = {"image": 1}
     first_token = "<|endoftext|>"
     before_chat = " "
@@ -45,7 +45,7 @@ class MolmoProcessor(Processor):
     def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
         super().__init__(checkpoint, limits)
         given = checkpoint.preprocessing("image")
-        self._look = Look.read({}, 2, CLIP)
+        self._resizer = Resizer.read({}, 2, CLIP)
         self._most_crops = given.get("max_crops", 12)
         self._before, self._after = (patches // 2 for patches in given.get("overlap_margins", (4, 4)))  # in tokens
         self._overlap = self._before + self._after
@@ -82,7 +82,7 @@ class MolmoProcessor(Processor):
         # As in training: the overview comes first, yet the filler that stands for its padding comes last.
         pixels = [self._letterbox(image, CROP, CROP)[0], *(whole[crop] for crop in crops)]
         for part, facts in zip(pixels, [*kinds, [PARTLY] * PATCHES**2], strict=True):
-            yield Tile((self._look.pixels(part),), tuple(facts))
+            yield Tile((self._resizer.pixels(part),), tuple(facts))
 
     def _letterbox(self, image: Array, height: int, width: int) -> tuple[Array, Array]:
         """The picture centred on black, and where it lies. The rounding is float32's, as in training."""
@@ -90,7 +90,7 @@ class MolmoProcessor(Processor):
         tall, wide = (max(int(side), 1) for side in own * (np.array([height, width], np.float32) / own).min())
         top, left = (height - tall) // 2, (width - wide) // 2
         boxed, mask = np.zeros((height, width, 3), np.float32), np.zeros((height, width), bool)
-        boxed[top : top + tall, left : left + wide] = self._look.resize(image, (wide, tall)).clip(0, 255)
+        boxed[top : top + tall, left : left + wide] = self._resizer.resize(image, (wide, tall)).clip(0, 255)
         mask[top : top + tall, left : left + wide] = True
         return boxed, mask
 

@@ -19,7 +19,7 @@ from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
 from engine.models.vision.siglip import siglip_stack
 from engine.models.vision.tower import Tower, Work, row_chunks
 from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer
-from engine.multimodal.resizing import HALVES, Array, Look
+from engine.multimodal.resizing import HALVES, Array, Resizer
 from engine.types.messages import Tile
 
 SLOT, COLUMN, START, END = "<im_patch>", "<im_col>", "<im_start>", "<im_end>"
@@ -45,7 +45,7 @@ AS_PUBLISHED = {
 class View(NamedTuple):
     """How a canvas is prepared, and how its tokens are written."""
 
-    look: Look
+    resizer: Resizer
     facts: tuple[int, ...]
     fences: tuple[str, str]
     ends_rows: bool
@@ -58,7 +58,7 @@ class Molmo2Processor(Processor):
     bidirectional_tokens = (SLOT, COLUMN, START, END, OVERVIEW, FRAME_START, FRAME_END)
     most_frames = 384
     options = {"max_crops": integer(1, MAX_CROPS), **frame_options(most_frames)}
-    cheapest = {"max_crops": 1}
+    low_detail = {"max_crops": 1}
     most = {"video": 1}
     chat_adds_special_tokens = True
 
@@ -79,7 +79,7 @@ class Molmo2Processor(Processor):
 
         def view(settings: Mapping[str, Any], pooled: int, fences: tuple[str, str], ends_rows: Any) -> View:
             facts = (*margins, *settings.get("pooling_size", (pooled, pooled)))
-            return View(Look.read(settings, 2, HALVES), facts, fences, bool(ends_rows))
+            return View(Resizer.read(settings, 2, HALVES), facts, fences, bool(ends_rows))
 
         ends_rows, overview_too = given.get("image_use_col_tokens", True), given.get("use_single_crop_col_tokens")
         opening = OVERVIEW if given.get("use_single_crop_start_token", True) else START
@@ -138,8 +138,8 @@ def _plan(pieces: list[str | Slots], cut: "partial[Iterator[Tile]]") -> Plan:
 
 
 def _tile(image: Array, view: View, size: Size) -> Tile:
-    resized = view.look.resize(image, size, antialias=False)
-    return Tile((view.look.pixels(resized.round().clip(0, 255).astype(np.uint8)),), view.facts)
+    resized = view.resizer.resize(image, size, antialias=False)
+    return Tile((view.resizer.pixels(resized.round().clip(0, 255).astype(np.uint8)),), view.facts)
 
 
 def _settings(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from engine.models.layers.loader import Loader
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.tower import Work
 from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, check, frame_options, integer
-from engine.multimodal.resizing import HALVES, Array, Look
+from engine.multimodal.resizing import HALVES, Array, Resizer
 from engine.types.messages import Tile
 
 FENCE, OVERVIEW, SLOT = "<fake_token_around_image>", "<global-img>", "<image>"
@@ -39,13 +39,13 @@ class SmolProcessor(Processor):
         "size.longest_edge": integer(1, LONGEST_EDGE),
         **frame_options(most_frames),
     }
-    cheapest = {"do_image_splitting": False}
+    low_detail = {"do_image_splitting": False}
 
     def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
         super().__init__(checkpoint, limits)
         image, video = checkpoint.preprocessing("image"), checkpoint.preprocessing("video")
         self._side = image["max_image_size"]["longest_edge"]
-        self._looks = Look.read(image, 1, HALVES), Look.read(video, 1, HALVES)
+        self._resizers = Resizer.read(image, 1, HALVES), Resizer.read(video, 1, HALVES)
         self._splits = image.get("do_image_splitting", True)
         self._edge, self._frame_edge = (min(given["size"]["longest_edge"], LONGEST_EDGE) for given in (image, video))
         sampling = video.get("video_sampling", {"fps": video.get("fps", 1), "max_frames": video.get("num_frames", 64)})
@@ -97,18 +97,18 @@ class SmolProcessor(Processor):
         return (longer, shorter) if aspect >= 1 else (shorter, longer)
 
     def _cut_picture(self, size: Size, columns: int, rows: int, picture: Any) -> Iterator[Tile]:
-        look, side = self._looks[0], self._side
-        whole: Array = look.resize(look.resize(picture.decode(), size), (columns * side, rows * side))
+        resizer, side = self._resizers[0], self._side
+        whole: Array = resizer.resize(resizer.resize(picture.decode(), size), (columns * side, rows * side))
         if rows * columns > 1:
             yield from (
-                Tile((look.pixels(part),)) for band in np.vsplit(whole, rows) for part in np.hsplit(band, columns)
+                Tile((resizer.pixels(part),)) for band in np.vsplit(whole, rows) for part in np.hsplit(band, columns)
             )
-        yield Tile((look.pixels(look.resize(whole, (side, side))),))
+        yield Tile((resizer.pixels(resizer.resize(whole, (side, side))),))
 
     def _cut_clip(self, size: Size, indices: list[int], clip: Any) -> Iterator[Tile]:
-        look = self._looks[1]
+        resizer = self._resizers[1]
         for frame in clip.frames(indices):
-            yield Tile((look.pixels(look.resize(look.resize(frame, size), (self._side, self._side))),))
+            yield Tile((resizer.pixels(resizer.resize(resizer.resize(frame, size), (self._side, self._side))),))
 
 
 def _fitted(size: Size, edge: int) -> Size:

@@ -19,12 +19,10 @@ from inference_site.batches.retry import retry
 from inference_site.common.errors import ApiError, Failure
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import attachment, may_read, page, paged, record, require
-from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs.models import Status
 from inference_site.protocols.table import ENDPOINTS
 from inference_site.registry.models import ServedModel
-from inference_site.storage.blobs import storing
 
 WINDOW_DAYS = 7
 FAILED_ROWS = 20
@@ -80,7 +78,7 @@ class BatchAdmin(ConsoleAdmin):
         key = own_key(request.user)
         if (file := File.objects.owned_by(key.pk).named(request.POST.get("file_id", ""))) is None:
             raise ApiError(NO_INPUT)
-        with storing(), store.open_file(file) as stream:
+        with file.open() as stream:
             first = next(read_lines(stream, tuple(ENDPOINTS)))
         endpoint = first.url if isinstance(first, Line) else next(iter(ENDPOINTS))
         batch = Batch(key=key, input_file_id=file.pk, endpoint=endpoint, completion_window=f"{WINDOW_DAYS}d")
@@ -111,7 +109,7 @@ class BatchAdmin(ConsoleAdmin):
         ids = {"input": batch.input_file_id, "output": batch.output_file_id, "errors": batch.error_file_id}
         if (file := File.objects.owned_by(batch.key_id).named(ids.get(role) or "")) is None:
             raise ApiError(GONE)
-        response = store.file_response(file)
+        response = file.download()
         response["Content-Disposition"] = attachment(f"{batch.pk}_{role}.jsonl")["Content-Disposition"]
         return response
 

@@ -25,7 +25,6 @@ from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.queries import CONTENT
 from inference_site.jobs.replay import repeatable_body, replay
-from inference_site.media.store import file_response
 from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import ServedModel
 
@@ -112,7 +111,7 @@ class RequestAdmin(ConsoleAdmin):
         row = get_object_or_404(Request.objects.only("key"), pk=pk)
         require(may_read(request, row.key))
         try:
-            return file_response(get_object_or_404(row.links.filter(file__digest=digest)[:1]).file)
+            return get_object_or_404(row.links.filter(file__digest=digest)[:1]).file.download()
         except ApiError as error:
             raise Http404 from error
 

@@ -12,7 +12,7 @@ from django.db import OperationalError
 from django.db.backends.sqlite3 import base
 
 from inference_site.common.disk import check_room
-from inference_site.db.upkeep import wal_of
+from inference_site.db.maintenance import wal_of
 
 SMALL = 256  # characters: ids, names and dates, which are always let through
 COPIES = 6  # an UPDATE holds the old row and the new, in the file and in the WAL, and a row grows as it is answered

@@ -54,7 +54,7 @@ def test_a_newcomer_registers_a_model_tries_it_hands_out_a_key_and_finds_why_an_
         page.get_by_label("Served name").fill(MARKUP)
         found = "It can be served.*llama.*Our own decoder.*65,536 tokens.*Memory needed"
         expect(page.locator("#check")).to_contain_text(re.compile(found, re.S))
-        assert [process for process in service.roster() if process["model"]] == []
+        assert [process for process in service.status() if process["model"]] == []
         page.get_by_text("Default sampling").click()
         page.get_by_label("Temperature").fill("0.5")
         press(page, "Save")
@@ -145,7 +145,7 @@ def test_a_model_shows_why_it_cannot_load_and_once_mended_runs_beside_another_un
     press(page, "Stop")
     assert ask("second").status_code == 404
     expect(page.locator("#state")).to_have_text("stopped")
-    wait_for(lambda: "second" not in [process["model"] for process in service.roster()], "the unloading")
+    wait_for(lambda: "second" not in [process["model"] for process in service.status()], "the unloading")
 
 
 def test_stopping_in_the_playground_and_cancelling_on_a_page_both_end_the_request(page, service, tokenizer):

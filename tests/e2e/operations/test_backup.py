@@ -48,7 +48,7 @@ def test_a_backup_taken_under_load_is_whole_when_it_is_restored_after_a_kill(ser
     assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
     later = service.http.post("/v1/completions", json=TEXT).json()
     service.process.kill()
-    wait_for(lambda: not service.roster(), "its processes to end")
+    wait_for(lambda: not service.status(), "its processes to end")
 
     assert "replaced-" in service.manage("restore", tmp_path / "backup")
     assert service.sql("PRAGMA integrity_check") == [("ok",)]

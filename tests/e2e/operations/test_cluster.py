@@ -24,10 +24,11 @@ from tests.media import data_url, encoded, picture
 SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
 SPECIAL = re.compile("x-request-id|x-ratelimit-|retry-after")
 IN_PROCESS = [
-    "inference_site/test_jobs",
-    "inference_site/test_call",
-    "inference_site/test_batches",
-    "inference_site/test_limits",
+    "inference_site/jobs/test_jobs",
+    "inference_site/jobs/test_migration",
+    "inference_site/jobs/test_waiter",
+    "inference_site/batches/test_batches",
+    "inference_site/jobs/test_limits",
     "inference_site/test_usage",
     "workers/test_claims",
 ]

@@ -153,7 +153,7 @@ def test_a_change_of_settings_lets_running_requests_finish_and_then_takes_effect
         chunks = events(response)
         first = next(chunks)
         with frozen(engine):
-            service.sql("UPDATE registry_servedmodel SET max_model_len = 2000 RETURNING id")
+            service.sql("""UPDATE registry_servedmodel SET engine_settings = '{"max_model_len": 2000}' RETURNING id""")
             wait_for(lambda: not service.is_ready(), "the replica to drain")
         assert list(chunks)[-1] == "[DONE]"
     assert service.stored(first["id"])["attempts"] == 1

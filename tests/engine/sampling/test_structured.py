@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from engine import LLM, GuidedDecodingParams, InvalidRequest, SamplingParams, StructuredOutputsParams
-from engine.grammar import trial
+from engine.grammar import checker
 from engine.grammar.schemas import closed
 from engine.sampling import matchers
 from engine.types.messages import EngineRequest, Prompt
@@ -225,7 +225,7 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(llm, structure, named
 
 
 def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
-    monkeypatch.setattr(trial, "MAX_SECONDS", 1)
+    monkeypatch.setattr(checker, "MAX_SECONDS", 1)
     with pytest.raises(InvalidRequest, match="more than 1 seconds"):
         generate(llm, [[5]], held_to(regex="a?" * 60_000))
 

@@ -31,7 +31,7 @@ def processor_of(llm):
 
 
 def tokenizer_of(llm):
-    return llm._prompts._literals._tokenizer
+    return llm._prompts._escaper._tokenizer
 
 
 def placeholders_in(llm, token_ids):

@@ -166,14 +166,14 @@ def test_a_low_detail_within_the_fewest_pixels_is_one_token(llm_of):
     ],
 )
 def test_an_option_works_at_its_bounds_and_is_refused_by_name_past_them(llm_of, family, name, allowed, refused):
-    def draft(value):
+    def plan(value):
         outer, _, inner = name.partition(".")
         options = {outer: {inner: value} if inner else value}
-        return llm._prompts.draft_chat([user(item)], mm_processor_kwargs=options)
+        return llm._prompts.plan_chat([user(item)], mm_processor_kwargs=options)
 
     llm, item = llm_of(family), clip(5) if name in ("fps", "num_frames") else picture(200, 4)
-    assert all(slots_of(draft(value).prompt) for value in allowed)
-    assert {refusal(draft, value).param for value in refused} == {f"mm_processor_kwargs.{name}"}
+    assert all(slots_of(plan(value).prompt) for value in allowed)
+    assert {refusal(plan, value).param for value in refused} == {f"mm_processor_kwargs.{name}"}
 
 
 def test_an_option_of_another_family_is_refused_with_this_ones(llm_of, llm):
@@ -247,9 +247,9 @@ def test_prompts_that_wait_hold_no_copies_of_their_pictures(llm_of, monkeypatch)
     llm, alive, create = llm_of("qwen3_vl"), weakref.WeakValueDictionary(), Image.Image.__init__
     monkeypatch.setattr(Image.Image, "__init__", lambda image: alive.update({id(image): image}) or create(image))
     media = [{"image": form} for form in (SMALL, np.array(SMALL), encoded(SMALL))]
-    drafts = [llm._build({"prompt": "<|image_pad|>", "multi_modal_data": given}) for given in media]
+    prompts = [llm._build({"prompt": "<|image_pad|>", "multi_modal_data": given}) for given in media]
     assert not alive
-    assert len({draft.complete().media[0].tiles for draft in drafts}) == 1
+    assert len({planned.complete().media[0].tiles for planned in prompts}) == 1
 
 
 def test_a_raw_prompt_takes_each_modalitys_items_in_the_order_of_its_markers(llm_of):

@@ -48,7 +48,7 @@ def settled(batch):
 
 
 def read(file_id):
-    with store.open_file(File.objects.get(pk=file_id, listed=True)) as stream:
+    with File.objects.get(pk=file_id, listed=True).open() as stream:
         return [json.loads(text) for text in stream]
 
 
@@ -171,7 +171,7 @@ def test_rows_share_one_copy_of_a_picture_that_outlives_its_upload(new_batch, ap
     retention.sweep()
     rows = list(batch.requests.order_by("line"))
     assert [row.error and row.error.param for row in rows] == [None] * 3 + ["messages[0].content[0]"] * 3 + ["stream"]
-    assert [media.read(file) for row in rows for file in row.links.by_source().values()] == [PNG] * 3
+    assert [file.read() for row in rows for file in row.links.by_source().values()] == [PNG] * 3
     assert (files(), rows[0].body) == ([PNG], rows[1].body)
 
 

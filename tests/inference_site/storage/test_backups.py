@@ -17,7 +17,7 @@ from inference_site.backups.backup import back_up
 from inference_site.backups.manifest import BackupError
 from inference_site.backups.restore import restore
 from inference_site.common.datadir import DataDir
-from inference_site.db.upkeep import wal_of
+from inference_site.db.maintenance import wal_of
 from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.media import store as media

@@ -14,8 +14,8 @@ from inference_site.batches.models import Batch
 from inference_site.batches.processor import BatchProcessor
 from inference_site.batches.retry import retry
 from inference_site.common.errors import ApiError
-from inference_site.files import store
 from inference_site.media import store as media
+from inference_site.media.models import MediaFile
 from tests.batch_files import jsonl
 from tests.e2e.service import s3_variables
 from tests.inference_site.batches.test_batches import PNG, ROW, settled
@@ -73,16 +73,16 @@ def test_a_file_that_is_damaged_while_its_lines_are_read_fails_its_batch(new_bat
 def test_a_damaged_file_is_neither_downloaded_nor_retried(new_batch, damage):
     (batch := new_batch(ROWS)).cancel()
     file = (batch := settled(batch)).key.files.get(pk=batch.input_file_id)
-    assert streamed(store.file_response(file)) == ROWS
+    assert streamed(file.download()) == ROWS
     corrupt(file.name, damage)
-    for use in (lambda: store.file_response(file), lambda: retry(batch)):
+    for use in (lambda: file.download(), lambda: retry(batch)):
         with pytest.raises(ApiError, match=file.id):
             use()
     assert Batch.objects.count() == 1
 
 
 def test_a_download_breaks_off_if_its_file_is_altered_meanwhile(app_key, files):
-    response = store.file_response(file := upload(ROWS, app_key))
+    response = (file := upload(ROWS, app_key)).download()
     corrupt(file.name, DAMAGE["altered"])
     with pytest.raises(ApiError, match=file.id):
         streamed(response)
@@ -91,10 +91,10 @@ def test_a_download_breaks_off_if_its_file_is_altered_meanwhile(app_key, files):
 def test_an_altered_picture_is_never_used_and_is_repaired_by_sending_it_again(app_key, files):
     file = media.keep(PNG, "image", app_key.pk).file
     corrupt(file.name, DAMAGE["altered"])
-    for use in (media.read, media.file_response):
+    for use in (MediaFile.read, MediaFile.download):
         with pytest.raises(ApiError, match="damaged"):
             use(file)
-    assert media.read(media.keep(PNG, "image", app_key.pk).file) == PNG
+    assert media.keep(PNG, "image", app_key.pk).file.read() == PNG
 
 
 @pytest.mark.parametrize("error", [PermissionError(13, "Permission denied"), RuntimeError()], ids=repr)

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from inference_site.common.datadir import DataDir
 from inference_site.common.errors import NO_STORAGE, ApiError
-from inference_site.db import upkeep
+from inference_site.db import maintenance
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput
@@ -50,9 +50,9 @@ def test_files_and_media_are_synced_with_the_folders_that_name_them(data_dir, ap
 @pytest.mark.parametrize("written_before_the_upgrade", [False, True])
 def test_deleted_requests_give_their_space_back(data_dir, new_request, written_before_the_upgrade):
     if not written_before_the_upgrade:
-        upkeep.make_shrinkable()
+        maintenance.make_shrinkable()
     *rows, kept = [new_request(status="completed", body={"prompt": "a" * 4 * MEGABYTE}) for _ in range(4)]
-    upkeep.make_shrinkable()
+    maintenance.make_shrinkable()
     for row in rows:
         dispatch.delete(row)
     for _ in range(20):  # each sweep has only so much time

@@ -45,7 +45,7 @@ def send(new_request, key):
 
 def content_of(request):
     (file,) = request.links.by_source().values()
-    return store.read(file)
+    return file.read()
 
 
 def before(monkeypatch, method, action):
@@ -92,7 +92,7 @@ def test_bytes_that_are_held_for_a_new_request_survive_the_deletion_of_the_old_o
     first = send()
     link = store.keep(PNG, "image", key.pk)
     dispatch.delete(first)
-    assert files() == [PNG] == [store.read(link.file)]
+    assert files() == [PNG] == [link.file.read()]
 
 
 def test_duplicates_that_are_written_together_end_as_one_file(send, files, monkeypatch):

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from engine import SamplingParams
 from engine.grammar.vocabulary import Vocabulary
-from engine.outputs.answer import Answer
+from engine.outputs.detokenizer import Detokenizer
 from tests.checkpoints import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -16,7 +16,7 @@ DOT = TOKENIZER.token_to_id(".")
 def run(written, tokenizer=TOKENIZER, **settings):
     """Returns the pieces of an answer in which the model writes this text, or these ids."""
     ids = tokenizer.encode(written).ids if isinstance(written, str) else written
-    answer = Answer(SamplingParams(**{"max_tokens": len(ids)} | settings), Vocabulary(tokenizer), [EOS])
+    answer = Detokenizer(SamplingParams(**{"max_tokens": len(ids)} | settings), Vocabulary(tokenizer), [EOS])
     pieces = []
     for token in ids:
         pieces.append(answer.push(token))

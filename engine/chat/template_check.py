@@ -19,7 +19,7 @@ MAX_BYTES = 2**30
 TOO_COSTLY = f"chat_template needs more than {MAX_SECONDS} seconds or {MAX_BYTES >> 30} GiB for a chat of one line."
 
 
-def try_template(source: str, variables: Mapping[str, Any] | None = None, *, must_render: bool = False) -> None:
+def check_template(source: str, variables: Mapping[str, Any] | None = None, *, must_render: bool = False) -> None:
     """Raises `InvalidConfig` if the template doesn't compile within the limits.
 
     Given its `variables`, it also renders a short chat within them. With `must_render`, the template may not refuse

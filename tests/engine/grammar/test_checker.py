@@ -1,7 +1,7 @@
 import pytest
 
 from engine import InvalidRequest, StructuredOutputsParams
-from engine.grammar.trial import GrammarTrials, TrialInterrupted
+from engine.grammar.checker import CheckInterrupted, GrammarChecker
 
 ACCIDENTS = {
     "killed for memory": "import os, signal; os.kill(os.getpid(), signal.SIGKILL)",
@@ -12,7 +12,7 @@ ACCIDENTS = {
 @pytest.mark.parametrize("accident", ACCIDENTS)
 def test_only_the_compilers_own_result_is_cached(tmp_path, monkeypatch, accident):
     good, bad = (StructuredOutputsParams(grammar=f"start: {body}") for body in ('"a"', "missing"))
-    checker = GrammarTrials()
+    checker = GrammarChecker()
     (tmp_path / "llguidance.py").write_text(ACCIDENTS[accident])
 
     def check_with_the_accident(structure):
@@ -20,7 +20,7 @@ def test_only_the_compilers_own_result_is_cached(tmp_path, monkeypatch, accident
             patch.setenv("PYTHONPATH", str(tmp_path))
             checker.check(structure, None)
 
-    with pytest.raises(TrialInterrupted, match="memory"):
+    with pytest.raises(CheckInterrupted, match="memory"):
         check_with_the_accident(good)
     checker.check(good, None)
     check_with_the_accident(good)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.reply_parser import ParsedText, ReplyParser
 from engine.outputs.stops import StopStrings
-from engine.types.messages import CallPiece, FinishReason, Reply
+from engine.types.messages import CallPiece, FinishReason, ReplyFormat
 from engine.types.params import SamplingParams
 
 
-class Piece(NamedTuple):
+class TokenOutput(NamedTuple):
     """What one token adds to a choice, and why the choice ended, if it did."""
 
     text: str
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     thought: bool = False  # the token was part of the thinking
 
 
-class Answer:
+class Detokenizer:
     """Turns one choice's tokens into content, thinking and tool calls, and applies its stop conditions.
 
     The output depends on the tokens alone, so pushing an earlier attempt's tokens rebuilds the state. Stop strings are
@@ -30,7 +30,11 @@ class Answer:
     """
 
     def __init__(
-        self, params: SamplingParams, vocabulary: Vocabulary, eos_token_ids: Collection[int], reply: Reply | None = None
+        self,
+        params: SamplingParams,
+        vocabulary: Vocabulary,
+        eos_token_ids: Collection[int],
+        reply: ReplyFormat | None = None,
     ) -> None:
         self.length = 0
         self._params = params
@@ -40,9 +44,9 @@ class Answer:
         self._stops = StopStrings(params.stop_strings, keep_stop=params.include_stop_str_in_output)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = ReplyParser(reply, structured=bool(params.structured_outputs)) if reply else None
-        self._delimiter_ids = vocabulary.mark_ids if reply or params.structured_outputs else ()
+        self._delimiter_ids = vocabulary.delimiter_ids if reply or params.structured_outputs else ()
 
-    def push(self, token: int) -> Piece:
+    def push(self, token: int) -> TokenOutput:
         """Takes the next token, and returns what is now safe to send."""
         self.length += 1
         params = self._params
@@ -60,16 +64,16 @@ class Answer:
         content, reasoning, calls = self._parse(self._utf8.decode(spelling if shown else b"", final=last), final=last)
         text, stop = self._stops.feed(content, can_stop=can_stop)
         if stop is not None:
-            return Piece(text, "stop", stop, reasoning)
+            return TokenOutput(text, "stop", stop, reasoning)
         text += self._stops.release() if last or calls else ""
         reason: FinishReason | None = "stop" if stopping else "length" if last else None
         stop_token = token if token in self._stop_token_ids else None
-        return Piece(text, reason, stop_token, reasoning, calls, thought or self._is_thinking())
+        return TokenOutput(text, reason, stop_token, reasoning, calls, thought or self._is_thinking())
 
-    def cut_short(self, reason: FinishReason) -> Piece:
+    def cut_short(self, reason: FinishReason) -> TokenOutput:
         """Ends the choice without another token, and returns the text that was held back."""
         content, reasoning, calls = self._parse("", final=True)
-        return Piece(self._stops.release() + content, reason, None, reasoning, calls)
+        return TokenOutput(self._stops.release() + content, reason, None, reasoning, calls)
 
     def _parse(self, text: str, *, final: bool) -> ParsedText:
         return self._parser.feed(text, final=final) if self._parser else ParsedText(text)

@@ -12,10 +12,10 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from engine.grammar import compiler
-from engine.grammar.builder import refusal, write_grammar
+from engine.grammar.builder import grammar_error, write_grammar
 from engine.host.child import call_in_child
 from engine.host.lru import Cache
-from engine.types.messages import Reply
+from engine.types.messages import ReplyFormat
 from engine.types.structured import FIELD, StructuredOutputsParams
 
 SAFE_CHARACTERS = 4096  # a grammar of ours up to this long is compiled in this process
@@ -24,24 +24,24 @@ PROCESSES = 2
 CACHE_BYTES = 2**22
 
 
-class TrialInterrupted(RuntimeError):
+class CheckInterrupted(RuntimeError):
     """The check's child process died without a result, so the same grammar may pass another time."""
 
 
-class GrammarTrials:
+class GrammarChecker:
     """Checks grammars before an engine gets them, and caches the results. Safe to share between threads."""
 
     def __init__(self) -> None:
         self._errors: Cache[str] = Cache(CACHE_BYTES)
         self._processes = threading.Semaphore(PROCESSES)
 
-    def check(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> None:
+    def check(self, structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> None:
         """Raises `InvalidRequest`, naming the field at fault, unless the request's grammar compiles.
 
-        It may also raise `TrialInterrupted`. No engine should be given a grammar that hasn't passed.
+        It may also raise `CheckInterrupted`. No engine should be given a grammar that hasn't passed.
         """
         if structure and (error := self._find_error(structure, None)):
-            raise refusal(FIELD, error)
+            raise grammar_error(FIELD, error)
         if not reply or not reply.functions or not (error := self._find_error(structure, reply)):
             return
         candidates = reply.functions  # bisected, to find the tool at fault
@@ -49,10 +49,10 @@ class GrammarTrials:
             first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
             candidates = first if self._find_error(None, replace(reply, functions=first)) else second
         if own_error := self._find_error(None, replace(reply, functions=candidates)):
-            raise refusal(f"{candidates[0].field}.parameters", own_error)
-        raise refusal("tools", error)
+            raise grammar_error(f"{candidates[0].field}.parameters", own_error)
+        raise grammar_error("tools", error)
 
-    def _find_error(self, structure: StructuredOutputsParams | None, reply: Reply | None) -> str:
+    def _find_error(self, structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> str:
         """Returns the compiler's error for this grammar, or ""."""
         grammar = write_grammar(structure, reply)
         key = hashlib.sha256(grammar.encode()).digest()
@@ -65,7 +65,7 @@ class GrammarTrials:
                     error = compiler.find_error(grammar) if safe else _find_error_in_child(grammar)
                 except subprocess.TimeoutExpired as timeout:
                     reason = f"compiling it takes more than {MAX_SECONDS} seconds"
-                    raise refusal("tools" if reply and reply.functions else FIELD, reason) from timeout
+                    raise grammar_error("tools" if reply and reply.functions else FIELD, reason) from timeout
                 self._errors.put(key, error, len(error))
         return error
 
@@ -78,4 +78,4 @@ def _find_error_in_child(grammar: str) -> str:
             return "its rules or references are nested too deeply"
         last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         cause = signal.strsignal(-child.returncode) if child.returncode < 0 else last_line
-    raise TrialInterrupted(f"The grammar's check was cut short ({cause}). The server may be short of memory.")
+    raise CheckInterrupted(f"The grammar's check was cut short ({cause}). The server may be short of memory.")
