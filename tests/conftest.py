@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,14 +9,38 @@ os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each, where a second thread would only spin
     os.environ["OMP_NUM_THREADS"] = "1"
 
+# What --fast leaves out, beside the tests that load a published model: whatever starts the service or compiles for a
+# GPU, and the sweeps over every architecture, vision family or published template.
+SLOW = [
+    "e2e",
+    "install",
+    "engine/chat/test_histories.py",
+    "engine/grammar/test_published_formats.py",
+    "engine/kernels/test_triton.py",
+    "engine/loader/test_gpu_memory.py",
+    "engine/test_bench.py",
+    "engine/test_same_answer.py",
+    "engine/transformers_backend",
+    "engine/vision",
+]
+
 
 def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="run only the quick tests, in under two minutes")
     parser.addoption("--long", action="store_true", help="also run the tests that are too slow for CI")
     parser.addoption("--chaos-kills", type=int, default=0, help="for each chaos test")
     parser.addoption("--chaos-seed", type=int, default=1)
 
 
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--fast") and collection_path in [Path(__file__).parent / name for name in SLOW]:
+        return True
+    return None
+
+
 def pytest_runtest_setup(item):
+    if "smollm2" in item.fixturenames and item.config.getoption("--fast"):
+        pytest.skip("it loads a published model")
     if item.get_closest_marker("long") and not item.config.getoption("--long"):
         pytest.skip("it runs with --long")
 
