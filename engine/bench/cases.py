@@ -55,7 +55,7 @@ def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:
 def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool) -> Tensor:
     residual, out = placed(kernels, noise(rows, width)), empty(kernels, rows, width)
     addend = placed(kernels, noise(rows, width, seed=1)) if adding else None
-    kernels.add_rms_norm(addend, residual, Norm(placed(kernels, noise(width, seed=2)), 1e-2), out)
+    kernels.add_norm(addend, residual, Norm(placed(kernels, noise(width, seed=2)), 1e-2), out)
     return torch.stack([residual, out]).float().cpu()
 
 

@@ -137,8 +137,8 @@ class Kernels(Protocol):
 
     def add(self, addend: Tensor, residual: Tensor) -> None: ...
 
-    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        """Add into `residual`, then normalise it into `out`."""
+    def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        """Adds any `addend` into `residual`, and writes its RMS norm or layer norm to `out`."""
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None: ...
 
@@ -152,8 +152,6 @@ class Kernels(Protocol):
 
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
         """Each row attends to its sequence up to itself. What a padding row gets is undefined."""
-
-    def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None: ...
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
         """In place."""

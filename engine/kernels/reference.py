@@ -71,10 +71,10 @@ class ReferenceKernels:
     def add(self, addend: Tensor, residual: Tensor) -> None:
         residual += addend
 
-    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+    def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         if addend is not None:
             residual += addend
-        out.copy_(_rms_norm(residual, norm))
+        out.copy_(_normalised(residual, norm))
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         gate, up = gate_up.float().chunk(2, dim=-1)
@@ -85,7 +85,7 @@ class ReferenceKernels:
     ) -> None:
         queries, keys, values = _split_heads(qkv, cache.heads)
         for heads, norm in zip((queries, keys), norms or (None, None), strict=True):
-            heads.copy_(_rotated(_rms_norm(heads, norm) if norm else heads, rotations))
+            heads.copy_(_rotated(_normalised(heads, norm) if norm else heads, rotations))
         stored = step.slots != NO_SLOT
         blocks, offsets = step.slots[stored] // BLOCK_SIZE, step.slots[stored] % BLOCK_SIZE
         cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
@@ -109,11 +109,6 @@ class ReferenceKernels:
                 sinks = options.sinks.to(self.device).view(heads.kv, heads.group, 1, 1).expand(-1, -1, span.rows, 1)
                 scores = torch.cat([scores, sinks], dim=-1)
             out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1)
-
-    def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        if addend is not None:
-            residual += addend
-        out.copy_(functional.layer_norm(residual, residual.shape[1:], norm.weight, norm.bias, norm.eps))
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
         if kind == "quick":
@@ -152,7 +147,9 @@ def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def _normalised(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is not None:
+        return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
     x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 

@@ -110,8 +110,8 @@ class CpuKernels:
     def add(self, addend: Tensor, residual: Tensor) -> None:
         self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])
 
-    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        self._by_rows(Op.ADD_RMS_NORM, out, addend, residual, norm.weight, float(norm.eps), out, out.shape[1])
+    def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        self._by_rows(Op.ADD_NORM, out, addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias)
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         self._by_rows(Op.GATED_SILU, out, gate_up, out, out.shape[1])
@@ -127,10 +127,6 @@ class CpuKernels:
         spans, limits = step.spans.shape[0], (options.window or NO_WINDOW, float(options.soft_cap or 0), options.sinks)
         arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, _per_word(cache))
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
-
-    def add_layer_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        arguments = (addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias)
-        self._by_rows(Op.ADD_LAYER_NORM, out, *arguments)
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
         self._by_rows(Op.GELU, x, x, x.shape[1], *GELU_SHAPES[kind])

@@ -32,16 +32,15 @@ class Op(IntEnum):
     ATTEND = 4
     EMBED = 5  # this one and those after it take TASK_ROWS rows to a task
     GATHER = 6
-    ADD_RMS_NORM = 7
+    ADD_NORM = 7
     GATED_SILU = 8
     ROPE_AND_STORE = 9
     ADD = 10
-    ADD_LAYER_NORM = 11
-    GELU = 12
-    ROTATE = 13
-    PACK_KEYS = 14
-    MASK = 15
-    ROUND_INPUTS = 16
+    GELU = 11
+    ROTATE = 12
+    PACK_KEYS = 13
+    MASK = 14
+    ROUND_INPUTS = 15
 
 
 _words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
@@ -80,8 +79,8 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 linear.embed(row, op)
             elif kind == Op.GATHER:
                 rowwise.gather(row, op)
-            elif kind == Op.ADD_RMS_NORM:
-                rowwise.add_rms_norm(row, op)
+            elif kind == Op.ADD_NORM:
+                rowwise.add_norm(row, op)
             elif kind == Op.GATED_SILU:
                 rowwise.gated_silu(row, op)
             elif kind == Op.ROPE_AND_STORE:
@@ -90,8 +89,6 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 integers.round_inputs(row, op)
             elif kind == Op.ADD:
                 rowwise.add(row, op)
-            elif kind == Op.ADD_LAYER_NORM:
-                towers.add_layer_norm(row, op)
             elif kind == Op.GELU:
                 towers.gelu(row, op)
             elif kind == Op.MASK:

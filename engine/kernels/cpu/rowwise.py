@@ -38,16 +38,19 @@ def gather(row: int, op: Pointer) -> None:
 
 @compiled
 def add(row: int, op: Pointer) -> None:
-    accumulate(at(floats(op[0]), row * op[2]), at(floats(op[1]), row * op[2]), op[2])
+    _accumulate(at(floats(op[0]), row * op[2]), at(floats(op[1]), row * op[2]), op[2])
 
 
 @compiled
-def add_rms_norm(row: int, op: Pointer) -> None:
+def add_norm(row: int, op: Pointer) -> None:
     width = op[5]
-    residual = at(floats(op[1]), row * width)
+    residual, out = at(floats(op[1]), row * width), at(floats(op[4]), row * width)
     if op[0]:
-        accumulate(at(floats(op[0]), row * width), residual, width)
-    _rms_norm(residual, floats(op[2]), from_bits(op[3]), at(floats(op[4]), row * width), width)
+        _accumulate(at(floats(op[0]), row * width), residual, width)
+    if op[6]:
+        _layer_norm(residual, floats(op[2]), floats(op[6]), from_bits(op[3]), out, width)
+    else:
+        _rms_norm(residual, floats(op[2]), from_bits(op[3]), out, width)
 
 
 @compiled
@@ -98,7 +101,7 @@ def _write_float16(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, value
 
 
 @compiled
-def accumulate(addend: Pointer, total: Pointer, width: int) -> None:
+def _accumulate(addend: Pointer, total: Pointer, width: int) -> None:
     for i in range(0, width, LANES):
         store_until(total, i, width, load_until(total, i, width, 0.0) + load_until(addend, i, width, 0.0))
 
@@ -112,6 +115,21 @@ def _rms_norm(x: Pointer, weight: Pointer, eps: Real, out: Pointer, width: int) 
     factor = splat(1 / np.sqrt(lane_sum(squares) / width + eps))
     for i in range(0, width, LANES):
         store_until(out, i, width, load_until(x, i, width, 0.0) * factor * load_until(weight, i, width, 0.0))
+
+
+@compiled
+def _layer_norm(x: Pointer, weight: Pointer, bias: Pointer, eps: Real, out: Pointer, width: int) -> None:
+    sums, squares = splat(0.0), splat(0.0)
+    for i in range(0, width, LANES):
+        sums = sums + load_until(x, i, width, 0.0)
+    mean = np.float32(lane_sum(sums) / width)
+    for i in range(0, width, LANES):
+        centred = load_until(x, i, width, mean) - splat(mean)
+        squares = fma(centred, centred, squares)
+    factor = splat(1 / np.sqrt(lane_sum(squares) / width + eps))
+    for i in range(0, width, LANES):
+        normal = (load_until(x, i, width, 0.0) - splat(mean)) * factor
+        store_until(out, i, width, fma(normal, load_until(weight, i, width, 0.0), load_until(bias, i, width, 0.0)))
 
 
 @compiled

@@ -3,7 +3,7 @@
 import numpy as np
 
 from engine.kernels.cpu.attention import SCORE_STRIDE, SEGMENT, fill, padded, weigh
-from engine.kernels.cpu.rowwise import accumulate, rotate_pairs
+from engine.kernels.cpu.rowwise import rotate_pairs
 from engine.kernels.cpu.tiles import PANEL, product_float32
 from engine.kernels.cpu.vectors import (
     LANES,
@@ -17,7 +17,6 @@ from engine.kernels.cpu.vectors import (
     from_bits,
     if_less,
     inlined,
-    lane_sum,
     load_until,
     maximum,
     scale,
@@ -30,25 +29,6 @@ TASK_QUERIES = 24
 
 def scratch_floats(size: int) -> int:
     return SEGMENT + TASK_QUERIES * (2 * padded(size) + SCORE_STRIDE + 2)
-
-
-@compiled
-def add_layer_norm(row: int, op: Pointer) -> None:
-    weight, eps, width, bias = floats(op[2]), from_bits(op[3]), op[5], floats(op[6])
-    x, out = at(floats(op[1]), row * width), at(floats(op[4]), row * width)
-    if op[0]:
-        accumulate(at(floats(op[0]), row * width), x, width)
-    sums, squares = splat(0.0), splat(0.0)
-    for i in range(0, width, LANES):
-        sums = sums + load_until(x, i, width, 0.0)
-    mean = np.float32(lane_sum(sums) / width)
-    for i in range(0, width, LANES):
-        centred = load_until(x, i, width, mean) - splat(mean)
-        squares = fma(centred, centred, squares)
-    factor = splat(1 / np.sqrt(lane_sum(squares) / width + eps))
-    for i in range(0, width, LANES):
-        normal = (load_until(x, i, width, 0.0) - splat(mean)) * factor
-        store_until(out, i, width, fma(normal, load_until(weight, i, width, 0.0), load_until(bias, i, width, 0.0)))
 
 
 @compiled

@@ -68,7 +68,10 @@ class GpuKernels(ReferenceKernels):
             num_stages=3,
         )
 
-    def add_rms_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+    def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        if norm.bias is not None:
+            super().add_norm(addend, residual, norm, out)
+            return
         rows, width = out.shape
         tile = next_power_of_2(width)
         warps = min(max(tile // 512, 1), 16)

@@ -41,8 +41,7 @@ class NormLayer:
     def __call__(self, x: Tensor, addend: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Adds `addend` into `x`, and then returns `x` normalised."""
         out = x.new_empty(x.shape) if out is None else out
-        operation = self.kernels.add_rms_norm if self.norm.bias is None else self.kernels.add_layer_norm
-        operation(addend, x, self.norm, out)
+        self.kernels.add_norm(addend, x, self.norm, out)
         return out
 
 

@@ -29,7 +29,7 @@ def test_layer_norm_matches_the_reference_far_from_zero(cpu, width, adding):
     def run(kernels):
         residual, out = noise(19, width) + 30, empty(kernels, 19, width)
         norm = Norm(noise(width, seed=2), 1e-2, noise(width, seed=3))
-        kernels.add_layer_norm(noise(19, width, seed=1) if adding else None, residual, norm, out)
+        kernels.add_norm(noise(19, width, seed=1) if adding else None, residual, norm, out)
         return residual, out
 
     assert_close(run(cpu), run(REFERENCE), atol=1e-4, rtol=1e-5)
