@@ -74,12 +74,12 @@ class Processor:
     """A text model's processor, which each vision family subclasses. It holds nothing that a request changes."""
 
     placeholders: Mapping[str, str] = {}  # by modality, the text that a chat gets in an item's place
-    markers: Mapping[str, str] = {}  # each text that a plan replaces, with its modality
+    markers: Mapping[str, str] = {}  # each text that a plan replaces, with its modality; by default, the placeholders
     slot_tokens: tuple[str, ...] = ()
     options: Mapping[str, OptionCheck] = {}  # the `mm_processor_kwargs` that it takes, by their flattened names
     low_detail: Options = {}  # the options that "detail": "low" stands for
     most: Mapping[str, int] = {}  # by modality, a cap on the items in one prompt that the operator can't raise
-    most_frames = 0  # the most frames of one clip that the model sees
+    most_frames = 0  # the most frames of one clip that the model sees; with any, it takes fps and num_frames too
     bidirectional_tokens: tuple[str, ...] = ()  # all of a prompt's slots of these tokens attend to each other
     template_defaults: Options = {}  # default variables for the chat template
     eos_tokens: tuple[str, ...] = ()  # EOS tokens that the checkpoint's files leave out
@@ -92,6 +92,14 @@ class Processor:
         self.limits = {
             modality: min(count, self.most.get(modality, count)) for modality, count in asked.items() if count
         }
+        self.markers = self.markers or {text: modality for modality, text in self.placeholders.items()}
+        if self.most_frames:
+            fps = partial(check.number, low=0.001, high=120)
+            self.options = {**self.options, "fps": fps, "num_frames": integer(1, self.most_frames)}
+        self.configure(checkpoint)
+
+    def configure(self, checkpoint: Checkpoint) -> None:
+        """Reads the family's settings from the checkpoint. A text model has none."""
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
         """Returns a picture's plan, or raises `BadMedia`.
@@ -177,11 +185,6 @@ def flattened(given: Options) -> Options:
 def integer(low: int, high: int) -> OptionCheck:
     """Returns the check for an option that is an integer from `low` to `high`."""
     return partial(check.integer, low=low, high=high)
-
-
-def frame_options(most_frames: int) -> dict[str, OptionCheck]:
-    """Returns the checks for the options that choose a clip's frames."""
-    return {"fps": partial(check.number, low=0.001, high=120), "num_frames": integer(1, most_frames)}
 
 
 def check_aspect(size: Size) -> None:

@@ -33,6 +33,7 @@ class GlmProcessor(GridProcessor):
     placeholders = {"image": START + IMAGE + END, "video": f"<|begin_of_video|>{VIDEO}<|end_of_video|>"}
     markers = {IMAGE: "image", VIDEO: "video"}
     slot_tokens = (IMAGE,)
+    defaults = DEFAULTS
     budgets = {
         "image": Budget(112 * 112, 28 * 28 * 15000, CLIP, counts_frames=True),
         "video": Budget(112 * 112, 28 * 28 * 2 * 30000, CLIP, counts_frames=True),
@@ -56,10 +57,9 @@ class GlmProcessor(GridProcessor):
 
 
 class GlmTower(GridTower):
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
-        config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
-        self.load_patches(config, load, bias=True)
+    defaults = DEFAULTS
+
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         own, eps, gated = config["hidden_size"], config["rms_norm_eps"], "gate_proj up_proj down_proj"
         self._first_norm = load.rms_norm("post_conv_layernorm", own, eps)
         self._last_norm = load.rms_norm("post_layernorm", own, eps)

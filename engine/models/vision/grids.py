@@ -31,7 +31,6 @@ from engine.multimodal.processor import (
     TileShape,
     check_aspect,
     flattened,
-    frame_options,
     integer,
 )
 from engine.multimodal.resizing import Colours, Resizer
@@ -55,19 +54,15 @@ class Budget:
 
 
 class GridProcessor(Processor, ABC):
-    options = {
-        **dict.fromkeys(("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge"), PIXELS),
-        **frame_options(MAX_FRAMES),
-    }
+    options = dict.fromkeys(("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge"), PIXELS)
     most_frames = MAX_FRAMES
     low_detail = {"low": True}
     budgets: Mapping[str, Budget]
-    usual_patch = 14
+    defaults: Mapping[str, Any]  # of the checkpoint's vision_config
 
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
-        vision = checkpoint.config["vision_config"]
-        self.unit = vision.get("patch_size", self.usual_patch) * vision.get("spatial_merge_size", 2)  # a token's side
+    def configure(self, checkpoint: Checkpoint) -> None:
+        self.vision = vision = {**self.defaults, **checkpoint.config["vision_config"]}
+        self.unit = vision["patch_size"] * vision.get("spatial_merge_size", 2)  # a token's side
         self.group = vision.get("temporal_patch_size", 2)
         self.sampling = checkpoint.preprocessing("video")
         self._resizers, self._bounds = {}, {}
@@ -145,12 +140,17 @@ def _bounds(given: Options, fewest: int, most: int) -> tuple[int, int]:
 class GridTower(Tower):
     """Rows are in the order of the tokens, with each token's patches together."""
 
-    def load_patches(self, config: Mapping[str, Any], load: Loader, *, bias: bool) -> None:
+    defaults: Mapping[str, Any]  # of the checkpoint's vision_config
+    patch_bias = True
+
+    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
+        config, load = {**self.defaults, **config["vision_config"]}, load.under("visual")
         self.patch, self.frames_per_patch = config["patch_size"], config.get("temporal_patch_size", 2)
         self.merge = config.get("spatial_merge_size", 2)
         shape = (config["hidden_size"], 3, self.frames_per_patch, self.patch, self.patch)
-        self._embed = load.linear("patch_embed.proj", *shape, bias=bias)
+        self._embed = load.linear("patch_embed.proj", *shape, bias=self.patch_bias)
         self._theta = (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)
+        super().__init__(config, width, load)
 
     def load_stack(self, config: Mapping[str, Any], load: Loader, layout: LayerLayout, middle: int, eps: float) -> None:
         """Loads the tower's layers, whose MLPs are `middle` wide."""

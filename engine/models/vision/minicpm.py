@@ -20,18 +20,7 @@ from engine.models.vision.families import minicpm_version
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing
 from engine.models.vision.tower import Work
-from engine.multimodal.processor import (
-    Item,
-    Options,
-    Plan,
-    Processor,
-    Size,
-    Slots,
-    TileShape,
-    check,
-    frame_options,
-    integer,
-)
+from engine.multimodal.processor import Item, Options, Plan, Processor, Size, Slots, TileShape, check, integer
 from engine.multimodal.resizing import HALVES, Resizer
 from engine.types.errors import BadMedia
 from engine.types.messages import Pixels, Tile
@@ -64,17 +53,15 @@ def _check_times(name: str, groups: Any) -> None:
 
 class MiniCpmProcessor(Processor):
     placeholders = {"image": "(<image>./</image>)", "video": "(<video>./</video>)"}
-    markers = {text: modality for modality, text in placeholders.items()}
     slot_tokens = ("<unk>",)
     most_frames = USUAL_GROUP * MOST_GROUPS
-    options = {"max_slice_nums": integer(1, MAX_SLICES), "use_image_id": check.boolean, **frame_options(most_frames)}
+    options = {"max_slice_nums": integer(1, MAX_SLICES), "use_image_id": check.boolean}
     low_detail = {"max_slice_nums": 1}
     template_defaults = {"enable_thinking": False}
     eos_tokens = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>")
     chat_adds_special_tokens = True
 
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
+    def configure(self, checkpoint: Checkpoint) -> None:
         given, version = checkpoint.preprocessing("image"), minicpm_version(checkpoint.config)
         self._oldest, self._pools = version == "2.5", version == "4.5"
         if self._pools:
@@ -173,8 +160,7 @@ class ResamplerTower(SiglipTower):
     tenths of a second (-1 for none).
     """
 
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         layers = config["vision_config"]["num_hidden_layers"] - bool(config.get("drop_vision_last_layer"))
         self.load_siglip({**config["vision_config"], "num_hidden_layers": layers}, load.under("vpm"))
         load = load.under("resampler")

@@ -17,18 +17,7 @@ from engine.models.layers.loader import Loader
 from engine.models.vision import siglip
 from engine.models.vision.slicing import MAX_SLICES, Pieces, Slicing, multiple
 from engine.models.vision.tower import Work, mean_of, squares
-from engine.multimodal.processor import (
-    MAX_ASPECT,
-    Options,
-    Plan,
-    Processor,
-    Size,
-    Slots,
-    TileShape,
-    check,
-    frame_options,
-    integer,
-)
+from engine.multimodal.processor import MAX_ASPECT, Options, Plan, Processor, Size, Slots, TileShape, check, integer
 from engine.multimodal.resizing import HALVES, Resizer
 from engine.types.messages import Tile
 
@@ -59,19 +48,16 @@ class Cutting(NamedTuple):
 
 class MiniCpm46Processor(Processor):
     placeholders = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-    markers = {text: modality for modality, text in placeholders.items()}
-    slot_tokens = tuple(markers)
+    slot_tokens = tuple(placeholders.values())
     most_frames = 540
     options = {
         "max_slice_nums": integer(1, MAX_SLICES),
         "use_image_id": check.boolean,
         "downsample_mode": lambda name, value: check.choice(name, value, tuple(TOKEN_SIDES)),
-        **frame_options(most_frames),
     }
     low_detail = {"max_slice_nums": 1}
 
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
+    def configure(self, checkpoint: Checkpoint) -> None:
         self._given = {modality: USUAL | checkpoint.preprocessing(modality) for modality in self.placeholders}
         self._resizers = {modality: Resizer.read(given, 3, HALVES) for modality, given in self._given.items()}
         self._patch = {**DEFAULTS, **checkpoint.config["vision_config"]}["patch_size"]
@@ -131,8 +117,7 @@ def _cut_clip(cutting: Cutting, indices: list[int], clip: Any) -> Iterator[Tile]
 
 
 class MiniCpm46Tower(siglip.SiglipTower):
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         vision, self._merge_after = {**DEFAULTS, **config["vision_config"]}, config.get("insert_layer_id", 6) + 1
         kernel_sizes = {*config.get("merge_kernel_size", [2]), *vision.get("window_kernel_size", [2])}
         if kernel_sizes != {2} or config.get("merger_times", 1) != 1:

@@ -42,8 +42,7 @@ class MolmoProcessor(Processor):
     before_chat = " "
     chat_adds_special_tokens = True
 
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
+    def configure(self, checkpoint: Checkpoint) -> None:
         given = checkpoint.preprocessing("image")
         self._resizer = Resizer.read({}, 2, CLIP)
         self._most_crops = given.get("max_crops", 12)
@@ -128,8 +127,7 @@ class MolmoTower(Tower):
     adds = True
     patch = PATCH
 
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         load = load.under("model.vision_backbone")
         own = self._load_clip(load.under("image_vit"))
         self._pads = torch.nn.functional.pad(load.tensor("pad_embed", 2, 2 * own), (0, 0, 1, 0))  # by a patch's kind

@@ -16,21 +16,20 @@ from torch import Tensor
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.layers.loader import Loader
 from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
-from engine.models.vision.siglip import siglip_stack
+from engine.models.vision.siglip import DEFAULTS, siglip_stack
 from engine.models.vision.tower import Tower, Work, row_chunks
-from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, frame_options, integer
+from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, integer
 from engine.multimodal.resizing import HALVES, Array, Resizer
 from engine.types.messages import Tile
 
 SLOT, COLUMN, START, END = "<im_patch>", "<im_col>", "<im_start>", "<im_end>"
 OVERVIEW, FRAME_START, FRAME_END = "<low_res_im_start>", "<frame_start>", "<frame_end>"
 VIT = {
+    **DEFAULTS,
     "hidden_size": 1152,
     "intermediate_size": 4304,
     "num_hidden_layers": 25,
     "num_attention_heads": 16,
-    "hidden_act": "gelu_pytorch_tanh",
-    "layer_norm_eps": 1e-6,
     "image_size": (378, 378),
     "patch_size": 14,
 }
@@ -53,17 +52,15 @@ class View(NamedTuple):
 
 class Molmo2Processor(Processor):
     placeholders = {"image": "<|image|>", "video": "<|video|>"}
-    markers = {text: modality for modality, text in placeholders.items()}
     slot_tokens = (SLOT,)
     bidirectional_tokens = (SLOT, COLUMN, START, END, OVERVIEW, FRAME_START, FRAME_END)
     most_frames = 384
-    options = {"max_crops": integer(1, MAX_CROPS), **frame_options(most_frames)}
+    options = {"max_crops": integer(1, MAX_CROPS)}
     low_detail = {"max_crops": 1}
     most = {"video": 1}
     chat_adds_special_tokens = True
 
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
+    def configure(self, checkpoint: Checkpoint) -> None:
         image, video = checkpoint.preprocessing("image"), checkpoint.preprocessing("video")
         vit, given, named = _vit(checkpoint.config), checkpoint.processor_config, checkpoint.named_tokens
         self.first_token = named.get("bos_token") or named.get("eos_token", "")
@@ -154,8 +151,7 @@ class Molmo2Tower(Tower):
     adds = True
     values_per_channel = 5  # only one crop is ever in the stack
 
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         vit, adapter = _vit(config), _settings(config.get("adapter_config"), ADAPTER)
         if not adapter.get("pooling_attention_mask", True):
             raise ValueError("pooling_attention_mask must be true.")

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.layers.loader import Loader
 from engine.models.vision.grids import LAYER, MAX_FRAMES, Budget, GridProcessor, GridTower, grid_slots
 from engine.models.vision.tower import Work, map_chunks
@@ -42,14 +41,11 @@ class QwenProcessor(GridProcessor):
 
 
 class Qwen2Processor(QwenProcessor):
+    defaults = DEFAULTS
     budgets = {
         "image": Budget(56 * 56, 28 * 28 * 1280, CLIP, counts_frames=False),
         "video": Budget(28 * 28 * 128, 28 * 28 * 768, CLIP, counts_frames=False),
     }
-
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
-        self._rate = {**DEFAULTS, **checkpoint.config["vision_config"]}["tokens_per_second"]
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
         count = self.frame_count(clip, options)
@@ -58,15 +54,15 @@ class Qwen2Processor(QwenProcessor):
 
     def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]:
         seconds = np.float32(self.group / (len(indices) / clip.frame_count * clip.fps))  # of one group of frames
-        times = np.arange(len(indices) // self.group, dtype=np.float32) * (seconds * self._rate)
+        times = np.arange(len(indices) // self.group, dtype=np.float32) * (seconds * self.vision["tokens_per_second"])
         return [grid_slots(VIDEO, tuple(map(int, times)), rows, columns)]
 
 
 class Qwen2Tower(GridTower):
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
-        config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
-        self.load_patches(config, load, bias=False)
+    defaults = DEFAULTS
+    patch_bias = False
+
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         self.load_stack(config, load, LAYER, config["intermediate_size"], EPS)
         own, merged = self.stack.width, self.stack.width * self.merge**2
         self._window = config["window_size"] // self.merge // self.patch  # a side, in tokens

@@ -32,7 +32,7 @@ DEFAULTS = {
 
 class Qwen3Processor(QwenProcessor):
     markers = {IMAGE: "image", VIDEO: "video", START + VIDEO + END: "video"}  # each pair of frames has its own fences
-    usual_patch = 16
+    defaults = DEFAULTS
     budgets = {
         "image": Budget(56 * 56, 28 * 28 * 1280, CLIP, counts_frames=False),
         "video": Budget(32 * 32 * 128, 32 * 32 * 768, HALVES, counts_frames=True),
@@ -50,10 +50,9 @@ class Qwen3Processor(QwenProcessor):
 
 
 class Qwen3Tower(GridTower):
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
-        config, load = {**DEFAULTS, **config["vision_config"]}, load.under("visual")
-        self.load_patches(config, load, bias=True)
+    defaults = DEFAULTS
+
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         own = config["hidden_size"]
         self._positions = load.tensor("pos_embed.weight", config["num_position_embeddings"], own)
         layout = replace(LAYER, mlp="mlp.linear_fc1 mlp.linear_fc2", rms=False)

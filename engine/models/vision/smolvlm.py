@@ -13,7 +13,7 @@ from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.layers.loader import Loader
 from engine.models.vision.siglip import SiglipTower
 from engine.models.vision.tower import Work
-from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, check, frame_options, integer
+from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, check, integer
 from engine.multimodal.resizing import HALVES, Array, Resizer
 from engine.types.messages import Tile
 
@@ -31,18 +31,12 @@ DEFAULTS = {
 
 class SmolProcessor(Processor):
     placeholders = {"image": SLOT, "video": "<video>"}
-    markers = {SLOT: "image", "<video>": "video"}
     slot_tokens = (SLOT,)
     most_frames = 256
-    options = {
-        "do_image_splitting": check.boolean,
-        "size.longest_edge": integer(1, LONGEST_EDGE),
-        **frame_options(most_frames),
-    }
+    options = {"do_image_splitting": check.boolean, "size.longest_edge": integer(1, LONGEST_EDGE)}
     low_detail = {"do_image_splitting": False}
 
-    def __init__(self, checkpoint: Checkpoint, limits: Mapping[str, int]) -> None:
-        super().__init__(checkpoint, limits)
+    def configure(self, checkpoint: Checkpoint) -> None:
         image, video = checkpoint.preprocessing("image"), checkpoint.preprocessing("video")
         self._side = image["max_image_size"]["longest_edge"]
         self._resizers = Resizer.read(image, 1, HALVES), Resizer.read(video, 1, HALVES)
@@ -120,8 +114,7 @@ def _fitted(size: Size, edge: int) -> Size:
 
 
 class SmolTower(SiglipTower):
-    def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        super().__init__(config, width, load)
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         self.load_siglip({**DEFAULTS, **config["vision_config"]}, load.under("model.vision_model"))
         self._merge = config.get("scale_factor", 2)
         merged = self.stack.width * self._merge**2

@@ -87,6 +87,11 @@ class Tower(ABC):
     def __init__(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         self.width = width  # the decoder's
         self.kernels: Kernels = load.source.kernels
+        self.build(config, width, load)
+
+    @abstractmethod
+    def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
+        """Loads the family's modules, and sets `patch` and `stack`. `width` is the decoder's."""
 
     @abstractmethod
     def encode(self, tile: Tile) -> Work[Tensor]:
