@@ -35,6 +35,7 @@ class Engine:
         self._config = config
         self._model = load_model(config, on_progress)
         self._runner = self._model.runner
+        self._matchers = self._runner.sampler.matchers  # added here, and removed when the runner frees a sequence
         self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
         self.info = self._model.info
         self.grammars = GrammarMatchers(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
@@ -73,7 +74,7 @@ class Engine:
         if is_constrained(params.structured_outputs, prompt.reply):
             delivered = [sequence.tokens[sequence.prompt_length :] for sequence in sequences]
             matchers = self.grammars.start(params.structured_outputs, prompt.reply, delivered, request.owner)
-            self._runner.sampler.matchers.update(zip(sequences, matchers, strict=True))
+            self._matchers.update(zip(sequences, matchers, strict=True))
         self._unfinished[request.id] = choices = self._choices(request, sequences)
         if prompt.media:
             self.encoder.add(request, sequences)
@@ -101,10 +102,10 @@ class Engine:
             self._runner.embeddings |= encoded
             self._held |= {one: self._unfinished[one.request_id][one] for one in encoded}
         self._release_held()
-        chunks, matchers = self.scheduler.schedule(), self._runner.sampler.matchers
-        if not chunks and (compiling := [matchers[one].compiled for one in self._held if one in matchers]):
+        chunks = self.scheduler.schedule()
+        if not chunks and (compiling := [self._matchers[one].compiled for one in self._held if one in self._matchers]):
             futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
-        return self.speculator.extend(chunks, matchers) if self.speculator and chunks else chunks
+        return self.speculator.extend(chunks, self._matchers) if self.speculator and chunks else chunks
 
     def _run(self, chunks: list[Chunk]) -> Samples:
         """Launches the forward pass and the sampling, without waiting for either."""
@@ -164,7 +165,7 @@ class Engine:
     def _release_held(self) -> None:
         """Moves held sequences to the scheduler once they can run, and ends those whose grammar failed to compile."""
         for sequence, choice in list(self._held.items()):
-            if (matcher := self._runner.sampler.matchers.get(sequence)) and not matcher.compiled.done():
+            if (matcher := self._matchers.get(sequence)) and not matcher.compiled.done():
                 continue
             if matcher and matcher.error:
                 self._emit(sequence, choice.cut_short("error", matcher.error))
@@ -193,7 +194,7 @@ class Engine:
         sequence, token, scores = sample
         if sequence.params.max_tokens == 0:
             return choice.cut_short("length")
-        matcher = self._runner.sampler.matchers.get(sequence)
+        matcher = self._matchers.get(sequence)
         error = matcher.error if matcher else None
         if error or token == NO_TOKEN:
             return choice.cut_short("error", error)

@@ -4,7 +4,7 @@ import argparse
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from engine.bench.gpu.command import PARTS, run_parts
@@ -19,7 +19,8 @@ NAMES = ("single", "mixed", "prefix")
 def main(arguments: list[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        options.run(options)
+        for result in _run(options):
+            print(json.dumps(result), flush=True)
     except (BenchmarkError, InvalidValue, LoadError, UnicodeDecodeError) as error:
         raise SystemExit(str(error)) from error
 
@@ -30,25 +31,19 @@ def _parser() -> argparse.ArgumentParser:
     http = commands.add_parser("http", help="the standard workloads against any OpenAI-compatible server")
     http.add_argument("url")
     http.add_argument("--key", default="none")
-    http.set_defaults(run=_http)
     offline = commands.add_parser("offline", help="the same workloads on the engine alone")
     offline.add_argument("--quantization", choices=QUANTIZATIONS)
     offline.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
-    offline.set_defaults(run=_offline)
     for command in (http, offline):
         command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
         command.add_argument("--seed", type=int, help="picks the prompts' words (default: new ones for each run)")
     vision = commands.add_parser("vision", help="a picture's first token, beside transformers in float32")
     vision.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
-    vision.set_defaults(run=_vision)
     cpu = commands.add_parser("cpu", help="Llama-3.2-1B's shape, as a share of this machine's measured limits")
     cpu.add_argument("--prompts", nargs="*", type=int, choices=range(1, 8192), default=[512, 8000], metavar="TOKENS")
-    cpu.set_defaults(run=_cpu)
     perplexity = commands.add_parser("perplexity", help="of a text, with and without int8 weights or a float16 cache")
     speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
     structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
-    for command in (perplexity, speculation, structure):
-        command.set_defaults(run=_compare_option)
     for command in (http, offline, vision, perplexity, speculation, structure):
         command.add_argument("model")
     for command in (offline, vision, perplexity, speculation, structure):
@@ -60,59 +55,45 @@ def _parser() -> argparse.ArgumentParser:
     gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
     gpu.add_argument("--rehearse", action="store_true", help="try the command on the CPU, at a toy size")
-    gpu.set_defaults(run=_gpu)
     return parser
 
 
-def _gpu(options: argparse.Namespace) -> None:
-    if not run_parts(options.only, options.output, rehearse=options.rehearse):
-        raise BenchmarkError(f"A check or a part failed: see {options.output}.")
+def _run(given: argparse.Namespace) -> Iterator[object]:
+    """Runs the command and yields its results. Each imports what it needs, since `http` needs no torch."""
+    match given.command:
+        case "http":
+            yield from _measure(RemoteServer(given.url, given.model, given.key).run, given)
+        case "offline":
+            from engine.bench.local import LocalEngine
+
+            settings = {name: getattr(given, name) for name in ("model", "device", "quantization", "kv_cache_dtype")}
+            yield from _measure(LocalEngine(EngineConfig(**settings)).run, given)
+        case "cpu":
+            from engine.bench.cpu import large
+
+            yield from large.measure(given.prompts)
+        case "vision":
+            from engine.bench import vision
+
+            yield from vision.measure(given.model, given.device, given.rounds)
+        case "gpu":  # its parts print their own results
+            if not run_parts(given.only, given.output, rehearse=given.rehearse):
+                raise BenchmarkError(f"A check or a part failed: see {given.output}.")
+        case command:
+            from engine.bench import options
+
+            more = (given.text.read(), given.tokens, given.narrow) if command == "perplexity" else ()
+            yield from getattr(options, command)(given.model, given.device, *more)
 
 
-def _http(options: argparse.Namespace) -> None:
-    _measure(RemoteServer(options.url, options.model, options.key).run, options)
-
-
-def _offline(options: argparse.Namespace) -> None:
-    from engine.bench.local import LocalEngine  # `http` needs no torch
-
-    settings = {name: getattr(options, name) for name in ("model", "device", "quantization", "kv_cache_dtype")}
-    _measure(LocalEngine(EngineConfig(**settings)).run, options)
-
-
-def _cpu(options: argparse.Namespace) -> None:
-    from engine.bench.cpu.large import measure
-
-    _print(measure(prompts=options.prompts))
-
-
-def _compare_option(given: argparse.Namespace) -> None:
-    """Runs the function of `options.py` that the command names."""
-    from engine.bench import options
-
-    more = (given.text.read(), given.tokens, given.narrow) if given.command == "perplexity" else ()
-    _print(getattr(options, given.command)(given.model, given.device, *more))
-
-
-def _vision(options: argparse.Namespace) -> None:
-    from engine.bench.vision import measure
-
-    _print(measure(options.model, options.device, options.rounds))
-
-
-def _print(results: Iterable[object]) -> None:
-    for result in results:
-        print(json.dumps(result), flush=True)
-
-
-def _measure(run: Callable[[Workload], list[Outcome]], options: argparse.Namespace) -> None:
-    """Warms up, then runs each chosen workload and prints its figures."""
+def _measure(run: Callable[[Workload], list[Outcome]], options: argparse.Namespace) -> Iterator[object]:
+    """Warms up, then runs each chosen workload and yields its figures."""
     work = workloads(secrets.randbits(32) if options.seed is None else options.seed)
     run(work["warm-up"])
     for name in options.only:
         start = time.perf_counter()
         outcomes = run(work[name])
-        print(json.dumps({"workload": name} | summarise(work[name], outcomes, time.perf_counter() - start)), flush=True)
+        yield {"workload": name} | summarise(work[name], outcomes, time.perf_counter() - start)
 
 
 if __name__ == "__main__":

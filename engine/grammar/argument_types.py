@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from typing import Any, NamedTuple, NoReturn
@@ -165,8 +165,7 @@ def _from_python(text: str) -> str | None:
     return None
 
 
-def _union(cases: Iterable[AllowedValues]) -> AllowedValues:
-    cases = list(cases)
+def _union(cases: list[AllowedValues]) -> AllowedValues:
     types, exact = frozenset(name for case in cases for name in case.types), all(case.exact for case in cases)
     listed = [case.texts for case in cases if "string" in case.types]
     if None in listed or len(listed) == 1:

@@ -51,15 +51,11 @@ class Clip:
             shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= is_keyframe.argmax())
             self._index = FrameIndex(ticks, is_keyframe, shown)
             order = self._index.positions
-            self._timing = find_timing(ticks[order], int(lengths[order[-1]]), stream.time_base, stream.average_rate)
+            timing = find_timing(ticks[order], int(lengths[order[-1]]), stream.time_base, stream.average_rate)
         self.size = self._display.size
         self.frame_count = len(order)
-        self.fps, self.duration = self._timing.fps, self._timing.duration
+        self.fps, self.duration, self.seconds = timing.fps, timing.duration, timing.seconds
         check_duration(self.duration)
-
-    def seconds(self, index: int) -> float:
-        """Returns the time at which a frame is shown."""
-        return self._timing.seconds(index)
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """Yields a new RGB image for each frame index. The indices must not decrease."""

@@ -21,6 +21,7 @@ class Timing:
     times: np.ndarray | None = None  # seconds, by frame; None at a constant rate
 
     def seconds(self, index: int) -> float:
+        """Returns the time at which a frame is shown."""
         return index / self.fps if self.times is None else float(self.times[index])
 
 

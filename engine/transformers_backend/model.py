@@ -22,6 +22,7 @@ class TransformersModel:
         self.kernels = kernels
         self._whole, self._body = whole, whole.get_decoder()
         self.states = RecurrentStates(self._body)
+        self.is_recurrent = bool(self.states.layers)
         self._token = torch.ones(1, 1, dtype=torch.int64, device=kernels.device)
         attention.register()
         self._use(attention.NAME)
@@ -35,10 +36,6 @@ class TransformersModel:
         self.layers = recorder.layers
         self._output_type = type(output)
         self.cache = CacheSpec(tuple(layer.heads for layer in self.layers))
-
-    @property
-    def is_recurrent(self) -> bool:
-        return bool(self.states.layers)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         with self._running():

@@ -23,9 +23,8 @@ class RecurrentStates:
         self._config = body.config
         self._chunks: list[Chunk] = []
         self.by_sequence: dict[Sequence, DynamicCache] = {}
-        self.layers = []
-        for layer, state_argument in _recurrent_layers(body):
-            self.layers.append(layer)
+        self.layers = list(_recurrent_layers(body))
+        for layer, state_argument in self.layers:
             self._take_over(layer, state_argument)
 
     @contextmanager

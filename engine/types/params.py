@@ -20,6 +20,17 @@ MAX_COUNT = 2**31 - 1
 NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 _check = Validator(InvalidRequest)
+_OPTIONAL_NUMBERS: dict[str, tuple] = {  # the settings that may be None, each with its check and its bounds
+    "temperature": (_check.number, 0, 100),
+    "top_p": (_check.number, 0, 1),
+    "top_k": (_check.integer, -1, MAX_COUNT),
+    "min_p": (_check.number, 0, 1),
+    "seed": (_check.integer, -(2**63), 2**63 - 1),
+    "repetition_penalty": (_check.number, 0.01, 100),
+    "max_tokens": (_check.integer, 0, 2**63 - 1),
+    "logprobs": (_check.integer, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (_check.integer, 0, MAX_LOGPROBS),
+}
 
 
 @dataclass(kw_only=True)
@@ -53,11 +64,11 @@ class SamplingParams:
     guided_decoding: StructuredOutputsParams | None = None  # vLLM's older name for `structured_outputs`
 
     def __post_init__(self) -> None:
+        for name, (check, low, high) in _OPTIONAL_NUMBERS.items():
+            if (value := getattr(self, name)) is not None:
+                check(name, value, low, high)
         self._check_sampling()
         self._check_ending()
-        for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(self, name)) is not None:
-                _check.integer(name, count, 0, MAX_LOGPROBS)
         if self.structured_outputs and self.guided_decoding:
             _check.refuse("guided_decoding", self.guided_decoding, "unset beside structured_outputs, its newer name")
         self.structured_outputs, self.guided_decoding = self.structured_outputs or self.guided_decoding, None
@@ -78,20 +89,8 @@ class SamplingParams:
 
     def _check_sampling(self) -> None:
         _check.integer("n", self.n, 1, MAX_CHOICES)
-        if self.temperature is not None:
-            _check.number("temperature", self.temperature, 0, 100)
-        if self.top_p is not None:
-            _check.number("top_p", self.top_p, 0, 1)
-        if self.top_k is not None:
-            _check.integer("top_k", self.top_k, -1, MAX_COUNT)
-        if self.min_p is not None:
-            _check.number("min_p", self.min_p, 0, 1)
-        if self.seed is not None:
-            _check.integer("seed", self.seed, -(2**63), 2**63 - 1)
         _check.number("presence_penalty", self.presence_penalty, -2, 2)
         _check.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        if self.repetition_penalty is not None:
-            _check.number("repetition_penalty", self.repetition_penalty, 0.01, 100)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_LOGIT_BIASES:
                 _check.refuse("logit_bias", self.logit_bias, f"a map of at most {MAX_LOGIT_BIASES} token ids")
@@ -100,8 +99,6 @@ class SamplingParams:
                 _check.number("logit_bias", bias, -100, 100)
 
     def _check_ending(self) -> None:
-        if self.max_tokens is not None:
-            _check.integer("max_tokens", self.max_tokens, 0, 2**63 - 1)
         _check.integer("min_tokens", self.min_tokens, 0, MAX_COUNT if self.max_tokens is None else self.max_tokens)
         if not isinstance(self.stop, str | list | tuple | None) or len(self.stop_strings) > MAX_STOPS:
             _check.refuse("stop", self.stop, f"a string or a list of at most {MAX_STOPS} strings")

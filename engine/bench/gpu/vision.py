@@ -23,6 +23,7 @@ from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
 CONTEXT = 1024
+DECODER = (2, 256, 4, 2, 64, 192, 300)  # its sizes, as `shape` takes them
 FORCED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, logit_bias={5: 100})  # so every run has one answer
 PIXELS = {"size": {"shortest_edge": 3136, "longest_edge": 200_000}}
 SIGLIP = {"hidden_size": 144, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -46,7 +47,7 @@ def _sections(*sections: int) -> dict[str, Any]:
 
 CASES = {
     "smolvlm": Case(
-        {"text_config": shape("llama", 2, 256, 4, 2, 64, 192, 300), "vision_config": SIGLIP},
+        {"text_config": shape("llama", *DECODER), "vision_config": SIGLIP},
         {"size": {"longest_edge": 448}, "max_image_size": {"longest_edge": 192}, "resample": 3},
         clips=False,  # they need num2words, and are only more pictures to the tower
     ),
@@ -57,7 +58,7 @@ CASES = {
     ),
     "molmo2": Case(
         {
-            "text_config": shape("molmo2_text", 2, 256, 4, 2, 64, 192, 300),
+            "text_config": shape("molmo2_text", *DECODER),
             "vision_config": {**SIGLIP, "num_key_value_heads": 2, "image_size": [98, 98]},
             "adapter_config": {**POOLING, "vision_feature_layer": [1, 0], "text_hidden_size": 256},
         },
@@ -65,7 +66,7 @@ CASES = {
     ),
     "minicpmv4_6": Case(
         {
-            "text_config": {**shape("qwen3_5_text", 2, 256, 4, 2, 64, 192, 300), **HYBRID},
+            "text_config": {**shape("qwen3_5_text", *DECODER), **HYBRID},
             "vision_config": {**SIGLIP, "image_size": 140, "patch_size": 14},
             "insert_layer_id": 0,
         },
@@ -79,7 +80,7 @@ CASES = {
 
 def families(plan: BenchPlan) -> Iterator[Result]:
     for family, case in CASES.items():
-        with folder_with({**shape(family, 2, 256, 4, 2, 64, 192, 300), **case.config}) as folder:
+        with folder_with({**shape(family, *DECODER), **case.config}) as folder:
             prompts = _prompts(_write_checkpoint(folder, case), case)
             expected = _generate(folder, prompts, device="cpu", kernels="reference")
             for dtype in plan.dtypes if plan.device == "cpu" else ("float32", plan.dtypes[0]):
