@@ -70,8 +70,8 @@ def _longrope(periods: Tensor, rope: Rope) -> Scaled:
     """Scales each pair of channels by a factor of its own, and sharpens attention."""
     settings = rope.settings
     magnitude = math.sqrt(1 + math.log(max(settings["factor"], 1)) / math.log(rope.trained))
-    stretched = torch.tensor(settings["short_factor"], dtype=torch.float32) * periods
-    return 1 / stretched, settings.get("attention_factor") or magnitude
+    scaled = torch.tensor(settings["short_factor"], dtype=torch.float32) * periods
+    return 1 / scaled, settings.get("attention_factor") or magnitude
 
 
 _SCALINGS = {

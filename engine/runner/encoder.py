@@ -16,7 +16,7 @@ from engine.scheduling.sequence import Sequence
 from engine.types.messages import EngineRequest, Tile
 
 CACHE_BYTES = 2**28
-MAX_PASSED_OVER = 7  # live tiles that may pass a low-priority one
+MAX_PASSED_OVER = 7  # normal-priority tiles that may pass a low-priority one
 
 Turns = Generator[int | None, None, MultimodalEmbeddings]  # a tower's work, with None between tiles
 Encoded = dict[Sequence, MultimodalEmbeddings]
@@ -85,11 +85,11 @@ class Encoder:
 
     def _next_turn(self, jobs: list[EncoderJob]) -> EncoderJob:
         """Picks the job whose tile is next. Owners take turns, and a low-priority request gets one now and then."""
-        live = next((job for job in jobs if not job.low_priority), None)
+        normal = next((job for job in jobs if not job.low_priority), None)
         low_priority = next((job for job in jobs if job.low_priority), None)
-        passes = live is not None and low_priority is not None and self._passed < MAX_PASSED_OVER
+        passes = normal is not None and low_priority is not None and self._passed < MAX_PASSED_OVER
         self._passed = self._passed + 1 if passes else 0
-        job = live if passes else low_priority or live
+        job = normal if passes else low_priority or normal
         assert job is not None
         self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
         return job

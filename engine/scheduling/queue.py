@@ -40,7 +40,7 @@ class OwnerQueue:
 
 
 class FairQueue:
-    """The sequences of one priority tier, live or low, in a queue for each owner that has any."""
+    """The sequences of one priority tier, normal or low, in a queue for each owner that has any."""
 
     def __init__(self) -> None:
         self.queues: dict[str, OwnerQueue] = {}

@@ -1,4 +1,4 @@
-"""Shares each step's token budget: live sequences before low-priority ones, and the least served owner first.
+"""Shares each step's token budget: normal priority before low, and the least served owner first.
 
 There is no prefill or decode phase. Chunking, a cache hit, preemption and resuming all come down to computing a
 sequence's tokens from `computed` on. The pool holds at least one whole context, so some sequence always advances.
@@ -9,8 +9,8 @@ from engine.scheduling.blocks import BlockPool
 from engine.scheduling.queue import FairQueue, OwnerQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
-LOW_PRIORITY_SHARE = 1 / 8  # of the budget, in a step that live sequences are waiting on
-MAX_PASSED_OVER = 32  # steps that pass low-priority sequences by before one of them counts as live
+LOW_PRIORITY_SHARE = 1 / 8  # of the budget, in a step that normal-priority sequences are waiting on
+MAX_PASSED_OVER = 32  # steps that pass low-priority sequences by before one of them gets normal priority
 SLICE = 32  # tokens that a sequence gets to generate when it has taken an owner's last slot
 SLICE_SHARE = 1 / 8  # of its length, on top, so that recomputing it stays the smaller part of the work
 
@@ -21,7 +21,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
         self.pool = pool
         self.preemptions = 0
-        self._live, self._low_priority = FairQueue(), FairQueue()
+        self._normal_priority, self._low_priority = FairQueue(), FairQueue()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
         self._promoted: Sequence | None = None
@@ -31,11 +31,11 @@ class Scheduler:
 
     @property
     def running(self) -> list[Sequence]:
-        return self._live.running + self._low_priority.running
+        return self._normal_priority.running + self._low_priority.running
 
     @property
     def waiting(self) -> list[Sequence]:
-        return self._live.waiting + self._low_priority.waiting
+        return self._normal_priority.waiting + self._low_priority.waiting
 
     def add(self, sequence: Sequence) -> None:
         self._tier(sequence).queue_of(sequence).wait(sequence)
@@ -53,7 +53,7 @@ class Scheduler:
             self._promote()
         for sequence in self.running:
             self._grow(sequence)
-        chunks = self._share(self._live, self._token_budget)
+        chunks = self._share(self._normal_priority, self._token_budget)
         left = self._token_budget - sum(chunk.rows for chunk in chunks)
         if any(not chunk.sequence.low_priority for chunk in chunks):
             left = min(left, max(1, int(self._token_budget * LOW_PRIORITY_SHARE)))
@@ -69,18 +69,18 @@ class Scheduler:
         self.pool.publish(sequence)
 
     def _tier(self, sequence: Sequence) -> FairQueue:
-        return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._live
+        return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._normal_priority
 
     def _promote(self) -> None:
-        """Counts the oldest sequence of the least served low-priority owner as live, until it ends."""
+        """Gives the oldest sequence of the least served low-priority owner normal priority, until it ends."""
         queue = self._low_priority.least_served_first()[0]
         self._promoted = sequence = queue.running[0] if queue.running else queue.next
         queue.served += sequence.length  # so that the next one is another owner's
         self._low_priority.remove(sequence)
         if sequence.blocks:
-            self._live.queue_of(sequence).running.append(sequence)
+            self._normal_priority.queue_of(sequence).running.append(sequence)
         else:
-            self._live.queue_of(sequence).wait(sequence, first=True)
+            self._normal_priority.queue_of(sequence).wait(sequence, first=True)
 
     def _grow(self, sequence: Sequence) -> None:
         """Preempts until a running sequence has a block for its next token.
@@ -88,7 +88,7 @@ class Scheduler:
         Among equals it is preempted itself, unless it has the time slice.
         """
         while sequence.blocks and not sequence.is_ending and not self.pool.extend(sequence, sequence.length):
-            equals = (self._low_priority if self._low_priority.used_slots else self._live).youngest()
+            equals = (self._low_priority if self._low_priority.used_slots else self._normal_priority).youngest()
             self._preempt(min(equals, key=lambda one: (one is self._sliced, one is not sequence)))
 
     def _share(self, tier: FairQueue, budget: int) -> list[Chunk]:
@@ -124,8 +124,8 @@ class Scheduler:
         return chunks
 
     def _admit(self, tier: FairQueue, queue: OwnerQueue) -> bool:
-        """Starts the queue's next sequence if there is room. A live one takes the room of low-priority ones."""
-        if not queue.waiting or (tier is self._low_priority and self._live.has_waiting):
+        """Starts the queue's next sequence if there is room. At normal priority, it preempts low-priority ones."""
+        if not queue.waiting or (tier is self._low_priority and self._normal_priority.has_waiting):
             return False
         while not self._start(queue):
             if tier is self._low_priority or not self._low_priority.used_slots:
@@ -138,7 +138,7 @@ class Scheduler:
 
         An owner with nothing running may even take the others' last slots, for a time slice, one owner at a time.
         """
-        if self._live.has_waiting if tier is self._low_priority else self._low_priority.used_slots:
+        if self._normal_priority.has_waiting if tier is self._low_priority else self._low_priority.used_slots:
             return
         if self._sliced and self._sliced.length >= self._slice_end:
             self._sliced = None
@@ -160,7 +160,7 @@ class Scheduler:
 
     @property
     def _free_slots(self) -> int:
-        return self._max_sequences - self._live.used_slots - self._low_priority.used_slots
+        return self._max_sequences - self._normal_priority.used_slots - self._low_priority.used_slots
 
     def _start(self, queue: OwnerQueue) -> bool:
         """Starts the queue's next sequence if a slot and its blocks are free, and returns whether it did."""

@@ -83,9 +83,9 @@ class AttentionRecorder:
         if (size := -(-max(q.shape[3], v.shape[3]) // 2) * 2) > MAX_HEAD_SIZE or q.shape[1] % k.shape[1]:
             raise UnsupportedModel(f"This model's heads are larger than {MAX_HEAD_SIZE}, or grouped unevenly.")
         sinks = None if sinks is None else sinks.float().flatten().clone()
-        departures = AttentionOptions(self._window(mask, q.device), soft_cap, sinks)
+        variant = AttentionOptions(self._window(mask, q.device), soft_cap, sinks)
         scale = (q.shape[3] ** -0.5 if scaling is None else float(scaling)) * size**0.5
-        self.layers.append(AttentionCall(Heads(q.shape[1], k.shape[1], size), departures, scale))
+        self.layers.append(AttentionCall(Heads(q.shape[1], k.shape[1], size), variant, scale))
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
 
     def _window(self, mask: Mask, device: torch.device) -> int | None:
@@ -111,7 +111,7 @@ class PagedAttention:
         self._kernels = kernels
         self._calls = iter(zip(calls, cache, strict=True))
         self._step = step
-        self._unturned: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
+        self._identity: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
         self._bidirectional = [
             BidirectionalRows(kernels, step, chunk, row)
             for row, chunk in with_first_rows(chunks)
@@ -124,10 +124,10 @@ class PagedAttention:
         parts = [q if abs(layer.query_scale - 1) < 1e-9 else q * layer.query_scale, k, v]
         parts = [x if x.shape[3] == size else functional.pad(x, (0, size - x.shape[3])) for x in parts]
         qkv = torch.cat([x[0].transpose(0, 1) for x in parts], dim=1).to(kernels.dtype).contiguous().view(rows, -1)
-        if size not in self._unturned:
-            self._unturned[size] = (torch.arange(size, device=q.device) < size // 2).float().repeat(rows, 1)
+        if size not in self._identity:
+            self._identity[size] = (torch.arange(size, device=q.device) < size // 2).float().repeat(rows, 1)
         out = qkv.new_empty(rows, heads.queries, size)
-        kernels.rope_and_store(qkv, self._unturned[size], None, self._step, cache)
+        kernels.rope_and_store(qkv, self._identity[size], None, self._step, cache)
         kernels.attention(qkv, self._step, cache, layer.options, out.view(rows, -1))
         for bidirectional in self._bidirectional:
             bidirectional.attend(qkv, cache, out)

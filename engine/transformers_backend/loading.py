@@ -14,11 +14,11 @@ from engine.kernels.quantization import SCHEMES
 from engine.kernels.reference import ReferenceKernels
 from engine.models.model_config import ModelConfig
 from engine.models.vision.families import VISION_FAMILIES
-from engine.transformers_backend.meta_model import MetaModel, blaming_the_model
+from engine.transformers_backend.meta_model import MetaModel, as_unsupported_model
 from engine.transformers_backend.model import TransformersModel
 from engine.transformers_backend.precision import Reference
 from engine.transformers_backend.probe import probe, probe_prompts
-from engine.transformers_backend.weights import Storage, adopt, settle, transient_weights
+from engine.transformers_backend.weights import Storage, finalize_parameters, transient_weights, wrap_parameters
 from engine.types.config import EngineConfig
 from engine.types.errors import UnsupportedModel
 
@@ -55,21 +55,21 @@ def load_with_transformers(
     # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
     options = {"attn_implementation": "eager", "trust_remote_code": False}
     options |= {"experts_implementation": "eager"} if packs else {}
-    with blaming_the_model(meta.family, "to load"):
+    with as_unsupported_model(meta.family, "to load"):
         if config.load_format == "dummy":
             whole = meta.auto.from_config(meta.config, dtype=getattr(torch, meta.model_config.dtype), **options)
         else:
             whole = _read(meta, checkpoint, options)
     tower = TowerWeights(whole.eval(), has_tower=meta.family in VISION_FAMILIES)
     storage = Storage(kernels, packs, quantization)
-    with blaming_the_model(meta.family, "to run"):
+    with as_unsupported_model(meta.family, "to run"):
         reference = _reference(config, whole, meta, storage, narrow_to, context)
         _place_buffers(whole, meta, kernels)
-    adopt(whole, storage, narrow_to)
-    with blaming_the_model(meta.family, "to run on packed rows"):
+    wrap_parameters(whole, storage, narrow_to)
+    with as_unsupported_model(meta.family, "to run on packed rows"):
         model = TransformersModel(whole, kernels, context)
         state_bytes = probe(model, meta.model_config.vocab_size, context, reference)
-    settle(whole)
+    finalize_parameters(whole)
     return model, tower, replace(meta.model_config, cache=model.cache, state_bytes=state_bytes)
 
 

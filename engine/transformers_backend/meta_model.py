@@ -15,7 +15,7 @@ from engine.kernels.interface import Heads
 from engine.models.model_config import CacheSpec, ModelConfig
 from engine.models.spec import stored_dtype
 from engine.models.vision.families import VISION_FAMILIES
-from engine.transformers_backend.states import foreseen_state_bytes
+from engine.transformers_backend.states import estimate_state_bytes
 from engine.types.errors import InvalidValue, LoadError, UnsupportedModel
 
 CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
@@ -26,7 +26,7 @@ CACHE_POSITIONS = {"get_seq_length", "get_query_offset"}
 
 
 @contextmanager
-def blaming_the_model(family: str, doing: str) -> Iterator[None]:
+def as_unsupported_model(family: str, doing: str) -> Iterator[None]:
     try:
         yield
     except (LoadError, InvalidValue, MemoryError, torch.OutOfMemoryError):
@@ -42,14 +42,16 @@ class MetaModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.family = family = str(checkpoint.config.get("model_type"))
         self._check_kind(checkpoint.config)
-        with blaming_the_model(family, "to be built from its config.json"):
+        with as_unsupported_model(family, "to be built from its config.json"):
             self.config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
             if self.config.is_encoder_decoder:
                 raise UnsupportedModel(f"This {family} model is an encoder-decoder. Only decoders are served.")
             if getattr(self.config.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:
                 raise UnsupportedModel(f"config.json: num_hidden_layers must be at most {MAX_LAYERS}.")
-            sees = family in VISION_FAMILIES
-            self.auto: Any = modeling_auto.AutoModelForImageTextToText if sees else modeling_auto.AutoModelForCausalLM
+            is_vision = family in VISION_FAMILIES
+            self.auto: Any = (
+                modeling_auto.AutoModelForImageTextToText if is_vision else modeling_auto.AutoModelForCausalLM
+            )
             with torch.device("meta"):
                 model = self.auto.from_config(self.config, attn_implementation="eager", trust_remote_code=False)
             self._check_layers(model.get_decoder())
@@ -69,10 +71,10 @@ class MetaModel:
             raise UnsupportedModel(
                 f"The model type {family!r} ({named}) is neither a text decoder nor a vision family."
             )
-        writers = {causal, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)} - {None}
-        if named and not any(str(writer).lower() in str(named).lower() for writer in writers):
+        generators = {causal, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)} - {None}
+        if named and not any(str(generator).lower() in str(named).lower() for generator in generators):
             raise UnsupportedModel(
-                f"The architectures of a {family} model must be {min(map(str, writers))}, not {named}."
+                f"The architectures of a {family} model must be {min(map(str, generators))}, not {named}."
             )
         if config.get("quantization_config"):
             raise UnsupportedModel("config.json: quantization_config must be absent (use the unquantized checkpoint).")
@@ -105,7 +107,7 @@ class MetaModel:
             mlp_width=size("intermediate_size", 4 * width),
             heads=heads,
             cache=CacheSpec(tuple(_stated_heads(model.get_decoder(), queries)) or (heads,) * attending),
-            state_bytes=foreseen_state_bytes(model.get_decoder(), width),
+            state_bytes=estimate_state_bytes(model.get_decoder(), width),
             context=_context(text, next(filter(None, (size(key, 0) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT)),
             dtype=dtype,
             shapes={name: tuple(one.shape) for name, one in model.named_parameters() if id(one) in used},

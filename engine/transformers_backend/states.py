@@ -25,7 +25,7 @@ class RecurrentStates:
         self.by_sequence: dict[Sequence, DynamicCache] = {}
         self.layers = list(_recurrent_layers(body))
         for layer, state_argument in self.layers:
-            self._take_over(layer, state_argument)
+            self._patch_forward(layer, state_argument)
 
     @contextmanager
     def of(self, chunks: list[Chunk]) -> Iterator[None]:
@@ -41,7 +41,7 @@ class RecurrentStates:
         finally:
             self._chunks = []
 
-    def _take_over(self, layer: nn.Module, state_argument: str) -> None:
+    def _patch_forward(self, layer: nn.Module, state_argument: str) -> None:
         original, shared = layer.forward, SharedProjections(layer)
 
         def forward(hidden_states: Tensor, *positional: Any, **options: Any) -> Tensor:
@@ -67,7 +67,7 @@ class SharedProjections:
         self._last = getattr(layer, "out_proj", None)
         for child in layer.children():
             if isinstance(child, nn.Linear):
-                self._take_over(child)
+                self._patch_forward(child)
 
     @contextmanager
     def over(self, whole: Tensor) -> Iterator[None]:
@@ -86,7 +86,7 @@ class SharedProjections:
     def finish(self, outputs: Tensor) -> Tensor:
         return self._last(outputs) if isinstance(self._last, nn.Linear) else outputs
 
-    def _take_over(self, child: nn.Linear) -> None:
+    def _patch_forward(self, child: nn.Linear) -> None:
         original = child.forward
 
         def forward(x: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class SharedProjections:
         child.forward = forward  # type: ignore[method-assign, assignment]
 
 
-def foreseen_state_bytes(body: Any, width: int) -> int:
+def estimate_state_bytes(body: Any, width: int) -> int:
     """Measures one sequence's state on a model without weights, by running one recurrent layer of each shape."""
     total, sizes = 0, dict[str, int]()
     for layer, state_argument in _recurrent_layers(body):

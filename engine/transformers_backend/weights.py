@@ -17,7 +17,7 @@ from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.quantization import Quantization
 from engine.kernels.weights import linear_weight
 
-FACTS = {"dtype", "device", "shape", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point", "__len__"}
+METADATA = {"dtype", "device", "shape", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point", "__len__"}
 ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose experts, and isn't quantized
 
 
@@ -52,7 +52,7 @@ class Weight(Tensor):
             if (result := cls._through_kernels(func, args, kwargs or {})) is not None:
                 return result
             name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__  # type: ignore[attr-defined]
-            if name not in FACTS:
+            if name not in METADATA:
                 args, kwargs = tree_map_only(cls, cls.widened, (args, kwargs))
             return func(*args, **kwargs or {})
 
@@ -139,7 +139,7 @@ class TransientWeight(Weight):
 def transient_weights(model: nn.Module, rule: Storage) -> Iterator[None]:
     """Lets a model run in a wider dtype with memory for one parameter at a time, and then puts its own back."""
     parameters = _parameters(model)
-    adopt(model, rule, None, TransientWeight)
+    wrap_parameters(model, rule, None, TransientWeight)
     try:
         yield
     finally:
@@ -147,16 +147,18 @@ def transient_weights(model: nn.Module, rule: Storage) -> Iterator[None]:
             module._parameters[name] = parameter
 
 
-def adopt(model: nn.Module, rule: Storage, narrow_to: torch.dtype | None, kind: type[Weight] = Weight) -> None:
+def wrap_parameters(
+    model: nn.Module, rule: Storage, narrow_to: torch.dtype | None, kind: type[Weight] = Weight
+) -> None:
     """Put a `Weight` in the place of each parameter. Tied ones stay tied."""
-    adopted: dict[Tensor, Weight] = {}
+    wrapped: dict[Tensor, Weight] = {}
     for module, name, parameter in _parameters(model):
-        if parameter.is_floating_point() and parameter not in adopted:
-            adopted[parameter] = kind.of(parameter.data.to(dtype=narrow_to), rule)
-        module._parameters[name] = adopted.get(parameter, parameter.data.to(rule.kernels.device))
+        if parameter.is_floating_point() and parameter not in wrapped:
+            wrapped[parameter] = kind.of(parameter.data.to(dtype=narrow_to), rule)
+        module._parameters[name] = wrapped.get(parameter, parameter.data.to(rule.kernels.device))
 
 
-def settle(model: nn.Module) -> None:
+def finalize_parameters(model: nn.Module) -> None:
     """Once the model has run: plain tensors need no stand-in, and unchosen experts are packed like the rest."""
     for module, name, weight in _parameters(model):
         if not isinstance(weight, Weight):

@@ -78,7 +78,7 @@ def test_a_server_that_stops_early_gets_no_figure(monkeypatch, clock):
 
 def test_the_cpu_benchmark_gives_shares_of_the_measured_limits(monkeypatch, timed_steps):
     monkeypatch.setattr(large, "measure_limits", lambda: limits.MachineLimits(bytes_per_second=1e8, flops=1e9))
-    monkeypatch.setattr(large, "_apart", large._peak_of_loading)
+    monkeypatch.setattr(large, "_peak_in_child", large._peak_of_loading)
     loading, decoding, prefill = large.measure([40], TOY)
     assert loading["peak_mb"] >= loading["idle_mb"] > 0
     # The toy has 135,680 weights in its layers, and 19,264 outside them: 309,888 bytes to read in a step of 10 ms.

@@ -30,7 +30,7 @@ def measure(prompts: Iterable[int], config: Mapping[str, Any] = LLAMA_1B) -> Ite
     costs = Costs(config)
     weight_bytes = 2 * count_values(costs.shapes)
     with folder_with(config) as folder, folder_with(TOY) as toy:
-        idle, peak = _apart(_write(toy, Costs(TOY).shapes)), _apart(_write(folder, costs.shapes))
+        idle, peak = _peak_in_child(_write(toy, Costs(TOY).shapes)), _peak_in_child(_write(folder, costs.shapes))
         yield {"speed": "loading", "weights_mb": weight_bytes >> 20, "idle_mb": idle >> 20, "peak_mb": peak >> 20} | {
             "peak_over_weights": round((peak - idle) / weight_bytes, 3)
         }
@@ -67,7 +67,7 @@ def _load(folder: Path) -> LLM:
     return LLM(folder, device="cpu", max_model_len=CONTEXT)
 
 
-def _apart(folder: Path) -> int:
+def _peak_in_child(folder: Path) -> int:
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_peak_of_loading, folder).result()
 

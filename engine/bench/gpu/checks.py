@@ -117,7 +117,7 @@ def graphs(plan: BenchPlan) -> Iterator[Result]:
 
 
 def _write_random_checkpoint(folder: Path) -> Any:
-    from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's peer needs it
+    from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's baseline needs it
 
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(folder)

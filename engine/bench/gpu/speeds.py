@@ -47,7 +47,7 @@ def throughput(plan: BenchPlan) -> Iterator[Result]:
     ceilings, sizes = Ceilings(plan), random.Random(0)
     lengths = [[plan.sized(sizes.randint(100, 1024)) for _ in range(2)] for _ in range(plan.sized(256))]
     jobs = [(_prompt(plan.small, given), wanted) for given, wanted in lengths]
-    llm = _load(plan, plan.small, gpu_memory_utilization=0.6)  # which leaves room for the peer
+    llm = _load(plan, plan.small, gpu_memory_utilization=0.6)  # which leaves room for the baseline
     _seconds(plan, llm, [(prompt, 2) for prompt, _ in jobs[:32]])
     elapsed = _seconds(plan, llm, jobs)
     rate = sum(count for _, count in jobs) / elapsed
@@ -58,9 +58,9 @@ def throughput(plan: BenchPlan) -> Iterator[Result]:
     for label, settings in (("greedy", {}), ("top_k and top_p", {"temperature": 0.6, "top_k": 20, "top_p": 0.95})):
         speed = one[0][1] / _seconds(plan, llm, one, **settings)
         yield {"speed": f"Qwen3-0.6B, one sequence, {label}", "tokens_per_s": round(speed, 1)}
-    peer = _transformers_rate(plan, jobs[: plan.sized(64)])
+    baseline = _transformers_rate(plan, jobs[: plan.sized(64)])
     name = "transformers' generate, on one batch of the first 64"
-    yield {"speed": name, "tokens_per_s": round(peer, 1), "ours_is_times": round(rate / peer, 1)}
+    yield {"speed": name, "tokens_per_s": round(baseline, 1), "ours_is_times": round(rate / baseline, 1)}
 
 
 def _load(plan: BenchPlan, config: Mapping[str, Any], **settings: Any) -> LLM:
@@ -89,16 +89,16 @@ def _median_seconds(plan: BenchPlan, llm: LLM, jobs: list[Job]) -> float:
 
 def _transformers_rate(plan: BenchPlan, jobs: list[Job]) -> float:
     """It pads every row to the longest prompt and answer; only the tokens that were asked for count."""
-    from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's peer needs it
+    from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's baseline needs it
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a new plan for every length, and flatter us
     with torch.device(plan.device):
-        peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plan.small), dtype=torch.bfloat16).eval()
+        baseline = AutoModelForCausalLM.from_config(AutoConfig.for_model(**plan.small), dtype=torch.bfloat16).eval()
     width, longest = max(len(prompt) for prompt, _ in jobs), max(count for _, count in jobs)
     ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt, _ in jobs], device=plan.device)
 
     def generate(count: int) -> None:
-        peer.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=count, do_sample=False)
+        baseline.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=count, do_sample=False)
 
     generate(2)
     return sum(count for _, count in jobs) / seconds(plan, lambda: generate(longest))

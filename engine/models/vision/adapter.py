@@ -32,7 +32,7 @@ class Vision:
     def __init__(self, checkpoint: Checkpoint, adapter: Any, limits: Mapping[str, int]) -> None:
         self._config = checkpoint.config
         self._tower_class: type[Tower] = adapter.TOWER
-        with _blaming_the_checkpoint():
+        with _as_unsupported_config():
             self.processor: Processor = adapter.PROCESSOR(checkpoint, limits)
 
     def measure(self, width: int, stored: Shapes) -> tuple[Shapes, float]:
@@ -40,7 +40,7 @@ class Vision:
 
         `stored` has the checkpoint's own shapes, and is empty while the weights aren't at hand.
         """
-        with _blaming_the_checkpoint():
+        with _as_unsupported_config():
             tower = self._tower_class(self._config, width, Loader(source := MetaSource(stored)))
         return source.shapes, tower.stack.width * tower.values_per_channel / tower.patch**2 / tower.frames_per_patch
 
@@ -50,7 +50,7 @@ class Vision:
 
 
 @contextmanager
-def _blaming_the_checkpoint() -> Iterator[None]:
+def _as_unsupported_config() -> Iterator[None]:
     try:
         yield
     except KeyError as error:

@@ -175,36 +175,36 @@ class ResamplerTower(SiglipTower):
     def encode(self, tile: Tile) -> Work[Tensor]:
         (strip, *times), keys, values = tile.facts, [], []
         for frame, time in zip(tile.frames, times, strict=True):
-            x = self._norms["kv"](self._widen((yield from self._see(frame, strip))))
+            x = self._norms["kv"](self._widen((yield from self._encode_frame(frame, strip))))
             values.append(self._to_value(x))
-            self.kernels.add(self._places(frame, time), x)
+            self.kernels.add(self._position_embeddings(frame, time), x)
             keys.append(self._to_key(x))
             yield 2 * len(x) * self._to_key.flops
         queries = self._to_query(self._norms["q"](self._queries))
         self.kernels.attend(queries, torch.cat(keys), torch.cat(values), HEAD_SIZE, 1, out := torch.empty_like(queries))
         return self._project(self._norms["post"](self._out(out)))
 
-    def _see(self, frame: Pixels, strip: int) -> Work[Tensor]:
+    def _encode_frame(self, frame: Pixels, strip: int) -> Work[Tensor]:
         patches = self.patches(frame)
         flat = patches.flatten(0, 1).flatten(1)
         rows, columns = (1, strip) if strip else patches.shape[:2]
         padded = functional.pad(flat, (0, 0, 0, rows * columns - len(flat)))  # which 2.5 was trained to attend to
-        return (yield from self.run_siglip(padded, _shares(rows), _shares(columns)))[: len(flat)]
+        return (yield from self.run_siglip(padded, _fractions(rows), _fractions(columns)))[: len(flat)]
 
-    def _places(self, frame: Pixels, time: int) -> Tensor:
+    def _position_embeddings(self, frame: Pixels, time: int) -> Tensor:
         """What is added to the keys: waves of the column, then of the row, plus waves of the time."""
         rows, columns = frame.height // self.patch, frame.width // self.patch
-        across, down = self._waves(range(columns), self.width // 2), self._waves(range(rows), self.width // 2)
+        across, down = self._sinusoids(range(columns), self.width // 2), self._sinusoids(range(rows), self.width // 2)
         places = torch.cat([across.expand(rows, -1, -1), down[:, None].expand(-1, columns, -1)], dim=2).flatten(0, 1)
-        return (places + self._waves([time], self.width) if time >= 0 else places).to(self.kernels.dtype)
+        return (places + self._sinusoids([time], self.width) if time >= 0 else places).to(self.kernels.dtype)
 
-    def _waves(self, positions: Any, width: int) -> Tensor:
+    def _sinusoids(self, positions: Any, width: int) -> Tensor:
         rates = 1 / 10000 ** (np.arange(width // 2, dtype=np.float32) / np.float32(width / 2))
         angles = np.array(positions, np.float32)[:, None] * rates
         return upload(np.concatenate([np.sin(angles), np.cos(angles)], axis=1), torch.float32, self.kernels.device)
 
 
-def _shares(side: int) -> Tensor:
+def _fractions(side: int) -> Tensor:
     """The step must be rounded to float32 first, or some sides put a patch in another bucket than training did."""
     return torch.arange(0, 1 - 1e-6, float(np.float32(1) / np.float32(side)))
 

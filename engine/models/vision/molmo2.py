@@ -46,7 +46,7 @@ class View(NamedTuple):
 
     resizer: Resizer
     facts: tuple[int, ...]
-    fences: tuple[str, str]
+    delimiters: tuple[str, str]
     ends_rows: bool
 
 
@@ -74,16 +74,16 @@ class Molmo2Processor(Processor):
         if sides != {self._side} or self._side % self._patch or self._stride <= 0:
             raise ValueError(f"size must be the tower's, {self._side}, and more than the overlap_margins.")
 
-        def view(settings: Mapping[str, Any], pooled: int, fences: tuple[str, str], ends_rows: Any) -> View:
+        def view(settings: Mapping[str, Any], pooled: int, delimiters: tuple[str, str], ends_rows: Any) -> View:
             facts = (*margins, *settings.get("pooling_size", (pooled, pooled)))
-            return View(Resizer.read(settings, 2, HALVES), facts, fences, bool(ends_rows))
+            return View(Resizer.read(settings, 2, HALVES), facts, delimiters, bool(ends_rows))
 
         ends_rows, overview_too = given.get("image_use_col_tokens", True), given.get("use_single_crop_col_tokens")
         opening = OVERVIEW if given.get("use_single_crop_start_token", True) else START
-        fences = (FRAME_START, FRAME_END) if given.get("use_frame_special_tokens", True) else (START, END)
+        delimiters = (FRAME_START, FRAME_END) if given.get("use_frame_special_tokens", True) else (START, END)
         self._overview = view(image, 2, (opening, END), ends_rows if overview_too is None else overview_too)
         self._detail = view(image, 2, (START, END), ends_rows)
-        self._frame = view(video, 3, fences, given.get("video_use_col_tokens"))
+        self._frame = view(video, 3, delimiters, given.get("video_use_col_tokens"))
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
         most = options.get("max_crops", self._most_crops)
@@ -116,7 +116,7 @@ class Molmo2Processor(Processor):
     def _block(self, view: View, size: Size) -> list[str | Slots]:
         rows, columns = (-(-side // (self._patch * n)) for side, n in zip(size[::-1], view.facts[2:], strict=True))
         row = [Slots(SLOT, columns), Slots(COLUMN, 1)] * rows if view.ends_rows else [Slots(SLOT, rows * columns)]
-        return [Slots(view.fences[0], 1), *row, Slots(view.fences[1], 1)]
+        return [Slots(view.delimiters[0], 1), *row, Slots(view.delimiters[1], 1)]
 
     def _cut_picture(self, canvas: Size, picture: Any) -> Iterator[Tile]:
         image = np.asarray(picture.decode(), np.float32)
@@ -180,12 +180,12 @@ class Molmo2Tower(Tower):
         patches = self.patches(tile.frames[0]).permute(0, 1, 3, 4, 2)
         features = patches.new_empty(*patches.shape[:2], len(self._taps) * self.stack.width)
         for y, x in product(*(range(0, length - side + 1, side - before - after) for length in patches.shape[:2])):
-            crop = yield from self._see(patches[y : y + side, x : x + side].reshape(side**2, -1))
+            crop = yield from self._encode_crop(patches[y : y + side, x : x + side].reshape(side**2, -1))
             top, left = before * (y > 0), before * (x > 0)  # and later crops overwrite its other two margins
             features[y + top : y + side, x + left : x + side] = crop.view(side, side, -1)[top:, left:]
         return (yield from self._tokens(features.flatten(0, 1), _groups(patches.shape[:2], pooled)))
 
-    def _see(self, patches: Tensor) -> Work[Tensor]:
+    def _encode_crop(self, patches: Tensor) -> Work[Tensor]:
         self.kernels.add(self._positions, x := self._embed(patches))
         outputs, done = {}, 0
         for end in sorted(self._taps):

@@ -31,7 +31,7 @@ DEFAULTS = {
 
 
 class Qwen3Processor(QwenProcessor):
-    markers = {IMAGE: "image", VIDEO: "video", START + VIDEO + END: "video"}  # each pair of frames has its own fences
+    markers = {IMAGE: "image", VIDEO: "video", START + VIDEO + END: "video"}  # each pair of frames gets START and END
     defaults = DEFAULTS
     budgets = {
         "image": Budget(56 * 56, 28 * 28 * 1280, CLIP, counts_frames=False),

@@ -26,7 +26,7 @@ class SiglipTower(Tower):
     def embed(self, patches: Tensor, down: Tensor, across: Tensor) -> Tensor:
         """`down` and `across` say how far along the picture each row and column of patches lies, from 0 to 1."""
         edges = torch.arange(1 / self.side, 1.0, 1 / self.side)
-        rows, columns = (torch.bucketize(shares, edges, right=True) for shares in (down, across))
+        rows, columns = (torch.bucketize(fractions, edges, right=True) for fractions in (down, across))
         x = self._embed(patches)
         self.kernels.add(self.pick(self._positions, (rows[:, None] * self.side + columns).flatten().numpy()), x)
         return x

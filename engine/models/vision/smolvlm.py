@@ -17,7 +17,7 @@ from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, T
 from engine.multimodal.resizing import HALVES, Array, Resizer
 from engine.types.messages import Tile
 
-FENCE, OVERVIEW, SLOT = "<fake_token_around_image>", "<global-img>", "<image>"
+DELIMITER, OVERVIEW, SLOT = "<fake_token_around_image>", "<global-img>", "<image>"
 LONGEST_EDGE = 4096
 DEFAULTS = {
     "hidden_size": 1152,
@@ -46,7 +46,7 @@ class SmolProcessor(Processor):
         self._fps, self._usual_frames = sampling["fps"], sampling["max_frames"]
         patches = self._side // {**DEFAULTS, **checkpoint.config["vision_config"]}["patch_size"]
         self._slots = Slots(SLOT, (patches // checkpoint.config.get("scale_factor", 2)) ** 2)
-        self._whole: list[str | Slots] = [FENCE + OVERVIEW, self._slots, FENCE]
+        self._whole: list[str | Slots] = [DELIMITER + OVERVIEW, self._slots, DELIMITER]
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
         size = _fitted(picture.size, options.get("size.longest_edge", self._edge))
@@ -55,7 +55,7 @@ class SmolProcessor(Processor):
         if rows * columns > 1:
             for row in range(1, rows + 1):
                 for column in range(1, columns + 1):
-                    pieces += [f"{FENCE}<row_{row}_col_{column}>", self._slots]
+                    pieces += [f"{DELIMITER}<row_{row}_col_{column}>", self._slots]
                 pieces.append("\n")
             pieces.append("\n")
         return Plan(pieces + self._whole, partial(self._cut_picture, size, columns, rows))
@@ -122,8 +122,8 @@ class SmolTower(SiglipTower):
 
     def encode(self, tile: Tile) -> Work[Tensor]:
         patches = self.patches(tile.frames[0])
-        shares, side = torch.arange(len(patches)) * (1 / torch.tensor(len(patches))), len(patches) // self._merge
-        x = yield from self.run_siglip(patches.flatten(0, 1).flatten(1), shares, shares)
+        fractions, side = torch.arange(len(patches)) * (1 / torch.tensor(len(patches))), len(patches) // self._merge
+        x = yield from self.run_siglip(patches.flatten(0, 1).flatten(1), fractions, fractions)
         return self._project(x.view(side, self._merge, side, -1).transpose(1, 2).reshape(side * side, -1))
 
 

@@ -41,7 +41,7 @@ def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks
     for one in arriving:
         one.group, one.low_priority = "all", chooser.random() < seed % 3 / 3
         one.owner = chooser.choice("wxyz"[: 1 + seed // 3 % 4])
-    truth, slots, unread = {}, {}, []  # the device's view of each live sequence's tokens, and of the cache
+    truth, slots, unread = {}, {}, []  # the device's view of each unfinished sequence's tokens, and of the cache
 
     def end(one):
         scheduler.remove(one)
@@ -134,9 +134,11 @@ def low_priority(tokens, new_tokens):
 
 
 @pytest.mark.parametrize(("blocks", "max_sequences"), [(20, 2), (4, 8)], ids=["no slot", "no blocks"])
-def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_low_priority_one(blocks, max_sequences):
+def test_a_normal_priority_request_starts_in_the_next_step_by_preempting_the_youngest_low_priority_one(
+    blocks, max_sequences
+):
     scheduler = Scheduler(BlockPool(blocks, SIZE), token_budget=16, max_sequences=max_sequences)
-    old, young, queued, live = (
+    old, young, queued, normal = (
         low_priority([1] * 5, 3),
         low_priority([2] * 5, 3),
         low_priority([3] * 5, 3),
@@ -145,24 +147,24 @@ def test_a_live_request_starts_in_the_next_step_by_preempting_the_youngest_low_p
     for one in (old, young, queued):
         scheduler.add(one)
     run_step(scheduler)
-    scheduler.add(live)
-    assert run_step(scheduler) == [(live, 0, 5), (old, 5, 6)]
+    scheduler.add(normal)
+    assert run_step(scheduler) == [(normal, 0, 5), (old, 5, 6)]
     assert [one for one, _, _ in run_step(scheduler)] == [old, young]
 
 
-def test_low_priority_prompts_keep_steps_short_only_while_a_live_request_runs():
+def test_low_priority_prompts_keep_steps_short_only_while_a_normal_priority_request_runs():
     scheduler = Scheduler(BlockPool(99, SIZE), token_budget=32, max_sequences=4)
-    row, live = low_priority(range(99), 1), sequence([1, 1], 2)
+    row, normal = low_priority(range(99), 1), sequence([1, 1], 2)
     scheduler.add(row)
-    scheduler.add(live)
+    scheduler.add(normal)
     steps = [run_step(scheduler) for _ in range(3)]
-    assert steps == [[(live, 0, 2), (row, 0, 4)], [(live, 2, 3), (row, 4, 8)], [(row, 8, 40)]]
+    assert steps == [[(normal, 0, 2), (row, 0, 4)], [(normal, 2, 3), (row, 4, 8)], [(row, 8, 40)]]
 
 
 @pytest.mark.parametrize(
     ("blocks", "max_sequences", "budget"), [(99, 2, 64), (6, 8, 64), (99, 8, 2)], ids=["slots", "blocks", "budget"]
 )
-def test_low_priority_requests_finish_one_at_a_time_under_endless_live_load(blocks, max_sequences, budget):
+def test_low_priority_requests_finish_one_at_a_time_under_endless_normal_load(blocks, max_sequences, budget):
     scheduler = Scheduler(BlockPool(blocks, SIZE, caching=False), token_budget=budget, max_sequences=max_sequences)
     rows = [low_priority([i] * 6, 5) for i in range(4)]
     for row in rows:

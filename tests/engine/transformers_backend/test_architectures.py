@@ -49,11 +49,11 @@ def test_a_prefix_is_reused_unless_the_model_is_recurrent_and_prompts_are_scored
 
 def test_a_preempted_sequence_gives_up_its_recurrent_state(tmp_path):
     engine = LLM(checkpoint(tmp_path, "qwen3_5_text"), max_num_seqs=1).engine
-    for name, low_priority in (("row", True), ("live", False)):
+    for name, low_priority in (("row", True), ("normal", False)):
         engine.add(EngineRequest(name, Prompt((5, 6)), PARAMS, low_priority=low_priority))
         engine.step()
     assert engine.scheduler.preemptions == 1
-    assert [sequence.request_id for sequence in engine._model.runner._model.states.by_sequence] == ["live"]
+    assert [sequence.request_id for sequence in engine._model.runner._model.states.by_sequence] == ["normal"]
 
 
 def test_int8_and_speculation_work_on_this_backend_but_a_recurrent_model_cannot_speculate(tmp_path):

@@ -144,7 +144,7 @@ def test_a_second_question_does_not_wait_for_anothers_tile(slow):
     assert list(slow.engine.encoder.jobs) == ["new"]
 
 
-def test_live_tiles_go_before_low_priority_ones_after_the_tile_in_progress_and_starve_none(slow, llm_of, monkeypatch):
+def test_normal_tiles_go_before_low_priority_ones_after_the_tile_in_progress_and_starve_none(slow, llm_of, monkeypatch):
     engine, tower, pieces = slow.engine, slow.engine._model.tower, []
     requests = [request(slow, "row", unique(9), low_priority=True), *(request(slow, n, unique(ord(n))) for n in "ab")]
     owners = {id(tile): one.id for one in requests for tile in tiles_of(one.prompt)}
@@ -159,8 +159,8 @@ def test_live_tiles_go_before_low_priority_ones_after_the_tile_in_progress_and_s
     monkeypatch.setattr(tower, "encode", watched)
     engine.add(requests[0])
     engine.step()
-    for live in requests[1:]:
-        engine.add(live)
+    for normal in requests[1:]:
+        engine.add(normal)
     deltas = drain(engine)
     assert set(pieces[1::2]) == {"ends"}
     turns = [(len(list(run)), low_priority) for low_priority, run in groupby(pieces[::2], "row begins".__eq__)]
