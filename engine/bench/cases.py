@@ -23,6 +23,7 @@ def noise(*shape: int, seed: int = 0) -> Tensor:
 
 
 def placed(kernels: Kernels, tensor: Tensor) -> Tensor:
+    """Returns a copy on the kernels' device, in their dtype."""
     return tensor.to(kernels.device, kernels.dtype, copy=True)
 
 
@@ -31,11 +32,12 @@ def ints(kernels: Kernels, values: Any) -> Tensor:
 
 
 def empty(kernels: Kernels, *shape: int) -> Tensor:
+    """Returns an output buffer that is filled with NaN."""
     return placed(kernels, torch.full(shape, torch.nan))
 
 
 def linear_int8(kernels: Kernels, rows: int, outputs: int, inputs: int, *, biased: bool = True) -> Tensor:
-    """The product, beside as many embeddings from the same matrix."""
+    """Returns an int8 product, side by side with as many embeddings from the same matrix."""
     weight = noise(outputs, inputs) * noise(outputs, inputs, seed=3).exp() / inputs**0.5
     matrix = kernels.pack(linear_weight(weight, INT8, kernels.device), noise(outputs, seed=1) if biased else None)
     product, embedded = empty(kernels, rows, outputs), empty(kernels, rows, inputs)
@@ -45,7 +47,7 @@ def linear_int8(kernels: Kernels, rows: int, outputs: int, inputs: int, *, biase
 
 
 def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:
-    """The logits that it left, and those that it should have."""
+    """Applies a random grammar mask, and returns the logits that it left and those that it should have."""
     words = torch.randint(-(2**31), 2**31, (rows, -(-width // 32)), generator=torch.Generator().manual_seed(width))
     logits, tokens = noise(rows, width).to(kernels.device), torch.arange(width)
     kernels.mask(logits, words.to(kernels.device, torch.int32))
@@ -53,6 +55,7 @@ def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:
 
 
 def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool) -> Tensor:
+    """Returns the residual and its RMS norm, stacked."""
     residual, out = placed(kernels, noise(rows, width)), empty(kernels, rows, width)
     addend = placed(kernels, noise(rows, width, seed=1)) if adding else None
     kernels.add_norm(addend, residual, Norm(placed(kernels, noise(width, seed=2)), 1e-2), out)
@@ -72,7 +75,7 @@ def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> list[int]
 
 
 def varied_draws(rows: int, width: int) -> tuple[Tensor, list[Draw]]:
-    """Logits with some tokens forbidden, and every mix of the filters."""
+    """Returns logits with some tokens forbidden, and draws with every mix of the filters."""
     chooser = random.Random(width)
     logits = (noise(rows, width) * 3).masked_fill(noise(rows, width, seed=1) > 2, -torch.inf)
     return logits, [
@@ -98,7 +101,7 @@ def attend(
     padding: int = 0,
     first_block: int = 0,
 ) -> Tensor:
-    """Rope, the cache write and attention for sequences in scattered blocks; the outputs of one after another.
+    """Runs rope, the cache write and attention on sequences in scattered blocks, and returns their outputs in order.
 
     They are computed in steps, each of which ends at the next cut. A negative cut counts from each sequence's end.
     """

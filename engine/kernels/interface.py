@@ -1,4 +1,4 @@
-"""What a device must provide. Operations write into buffers that the caller owns, so a step can be replayed."""
+"""The operations that a device must provide. They write into the caller's buffers, so a step can be replayed."""
 
 from __future__ import annotations
 
@@ -52,12 +52,15 @@ class Step:
 
 @dataclass(frozen=True)
 class Heads:
+    """An attention layer's numbers of query heads and KV heads, and the size of each head."""
+
     queries: int
     kv: int
     size: int
 
     @property
     def group(self) -> int:
+        """The number of query heads that share one KV head."""
         return self.queries // self.kv
 
     @property
@@ -80,7 +83,7 @@ class AttentionOptions:
 
     window: int | None = None  # a row sees only this many tokens, itself included
     soft_cap: float | None = None  # scores become soft_cap * tanh(score / soft_cap)
-    sinks: Tensor | None = field(default=None, repr=False)  # float32 [queries]: a further score, of no value
+    sinks: Tensor | None = field(default=None, repr=False)  # float32 [queries]: an extra score that has no value
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Norm:
+    """The parameters of an RMS norm or a layer norm."""
+
     weight: Tensor
     eps: float
     bias: Tensor | None = None  # a layer norm has one, and an RMS norm none
@@ -109,67 +114,76 @@ class LayerCache:
 
 
 class Kernels(Protocol):
-    """Activations are [rows, width] of `dtype`, and contiguous unless an operation says otherwise."""
+    """The operations that models compute with, on one device.
+
+    Activations are [rows, width] of `dtype`, and contiguous unless an operation says otherwise.
+    """
 
     device: torch.device
     dtype: torch.dtype  # of activations and norm weights
     cache_dtype: torch.dtype
 
     def span_rows(self, heads: Heads) -> int:
-        """The most rows that a span may have."""
+        """Returns the most rows that a span may have."""
 
     def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
         """Copies a linear layer to the device, in the layout that `linear` and `embed` read."""
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
-        """The memory that `new_cache` takes for each block."""
+        """Returns the memory that `new_cache` takes for each block."""
 
-    def new_cache(self, layers: int, heads: Heads, blocks: int) -> Sequence[LayerCache]: ...
+    def new_cache(self, layers: int, heads: Heads, blocks: int) -> Sequence[LayerCache]:
+        """Allocates a KV cache of so many blocks for each of these layers."""
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A quicker way to repeat `work` on the same buffers. `work` must consist of the operations below."""
+        """Returns a quicker way to repeat `work` on the same buffers. `work` must consist of the operations below."""
 
-    def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+    def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Copies each token's row of a packed matrix to `out`."""
 
-    def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None: ...
+    def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
+        """Copies these rows of `table` to `out`."""
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Multiplies `x` by a packed matrix, and adds its bias."""
 
-    def add(self, addend: Tensor, residual: Tensor) -> None: ...
+    def add(self, addend: Tensor, residual: Tensor) -> None:
+        """Adds `addend` into `residual`."""
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         """Adds any `addend` into `residual`, and writes its RMS norm or layer norm to `out`."""
 
-    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None: ...
+    def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
+        """Writes silu(gate) * up, where those are the two halves of each row of `gate_up`."""
 
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
     ) -> None:
-        """Normalise and rotate each query and key head. Queries stay in `qkv`; keys and values go to their slots.
+        """Normalises and rotates each query and key head. Queries stay in `qkv`; keys and values go to their slots.
 
         `rotations` is float32 [rows, head size]: the cosines, then the sines.
         """
 
     def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
-        """Each row attends to its sequence up to itself. What a padding row gets is undefined."""
+        """Runs causal attention over the paged KV cache. What a padding row gets is undefined."""
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
-        """In place."""
+        """Applies GELU in place."""
 
     def rotate(self, heads: Tensor, rotations: Tensor) -> None:
-        """Rope, in place, on whole heads that may be some columns of a wider buffer."""
+        """Applies rope in place, to whole heads that may be some columns of a wider buffer."""
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
-        """Attention with no cache. The rows form equal groups, and a query sees every key of its group.
+        """Runs attention with no cache. The rows form equal groups, and a query sees every key of its group.
 
         Heads are `size` wide, and each input may be some columns of a wider buffer.
         """
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
-        """Both are float32."""
+        """Writes each row's log-probabilities. Both tensors are float32."""
 
     def mask(self, logits: Tensor, allowed: Tensor) -> None:
-        """Forbid each token whose bit is clear in its row of `allowed`, which is int32 with the lowest bit first."""
+        """Forbids each token whose bit is clear in its row of `allowed`, which is int32 with the lowest bit first."""
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
-        """Pick an int32 token from each row of float32 logits; `draws` is float32 [rows, len(Draw)]."""
+        """Picks an int32 token from each row of float32 logits; `draws` is float32 [rows, len(Draw)]."""

@@ -24,6 +24,8 @@ from engine.kernels.weights import DenseWeight, LinearWeight, dequantize
 
 
 class ReferenceKernels:
+    """Implements `Kernels` with torch's own operations, on any device."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None) -> None:
         self.device = device
         self.dtype = dtype
@@ -155,6 +157,7 @@ def _normalised(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _sample(logits: Tensor, draw: Draw) -> int:
+    """Returns the token that a draw picks from one row of logits."""
     if not logits.max().isfinite():
         return NO_TOKEN
     if draw.temperature == 0:

@@ -11,12 +11,16 @@ _NUMPY_TYPES = {torch.uint8: np.uint8, torch.int32: np.int32, torch.int64: np.in
 
 
 def stage(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A host tensor to copy from. Torch reuses pinned memory, but only once the copy that reads it has run."""
+    """Returns the values as a host tensor to copy from, which is pinned for a GPU.
+
+    Torch reuses pinned memory, but only once the copy that reads it has run.
+    """
     tensor = torch.from_numpy(np.asarray(values, _NUMPY_TYPES[dtype]))
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Starts to copy values to the device, and returns the tensor that will hold them."""
     return stage(values, dtype, device).to(device, non_blocking=True)
 
 
@@ -29,6 +33,7 @@ class Download:
         self._done = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def wait(self) -> list[list[Any]]:
+        """Waits for the copies, and returns each as a list."""
         if self._done is not None:
             self._done.synchronize()
         return [copy.tolist() for copy in self._copies]

@@ -1,4 +1,4 @@
-"""What transformers' attention layers call instead of their own attention.
+"""The attention function that transformers' layers call instead of their own.
 
 transformers then applies no mask, so a layer's window is read off the mask function that it would have used, over the
 whole context, and a mask or an option that we don't implement refuses the model.
@@ -40,10 +40,14 @@ class AttentionCall:
 
 @dataclass(frozen=True)
 class Mask:
+    """Stands in for an attention mask, and holds the function that transformers would have made it from."""
+
     sees: Callable[..., Tensor]
 
 
 def register() -> None:
+    """Registers our attention and mask functions with transformers, under `NAME`."""
+
     def attend(
         module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
     ) -> tuple[Tensor, None]:
@@ -55,7 +59,10 @@ def register() -> None:
 
 @contextmanager
 def attending(attend: Attend) -> Iterator[None]:
-    """`attend` gets [1, heads, rows, size] tensors, and returns [1, rows, heads, size]."""
+    """Routes the layers' attention to `attend`, which gets [1, heads, rows, size] tensors.
+
+    It returns [1, rows, heads, size].
+    """
     token = _attend.set(attend)
     try:
         yield
@@ -64,7 +71,7 @@ def attending(attend: Attend) -> Iterator[None]:
 
 
 class AttentionRecorder:
-    """Notes each call of one forward pass over a single sequence."""
+    """Records each attention call of one forward pass over a single sequence, and refuses what we don't implement."""
 
     def __init__(self, rows: int, context: int) -> None:
         self.layers: list[AttentionCall] = []
@@ -89,6 +96,10 @@ class AttentionRecorder:
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
 
     def _window(self, mask: Mask, device: torch.device) -> int | None:
+        """Returns a mask's sliding window, or None if it is plainly causal.
+
+        Raises `UnsupportedModel` if it is neither.
+        """
         context, zero = self._context, torch.zeros((), dtype=torch.int64, device=device)
         keys = torch.arange(context, device=device)
 
@@ -103,7 +114,7 @@ class AttentionRecorder:
 
 
 class PagedAttention:
-    """One step's attention. The layers are told apart by the order of their calls."""
+    """Runs one step's attention on the paged KV cache. The layers are told apart by the order of their calls."""
 
     def __init__(
         self, kernels: Kernels, calls: list[AttentionCall], cache: Sequence[LayerCache], step: Step, chunks: list[Chunk]

@@ -38,7 +38,10 @@ class BidirectionalRows:
         self._tail_step = replace(step, spans=spans, block_tables=upload(sequence.blocks, torch.int32, device))
 
     def attend(self, qkv: Tensor, cache: LayerCache, out: Tensor) -> None:
-        """Once the step's keys are stored. `out` is [rows, heads, size]."""
+        """Overwrites these tokens' rows of `out`, which is [rows, heads, size].
+
+        The step's keys must be stored by now.
+        """
         heads, kernels = cache.heads, self._kernels
         if len(tail := qkv[self._tail]):
             kernels.attention(tail, self._tail_step, cache, AttentionOptions(), out[self._tail].flatten(1))

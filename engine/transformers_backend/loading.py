@@ -27,7 +27,7 @@ HARMLESS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq")
 
 
 class TowerWeights:
-    """A vision model's tensors outside its decoder and head, under transformers' names. The model gives them up."""
+    """Takes a vision model's tensors outside its decoder and head away from it, and holds them by their names."""
 
     def __init__(self, whole: Any, *, has_tower: bool) -> None:
         self._tensors: dict[str, Tensor] = {}
@@ -39,6 +39,7 @@ class TowerWeights:
         self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
     def expect(self, shapes: Shapes) -> None:
+        """Raises `UnsupportedModel` unless it holds just these tensors."""
         if differing := {name for name, _ in self.shapes.items() ^ shapes.items()}:
             raise UnsupportedModel(f"This vision tower is a variant that we don't implement: {some_names(differing)}.")
 
@@ -76,7 +77,7 @@ def load_with_transformers(
 def _reference(
     config: EngineConfig, whole: Any, meta: MetaModel, storage: Storage, narrow_to: torch.dtype | None, context: int
 ) -> Reference | None:
-    """Runs the probe's prompts in float32, unless nothing is rounded to 16 bits or the weights are random.
+    """Returns the probe's logits in float32, or None if nothing is rounded to 16 bits or the weights are random.
 
     It is one pass, before any weights are on the device. Int8 is the user's choice, so it is part of the reference.
     """
@@ -101,6 +102,7 @@ def _reference(
 
 
 def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    """Loads the model with transformers, and raises `UnsupportedModel` unless its tensors match its config."""
     dtype = getattr(torch, StoredWeights(checkpoint).main_dtype)  # which also names a missing or damaged file
     reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
     whole, found = meta.auto.from_pretrained(
@@ -119,7 +121,10 @@ def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> A
 
 
 def _place_buffers(whole: nn.Module, meta: MetaModel, kernels: Kernels) -> None:
-    """Those that aren't stored are made again for the type that we compute in, which may be wider than the weights'."""
+    """Moves the model's buffers to the device.
+
+    Those that aren't stored are made again for the dtype that we compute in, which may be wider than the weights'.
+    """
 
     def without_memory(module: nn.Module, name: str, one: Tensor) -> Any:
         return one if one.is_meta else nn.Parameter(one.to("meta"), requires_grad=False)

@@ -1,4 +1,4 @@
-"""Which of transformers' classes a checkpoint is for, built with no weights. Refuses what a config alone rules out."""
+"""Builds a checkpoint's transformers model with no weights, and refuses what its config alone rules out."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -27,6 +27,7 @@ CACHE_POSITIONS = {"get_seq_length", "get_query_offset"}
 
 @contextmanager
 def as_unsupported_model(family: str, doing: str) -> Iterator[None]:
+    """Turns an error in transformers' code into an `UnsupportedModel` that says what the model failed `doing`."""
     try:
         yield
     except (LoadError, InvalidValue, MemoryError, torch.OutOfMemoryError):
@@ -39,6 +40,8 @@ def as_unsupported_model(family: str, doing: str) -> Iterator[None]:
 
 
 class MetaModel:
+    """A checkpoint's transformers config and auto class, with the `ModelConfig` that they give on the meta device."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.family = family = str(checkpoint.config.get("model_type"))
         self._check_kind(checkpoint.config)
@@ -58,6 +61,7 @@ class MetaModel:
             self.model_config = self._describe(model, stored_dtype(checkpoint.config))
 
     def _check_kind(self, config: Mapping[str, Any]) -> None:
+        """Raises `UnsupportedModel` unless the config is of an unquantized decoder that transformers knows."""
         family, named = self.family, config.get("architectures")
         causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
         if family not in configuration_auto.CONFIG_MAPPING_NAMES:
@@ -80,12 +84,16 @@ class MetaModel:
             raise UnsupportedModel("config.json: quantization_config must be absent (use the unquantized checkpoint).")
 
     def _check_layers(self, body: nn.Module) -> None:
-        """Such a layer would take each step for the start of a sequence, which may show only far into one."""
+        """Refuses a model whose layers read their positions from transformers' cache.
+
+        Such a layer would take each step for the start of a sequence, which may show only far into one.
+        """
         for kind in {type(module) for module in body.modules() if not isinstance(module, PreTrainedModel)}:
             if CACHE_POSITIONS.intersection(inspect.unwrap(kind.forward).__code__.co_names):
                 raise UnsupportedModel(f"{kind.__name__} takes positions from transformers' cache, which we don't use.")
 
     def _describe(self, model: Any, dtype: str) -> ModelConfig:
+        """Returns the model's sizes. Those of its cache and state are estimates until it has run."""
         text = model.config.get_text_config()
         stated = text.to_dict()
 
@@ -115,7 +123,7 @@ class MetaModel:
 
 
 def _stated_heads(body: nn.Module, queries: int) -> Iterator[Heads]:
-    """Of each attention layer that says what they are, since layers may differ from the config and from each other."""
+    """Yields the heads of each attention layer that states them, since layers may differ from the config."""
     for layer in body.modules():
         sizes = [getattr(layer, name, None) or 0 for name in ("head_dim", "qk_head_dim", "v_head_dim")]
         if (group := getattr(layer, "num_key_value_groups", None)) and any(sizes):
@@ -123,7 +131,10 @@ def _stated_heads(body: nn.Module, queries: int) -> Iterator[Heads]:
 
 
 def _context(text: Any, stated: int) -> int:
-    """As for our own decoder: yarn extends it, and longrope would change the angles of cached tokens past its first."""
+    """Returns the context that the rope settings allow, by the same rules as for our own decoder.
+
+    Yarn extends it. Longrope would change the angles of cached tokens past the trained length, so it ends there.
+    """
     given = getattr(text, "rope_parameters", None) or {}
     ends = []
     for rope in [one for one in given.values() if isinstance(one, Mapping)] or [given]:

@@ -18,6 +18,8 @@ RECORDED_ROWS = 5
 
 
 class TransformersModel:
+    """Runs a transformers model on packed rows. Making one runs a few, to record its attention layers."""
+
     def __init__(self, whole: Any, kernels: Kernels, context: int) -> None:
         self.kernels = kernels
         self._whole, self._body = whole, whole.get_decoder()
@@ -44,14 +46,17 @@ class TransformersModel:
     def run(
         self, step: Step, chunks: list[Chunk], cache: Sequence[LayerCache], embedded: Tensor | None = None
     ) -> Tensor:
-        """Every row's last hidden state."""
+        """Runs the decoder on a step, and returns every row's last hidden state. `embedded` replaces the token ids."""
         given = {"input_ids": step.token_ids.long()[None]} if embedded is None else {"inputs_embeds": embedded[None]}
         paged = attention.PagedAttention(self.kernels, self.layers, cache, step, chunks)
         with self._running(), attention.attending(paged), self.states.of(chunks):
             return self._body(**given, position_ids=step.positions.long()[None], use_cache=False).last_hidden_state[0]
 
     def project(self, hidden: Tensor) -> Tensor:
-        """Through the model's own forward pass with its decoder left out, so that no scale or cap is missed."""
+        """Returns the logits of these hidden states.
+
+        They go through the model's own forward pass with its decoder left out, so that no scale or cap is missed.
+        """
         self._body.forward = lambda *given, **options: self._output_type(last_hidden_state=hidden[None])
         try:
             with self._running():
@@ -60,7 +65,7 @@ class TransformersModel:
             del self._body.forward
 
     def unpacked_logits(self, token_ids: Sequence[int], **given: Tensor) -> Tensor:
-        """As transformers computes them for one whole sequence, with its own attention and masks."""
+        """Returns one whole sequence's logits as transformers computes them, with its own attention and masks."""
         self._use("eager")
         try:
             with self._running():
@@ -69,13 +74,14 @@ class TransformersModel:
             self._use(attention.NAME)
 
     def _use(self, implementation: str) -> None:
+        """Switches every layer of the decoder to this implementation of attention."""
         for module in self._body.modules():
             if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
                 config._attn_implementation = implementation  # type: ignore[union-attr]
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """On one of torch's threads: its idle ones would spin on the cores that our kernels need."""
+        """Turns off gradients, and keeps torch to one thread: its idle ones would spin on our kernels' cores."""
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

@@ -17,18 +17,24 @@ LOOSE_LIMIT = 0.2  # for a dtype that the user chose, or that the model was made
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
+    """A model's logits in float32, and what decides how far a 16-bit dtype may drift from them."""
+
     logits: list[Tensor]  # in float32, for each of the probe's tries
-    dtype: torch.dtype  # the one on trial
+    dtype: torch.dtype  # the one being judged
     stored_dtype: torch.dtype
     is_default: bool
 
     @property
     def limit(self) -> float:
-        """Float16 weights are no sign that a model was made for it: most were trained beside float32 ones."""
+        """The most drift that is allowed.
+
+        Float16 weights are no sign that a model was made for float16: most were trained beside float32 ones.
+        """
         made_for_it = self.dtype == self.stored_dtype == torch.bfloat16
         return DEFAULT_LIMIT if self.is_default and not made_for_it else LOOSE_LIMIT
 
     def refusal(self, drift: float) -> PrecisionError:
+        """Returns the error for too much drift, with the dtype to try next unless the user chose this one."""
         name = str(self.dtype).removeprefix("torch.")
         fault = f"its next-token probabilities are {drift:.0%} off those in float32" if drift < 1 else "it overflows"
         if self.limit == DEFAULT_LIMIT:
@@ -42,6 +48,6 @@ class Reference:
 
 
 def drift(logits: Tensor, expected: Tensor) -> float:
-    """From 0 to 1, which it is if any row has overflowed."""
+    """Returns the median row's total variation, from 0 to 1. It is 1 if any row has overflowed."""
     moved = (logits.softmax(1) - expected.softmax(1)).abs().sum(1) / 2
     return float(moved.median().nan_to_num(1))

@@ -23,16 +23,16 @@ LEAST_TOLERANCE = 0.02  # of the same, where a reference shows how much the dtyp
 
 
 def probe_prompts(vocab_size: int, context: int) -> list[list[list[int]]]:
-    """The three prompts of each try."""
+    """Returns the three random prompts of each try."""
     choosers = map(random.Random, range(TRIES))
     return [[one.choices(range(vocab_size), k=min(sum(sizes), context)) for sizes in CHUNKS] for one in choosers]
 
 
 def probe(model: TransformersModel, vocab_size: int, context: int, reference: Reference | None) -> int:
-    """Returns the bytes of a sequence's recurrent state. Raises `UnsupportedModel` or `PrecisionError`.
+    """Checks a model's logits on packed rows, and returns the bytes of a sequence's recurrent state.
 
-    Our rows are at fault if they are much further from the reference than transformers' own are in the same dtype.
-    Otherwise any distance is the dtype's.
+    Raises `UnsupportedModel` if our rows are much further from the reference than transformers' own are in the same
+    dtype. Otherwise any distance is the dtype's, and too much raises `PrecisionError`.
     """
     exact, drifts = model.kernels.cache_dtype == torch.float32, []
     _check_positions(model, vocab_size, context)
@@ -62,7 +62,7 @@ def probe(model: TransformersModel, vocab_size: int, context: int, reference: Re
 
 
 def _errors(logits: Tensor, expected: Tensor, usable: Tensor) -> Tensor:
-    """Each row's error relative to its spread, or infinity. A shift of a whole row changes no probability."""
+    """Returns each row's error relative to its spread, or infinity. A shift of a whole row counts for nothing."""
 
     def spread(rows: Tensor) -> Tensor:
         mean = rows.where(usable, 0).sum(1, keepdim=True) / usable.sum(1, keepdim=True)
@@ -72,7 +72,10 @@ def _errors(logits: Tensor, expected: Tensor, usable: Tensor) -> Tensor:
 
 
 def _check_positions(model: TransformersModel, vocab_size: int, context: int) -> None:
-    """Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance."""
+    """Refuses a model that doesn't count its positions from zero.
+
+    Both passes run the same code, so this sees an offset that is too slight for the probe's tolerance.
+    """
     prompt = random.Random(0).choices(range(vocab_size), k=min(8, context))
     from_zero = torch.arange(len(prompt), device=model.kernels.device)[None]
     own, again, ours = (model.unpacked_logits(prompt, **given) for given in ({}, {}, {"position_ids": from_zero}))
@@ -81,6 +84,7 @@ def _check_positions(model: TransformersModel, vocab_size: int, context: int) ->
 
 
 def _packed(model: TransformersModel, sequences: list[Sequence]) -> Tensor:
+    """Returns the sequences' logits, computed together in the steps that `CHUNKS` lays out."""
     rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
     blocks, device, span_rows = each * len(sequences), model.kernels.device, model.cache.span_rows(model.kernels)
     buffer = StepBuffer(device, largest=StepShape(rows, rows, rows), max_blocks=blocks, span_rows=span_rows)

@@ -14,6 +14,8 @@ from engine.transformers_backend.model import TransformersModel
 
 
 class TransformersRunner(Runner):
+    """Runs a model on the Transformers backend."""
+
     def __init__(
         self, model: TransformersModel, model_config: ModelConfig, limits: StepLimits, eos_token_ids: Collection[int]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Layers that carry a state from token to token, such as linear attention. Each sequence has its own.
+"""Keeps a state for each sequence in recurrent layers, such as linear attention.
 
 A state covers all of a sequence's tokens at once, so none can be shared or taken back. Preemption discards it.
 """
@@ -19,6 +19,8 @@ STATE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 
 class RecurrentStates:
+    """Holds each sequence's state, and makes a model's recurrent layers run sequence by sequence."""
+
     def __init__(self, body: Any) -> None:
         self._config = body.config
         self._chunks: list[Chunk] = []
@@ -42,6 +44,7 @@ class RecurrentStates:
             self._chunks = []
 
     def _patch_forward(self, layer: nn.Module, state_argument: str) -> None:
+        """Makes a layer run each chunk with its own sequence's state."""
         original, shared = layer.forward, SharedProjections(layer)
 
         def forward(hidden_states: Tensor, *positional: Any, **options: Any) -> Tensor:
@@ -71,6 +74,7 @@ class SharedProjections:
 
     @contextmanager
     def over(self, whole: Tensor) -> Iterator[None]:
+        """Shares the projections of a step's rows, `whole`, within this context."""
         self._whole, self._rows = whole, slice(0, 0)
         try:
             yield
@@ -78,15 +82,18 @@ class SharedProjections:
             self._whole, self._part, self._results = None, torch.empty(0), {}
 
     def take(self, count: int) -> Tensor:
+        """Returns the next sequence's rows."""
         assert self._whole is not None
         self._rows = slice(self._rows.stop, self._rows.stop + count)
         self._part = self._whole[:, self._rows]
         return self._part
 
     def finish(self, outputs: Tensor) -> Tensor:
+        """Applies the last projection, which each sequence's run has skipped, to all their outputs."""
         return self._last(outputs) if isinstance(self._last, nn.Linear) else outputs
 
     def _patch_forward(self, child: nn.Linear) -> None:
+        """Makes a projection of the layer's input run once for the step, and the last projection wait for `finish`."""
         original = child.forward
 
         def forward(x: Tensor) -> Tensor:
@@ -116,7 +123,7 @@ def estimate_state_bytes(body: Any, width: int) -> int:
 
 
 def _recurrent_layers(body: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Each with the argument by which it takes its state."""
+    """Yields each recurrent layer, with the name of the argument by which it takes its state."""
     for path, module in body.named_modules():
         if path.rpartition(".")[2] in LAYER_NAMES or type(module).__name__.endswith("Mixer"):
             arguments = inspect.signature(module.forward).parameters
@@ -125,7 +132,7 @@ def _recurrent_layers(body: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def state_bytes(state: Any) -> int:
-    """Of the tensors in transformers' cache, however a version lays them out."""
+    """Returns the bytes of the tensors in transformers' cache, however a version lays them out."""
     if isinstance(state, Tensor):
         return state.untyped_storage().nbytes()
     if isinstance(state, dict | list | tuple):

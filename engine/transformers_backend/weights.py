@@ -22,13 +22,19 @@ ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose ex
 
 
 class Storage(NamedTuple):
+    """How a model's weights are to be kept: for which kernels, whether packed, and how rounded."""
+
     kernels: Kernels
     packs: bool  # otherwise torch's own products are the fastest
     quantization: Quantization | None
 
 
 class Weight(Tensor):
-    """Its own memory is one NaN, so a use that passes us by fails the probe. One field holds the values."""
+    """A tensor that stands in for a parameter, and routes its products and look-ups through our kernels.
+
+    One of `stored`, `matrix`, `experts` and `plain` holds the values. Its own memory is one NaN, so a use that bypasses
+    `__torch_function__` fails the probe.
+    """
 
     storage_rule: Storage
     stored: Tensor | None = None
@@ -58,6 +64,7 @@ class Weight(Tensor):
 
     @staticmethod
     def _through_kernels(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """Runs a torch function with our kernels, or returns None if they don't cover this call."""
         match func, args:
             case functional.linear, (x, Weight() as weight, *bias) if not kwargs:
                 return weight._multiply(x, *bias, transposed=False)
@@ -72,6 +79,7 @@ class Weight(Tensor):
         return None
 
     def widened(self) -> Tensor:
+        """Returns the values as a plain tensor on the device, and keeps them that way from then on."""
         if self.plain is None:
             kernels = self.storage_rule.kernels
             if self.experts is not None:
@@ -86,7 +94,7 @@ class Weight(Tensor):
         return self.plain
 
     def pack(self, transposed: bool) -> Matrix | None:
-        """None if it is, or must be, kept in another way."""
+        """Returns the matrix packed for our kernels, or None if it is, or must be, kept in another way."""
         rule = self.storage_rule
         if self.stored is not None and self.stored.ndim == 2 and rule.packs:
             weight, self.stored, self.transposed = self.stored.T if transposed else self.stored, None, transposed
@@ -121,13 +129,14 @@ class Weight(Tensor):
         return out
 
     def _expert(self, index: int) -> Tensor | None:
+        """Returns one expert's matrix as a `Weight` of its own, or None if the experts stay one tensor."""
         if self.stored is not None and self.storage_rule.packs:
             self.experts, self.stored = [Weight.of(one, self.storage_rule) for one in self.stored], None
         return self.experts[index] if self.experts else None
 
 
 class TransientWeight(Weight):
-    """Keeps only its stored values. Each use is given a `Weight` of its own, which is dropped afterwards."""
+    """A `Weight` that keeps only its stored values. Each use gets a new `Weight`, which is dropped afterwards."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -150,7 +159,7 @@ def transient_weights(model: nn.Module, rule: Storage) -> Iterator[None]:
 def wrap_parameters(
     model: nn.Module, rule: Storage, narrow_to: torch.dtype | None, kind: type[Weight] = Weight
 ) -> None:
-    """Put a `Weight` in the place of each parameter. Tied ones stay tied."""
+    """Puts a `Weight` in the place of each parameter. Tied ones stay tied."""
     wrapped: dict[Tensor, Weight] = {}
     for module, name, parameter in _parameters(model):
         if parameter.is_floating_point() and parameter not in wrapped:
@@ -159,7 +168,10 @@ def wrap_parameters(
 
 
 def finalize_parameters(model: nn.Module) -> None:
-    """Once the model has run: plain tensors need no stand-in, and unchosen experts are packed like the rest."""
+    """Unwraps the weights that became plain tensors, and packs the experts that the probe didn't choose.
+
+    Call it once the model has run.
+    """
     for module, name, weight in _parameters(model):
         if not isinstance(weight, Weight):
             continue

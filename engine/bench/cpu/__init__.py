@@ -1,1 +1,1 @@
-"""How close the engine comes to what a CPU can do, and what its options gain or cost."""
+"""Measures how close the engine comes to what a CPU can do."""

@@ -1,4 +1,4 @@
-"""Random weights in Llama-3.2-1B's shape, beside the machine's limits as measured just before each figure."""
+"""Times random weights in Llama-3.2-1B's shape, against the machine's limits as measured just before each figure."""
 
 import random
 import re
@@ -27,6 +27,7 @@ CONTEXT = 8192
 
 
 def measure(prompts: Iterable[int], config: Mapping[str, Any] = LLAMA_1B) -> Iterator[Result]:
+    """Yields the peak memory of loading, the speed of decoding, and the speed of a prompt of each length."""
     costs = Costs(config)
     weight_bytes = 2 * count_values(costs.shapes)
     with folder_with(config) as folder, folder_with(TOY) as toy:
@@ -46,6 +47,7 @@ def measure(prompts: Iterable[int], config: Mapping[str, Any] = LLAMA_1B) -> Ite
 
 
 def _step_seconds(llm: LLM, length: int, new_tokens: int) -> list[float]:
+    """Runs one request with a random prompt, and returns the time of each step."""
     prompt = Prompt(tuple(random.choices(range(llm.engine.info.vocab_size), k=length)))
     llm.engine.add(EngineRequest("", prompt, SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)))
     seconds = []
@@ -57,6 +59,7 @@ def _step_seconds(llm: LLM, length: int, new_tokens: int) -> list[float]:
 
 
 def _write(folder: Path, shapes: Shapes) -> Path:
+    """Writes random weights and an empty tokenizer to a checkpoint's folder, and returns the folder."""
     weights = RandomWeights(shapes, torch.bfloat16, torch.device("cpu"))
     save_file({name: weights.read(name) for name in weights.shapes}, folder / "model.safetensors")
     Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
@@ -68,6 +71,7 @@ def _load(folder: Path) -> LLM:
 
 
 def _peak_in_child(folder: Path) -> int:
+    """Returns the peak memory, in bytes, of a new process that loads this checkpoint."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_peak_of_loading, folder).result()
 

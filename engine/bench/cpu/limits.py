@@ -1,4 +1,4 @@
-"""What this machine's cores can do at best: read memory, and multiply and add in registers."""
+"""Measures the best that this machine's cores can do at reading memory, and at multiplying and adding."""
 
 import time
 from collections.abc import Callable
@@ -20,12 +20,14 @@ TRIES = 5
 
 
 class MachineLimits(NamedTuple):
+    """A machine's peak memory bandwidth and arithmetic rate."""
+
     bytes_per_second: float
     flops: float
 
 
 def measure_limits() -> MachineLimits:
-    """The best of a few tries, on as many threads as an engine would use."""
+    """Returns the best of a few tries, on as many threads as an engine would use."""
     threads, memory = usable_cores(), zeros(BYTES // 4, np.float32)
     memory.fill(1)
     share = len(memory) // threads // 1024 * 1024
@@ -46,7 +48,7 @@ def measure_limits() -> MachineLimits:
 
 @njit(nogil=True)
 def _read(address: int, count: int) -> Any:
-    """Several streams at once, which keeps more reads on their way than one does."""
+    """Sums memory in several streams at once, which keeps more reads on their way than one does."""
     values, part, total = floats(address), count // STREAMS, splat(0.0)
     for i in range(0, part, LANES):
         across = load(values, i)
@@ -58,7 +60,7 @@ def _read(address: int, count: int) -> Any:
 
 @njit(nogil=True)
 def _multiply_and_add(rounds: int, factor: float) -> Any:
-    """CHAINS sums that start apart, so that none can be folded into another."""
+    """Runs `CHAINS` chains of multiply-adds. They start apart, so that none can be folded into another."""
     x = splat(factor)
     a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
     g, h, i, j, k, m = splat(7.0), splat(8.0), splat(9.0), splat(10.0), splat(11.0), splat(12.0)

@@ -1,1 +1,1 @@
-"""Everything that only a GPU can show, in one command that needs no network: checks first, then speed."""
+"""Checks and then times all that only a GPU can show, in one command that needs no network."""

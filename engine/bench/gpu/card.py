@@ -1,4 +1,4 @@
-"""The card itself: timing on it, and the two ceilings that every speed is a share of."""
+"""Times work on the GPU, and measures the two ceilings that every speed is a share of."""
 
 import statistics
 import time
@@ -11,13 +11,14 @@ from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
 
 
 def triton_kernels(plan: BenchPlan, dtype: str) -> GpuKernels:
+    """Returns our GPU kernels. In a rehearsal they are on the CPU, with a made-up GPU's properties."""
     device = torch.device(plan.device)
     properties = GpuProperties.of(device) if plan.device == "cuda" else GpuProperties(2, 9)
     return GpuKernels(device, getattr(torch, dtype), properties)
 
 
 def seconds(plan: BenchPlan, work: Callable[[], object], repeats: int = 1) -> float:
-    """For one run of `work`, until the device has finished it."""
+    """Returns the mean time of one run of `work`, until the device has finished it."""
     device = torch.get_device_module(plan.device)
     device.synchronize()
     start = time.perf_counter()
@@ -28,17 +29,21 @@ def seconds(plan: BenchPlan, work: Callable[[], object], repeats: int = 1) -> fl
 
 
 def steady_seconds(plan: BenchPlan, work: Callable[[], object]) -> float:
+    """Returns the median time of `work`, after a warm-up."""
     work()
     rounds, repeats = (5, 20) if plan.device == "cuda" else (1, 1)
     return statistics.median(seconds(plan, work, repeats) for _ in range(rounds))
 
 
 def share(name: str, achieved: float, target: float, **figures: float) -> Result:
+    """Returns a speed's result: its figures, and the share of a ceiling that it achieved beside its target."""
     rounded = {key: round(value, 2) for key, value in figures.items()}
     return {"speed": name, **rounded, "share": round(achieved, 3), "target": target, "on_target": achieved >= target}
 
 
 class Ceilings:
+    """Measures the GPU's copy bandwidth and its rate of matrix multiplication."""
+
     def __init__(self, plan: BenchPlan) -> None:
         source = torch.rand(plan.sized(2**28), device=plan.device)
         target = torch.empty_like(source)
@@ -49,6 +54,7 @@ class Ceilings:
 
 
 def describe(plan: BenchPlan) -> Iterator[Result]:
+    """Yields the GPU's name and its ceilings."""
     ceilings = Ceilings(plan)
     yield {
         "card": torch.cuda.get_device_name() if plan.device == "cuda" else "none: a rehearsal",

@@ -1,4 +1,4 @@
-"""Right answers on the card: kernels against the reference, graphs against eager, and a model against transformers."""
+"""Checks answers on the GPU: kernels against the reference, graphs against eager, and models against transformers."""
 
 import random
 from collections.abc import Iterator
@@ -35,10 +35,12 @@ BACKEND_FAMILIES: dict[str, dict[str, Any]] = {
 
 
 def verdict(name: str, error: float, tolerance: float) -> Result:
+    """Returns a check's result, which passes if the error is within the tolerance."""
     return {"check": name, "error": float(f"{error:.3g}"), "tolerance": tolerance, "passed": error <= tolerance}
 
 
 def kernels(plan: BenchPlan) -> Iterator[Result]:
+    """Checks each Triton kernel against the reference kernels."""
     lengths = [plan.sized(length) for length in (1, 31, 32, 33, 257, 700)]
     for dtype in plan.dtypes:
         ours = triton_kernels(plan, dtype)
@@ -79,7 +81,7 @@ def _sampling(plan: BenchPlan, ours: Kernels, reference: Kernels) -> Iterator[Re
 
 
 def model(plan: BenchPlan) -> Iterator[Result]:
-    """Each run is scored by transformers in float32, on the very tokens that the run chose."""
+    """Checks our decoder's logprobs. transformers scores each run in float32, on the very tokens that it chose."""
     with folder_with(plan.checked) as folder:
         reference = _write_random_checkpoint(folder).to(plan.device)
         runs: list[dict[str, Any]] = [{"dtype": dtype} for dtype in ("float32", *plan.dtypes)]
@@ -93,16 +95,17 @@ def model(plan: BenchPlan) -> Iterator[Result]:
 
 
 def transformers_backend(plan: BenchPlan) -> Iterator[Result]:
-    """Transformers' layers over our attention: with windows and caps, with experts, and with a recurrent state."""
+    """Checks the Transformers backend's logprobs: with windows and caps, with experts, and with a recurrent state."""
     for family, more in BACKEND_FAMILIES.items():
         with folder_with({**plan.checked, "model_type": family, "num_hidden_layers": 2, **more}) as folder:
             reference = _write_random_checkpoint(folder).to(plan.device)
-            for dtype in ("float32", plan.dtypes[0])[: 1 if "num_experts" in more else 2]:  # 16 bits tip their choice
+            for dtype in ("float32", plan.dtypes[0])[: 1 if "num_experts" in more else 2]:  # 16 bits change the routing
                 error = _worst_error(reference, _generate(plan, folder, may_wait=True, dtype=dtype))
                 yield verdict(f"logprobs against transformers, {family}, {dtype}", error, LOGPROB_TOLERANCE[dtype])
 
 
 def graphs(plan: BenchPlan) -> Iterator[Result]:
+    """Checks that CUDA graphs and async scheduling give the logprobs of the plain eager loop."""
     with folder_with(plan.checked) as folder:
         _write_random_checkpoint(folder)
         plain = _generate(plan, folder, dtype="float32", enforce_eager=True, async_scheduling=False)
@@ -117,6 +120,7 @@ def graphs(plan: BenchPlan) -> Iterator[Result]:
 
 
 def _write_random_checkpoint(folder: Path) -> Any:
+    """Writes random weights for the folder's config, and returns transformers' model with them."""
     from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's baseline needs it
 
     torch.manual_seed(0)
@@ -131,7 +135,7 @@ def _write_random_checkpoint(folder: Path) -> Any:
 
 
 def _generate(plan: BenchPlan, folder: Path, *, may_wait: bool = False, **settings: Any) -> list[RequestOutput]:
-    """Chunked prompts, answers that end at different steps, and every kind of sampling."""
+    """Runs a batch that has chunked prompts, answers that end at different steps, and every kind of sampling."""
     llm = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
     chooser, vocabulary = random.Random(0), range(plan.checked["vocab_size"])
     prompts = [chooser.choices(vocabulary, k=length) for length in (1, 31, 32, 33, 65, 150, 700)]
@@ -148,7 +152,7 @@ def _generate(plan: BenchPlan, folder: Path, *, may_wait: bool = False, **settin
 
 @contextmanager
 def no_accidental_waits(strict: bool) -> Iterator[None]:
-    """Any call that makes the host wait by accident raises. Waiting for a step's event does not."""
+    """Makes any call that synchronizes with the GPU raise, if `strict`. Waiting for a step's event does not."""
     if strict:
         torch.cuda.set_sync_debug_mode("error")
     try:
@@ -160,6 +164,7 @@ def no_accidental_waits(strict: bool) -> Iterator[None]:
 
 @torch.no_grad()
 def _worst_error(reference: Any, results: list[RequestOutput]) -> float:
+    """Returns the largest difference between the reported logprobs and transformers'."""
     errors = []
     for result in results:
         tokens, reported = result.outputs[0].token_ids, result.outputs[0].logprobs or ()

@@ -26,7 +26,10 @@ PARTS = {
 
 
 def run_parts(names: list[str], output: Path, *, rehearse: bool) -> bool:
-    """Results go to standard output and to the file, as they come. True if every check passed and every part ran."""
+    """Runs these parts, and returns whether all ran and every check passed.
+
+    Results go to standard output and to the file, as they come.
+    """
     output.write_text("")
     environment = os.environ | {"HF_HUB_OFFLINE": "1"} | ({"TRITON_INTERPRET": "1"} if rehearse else {})
     deadline = time.monotonic()
@@ -50,6 +53,7 @@ def _report(output: Path, result: Result) -> None:
 
 
 def _run_part(name: str, output: Path, *, rehearse: bool) -> None:
+    """Runs one part in this process, and reports each result or the error that ended it."""
     module, function = PARTS[name][0].split(".")
     try:
         if not rehearse and not import_module("torch").cuda.is_available():

@@ -1,4 +1,4 @@
-"""What is run, and at what size. A rehearsal runs the same code on a CPU at a toy size."""
+"""The models and sizes that the GPU benchmark runs. A rehearsal (`--rehearse`) runs it on a CPU at a toy size."""
 
 import json
 import math
@@ -19,6 +19,7 @@ Result = dict[str, Any]  # one with a false "passed" fails the command
 
 
 def shape(family: str, layers: int, width: int, heads: int, kv: int, size: int, mlp: int, vocab: int) -> dict[str, Any]:
+    """Returns the config.json of a model with these sizes."""
     return {
         "model_type": family,
         "num_hidden_layers": layers,
@@ -52,17 +53,23 @@ class Costs:
         self.token_bytes = self._layers * 2 * model.heads.kv * model.heads.size * ITEM_BYTES
 
     def prefill_flops(self, tokens: int) -> float:
+        """Returns the arithmetic of reading a prompt of this length."""
         attention = self._layers * self.heads.queries * self.heads.size * tokens * (tokens + 1)
         return 2 * (self._layer_weights * tokens + attention + self._head_weights)
 
     def bytes_moved(self, jobs: list[Job]) -> float:
-        """With all of them in one batch: the weights once a step, and each context once for each new token."""
+        """Returns the bytes that decoding these jobs in one batch must read.
+
+        That is the weights once a step, and each context once for each new token.
+        """
         contexts = sum(count * (len(prompt) + (count - 1) / 2) for prompt, count in jobs)
         return max(count for _, count in jobs) * self.step_bytes + contexts * self.token_bytes
 
 
 @dataclass(frozen=True)
 class BenchPlan:
+    """The device, dtypes and model configs of one run."""
+
     device: str
     dtypes: tuple[str, ...]  # the 16-bit types to check; the first is also timed
     checked: Mapping[str, Any]
@@ -71,6 +78,7 @@ class BenchPlan:
     shrink: int = 1
 
     def sized(self, full_size: int) -> int:
+        """Returns a size as this run uses it, which in a rehearsal is much smaller."""
         return max(full_size // self.shrink, 2)
 
 
@@ -80,6 +88,7 @@ REHEARSAL = BenchPlan("cpu", ("float16",), TOY, TOY, TOY, shrink=64)
 
 @contextmanager
 def folder_with(config: Mapping[str, Any]) -> Iterator[Path]:
+    """Yields a temporary folder that holds this config.json."""
     with TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
         yield Path(folder)

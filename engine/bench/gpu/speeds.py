@@ -1,4 +1,4 @@
-"""Speed on random weights, each as a share of a ceiling that is measured in the same process."""
+"""Measures speeds on random weights, each as a share of a ceiling that is measured in the same process."""
 
 import random
 import statistics
@@ -16,6 +16,7 @@ from engine.types.params import SamplingParams
 
 
 def large_model(plan: BenchPlan) -> Iterator[Result]:
+    """Times one sequence's decoding and a long prefill, on the large model."""
     ceilings, costs, llm = Ceilings(plan), Costs(plan.large), _load(plan, plan.large)
     job = [(_prompt(plan.large, plan.sized(128)), plan.sized(256))]
     elapsed = _median_seconds(plan, llm, job)
@@ -28,6 +29,7 @@ def large_model(plan: BenchPlan) -> Iterator[Result]:
 
 
 def attention(plan: BenchPlan) -> Iterator[Result]:
+    """Times the attention kernel alone, on a batch of decoding sequences."""
     ceilings, kernels, heads = Ceilings(plan), triton_kernels(plan, plan.dtypes[0]), Costs(plan.large).heads
     sequences, each = plan.sized(64), plan.sized(2048 // BLOCK_SIZE)
     cache = kernels.new_cache(1, heads, sequences * each)[0]
@@ -44,6 +46,7 @@ def attention(plan: BenchPlan) -> Iterator[Result]:
 
 
 def throughput(plan: BenchPlan) -> Iterator[Result]:
+    """Times the small model on many requests and on one, and transformers' `generate` beside it."""
     ceilings, sizes = Ceilings(plan), random.Random(0)
     lengths = [[plan.sized(sizes.randint(100, 1024)) for _ in range(2)] for _ in range(plan.sized(256))]
     jobs = [(_prompt(plan.small, given), wanted) for given, wanted in lengths]
@@ -88,7 +91,10 @@ def _median_seconds(plan: BenchPlan, llm: LLM, jobs: list[Job]) -> float:
 
 
 def _transformers_rate(plan: BenchPlan, jobs: list[Job]) -> float:
-    """It pads every row to the longest prompt and answer; only the tokens that were asked for count."""
+    """Returns the tokens a second of transformers' `generate` on one batch.
+
+    It pads every row to the longest prompt and answer, and only the tokens that were asked for count.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM  # only the benchmark's baseline needs it
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a new plan for every length, and flatter us

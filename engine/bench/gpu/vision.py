@@ -1,4 +1,4 @@
-"""Each vision adapter on the card, against the reference kernels in float32 on the CPU, with small random weights."""
+"""Checks each vision family on the GPU against the reference kernels in float32 on the CPU, with random weights."""
 
 import json
 import math
@@ -35,6 +35,8 @@ MOLMO_MLP = "model.vision_backbone.image_vit.transformer.resblocks.{}.feed_forwa
 
 @dataclass(frozen=True)
 class Case:
+    """A small model of one family: its config, and its preprocessor's."""
+
     config: Mapping[str, Any]
     preprocessing: Mapping[str, Any]
     stored: Shapes = field(default_factory=dict)  # sizes that the family reads from its tensors
@@ -79,6 +81,7 @@ CASES = {
 
 
 def families(plan: BenchPlan) -> Iterator[Result]:
+    """Checks each family's logprobs, in each dtype."""
     for family, case in CASES.items():
         with folder_with({**shape(family, *DECODER), **case.config}) as folder:
             prompts = _prompts(_write_checkpoint(folder, case), case)
@@ -89,6 +92,7 @@ def families(plan: BenchPlan) -> Iterator[Result]:
 
 
 def _write_checkpoint(folder: Path, case: Case) -> Processor:
+    """Writes a case's preprocessor config, tokenizer and random weights, and returns its processor."""
     (folder / "preprocessor_config.json").write_text(json.dumps(case.preprocessing))
     model = ResolvedModel.of(EngineConfig(model=str(folder)))
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
@@ -105,7 +109,7 @@ def _write_checkpoint(folder: Path, case: Case) -> Processor:
 
 
 def _prompts(processor: Processor, case: Case) -> list[dict[str, Any]]:
-    """Text, a picture and a clip, which share their steps."""
+    """Returns a text prompt, one with a picture, and one with a clip if the case has clips. They run together."""
     frames = np.random.default_rng(0).integers(0, 256, (3, 6, 10, 3), np.uint8).repeat(33, axis=1).repeat(31, axis=2)
     media = {"image": frames[0], **({"video": frames} if case.clips else {})}
     asked = [{"prompt": f"See {processor.placeholders[m]}?", "multi_modal_data": {m: media[m]}} for m in media]
@@ -114,11 +118,13 @@ def _prompts(processor: Processor, case: Case) -> list[dict[str, Any]]:
 
 def _generate(folder: Path, prompts: list[dict[str, Any]], **settings: Any) -> list[RequestOutput]:
     llm = LLM(folder, max_model_len=CONTEXT, max_num_batched_tokens=100, kv_cache_memory_bytes=2**24, **settings)
-    with no_accidental_waits(settings["device"] == "cuda" and llm.engine.info.route == "own"):  # transformers' wait
+    # The Transformers backend's layers do synchronize with the GPU.
+    with no_accidental_waits(settings["device"] == "cuda" and llm.engine.info.route == "own"):
         return llm.generate(prompts, FORCED, use_tqdm=False)
 
 
 def _worst_error(expected: list[RequestOutput], got: list[RequestOutput]) -> float:
+    """Returns the largest difference in the logprob of a token that both runs report."""
     errors = [
         first[token].logprob - second[token].logprob
         for a, b in zip(expected, got, strict=True)

@@ -41,18 +41,21 @@ State = tuple[Pointer, Pointer, Pointer, Pointer]  # of some rows: queries, weig
 
 
 def padded(size: int) -> int:
+    """Rounds a size up to whole panels."""
     return -(-size // PANEL) * PANEL
 
 
 def scratch_floats(heads: Heads) -> int:
+    """Returns the scratch memory that one thread needs for `attention`, in floats."""
     return BLOCK_SIZE + SPAN_ROWS * heads.group * (2 * padded(heads.size) + SCORE_STRIDE + 2)
 
 
 @compiled
 def attention(task: int, op: Pointer, scratch: Pointer) -> None:
+    """Runs one task, which is one KV head of one span, or of a whole cascade."""
     query_heads, kv_heads, size, qkv, out, spans = op[0], op[1], op[2], floats(op[7]), floats(op[8]), ints(op[9])
     head, span = task // op[10], task % op[10]
-    if _shared(op, span):  # the first of its cascade does its work
+    if _shared(op, span):  # the cascade's first span does this one's work too
         return
     members, shared = 1, _shared(op, span + 1)
     while _shared(op, span + members):
@@ -91,7 +94,7 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
 
 @compiled
 def _shared(op: Pointer, span: int) -> int:
-    """The positions, in whole segments, that a decoding span has in the same blocks as the one before it."""
+    """Returns how many positions, in whole segments, a decoding span has in the same blocks as the span before it."""
     if span % CASCADE == 0 or span >= op[10]:
         return 0
     a, b = ints(op[9] + 16 * (span - 1)), ints(op[9] + 16 * span)
@@ -105,7 +108,7 @@ def _shared(op: Pointer, span: int) -> int:
 
 @compiled
 def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, state: State, scratch: Pointer) -> None:
-    """Take the positions from `begin` to `end` of a span's sequence into its rows' softmax."""
+    """Adds the positions from `begin` to `end` of a span's sequence to its rows' running softmax."""
     group, size, block_stride, window = op[0] // op[1], op[2], op[5], op[12]
     keys, values = at(floats(op[3]), head * op[6]), at(floats(op[4]), head * op[6])
     first_position, table = ints(op[9])[4 * span + 2], ints(op[11] + 4 * ints(op[9])[4 * span + 3])
@@ -137,7 +140,8 @@ def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, st
 
 @inlined
 def _multiply(op: Pointer, given: tuple[Any, ...]) -> None:
-    if op[15] == 1:  # values of the cache in a word
+    """Runs the matrix product that reads the cache's dtype."""
+    if op[15] == 1:  # one value to a word, so the cache is float32
         product_float32(*given)
     elif CONVERTS_FLOAT16:
         product_float16(*given)
@@ -145,13 +149,14 @@ def _multiply(op: Pointer, given: tuple[Any, ...]) -> None:
 
 @compiled
 def _cap(scores: Pointer, count: int, cap: Real) -> None:
+    """Soft-caps scores in place, to cap * tanh(score / cap)."""
     for i in range(0, count, LANES):
         store(scores, i, splat(cap) - splat(2 * cap) / (splat(1.0) + exp(load(scores, i) * splat(2 / cap))))
 
 
 @compiled
 def weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
-    """Turn one row's scores into weights, and bring what it has summed so far to their scale."""
+    """Turns one row's scores into softmax weights, and rescales what the row has summed so far to match."""
     count = (count + LANES - 1) // LANES * LANES
     highest = max(largest(scores, count), peak[0], np.float32(-1e30))  # finite even while the row has seen nothing
     weights = splat(0.0)

@@ -1,4 +1,4 @@
-"""Products with 8-bit weights, in integers, of which a CPU multiplies twice as many at once as of floats.
+"""Matrix products with 8-bit weights, done in integers, which a CPU multiplies twice as fast as floats.
 
 Each group of a row's inputs is rounded to 16 bits with a scale of its own, which errs 256 times less than the weights
 do. A group's sum is exact, and the groups are added in order, so a row's result doesn't depend on the others.
@@ -51,6 +51,7 @@ def _store_low_halves(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, va
 
 @compiled
 def round_inputs(row: int, op: Pointer) -> None:
+    """Rounds one row of inputs to 16-bit integers, with a scale for each group."""
     width = op[2]
     groups = (width + GROUP - 1) // GROUP
     x = at(floats(op[0]), row * width)
@@ -68,13 +69,14 @@ def round_inputs(row: int, op: Pointer) -> None:
 
 
 def _multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """The sums of neighbouring products, which is one instruction on x86."""
+    """Emits the sums of neighbouring products, which is one instruction on x86."""
     wide = ir.VectorType(I32, 2 * LANES)
     products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
     return builder.add(*(builder.shuffle_vector(products, products, INTS([*range(i, 2 * LANES, 2)])) for i in (0, 1)))
 
 
 def _emit_group(tile: RegisterTile, rows: list[Cursor], panels: list[Cursor]) -> dict[tuple[int, int], ir.Value]:
+    """Emits the integer sums of one group of inputs, and returns them as floats, by row and column."""
     builder = tile.builder
     sums = {place: cgutils.alloca_once(builder, INTS) for place in tile.places}
     for total in sums.values():
@@ -95,7 +97,7 @@ def _emit_group(tile: RegisterTile, rows: list[Cursor], panels: list[Cursor]) ->
 
 
 def _emit(tile: RegisterTile) -> None:
-    """The integer sums fill the registers, so the float ones stay in `out`."""
+    """Emits one tile's loop over the groups. The integer sums fill the registers, so the float ones stay in `out`."""
     builder = tile.builder
     for place in tile.places:
         builder.store(builder.load(tile.cell(tile.start, *place), align=4), tile.cell(tile.out, *place), align=4)

@@ -26,11 +26,14 @@ GELU_SHAPES = {"exact": (0.0, 0.0), "tanh": (1.5957691216057308, 0.0713548162726
 
 @dataclass
 class Recording:
+    """The operations that a capture has collected so far."""
+
     ops: list[list[int]] = field(default_factory=list)
     scratch_floats: int = 0
     tensors: list[Tensor] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
 
     def word(self, argument: Argument) -> int:
+        """Encodes an argument as one integer: a tensor's address, a float's bits, or 0 for None."""
         if isinstance(argument, int | None):
             return argument or 0
         if isinstance(argument, float):
@@ -40,6 +43,8 @@ class Recording:
 
 
 class CpuKernels:
+    """Implements `Kernels` with our compiled kernels, on a pool of threads."""
+
     device = torch.device("cpu")
     dtype = torch.float32
 
@@ -74,7 +79,7 @@ class CpuKernels:
         return heads.block_values(layers, PANEL) * self.cache_dtype.itemsize
 
     def new_cache(self, layers: int, heads: Heads, blocks: int) -> list[LayerCache]:
-        """A block's layers lie together, so the cache touches memory only as far as it has filled."""
+        """Allocates a KV cache. A block's layers lie together, so it touches memory only as far as it has filled."""
         memory = torch.from_numpy(zeros(blocks * self.block_bytes(layers, heads) // 4, np.float32)).view(
             self.cache_dtype
         )
@@ -156,17 +161,19 @@ class CpuKernels:
         self._emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))
 
     def _round(self, x: Tensor) -> Tensor:
-        """Into a buffer that lasts until the next product."""
+        """Rounds inputs for an int8 product, into a buffer that lasts until the next one."""
         if len(self._rounded) < (words := len(x) * -(-x.shape[1] // GROUP) * integers.ROUNDED_WORDS):
             self._rounded = torch.from_numpy(zeros(max(words, 2 * len(self._rounded)), np.float32))
         self._by_rows(Op.ROUND_INPUTS, x, x, self._rounded, x.shape[1])
         return self._rounded
 
     def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument) -> None:
+        """Emits an operation that treats each row of `shaped` on its own."""
         rows = shaped.shape[0]
         self._emit(kind, -(-rows // TASK_ROWS), rows, arguments, 0)
 
     def _emit(self, kind: Op, tasks: int, rows: int, arguments: tuple[Argument, ...], scratch_floats: int) -> None:
+        """Adds an operation to the capture in progress, or runs it at once if there is none."""
         if (recording := self._recording) is None:
             self.capture(lambda: self._emit(kind, tasks, rows, arguments, scratch_floats))()
             return
@@ -176,10 +183,11 @@ class CpuKernels:
 
 
 def _describe(cache: LayerCache) -> tuple[Argument, ...]:
-    """Its strides are in 32-bit words."""
+    """Returns a cache as a kernel's arguments, with its strides in 32-bit words."""
     heads, strides = cache.heads, (stride // _per_word(cache) for stride in cache.keys.stride()[:2])
     return heads.queries, heads.kv, heads.size, cache.keys, cache.values, *strides
 
 
 def _per_word(cache: LayerCache) -> int:
+    """Returns how many of the cache's values fit in a 32-bit word."""
     return 4 // cache.keys.itemsize

@@ -43,7 +43,7 @@ CHUNK = 1024  # inputs whose weights stay in the second-level cache, beside the 
 
 
 def pack_panels(weight: Tensor, panels: Tensor) -> None:
-    """Fill [panels, inputs, PANEL] from [outputs, inputs]."""
+    """Fills [panels, inputs, PANEL] from [outputs, inputs]."""
     whole = len(weight) // PANEL
     rest = functional.pad(weight[whole * PANEL :], (0, 0, 0, -len(weight) % PANEL))
     for source, target in ((weight[: whole * PANEL], panels[:whole]), (rest, panels[whole:])):
@@ -54,7 +54,7 @@ def pack_panels(weight: Tensor, panels: Tensor) -> None:
 
 
 def pack_groups(weight: GroupedWeight, panels: Tensor) -> None:
-    """Fill int8 [panels, groups, 1 + PAIRS, 2 * PANEL], where a group's first row is its scales."""
+    """Fills int8 [panels, groups, 1 + PAIRS, 2 * PANEL], where a group's first row is its scales."""
     pack_panels(weight.scales, panels[:, :, 0].view(torch.bfloat16))
     for target, integers in zip(panels.split(16), weight.integers.split(16 * PANEL), strict=True):  # keeps copies small
         padded = functional.pad(integers, (0, 0, 0, 0, 0, -len(integers) % PANEL))
@@ -62,13 +62,17 @@ def pack_groups(weight: GroupedWeight, panels: Tensor) -> None:
 
 
 def task_panels(rows: int) -> int:
-    """Two share each read of the inputs. But few rows wait for the weights, which Zen reads fastest in one long run."""
+    """Returns how many panels one task of a product takes.
+
+    Two share each read of the inputs. But with few rows the time goes into reading weights, which AMD's Zen does
+    fastest in one long run.
+    """
     return 1 if WIDE_ZEN and rows <= 2 * MOST_ROWS else 2
 
 
 @compiled
 def _words(form: int, inputs: int) -> int:
-    """That so many inputs take in a panel."""
+    """Returns how many 32-bit words so many inputs take in a panel."""
     if form == INT8:
         return (inputs + GROUP - 1) // GROUP * GROUP_WORDS
     return inputs * (PANEL if form == FLOAT32 else PANEL // 2)
@@ -76,13 +80,14 @@ def _words(form: int, inputs: int) -> int:
 
 @compiled
 def weights_of(task: int, op: Pointer) -> Lines:
+    """Returns where a task's weights begin, and the words from one panel to the next."""
     panel_words = _words(op[7], op[5])
     return at(floats(op[1]), task * op[8] * panel_words), panel_words
 
 
 @compiled
 def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
-    """A task is a panel or two, for every row. A sum that pauses between chunks is still one chain.
+    """Multiplies every row by one task's panel or two. A sum that pauses between chunks keeps its order.
 
     `following` is the weights that this thread will probably read next.
     """
@@ -142,7 +147,7 @@ def _read_bfloat16(row: int, column: int) -> Real:
 
 @compiled
 def embed(row: int, op: Pointer) -> None:
-    """Reads a packed matrix, so that a tied head needs no second copy."""
+    """Reads one token's embedding out of a packed matrix, so that a tied head needs no second copy."""
     token, width, form = ints(op[0])[row], op[3], op[4]
     out = at(floats(op[2]), row * width)
     panel, column = op[1] + 4 * (token // PANEL) * _words(form, width), token % PANEL

@@ -13,7 +13,7 @@ CHUNK_BYTES = 64 * 2**20
 
 
 def zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """NumPy asks the system for huge pages for large arrays, which torch doesn't."""
+    """Returns zeros that start on a cache line. NumPy asks for huge pages for large arrays, which torch doesn't."""
     size = count * np.dtype(dtype).itemsize
     raw = np.zeros(size + LINE, np.uint8)
     start = -raw.ctypes.data % LINE

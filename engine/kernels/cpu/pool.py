@@ -16,6 +16,8 @@ Inbox = SimpleQueue[tuple[Any, ...] | None]
 
 
 class Pool:
+    """Runs programs on a fixed number of threads, each with scratch memory of its own."""
+
     def __init__(self, threads: int) -> None:
         self._interpret = compile_interpreter()
         self._scratch = [zeros(0, np.float32)] * threads
@@ -25,9 +27,10 @@ class Pool:
             weakref.finalize(self, inbox.put, None)
 
     def run(self, ops: NDArray[np.int64], scratch_floats: int) -> None:
+        """Runs a program, which has a row for each operation, and returns when all its tasks are done."""
         if len(self._scratch[0]) < scratch_floats:
             self._scratch = [zeros(scratch_floats, np.float32) for _ in self._scratch]
-        # A helper may wake after the program has ended. Fresh counters tell it so, and it touches nothing else.
+        # A pool thread may wake after the program has ended. Fresh counters tell it so, and it touches nothing else.
         threads = len(self._scratch) if len(ops) > 1 or ops[0, 1] > 1 else 1
         counters = np.zeros((threads + 1, len(ops)), np.int64)
         try:

@@ -25,6 +25,8 @@ SPINS_BEFORE_SLEEP = 20_000
 
 
 class Op(IntEnum):
+    """The kinds of operation that a program can hold."""
+
     LINEAR = 0
     ATTENTION = 1
     SAMPLE = 2
@@ -65,6 +67,7 @@ def _pause(builder: ir.IRBuilder) -> None:
 
 @compiled
 def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) -> None:
+    """Runs one task of any operation but a matrix product."""
     if kind == Op.ATTENTION:
         attention.attention(task, op, scratch)
     elif kind == Op.SAMPLE:
@@ -101,7 +104,10 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
 
 @compiled
 def _next_weights(address: int, end: int, thread: int, threads: int) -> Lines:
-    """Those of a thread's first task in the product after the one at `address`, or in that one if it is the last."""
+    """Returns the weights to prefetch: those of this thread's first task in the next product.
+
+    If the product at `address` is the last, they are that product's own.
+    """
     for later in range(address + 8 * OP_WORDS, end, 8 * OP_WORDS):
         if _words(later)[0] == Op.LINEAR:
             address = later
@@ -111,6 +117,7 @@ def _next_weights(address: int, end: int, thread: int, threads: int) -> Lines:
 
 @compiled
 def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads: int, scratch: int) -> None:
+    """Runs one thread's part of a program: for each operation, its own tasks and then any that others have left."""
     start, work, given = yielding.nanoseconds(), 0, 0
     for index in range(count):
         address = ops + 8 * OP_WORDS * index
@@ -147,7 +154,10 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
 
 
 def compile_interpreter() -> Callable[..., int]:
-    """`interpret(ops, counters, thread, scratch)`; the threads share `counters`, zeroed [threads + 1, ops]."""
+    """Returns `interpret(ops, counters, thread, scratch)`, compiled or read from Numba's cache.
+
+    The threads share `counters`, which is zeroed and [threads + 1, ops].
+    """
     sources = [Path(interface.__file__), Path(quantization.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:15]
     version = int(digest, 16)

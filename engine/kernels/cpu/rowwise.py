@@ -1,4 +1,4 @@
-"""What lies between the matrix products. Each function handles one row."""
+"""The operations between the matrix products: norms, activations and rope. Each function handles one row."""
 
 import numpy as np
 from llvmlite import ir
@@ -43,6 +43,7 @@ def add(row: int, op: Pointer) -> None:
 
 @compiled
 def add_norm(row: int, op: Pointer) -> None:
+    """Adds any addend into the residual, and normalises that: by a layer norm if there is a bias, or else by RMS."""
     width = op[5]
     residual, out = at(floats(op[1]), row * width), at(floats(op[4]), row * width)
     if op[0]:
@@ -65,7 +66,10 @@ def gated_silu(row: int, op: Pointer) -> None:
 
 @compiled
 def rope_and_store(row: int, op: Pointer) -> None:
-    """A head's block of keys is stored as panels of positions, and its block of values as panels of channels."""
+    """Normalises and rotates a row's queries and keys, and writes its keys and values to the cache.
+
+    A head's block of keys is stored as panels of positions, and its block of values as panels of channels.
+    """
     queries, kv_heads, size, block_stride, head_stride = op[0], op[1], op[2], op[5], op[6]
     qkv, rotations = at(floats(op[7]), row * (queries + 2 * kv_heads) * size), at(floats(op[8]), row * size)
     slot = ints(op[9])[row]
@@ -134,6 +138,7 @@ def _layer_norm(x: Pointer, weight: Pointer, bias: Pointer, eps: Real, out: Poin
 
 @compiled
 def rotate_pairs(lows: Pointer, cosines: Pointer, half: int) -> None:
+    """Applies rope to one head in place. Channel i pairs with channel `half` + i, and the sines follow the cosines."""
     highs, sines = at(lows, half), at(cosines, half)
     for i in range(0, half, LANES):
         low, high = load_until(lows, i, half, 0.0), load_until(highs, i, half, 0.0)

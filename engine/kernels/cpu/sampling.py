@@ -1,4 +1,4 @@
-"""From one row of logits to log-probabilities, or to a token. The filters find their cut-off without sorting."""
+"""Turns one row of logits into log-probabilities, or into a token. The filters find their cut-off without sorting."""
 
 import numpy as np
 
@@ -60,6 +60,7 @@ def sample(row: int, op: Pointer, weights: Pointer) -> None:
 
 @compiled
 def _choose(logits: Pointer, width: int, draw: Pointer, weights: Pointer) -> int:
+    """Returns the token that a `Draw` picks, or `NO_TOKEN` if the largest logit isn't finite."""
     temperature, cut, top_k, top_p, uniform = draw[0], draw[1], draw[2], draw[3], draw[4]
     peak = _peak(logits, width)
     if not np.isfinite(peak):
@@ -81,7 +82,7 @@ def _choose(logits: Pointer, width: int, draw: Pointer, weights: Pointer) -> int
 
 @compiled
 def _peak(logits: Pointer, width: int) -> Real:
-    """The largest logit, or NaN if any is."""
+    """Returns the largest logit, or NaN if any is NaN or positive infinity."""
     peaks, poison = splat(-np.inf), splat(0.0)
     for i in range(0, width, LANES):
         values = load_until(logits, i, width, -np.inf)
@@ -92,7 +93,7 @@ def _peak(logits: Pointer, width: int) -> Real:
 
 @compiled
 def _exponentiate(logits: Pointer, width: int, peak: Real, temperature: Real, weights: Pointer) -> int:
-    """Weights from 0 to 1, padded with zeros to whole runs. Returns how many there are."""
+    """Writes weights from 0 to 1, padded with zeros to whole runs, and returns how many there are."""
     count = (width + RUN - 1) // RUN * RUN
     for i in range(0, count, LANES):
         store(weights, i, exp((load_until(logits, i, width, -np.inf) - splat(peak)) * splat(1 / temperature)))
@@ -101,7 +102,7 @@ def _exponentiate(logits: Pointer, width: int, peak: Real, temperature: Real, we
 
 @compiled
 def _mass(weights: Pointer, width: int, cut: Real, counting: bool) -> float:
-    """The sum, or the number, of the weights that reach the cut."""
+    """Returns the sum of the weights that reach the cut, or their number if `counting`."""
     total = 0.0
     for run in range(0, width, RUN):
         sums = splat(0.0)
@@ -114,7 +115,7 @@ def _mass(weights: Pointer, width: int, cut: Real, counting: bool) -> float:
 
 @compiled
 def _highest_cut(weights: Pointer, width: int, needed: float, counting: bool) -> Real:
-    """The highest cut that keeps the needed mass, by bisection: positive floats are ordered as their bits are."""
+    """Returns the highest cut that keeps the needed mass. It bisects the bits, which order positive floats."""
     low, high = 0, BITS_OF_ONE
     while low < high:
         middle = (low + high + 1) // 2
@@ -127,7 +128,7 @@ def _highest_cut(weights: Pointer, width: int, needed: float, counting: bool) ->
 
 @compiled
 def _read_off(weights: Pointer, width: int, cut: Real, point: float) -> int:
-    """The kept token at which the running sum passes the point."""
+    """Returns the kept token at which the running sum of weights passes `point`."""
     run, chosen = 0, 0
     for run in range(0, width, RUN):
         mass = _mass(at(weights, run), RUN, cut, False)

@@ -36,7 +36,7 @@ PANEL = 2 * LANES
 LINE_WORDS = 16
 MOST_ROWS = 12 if LANES == 16 else 6  # two sums a row, two weights, a factor and a mask must fit the registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
-UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so a loop's upkeep has to be rare
+UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so loop overhead has to be rare
 WIDE_ZEN = LANES == 16 and "sse4a" in FEATURES  # only AMD has that extension
 # A Xeon's core reads fastest from several places at once, and into its first-level cache. Others do best with one.
 STREAMS, LOCALITY = (4, 3) if LANES == 16 and not WIDE_ZEN else (1, 2)
@@ -63,7 +63,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """What emits one shape of tile needs: out = start + left @ right, for so many rows and panels."""
+    """The values from which one shape of tile is emitted: out = start + left @ right, for so many rows and panels."""
 
     builder: ir.IRBuilder
     rows: int
@@ -72,26 +72,29 @@ class RegisterTile:
     right: EmittedLines
     start: EmittedLines
     out: EmittedLines
-    soon: EmittedLines
+    soon: EmittedLines  # weights that will be read next, and are prefetched
     pace: ir.Value  # bytes of `soon` for each cache line of `right`
-    turns: ir.Value
+    turns: ir.Value  # the loop's iterations
     depth: ir.Value
 
     @property
     def places(self) -> list[tuple[int, int]]:
+        """The row and the column, counted in vectors, of each of the tile's sums."""
         return list(itertools.product(range(self.rows), range(2 * self.panels)))
 
     def word(self, lines: EmittedLines, line: int, offset: ir.Value) -> ir.Value:
+        """Emits the address of a word in a row or panel."""
         return self.builder.gep(lines[0], [self.builder.add(self.builder.mul(lines[1], I64(line)), offset)])
 
     def cell(self, lines: EmittedLines, row: int, column: int) -> ir.Value:
+        """Emits the address of a vector in a row."""
         return emit_address(self.builder, self.word(lines, row, I64(0)), I64(column * LANES))
 
     def cursors(self, lines: EmittedLines, count: int) -> list[Cursor]:
         return [Cursor(self.builder, self.word(lines, line, I64(0))) for line in range(count)]
 
     def prefetch(self, index: ir.Value, words: int) -> None:
-        """Keep pace with a loop that reads `words` of each panel in a turn."""
+        """Emits one iteration's prefetches of `soon`, for a loop that reads `words` of each panel in an iteration."""
         builder, count = self.builder, _stream_lines(words)
         for panel, stream, line in itertools.product(range(self.panels), range(STREAMS), range(count)):
             first = builder.bitcast(self.word(self.soon, panel, I64(0)), ir.IntType(8).as_pointer())
@@ -107,7 +110,10 @@ def _stream_lines(words: int) -> int:
 
 
 def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_depth: int = 1) -> Any:
-    """`emit` writes a loop, each turn of which covers `turn_depth` of the depth and reads `turn_words` of a panel."""
+    """Returns a compiled matrix product, built from the tiles that `emit` writes.
+
+    `emit` writes a loop, each iteration of which covers `turn_depth` of the depth and reads `turn_words` of a panel.
+    """
     turn_lines = STREAMS * _stream_lines(turn_words)
 
     @instruction(types.void, integer, integer, *[pointer, integer] * 5, integer, integer, integer)
@@ -126,7 +132,7 @@ def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_dep
     def product(
         rows: int, panels: int, depth: int, left: Lines, right: Lines, start: Lines, out: Lines, soon: Lines, words: int
     ) -> None:
-        """out = start + left @ right. Meanwhile it prefetches `words` of each of as many panels of `soon`, evenly."""
+        """Computes out = start + left @ right, and meanwhile prefetches `words` of each panel of `soon`, evenly."""
         row, tiles, turns = 0, (rows + MOST_ROWS - 1) // MOST_ROWS, max(1, depth // turn_depth)
         lines = turns * turn_lines
         pace = (4 * words + tiles * lines - 1) // (tiles * lines)  # whole bytes, so the loop only adds to an address
@@ -155,13 +161,18 @@ def _widen_float16(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
 
 
 def widen_bfloat16(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
-    """Word j holds column j in its low half and column LANES + j in its high half."""
+    """Emits a panel's row as two float32 vectors.
+
+    Word j holds column j in its low half and column LANES + j in its high half.
+    """
     words = builder.load(emit_address(builder, row, I64(0), INTS), align=4)
     halves = builder.shl(words, INTS([16] * LANES)), builder.and_(words, INTS([-(2**16)] * LANES))
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
 def _float_product(widen: Widen, row_words: int) -> Any:
+    """Returns the matrix product for float weights that `widen` reads, of which a panel's row takes `row_words`."""
+
     def emit(tile: RegisterTile) -> None:
         builder = tile.builder
         sums = {place: cgutils.alloca_once(builder, FLOATS) for place in tile.places}

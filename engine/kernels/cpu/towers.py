@@ -1,4 +1,4 @@
-"""What vision towers need beside matrix products: layer norm, GELU, and attention in which every row sees every key."""
+"""The operations that only vision towers need: GELU, rope on its own, and attention with no cache or mask."""
 
 import numpy as np
 
@@ -33,7 +33,10 @@ def scratch_floats(size: int) -> int:
 
 @compiled
 def gelu(row: int, op: Pointer) -> None:
-    """Both approximations are x * sigmoid(slope * x + bend * x³). Without a slope, it is the exact function."""
+    """Applies GELU to a row in place.
+
+    Both approximations are x * sigmoid(slope * x + bend * x³), and without a slope it is the exact function.
+    """
     width, slope, bend = op[1], splat(from_bits(op[2])), splat(from_bits(op[3]))
     values = at(floats(op[0]), row * width)
     for i in range(0, width, LANES):
@@ -46,7 +49,7 @@ def gelu(row: int, op: Pointer) -> None:
 
 @inlined
 def _normal_below(x: Vector) -> Vector:
-    """The normal distribution function to 1e-7, by formula 26.2.17 of Abramowitz and Stegun."""
+    """Returns the normal distribution function to 1e-7, by formula 26.2.17 of Abramowitz and Stegun."""
     t = splat(1.0) / fma(maximum(x, splat(0.0) - x), splat(0.2316419), splat(1.0))
     series = splat(1.330274429)
     for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
@@ -64,7 +67,10 @@ def rotate(row: int, op: Pointer) -> None:
 
 @compiled
 def pack_keys(row: int, op: Pointer) -> None:
-    """For each group and head: its keys as panels of positions, and then its values as panels of channels."""
+    """Copies a row's keys and values to the layout that `attend` reads.
+
+    Each group and head has its keys as panels of positions, and then its values as panels of channels.
+    """
     heads, size, width, count, slots = op[1], op[2], op[3], op[4], op[5]
     group, slot = row // count, row % count
     for head in range(heads):
@@ -79,7 +85,7 @@ def pack_keys(row: int, op: Pointer) -> None:
 
 @compiled
 def attend(task: int, op: Pointer, scratch: Pointer) -> None:
-    """A task is some of a group's queries for one head. Tasks that share their keys are neighbours."""
+    """Runs one task, which is some of a group's queries for one head. Tasks that share their keys are neighbours."""
     heads, size, width, count, slots, query_stride, asking = op[1], op[2], op[3], op[4], op[5], op[7], op[9]
     per_head = (asking + TASK_QUERIES - 1) // TASK_QUERIES
     pair, start = task // per_head, task % per_head * TASK_QUERIES

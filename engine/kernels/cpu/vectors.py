@@ -23,12 +23,16 @@ inlined = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfun
 
 
 class VectorType(types.Type):
+    """Numba's type for a vector of `LANES` float32 values."""
+
     def __init__(self) -> None:
         super().__init__(name="vector")
 
 
 @register_model(VectorType)
 class VectorModel(models.PrimitiveModel):
+    """Tells Numba to keep a `VectorType` as an LLVM vector."""
+
     def __init__(self, manager: Any, front_type: Any) -> None:
         super().__init__(manager, front_type, FLOATS)
 
@@ -43,7 +47,7 @@ Real = Any
 
 
 def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Turn `emit(builder, *values)`, which writes LLVM instructions, into a function that compiled code can call."""
+    """Turns `emit(builder, *values)`, which writes LLVM instructions, into a function that compiled code can call."""
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
@@ -60,11 +64,13 @@ def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], 
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+    """Emits a call of an LLVM intrinsic or a C function, by its name."""
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
 def emit_splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Emits a vector that has this value in every lane."""
     empty = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
     return builder.shuffle_vector(builder.insert_element(empty, value, I32(0)), empty, INTS([0] * LANES))
 
@@ -75,6 +81,7 @@ def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir
 
 
 def emit_address(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, kind: ir.Type = FLOATS) -> ir.Value:
+    """Emits a pointer to a value of type `kind`, at an index of `base`."""
     return builder.bitcast(builder.gep(base, [index]), kind.as_pointer())
 
 
@@ -83,6 +90,7 @@ def _emit_first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
 
 
 def _emit_fold(builder: ir.IRBuilder, value: ir.Value, combine: Callable[[ir.Value, ir.Value], ir.Value]) -> ir.Value:
+    """Emits a reduction of a vector's lanes to one value, in a fixed order."""
     distance = LANES
     while distance := distance // 2:
         value = combine(value, builder.shuffle_vector(value, value, INTS([i ^ distance for i in range(LANES)])))
@@ -118,6 +126,7 @@ def if_less(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, then: ir.Value, oth
 
 @instruction(vector, integer, vector, vector)
 def if_bit(builder: ir.IRBuilder, bits: ir.Value, then: ir.Value, otherwise: ir.Value) -> ir.Value:
+    """Picks `then` in each lane whose bit is set, and `otherwise` in the rest."""
     own = builder.and_(emit_splat(builder, builder.trunc(bits, I32)), INTS([1 << lane for lane in range(LANES)]))
     return builder.select(builder.icmp_unsigned("!=", own, INTS([0] * LANES)), then, otherwise)
 
@@ -155,12 +164,13 @@ _define_operator(operator.truediv, "fdiv")
 
 @inlined
 def load_until(base: Pointer, index: int, end: int, filler: Real) -> Vector:
-    """Lanes from `end` on are not read, and hold `filler`."""
+    """Loads a vector. Lanes from `end` on are not read, and hold `filler`."""
     return load(base, index) if index + LANES <= end else _load_some(base, index, end - index, splat(filler))
 
 
 @inlined
 def store_until(base: Pointer, index: int, end: int, value: Vector) -> None:
+    """Stores a vector, except for the lanes from `end` on."""
     if index + LANES <= end:
         store(base, index, value)
     else:
@@ -183,7 +193,10 @@ def largest(values: Pointer, width: int) -> Real:
 
 @inlined
 def exp(x: Vector) -> Vector:
-    """Within two units in the last place. Below -60 it is exactly 0, which keeps slow denormals out of later sums."""
+    """Returns e to the power of each lane, within two units in the last place.
+
+    Below -60 it is exactly 0, which keeps slow denormals out of later sums.
+    """
     bounded = if_less(splat(88.0), x, splat(88.0), x)
     rounder = splat(1.5 * 2**23 + 127)  # leaves the nearest integer, with a float's bias, in the low bits
     biased = fma(bounded, splat(1.4426950408889634), rounder)

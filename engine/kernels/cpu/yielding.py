@@ -23,6 +23,7 @@ _yield = instruction(types.void)(lambda b: call_llvm(b, "sched_yield", I32))
 
 @instruction(integer)
 def nanoseconds(builder: ir.IRBuilder) -> ir.Value:
+    """Reads the monotonic clock."""
     moment = cgutils.alloca_once(builder, I64, size=2)
     call_llvm(builder, "clock_gettime", I32, I32(time.CLOCK_MONOTONIC), moment)
     seconds, rest = (builder.load(builder.gep(moment, [I64(index)])) for index in range(2))
@@ -31,7 +32,10 @@ def nanoseconds(builder: ir.IRBuilder) -> ir.Value:
 
 @compiled
 def offer_core(start: int, given: int) -> int:
-    """Returns the nanoseconds given away since `start`, of which `given` were before this call."""
+    """Yields the core unless its share of time is spent, and returns the nanoseconds given away since `start`.
+
+    Of those, `given` were before this call.
+    """
     before = nanoseconds()
     if given * SHARE > before - start:
         return given

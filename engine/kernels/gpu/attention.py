@@ -32,6 +32,7 @@ def attend(
     TILE_POSITIONS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
+    """Runs attention for one span and one KV head, over one share of the positions."""
     GROUP: tl.constexpr = QUERIES // KV
     SPLITS: tl.constexpr = (GROUP + TILE_ROWS - 1) // TILE_ROWS
     span = spans + 4 * (tl.num_programs(0) - 1 - tl.program_id(0))  # a prompt's longest spans start first
@@ -98,7 +99,7 @@ def merge_shares(
     TILE_SHARES: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
-    """A program takes one head of one row."""
+    """Combines the results of `attend`'s shares by their softmax totals. A program takes one head of one row."""
     result = tl.program_id(0).to(tl.int64)
     lanes, channels = tl.arange(0, TILE_SHARES), tl.arange(0, TILE_CHANNELS)
     places = result * shares + lanes

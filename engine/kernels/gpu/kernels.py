@@ -20,6 +20,8 @@ KEY_TILE_BYTES = 16 * 1024  # as much again for values, and more for those on th
 
 
 class GpuProperties(NamedTuple):
+    """The facts about a GPU that decide the kernels' grids and tiles."""
+
     processors: int
     generation: int  # the major compute capability: 8 is Ampere and Ada, 9 is Hopper
 
@@ -30,6 +32,8 @@ class GpuProperties(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """The tile sizes and launch options of the attention kernel."""
+
     rows: int
     positions: int
     warps: int
@@ -38,9 +42,10 @@ class Tiling(NamedTuple):
 
 
 class GpuKernels(ReferenceKernels):
-    """16-bit products, look-ups, log-softmax and the towers' own operations are torch's, as is the cache's layout.
+    """Implements `Kernels` with our Triton kernels, and with the reference's where torch is as good.
 
-    On a CPU device this runs only under Triton's interpreter.
+    16-bit products, look-ups, log-softmax and the towers' own operations are torch's, as is the cache's layout. On a
+    CPU device this runs only under Triton's interpreter.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: GpuProperties) -> None:
@@ -118,7 +123,7 @@ class GpuKernels(ReferenceKernels):
         sampling.sample[rows,](logits, draws, out, NO_TOKEN, width, tile, num_warps=16)
 
     def _tiling(self, heads: Heads, *, decoding: bool) -> Tiling:
-        """Tiles shrink as heads grow, so that with heads of up to 1,024 each fits in shared memory.
+        """Returns attention's tiling, which shrinks as heads grow so that heads of up to 1,024 fit in shared memory.
 
         That is 227 KiB on Hopper, and otherwise the 99 KiB of the smallest card since Ampere.
         """
@@ -137,4 +142,5 @@ class GpuKernels(ReferenceKernels):
 
 
 def _channels(heads: Heads) -> int:
+    """Returns a head's size, padded to that of a tile."""
     return max(next_power_of_2(heads.size), SMALLEST_TILE)

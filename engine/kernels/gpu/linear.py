@@ -19,7 +19,7 @@ def linear_int8(
     TILE_OUTPUTS: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
 ) -> None:
-    """Programs that share weights are neighbours on the grid, so those come from memory once."""
+    """Computes one tile of a product. Programs that share weights are neighbours, so those come from memory once."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     DEPTH: tl.constexpr = TILE_GROUPS * GROUP
     rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)

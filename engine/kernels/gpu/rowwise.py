@@ -1,4 +1,4 @@
-"""What lies between the matrix products. The grid's first axis is the row, and arithmetic is in float32."""
+"""The operations between the matrix products. The grid's first axis is the row, and arithmetic is in float32."""
 
 import triton
 import triton.language as tl
@@ -50,7 +50,10 @@ def rope_and_store(
     TILE_HEADS: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
 ) -> None:
-    """A program takes some of a row's heads, be they queries, keys or values, each as its two halves."""
+    """Normalises and rotates queries and keys, and writes keys and values to the cache.
+
+    A program takes some of a row's heads, be they queries, keys or values, each as its two halves.
+    """
     HALF: tl.constexpr = SIZE // 2
     row = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]

@@ -1,4 +1,4 @@
-"""From a row of logits to a token, in one program. The filters find their cut-off by search, without sorting."""
+"""Picks a token from a row of logits, in one program. The filters find their cut-off by search, without sorting."""
 
 import triton
 import triton.language as tl
@@ -34,7 +34,7 @@ def sample(
 
 @triton.jit
 def _likeliest(logits: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit and its lowest id. NaN counts as infinity."""
+    """Returns the largest logit and its lowest id. NaN counts as infinity."""
     peaks, tokens = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
     for start in range(0, WIDTH, TILE):
         ids = start + tl.arange(0, TILE)
@@ -50,7 +50,7 @@ def _likeliest(logits: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> tu
 def _weights(
     logits: tl.tensor, ids: tl.tensor, peak: tl.tensor, temperature: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """From 0 to exactly 1, so that no cut up to 1 can drop the likeliest token."""
+    """Returns these tokens' weights, from 0 to exactly 1, so that no cut up to 1 can drop the likeliest token."""
     below = tl.load(logits + ids, ids < WIDTH, float("-inf")) - peak
     return tl.where(below == 0, 1.0, tl.exp(below * (1 / temperature)))
 
@@ -59,6 +59,7 @@ def _weights(
 def _mass(
     logits: tl.tensor, peak: tl.tensor, temperature: tl.tensor, cut: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
+    """Returns the sum of the weights that reach the cut."""
     sums = tl.zeros([TILE], tl.float32)
     for start in range(0, WIDTH, TILE):
         weights = _weights(logits, start + tl.arange(0, TILE), peak, temperature, WIDTH)
@@ -76,7 +77,7 @@ def _highest_cut(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """A cut that keeps the needed sum, or number, of weights and no more.
+    """Returns a cut that keeps the needed sum, or number, of weights and no more.
 
     Positive floats are ordered as their bits are. Each pass narrows a range of bits, until one weight is left in it.
     """
@@ -113,7 +114,7 @@ def _read_off(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The last kept token whose predecessors' weights don't pass the point."""
+    """Returns the last kept token whose predecessors' weights don't pass `point`."""
     before, chosen = tl.full([], 0, tl.float32), tl.zeros([TILE], tl.int32)
     for start in range(0, WIDTH, TILE):
         ids = start + tl.arange(0, TILE)

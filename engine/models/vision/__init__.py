@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def open_vision(checkpoint: Checkpoint, family: str, limits: Mapping[str, int] | None) -> "Vision | None":
-    """None for a text model. `limits` are the operator's, by modality."""
+    """Returns a checkpoint's `Vision`, or None for a text model. `limits` are the operator's, by modality."""
     if family not in VISION_FAMILIES:
         return None
     from engine.models.vision.adapter import Vision  # it loads torch

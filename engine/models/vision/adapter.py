@@ -1,4 +1,4 @@
-"""A family's two halves for one checkpoint: its processor, and its tower with the tensors and memory that it needs."""
+"""Joins a vision family's processor and tower to one checkpoint, and measures the tower without its weights."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from engine.types.errors import InvalidValue, UnsupportedModel
 
 
 class MetaSource(ShapeSource):
-    """Also returns tensors on the meta device, since some towers rearrange what they read."""
+    """A `ShapeSource` that returns tensors on the meta device, since some towers rearrange what they read."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         for size in shape:  # they come straight from the config
@@ -51,6 +51,7 @@ class Vision:
 
 @contextmanager
 def _as_unsupported_config() -> Iterator[None]:
+    """Turns the errors that a malformed config causes into `UnsupportedModel`."""
     try:
         yield
     except KeyError as error:

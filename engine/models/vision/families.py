@@ -21,18 +21,24 @@ _check = Validator(InvalidValue)
 
 @dataclass(frozen=True)
 class VisionFamily:
+    """A vision family's entry: its adapter's module, and the function that gives its decoder's family and config."""
+
     adapter: str  # a module beside this one
-    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None takes the Transformers backend
+    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None for the Transformers backend
 
 
 def minicpm_version(config: Config) -> str:
+    """Returns a MiniCPM-V config's version, as a key of `MINICPM_DECODERS`. Raises `InvalidValue` for any other."""
     version = str(config.get("version"))
     _check.choice("version", version := "4.0" if version == "4" else version, MINICPM_DECODERS)
     return version
 
 
 def _text(config: Config) -> dict[str, Any]:
-    """Configs are flat or nested, and some nested ones still say at the top how the weights are stored."""
+    """Returns the decoder's config, whether flat or nested.
+
+    Some nested ones still say at the top how the weights are stored.
+    """
     if not isinstance(text := config.get("text_config") or config, Mapping):
         _check.refuse("text_config", text, "an object")
     tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
@@ -53,7 +59,10 @@ def _minicpm(config: Config) -> tuple[Family, Config]:
 
 
 def _molmo(config: Config) -> tuple[Family, Config]:
-    """Qwen2 under other names. The Molmo models on OLMo's decoder differ in these settings."""
+    """Returns Molmo-7B-D's decoder, which is Qwen2 under other names.
+
+    The Molmo models on OLMo's decoder are refused, by the settings in which they differ.
+    """
     for name in ("attention_layer_norm", "norm_after", "clip_qkv", "weight_tying"):
         if config.get(name):
             _check.refuse(name, config[name], "off, as in Molmo-7B-D")

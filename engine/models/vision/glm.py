@@ -1,4 +1,4 @@
-"""GLM-4.1V: each pair of a clip's frames stands as a picture, followed by its time in whole seconds."""
+"""GLM-4.1V's processor and tower. Each pair of a clip's frames is written as a picture and its time in seconds."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -30,6 +30,8 @@ DEFAULTS = {
 
 
 class GlmProcessor(GridProcessor):
+    """Plans GLM-4.1V's pictures and clips."""
+
     placeholders = {"image": START + IMAGE + END, "video": f"<|begin_of_video|>{VIDEO}<|end_of_video|>"}
     markers = {IMAGE: "image", VIDEO: "video"}
     slot_tokens = (IMAGE,)
@@ -40,7 +42,7 @@ class GlmProcessor(GridProcessor):
     }
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """At a steady rate, unless that gives too many frames."""
+        """Picks frames at a steady rate, or evenly over the clip if that would give too many."""
         rate = options.get("fps", self.sampling.get("fps", 2))
         longest = min(self.sampling.get("max_duration", 300), options.get("num_frames", MAX_FRAMES) / rate)
         if clip.duration <= longest:
@@ -57,6 +59,8 @@ class GlmProcessor(GridProcessor):
 
 
 class GlmTower(GridTower):
+    """GLM-4.1V's vision encoder, which has learned positions as well as rope."""
+
     defaults = DEFAULTS
 
     def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
@@ -83,6 +87,7 @@ class GlmTower(GridTower):
         return (yield from map_chunks(self._last_norm(x).view(len(x) // self.merge**2, -1), self._merge, flops))
 
     def _merge(self, squares: Tensor) -> Tensor:
+        """Turns each square of patches into one token's features."""
         x = self._mixed_norm(self._mix(self._downsample(squares)))
         self.kernels.gelu(x, "exact")
         return self._project(x)

@@ -1,6 +1,7 @@
-"""What Qwen-VL and GLM share: a picture is one tile at nearly its own size, and a clip is one for each pair of frames.
+"""The processor and tower that Qwen-VL and GLM share.
 
-Patches know their row and column by rope, and squares of them merge into tokens, which have positions on three axes.
+A picture is one tile at nearly its own size, and a clip is one tile for each pair of frames. Rope gives each patch its
+row and column. Squares of patches merge into tokens, which have positions on three axes (M-RoPE).
 """
 
 import math
@@ -45,7 +46,7 @@ LAYER = LayerLayout(("norm1", "norm2"), "attn.qkv", "attn.proj", "mlp.gate_proj 
 
 @dataclass(frozen=True)
 class Budget:
-    """A modality's settings when the checkpoint has none, and what its bounds on pixels count."""
+    """A modality's default bounds on pixels and its colour statistics, for a checkpoint that states none."""
 
     fewest: int
     most: int
@@ -54,6 +55,8 @@ class Budget:
 
 
 class GridProcessor(Processor, ABC):
+    """Plans each picture, and each group of a clip's frames, as one grid of tokens."""
+
     options = dict.fromkeys(("min_pixels", "max_pixels", "size.shortest_edge", "size.longest_edge"), PIXELS)
     most_frames = MAX_FRAMES
     low_detail = {"low": True}
@@ -74,7 +77,8 @@ class GridProcessor(Processor, ABC):
         self._most_tokens = tokens + math.isqrt(MAX_ASPECT * tokens) + 2  # rounding a thin picture up adds a row
 
     @abstractmethod
-    def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]: ...
+    def video_pieces(self, clip: Any, indices: list[int], rows: int, columns: int) -> list[str | Slots]:
+        """Returns the text and placeholders for these frames of a clip, whose grids are `rows` by `columns`."""
 
     def plan_image(self, picture: Any, options: Options, number: int) -> Plan:
         size = self._resized("image", picture.size, self.group, options)
@@ -94,10 +98,11 @@ class GridProcessor(Processor, ABC):
         return TileShape(self.group, (-(-tokens // rows) * self.unit, rows * self.unit))
 
     def _token_pixels(self, modality: str, frames: int) -> int:
+        """Returns how many pixels one token counts for against the modality's bounds."""
         return self.unit**2 * (frames if self.budgets[modality].counts_frames else 1)
 
     def _resized(self, modality: str, size: Size, frames: int, options: Options) -> Size:
-        """In whole tokens, as near to its own size and shape as the bounds on pixels allow."""
+        """Returns the size in whole tokens that is as near to the item's own as the bounds on pixels allow."""
         check_aspect(size)
         unit, (fewest, most) = self.unit, _bounds(options, *self._bounds[modality])
         if options.get("low"):
@@ -128,17 +133,22 @@ class GridProcessor(Processor, ABC):
 
 
 def grid_slots(token: str, times: tuple[int, ...], rows: int, columns: int) -> Slots:
+    """Returns the placeholders for a grid of tokens."""
     grid = Grid(times, rows, columns)
     return Slots(token, grid.tokens, grid)
 
 
 def _bounds(given: Options, fewest: int, most: int) -> tuple[int, int]:
+    """Returns the fewest and the most pixels that these options allow, in either of their spellings."""
     fewest, most = given.get("size.shortest_edge", fewest), given.get("size.longest_edge", most)
     return int(given.get("min_pixels", fewest)), int(given.get("max_pixels", most))
 
 
 class GridTower(Tower):
-    """Rows are in the order of the tokens, with each token's patches together."""
+    """A tower for grids of any size. Its rows are in the order of the tokens, with each token's patches together.
+
+    It loads the patch embedding itself, and gives `build` the vision config and a loader for what lies under `visual`.
+    """
 
     defaults: Mapping[str, Any]  # of the checkpoint's vision_config
     patch_bias = True
@@ -159,7 +169,10 @@ class GridTower(Tower):
         self.stack = Stack(blocks, own, own // config["num_heads"])
 
     def embed(self, tile: Tile) -> tuple[Tensor, NDArray[np.int64]]:
-        """The patches' embeddings in reading order, and each token's patches: [rows, columns, patches of a token]."""
+        """Returns the patches' embeddings in reading order, and the indices of each token's patches.
+
+        The indices are [rows, columns, patches of a token].
+        """
         frames = [self.patches(frame) for frame in tile.frames] * (self.frames_per_patch // len(tile.frames))
         rows, columns = (side // self.merge for side in frames[0].shape[:2])
         numbers = np.arange(rows * columns * self.merge**2).reshape(rows, self.merge, columns, self.merge)
@@ -167,7 +180,10 @@ class GridTower(Tower):
         return x, numbers.transpose(0, 2, 1, 3).reshape(rows, columns, -1)
 
     def rotations(self, order: NDArray[np.int64], tokens: NDArray[np.int64]) -> Tensor:
-        """For the patches in this order. Half of a head's pairs follow the row, and half the column."""
+        """Returns rope's rotations for patches in this order.
+
+        Half of a head's pairs follow the row, and half the column.
+        """
         half, (rows, columns) = self.stack.head_size // 2, (side * self.merge for side in tokens.shape[:2])
         rates = 1 / self._theta ** (np.arange(0, half, 2, dtype=np.float32) / half)
         angles = np.arange(max(rows, columns), dtype=np.float32)[:, None] * rates
@@ -175,7 +191,7 @@ class GridTower(Tower):
         return torch.cat([self.pick(table, along) for table in (cos, sin) for along in divmod(order, columns)], dim=1)
 
     def interpolated(self, table: Tensor, tokens: NDArray[np.int64], **how: Any) -> Tensor:
-        """A square table of learned positions, resized to the picture, in reading order."""
+        """Returns a square table of learned positions, resized to the picture, in reading order."""
         side, size = math.isqrt(len(table)), [count * self.merge for count in tokens.shape[:2]]
         planes = functional.interpolate(table.float().view(1, side, side, -1).permute(0, 3, 1, 2), size, **how)
         return planes[0].flatten(1).T.to(table.dtype).contiguous()

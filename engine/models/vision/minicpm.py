@@ -1,4 +1,7 @@
-"""MiniCPM-V 2.5 to 4.5: an overview and slices that keep their shape, each resampled to a fixed number of tokens."""
+"""The processor and tower of MiniCPM-V 2.5 to 4.5.
+
+A picture becomes an overview and slices that keep their shape, and each is resampled to a fixed number of tokens.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,6 +47,7 @@ class Group:
 
 
 def _check_times(name: str, groups: Any) -> None:
+    """Raises `InvalidRequest` unless `temporal_ids` is a list of groups of times."""
     if not isinstance(groups, list) or not all(isinstance(g, list) and 0 < len(g) <= MAX_GROUP for g in groups):
         check.refuse(name, groups, f"a list of lists, each of 1 to {MAX_GROUP} times")
     for group in groups:
@@ -52,6 +56,8 @@ def _check_times(name: str, groups: Any) -> None:
 
 
 class MiniCpmProcessor(Processor):
+    """Plans MiniCPM-V's pictures and clips, as the checkpoint's version writes them."""
+
     placeholders = {"image": "(<image>./</image>)", "video": "(<video>./</video>)"}
     slot_tokens = ("<unk>",)
     most_frames = USUAL_GROUP * MOST_GROUPS
@@ -73,7 +79,11 @@ class MiniCpmProcessor(Processor):
         self._slots = Slots("<unk>", checkpoint.config["query_num"])
 
     def place(self, text: str, items: list[Item], options: Options, field: str) -> list[str | Item]:
-        """With temporal_ids, each group of pictures takes the place of its first, and the blanks between them go."""
+        """Puts the items at their markers.
+
+        With temporal_ids, each group of pictures takes the place of its first, and the whitespace between them is
+        dropped.
+        """
         placed = super().place(text, items, options, field)
         if (groups := options.get("temporal_ids")) is None:
             return placed
@@ -108,13 +118,16 @@ class MiniCpmProcessor(Processor):
         return Plan(pieces, partial(self._cut_clip, slicing, indices, groups))
 
     def largest_tile(self, context: int) -> TileShape:
-        """Rounding a thin picture's short side up adds at most a quarter to its area."""
+        """Returns the largest slice's shape.
+
+        Rounding a thin picture's short side up adds at most a quarter to its area.
+        """
         side = self._resolution // self._patch
         size, frames = (self._patch * -(-side * 5 // 4), self._patch * side), MAX_GROUP if self._pools else 1
         return TileShape(frames, size, (size[0] * size[1] // self._patch**2 * self._oldest, *[0] * frames))
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """As the model cards do: 4.5 takes three frames a second and pools a long clip's, and the others take one."""
+        """Picks frames as the model cards do: three a second for 4.5, which pools a long clip's, and otherwise one."""
         if self._pools:
             wanted = max(round(clip.duration * options.get("fps", 3)), 1)
             candidates, most = range(clip.frame_count), min(wanted, options.get("num_frames", self.most_frames))
@@ -128,6 +141,7 @@ class MiniCpmProcessor(Processor):
         return Slicing.of(size, most, self._resolution, self._patch)
 
     def _pieces(self, slicing: Slicing) -> Pieces:
+        """Returns the text and placeholders for one picture's overview and slices."""
         whole: Pieces = ["<image>", self._slots, "</image>"]
         part: Pieces = whole if self._oldest else ["<slice>", self._slots, "</slice>"]
         grid = slicing.grid_of(part)
@@ -147,14 +161,14 @@ class MiniCpmProcessor(Processor):
         return [self._resizer.pixels(part) for part in parts]
 
     def _tiles(self, frames: Iterable[list[Pixels]], times: list[int]) -> Iterator[Tile]:
-        """A tile is the same slice of each frame."""
+        """Returns a tile for each slice, which holds that slice of every frame."""
         tiles = list(zip(*frames, strict=True))
         longest = max(part.width * part.height for tile in tiles for part in tile) // self._patch**2
         return (Tile(tile, (longest * self._oldest, *times)) for tile in tiles)
 
 
 class ResamplerTower(SiglipTower):
-    """SigLIP, and then one cross-attention from learned queries.
+    """MiniCPM-V's vision encoder: SigLIP, and then one cross-attention from learned queries.
 
     A tile's facts are the length of the strip that 2.5 pads it to (0 for later versions), and each frame's time in
     tenths of a second (-1 for none).
@@ -185,14 +199,15 @@ class ResamplerTower(SiglipTower):
         return self._project(self._norms["post"](self._out(out)))
 
     def _encode_frame(self, frame: Pixels, strip: int) -> Work[Tensor]:
+        """Runs one frame through SigLIP, padded to a single row of `strip` patches unless that is 0."""
         patches = self.patches(frame)
         flat = patches.flatten(0, 1).flatten(1)
         rows, columns = (1, strip) if strip else patches.shape[:2]
-        padded = functional.pad(flat, (0, 0, 0, rows * columns - len(flat)))  # which 2.5 was trained to attend to
+        padded = functional.pad(flat, (0, 0, 0, rows * columns - len(flat)))  # 2.5 was trained to attend to it
         return (yield from self.run_siglip(padded, _fractions(rows), _fractions(columns)))[: len(flat)]
 
     def _position_embeddings(self, frame: Pixels, time: int) -> Tensor:
-        """What is added to the keys: waves of the column, then of the row, plus waves of the time."""
+        """Returns what is added to the keys: sinusoids of the column, then of the row, plus those of the time."""
         rows, columns = frame.height // self.patch, frame.width // self.patch
         across, down = self._sinusoids(range(columns), self.width // 2), self._sinusoids(range(rows), self.width // 2)
         places = torch.cat([across.expand(rows, -1, -1), down[:, None].expand(-1, columns, -1)], dim=2).flatten(0, 1)
@@ -205,7 +220,10 @@ class ResamplerTower(SiglipTower):
 
 
 def _fractions(side: int) -> Tensor:
-    """The step must be rounded to float32 first, or some sides put a patch in another bucket than training did."""
+    """Returns how far along a side each patch lies, from 0 to 1.
+
+    The step must be rounded to float32 first, or some sides put a patch in another bucket than training did.
+    """
     return torch.arange(0, 1 - 1e-6, float(np.float32(1) / np.float32(side)))
 
 

@@ -1,6 +1,7 @@
-"""MiniCPM-V 4.6: an overview and slices through SigLIP, whose patches merge two by two within it, and again after it.
+"""MiniCPM-V 4.6's processor and tower.
 
-A tile's one fact is how many patches go to a side of a token. With 2 instead of 4, the first merging is left out.
+An overview and slices go through SigLIP, and their patches merge two by two within it and again after it. A tile's
+`facts` hold how many patches go to a side of a token. With 2 instead of 4, the first merging is left out.
 """
 
 import math
@@ -35,7 +36,7 @@ DEFAULTS = {
 
 
 class Cutting(NamedTuple):
-    """All that decides the tiles of a picture, or of each frame."""
+    """The settings that decide the tiles of a picture, or of each frame."""
 
     resizer: Resizer
     slicing: Slicing
@@ -47,6 +48,8 @@ class Cutting(NamedTuple):
 
 
 class MiniCpm46Processor(Processor):
+    """Plans MiniCPM-V 4.6's pictures and clips."""
+
     placeholders = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
     slot_tokens = tuple(placeholders.values())
     most_frames = 540
@@ -77,7 +80,10 @@ class MiniCpm46Processor(Processor):
         return Plan([self._label(options, number), *pieces * len(indices)], partial(_cut_clip, cutting, indices))
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """From the start of each second. A clip that is too long for that is sampled evenly, at tenths of a second."""
+        """Picks the frame at the start of each second.
+
+        A clip that is too long for that is sampled evenly, at tenths of a second.
+        """
         rate, most = options.get("fps", 1), options.get("num_frames", self._usual_frames)
         ticks = list(range(math.ceil(clip.duration * rate)))
         if len(ticks) > most:
@@ -86,7 +92,10 @@ class MiniCpm46Processor(Processor):
         return [min(int(tick / rate * clip.fps), clip.frame_count - 1) for tick in ticks]
 
     def largest_tile(self, context: int) -> TileShape:
-        """The thinnest picture whose short side still rounds up to each multiple is the largest with that side."""
+        """Returns the largest slice's shape.
+
+        For each length of the short side, the largest comes from the thinnest picture that still rounds up to it.
+        """
         resolution = max((self._given[modality]["scale_resolution"] for modality in self.limits), default=1)
         sizes = []
         for unit in (side * self._patch for side in TOKEN_SIDES.values()):
@@ -99,6 +108,7 @@ class MiniCpm46Processor(Processor):
         return f"<image_id>{number}</image_id>" * options.get("use_image_id", self._given["image"]["use_image_id"])
 
     def _lay_out(self, modality: str, size: Size, options: Options) -> tuple[Cutting, Pieces]:
+        """Returns how a picture or frame of this size is cut, and the text and placeholders that stand for it."""
         given = {**self._given[modality], **options}
         unit = (side := TOKEN_SIDES[given["downsample_mode"]]) * self._patch
         slicing = Slicing.of(size, given["max_slice_nums"], given["scale_resolution"], unit)
@@ -117,6 +127,8 @@ def _cut_clip(cutting: Cutting, indices: list[int], clip: Any) -> Iterator[Tile]
 
 
 class MiniCpm46Tower(siglip.SiglipTower):
+    """MiniCPM-V 4.6's vision encoder: SigLIP with a merger among its layers, and another after them."""
+
     def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         vision, self._merge_after = {**DEFAULTS, **config["vision_config"]}, config.get("insert_layer_id", 6) + 1
         kernel_sizes = {*config.get("merge_kernel_size", [2]), *vision.get("window_kernel_size", [2])}
@@ -148,7 +160,7 @@ class MiniCpm46Tower(siglip.SiglipTower):
         return self._project(self._project_norm(squares(self.last_norm(x).unflatten(0, (rows, -1))).flatten(1)))
 
     def _merge(self, windows: Tensor) -> Tensor:
-        """The four patches of each window attend to each other, and then become one."""
+        """Merges each window of four patches into one, after they have attended to each other."""
         x = windows.flatten(0, 1)
         queries, keys, values = self._window_qkv(self._window_norm(x)).chunk(3, dim=1)
         self.kernels.attend(queries, keys, values, self.stack.head_size, len(windows), attended := torch.empty_like(x))

@@ -1,6 +1,7 @@
-"""Molmo-7B-D: an overview and overlapping crops through CLIP, pooled two by two, and added to the embeddings.
+"""Molmo-7B-D's processor and tower.
 
-A tile's facts say of each patch whether it is picture, padding or partly both.
+An overview and overlapping crops go through CLIP, are pooled two by two, and are added to the embeddings. A tile's
+`facts` say of each patch whether it is picture, padding or partly both.
 """
 
 from collections.abc import Iterator, Mapping
@@ -32,6 +33,8 @@ LAYER = LayerLayout(("attention_norm", "ffn_norm"), QKV, "attention.wo", "feed_f
 
 
 class MolmoProcessor(Processor):
+    """Plans Molmo's one picture, which goes at the start of the prompt."""
+
     placeholders = {"image": ""}  # it comes first, wherever it is in the chat
     markers = {"<|image|>": "image"}
     slot_tokens = ("<im_patch>",)
@@ -68,7 +71,7 @@ class MolmoProcessor(Processor):
         return TileShape(1, (CROP, CROP), (PICTURE,) * PATCHES**2)
 
     def _kept(self, crops: int) -> list[list[int]]:
-        """Along one side, where each crop's tokens go. Those in a margin that a neighbour covers go nowhere."""
+        """Returns where each crop's tokens go along one side, with -1 for those in a margin that a neighbour covers."""
         kept = [range(self._before * (i > 0), TOKENS - self._after * (i < crops - 1)) for i in range(crops)]
         return [[i * self._stride + j if j in kept[i] else -1 for j in range(TOKENS)] for i in range(crops)]
 
@@ -78,13 +81,16 @@ class MolmoProcessor(Processor):
         crops = [np.s_[y * step : y * step + CROP, x * step : x * step + CROP] for y, x in np.ndindex(rows, columns)]
         shown = [mask[crop].reshape(PATCHES, PATCH, PATCHES, PATCH).sum((1, 3)).ravel() for crop in crops]
         kinds = [np.select([area == PATCH**2, area == 0], [PICTURE, PADDING], PARTLY).tolist() for area in shown]
-        # As in training: the overview comes first, yet the filler that stands for its padding comes last.
+        # As in training, the overview's pixels come first but its kinds of patch last, so the two lists are offset.
         pixels = [self._letterbox(image, CROP, CROP)[0], *(whole[crop] for crop in crops)]
         for part, facts in zip(pixels, [*kinds, [PARTLY] * PATCHES**2], strict=True):
             yield Tile((self._resizer.pixels(part),), tuple(facts))
 
     def _letterbox(self, image: Array, height: int, width: int) -> tuple[Array, Array]:
-        """The picture centred on black, and where it lies. The rounding is float32's, as in training."""
+        """Returns the picture centred on black, and a mask of where it lies.
+
+        The rounding is float32's, as in training.
+        """
         own = np.array(image.shape[:2], np.float32)
         tall, wide = (max(int(side), 1) for side in own * (np.array([height, width], np.float32) / own).min())
         top, left = (height - tall) // 2, (width - wide) // 2
@@ -95,7 +101,10 @@ class MolmoProcessor(Processor):
 
 
 def tiling(size: tuple[int, int], most: int, stride: int, overlap: int) -> tuple[int, int]:
-    """The rows and columns of crops that enlarge a picture least, or failing that shrink it least. Fewer win a tie."""
+    """Returns the rows and columns of crops that enlarge a picture least, or failing that shrink it least.
+
+    Fewer crops win a tie.
+    """
     tilings = [(rows, n // rows) for n in range(1, most + 1) for rows in range(1, n + 1) if n % rows == 0]
     with np.errstate(divide="ignore"):
         scales = (np.array(tilings, np.float32) * stride / (np.array(size[::-1], np.float32) - overlap)).min(axis=1)
@@ -103,6 +112,7 @@ def tiling(size: tuple[int, int], most: int, stride: int, overlap: int) -> tuple
 
 
 def _block(rows: int, columns: int) -> list[str | Slots]:
+    """Returns the text and placeholders for a grid of tokens."""
     row: list[str | Slots] = [Slots("<im_patch>", columns), "<im_col>"]
     return ["<im_start>", *row * rows, "<im_end>"]
 
@@ -124,6 +134,8 @@ class Pooling:
 
 
 class MolmoTower(Tower):
+    """Molmo's vision encoder, which pools the outputs of two of CLIP's layers."""
+
     adds = True
     patch = PATCH
 
@@ -141,6 +153,7 @@ class MolmoTower(Tower):
         )
 
     def _load_clip(self, load: Loader) -> int:
+        """Loads CLIP and returns its width. The config lacks its sizes, so they are read from the stored tensors."""
         layers = (load.under(f"transformer.resblocks.{i}") for i in count())
         shapes = list(takewhile(bool, (layer.stored_shape("feed_forward.w1.weight") for layer in layers)))
         (middle, width), depth = (shapes[0], len(shapes)) if shapes and shapes[0] else PUBLISHED

@@ -1,6 +1,7 @@
-"""Molmo2: an overview and overlapping crops, or a clip's frames, through SigLIP. All their tokens see each other.
+"""Molmo2's processor and tower.
 
-A token may pool patches of several crops, so a tile is the whole canvas that the crops are cut from. Its facts are the
+An overview and overlapping crops, or a clip's frames, go through SigLIP, and all their tokens are bidirectional. A
+token may pool patches of several crops, so a tile is the whole canvas that the crops are cut from. Its `facts` are the
 margins before and after a crop, and the rows and columns of a token, all in patches.
 """
 
@@ -51,6 +52,8 @@ class View(NamedTuple):
 
 
 class Molmo2Processor(Processor):
+    """Plans Molmo2's pictures and clips."""
+
     placeholders = {"image": "<|image|>", "video": "<|video|>"}
     slot_tokens = (SLOT,)
     bidirectional_tokens = (SLOT, COLUMN, START, END, OVERVIEW, FRAME_START, FRAME_END)
@@ -99,7 +102,7 @@ class Molmo2Processor(Processor):
         return _plan(pieces, partial(self._cut_clip, indices))
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """At the rate, and always the last frame. A clip that is too long for that is sampled evenly."""
+        """Picks frames at a steady rate, and always the last. A clip that is too long for that is sampled evenly."""
         fps, most = options.get("fps", self._fps), options.get("num_frames", self._usual_frames)
         last = clip.frame_count - 1
         if clip.frame_count / clip.fps > (most - 1) / fps:
@@ -107,13 +110,15 @@ class Molmo2Processor(Processor):
         return sorted({*np.arange(0, last, clip.fps / fps).round().astype(int).tolist(), last})
 
     def largest_tile(self, context: int) -> TileShape:
-        """Crops in one row overlap least."""
+        """Returns the largest canvas's shape, which has all its crops in one row, where they overlap least."""
         return TileShape(1, self._canvas(1, MAX_CROPS if "image" in self.limits else 1), self._detail.facts)
 
     def _canvas(self, rows: int, columns: int) -> Size:
+        """Returns the size that so many overlapping crops cover."""
         return columns * self._stride + self._overlap, rows * self._stride + self._overlap
 
     def _block(self, view: View, size: Size) -> list[str | Slots]:
+        """Returns the placeholders for a canvas, between their delimiters."""
         rows, columns = (-(-side // (self._patch * n)) for side, n in zip(size[::-1], view.facts[2:], strict=True))
         row = [Slots(SLOT, columns), Slots(COLUMN, 1)] * rows if view.ends_rows else [Slots(SLOT, rows * columns)]
         return [Slots(view.delimiters[0], 1), *row, Slots(view.delimiters[1], 1)]
@@ -129,7 +134,10 @@ class Molmo2Processor(Processor):
 
 
 def _plan(pieces: list[str | Slots], cut: "partial[Iterator[Tile]]") -> Plan:
-    """Fences and the ends of rows are slots too, since they are bidirectional, but no feature goes to them."""
+    """Returns a plan whose features go only to `SLOT` tokens.
+
+    Delimiters and the ends of rows are placeholders too, since they are bidirectional.
+    """
     tokens = [run.token for run in pieces if isinstance(run, Slots) for _ in range(run.length)]
     return Plan(pieces, cut, [place for place, token in enumerate(tokens) if token == SLOT])
 
@@ -140,6 +148,7 @@ def _tile(image: Array, view: View, size: Size) -> Tile:
 
 
 def _settings(given: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a config over its defaults, with the published checkpoints' keys renamed to transformers'."""
     return {**defaults, **{AS_PUBLISHED.get(name, name): v for name, v in (given or {}).items() if v is not None}}
 
 
@@ -148,6 +157,8 @@ def _vit(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Molmo2Tower(Tower):
+    """Molmo2's vision encoder, which runs one crop at a time and pools the outputs of several layers."""
+
     adds = True
     values_per_channel = 5  # only one crop is ever in the stack
 
@@ -186,6 +197,7 @@ class Molmo2Tower(Tower):
         return (yield from self._tokens(features.flatten(0, 1), _groups(patches.shape[:2], pooled)))
 
     def _encode_crop(self, patches: Tensor) -> Work[Tensor]:
+        """Runs one crop through SigLIP, and returns the chosen layers' outputs side by side."""
         self.kernels.add(self._positions, x := self._embed(patches))
         outputs, done = {}, 0
         for end in sorted(self._taps):
@@ -194,7 +206,7 @@ class Molmo2Tower(Tower):
         return torch.cat([outputs[end] for end in self._taps], dim=1)
 
     def _tokens(self, features: Tensor, groups: Array) -> Work[Tensor]:
-        """Groups at the edges are smaller, and those of one size are pooled together."""
+        """Pools each group of patches into a token. Groups at the edges are smaller, and each size is one batch."""
         sizes, tokens = (groups >= 0).sum(axis=1), []
         for size in np.unique(sizes).tolist():
             members = groups[(sizes == size)[:, None] & (groups >= 0)]
@@ -205,7 +217,10 @@ class Molmo2Tower(Tower):
 
 
 def _groups(shape: Sequence[int], pooled: Sequence[int]) -> Array:
-    """[tokens, patches of a token]. The canvas is centred in whole tokens, and -1 stands for what lies outside it."""
+    """Returns the indices of each token's patches, as [tokens, patches of a token].
+
+    The canvas is centred in whole tokens, and -1 stands for what lies outside it.
+    """
     spare = [-length % n for length, n in zip(shape, pooled, strict=True)]
     places = np.pad(np.arange(np.prod(shape)).reshape(shape), [(n // 2, n - n // 2) for n in spare], constant_values=-1)
     rows, columns = pooled

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: most of the tower's layers attend within windows, and a clip's positions count real time."""
+"""Qwen2.5-VL's processor and tower. Most layers attend within windows, and a clip's positions count real time."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -30,17 +30,22 @@ DEFAULTS = {
 
 
 class QwenProcessor(GridProcessor):
+    """What the processors of Qwen2.5-VL and Qwen3-VL share."""
+
     placeholders = {"image": START + IMAGE + END, "video": START + VIDEO + END}
     markers = {IMAGE: "image", VIDEO: "video"}
     slot_tokens = (IMAGE, VIDEO)
 
     def frame_count(self, clip: Any, options: Options) -> int:
+        """Returns how many of a clip's frames to sample."""
         wanted = int(clip.frame_count / clip.fps * options.get("fps", self.sampling.get("fps", 2)))
         usual = min(max(wanted, self.sampling.get("min_frames", 4)), self.sampling.get("max_frames", MAX_FRAMES))
         return min(options.get("num_frames", usual), clip.frame_count)
 
 
 class Qwen2Processor(QwenProcessor):
+    """Plans Qwen2.5-VL's pictures and clips."""
+
     defaults = DEFAULTS
     budgets = {
         "image": Budget(56 * 56, 28 * 28 * 1280, CLIP, counts_frames=False),
@@ -59,6 +64,8 @@ class Qwen2Processor(QwenProcessor):
 
 
 class Qwen2Tower(GridTower):
+    """Qwen2.5-VL's vision encoder, which orders its patches by window."""
+
     defaults = DEFAULTS
     patch_bias = False
 

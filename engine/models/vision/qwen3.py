@@ -1,4 +1,4 @@
-"""Qwen3-VL: a clip's frames are timed in text, and some tower layers also feed the decoder's first layers."""
+"""Qwen3-VL's processor and tower. A clip's frames have their times written in the text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,6 +31,8 @@ DEFAULTS = {
 
 
 class Qwen3Processor(QwenProcessor):
+    """Plans Qwen3-VL's pictures and clips."""
+
     markers = {IMAGE: "image", VIDEO: "video", START + VIDEO + END: "video"}  # each pair of frames gets START and END
     defaults = DEFAULTS
     budgets = {
@@ -50,6 +52,8 @@ class Qwen3Processor(QwenProcessor):
 
 
 class Qwen3Tower(GridTower):
+    """Qwen3-VL's vision encoder. Some of its layers also feed the decoder's first layers (DeepStack)."""
+
     defaults = DEFAULTS
 
     def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:

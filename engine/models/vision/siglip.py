@@ -14,7 +14,10 @@ QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
 
 
 class SiglipTower(Tower):
+    """A tower that is built on SigLIP, with learned positions that fit a picture of any shape."""
+
     def load_siglip(self, config: Mapping[str, Any], load: Loader) -> None:
+        """Loads SigLIP's embeddings, layers and last norm."""
         config = {**DEFAULTS, **config}
         width, eps, self.patch = config["hidden_size"], config["layer_norm_eps"], config["patch_size"]
         self.side = config["image_size"] // self.patch  # of the grid of learned positions
@@ -24,7 +27,10 @@ class SiglipTower(Tower):
         self.last_norm = load.layer_norm("post_layernorm", width, eps)
 
     def embed(self, patches: Tensor, down: Tensor, across: Tensor) -> Tensor:
-        """`down` and `across` say how far along the picture each row and column of patches lies, from 0 to 1."""
+        """Returns the patches' embeddings, with their positions added.
+
+        `down` and `across` say how far along the picture each row and column of patches lies, from 0 to 1.
+        """
         edges = torch.arange(1 / self.side, 1.0, 1 / self.side)
         rows, columns = (torch.bucketize(fractions, edges, right=True) for fractions in (down, across))
         x = self._embed(patches)
@@ -32,11 +38,13 @@ class SiglipTower(Tower):
         return x
 
     def run_siglip(self, patches: Tensor, down: Tensor, across: Tensor) -> Work[Tensor]:
+        """Embeds patches as `embed` does, and runs them through every layer and the last norm."""
         yield from self.stack.run(x := self.embed(patches, down, across))
         return self.last_norm(x)
 
 
 def siglip_stack(config: Mapping[str, Any], load: Loader, attention_out: str) -> Stack:
+    """Loads SigLIP's layers. `attention_out` is the checkpoint's name for attention's output projection."""
     width, middle, eps = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
     layout = LayerLayout(("layer_norm1", "layer_norm2"), QKV, f"self_attn.{attention_out}", "mlp.fc1 mlp.fc2")
     layers = (load.under(f"layers.{i}") for i in range(config["num_hidden_layers"]))

@@ -1,4 +1,4 @@
-"""How every MiniCPM-V cuts a picture: an overview and a grid of slices, which all keep their shape."""
+"""Cuts a picture as every MiniCPM-V does: into an overview and a grid of slices, which all keep their shape."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,8 @@ Pieces = list[str | Slots]
 
 
 class Slicing(NamedTuple):
+    """The size of a picture's overview, and the grid and size of its slices, if it has any."""
+
     overview: Size
     columns: int = 0
     rows: int = 0
@@ -22,7 +24,10 @@ class Slicing(NamedTuple):
 
     @classmethod
     def of(cls, size: Size, most: int, resolution: int, unit: int) -> "Slicing":
-        """Each part has about the area of a square of `resolution`, and sides that are multiples of `unit`."""
+        """Returns a picture's slicing, with at most `most` slices.
+
+        Each part has about the area of a square of `resolution`, and sides that are multiples of `unit`.
+        """
 
         def fitted(width: float, height: float) -> Size:
             aspect = width / height
@@ -40,7 +45,7 @@ class Slicing(NamedTuple):
         return cls(fitted(*size), columns, rows, part)
 
     def cut(self, resize: Callable[[Size], Any]) -> list[Array]:
-        """`resize` gives the picture at a size."""
+        """Returns the overview, and then the slices in reading order. `resize` gives the picture at a size."""
         parts = [np.asarray(resize(self.overview))]
         if self.rows:
             whole = np.asarray(resize((self.columns * self.slice[0], self.rows * self.slice[1])))
@@ -48,9 +53,10 @@ class Slicing(NamedTuple):
         return parts
 
     def grid_of(self, part: Pieces) -> Pieces:
-        """Once for each slice, with newlines between the rows."""
+        """Returns `part` once for each slice, with newlines between the rows."""
         return [piece for _ in range(self.rows) for piece in ("\n", *part * self.columns)][1:]
 
 
 def multiple(length: float, unit: int) -> int:
+    """Rounds a length to the nearest positive multiple of `unit`."""
     return max(round(length / unit), 1) * unit

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: square tiles and then an overview, each through SigLIP, with neighbouring patches merged."""
+"""The processor and tower of SmolVLM and Idefics3. A picture becomes square tiles and then an overview."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -30,6 +30,8 @@ DEFAULTS = {
 
 
 class SmolProcessor(Processor):
+    """Plans SmolVLM's pictures and clips."""
+
     placeholders = {"image": SLOT, "video": "<video>"}
     slot_tokens = (SLOT,)
     most_frames = 256
@@ -73,7 +75,7 @@ class SmolProcessor(Processor):
         return Plan([*pieces, "\n\n"], partial(self._cut_clip, _fitted(clip.size, self._frame_edge), indices))
 
     def sample(self, clip: Any, options: Options) -> Sequence[int]:
-        """Evenly, leaving out the first and the last second of a long clip."""
+        """Picks frames evenly, leaving out the first and the last second of a long clip."""
         fps, most = options.get("fps", self._fps), options.get("num_frames", self._usual_frames)
         first, last = 0, clip.frame_count - 1
         if clip.duration - 2 > most * fps:
@@ -85,6 +87,7 @@ class SmolProcessor(Processor):
         return TileShape(1, (self._side, self._side))
 
     def _tiling(self, size: Size) -> Size:
+        """Returns the columns and rows of tiles that cover a picture of this size."""
         aspect, side = size[0] / size[1], self._side
         longer = -(-max(size) // side)
         shorter = -(-max(int(longer * side / aspect if aspect >= 1 else longer * side * aspect), 1) // side)
@@ -106,7 +109,7 @@ class SmolProcessor(Processor):
 
 
 def _fitted(size: Size, edge: int) -> Size:
-    """The longer side becomes `edge`, and the shorter one is made even."""
+    """Returns the size whose longer side is `edge`, with the shorter one in proportion and made even."""
     aspect = size[0] / size[1]
     shorter = int(edge / aspect if aspect >= 1 else edge * aspect)
     shorter = max(shorter + shorter % 2, 1)
@@ -114,6 +117,8 @@ def _fitted(size: Size, edge: int) -> Size:
 
 
 class SmolTower(SiglipTower):
+    """SmolVLM's vision encoder: SigLIP, with neighbouring patches merged into one token."""
+
     def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
         self.load_siglip({**DEFAULTS, **config["vision_config"]}, load.under("model.vision_model"))
         self._merge = config.get("scale_factor", 2)

@@ -1,4 +1,4 @@
-"""The transformer that every tower shares, and what a tower must provide.
+"""The transformer that every vision tower (vision encoder) shares, and what a tower must provide.
 
 Towers are generators that pause every few thousand rows, and yield the arithmetic that they have done since the last
 pause. So even one huge picture never holds up a step for long.
@@ -51,6 +51,8 @@ class TowerLayer:
 
 @dataclass(frozen=True)
 class Stack:
+    """A tower's transformer layers."""
+
     blocks: Sequence[TowerLayer]
     width: int
     head_size: int
@@ -58,7 +60,7 @@ class Stack:
     def run(
         self, x: Tensor, layers: slice = slice(None), rotations: Tensor | None = None, windows: Windows = ()
     ) -> Work[None]:
-        """In place. A row sees every row of its window, and without windows every row."""
+        """Runs these layers on `x` in place. A row sees every row of its window, and without windows every row."""
         qkv, attended = x.new_empty(len(x), 3 * self.width), torch.empty_like(x)
         queries, keys, values = qkv.chunk(3, dim=1)
         for block in self.blocks[layers]:
@@ -77,6 +79,8 @@ class Stack:
 
 
 class Tower(ABC):
+    """A vision encoder, which turns a tile's pixels into features for the decoder."""
+
     adds = False  # whether features are added to their placeholders' embeddings
     levels = 1  # features for each token: its embedding, then one for each early layer of the decoder that takes one
     frames_per_patch = 1
@@ -95,15 +99,18 @@ class Tower(ABC):
 
     @abstractmethod
     def encode(self, tile: Tile) -> Work[Tensor]:
-        """[features, levels * width]"""
+        """Returns a tile's features, as [features, levels * width]."""
 
     def new_features(self, count: int) -> Tensor:
-        """On the host, in memory that the device can copy to and from without waiting."""
+        """Allocates room for features on the host, in memory that the device can copy to and from without waiting."""
         pinned = self.kernels.device.type == "cuda"
         return torch.empty(count, self.levels, self.width, dtype=self.kernels.dtype, pin_memory=pinned)
 
     def patches(self, pixels: Pixels) -> Tensor:
-        """[rows, columns, 3, patch, patch], normalised. Pixels past the last whole patch are dropped."""
+        """Returns an image's normalised patches, as [rows, columns, 3, patch, patch].
+
+        Pixels past the last whole patch are dropped.
+        """
         device, rows, columns = self.kernels.device, pixels.height // self.patch, pixels.width // self.patch
         values = np.frombuffer(pixels.data, pixels.dtype).reshape(pixels.height, pixels.width, 3)
         cut = values[: rows * self.patch, : columns * self.patch].reshape(rows, self.patch, columns, self.patch, 3)
@@ -112,11 +119,12 @@ class Tower(ABC):
         return grid.sub_(mean).div_(spread).to(self.kernels.dtype)
 
     def pick(self, table: Tensor, rows: Any) -> Tensor:
+        """Returns the rows of a table at indices that are on the host."""
         return table.index_select(0, upload(rows, torch.int64, table.device))
 
 
 def row_chunks(x: Tensor, start: int = 0, count: int | None = None, unit: int = 1) -> Iterator[slice]:
-    """Even parts of `count` units of rows, each as large as the device takes at once."""
+    """Yields even slices of `count` units of rows, each as large as the device takes at once."""
     count = len(x) // unit if count is None else count
     parts = -(-count // max(ROWS_AT_ONCE[x.device.type] // unit, 1))
     for part in range(parts):
@@ -124,6 +132,7 @@ def row_chunks(x: Tensor, start: int = 0, count: int | None = None, unit: int = 
 
 
 def map_chunks(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int) -> Work[Tensor]:
+    """Applies a function to `x` a chunk of rows at a time, pausing after each, and returns the joined results."""
     results = []
     for rows in row_chunks(x):
         results.append(function(x[rows]))
@@ -132,17 +141,17 @@ def map_chunks(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int) 
 
 
 def squares(grid: Tensor) -> Tensor:
-    """From [rows, columns, width], each two by two of them as [squares, 4, width]."""
+    """Groups [rows, columns, width] into squares of two by two, as [squares, 4, width]."""
     return grid.unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).transpose(1, 2).reshape(-1, 4, grid.shape[2])
 
 
 def mean_of(groups: Tensor) -> Tensor:
-    """Over the middle axis, in an order that no number of threads changes."""
+    """Returns the mean over the middle axis, summed in an order that no number of threads changes."""
     return (sum(groups.float().unbind(1), torch.zeros_like(groups[:, 0])) / groups.shape[1]).to(groups.dtype)
 
 
 def _attention_pieces(x: Tensor, windows: Windows) -> Iterator[tuple[slice, slice, int]]:
-    """Queries, the keys that they see, and how many windows those are."""
+    """Yields attention's work in pieces: the queries' rows, the keys' rows, and how many windows those are."""
     start = 0
     for count, length in windows:
         for seen in row_chunks(x, start, count, unit=length):
