@@ -20,11 +20,11 @@ from django.db import DatabaseError, InterfaceError
 from django.urls import get_resolver
 
 from inference_site.api.health import health
-from inference_site.api.http.bursts import SingleFlight
-from inference_site.api.http.headers import Stamp
-from inference_site.api.http.senders import Sender, api_sender, console_sender
+from inference_site.api.http.concurrency import SingleFlight
+from inference_site.api.http.headers import HeaderInjector
+from inference_site.api.http.json_responses import error_response, explain
+from inference_site.api.http.uploaders import Uploader, api_uploader, console_uploader
 from inference_site.api.http.uploads import Upload, Uploads
-from inference_site.api.http.wire import error_response, explain
 from inference_site.batches import processor
 from inference_site.common.errors import NO_STORAGE, ApiError
 from inference_site.common.periodic import periodic_task
@@ -91,13 +91,13 @@ class Application:
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["path"].startswith(ADMIN_PREFIXES):
             await self._serve(self._admin, self._admin_threads, scope, receive, send)
-        elif (stamp := Stamp(scope, send)).is_preflight:
-            await stamp.allow()
+        elif (injector := HeaderInjector(scope, send)).is_preflight:
+            await injector.answer_preflight()
         elif scope["path"] == "/health":
-            await self._api.send_response(health(), stamp)
+            await self._api.send_response(health(), injector)
         else:
             threads = self._readers if scope["method"] in ("GET", "HEAD") else self._writers
-            await self._serve(self._api, threads, scope, receive, stamp)
+            await self._serve(self._api, threads, scope, receive, injector)
 
     async def _serve(
         self, handler: ASGIHandler, threads: Iterator[ThreadPoolExecutor], scope: Any, receive: Any, send: Any
@@ -120,13 +120,13 @@ class Application:
             return
         if scope["path"].startswith(ADMIN_PREFIXES):
             cookies = "; ".join(value.decode("latin1") for name, value in scope["headers"] if name == b"cookie")
-            sender = await self._look_up(console_sender, cookies, scope["client"][0] if scope["client"] else "")
+            uploader = await self._look_up(console_uploader, cookies, scope["client"][0] if scope["client"] else "")
         else:
-            sender = await self._look_up(api_sender, headers.get(b"authorization", ""))
-        upload.begin(sender, size)
+            uploader = await self._look_up(api_uploader, headers.get(b"authorization", ""))
+        upload.begin(uploader, size)
 
-    async def _look_up(self, find: Callable[..., Sender], *credentials: str) -> Sender:
-        async def query() -> Sender:
+    async def _look_up(self, find: Callable[..., Uploader], *credentials: str) -> Uploader:
+        async def query() -> Uploader:
             async with ThreadSensitiveContext(executor=next(self._readers)):
                 return await on_database_thread(find, *credentials)
 

@@ -177,10 +177,10 @@ USE_I18N = False
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["inference_site.api.http.auth.BearerKey"],
     "DEFAULT_PERMISSION_CLASSES": [],  # authentication refuses every request that has no good key
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.http.wire.AnyMediaType",
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.http.json_responses.AnyMediaType",
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_PARSER_CLASSES": [],
-    "EXCEPTION_HANDLER": "inference_site.api.http.wire.handle_exception",
+    "EXCEPTION_HANDLER": "inference_site.api.http.json_responses.handle_exception",
     "UNAUTHENTICATED_USER": None,
 }
 

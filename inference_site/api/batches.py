@@ -12,14 +12,14 @@ from rest_framework.views import APIView
 from engine.types import InvalidRequest
 from inference_site.api.files import ExpiresAfter
 from inference_site.api.http.auth import caller
+from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
-from inference_site.api.http.wire import json_response
 from inference_site.batches.lines import Problem
 from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.body import read_body
 from inference_site.protocols.fields import Body, about, read_fields
-from inference_site.protocols.responses import ApiObject, CachedTokens, Count, ReasoningTokens, Response, UnixTime
+from inference_site.protocols.rendering import ApiObject, CachedTokens, Count, ReasoningTokens, Response, UnixTime
 from inference_site.protocols.table import ENDPOINTS
 
 WINDOW = re.compile(r"([1-9][0-9]{0,6})([smhd])")

@@ -7,9 +7,9 @@ from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from inference_site.api.http.auth import caller
-from inference_site.api.http.wire import json_response
+from inference_site.api.http.json_responses import json_response
 from inference_site.jobs.dispatch import find_model
-from inference_site.protocols.responses import ApiObject, Count, UnixTime
+from inference_site.protocols.rendering import ApiObject, Count, UnixTime
 from inference_site.registry.models import ServedModel
 
 

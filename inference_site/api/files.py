@@ -16,16 +16,16 @@ from rest_framework.views import APIView
 
 from engine.types import InvalidRequest, Validator
 from inference_site.api.http.auth import caller
+from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
-from inference_site.api.http.wire import json_response
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, FileQuerySet, Purpose
 from inference_site.protocols.body import too_large_a_file
 from inference_site.protocols.fields import Body, read_fields
-from inference_site.protocols.responses import ApiObject, Count, UnixTime
+from inference_site.protocols.rendering import ApiObject, Count, UnixTime
 from inference_site.storage.blobs import storage_errors
 
 PAGE = 10_000
@@ -73,7 +73,7 @@ class FileList(AsyncView):
 
     async def post(self, request: Request) -> HttpResponse:
         upload = cast(ASGIRequest, request).scope["upload"]
-        async with upload.turn:
+        async with upload.slow_work_permit:
             work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
             return json_response(file_object(await asyncio.wrap_future(work)))
 

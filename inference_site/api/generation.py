@@ -15,11 +15,11 @@ from rest_framework.request import Request as HttpRequest
 
 from engine.types import InvalidRequest
 from inference_site.accounts.models import digest
+from inference_site.api.http.async_intake import AsyncIntake
 from inference_site.api.http.auth import caller
-from inference_site.api.http.reception import Reception
+from inference_site.api.http.json_responses import explain, json_response, large_json_response
 from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
-from inference_site.api.http.wire import explain, json_response, large_json_response
 from inference_site.common.logs import current_request
 from inference_site.jobs import dispatch
 from inference_site.jobs.limits import Admission
@@ -46,7 +46,7 @@ class Generation(AsyncView):
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
         scope = cast(ASGIRequest, request).scope
-        intake = Reception(caller(request).pk, scope["upload"].threads, self._precheck)
+        intake = AsyncIntake(caller(request).pk, scope["upload"].threads, self._precheck)
         await scope["cleanup"].enter_async_context(intake)
         parsed = await self._read(scope["upload"], intake)
         new = self._new_request(request, parsed)
@@ -66,12 +66,12 @@ class Generation(AsyncView):
         assert waiter.result is not None
         return await large_json_response(self.protocol.render, waiter.result)
 
-    async def _read(self, upload: Upload, intake: Reception) -> ParsedRequest:
+    async def _read(self, upload: Upload, intake: AsyncIntake) -> ParsedRequest:
         """Parses the body: on this request's thread if it is plain text, and otherwise on an upload thread."""
         plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
         if (read := plain) is None:
             upload.release()  # media has threads of its own, and may wait long for them
-            async with upload.turn:
+            async with upload.slow_work_permit:
                 read = await intake.read(upload.file, self.protocol)
         upload.close()
         return read

@@ -8,10 +8,10 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, HttpResponse
 
-from inference_site.api.http.wire import error_response, json_response
+from inference_site.api.http.json_responses import error_response, json_response
 from inference_site.common.errors import NO_DATABASE, Failure
 from inference_site.jobs.broker import broker
-from inference_site.protocols.responses import Response
+from inference_site.protocols.rendering import Response
 from inference_site.registry.models import ServedModel
 
 NO_REPLICA = Failure(503, "model_unavailable", "A model has no ready replica.", "model")

@@ -10,9 +10,9 @@ from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
 from inference_site.api.http.auth import caller
+from inference_site.api.http.json_responses import json_response, large_json_response
 from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.views import AsyncView
-from inference_site.api.http.wire import json_response, large_json_response
 from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request

@@ -12,8 +12,8 @@ from rest_framework.request import Request
 from engine.types import InvalidRequest
 from engine.validation import media_parts
 from inference_site.api.http.auth import caller
+from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
-from inference_site.api.http.wire import json_response
 from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, Detokenize, Tokenize
@@ -21,8 +21,8 @@ from inference_site.jobs.spec import Conversation, RawText
 from inference_site.protocols.base import Json
 from inference_site.protocols.body import read_body
 from inference_site.protocols.chat import ChatRequest
+from inference_site.protocols.conversation import read_conversation
 from inference_site.protocols.fields import Body, only, read_fields
-from inference_site.protocols.messages import read_conversation
 from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
 
@@ -84,14 +84,14 @@ class TokenizerView(AsyncView):
     async def post(self, request: Request) -> HttpResponse:
         scope = cast(ASGIRequest, request).scope
         try:
-            await asyncio.wait_for((turn := scope["upload"].turn).acquire(), WAIT_SECONDS)
+            await asyncio.wait_for((permit := scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
         except TimeoutError:
             raise ApiError(BUSY) from None
         try:
             model, call = await sync_to_async(self._read)(request)
             return json_response(msgspec.Raw(await scope["rpc"].call(model.pk, call)))
         finally:
-            turn.release()
+            permit.release()
 
     def _read(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
         call = self.parse(values := read_body(request.body))

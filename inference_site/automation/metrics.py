@@ -33,7 +33,7 @@ GAUGES = {
     "running": ("running_sequences", "Sequences in the engines."),
     "cache_use": ("kv_cache_use_ratio", "The share of the fullest replica's KV cache that is held."),
 }
-SHOWN_BUCKETS = [place for place in range(len(BOUNDS)) if place % 10 in (0, 4, 7)]  # 1, 2.5 and 5 of each decade
+SHOWN_BUCKETS = [index for index in range(len(BOUNDS)) if index % 10 in (0, 4, 7)]  # 1, 2.5 and 5 of each decade
 NO_METRICS = Failure(
     403, "not_an_operator", "This needs an operator key, or one for metrics, as from `key create NAME --metrics-only`."
 )
@@ -84,7 +84,7 @@ def _traffic(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
         latency = HistogramMetricFamily(f"inference_{kind}_seconds", meaning, labels=["model"])
         for model, stats in totals.items():
             counts = (histogram := getattr(stats, kind)).cumulative()
-            buckets = [*((str(BOUNDS[place]), counts[place]) for place in SHOWN_BUCKETS), ("+Inf", counts[-1])]
+            buckets = [*((str(BOUNDS[index]), counts[index]) for index in SHOWN_BUCKETS), ("+Inf", counts[-1])]
             latency.add_metric([model], buckets, histogram.seconds)
         yield latency
 

@@ -13,8 +13,8 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from engine.types import InvalidRequest
+from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
-from inference_site.api.http.wire import json_response
 from inference_site.automation.base import OperatorView, validated
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread

@@ -47,8 +47,8 @@ class BatchClient:
         return None
 
     def create(self, path: Path, digest: str, endpoint: str, window: str) -> Json:
-        order = {"input_file_id": self._upload(path), "endpoint": endpoint, "completion_window": window}
-        body = json.dumps(order | {"metadata": {DIGEST: digest}}).encode()
+        fields = {"input_file_id": self._upload(path), "endpoint": endpoint, "completion_window": window}
+        body = json.dumps(fields | {"metadata": {DIGEST: digest}}).encode()
         return self._json("/batches", body, {"Content-Type": "application/json"})
 
     def retrieve(self, batch_id: str) -> Json:

@@ -72,10 +72,10 @@ class BatchProcessor:
         for batch in due.only("key").order_by("due_at"):
             if has_slot(held, batch.key_id, AT_ONCE) and batch.lease():
                 held[batch.key_id] += 1
-                self._steps[batch] = _leased(batch, _paperwork(batch.pk))
+                self._steps[batch] = _leased(batch, _process(batch.pk))
 
 
-def _paperwork(pk: str) -> Iterator[None]:
+def _process(pk: str) -> Iterator[None]:
     batch = Batch.objects.get(pk=pk)
     if batch.source_id:
         yield from load(batch)

@@ -10,7 +10,7 @@ from inference_site.batches.models import Batch, BatchStatus
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.models import Request, Status
-from inference_site.protocols.responses import json_line
+from inference_site.protocols.rendering import json_line
 from inference_site.protocols.table import PROTOCOLS
 from inference_site.storage.blobs import storage_errors
 

@@ -5,29 +5,29 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from inference_site.common.threads import on_database_thread
-from inference_site.console.search import Place, RequestFilter
+from inference_site.console.search import RequestCursor, RequestFilter
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import CONTENT
-from inference_site.protocols.responses import json_line
+from inference_site.protocols.rendering import json_line
 from inference_site.protocols.stored import request_object
 
 ROWS = 100
 
 
 async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
-    place = None
+    cursor = None
     while True:
-        chunk, place = await on_database_thread(_chunk, form, place, readable)
+        chunk, cursor = await on_database_thread(_chunk, form, cursor, readable)
         yield chunk
-        if place is None:
+        if cursor is None:
             return
 
 
-def _chunk(form: RequestFilter, after: Place | None, readable: bool) -> tuple[bytes, Place | None]:
-    ids, place = form.find(after, ROWS)
+def _chunk(form: RequestFilter, after: RequestCursor | None, readable: bool) -> tuple[bytes, RequestCursor | None]:
+    ids, cursor = form.find(after, ROWS)
     rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
     unread = ["spec"] if readable else CONTENT
-    return b"".join(_line(row, readable) for row in rows.defer(*unread).iterator(10)), place
+    return b"".join(_line(row, readable) for row in rows.defer(*unread).iterator(10)), cursor
 
 
 def _line(row: Request, readable: bool) -> bytes:

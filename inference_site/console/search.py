@@ -32,8 +32,8 @@ AGES = {"1h": ("Last hour", 1), "24h": ("Last day", 24), "7d": ("Last week", 7 *
 
 
 @dataclass(frozen=True)
-class Place:
-    """A request's place in the order. With no id, it is after every request of that moment."""
+class RequestCursor:
+    """A request's cursor in the order. With no id, it is after every request of that moment."""
 
     at: datetime
     id: str
@@ -83,26 +83,26 @@ class RequestFilter(forms.Form):
             raise forms.ValidationError("Searching text needs the permission to read prompts. Give a request's id.")
         return q
 
-    def clean_after(self) -> Place | None:
+    def clean_after(self) -> RequestCursor | None:
         at, _, request_id = self.cleaned_data["after"].partition("_")
         moment = forms.DateTimeField(required=False).clean(at)
-        return moment and Place(moment, request_id)
+        return moment and RequestCursor(moment, request_id)
 
-    def find(self, after: Place | None, count: int) -> tuple[list[str], Place | None]:
-        """The ids of up to `count` requests, and the place to carry on after, if there may be more."""
+    def find(self, after: RequestCursor | None, count: int) -> tuple[list[str], RequestCursor | None]:
+        """The ids of up to `count` requests, and the cursor to carry on after, if there may be more."""
         rows, edge = self.filtered(after), None
         if self.text:
             times = rows.order_by("-created_at").values_list(
                 "created_at", flat=True
             )  # by id too, SQLite sorts them all
-            edge = next((Place(at, "") for at in times[SEARCHED - 1 : SEARCHED]), None)
+            edge = next((RequestCursor(at, "") for at in times[SEARCHED - 1 : SEARCHED]), None)
             stored = msgspec.json.encode(self.text).decode()[1:-1]
             rows = rows.filter(created_at__gte=edge.at) if edge else rows
             rows = rows.filter(Q(body__icontains=stored) | Q(output__icontains=stored) | Q(custom_id__icontains=stored))
-        found = [Place(*row) for row in rows.values_list("created_at", "pk")[: count + 1]]
+        found = [RequestCursor(*row) for row in rows.values_list("created_at", "pk")[: count + 1]]
         if len(found) > count:
             edge = found[count - 1]
-        ids = [place.id for place in found[:count]]
+        ids = [cursor.id for cursor in found[:count]]
         return list(self._really_containing(ids)) if self.text else ids, edge
 
     def _really_containing(self, ids: list[str]) -> Iterator[str]:
@@ -111,7 +111,7 @@ class RequestFilter(forms.Form):
         wanted = self.text.lower()
         return (row.pk for row in rows if any(wanted in text.lower() for text in texts(row)))
 
-    def filtered(self, after: Place | None) -> RequestQuerySet:
+    def filtered(self, after: RequestCursor | None) -> RequestQuerySet:
         given, rows = self.cleaned_data, Request.objects.order_by("-created_at", "-pk")
         for name in ("model", "key", "status", "finish_reason", "batch"):
             if value := given[name]:

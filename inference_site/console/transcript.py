@@ -88,7 +88,7 @@ class Transcript:
             return
         done = 0
         for item in prompt.media:
-            start, end = (max(done, place) for place in item.characters)
+            start, end = (max(done, offset) for offset in item.characters)
             yield PageBlock("text", self._take(prompt.text[done:start]))
             label = f"{item.modality} · {item.length:,} tokens from {item.offset:,}"
             yield PageBlock(item.modality, self._take(prompt.text[start:end]), label)
@@ -101,13 +101,13 @@ class Transcript:
         return self._left > 0
 
     def _take(self, value: Any) -> str:
-        text, room = _spell(value), max(self._left, 0)
+        text, room = _as_text(value), max(self._left, 0)
         self._left -= len(text)
         self.cut |= len(text) > room
         return visible(text[:room]) + "…" * (len(text) > room)
 
 
-def parting(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[PageBlock]] | None:
+def divergence(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[PageBlock]] | None:
     """The first answer's text before and from where it parts from another's, and its other blocks."""
     blocks = answers[0]["blocks"] if answers else []
     text = next((block.text for block in blocks if block.kind == "text"), "")
@@ -124,7 +124,7 @@ def visible(text: str) -> str:
 
 def texts(row: Request) -> Iterator[str]:
     """All that a search looks at."""
-    yield from _asked(row)
+    yield from _prompt_texts(row)
     for choice in row.output or ():
         yield from (choice.text, choice.reasoning, *(f"{call.name} {call.arguments}" for call in choice.calls))
     yield row.custom_id or ""
@@ -136,13 +136,13 @@ def excerpt(row: Request, wanted: str = "") -> tuple[str, str, str]:
         if (at := text.lower().find(wanted.lower())) >= 0:
             end = at + len(wanted)
             return "…" * (at > 20) + visible(text[max(0, at - 20) : at]), text[at:end], visible(text[end : end + 120])
-    return visible(next(filter(None, reversed(list(_asked(row)))), "")[:160]), "", ""
+    return visible(next(filter(None, reversed(list(_prompt_texts(row)))), "")[:160]), "", ""
 
 
-def _asked(row: Request) -> Iterator[str]:
+def _prompt_texts(row: Request) -> Iterator[str]:
     for message in _messages(row):
         yield from (f"{call.get('name')} {call.get('arguments')}" for call in _calls(message))
-        yield from (_spell(part.get(part["type"], "")) for part in _parts(message) if part["type"] not in MODALITIES)
+        yield from (_as_text(part.get(part["type"], "")) for part in _parts(message) if part["type"] not in MODALITIES)
 
 
 def _messages(row: Request) -> list[dict[str, Any]]:
@@ -150,7 +150,7 @@ def _messages(row: Request) -> list[dict[str, Any]]:
         return []
     if chat := row.spec.conversation:
         return chat.messages
-    prompts = (source.text if isinstance(source, RawText) else _spell(source) for source in row.spec.sources)
+    prompts = (source.text if isinstance(source, RawText) else _as_text(source) for source in row.spec.sources)
     return [{"role": "prompt", "content": prompt} for prompt in prompts]
 
 
@@ -163,15 +163,15 @@ def _calls(message: dict[str, Any]) -> list[dict[str, Any]]:
     return [call["function"] for call in message.get("tool_calls") or ()]
 
 
-def _spell(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _shade(positions: list[Position]) -> Iterator[tuple[str, int, str]]:
-    """Each token's text, its shade, and a note of its rivals. A character of several tokens goes with the last."""
+    """Each token's text, its shade, and its alternatives. A character of several tokens goes with the last."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     for position in positions:
         chance = math.exp(position.chosen.logprob)
-        rivals = (f"{c.token.decode(errors='replace')!r}  {math.exp(c.logprob):.1%}" for c in position.top[:5])
-        note = "\n".join([f"{chance:.1%}, logprob {position.chosen.logprob:.3f}", *rivals])
+        alternatives = (f"{c.token.decode(errors='replace')!r}  {math.exp(c.logprob):.1%}" for c in position.top[:5])
+        note = "\n".join([f"{chance:.1%}, logprob {position.chosen.logprob:.3f}", *alternatives])
         yield visible(decoder.decode(position.chosen.token)), sum(chance < shade for shade in SHADES), note

@@ -12,12 +12,12 @@ from engine.validation import MAX_MESSAGES, MAX_TOOLS, media_parts
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.media.limits import MAX_PARTS
-from inference_site.protocols import messages, responses
+from inference_site.protocols import conversation, rendering
 from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
+from inference_site.protocols.conversation import Message, ToolChoice, ToolDefinition
 from inference_site.protocols.fields import about, only
 from inference_site.protocols.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
-from inference_site.protocols.messages import Message, ToolChoice, ToolDefinition
-from inference_site.protocols.responses import ChoiceFields, Count, Envelope, Reason, Response, Usage
+from inference_site.protocols.rendering import ChoiceFields, Count, Envelope, Reason, Response, Usage
 from inference_site.protocols.sampling import GenerationBody, TopCount, parse_generation
 
 
@@ -108,7 +108,7 @@ class ChatCompletionChunk(Envelope, tag="chat.completion.chunk"):
 
 
 def parse(values: Json) -> ParsedRequest:
-    body, chat = messages.read_conversation(ChatRequest, values)
+    body, chat = conversation.read_conversation(ChatRequest, values)
     if extra := next(islice(media_parts(chat.messages), MAX_PARTS, None), None):
         message = f"{extra.field} is one too many: a request has at most {MAX_PARTS} pictures and clips."
         raise InvalidRequest(message, extra.field)
@@ -128,11 +128,11 @@ def render(request: Request) -> ChatCompletion:
             message.tool_calls = [_tool_call(request.id, index, call) for call in choice.calls]
         reason = _finish_reason(choice, called=bool(choice.calls))
         choices.append(ChatChoice(index, reason, choice.stop_reason, message, chat_logprobs(choice)))
-    usage, scores = responses.usage(request), prompt_logprobs(request.output[0])
-    return ChatCompletion(request.id, responses.created(request), request.model_name, choices, usage, scores)
+    usage, scores = rendering.usage(request), prompt_logprobs(request.output[0])
+    return ChatCompletion(request.id, rendering.created(request), request.model_name, choices, usage, scores)
 
 
-class ChatStream(responses.ChunkStream):
+class ChatStream(rendering.ChunkStream):
     """Encodes a streamed chat, in chunks that OpenAI's SDKs put together rightly."""
 
     chunk_type = ChatCompletionChunk
@@ -169,7 +169,7 @@ class ChatStream(responses.ChunkStream):
         choice = ChatChunkChoice(index, reason, added.stop_reason, delta, chat_logprobs(added))
         scores = prompt_logprobs(added) if added.echoed and index == 0 else UNSET
         chunk = ChatCompletionChunk(self._id, self._created, self._model, [choice], self._usage(), scores)
-        return responses.event(chunk)
+        return rendering.event(chunk)
 
 
 def _finish_reason(choice: ChoiceOutput, *, called: bool) -> Any:
@@ -197,8 +197,8 @@ PROTOCOL = ApiProtocol(
     parse=parse,
     render=render,
     stream=ChatStream,
-    error=responses.render_error,
-    media=MediaFields(file_ids=messages.file_ids, replace=messages.replace_media),
+    error=rendering.render_error,
+    media=MediaFields(file_ids=conversation.file_ids, replace=conversation.replace_media),
     summary="Answer a conversation",
     example={"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64},
     body_type=ChatRequest,

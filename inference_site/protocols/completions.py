@@ -9,11 +9,11 @@ from engine.types import InvalidRequest
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RawText, Source
 from inference_site.jobs.values import ChoiceOutput
-from inference_site.protocols import logprobs, responses
+from inference_site.protocols import logprobs, rendering
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
 from inference_site.protocols.fields import about, only, read_fields
 from inference_site.protocols.logprobs import CompletionLogprobs, PromptLogprobs
-from inference_site.protocols.responses import ChoiceFields, Envelope, Reason, Usage
+from inference_site.protocols.rendering import ChoiceFields, Envelope, Reason, Usage
 from inference_site.protocols.sampling import GenerationBody, TokenId, TokenLimit, TopCount, parse_generation
 
 MAX_PROMPTS = 1024
@@ -74,10 +74,10 @@ def parse(values: Json) -> ParsedRequest:
 
 def render(request: Request) -> Completion:
     choices = [_choice(CompletionChoice, index, choice, 0) for index, choice in enumerate(request.output)]
-    return Completion(request.id, responses.created(request), request.model_name, choices, responses.usage(request))
+    return Completion(request.id, rendering.created(request), request.model_name, choices, rendering.usage(request))
 
 
-class CompletionStream(responses.ChunkStream):
+class CompletionStream(rendering.ChunkStream):
     """Encodes a streamed text completion."""
 
     chunk_type = CompletionChunk
@@ -90,7 +90,7 @@ class CompletionStream(responses.ChunkStream):
         choice = _choice(CompletionChunkChoice, index, added, self._text_offsets[index])
         if added.logprobs:
             self._text_offsets[index] += logprobs.text_length(added)
-        return responses.event(CompletionChunk(self._id, self._created, self._model, [choice], self._usage()))
+        return rendering.event(CompletionChunk(self._id, self._created, self._model, [choice], self._usage()))
 
 
 def _choice(kind: Any, index: int, choice: ChoiceOutput, text_offset: int) -> Any:
@@ -109,7 +109,7 @@ PROTOCOL = ApiProtocol(
     parse=parse,
     render=render,
     stream=CompletionStream,
-    error=responses.render_error,
+    error=rendering.render_error,
     summary="Continue or score text",
     example={"prompt": "Once upon a time"},
     body_type=CompletionRequest,

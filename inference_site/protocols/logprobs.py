@@ -11,7 +11,7 @@ import msgspec
 
 from inference_site.jobs.values import Candidate, ChoiceOutput, Position
 from inference_site.protocols.fields import about
-from inference_site.protocols.responses import Count, Response
+from inference_site.protocols.rendering import Count, Response
 
 
 class TopLogprob(Response):

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from inference_site.jobs.models import Request, Status
 from inference_site.protocols.base import Json
-from inference_site.protocols.responses import ApiObject, Count, ErrorDetail, Usage, render_error, usage
+from inference_site.protocols.rendering import ApiObject, Count, ErrorDetail, Usage, render_error, usage
 from inference_site.protocols.table import PROTOCOLS
 
 ANSWERS = [{"$ref": f"#/components/schemas/{protocol.response_type.__name__}"} for protocol in PROTOCOLS.values()]

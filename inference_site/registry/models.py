@@ -127,7 +127,7 @@ class ServedModel(ModelSettings):
         return self.reverted
 
     def failure_of_change(self) -> Replica | None:
-        """Returns a replica which shows that the change on trial has failed, where the model ran or everywhere."""
+        """Returns a replica which shows that the untested change has failed, where the model ran or everywhere."""
         failures = self._failures() if self.is_untested else []
         if failures and self._fails_everywhere(failures):
             return failures[0]

@@ -1,4 +1,4 @@
-"""`Node`, a machine's report of itself, and `Check`, a question to a node about whether it can serve a model."""
+"""`Node`, a machine's report of itself, and `Check`, which asks a node whether it can serve a model."""
 
 from datetime import timedelta
 

@@ -78,8 +78,8 @@ class Replica(models.Model):
     error = models.TextField(blank=True)
     downloaded_bytes = models.BigIntegerField(default=0)
     download_bytes = models.BigIntegerField(default=0)
-    gpu = models.CharField("GPU", max_length=64, blank=True)  # the card's UUID
-    gpu_bytes = models.BigIntegerField(default=0)  # reserved for it on that card, while it lives
+    gpu = models.CharField("GPU", max_length=64, blank=True)  # the GPU's UUID
+    gpu_bytes = models.BigIntegerField(default=0)  # reserved for it on that GPU, while it lives
     ram_bytes = models.BigIntegerField("RAM bytes", default=0)  # reserved for it on its node, while it lives
     wanted_bytes = models.BigIntegerField(default=0)  # more that it would take, while it waits for its share
     pid = models.IntegerField(null=True)  # its worker's, from when it reserves memory

@@ -21,8 +21,8 @@ def draw():
         *_bar(430, 16, BAR, OURS, "ours"),
         *_bar(500, 16, BAR, PEER, "llama.cpp"),
     ]
-    for place, (weights, workload, ours, peer, ratio) in enumerate(rows):
-        y = TOP + PITCH * place
+    for index, (weights, workload, ours, peer, ratio) in enumerate(rows):
+        y = TOP + PITCH * index
         parts.append(f'<text x="{LEFT - 10}" y="{y + BAR + 5}" text-anchor="end">{weights}, {workload}</text>')
         parts += _bar(LEFT, y, scale * float(ours), OURS, f'<tspan font-weight="bold">{ratio}×</tspan>')
         parts += _bar(LEFT, y + BAR + 1, scale * float(peer), PEER, "")

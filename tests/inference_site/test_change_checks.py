@@ -86,7 +86,7 @@ def test_a_good_change_is_saved(working, call, admin_client):
     assert (ServedModel.objects.get().max_model_len, Check.objects.count()) == (32, 2)
 
 
-def test_with_no_node_to_ask_a_change_is_saved_on_trial(working, call):
+def test_with_no_node_to_ask_a_change_is_saved_untested(working, call):
     Node.objects.all().delete()
     assert call("PATCH", f"/api/models/{working.pk}", {"max_model_len": 513}).status_code == 200
     assert ServedModel.objects.get().is_untested

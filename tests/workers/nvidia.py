@@ -3,13 +3,13 @@ import os
 import pytest
 import torch
 
-needs_torch_with_cuda = pytest.mark.skipif(not torch.version.cuda, reason="a CPU build of torch passes any card over")
+needs_torch_with_cuda = pytest.mark.skipif(not torch.version.cuda, reason="a CPU build of torch passes any GPU over")
 
 H100 = "0, GPU-0123, 9.0, 81559, 81000"
 MISMATCH = "Failed to initialize NVML: Driver/library version mismatch"
 
 
-def pretend_cards(folder, *lines, driver="580.65.06"):
+def pretend_gpus(folder, *lines, driver="580.65.06"):
     """An environment in which nvidia-smi reports these lines."""
     report = "".join(f"echo '{line}'\n" for line in lines)
     return pretend_tool(folder, f'case "$1" in *=driver_version) echo {driver}; exit;; esac\n{report}')
@@ -23,6 +23,6 @@ def pretend_tool(folder, body):
 
 
 UNUSABLE = {  # the words that must name each cause, and how to bring it about
-    "version 570.86.15, and CUDA 13.0 needs 580": lambda folder: pretend_cards(folder, H100, driver="570.86.15"),
+    "version 570.86.15, and CUDA 13.0 needs 580": lambda folder: pretend_gpus(folder, H100, driver="570.86.15"),
     MISMATCH: lambda folder: pretend_tool(folder, f"echo '{MISMATCH}'; exit 18"),
 }

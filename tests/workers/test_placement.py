@@ -1,4 +1,4 @@
-"""Replicas are planned as their workers plan them, from configs alone, on pretended cards and RAM."""
+"""Replicas are planned as their workers plan them, from configs alone, on pretended GPUs and RAM."""
 
 import json
 import os
@@ -16,9 +16,9 @@ from engine.loader.estimate import ResolvedModel
 from engine.loader.sizing import GIB, DeviceMemory
 from inference_site.registry.models import Replica, ServedModel
 from tests.inference_site.conftest import INFO
-from tests.workers.nvidia import H100, UNUSABLE, needs_torch_with_cuda, pretend_cards
+from tests.workers.nvidia import H100, UNUSABLE, needs_torch_with_cuda, pretend_gpus
 from workers.devices import node_report
-from workers.devices.cards import Card, usable_cards
+from workers.devices.gpus import GpuInfo, usable_gpus
 from workers.replica import placement
 
 pytestmark = pytest.mark.django_db
@@ -43,8 +43,8 @@ class Node:
         monkeypatch.setenv("PATH", str(folder))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
 
-    def has_cards(self, *free, total=80):
-        pretend_cards(self._folder, *(f"{i}, GPU-{i}, 9.0, {total * 1024}, {n * 1024}" for i, n in enumerate(free)))
+    def has_gpus(self, *free, total=80):
+        pretend_gpus(self._folder, *(f"{i}, GPU-{i}, 9.0, {total * 1024}, {n * 1024}" for i, n in enumerate(free)))
 
     def begin(self, kind, name=None, node="here", **settings):
         (folder := self._folder / kind).mkdir(exist_ok=True)
@@ -73,7 +73,7 @@ class Node:
         assert (load.gpu or "", load.config.memory_bytes) == (replica.gpu, replica.gpu_bytes or replica.ram_bytes)
         total = 80 * GIB
         if load.gpu:
-            total = usable_cards()[0].total_bytes
+            total = usable_gpus()[0].total_bytes
         memory = DeviceMemory(total_bytes=total, free_bytes=total, is_gpu=load.config.device == "cuda")
         needs = ResolvedModel.of(load.config).estimate(memory)
         replica.context, replica.gib = needs.fit(load.config.memory_bytes).context, load.config.memory_bytes / GIB
@@ -151,52 +151,52 @@ def test_a_setting_that_cannot_fit_is_refused_by_name_and_reserves_nothing(node,
 
 
 def test_a_machine_with_no_driver_uses_the_cpu_without_a_word(node, caplog):
-    assert node.start("tiny").ram_bytes and not caplog.text and usable_cards() == []
+    assert node.start("tiny").ram_bytes and not caplog.text and usable_gpus() == []
 
 
 @needs_torch_with_cuda
 class TestOnCards:
-    def test_small_models_share_a_card_until_it_is_full(self, node):
-        node.has_cards(22, total=24)
+    def test_small_models_share_a_gpu_until_it_is_full(self, node):
+        node.has_gpus(22, total=24)
         first, second = node.start("small", "a"), node.start("small", "b")
         assert first.context == second.context == 40960 and first.gib + second.gib == 22
         with pytest.raises(LoadError, match=r"GPU 0 has 0\.0 GiB left, and it needs 2\.\d GiB"):
             node.start("small", "c")
 
     def test_a_model_leaves_room_for_a_larger_one_that_starts_with_it(self, node):
-        node.has_cards(23, total=24)
+        node.has_gpus(23, total=24)
         small, large = node.start_together(node.begin("small"), node.begin("large"))
         assert min(small.context, large.context) >= 4096 and small.gib + large.gib <= 23
 
-    def test_replicas_of_one_model_go_one_to_a_card_before_they_share(self, node):
-        node.has_cards(20, 80, 40)
+    def test_replicas_of_one_model_go_one_to_a_gpu_before_they_share(self, node):
+        node.has_gpus(20, 80, 40)
         assert [node.start("small").gpu for _ in range(4)] == ["GPU-1", "GPU-2", "GPU-0", "GPU-1"]
 
-    def test_a_large_model_takes_most_of_the_card_with_the_most_room(self, node):
-        node.has_cards(50, 79)
+    def test_a_large_model_takes_most_of_the_gpu_with_the_most_room(self, node):
+        node.has_gpus(50, 79)
         large = node.start("large")
         assert (large.gpu, large.gib, large.context) == ("GPU-1", 72, 131072)
 
-    def test_a_card_too_small_for_the_context_is_the_last_choice(self, node):
-        node.has_cards(22, 80)
+    def test_a_gpu_too_small_for_the_context_is_the_last_choice(self, node):
+        node.has_gpus(22, 80)
         first, second = node.start("large", "a"), node.start("large", "b")
         assert (first.gpu, second.gpu, second.gib) == ("GPU-1", "GPU-0", 22) and second.context < first.context
 
     def test_a_share_or_a_cache_size_that_was_asked_for_is_given_exactly(self, node):
-        node.has_cards(80)
+        node.has_gpus(80)
         assert node.start("small", "a", gpu_memory_utilization=0.75).gib == 60
         assert node.start("small", "b", kv_cache_memory_bytes=GIB).context == GIB // (28 * 2 * 8 * 128 * 2) // 32 * 32
         with pytest.raises(LoadError, match=r"15\.\d GiB left, and it needs 40\.0 GiB.*gpu_memory_utilization"):
             node.start("small", "c", gpu_memory_utilization=0.5)
 
     def test_a_loaded_replica_counts_once_and_an_ended_one_or_another_nodes_not_at_all(self, node):
-        node.has_cards(80)
+        node.has_gpus(80)
         node.start("large", "far", node="elsewhere")
         (first := node.start("large")).become_ready(INFO)
-        node.has_cards(8)
+        node.has_gpus(8)
         assert node.start("small").gib == 8
         first.end()
-        node.has_cards(80)
+        node.has_gpus(80)
         assert node.start("large", "c").gib == 72
 
     @pytest.mark.parametrize("cause", UNUSABLE)
@@ -214,24 +214,24 @@ class TestOnCards:
         assert node.start("tiny").ram_bytes and "nvidia-smi can't be run" in caplog.text
 
     def test_a_torch_without_cuda_gives_the_cpu_too(self, node, tmp_path, monkeypatch, caplog):
-        pretend_cards(tmp_path, H100)
+        pretend_gpus(tmp_path, H100)
         monkeypatch.setattr("engine.host.driver._torch_cuda", lambda: None)
         assert node.start("tiny").ram_bytes and "built without CUDA" in caplog.text
 
-    def test_a_card_that_reports_no_memory_is_left_to_the_engine(self, node, tmp_path):
-        pretend_cards(tmp_path, "0, GPU-c, 12.1, [N/A], [N/A]")
+    def test_a_gpu_that_reports_no_memory_is_left_to_the_engine(self, node, tmp_path):
+        pretend_gpus(tmp_path, "0, GPU-c, 12.1, [N/A], [N/A]")
         config = placement.plan(node.begin("tiny"), node).config
         assert (config.device, config.memory_bytes) == ("cuda", None)
 
     @pytest.mark.parametrize(
         ("visible", "indices"), [(None, [0, 3]), ("", []), ("-1", []), ("3, 1", [3]), ("GPU-aa", [0]), ("MIG-aa", [])]
     )
-    def test_only_cards_that_are_visible_new_enough_and_measurable_are_used(
+    def test_only_gpus_that_are_visible_new_enough_and_measurable_are_used(
         self, node, tmp_path, monkeypatch, visible, indices
     ):
         report = ["0, GPU-aaa, 9.0, 81559, 80000", "1, GPU-b, 7.5, 15360, 15000", "2, GPU-c, 12.1, [N/A], [N/A]"]
-        pretend_cards(tmp_path, *report, "3, GPU-d, 12.0, 2048, 1024")
+        pretend_gpus(tmp_path, *report, "3, GPU-d, 12.0, 2048, 1024")
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        known = {0: Card(0, "GPU-aaa", 81559 * 2**20, 80000 * 2**20), 3: Card(3, "GPU-d", 2 * GIB, GIB)}
-        assert usable_cards() == [known[index] for index in indices]
+        known = {0: GpuInfo(0, "GPU-aaa", 81559 * 2**20, 80000 * 2**20), 3: GpuInfo(3, "GPU-d", 2 * GIB, GIB)}
+        assert usable_gpus() == [known[index] for index in indices]

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
 
 
 class Fleet:
-    """Nodes in this process that run one model. A `place` is a node's name and a replica's number."""
+    """Nodes in this process that run one model. A `slot` is a node's name and a replica's number."""
 
     def __init__(self, model):
         self.model, self.nodes = model, {}
@@ -42,16 +42,16 @@ class Fleet:
     def child(self, node="a", number=0):
         return self.nodes[node]._slots[self.model.pk, number].worker.child
 
-    def load(self, *place, commit=None):
-        self.replica(*place).become_ready(replace(INFO, revision=commit))
+    def load(self, *slot, commit=None):
+        self.replica(*slot).become_ready(replace(INFO, revision=commit))
         self.reconcile()
 
-    def end(self, *place, error="", failed=False):
-        self.replica(*place).end(error, failed=failed)
+    def end(self, *slot, error="", failed=False):
+        self.replica(*slot).end(error, failed=failed)
         self.reconcile()
 
-    def fail(self, *place):
-        self.end(*place, error="It doesn't fit.", failed=True)
+    def fail(self, *slot):
+        self.end(*slot, error="It doesn't fit.", failed=True)
         self.reconcile()
 
     def kill(self):

@@ -11,7 +11,7 @@ from django.utils import timezone
 from engine.resources import DeviceMemory, machine
 from inference_site.registry.models import Replica
 from inference_site.registry.nodes import REPORT_SECONDS, Memory, Node
-from workers.devices.cards import Card, usable_cards
+from workers.devices.gpus import GpuInfo, usable_gpus
 
 FORGOTTEN_AFTER = timedelta(hours=1)
 
@@ -28,19 +28,19 @@ def ram_memory(replicas: Sequence[Replica]) -> DeviceMemory:
     return DeviceMemory(total_bytes=total, free_bytes=free)
 
 
-def card_memory(card: Card, replicas: Sequence[Replica]) -> DeviceMemory:
-    """Returns the memory that is left on a card beside these replicas, which take all of theirs as they start."""
+def gpu_memory(gpu: GpuInfo, replicas: Sequence[Replica]) -> DeviceMemory:
+    """Returns the memory that is left on a GPU beside these replicas, which take all of theirs as they start."""
     promised = sum(other.gpu_bytes for other in replicas)
     not_yet_taken = sum(other.gpu_bytes for other in replicas if other.state in Replica.STARTING)
-    free = max(min(card.total_bytes - promised, card.free_bytes - not_yet_taken), 0)
-    return DeviceMemory(total_bytes=card.total_bytes, free_bytes=free, is_gpu=True)
+    free = max(min(gpu.total_bytes - promised, gpu.free_bytes - not_yet_taken), 0)
+    return DeviceMemory(total_bytes=gpu.total_bytes, free_bytes=free, is_gpu=True)
 
 
 def memories(node: str) -> list[Memory]:
     """Returns the node's total and free memory: its RAM first, and then each GPU's."""
     ram = ram_memory(list(Replica.objects.filter(node=node, ram_bytes__gt=0).live()))
-    cards = [Memory(f"GPU {card.index}", card.total_bytes, card.free_bytes, card.uuid) for card in usable_cards()]
-    return [Memory("RAM", ram.total_bytes, ram.free_bytes), *cards]
+    gpus = [Memory(f"GPU {gpu.index}", gpu.total_bytes, gpu.free_bytes, gpu.uuid) for gpu in usable_gpus()]
+    return [Memory("RAM", ram.total_bytes, ram.free_bytes), *gpus]
 
 
 class NodeReporter:

@@ -14,7 +14,7 @@ class Load(Struct, frozen=True):
     """The worker's first message, which says what to load."""
 
     config: EngineConfig
-    gpu: str | None = None  # the UUID of the only card that the engine may see
+    gpu: str | None = None  # the UUID of the only GPU that the engine may see
 
 
 class ExtraPrompt(Struct, frozen=True, array_like=True):

@@ -8,7 +8,7 @@ import msgspec
 from engine.resources import DeviceMemory, check_weights, driver
 from engine.types import EngineConfig, LoadError
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
-from workers.devices.cards import find_cards
+from workers.devices.gpus import find_gpus
 from workers.devices.node_report import memories
 from workers.process.children import child_environment, describe_exit, python
 
@@ -35,19 +35,19 @@ def _examine(config: EngineConfig, node: str) -> Findings:
 
     It is judged as if it had the device to itself, since what holds the memory now may be its own replicas.
     """
-    ram, *cards = memories(node)
-    if config.device == "cuda" and not cards:
+    ram, *gpus = memories(node)
+    if config.device == "cuda" and not gpus:
         try:
-            find_cards()
+            find_gpus()
         except driver.NoGpu as reason:
             raise LoadError(reason.refusal) from None
-    device = max(cards, key=lambda one: (one.total_bytes, one.free_bytes)) if cards and config.device != "cpu" else ram
+    device = max(gpus, key=lambda one: (one.total_bytes, one.free_bytes)) if gpus and config.device != "cpu" else ram
     empty = DeviceMemory(total_bytes=device.total_bytes, free_bytes=device.total_bytes, is_gpu=device is not ram)
-    question = msgspec.json.encode((config, empty))
+    payload = msgspec.json.encode((config, empty))
     try:
         reply = subprocess.run(
             python("workers.node.check_process"),
-            input=question,
+            input=payload,
             env=child_environment(),
             stdout=subprocess.PIPE,
             timeout=CHECK_SECONDS,

@@ -24,7 +24,7 @@ INTERVAL_SECONDS = 1
 STOP_SECONDS = 5
 RETRY_LOAD_SECONDS = 30  # after a failure to load, since each try takes the cores from models that work
 LONGEST_BACKOFF_SECONDS = 600
-TRIAL_DEATHS = 2  # of replicas that load a change, before the change is blamed: one may be chance
+DEATHS_TO_BLAME = 2  # of replicas that load a change, before the change is blamed: one may be chance
 
 
 class WorkerHandle(NamedTuple):
@@ -37,7 +37,7 @@ class WorkerHandle(NamedTuple):
 
 @dataclass
 class ReplicaSlot:
-    """One of a model's numbered places on this node, and what the node remembers of the replicas that have held it."""
+    """One of a model's numbered slots on this node, and what the node remembers of the replicas that have held it."""
 
     saved_at: datetime  # its model's `updated_at`, when it last started a replica
     backoff: Backoff = field(default_factory=lambda: Backoff(LONGEST_BACKOFF_SECONDS))
@@ -125,7 +125,7 @@ class NodeProcess:
 
     def _siblings(self, key: tuple[int, int]) -> list[ReplicaSlot]:
         """Returns the other slots of the same model."""
-        return [slot for place, slot in self._slots.items() if place[0] == key[0] and place != key]
+        return [slot for other, slot in self._slots.items() if other[0] == key[0] and other != key]
 
     def _start(self, slot: ReplicaSlot, model: ServedModel, number: int) -> None:
         """Starts a worker in an empty slot. Failures from before the model was last saved stop counting."""
@@ -157,14 +157,14 @@ class NodeProcess:
                 slot.reloading, slot.ready = slot.reloading or ready, False
             return
         last = _end_worker(child, replica, log)
-        on_trial = model is not None and model.is_untested
-        if on_trial and last.error and last.info is None:
+        untested = model is not None and model.is_untested
+        if untested and last.error and last.info is None:
             slot.deaths += 1
-            if slot.deaths >= TRIAL_DEATHS:
+            if slot.deaths >= DEATHS_TO_BLAME:
                 replica.blame_settings()
         pause = RETRY_LOAD_SECONDS if last.state == Replica.State.FAILED else 0
         slot.backoff.note_exit(healthy=last.info is not None, at_least_seconds=pause)
-        slot.worker, slot.failing = None, bool(last.error) and not (on_trial and replica.reload)
+        slot.worker, slot.failing = None, bool(last.error) and not (untested and replica.reload)
         slot.ready, slot.unloadable = False, slot.failing and last.state == Replica.State.FAILED
 
 

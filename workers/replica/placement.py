@@ -1,4 +1,4 @@
-"""Gives a replica a device of its node, a card or the RAM, and a share of that device's memory.
+"""Gives a replica a device of its node, a GPU or the RAM, and a share of that device's memory.
 
 A share is written on the replica's row before its engine starts, so no two replicas count on the same free memory. It
 lapses when the replica ends. Replicas that start together each claim a modest share first, and then divide the rest.
@@ -16,8 +16,8 @@ from django.db import transaction
 from engine.resources import DeviceMemory, driver
 from engine.types import InvalidConfig, LoadError
 from inference_site.registry.models import Replica
-from workers.devices.cards import GIB, Card, find_cards
-from workers.devices.node_report import card_memory, ram_memory
+from workers.devices.gpus import GIB, GpuInfo, find_gpus
+from workers.devices.node_report import gpu_memory, ram_memory
 from workers.ipc.messages import Load
 from workers.replica.database import Database
 
@@ -33,14 +33,14 @@ POLL_SECONDS = 0.1
 class CandidateDevice(NamedTuple):
     """A device that a replica could run on: what it would need there, what is free, and who is there already."""
 
-    card: Card | None  # None is the RAM
+    gpu: GpuInfo | None  # None is the RAM
     needs: "MemoryEstimate"
     memory: DeviceMemory
     replicas: list[Replica]
 
     @property
     def uuid(self) -> str:
-        return self.card.uuid if self.card else ""
+        return self.gpu.uuid if self.gpu else ""
 
     @property
     def least(self) -> int:
@@ -61,20 +61,20 @@ def plan(replica: Replica, database: Database) -> Load:
     if not (devices := _devices(replica)):
         return Load(replace(config, device="cuda"))
     model = ResolvedModel.of(config)
-    needs = {card: model.estimate(_memory(card, [])) for card in devices}
-    card = database.run(claim, replica, needs)
+    needs = {gpu: model.estimate(_memory(gpu, [])) for gpu in devices}
+    gpu = database.run(claim, replica, needs)
     deadline = time.monotonic() + CLAIM_SECONDS
     while database.run(_awaits_claims, replica) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    size = database.run(settle, replica, card, needs[card])
-    return Load(replace(config, device="cuda" if card else "cpu", memory_bytes=size), card.uuid if card else None)
+    size = database.run(settle, replica, gpu, needs[gpu])
+    return Load(replace(config, device="cuda" if gpu else "cpu", memory_bytes=size), gpu.uuid if gpu else None)
 
 
 @transaction.atomic
-def claim(replica: Replica, needs: dict[Card | None, "MemoryEstimate"]) -> Card | None:
+def claim(replica: Replica, needs: dict[GpuInfo | None, "MemoryEstimate"]) -> GpuInfo | None:
     """Chooses a device, and reserves a first share of it. Raises `LoadError` if the replica fits on none."""
     neighbours = replica.lock_neighbours()
-    candidates = [_candidate(card, one, neighbours) for card, one in needs.items()]
+    candidates = [_candidate(gpu, one, neighbours) for gpu, one in needs.items()]
     if not (possible := [candidate for candidate in candidates if candidate.least <= candidate.memory.free_bytes]):
         raise LoadError(_misfit(candidates))
 
@@ -87,15 +87,15 @@ def claim(replica: Replica, needs: dict[Card | None, "MemoryEstimate"]) -> Card 
     size = best.needs.first_share(best.memory)
     best.needs.fit(size)  # a share or a cache size that was asked for may be too small
     earlier, is_binding = _earlier_share(replica, best)
-    size, is_final = max(size, earlier), is_binding or (best.card and replica.config.gpu_memory_utilization)
+    size, is_final = max(size, earlier), is_binding or (best.gpu and replica.config.gpu_memory_utilization)
     _reserve(replica, best, size, wanted=0 if is_final else max(best.needs.total_bytes - size, 1))
-    return best.card
+    return best.gpu
 
 
 @transaction.atomic
-def settle(replica: Replica, card: Card | None, needs: "MemoryEstimate") -> int:
+def settle(replica: Replica, gpu: GpuInfo | None, needs: "MemoryEstimate") -> int:
     """Raises the replica's claim to its full share, and returns that."""
-    candidate = _candidate(card, needs, replica.lock_neighbours())
+    candidate = _candidate(gpu, needs, replica.lock_neighbours())
     claimed = Replica.objects.get(pk=replica.pk)
     size = claimed.gpu_bytes or claimed.ram_bytes
     if claimed.wanted_bytes:
@@ -105,15 +105,15 @@ def settle(replica: Replica, card: Card | None, needs: "MemoryEstimate") -> int:
     return size
 
 
-def _devices(replica: Replica) -> Sequence[Card | None]:
-    """Returns the cards to choose from, or [None] for the RAM.
+def _devices(replica: Replica) -> Sequence[GpuInfo | None]:
+    """Returns the GPUs to choose from, or [None] for the RAM.
 
     It is empty if the GPU reports no memory, so that none can be reserved.
     """
     if replica.config.device == "cpu":
         return [None]
     try:
-        return find_cards()
+        return find_gpus()
     except driver.NoGpu as reason:
         if replica.config.device == "cuda":
             raise InvalidConfig(reason.refusal, "device") from None
@@ -122,18 +122,18 @@ def _devices(replica: Replica) -> Sequence[Card | None]:
         return [None]
 
 
-def _memory(card: Card | None, replicas: Sequence[Replica]) -> DeviceMemory:
-    return card_memory(card, replicas) if card else ram_memory(replicas)
+def _memory(gpu: GpuInfo | None, replicas: Sequence[Replica]) -> DeviceMemory:
+    return gpu_memory(gpu, replicas) if gpu else ram_memory(replicas)
 
 
-def _candidate(card: Card | None, needs: "MemoryEstimate", neighbours: Sequence[Replica]) -> CandidateDevice:
-    replicas = [other for other in neighbours if (other.gpu == card.uuid if card else other.ram_bytes)]
-    return CandidateDevice(card, needs, _memory(card, replicas), replicas)
+def _candidate(gpu: GpuInfo | None, needs: "MemoryEstimate", neighbours: Sequence[Replica]) -> CandidateDevice:
+    replicas = [other for other in neighbours if (other.gpu == gpu.uuid if gpu else other.ram_bytes)]
+    return CandidateDevice(gpu, needs, _memory(gpu, replicas), replicas)
 
 
 def _reserve(replica: Replica, candidate: CandidateDevice, size: int, wanted: int) -> None:
     """Writes a share on the replica's row. `wanted` is how much more it would take, and 0 once the share is final."""
-    held = {"gpu": candidate.uuid, "gpu_bytes": size} if candidate.card else {"ram_bytes": size}
+    held = {"gpu": candidate.uuid, "gpu_bytes": size} if candidate.gpu else {"ram_bytes": size}
     replica.reserve(**held, wanted_bytes=wanted, pid=os.getpid())
 
 
@@ -161,16 +161,16 @@ def _awaits_claims(replica: Replica) -> bool:
 def _misfit(candidates: Sequence[CandidateDevice]) -> str:
     """Returns the message for a replica that fits on no device, with the figures and what to change."""
     figures = "; ".join(
-        f"{f'GPU {one.card.index}' if one.card else 'RAM'} has {one.memory.free_bytes / GIB:.1f} GiB left, "
+        f"{f'GPU {one.gpu.index}' if one.gpu else 'RAM'} has {one.memory.free_bytes / GIB:.1f} GiB left, "
         f"and it needs {one.least / GIB:.1f} GiB"
         for one in candidates
     )
     best = max(candidates, key=lambda candidate: candidate.memory.free_bytes)
-    if best.card and best.needs.config.gpu_memory_utilization:
+    if best.gpu and best.needs.config.gpu_memory_utilization:
         advice = "Lower its gpu_memory_utilization or another model's."
     else:
         advice = best.needs.advice(best.memory.free_bytes)
     if held := sum(other.gpu_bytes or other.ram_bytes for other in best.replicas):
         advice += f" Other replicas hold {held / GIB:.1f} GiB, which stopping one or shortening its context would free."
-    where = "fits on no GPU of this node" if best.card else "doesn't fit in this node's memory"
+    where = "fits on no GPU of this node" if best.gpu else "doesn't fit in this node's memory"
     return f"It {where}: {figures}. {advice}"

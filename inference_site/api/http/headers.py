@@ -16,7 +16,7 @@ Headers = list[tuple[bytes, bytes]]
 PREFLIGHT = [(b"access-control-allow-methods", b"GET, POST, DELETE"), (b"access-control-max-age", b"600")]
 
 
-class Stamp:
+class HeaderInjector:
     """Stands for one exchange's `send`."""
 
     def __init__(self, scope: Any, send: Any) -> None:
@@ -33,7 +33,7 @@ class Stamp:
         asks = b"access-control-request-method" in self._asked
         return bool(self._origin) and asks and self._scope["method"] == "OPTIONS"
 
-    async def allow(self) -> None:
+    async def answer_preflight(self) -> None:
         """Whatever headers were asked for, since each SDK has its own."""
         wanted = (b"access-control-allow-headers", self._asked.get(b"access-control-request-headers", b""))
         await self({"type": "http.response.start", "status": 204, "headers": [*PREFLIGHT, wanted]})
@@ -54,5 +54,5 @@ class Stamp:
         return [(b"x-request-id", request_id.encode())]
 
     def _cors(self) -> Headers:
-        leave = [(b"access-control-allow-origin", self._origin), (b"access-control-expose-headers", b"*")]
-        return [(b"vary", b"Origin"), *(leave if self._origin else ())] if settings.CORS_ORIGINS else []
+        allow = [(b"access-control-allow-origin", self._origin), (b"access-control-expose-headers", b"*")]
+        return [(b"vary", b"Origin"), *(allow if self._origin else ())] if settings.CORS_ORIGINS else []

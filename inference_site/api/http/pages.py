@@ -7,8 +7,8 @@ from django.http import HttpResponse
 from rest_framework.request import Request
 
 from engine.types import InvalidRequest
-from inference_site.api.http.wire import json_response
-from inference_site.protocols.responses import ApiObject, Response
+from inference_site.api.http.json_responses import json_response
+from inference_site.protocols.rendering import ApiObject, Response
 
 Rows = TypeVar("Rows", bound=QuerySet[Any])
 Item = TypeVar("Item")

@@ -1,4 +1,4 @@
-"""Receives bodies. Each has a known sender, a largest size and a deadline, and is counted until it has been read.
+"""Receives bodies. Each has a known uploader, a largest size and a deadline, and is counted until it has been read.
 
 Bytes are counted as they come, since a chunked body declares no length.
 """
@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from django.conf import settings
 
-from inference_site.api.http.bursts import Permits
-from inference_site.api.http.senders import Sender
+from inference_site.api.http.concurrency import KeyedSemaphores
+from inference_site.api.http.uploaders import Uploader
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.body import too_large, too_large_a_file, too_much_text
 from inference_site.protocols.table import ENDPOINTS
@@ -39,24 +39,24 @@ class Uploads:
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(THREADS, "upload")
         self.file_threads = ThreadPoolExecutor(THREADS, "file")  # so that no chat waits for a large file to be stored
-        self.permits = Permits()
-        self.turns = Permits()
-        self._waiting: Counter[Sender] = Counter()  # bytes
+        self.permits = KeyedSemaphores()
+        self.slow_work_permits = KeyedSemaphores()
+        self._waiting: Counter[Uploader] = Counter()  # bytes
         self._total = 0
 
-    def count(self, sender: Sender, size: int) -> None:
+    def count(self, uploader: Uploader, size: int) -> None:
         self._total += size
-        self._waiting[sender] += size
-        if not self._waiting[sender]:
-            del self._waiting[sender]
+        self._waiting[uploader] += size
+        if not self._waiting[uploader]:
+            del self._waiting[uploader]
 
-    def has_room(self, sender: Sender, size: int) -> bool:
+    def has_room(self, uploader: Uploader, size: int) -> bool:
         """Whether a body that has come to this size may go on.
 
-        A sender may hold as much as is left free, so some is always left for the next, and may always send one body.
+        An uploader may hold as much as is left free, so some is always left for the next, and may always send one body.
         """
-        held = self._waiting[sender]
-        if sender.anonymous:
+        held = self._waiting[uploader]
+        if uploader.anonymous:
             return held <= ANONYMOUS_BYTES
         return size <= SMALL_BYTES or held <= max(size, WAITING_BODIES * settings.MAX_BODY_BYTES - self._total)
 
@@ -64,7 +64,7 @@ class Uploads:
 class Upload:
     """One request's body. Everything but `file` belongs to the event loop.
 
-    A generation's body is handed over only with one of its sender's permits, which `release` gives back.
+    A generation's body is handed over only with one of its uploader's permits, which `release` gives back.
     """
 
     def __init__(self, uploads: Uploads, scope: Any, receive: Any) -> None:
@@ -74,60 +74,60 @@ class Upload:
         self._uploads = uploads
         self._route = scope["path"]
         self._receive = receive
-        self._sender: Sender | None = None  # None if there is no body
+        self._uploader: Uploader | None = None  # None if there is no body
         self._deadline: float | None = None  # while it is coming
         self._permit: asyncio.Semaphore | None = None
         self._counted = 0
 
-    def begin(self, sender: Sender, declared_size: int) -> None:
-        self._sender, self._deadline = sender, time.monotonic() + PAUSE_SECONDS
-        self._check_size(sender, declared_size)
+    def begin(self, uploader: Uploader, declared_size: int) -> None:
+        self._uploader, self._deadline = uploader, time.monotonic() + PAUSE_SECONDS
+        self._check_size(uploader, declared_size)
 
     async def receive(self) -> Any:
-        if self._sender is None or self._deadline is None:
+        if self._uploader is None or self._deadline is None:
             return await self._receive()
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()):
                 message = await self._receive()
         except TimeoutError:
             raise ApiError(TOO_SLOW) from None
-        self._take(self._sender, size := len(message.get("body", b"")))
+        self._take(self._uploader, size := len(message.get("body", b"")))
         self._deadline = min(self._deadline + size / SLOWEST_BYTES_PER_SECOND, time.monotonic() + PAUSE_SECONDS)
         if not message.get("more_body"):
             self._deadline = None
             if self._route in ENDPOINTS:
-                await (permit := self._uploads.permits.of(self._sender)).acquire()
+                await (permit := self._uploads.permits.of(self._uploader)).acquire()
                 self._permit = permit
         return message
 
     @property
-    def turn(self) -> asyncio.Semaphore:
-        """To be held during slow work that all senders queue for, so that each has only a few bodies in that queue."""
-        return self._uploads.turns.of((self._sender, self._route))
+    def slow_work_permit(self) -> asyncio.Semaphore:
+        """To hold during slow work that all uploaders queue for, so that each has only a few bodies in that queue."""
+        return self._uploads.slow_work_permits.of((self._uploader, self._route))
 
     def release(self) -> None:
-        """Lets the sender's next generation in."""
+        """Lets the uploader's next generation in."""
         if self._permit:
             self._permit.release()
             self._permit = None
 
     def close(self) -> None:
         """Frees the body, which a long stream would otherwise keep to its end."""
-        if self._sender:
-            self._uploads.count(self._sender, -self._counted)
+        if self._uploader:
+            self._uploads.count(self._uploader, -self._counted)
             self._counted = 0
         if hasattr(self, "file"):
             self.file.close()
 
-    def _take(self, sender: Sender, size: int) -> None:
-        self._uploads.count(sender, size)
+    def _take(self, uploader: Uploader, size: int) -> None:
+        self._uploads.count(uploader, size)
         self.size = self._counted = self.size + size
-        self._check_size(sender, self.size)
-        if not self._uploads.has_room(sender, self.size):
+        self._check_size(uploader, self.size)
+        if not self._uploads.has_room(uploader, self.size):
             raise ApiError(BUSY)
 
-    def _check_size(self, sender: Sender, size: int) -> None:
-        if sender.anonymous and size > SMALL_BYTES:
+    def _check_size(self, uploader: Uploader, size: int) -> None:
+        if uploader.anonymous and size > SMALL_BYTES:
             raise too_large(SMALL_BYTES, " for someone who isn't logged in")
         if self._route == FILE_ROUTE:
             if size > settings.MAX_FILE_BYTES + FORM_BYTES:

@@ -15,7 +15,7 @@ from inference_site.api.http.pages import Deleted, Page
 from inference_site.files.models import Purpose
 from inference_site.jobs.rpc import DetokenizeResponse, TokenizeResponse
 from inference_site.protocols.base import ApiProtocol, Json
-from inference_site.protocols.responses import Error
+from inference_site.protocols.rendering import Error
 from inference_site.protocols.stored import RequestObject
 from inference_site.protocols.table import ENDPOINTS
 

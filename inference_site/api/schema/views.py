@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from django.http import HttpRequest, HttpResponse
 
-from inference_site.api.http.wire import json_response
+from inference_site.api.http.json_responses import json_response
 from inference_site.api.schema.routes import ROUTES
 from inference_site.protocols.base import Json
 

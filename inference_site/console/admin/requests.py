@@ -19,7 +19,7 @@ from inference_site.console import export, facts
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import READ_CONTENT, ROWS, api_url, attachment, may_read, page, record, require
 from inference_site.console.search import RequestFilter
-from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, excerpt, parting, visible
+from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, divergence, excerpt, visible
 from inference_site.files.models import File
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
@@ -64,7 +64,7 @@ class RequestAdmin(ConsoleAdmin):
     def list_page(self, request: HttpRequest) -> HttpResponse:
         readable = request.user.has_perm(READ_CONTENT)
         form = RequestFilter(request.GET, may_search=readable)
-        ids, place = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else ([], None)
+        ids, cursor = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else ([], None)
         rows = []
         for row in _listed(ids, whole=bool(form.text)):
             if not form.text:
@@ -72,7 +72,7 @@ class RequestAdmin(ConsoleAdmin):
             rows.append((row, excerpt(row, form.text) if may_read(request, row.key) else None))
         filtered = any(value for name, value in request.GET.items() if name != "after")
         return page(
-            request, "requests", "Requests", form=form, rows=rows, next=place, filtered=filtered, readable=readable
+            request, "requests", "Requests", form=form, rows=rows, next=cursor, filtered=filtered, readable=readable
         )
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -95,7 +95,7 @@ class RequestAdmin(ConsoleAdmin):
         sides = [self._describe(request, row) for row in (first, second)]
         agreement, done = facts.agreement(first, second), first.finished and second.finished
         for side in sides if done and agreement is not None else ():
-            side["parting"] = parting(side["answers"], agreement or 0)
+            side["divergence"] = divergence(side["answers"], agreement or 0)
         context = {"sides": sides, "agreement": agreement, "done": done}
         conversation = sides[0]["transcript"].conversation()
         return page(request, "compare", "Replay", opts=self.opts, original=first, conversation=conversation, **context)

@@ -27,10 +27,10 @@ def test_revoking_a_key_says_what_it_cancels_and_stops_its_stream_its_request_an
         with app.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
             next(stream := events(response))
             expect(page.locator("#key")).to_contain_text(much := "1 batch with 2 rows left, and 2 requests")
-            questions = []
-            page.on("dialog", lambda dialog: questions.append(dialog.message))
+            dialogs = []
+            page.on("dialog", lambda dialog: dialogs.append(dialog.message))
             press(page, "Revoke")
-            assert questions[0].endswith(f"This cancels {much}.")
+            assert dialogs[0].endswith(f"This cancels {much}.")
             assert list(stream)[-1]["error"]["code"] == "request_cancelled"
     tables = ("jobs_request", "batches_batch")
     states = " UNION ".join(f"SELECT status FROM {table} WHERE key_id = {key['id']}" for table in tables)
@@ -38,7 +38,7 @@ def test_revoking_a_key_says_what_it_cancels_and_stops_its_stream_its_request_an
 
 
 def test_a_stream_ends_when_its_key_expires(service, operator):
-    key = operator.post("/api/keys", json={"name": "on trial"}).json()
+    key = operator.post("/api/keys", json={"name": "short-lived"}).json()
     with service.client(key["key"]).stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
         next(stream := events(response))
         soon = datetime.now(UTC) + timedelta(seconds=1)

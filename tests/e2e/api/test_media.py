@@ -60,7 +60,7 @@ def video(content):
     return {"type": "video_url", "video_url": {"url": data_url(content, "video/mp4")}}
 
 
-def question(*parts, text="What is this?"):
+def chat_body(*parts, text="What is this?"):
     return ASK | {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]}
 
 
@@ -83,7 +83,7 @@ def refusal(response):
 
 @pytest.mark.parametrize("part", [lambda: image(png(0)), lambda: video(clip(12))], ids=["picture", "clip"])
 def test_the_answer_is_the_offline_one_streamed_or_not(service, offline, part):
-    body = question(part())
+    body = chat_body(part())
     (expected,) = offline.chat(body["messages"], engine.SamplingParams(temperature=0, max_tokens=12, logprobs=0))
     (output,) = expected.outputs
     whole = service.sdk.chat.completions.create(**body, logprobs=True)
@@ -103,9 +103,9 @@ def test_rows_of_a_batch_have_pictures_and_clips_inline_or_as_uploaded_files(ser
         return {"type": "file", "file": {"file_id": file.id}}
 
     photo, film = png(40), clip(5)
-    bodies = [question(part) for part in (uploaded(photo), image(photo), uploaded(film), image(b"no picture"))]
+    bodies = [chat_body(part) for part in (uploaded(photo), image(photo), uploaded(film), image(b"no picture"))]
     batch = ended(service.sdk, submit(service.sdk, jsonl(bodies, ROUTE), ROUTE))
-    singles = [answer(service.http.post(ROUTE, json=body)) for body in (bodies[1], bodies[0], question(video(film)))]
+    singles = [answer(service.http.post(ROUTE, json=body)) for body in (bodies[1], bodies[0], chat_body(video(film)))]
     assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == singles
     assert [r["response"]["body"]["error"]["param"] for r in results(service.sdk, batch.error_file_id)] == [PART]
 
@@ -113,13 +113,13 @@ def test_rows_of_a_batch_have_pictures_and_clips_inline_or_as_uploaded_files(ser
 def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch_and_no_decoder(service):
     model = service.sdk.models.retrieve("MiniCPM-V-4")
     assert (model.input_modalities, model.media_limits) == (["text", "image", "video"], {"image": 1, "video": 1})
-    assert answer(service.http.post(ROUTE, json=question(image(png(0)), video(clip(3)))))
+    assert answer(service.http.post(ROUTE, json=chat_body(image(png(0)), video(clip(3)))))
     loaded = " ".join(area.path for area in service.find("web").memory_maps())
     assert [name for name in ("libtorch", "libavcodec", "/PIL/", "heif") if name in loaded] == []
 
 
 def test_options_reach_the_model(service):
-    body = question(image(encoded(picture(900, 700), "JPEG")))
+    body = chat_body(image(encoded(picture(900, 700), "JPEG")))
     responses = [service.http.post(ROUTE, json=body | {"mm_processor_kwargs": {"max_slice_nums": n}}) for n in (1, 2)]
     one, two = (response.json()["usage"]["prompt_tokens"] for response in responses)
     assert one < two
@@ -127,20 +127,20 @@ def test_options_reach_the_model(service):
 
 def test_bad_media_is_refused_by_name_and_leaves_no_file_and_the_engine_up(service):
     pid, good = service.find("engine").pid, png(1)
-    alone = service.http.post(ROUTE, json=question(text="x" * 10) | {"max_tokens": 1}).json()["usage"]["prompt_tokens"]
+    alone = service.http.post(ROUTE, json=chat_body(text="x" * 10) | {"max_tokens": 1}).json()["usage"]["prompt_tokens"]
     with serving({"/page": b"<html>", "/huge": Reply(headers={"Content-Length": 2**31})}) as site:
         for body, param in [
-            (question(image(b"no picture")), PART),
-            (question(image(good[: len(good) // 2])), PART),
-            (question(video(good)), PART),
-            (question(video(clip(3)[:200])), PART),
-            (question(image("data:image/png;base64,a")), PART),
-            (question(image("file:///picture.png")), PART),
-            *((question(image(site.url(path))), PART) for path in ("/absent", "/page", "/huge")),
-            (question(image(good), image(site.url("/second"))), "messages[0].content[1]"),
-            (question(image(good)) | {"mm_processor_kwargs": {"colour": 1}}, "mm_processor_kwargs"),
-            (question(image(good)) | {"mm_processor_kwargs": {"max_slice_nums": 0}}, "mm_processor_kwargs"),
-            (question(image(good), text="x" * (4094 + 10 - alone)), "messages"),
+            (chat_body(image(b"no picture")), PART),
+            (chat_body(image(good[: len(good) // 2])), PART),
+            (chat_body(video(good)), PART),
+            (chat_body(video(clip(3)[:200])), PART),
+            (chat_body(image("data:image/png;base64,a")), PART),
+            (chat_body(image("file:///picture.png")), PART),
+            *((chat_body(image(site.url(path))), PART) for path in ("/absent", "/page", "/huge")),
+            (chat_body(image(good), image(site.url("/second"))), "messages[0].content[1]"),
+            (chat_body(image(good)) | {"mm_processor_kwargs": {"colour": 1}}, "mm_processor_kwargs"),
+            (chat_body(image(good)) | {"mm_processor_kwargs": {"max_slice_nums": 0}}, "mm_processor_kwargs"),
+            (chat_body(image(good), text="x" * (4094 + 10 - alone)), "messages"),
         ]:
             status, named = refusal(service.http.post(ROUTE, json=body | {"stream": True}))
             assert (status, named.startswith(param)) == (400, True), (param, named)
@@ -151,10 +151,10 @@ def test_bad_media_is_refused_by_name_and_leaves_no_file_and_the_engine_up(servi
 
 def test_a_large_picture_is_stored_once_and_nothing_of_it_is_in_the_row(service):
     noise = encoded(Image.frombytes("RGB", (1700, 1500), os.urandom(1700 * 1500 * 3)), "BMP")
-    body = question(image(noise)) | {"mm_processor_kwargs": {"max_slice_nums": 1}}
+    body = chat_body(image(noise)) | {"mm_processor_kwargs": {"max_slice_nums": 1}}
     first, second = (service.http.post(ROUTE, json=body).json() for _ in range(2))
     assert first["choices"] == second["choices"]
-    assert service.stored(first["id"])["request"] == body | question(image(reference(noise)))
+    assert service.stored(first["id"])["request"] == body | chat_body(image(reference(noise)))
     (file,) = copies(service, noise)
     assert file.read_bytes() == noise
     assert not any(path.stat().st_mode & 0o077 for path in (file, *file.parents[:2]))
@@ -165,21 +165,21 @@ def test_a_large_picture_is_stored_once_and_nothing_of_it_is_in_the_row(service)
 
 def test_media_is_only_its_owners_to_read_and_to_send_again_and_goes_with_its_last_request(service):
     content, stranger = png(2), service.new_client()
-    again = question(image(reference(content)))
+    again = chat_body(image(reference(content)))
 
     def probe():
         responses = stranger.get(reference(content)), stranger.post(ROUTE, json=again)
         return [(response.status_code, response.json()) for response in responses]
 
     unknown = probe()
-    first = service.http.post(ROUTE, json=question(image(data_url(content, "text/html"))))
+    first = service.http.post(ROUTE, json=chat_body(image(data_url(content, "text/html"))))
     assert probe() == unknown and [status for status, _ in unknown] == [404, 400]
     assert service.client().get(reference(content)).status_code == 401
     ours = service.http.get(reference(content))
     assert (ours.content, ours.headers["content-type"]) == (content, "image/png")
     assert ours.headers["x-content-type-options"] == "nosniff" and "sandbox" in ours.headers["content-security-policy"]
 
-    second, theirs = service.http.post(ROUTE, json=again), stranger.post(ROUTE, json=question(image(content)))
+    second, theirs = service.http.post(ROUTE, json=again), stranger.post(ROUTE, json=chat_body(image(content)))
     assert answer(first) == answer(second) == answer(theirs)
     for response in (first, second):
         assert service.http.get(reference(content)).status_code == 200
@@ -192,14 +192,14 @@ def test_media_is_only_its_owners_to_read_and_to_send_again_and_goes_with_its_la
 
 def test_media_that_is_not_to_be_stored_is_gone_with_the_answer(service):
     with serving({"/a.png": png(3)}) as site:
-        body = question(image(site.url("/a.png")), video(clip(2, seed=3))) | {"store": False}
+        body = chat_body(image(site.url("/a.png")), video(clip(2, seed=3))) | {"store": False}
         assert answer(service.http.post(ROUTE, json=body))
     assert copies(service, png(3)) == copies(service, clip(2, seed=3)) == []
 
 
 def test_an_idempotency_key_tells_pictures_apart(service):
     first, repeat, other = (
-        service.http.post(ROUTE, json=question(image(png(seed))), headers={"Idempotency-Key": "pictures"})
+        service.http.post(ROUTE, json=chat_body(image(png(seed))), headers={"Idempotency-Key": "pictures"})
         for seed in (4, 4, 5)
     )
     assert (repeat.json(), other.status_code) == (first.json(), 422)
@@ -209,14 +209,14 @@ def test_an_idempotency_key_tells_pictures_apart(service):
 def test_a_hang_up_during_a_fetch_cancels_the_request(service):
     with serving({"/slow": Reply(png(6), body_pause=1)}) as site:
         with pytest.raises(httpx.ReadTimeout):
-            service.http.post(ROUTE, json=question(image(site.url("/slow"))), timeout=1)
+            service.http.post(ROUTE, json=chat_body(image(site.url("/slow"))), timeout=1)
         newest = service.http.get("/v1/requests?limit=1").json()["first_id"]
         assert service.wait_until_finished(newest)["status"] == "cancelled"
 
 
 def test_the_admin_shows_stored_media_to_admins_only_and_text_as_text(service):
     with serving({"/a.png": png(7)}) as site:
-        body = question(image(site.url("/a.png")), video(clip(3, format="webm")), text=MARKUP)
+        body = chat_body(image(site.url("/a.png")), video(clip(3, format="webm")), text=MARKUP)
         request_id = service.http.post(ROUTE, json=body).json()["id"]
     with logged_in(service) as context, watched_page(context, service) as page:
         page.goto(f"/admin/jobs/request/{request_id}/change/")
@@ -250,7 +250,7 @@ def test_a_url_is_fetched_once_and_the_stream_is_the_same_though_the_engine_is_k
     long = {"max_tokens": 1500, "ignore_eos": True, "temperature": 1, "logprobs": True}
     victim = service.find("engine")
     with serving({"/a.png": png(8)}) as site:
-        body = question(image(site.url("/a.png"))) | long
+        body = chat_body(image(site.url("/a.png"))) | long
         with service.http.stream("POST", ROUTE, json=body | {"stream": True}) as response:
             chunks = events(response)
             first = next(chunks)
@@ -265,6 +265,6 @@ def test_a_url_is_fetched_once_and_the_stream_is_the_same_though_the_engine_is_k
         True,
         body["messages"],
     )
-    calm = answer(service.http.post(ROUTE, json=question(image(png(8))) | long | {"seed": stored["seeds"][0]}))
+    calm = answer(service.http.post(ROUTE, json=chat_body(image(png(8))) | long | {"seed": stored["seeds"][0]}))
     assert stored["response"]["choices"] == calm
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in [first, *rest]) == calm[0]["message"]["content"]

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from inference_site.api.http.bursts import PERMITS
+from inference_site.api.http.concurrency import PERMITS
 from inference_site.common.errors import NO_DATABASE, ApiError
 from inference_site.jobs import dispatch, waiter
 from inference_site.jobs.broker import broker, listener_channel, queue_name
@@ -94,7 +94,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA
 SLOW_WORK = {
     "/tokenize": ("inference_site.jobs.rpc.RpcClient.call", {"model": "m", "prompt": "a"}),
     "/v1/chat/completions": (
-        "inference_site.api.http.reception.Reception.read",
+        "inference_site.api.http.async_intake.AsyncIntake.read",
         {"model": "m", "messages": [{"role": "user", "content": [PICTURE]}]},
     ),
 }

@@ -10,7 +10,7 @@ from engine import InvalidRequest, SamplingParams
 from inference_site.common.errors import ApiError
 from inference_site.jobs.spec import RequestSpec
 from inference_site.protocols.body import MAX_DEPTH, read_body
-from inference_site.protocols.responses import event
+from inference_site.protocols.rendering import event
 from inference_site.protocols.sampling import GenerationBody
 from inference_site.protocols.table import PROTOCOLS
 

@@ -11,7 +11,7 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from engine import InvalidRequest
-from inference_site.api.http.reception import Reception
+from inference_site.api.http.async_intake import AsyncIntake
 from inference_site.common.errors import ApiError
 from inference_site.media import store
 from inference_site.protocols.chat import PROTOCOL
@@ -86,7 +86,7 @@ def test_a_refused_body_leaves_no_files(new_request, files, settings, url, said)
     settings.MAX_MEDIA_BYTES = len(PNG) + 1
 
     async def take(key_id, threads):
-        async with Reception(key_id, threads) as intake:
+        async with AsyncIntake(key_id, threads) as intake:
             await intake.read(io.BytesIO(json.dumps(chat(data_url(PNG), url)).encode()), PROTOCOL)
 
     with ThreadPoolExecutor(1) as threads, pytest.raises(InvalidRequest, match=said) as raised:
@@ -106,7 +106,7 @@ def test_a_hang_up_while_media_is_being_stored_stops_it_and_leaves_no_files(new_
         return kept[-1]
 
     async def take(key_id, threads):
-        async with Reception(key_id, threads) as intake:
+        async with AsyncIntake(key_id, threads) as intake:
             body = io.BytesIO(json.dumps(chat(*[data_url(PNG)] * 3)).encode())
             reading = asyncio.create_task(intake.read(body, PROTOCOL))
             await asyncio.to_thread(begun.wait, 60)

@@ -1,4 +1,4 @@
-"""A batch's paperwork when clerks die, race or find the storage failing; its ends; and the removal of old things."""
+"""Batch processing when processors die, race or find the storage failing; its ends; and the removal of old things."""
 
 import errno
 import json
@@ -56,7 +56,7 @@ def chat(*parts):
     return {"model": "m", "messages": [{"role": "user", "content": list(parts)}]}
 
 
-def test_a_clerk_carries_on_after_a_frozen_one_which_then_adds_nothing(new_batch, monkeypatch):
+def test_a_processor_carries_on_after_a_frozen_one_which_then_adds_nothing(new_batch, monkeypatch):
     monkeypatch.setattr(loading, "STEP_ROWS", 3)
     batch, sleeper = new_batch(jsonl([ROW] * 10), loaded=False), BatchProcessor()
     while not batch.requests.exists():
@@ -69,7 +69,7 @@ def test_a_clerk_carries_on_after_a_frozen_one_which_then_adds_nothing(new_batch
     assert settled(batch).total == 10
 
 
-def test_two_clerks_that_write_the_results_end_the_batch_once(new_batch, replica, files):
+def test_two_processors_that_write_the_results_end_the_batch_once(new_batch, replica, files):
     answer(batch := new_batch(jsonl([ROW] * 3)), replica)
     batch.finalize()
     next(sleeper := write_results(Batch.objects.get(pk=batch.pk)))
@@ -83,7 +83,7 @@ def test_two_clerks_that_write_the_results_end_the_batch_once(new_batch, replica
     assert len(files()) == 2
 
 
-def test_a_web_process_does_the_paperwork_only_when_no_node_has(new_batch):
+def test_a_web_process_processes_a_batch_only_when_no_node_has(new_batch):
     new_batch(jsonl([ROW]), loaded=False)
     assert not BatchProcessor(after=STANDBY).work()
     Batch.objects.update(due_at=timezone.now() - STANDBY)
@@ -230,8 +230,8 @@ def test_one_keys_many_batches_do_not_keep_another_keys_batch_validating(new_bat
     for _ in range(20):
         new_batch(jsonl([ROW] * 3), loaded=False)
     (other := ApiKey(name="another app")).issue()
-    last, clerk = new_batch(jsonl([ROW] * 3), loaded=False), BatchProcessor()
+    last, processor = new_batch(jsonl([ROW] * 3), loaded=False), BatchProcessor()
     Batch.objects.filter(pk=last.pk).update(key=other)
     while not Batch.objects.in_progress().exists():
-        clerk.work()
+        processor.work()
     assert list(Batch.objects.in_progress()) == [last] == list(Batch.objects.filter(total__gt=0))

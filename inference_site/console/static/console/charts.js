@@ -13,8 +13,8 @@ function colour(name) {
 
 function datasets({ series, kind }) {
   const main = kind === "alarm" ? "#ef4444" : "#a855f7";
-  return Object.entries(series).map(([label, data], place, all) => {
-    const own = place ? "#38bdf8" : main;
+  return Object.entries(series).map(([label, data], index, all) => {
+    const own = index ? "#38bdf8" : main;
     const alone = ({ dataIndex: at }) => (data[at - 1] == null && data[at + 1] == null ? 2 : 0);
     const line = { borderWidth: 1.5, pointRadius: alone, pointBackgroundColor: own, fill: all.length === 1, backgroundColor: `${own}22`, clip: false };
     return { label, data, borderColor: own, ...(kind === "line" ? line : { backgroundColor: own, borderRadius: 1.5, categoryPercentage: 0.9 }) };
@@ -50,8 +50,8 @@ function draw() {
   const source = document.getElementById("series");
   if (!source) return;
   const { labels, charts } = JSON.parse(source.textContent);
-  document.querySelectorAll(".c-chart canvas").forEach((canvas, place) => {
-    const given = charts[place];
+  document.querySelectorAll(".c-chart canvas").forEach((canvas, index) => {
+    const given = charts[index];
     const chart = Chart.getChart(canvas) ?? new Chart(canvas, { type: given.kind === "line" ? "line" : "bar", options: options(given) });
     Object.assign(chart, { data: { labels, datasets: datasets(given) }, options: options(given) }).update();
   });

@@ -19,11 +19,11 @@
       else old.setAttribute(name, value);
     }
     const children = [...fresh.childNodes];
-    children.forEach((child, place) => {
-      const here = old.childNodes[place];
+    children.forEach((child, index) => {
+      const here = old.childNodes[index];
       const twin = child.id ? [...old.children].find((one) => one.id === child.id) : here?.id ? null : here;
       if (!twin) return old.insertBefore(child, here ?? null);
-      while (old.childNodes[place] !== twin) old.childNodes[place].remove();
+      while (old.childNodes[index] !== twin) old.childNodes[index].remove();
       morph(twin, child);
     });
     while (old.childNodes.length > children.length) old.lastChild.remove();

@@ -159,10 +159,10 @@ async function open({ model, messages = [], prompt, max_completion_tokens: most,
   }
   if (Object.keys(fields).length) ui.other.value = JSON.stringify(fields, null, 1);
   const parts = messages.flatMap(({ content }) => (Array.isArray(content) ? content : []));
-  for (const [place, part] of parts.filter(({ type }) => ["image_url", "video_url"].includes(type)).entries()) {
-    if (!media[place]) continue;
+  for (const [index, part] of parts.filter(({ type }) => ["image_url", "video_url"].includes(type)).entries()) {
+    if (!media[index]) continue;
     const given = part[part.type];
-    part[part.type] = { ...(given.url ? given : {}), url: await dataUrl(await (await fetch(media[place])).blob()) };
+    part[part.type] = { ...(given.url ? given : {}), url: await dataUrl(await (await fetch(media[index])).blob()) };
   }
   if (messages[0]?.role === "system" && typeof messages[0].content === "string") ui.system.value = messages.shift().content;
   messages.forEach(push);

@@ -10,7 +10,7 @@ MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     """One GPU and its memory, as nvidia-smi lists it."""
 
     index: int
@@ -19,35 +19,35 @@ class Card:
     free_bytes: int
 
 
-def usable_cards() -> list[Card]:
-    """Returns what `find_cards` does, and an empty list where that raises."""
+def usable_gpus() -> list[GpuInfo]:
+    """Returns what `find_gpus` does, and an empty list where that raises."""
     try:
-        return find_cards()
+        return find_gpus()
     except driver.NoGpu:
         return []
 
 
-def find_cards() -> list[Card]:
+def find_gpus() -> list[GpuInfo]:
     """Returns the GPUs that are visible and new enough. Raises `driver.NoGpu` if there is none to use.
 
     An empty list means that there is one which reports no memory: a partition, or one that shares the host's.
     """
     driver.check_driver()
-    cards, too_old = [], False
+    gpus, too_old = [], False
     unmeasured = any(name.startswith("MIG-") for name in _listed() or ())
     for row in driver.query("index", "uuid", "compute_cap", "memory.total", "memory.free"):
-        with suppress(ValueError):  # a line that describes no card
+        with suppress(ValueError):  # a line that describes no GPU
             index, uuid, capability, total, free = row
             if not _is_visible(index, uuid):
                 continue
             if float(capability) < driver.OLDEST_GPU:
                 too_old = True
             elif total.isdecimal() and free.isdecimal():
-                cards.append(Card(int(index), uuid, int(total) * MIB, int(free) * MIB))
+                gpus.append(GpuInfo(int(index), uuid, int(total) * MIB, int(free) * MIB))
             else:
                 unmeasured = True
-    if cards or unmeasured:
-        return cards
+    if gpus or unmeasured:
+        return gpus
     among = "" if _listed() is None else " that CUDA_VISIBLE_DEVICES names"
     raise driver.NoGpu(driver.TOO_OLD if too_old else f"nvidia-smi lists no GPU{among}")
 

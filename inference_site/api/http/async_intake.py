@@ -17,7 +17,7 @@ from inference_site.protocols.base import ApiProtocol, ParsedRequest
 from inference_site.protocols.intake import Intake
 
 
-class Reception:
+class AsyncIntake:
     """On leaving it, the links that no stored request has taken over are let go."""
 
     def __init__(self, key_id: int, threads: Executor, precheck: Callable[[str], None] = lambda _: None) -> None:
@@ -27,7 +27,7 @@ class Reception:
         self._precheck = precheck
         self._work: Future[ParsedRequest] | None = None
 
-    async def __aenter__(self) -> "Reception":
+    async def __aenter__(self) -> "AsyncIntake":
         return self
 
     async def __aexit__(self, *_: object) -> None:

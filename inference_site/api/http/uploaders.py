@@ -11,17 +11,17 @@ from inference_site.api.http.auth import find_key
 
 
 @dataclass(frozen=True)
-class Sender:
-    name: str  # the bodies of one sender are counted together
+class Uploader:
+    name: str  # the bodies of one uploader are counted together
     anonymous: bool = False
 
 
-def api_sender(authorization: str) -> Sender:
+def api_uploader(authorization: str) -> Uploader:
     """Raises `ApiError` unless the key is good."""
-    return Sender(f"key {find_key(authorization).pk}")
+    return Uploader(f"key {find_key(authorization).pk}")
 
 
-def console_sender(cookies: str, address: str) -> Sender:
+def console_uploader(cookies: str, address: str) -> Uploader:
     """The login form is sent by someone who isn't known yet."""
     user_id = SessionStore(parse_cookie(cookies).get(settings.SESSION_COOKIE_NAME)).get(SESSION_KEY)
-    return Sender(f"user {user_id}") if user_id else Sender(f"address {address}", anonymous=True)
+    return Uploader(f"user {user_id}") if user_id else Uploader(f"address {address}", anonymous=True)

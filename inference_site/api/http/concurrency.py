@@ -26,7 +26,7 @@ class SingleFlight:
         return await asyncio.shield(task)
 
 
-class Permits:
+class KeyedSemaphores:
     """Lets each caller have `PERMITS` requests at a time on their way into the database."""
 
     def __init__(self) -> None:

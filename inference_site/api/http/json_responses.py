@@ -16,7 +16,7 @@ from rest_framework.negotiation import BaseContentNegotiation
 from engine.types import InvalidRequest
 from inference_site.common.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import CRASHED
-from inference_site.protocols.responses import render_error
+from inference_site.protocols.rendering import render_error
 from inference_site.protocols.table import ENDPOINTS
 
 logger = logging.getLogger(__name__)

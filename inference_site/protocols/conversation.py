@@ -123,6 +123,6 @@ def _parts(body: Json) -> Iterator[tuple[str, Json]]:
     messages = body.get("messages")
     for position, message in enumerate(messages if isinstance(messages, list) else ()):
         content = message.get("content") if isinstance(message, dict) else None
-        for place, part in enumerate(content if isinstance(content, list) else ()):
+        for index, part in enumerate(content if isinstance(content, list) else ()):
             if isinstance(part, dict):
-                yield f"messages[{position}].content[{place}]", part
+                yield f"messages[{position}].content[{index}]", part
