@@ -14,15 +14,15 @@ from itertools import cycle
 from typing import IO, Any
 
 from asgiref.sync import ThreadSensitiveContext
+from django import db
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
-from django.db import DatabaseError, InterfaceError
 from django.urls import get_resolver
 
-from inference_site.api.health import health
+from inference_site.api.health import Health
 from inference_site.api.http.concurrency import SingleFlight
 from inference_site.api.http.headers import HeaderInjector
-from inference_site.api.http.json_responses import error_response, explain
+from inference_site.api.http.json_responses import error_response, explain, json_response
 from inference_site.api.http.uploaders import Uploader, api_uploader, console_uploader
 from inference_site.api.http.uploads import Upload, Uploads
 from inference_site.batches import processor
@@ -93,8 +93,8 @@ class Application:
             await self._serve(self._admin, self._admin_threads, scope, receive, send)
         elif (injector := HeaderInjector(scope, send)).is_preflight:
             await injector.answer_preflight()
-        elif scope["path"] == "/health":
-            await self._api.send_response(health(), injector)
+        elif scope["path"] == "/health":  # answered here, since every view waits for a thread
+            await self._api.send_response(json_response(Health("ok")), injector)
         else:
             threads = self._readers if scope["method"] in ("GET", "HEAD") else self._writers
             await self._serve(self._api, threads, scope, receive, injector)
@@ -110,7 +110,7 @@ class Application:
             try:
                 await self._authenticate(scope, upload)
                 await handler(scope, upload.receive, send)
-            except (ApiError, DatabaseError, InterfaceError) as error:
+            except (ApiError, db.Error) as error:
                 await handler.send_response(error_response(explain(error), scope["path"]), send)
 
     async def _authenticate(self, scope: Any, upload: Upload) -> None:

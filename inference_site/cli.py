@@ -6,10 +6,10 @@ from argparse import ArgumentParser
 from typing import Any
 
 import django
+from django import db
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import BaseCommand, CommandError, CommandParser, execute_from_command_line, get_commands
-from django.db import DatabaseError, InterfaceError, connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from inference_site.common.datadir import DataDir
@@ -55,14 +55,14 @@ def _require_installation() -> None:
     """
     file = sqlite_file()
     try:
-        if (file is None or (file.is_file() and file.stat().st_size)) and MigrationRecorder(connection).has_table():
+        if (file is None or (file.is_file() and file.stat().st_size)) and MigrationRecorder(db.connection).has_table():
             return
-    except (DatabaseError, InterfaceError):
+    except db.Error:
         return
     except OSError as error:
         sys.exit(f"Can't use {file}: {error.strerror}. Run this as the user that runs the service.")
     finally:
-        connection.close()
+        db.connection.close()
     if settings.DATABASE_URL:
         sys.exit("There is no installation in the database at DATABASE_URL. Check it, or run setup first.")
     sys.exit(
@@ -93,5 +93,5 @@ class Command(BaseCommand):
     def execute(self, *args: Any, **options: Any) -> str | None:
         try:
             return super().execute(*args, **options)
-        except DatabaseError as error:
+        except db.DatabaseError as error:
             raise CommandError(f"Can't use the database: {' '.join(str(error).split())}") from error

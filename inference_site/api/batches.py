@@ -106,8 +106,7 @@ class BatchList(APIView):
             metadata=body.metadata or None,
             output_life_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
         )
-        batch.expires_at = batch.created_at + _window(batch.completion_window)
-        batch.submit()
+        batch.submit(_window(batch.completion_window))
         return json_response(batch_object(batch))
 
 
@@ -115,8 +114,7 @@ class BatchDetail(APIView):
     """Returns one batch."""
 
     def get(self, request: Request, batch_id: str) -> HttpResponse:
-        Batch.tally([batch := _find(request, batch_id)])
-        return json_response(batch_object(batch))
+        return json_response(batch_object(_find(request, batch_id)))
 
 
 class BatchCancel(APIView):
@@ -126,7 +124,6 @@ class BatchCancel(APIView):
         _find(request, batch_id).cancel()
         if (batch := _find(request, batch_id)).cancelling_at is None:
             raise ApiError(Failure(409, "batch_finished", f"The batch is {batch.status}, and can't be cancelled."))
-        Batch.tally([batch])
         return json_response(batch_object(batch))
 
 
@@ -150,6 +147,7 @@ def batch_object(batch: Batch) -> BatchObject:
 
 def _find(request: Request, batch_id: str) -> Batch:
     if batch := caller(request).batches.filter(pk=batch_id).first():
+        Batch.tally([batch])
         return batch
     raise ApiError(NO_SUCH_BATCH)
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, cast
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core.files.uploadhandler import TemporaryFileUploadHandler
-from django.core.handlers.asgi import ASGIRequest
 from django.db import close_old_connections
 from django.http import HttpResponse, HttpResponseBase
 from django.http.multipartparser import MultiPartParser, MultiPartParserError
@@ -20,7 +19,7 @@ from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
-from inference_site.common.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, FileQuerySet, Purpose
 from inference_site.protocols.body import too_large_a_file
@@ -66,13 +65,11 @@ class FileObject(ApiObject, tag="file"):
 class FileList(AsyncView):
     """Lists the caller's files, and receives an upload."""
 
-    http_method_names = ["get", "post"]
-
     async def get(self, request: Request) -> HttpResponse:
         return await sync_to_async(_list)(request)
 
     async def post(self, request: Request) -> HttpResponse:
-        upload = cast(ASGIRequest, request).scope["upload"]
+        upload = self.scope["upload"]
         async with upload.slow_work_permit:
             work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
             return json_response(file_object(await asyncio.wrap_future(work)))
@@ -92,8 +89,6 @@ class FileDetail(APIView):
 
 class FileContent(AsyncView):
     """Downloads a file."""
-
-    http_method_names = ["get"]
 
     async def get(self, request: Request, file_id: str) -> HttpResponseBase:
         return await asyncio.to_thread((await sync_to_async(_find)(request, file_id)).download)
@@ -145,6 +140,5 @@ def _receive(upload: Upload, content_type: str, key_id: int) -> File:
         if (content.size or 0) > settings.MAX_FILE_BYTES:
             raise too_large_a_file()
         file = store.draft(content, key_id, body.purpose, content.name or "")
-    if not file.publish(body.expires_after.seconds if body.expires_after else None):
-        raise ApiError(NO_STORAGE)
+    file.publish(body.expires_after.seconds if body.expires_after else None)
     return file

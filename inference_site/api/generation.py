@@ -3,12 +3,11 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
-from typing import IO, Any, cast
+from collections.abc import AsyncIterator
+from typing import IO, cast
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, StreamingHttpResponse
 from msgspec.structs import asdict
 from rest_framework.request import Request as HttpRequest
@@ -45,17 +44,16 @@ class Generation(AsyncView):
     protocol = cast(ApiProtocol, None)  # given to `as_view`
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
-        scope = cast(ASGIRequest, request).scope
-        intake = AsyncIntake(caller(request).pk, scope["upload"].threads, self._precheck)
-        await scope["cleanup"].enter_async_context(intake)
-        parsed = await self._read(scope["upload"], intake)
+        intake = AsyncIntake(caller(request).pk, self.scope["upload"].threads, self._precheck)
+        await self.scope["cleanup"].enter_async_context(intake)
+        parsed = await self._read(self.scope["upload"], intake)
         new = self._new_request(request, parsed)
         current_request.set(new.id)
         if parsed.background:
             stored = await self._store(new, intake.links)
             self.headers["X-Request-Id"] = stored.id
             return json_response(request_object(stored), 202)
-        waiter = await self._submit(scope, new, intake.links)
+        waiter = await self._submit(new, intake.links)
         self.headers["X-Request-Id"] = waiter.request.id
         deltas: list[ChoiceDelta] = []
         while waiter.result is None and not (parsed.stream and waiter.accepted):
@@ -68,13 +66,13 @@ class Generation(AsyncView):
 
     async def _read(self, upload: Upload, intake: AsyncIntake) -> ParsedRequest:
         """Parses the body: on this request's thread if it is plain text, and otherwise on an upload thread."""
-        plain = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
-        if (read := plain) is None:
+        parsed = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
+        if parsed is None:
             upload.release()  # media has threads of its own, and may wait long for them
             async with upload.slow_work_permit:
-                read = await intake.read(upload.file, self.protocol)
+                parsed = await intake.read_file(upload.file, self.protocol)
         upload.close()
-        return read
+        return parsed
 
     def _read_plain(self, file: IO[bytes]) -> ParsedRequest | None:
         """Parses the body. Returns None if it may have media, which would keep this shared thread too long."""
@@ -92,11 +90,7 @@ class Generation(AsyncView):
         key, once = caller(self.request), self.request.META.get("HTTP_IDEMPOTENCY_KEY")
         if once and key.requests.filter(idempotency_key=digest(once)).exists():
             return
-        admission = Admission(key)
-        try:
-            dispatch.precheck(key, model_name, admission)
-        finally:
-            self.headers.update(admission.headers)
+        dispatch.precheck(key, model_name, Admission(key, self.headers))
 
     def _new_request(self, request: HttpRequest, parsed: ParsedRequest) -> Request:
         once = request.META.get("HTTP_IDEMPOTENCY_KEY")
@@ -112,12 +106,12 @@ class Generation(AsyncView):
             **asdict(parsed),
         )
 
-    async def _submit(self, scope: Mapping[str, Any], new: Request, links: list[Link]) -> Waiter:
+    async def _submit(self, new: Request, links: list[Link]) -> Waiter:
         """Stores the request, and returns its waiter.
 
         The waiter opens before the row exists, so it misses no message, and a hang-up at any moment cancels.
         """
-        relay, cleanup = scope["relay"], scope["cleanup"]
+        relay, cleanup = self.scope["relay"], self.scope["cleanup"]
         new.listener = relay.listener
         waiter = await cleanup.enter_async_context(relay.follow(new, owner=True))
         stored = await self._store(new, links)
@@ -128,12 +122,10 @@ class Generation(AsyncView):
         return waiter
 
     async def _store(self, new: Request, links: list[Link]) -> Request:
-        admission = Admission(new.key)
         try:
-            return await sync_to_async(dispatch.submit)(new, links, admission)
+            return await sync_to_async(dispatch.submit)(new, links, Admission(new.key, self.headers))
         finally:
-            cast(ASGIRequest, self.request).scope["upload"].release()
-            self.headers.update(admission.headers)
+            self.scope["upload"].release()
 
 
 async def _stream(waiter: Waiter, chunks: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:

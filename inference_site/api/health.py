@@ -4,8 +4,8 @@ import asyncio
 from typing import Literal, cast
 
 from asgiref.sync import sync_to_async
+from django import db
 from django.core.handlers.asgi import ASGIRequest
-from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, HttpResponse
 
 from inference_site.api.http.json_responses import error_response, json_response
@@ -23,11 +23,6 @@ class Health(Response):
     status: Literal["ok", "ready"]
 
 
-def health() -> HttpResponse:
-    """Says that the process is alive. `asgi.py` sends this itself, since every view waits for a thread."""
-    return json_response(Health("ok"))
-
-
 async def ready(request: HttpRequest) -> HttpResponse:
     """Says whether requests can be served. Redis is checked first, since no replica gets ready without it."""
     flights = cast(ASGIRequest, request).scope["flights"]
@@ -35,7 +30,7 @@ async def ready(request: HttpRequest) -> HttpResponse:
         return error_response(Failure(503, "redis_unavailable", problem))
     try:
         has_replicas = await sync_to_async(_has_replicas)(request.GET.get("model"))
-    except (DatabaseError, InterfaceError):
+    except db.Error:
         return error_response(NO_DATABASE)
     return json_response(Health("ready")) if has_replicas else error_response(NO_REPLICA)
 

@@ -65,8 +65,6 @@ class RequestCancel(AsyncView):
 class MediaContent(AsyncView):
     """Downloads a picture or clip of one of the caller's requests."""
 
-    http_method_names = ["get"]
-
     async def get(self, request: HttpRequest, digest: str) -> HttpResponseBase:
         if file := await MediaFile.objects.owned_by(caller(request).pk).filter(digest=digest).afirst():
             return await asyncio.to_thread(file.download)

@@ -1,11 +1,10 @@
 """vLLM's /tokenize and /detokenize. This process has no tokenizer, so it checks the body and asks a worker."""
 
 import asyncio
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import msgspec
 from asgiref.sync import sync_to_async
-from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse
 from rest_framework.request import Request
 
@@ -22,7 +21,7 @@ from inference_site.protocols.base import Json
 from inference_site.protocols.body import read_body
 from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.conversation import read_conversation
-from inference_site.protocols.fields import Body, only, read_fields
+from inference_site.protocols.fields import Body, Unsupported, read_fields
 from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
 
@@ -35,7 +34,7 @@ class TokenizeFields(Body, kw_only=True):
 
     model: ModelName | None = None
     return_token_strs: bool = False
-    chat_template: Annotated[Any, only()] = None
+    chat_template: Unsupported = None
 
 
 class TokenizeTextRequest(TokenizeFields):
@@ -82,14 +81,13 @@ class TokenizerView(AsyncView):
     parse: Any = None  # one of the two functions above, given to `as_view`
 
     async def post(self, request: Request) -> HttpResponse:
-        scope = cast(ASGIRequest, request).scope
         try:
-            await asyncio.wait_for((permit := scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
+            await asyncio.wait_for((permit := self.scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
         except TimeoutError:
             raise ApiError(BUSY) from None
         try:
             model, call = await sync_to_async(self._read)(request)
-            return json_response(msgspec.Raw(await scope["rpc"].call(model.pk, call)))
+            return json_response(msgspec.Raw(await self.scope["rpc"].call(model.pk, call)))
         finally:
             permit.release()
 
@@ -102,6 +100,6 @@ class TokenizerView(AsyncView):
 
 def _only_model() -> str:
     """Returns the name of the one enabled model. Clients of vLLM, which serves one model, may leave the name out."""
-    if len(names := ServedModel.objects.filter(enabled=True).values_list("name", flat=True)[:2]) != 1:
+    if len(names := ServedModel.enabled_names()[:2]) != 1:
         raise InvalidRequest("model must be the name of a served model.", "model")
     return names[0]

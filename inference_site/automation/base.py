@@ -6,7 +6,6 @@ from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.db.models import Model
-from rest_framework import serializers
 from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
@@ -41,13 +40,27 @@ class OperatorView(GenericAPIView):
             return row
         raise ApiError(Failure(404, "not_found", f"There is no {rows.model._meta.verbose_name} with the id {pk}."))
 
-    def read(self, instance: Model | None = None) -> serializers.BaseSerializer:
-        """Returns the validated serializer of the body: a change to `instance`, or else a new row."""
-        return validated(self.get_serializer_class(), self.request, instance)
+    def read(self, instance: Model | None = None) -> Any:
+        """Returns the validated serializer of the body: a change to `instance`, or else a new row.
 
-    def show(self, row: Model) -> Any:
-        """Returns a row's JSON, read again from the database so that it has its annotations."""
-        return self.get_serializer(self.find(row.pk)).data
+        Raises `InvalidRequest` for the first bad field. An unknown field is refused, or a misspelt limit would silently
+        not apply. Read-only fields may be sent back.
+        """
+        body = read_body(self.request.body)
+        serializer: Any = self.get_serializer(instance, body, partial=instance is not None)
+        if unknown := body.keys() - serializer.fields.keys():
+            name = min(unknown)[:100]
+            raise InvalidRequest(f"There is no field {name!r}.", name)
+        if not serializer.is_valid():
+            name, problems = next(iter(serializer.errors.items()))
+            while not isinstance(problems, str):
+                problems = next(iter(problems.values() if isinstance(problems, dict) else problems))
+            raise InvalidRequest(str(problems) if problems.startswith(name) else f"{name}: {problems}", name)
+        return serializer
+
+    def show(self, pk: int) -> Any:
+        """Returns a row's JSON, read from the database so that it has its annotations."""
+        return self.get_serializer(self.find(pk)).data
 
     def show_all(self) -> dict[str, Any]:
         return {"object": "list", "data": self.get_serializer(self.get_queryset(), many=True).data}
@@ -58,21 +71,3 @@ class OperatorView(GenericAPIView):
             username=AUTHOR, defaults={"is_active": False, "password": make_password(None)}
         )
         LogEntry.objects.log_actions(author.pk, [row], flag, f"{what}, with the key “{caller(self.request).name}”.")
-
-
-def validated(kind: Any, request: Request, instance: Model | None = None) -> Any:
-    """Returns a serializer of this kind for the request's body, or raises `InvalidRequest` for its first bad field.
-
-    An unknown field is refused, or a misspelt limit would silently not apply. Read-only fields may be sent back.
-    """
-    body = read_body(request.body)
-    serializer = kind(instance, body, partial=instance is not None)
-    if unknown := body.keys() - serializer.fields.keys():
-        name = min(unknown)[:100]
-        raise InvalidRequest(f"There is no field {name!r}.", name)
-    if not serializer.is_valid():
-        name, problems = next(iter(serializer.errors.items()))
-        while not isinstance(problems, str):
-            problems = next(iter(problems.values() if isinstance(problems, dict) else problems))
-        raise InvalidRequest(str(problems) if problems.startswith(name) else f"{name}: {problems}", name)
-    return serializer

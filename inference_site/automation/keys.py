@@ -21,7 +21,6 @@ class ApiKeySerializer(serializers.ModelSerializer):
     """A key as the API reads and shows it."""
 
     allowed_models = serializers.ListField(child=serializers.CharField(), required=False, max_length=MAX_MODELS)
-    state = serializers.CharField(read_only=True)
     tokens_this_month = serializers.IntegerField(read_only=True)
 
     class Meta:
@@ -60,14 +59,14 @@ class Keys(KeyView):
         key = ApiKey(**self.read().validated_data)
         secret = key.issue()
         self.record(key, "Created", ADDITION)
-        return Response({**self.show(key), "key": secret}, 201, headers={"Cache-Control": "no-store"})
+        return Response({**self.show(key.pk), "key": secret}, 201, headers={"Cache-Control": "no-store"})
 
 
 class OneKey(KeyView):
     """`/api/keys/{id}`."""
 
     def get(self, request: Request, pk: int) -> Response:
-        return Response(self.get_serializer(self.find(pk)).data)
+        return Response(self.show(pk))
 
     def patch(self, request: Request, pk: int) -> Response:
         changes = self.read(key := self.find(pk)).validated_data
@@ -81,4 +80,4 @@ class OneKey(KeyView):
         ApiKey.objects.filter(pk=key.pk).update(**changes)
         cancel_revoked_work()
         self.record(key, what)
-        return Response(self.show(key))
+        return Response(self.show(key.pk))

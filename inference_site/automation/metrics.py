@@ -53,7 +53,6 @@ class Metrics(APIView):
     """The view, which is also the collector that prometheus_client reads."""
 
     authentication_classes = [MetricsKey]
-    schema = None
 
     def get(self, request: HttpRequest) -> HttpResponse:
         while ledger.settle():

@@ -15,7 +15,7 @@ from rest_framework.response import Response
 from engine.types import InvalidRequest
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
-from inference_site.automation.base import OperatorView, validated
+from inference_site.automation.base import OperatorView
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread
 from inference_site.registry.change_checks import ChangeCheck
@@ -67,8 +67,6 @@ class CandidateSerializer(serializers.ModelSerializer):
 class ServedModelSerializer(CandidateSerializer):
     """A registered model as the API reads and shows it."""
 
-    state = serializers.CharField(read_only=True)
-    commit = serializers.CharField(read_only=True)
     reverted = serializers.SerializerMethodField()
     replicas = ReplicaSerializer(many=True, read_only=True)
 
@@ -96,16 +94,14 @@ class Models(ModelView):
 
     def post(self, request: Request) -> Response:
         self.record(model := self.read().save(), "Registered", ADDITION)
-        return Response(self.show(model), 201)
+        return Response(self.show(model.pk), 201)
 
 
 class OneModel(AsyncView, ModelView):
     """`/api/models/{id}`. It is async, so that waiting for a node's check holds no thread."""
 
-    http_method_names = ["get", "patch", "delete"]
-
     async def get(self, request: Request, pk: int) -> Response:
-        return Response(await sync_to_async(lambda: self.get_serializer(self.find(pk)).data)())
+        return Response(await sync_to_async(self.show)(pk))
 
     async def patch(self, request: Request, pk: int) -> Response:
         change_check = await _finished(await sync_to_async(self._start_check)(pk))
@@ -125,7 +121,7 @@ class OneModel(AsyncView, ModelView):
         change = self.read(model := self.find(pk))
         names = [name for name, value in change.validated_data.items() if getattr(model, name) != value]
         self.record(change.save(), f"Changed {', '.join(names) or 'nothing'}")
-        return Response(self.show(model))
+        return Response(self.show(pk))
 
     def _delete(self, pk: int) -> Response:
         self.record(model := self.find(pk), "Deleted", DELETION)
@@ -145,7 +141,7 @@ class ModelControl(AsyncView, ModelView):
     def _act(self, pk: int, action: str) -> Response:
         getattr(model := self.find(pk), action)()
         self.record(model, f"Asked to {action}")
-        return Response(self.show(model))
+        return Response(self.show(pk))
 
 
 class ModelCheck(AsyncView, ModelView):
@@ -154,7 +150,7 @@ class ModelCheck(AsyncView, ModelView):
     serializer_class = CandidateSerializer
 
     async def post(self, request: Request) -> HttpResponse:
-        check = await sync_to_async(_ask)(request)
+        check = await sync_to_async(lambda: Check.ask(ServedModel(**self.read().validated_data).engine_config()))()
         while not (await on_database_thread(check.poll)).done:
             await asyncio.sleep(POLL_SECONDS)
         answer = {"node": check.node or None, "problem": check.problem or None, "findings": check.findings}
@@ -166,7 +162,3 @@ async def _finished(change_check: ChangeCheck) -> ChangeCheck:
     while await on_database_thread(change_check.is_pending):
         await asyncio.sleep(POLL_SECONDS)
     return change_check
-
-
-def _ask(request: Request) -> Check:
-    return Check.ask(ServedModel(**validated(CandidateSerializer, request).validated_data).engine_config())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from django.core.management import CommandError
 from msgspec import Meta, Struct
 
 from inference_site.common.datadir import DATABASE, STORAGE
@@ -24,7 +25,7 @@ ON_POSTGRESQL = (
 Name = Annotated[str, Meta(pattern=r"^(db\.sqlite3|secret-key|storage/(files|media)(/[\w-][\w.-]*)+)$")]
 
 
-class BackupError(Exception):
+class BackupError(CommandError):
     """A backup or a restore can't go ahead. The message tells the operator why."""
 
 

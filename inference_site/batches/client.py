@@ -1,10 +1,9 @@
 """A client of the Files and Batches APIs. It keeps no state: a batch is found again by its file's digest."""
 
-import hashlib
 import heapq
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from http.client import HTTPException, HTTPResponse
 from itertools import chain
@@ -73,7 +72,9 @@ class BatchClient:
             "Content-Type": f"multipart/form-data; boundary={boundary}",
             "Content-Length": str(len(head) + path.stat().st_size + len(tail)),
         }
-        return self._json("/files", chain([head], _chunks(path), [tail]), headers)["id"]
+        with path.open("rb") as file:
+            chunks = iter(lambda: file.read(READ_BYTES), b"")
+            return self._json("/files", chain([head], chunks, [tail]), headers)["id"]
 
     def _download(self, file_id: str, copy: IO[bytes]) -> None:
         with self._open(f"/files/{file_id}/content") as response:
@@ -108,13 +109,3 @@ class BatchClient:
             raise Unavailable(f"{self._url} can't be reached: {getattr(error, 'reason', error)}") from error
         except ValueError as error:
             raise ApiRefusal("--url must begin with http:// or https://, and the key must be one line.") from error
-
-
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(READ_BYTES), b"")

@@ -86,8 +86,7 @@ class _Loader:
                 if not self._batch.add(rows, {row.id: links[row.id] for row in rows if row.has_media}):
                     return
             finally:
-                if held := [link for some in links.values() for link in some]:
-                    Link.objects.among(held).held().release()
+                Link.objects.held([link for some in links.values() for link in some]).release()
             yield
         self._batch.start()
 
@@ -96,7 +95,7 @@ class _Loader:
         for line in islice(lines, STEP_ROWS):
             if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
                 raise ApiError(_source(self._batch).lost)
-            intake, row = Intake(self._batch.key_id), self._new_row(line)
+            intake, row = Intake(self._batch.key_id, self._find_model), self._new_row(line)
             links[row.id] = intake.links
             self._fill(row, line, intake)
             rows.append(row)
@@ -120,7 +119,7 @@ class _Loader:
     def _fill(self, row: Request, line: Line, intake: Intake) -> None:
         """A body that would be refused as a single request makes a row that has failed already."""
         try:
-            self._accept(row, intake.read(line.body, self._protocol, self._find_model))
+            self._accept(row, intake.read(line.body, self._protocol))
         except InvalidRequest as error:
             row.error = Failure.of(error)
         except ApiError as error:

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.batches.lines import Problem
-from inference_site.common.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.limits import check_budget
@@ -128,8 +128,12 @@ class Batch(models.Model):
     def requests(self) -> RequestQuerySet:
         return Request.objects.filter(batch=self.pk)
 
+    def kept_file(self, file_id: str | None) -> File | None:
+        """Returns its input, output or error file, unless there is none, or it has expired or was deleted."""
+        return File.objects.owned_by(self.key_id).filter(pk=file_id).first()
+
     @transaction.atomic
-    def submit(self) -> None:
+    def submit(self, window: timedelta) -> None:
         """Store the new batch. Raises `ApiError`."""
         inputs = File.objects.owned_by(self.key_id).filter(purpose=Purpose.BATCH).select_for_update()
         if (source := inputs.named(self.input_file_id)) is None:
@@ -137,7 +141,7 @@ class Batch(models.Model):
         if Batch.objects.filter(key=self.key_id, finished_at=None).count() >= MAX_UNFINISHED:
             raise ApiError(TOO_MANY)
         check_budget(self.key)
-        self.source = source
+        self.source, self.expires_at = source, self.created_at + window
         self.save(force_insert=True)
 
     @staticmethod
@@ -186,8 +190,7 @@ class Batch(models.Model):
         Request.objects.bulk_create(rows)
         charge(Status.FAILED, (vars(row) for row in rows if row.error))
         for request_id, held in links.items():
-            if Link.objects.among(held).attach(request_id) < len(held):
-                raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
+            Link.attach(held, request_id)
         self.total, self.model_name = self.total + len(rows), name
         return True
 
@@ -234,8 +237,8 @@ class Batch(models.Model):
         with transaction.atomic():
             if not self._row().filter(finished_at=None).update(status=outcome, finished_at=timezone.now(), **results):
                 return False
-            if not all(file.publish(self.output_life_seconds) for file in (output, errors) if file):
-                raise ApiError(NO_STORAGE)
+            for file in filter(None, (output, errors)):
+                file.publish(self.output_life_seconds)
             while self.requests.filter(store=False, erased=False).erase():  # the files have delivered them
                 pass
         return True

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 
-from django.db import DatabaseError, InterfaceError
+from django import db
 
 from inference_site.batches.loading import load
 from inference_site.batches.models import LEASE, Batch, BatchStatus
@@ -49,7 +49,7 @@ class BatchProcessor:
                 pass
             except ApiError as error:
                 logger.warning("%s will be tried again: %s", batch.pk, error)
-            except (DatabaseError, InterfaceError):
+            except db.Error:
                 raise
             except Exception:
                 logger.exception("%s will be tried again.", batch.pk)

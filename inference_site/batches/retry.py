@@ -7,7 +7,7 @@ from tempfile import TemporaryFile
 import msgspec
 
 from inference_site.batches.models import Batch
-from inference_site.common.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
 from inference_site.jobs.limits import check_budget
@@ -15,10 +15,6 @@ from inference_site.jobs.models import Status
 from inference_site.storage.blobs import storage_errors
 
 NOTHING = Failure(409, "nothing_to_retry", "This batch has no failed row whose body is still stored.")
-
-
-def input_file(batch: Batch) -> File | None:
-    return File.objects.owned_by(batch.key_id).named(batch.input_file_id)
 
 
 def written_lines(file: File) -> Iterator[tuple[int, str]]:
@@ -35,19 +31,17 @@ def retry(batch: Batch) -> tuple[Batch, int]:
         if not (count := sum(bool(content.write(line + b"\n")) for line in _unanswered(batch))):
             raise ApiError(NOTHING)
         file = store.draft(content, batch.key_id, Purpose.BATCH, f"{batch.id}_retry.jsonl")
-    if not file.publish(None):
-        raise ApiError(NO_STORAGE)
+    file.publish(None)
     same = {name: getattr(batch, name) for name in ("key", "endpoint", "completion_window", "output_life_seconds")}
     again = Batch(input_file_id=file.pk, metadata={"retry_of": batch.pk}, **same)
-    again.expires_at = again.created_at + (batch.expires_at - batch.created_at)
-    again.submit()
+    again.submit(batch.expires_at - batch.created_at)
     return again, count
 
 
 def _unanswered(batch: Batch) -> Iterator[bytes]:
     """From the input while it is kept, since a row that was refused or wasn't to be stored has no body."""
     rows = batch.requests.exclude(status=Status.COMPLETED)
-    if file := input_file(batch):
+    if file := batch.kept_file(batch.input_file_id):
         wanted = set(rows.values_list("line", flat=True))
         yield from (text.rstrip("\n").encode() for number, text in written_lines(file) if number in wanted)
         return

@@ -4,25 +4,23 @@ It goes by the keys' rows and not by events, so it also catches an expiry, and a
 key was revoked. Whoever changes a key calls it at once, and periodic tasks do the rest. An idle call only reads.
 """
 
-from typing import Any
-
 from django.db.models import QuerySet
 from django.template.defaultfilters import pluralize
 
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import CANCELLABLE, Batch
-from inference_site.jobs.models import Request, Status
+from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.jobs.queries import Unindexed
 
 
 def cancel_revoked_work() -> None:
     """Cancel the batches and single requests of such keys. Workers stop running ones at their next heartbeat."""
-    busy = {*_batches().values_list("key", flat=True), *_requests().values_list("key_number", flat=True).distinct()}
+    busy = {*_batches().values_list("key", flat=True), *_requests().values_list(Unindexed("key"), flat=True).distinct()}
     allowed = ApiKey.objects.usable().filter(pk__in=busy, metrics_only=False).values_list("pk", flat=True)
     if revoked := busy.difference(allowed):
         for batch in _batches().filter(key__in=revoked):
             batch.cancel()
-        requests = _requests().filter(key_number__in=revoked)
+        requests = _requests().of_keys(*revoked)
         requests.update(cancel_requested=True)
         requests.queued().end(Status.CANCELLED)
 
@@ -34,7 +32,7 @@ def describe_unfinished(key: ApiKey) -> str:
         Batch.tally(batches)
         rows = sum(batch.total - batch.completed - batch.failed for batch in batches)
         parts.append(f"{len(batches):,} batch{pluralize(batches, 'es')} with {rows:,} row{pluralize(rows)} left")
-    if requests := _requests().filter(key_number=key.pk).count():
+    if requests := _requests().of_keys(key.pk).count():
         parts.append(f"{requests:,} request{pluralize(requests)}")
     return ", and ".join(parts)
 
@@ -43,6 +41,5 @@ def _batches() -> QuerySet[Batch]:
     return Batch.objects.filter(status__in=CANCELLABLE)
 
 
-def _requests() -> Any:
-    """Select the unfinished single requests by their status, since a key may have millions that are finished."""
-    return Request.objects.single().unfinished().annotate(key_number=Unindexed("key"))
+def _requests() -> RequestQuerySet:
+    return Request.objects.single().unfinished()

@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from engine.types import InvalidValue
 
-TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 NO_QUOTA = "insufficient_quota"  # both a code and a type
 
 
@@ -20,12 +19,6 @@ class Failure(Struct, frozen=True):
     def of(cls, error: InvalidValue) -> "Failure":
         """Returns the 400 for a value that failed validation."""
         return cls(400, error.code, error.message, error.param)
-
-    def as_openai(self) -> dict[str, str | None]:
-        """Returns the `error` object of OpenAI's API."""
-        kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
-        kind = NO_QUOTA if self.code == NO_QUOTA else kind
-        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 
 class ApiError(Exception):

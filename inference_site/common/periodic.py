@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from django.db import DatabaseError, InterfaceError, close_old_connections
+from django import db
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +25,9 @@ def periodic_task(name: str, task: Callable[[], bool | None], seconds: float) ->
         while not stopped.wait(pause):
             pause = max(seconds, RETRY_SECONDS)
             try:
-                close_old_connections()
+                db.close_old_connections()
                 pause = 0 if task() else seconds
-            except (DatabaseError, InterfaceError) as error:
+            except db.Error as error:
                 logger.warning("The %s can't use the database: %s", name, error)
             except Exception:
                 logger.exception("The %s failed, and will try again.", name)

@@ -24,8 +24,7 @@ async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
 
 
 def _chunk(form: RequestFilter, after: RequestCursor | None, readable: bool) -> tuple[bytes, RequestCursor | None]:
-    ids, cursor = form.find(after, ROWS)
-    rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
+    rows, cursor = form.find(after, ROWS)
     unread = ["spec"] if readable else CONTENT
     return b"".join(_line(row, readable) for row in rows.defer(*unread).iterator(10)), cursor
 

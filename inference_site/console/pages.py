@@ -11,7 +11,7 @@ from django.core.exceptions import PermissionDenied
 from django.core.paginator import Page, Paginator
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseNotAllowed
-from django.shortcuts import redirect, render
+from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path
 
 from inference_site.accounts.models import ApiKey
@@ -50,6 +50,13 @@ def require(allowed: bool) -> None:
 def may_read(request: HttpRequest, key: ApiKey) -> bool:
     """Tells whether the user may see the prompts and answers of this key. Their own are never hidden from them."""
     return request.user.has_perm(READ_CONTENT) or key.owner_id == request.user.pk
+
+
+def get_readable(request: HttpRequest, rows: Any, pk: str) -> Any:
+    """Returns a request or a batch from a model or a queryset. Raises a 404, or a 403 unless the user may read it."""
+    row = get_object_or_404(rows, pk=pk)
+    require(may_read(request, row.key))
+    return row
 
 
 def page(request: HttpRequest, name: str, title: str, **context: Any) -> HttpResponse:

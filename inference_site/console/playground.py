@@ -4,11 +4,10 @@ from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
-from django.shortcuts import get_object_or_404
 
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import digest
-from inference_site.console.pages import may_read, page, require
+from inference_site.console.pages import get_readable, page, require
 from inference_site.console.transcript import media_url
 from inference_site.jobs.models import Request
 from inference_site.jobs.replay import repeatable_body
@@ -24,8 +23,7 @@ def playground(request: HttpRequest) -> HttpResponse:
     models = {name: {"media": info.media_limits, "defaults": info.sampling_defaults} for name, info in ready}
     start: dict[str, Any] = {"body": {"model": request.GET.get("model")}, "media": []}
     if (request_id := request.GET.get("request", "")) and request_id.isprintable():
-        row = get_object_or_404(Request, pk=request_id)
-        require(may_read(request, row.key))
+        row = get_readable(request, Request, request_id)
         media = {source: media_url(row, file) for source, file in row.links.by_source().items()}
         body = repeatable_body(row)
         if body.get("seed") is not None:

@@ -88,13 +88,12 @@ class RequestFilter(forms.Form):
         moment = forms.DateTimeField(required=False).clean(at)
         return moment and RequestCursor(moment, request_id)
 
-    def find(self, after: RequestCursor | None, count: int) -> tuple[list[str], RequestCursor | None]:
+    def find(self, after: RequestCursor | None, count: int) -> tuple[RequestQuerySet, RequestCursor | None]:
         """The ids of up to `count` requests, and the cursor to carry on after, if there may be more."""
         rows, edge = self.filtered(after), None
         if self.text:
-            times = rows.order_by("-created_at").values_list(
-                "created_at", flat=True
-            )  # by id too, SQLite sorts them all
+            # Not ordered by id too, since SQLite would then sort them all.
+            times = rows.order_by("-created_at").values_list("created_at", flat=True)
             edge = next((RequestCursor(at, "") for at in times[SEARCHED - 1 : SEARCHED]), None)
             stored = msgspec.json.encode(self.text).decode()[1:-1]
             rows = rows.filter(created_at__gte=edge.at) if edge else rows
@@ -103,7 +102,8 @@ class RequestFilter(forms.Form):
         if len(found) > count:
             edge = found[count - 1]
         ids = [cursor.id for cursor in found[:count]]
-        return list(self._really_containing(ids)) if self.text else ids, edge
+        page = Request.objects.filter(pk__in=list(self._really_containing(ids)) if self.text else ids)
+        return page.select_related("key").order_by("-created_at", "-pk"), edge
 
     def _really_containing(self, ids: list[str]) -> Iterator[str]:
         """The database has matched the stored JSON, which also has names of fields, and token ids."""

@@ -9,7 +9,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
-from inference_site.common.errors import Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.storage.blobs import RETRY, Blob
 
 
@@ -92,12 +92,13 @@ class File(Blob):
     def kept_until(self) -> datetime:
         return self.expires_at or self.created_at + settings.RETENTION
 
-    def publish(self, life_seconds: int | None) -> bool:
-        """Lists this written draft. Returns False if it took so long to write that it is being removed."""
+    def publish(self, life_seconds: int | None) -> None:
+        """Lists this written draft. Raises `ApiError` if it took so long to write that it is being removed."""
         now = self.created_at = timezone.now()
         self.expires_at = now + timedelta(seconds=life_seconds) if life_seconds else None
         draft = File.objects.filter(pk=self.pk, listed=False, expires_at__gt=now).exclude(digest="")
-        return bool(draft.update(listed=True, created_at=now, expires_at=self.expires_at))
+        if not draft.update(listed=True, created_at=now, expires_at=self.expires_at):
+            raise ApiError(NO_STORAGE)
 
     def unlist_if_unused(self) -> bool:
         """Unlists the file, so that no new batch can take it, and tells whether no batch is still reading it."""

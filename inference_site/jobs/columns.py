@@ -4,17 +4,14 @@ import zlib
 from typing import Any
 
 import msgspec
-from django.db import models
+
+from inference_site.fields import JSONText
 
 COMPRESSION = 3  # higher levels are several times slower on token ids
 
 
-class CompressedJSON(models.Field):
+class CompressedJSON(JSONText):
     """Stores a value of the type `schema` as compressed JSON. A migration sees a plain `BinaryField`."""
-
-    def __init__(self, schema: Any = Any, **options: Any) -> None:
-        self._decoder = msgspec.json.Decoder(schema)
-        super().__init__(**{**options, "null": True, "editable": False})
 
     def deconstruct(self) -> Any:
         return self.name, "django.db.models.BinaryField", [], {"null": True}
@@ -22,8 +19,8 @@ class CompressedJSON(models.Field):
     def get_internal_type(self) -> str:
         return "BinaryField"
 
-    def from_db_value(self, value: bytes | None, *_: Any) -> Any:
+    def from_db_value(self, value: Any, *_: Any) -> Any:
         return None if value is None else self._decoder.decode(zlib.decompress(value))
 
-    def get_prep_value(self, value: Any) -> bytes | None:
+    def get_prep_value(self, value: Any) -> Any:
         return None if value is None else zlib.compress(msgspec.json.encode(value), COMPRESSION)

@@ -11,7 +11,6 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import Request
-from inference_site.jobs.queries import Unindexed
 from inference_site.usage.models import TOKENS, Charge, next_month_start, tokens_this_month
 
 MINUTE = timedelta(minutes=1)
@@ -30,7 +29,7 @@ def reserve_tokens(request: Request, tokens: int) -> bool:
     """Sets tokens aside for a running request. Returns False if its key's other running requests might need them."""
     ApiKey.objects.select_for_update(no_key=True).only("pk").get(pk=request.key_id)
     # In this order, a request that ends in between counts twice, and not never.
-    others = Request.objects.running().alias(owner=Unindexed("key")).filter(owner=request.key_id).exclude(pk=request.pk)
+    others = Request.objects.running().of_keys(request.key_id).exclude(pk=request.pk)
     reserved = others.aggregate(tokens=Sum("reserved_tokens", default=0))["tokens"]
     if (left := tokens_left(request.key_id)) is not None and reserved + tokens > left:
         return False
@@ -46,10 +45,10 @@ def check_budget(key: ApiKey) -> None:
 
 
 class Admission:
-    """Checks one request against its key's limits. Afterwards `headers` tell the caller where the key stands."""
+    """Checks one request against its key's limits. It adds to `headers` those that say where the key stands."""
 
-    def __init__(self, key: ApiKey) -> None:
-        self.headers: dict[str, str] = {}
+    def __init__(self, key: ApiKey, headers: dict[str, str] | None = None) -> None:
+        self.headers = {} if headers is None else headers
         self._key = key
         self._refusals: list[tuple[timedelta, str]] = []  # how long to wait, and for which limit
 
@@ -90,8 +89,7 @@ class Admission:
             self._refusals.append((wait, f"{limit} tokens a minute"))
 
     def _check_concurrent(self, limit: int) -> None:
-        keys = Request.objects.single().unfinished().annotate(owner=Unindexed("key"))
-        if keys.filter(owner=self._key.pk).count() >= limit:
+        if Request.objects.single().unfinished().of_keys(self._key.pk).count() >= limit:
             self._refusals.append((timedelta(seconds=1), f"{limit} requests at once"))
 
     def _take_request(self, limit: int, until_full: timedelta) -> timedelta:

@@ -13,7 +13,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
-from inference_site.common.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.errors import Failure
 from inference_site.fields import JSONText
 from inference_site.jobs.columns import CompressedJSON
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status
@@ -133,19 +133,16 @@ class Request(models.Model):
         with transaction.atomic():
             admit()
             self.save(force_insert=True)
-            if links and Link.objects.among(links).attach(self.pk) < len(links):
-                raise ApiError(NO_STORAGE)  # storing them took so long that a hold ran out
+            Link.attach(links, self.pk)
         self._inserting = False
 
     @transaction.atomic
     def attach(self, link: Link) -> bool:
         """Records what a URL gave, for every later attempt. Returns False, and lets it go, if this one should stop."""
-        held = Link.objects.among([link]).held()
         if self._claimed().filter(cancel_requested=False).update(has_media=True):  # which also locks the row
-            if not held.attach(self.pk):
-                raise ApiError(NO_STORAGE)
+            Link.attach([link], self.pk)
             return True
-        held.release()
+        Link.objects.held([link]).release()
         return False
 
     def accept(self, inputs: list[Input], checkpoint: str, fingerprint: str = "") -> bool:

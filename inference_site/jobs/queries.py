@@ -78,6 +78,10 @@ class RequestQuerySet(models.QuerySet[Row]):
         """Selects those that aren't rows of a batch. Only they go through Redis."""
         return self.filter(batch=None)
 
+    def of_keys(self, *key_ids: int) -> Self:
+        """Selects by key without the key's index, since a key may have millions of requests that are finished."""
+        return self.alias(owner=Unindexed("key")).filter(owner__in=key_ids)
+
     def claimable(self, replica: Replica, *, quarantined: bool = False) -> Self:
         return self.queued().filter(model=replica.model_id, quarantined=quarantined)
 

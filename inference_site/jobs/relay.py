@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
+from django import db
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError
 from redis import RedisError
 from redis.asyncio import Redis
 
@@ -51,7 +51,7 @@ class Relay:
             if others and not waiter.released:
                 others[0].released = others[0].result is not None
             elif not waiter.released:
-                with suppress(DatabaseError, InterfaceError):
+                with suppress(db.Error):
                     await on_database_thread(dispatch.cancel, request, hung_up=True)
 
     def dismiss(self) -> None:
@@ -89,7 +89,7 @@ class Relay:
             try:
                 events = await on_database_thread(_look_up, {waiter.request.id for waiter in quiet}) if quiet else {}
                 database_seen = time.monotonic()
-            except (DatabaseError, InterfaceError):
+            except db.Error:
                 still_waiting = time.monotonic() - database_seen < settings.REPLICA_WAIT_SECONDS
                 events = {waiter.request.id: Unfinished() if still_waiting else NO_DATABASE for waiter in quiet}
             for waiter in quiet:

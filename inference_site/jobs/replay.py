@@ -38,7 +38,7 @@ def replay(request: Request, new_id: str, model_name: str, key: ApiKey) -> Reque
     try:
         return dispatch.submit(again, links)
     finally:
-        Link.objects.among(links).held().release()
+        Link.objects.held(links).release()
 
 
 def _seed(request: Request) -> int | None:

@@ -77,15 +77,15 @@ class EchoedPrompt(Struct, frozen=True):
 class ChoiceOutput(Struct, omit_defaults=True):
     """One answer, or a delta of one."""
 
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = []
     text: str = ""
-    logprobs: list[Position] = field(default_factory=list)
+    logprobs: list[Position] = []
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     cached_tokens: int = 0
     reasoning: str = ""
     reasoning_tokens: int = 0
-    calls: list[CallPiece] = field(default_factory=list)  # one item for each call
+    calls: list[CallPiece] = []  # one item for each call
     echoed: EchoedPrompt | None = field(default=None, name="preface")  # only in the first delta
 
     @property

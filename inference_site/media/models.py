@@ -15,7 +15,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey, digest
-from inference_site.common.errors import Failure
+from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.storage.blobs import Blob
 
 HOLD = timedelta(minutes=10)  # how long a link waits for its request to be stored, should its process die
@@ -85,21 +85,13 @@ class MediaFile(Blob):
 class LinkQuerySet(models.QuerySet["Link"]):
     """Finds links by their state, and changes it."""
 
-    def held(self) -> "LinkQuerySet":
-        """Returns the links that are still waiting for their request to be stored."""
-        return self.filter(request=None, held_until__gt=timezone.now())
+    def held(self, links: Collection["Link"]) -> "LinkQuerySet":
+        """Selects those of these links that are still waiting for their request to be stored."""
+        return self.filter(pk__in=[link.pk for link in links], request=None, held_until__gt=timezone.now())
 
     def loose(self) -> "LinkQuerySet":
         """Returns the links that keep their file no longer: they have no request, and no hold."""
         return self.filter(Q(held_until=None) | Q(held_until__lte=timezone.now()), request=None)
-
-    def among(self, links: Collection["Link"]) -> "LinkQuerySet":
-        """Returns the rows of these instances, so that one query can change them all."""
-        return self.filter(pk__in=[link.pk for link in links])
-
-    def attach(self, request_id: str) -> int:
-        """Gives the links that are still held to a request, and returns how many they were."""
-        return self.held().update(request=request_id, held_until=None)
 
     def release(self) -> int:
         """Makes these links loose, which leaves their files to the next sweep."""
@@ -140,6 +132,12 @@ class Link(models.Model):
         file = MediaFile.objects.create(name=name, mime_type=mime_type, size=size)
         return file.links.create(key_id=key_id, source=digest(url), held_until=timezone.now() + HOLD)
 
+    @staticmethod
+    def attach(links: Collection["Link"], request_id: str) -> None:
+        """Gives held links to a request. Raises `ApiError` if storing them took so long that a hold ran out."""
+        if links and Link.objects.held(links).update(request=request_id, held_until=None) < len(links):
+            raise ApiError(NO_STORAGE)
+
     def lend(self, key_id: int) -> "Link | None":
         """Returns a held link to the same file, for a copy of the request, or None if the file is being removed."""
         return MediaFile.objects.filter(pk=self.file_id, digest__isnull=False).hold(key_id, self.source)
@@ -152,11 +150,10 @@ class Link(models.Model):
         while True:
             with suppress(IntegrityError), transaction.atomic():  # a duplicate may be listed at any moment
                 draft = MediaFile.objects.filter(pk=self.file_id)
-                row = Link.objects.filter(pk=self.pk)
-                if not (draft.select_for_update().first() and row.held().exists()):
+                if not (draft.select_for_update().first() and Link.objects.held([self]).exists()):
                     return None
                 if link := MediaFile.objects.filter(digest=self.file.sha256).hold(self.key_id, self.source):
-                    row.release()
+                    Link.objects.filter(pk=self.pk).release()
                     return link
                 draft.update(digest=self.file.sha256)
                 self.file.digest = self.file.sha256

@@ -7,8 +7,8 @@ import logging
 import time
 from datetime import datetime, timedelta
 
+from django import db
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError
 from django.utils import timezone
 
 from inference_site.batches.revocation import cancel_revoked_work
@@ -36,7 +36,7 @@ class Reaper:
             return
         try:
             self._reap()
-        except (DatabaseError, InterfaceError):  # then no heartbeat could be written, and no request claimed
+        except db.Error:  # then no heartbeat could be written, and no request claimed
             self._down_since, self._not_before = {}, time.monotonic() + RECOVERY_SECONDS
             raise
 

@@ -15,7 +15,7 @@ from inference_site.media.limits import MAX_PARTS
 from inference_site.protocols import conversation, rendering
 from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
 from inference_site.protocols.conversation import Message, ToolChoice, ToolDefinition
-from inference_site.protocols.fields import about, only
+from inference_site.protocols.fields import UnsupportedFlag, about
 from inference_site.protocols.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
 from inference_site.protocols.rendering import ChoiceFields, Count, Envelope, Reason, Response, Usage
 from inference_site.protocols.sampling import GenerationBody, TopCount, parse_generation
@@ -34,7 +34,7 @@ class ChatRequest(GenerationBody, kw_only=True):
     mm_processor_kwargs: Annotated[Json, about("How pictures and clips are prepared.")] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[TopCount, about("Needs logprobs.")] = 0
-    add_special_tokens: Annotated[Any, only(False)] = None
+    add_special_tokens: UnsupportedFlag = None
 
 
 class FunctionCall(Response):
@@ -139,6 +139,7 @@ class ChatStream(rendering.ChunkStream):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
+        self._id = request.id
         self._begun: set[int] = set()  # the choices that have had a chunk
         self._called: set[int] = set()  # those that have had a tool call
 
@@ -168,7 +169,7 @@ class ChatStream(rendering.ChunkStream):
         reason = _finish_reason(added, called=called)
         choice = ChatChunkChoice(index, reason, added.stop_reason, delta, chat_logprobs(added))
         scores = prompt_logprobs(added) if added.echoed and index == 0 else UNSET
-        chunk = ChatCompletionChunk(self._id, self._created, self._model, [choice], self._usage(), scores)
+        chunk = self._new_chunk([choice], self._usage(), scores)
         return rendering.event(chunk)
 
 

@@ -11,7 +11,7 @@ from inference_site.jobs.spec import RawText, Source
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.protocols import logprobs, rendering
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
-from inference_site.protocols.fields import about, only, read_fields
+from inference_site.protocols.fields import UnsupportedFlag, UnsupportedObject, about, only, read_fields
 from inference_site.protocols.logprobs import CompletionLogprobs, PromptLogprobs
 from inference_site.protocols.rendering import ChoiceFields, Envelope, Reason, Usage
 from inference_site.protocols.sampling import GenerationBody, TokenId, TokenLimit, TopCount, parse_generation
@@ -29,9 +29,9 @@ class CompletionRequest(GenerationBody, kw_only=True):
     add_special_tokens: Annotated[bool, about("Add the tokenizer's own, such as BOS.")] = True
     logprobs: TopCount | Literal[False] | None = None
     top_logprobs: Annotated[Any, only(0)] = None
-    mm_processor_kwargs: Annotated[Any, only({})] = None
+    mm_processor_kwargs: UnsupportedObject = None
     tool_choice: Annotated[Any, only("auto", "none")] = None
-    continue_final_message: Annotated[Any, only(False)] = None
+    continue_final_message: UnsupportedFlag = None
 
 
 class CompletionChunkChoice(ChoiceFields):
@@ -90,7 +90,7 @@ class CompletionStream(rendering.ChunkStream):
         choice = _choice(CompletionChunkChoice, index, added, self._text_offsets[index])
         if added.logprobs:
             self._text_offsets[index] += logprobs.text_length(added)
-        return rendering.event(CompletionChunk(self._id, self._created, self._model, [choice], self._usage()))
+        return rendering.event(self._new_chunk([choice], self._usage()))
 
 
 def _choice(kind: Any, index: int, choice: ChoiceOutput, text_offset: int) -> Any:

@@ -6,7 +6,7 @@ Each field is honoured, refused by name, or listed as ignored. A null means "not
 import json
 from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 import msgspec
 from msgspec import Meta, inspect
@@ -40,6 +40,13 @@ def only(*neutral: Any, instead: str = "") -> Meta:
     advice = "Leave it out" + (f", or send {json.dumps(neutral[0])}. " if neutral else ". ") + instead
     extra = {"neutral": neutral, "advice": advice.strip()}
     return about(f"Not supported. {extra['advice']}", extra=extra, extra_json_schema={"enum": [*neutral, None]})
+
+
+# The usual kinds of such a field. All but the first also take their empty value.
+Unsupported = Annotated[Any, only()]
+UnsupportedFlag = Annotated[Any, only(False)]
+UnsupportedList = Annotated[Any, only([])]
+UnsupportedObject = Annotated[Any, only({})]
 
 
 def unsupported(name: str, advice: str) -> InvalidRequest:

@@ -25,17 +25,16 @@ NO_URL = f'must have a URL that begins "https://", "http://", "{REFERENCE_PREFIX
 class Intake:
     """Reads one body. Whoever made it must release the `links` that no stored request takes over."""
 
-    def __init__(self, key_id: int) -> None:
+    def __init__(self, key_id: int, precheck: Callable[[str], object]) -> None:
         self.links: list[Link] = []
         self.abandoned = False
         self._key_id = key_id
+        self._precheck = precheck
         self._allowance = MediaBudget()
         self._files: dict[str, File] = {}  # by the field of their part
 
-    def read(
-        self, raw: bytes, protocol: ApiProtocol, precheck: Callable[[str], object] = lambda _: None
-    ) -> ParsedRequest:
-        """Parses a body and stores its media. First `precheck` gets the model's name, and may refuse the request."""
+    def read(self, raw: bytes, protocol: ApiProtocol) -> ParsedRequest:
+        """Parses a body and stores its media. Before that, `precheck` gets the model's name, and may raise."""
         if (media := protocol.media) is None:
             if len(raw) > settings.MAX_TEXT_BYTES:
                 raise too_much_text()
@@ -48,7 +47,7 @@ class Intake:
         parsed = (reader := DataUrlReader(raw)).read(parse)
         if not (parts := parsed.spec.media):
             return parsed
-        precheck(parsed.model_name)
+        self._precheck(parsed.model_name)
         stored = []
         for part in takewhile(lambda _: not self.abandoned, parts):
             with as_invalid_request(part):

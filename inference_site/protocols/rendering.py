@@ -1,15 +1,19 @@
 """What OpenAI's responses share: usage, errors, the fields around a choice, and the framing of a stream."""
 
+from abc import ABC, abstractmethod
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from inference_site.common.errors import Failure
+from inference_site.common.errors import NO_QUOTA, Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.fields import about
+
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 UnixTime = Annotated[Count, about("Unix time.")]
@@ -77,14 +81,14 @@ class ChoiceFields(Response):
     stop_reason: str | Count | None
 
 
-class ChunkStream:
+class ChunkStream(ABC):
     """The base of a chat's and a completion's `EventStream`, which differ in `_encode` and in their chunks' type."""
 
     chunk_type: Any
 
     def __init__(self, request: Request) -> None:
         self._spec = request.spec
-        self._id, self._created, self._model = request.id, created(request), request.model_name
+        self._new_chunk = partial(self.chunk_type, request.id, created(request), request.model_name)
         self._prompt_tokens = self._completion_tokens = 0
 
     def add(self, delta: ChoiceDelta, prompt_tokens: int) -> bytes:
@@ -96,15 +100,15 @@ class ChunkStream:
         return b""
 
     def end(self, result: Request) -> bytes:
-        last = self.chunk_type(self._id, self._created, self._model, [], usage(result))
+        last = self._new_chunk([], usage(result))
         return (event(last) if self._spec.include_usage else b"") + b"data: [DONE]\n\n"
 
     def fail(self, failure: Failure) -> bytes:
         return event(render_error(failure))
 
+    @abstractmethod
     def _encode(self, index: int, added: ChoiceOutput) -> bytes:
         """Returns the events for a delta that isn't empty."""
-        raise NotImplementedError
 
     def _usage(self) -> Usage | UnsetType | None:
         """Returns the `usage` of a chunk that isn't the last."""
@@ -114,7 +118,11 @@ class ChunkStream:
 
 
 def render_error(failure: Failure) -> Error:
-    return Error(msgspec.convert(failure.as_openai(), ErrorDetail))
+    """Returns a failure as OpenAI's error object."""
+    kind = "server_error" if failure.status >= 500 else ERROR_TYPES.get(failure.status, "invalid_request_error")
+    return Error(
+        ErrorDetail(failure.message, NO_QUOTA if failure.code == NO_QUOTA else kind, failure.param, failure.code)
+    )
 
 
 def created(request: Request) -> int:

@@ -17,7 +17,17 @@ from engine.types import (
 )
 from inference_site.jobs.spec import RequestSpec, Source
 from inference_site.protocols.base import Json, ParsedRequest
-from inference_site.protocols.fields import Body, about, ignored_fields, only, unsupported
+from inference_site.protocols.fields import (
+    Body,
+    Unsupported,
+    UnsupportedFlag,
+    UnsupportedList,
+    UnsupportedObject,
+    about,
+    ignored_fields,
+    only,
+    unsupported,
+)
 from inference_site.protocols.structure import JsonSchema, ResponseFormat, StructuredOutputs, read_structure
 
 MAX_TOTAL_CHOICES = 1024  # prompts times n
@@ -75,38 +85,38 @@ class GenerationBody(Body, kw_only=True):
     background: Annotated[bool, about("Return the stored request at once, to be polled.")] = False
     best_of: Annotated[Any, about("Must equal n.", extra_json_schema={"type": ["integer", "null"]})] = None
 
-    structural_tag: Annotated[Any, only()] = None
+    structural_tag: Unsupported = None
     functions: Annotated[Any, only([], instead="Describe them in tools instead.")] = None
     function_call: Annotated[Any, only("auto", "none", instead="Use tool_choice instead.")] = None
     suffix: Annotated[Any, only("")] = None
-    chat_template: Annotated[Any, only()] = None
-    documents: Annotated[Any, only([])] = None
+    chat_template: Unsupported = None
+    documents: UnsupportedList = None
     reasoning_effort: Annotated[Any, only(instead="A template's thinking settings go in chat_template_kwargs.")] = None
     verbosity: Annotated[Any, only("medium")] = None
     modalities: Annotated[Any, only(["text"], [])] = None
-    audio: Annotated[Any, only()] = None
-    web_search_options: Annotated[Any, only()] = None
-    moderation: Annotated[Any, only()] = None
-    prompt_embeds: Annotated[Any, only()] = None
-    truncate_prompt_tokens: Annotated[Any, only()] = None
-    use_beam_search: Annotated[Any, only(False)] = None
+    audio: Unsupported = None
+    web_search_options: Unsupported = None
+    moderation: Unsupported = None
+    prompt_embeds: Unsupported = None
+    truncate_prompt_tokens: Unsupported = None
+    use_beam_search: UnsupportedFlag = None
     length_penalty: Annotated[Any, only(1)] = None
-    allowed_token_ids: Annotated[Any, only([])] = None
-    bad_words: Annotated[Any, only([])] = None
-    logits_processors: Annotated[Any, only([])] = None
+    allowed_token_ids: UnsupportedList = None
+    bad_words: UnsupportedList = None
+    logits_processors: UnsupportedList = None
     spaces_between_special_tokens: Annotated[Any, only(True)] = None
-    return_token_ids: Annotated[Any, only(False)] = None
-    return_tokens_as_token_ids: Annotated[Any, only(False)] = None
-    return_prompt_text: Annotated[Any, only(False)] = None
-    logprob_token_ids: Annotated[Any, only([])] = None
+    return_token_ids: UnsupportedFlag = None
+    return_tokens_as_token_ids: UnsupportedFlag = None
+    return_prompt_text: UnsupportedFlag = None
+    logprob_token_ids: UnsupportedList = None
     include_reasoning: Annotated[Any, only(True)] = None
     thinking_token_budget: Annotated[Any, only(-1)] = None
-    repetition_detection: Annotated[Any, only()] = None
-    watermarking: Annotated[Any, only(False)] = None
-    media_io_kwargs: Annotated[Any, only({})] = None
-    kv_transfer_params: Annotated[Any, only({})] = None
-    ec_transfer_params: Annotated[Any, only({})] = None
-    vllm_xargs: Annotated[Any, only({})] = None
+    repetition_detection: Unsupported = None
+    watermarking: UnsupportedFlag = None
+    media_io_kwargs: UnsupportedObject = None
+    kv_transfer_params: UnsupportedObject = None
+    ec_transfer_params: UnsupportedObject = None
+    vllm_xargs: UnsupportedObject = None
     priority: Annotated[Any, only(0)] = None
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from engine.types import FIELD, KINDS, InvalidRequest, StructuredOutputsParams, Validator
 from inference_site.jobs.spec import as_sent
 from inference_site.protocols.base import Json
-from inference_site.protocols.fields import Body, about, only
+from inference_site.protocols.fields import Body, Unsupported, UnsupportedFlag, about
 
 GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # each has an older spelling, as guided_json
 
@@ -38,8 +38,8 @@ class StructuredOutputs(Body):
     grammar: Annotated[str, about("GBNF or Lark.")] | None = None
     disable_any_whitespace: Annotated[bool, about("Keep JSON on one line.")] | None = None
     whitespace_pattern: Annotated[str, about("A regex for what may stand between JSON's tokens.")] | None = None
-    structural_tag: Annotated[Any, only()] = None
-    disable_additional_properties: Annotated[Any, only(False)] = None
+    structural_tag: Unsupported = None
+    disable_additional_properties: UnsupportedFlag = None
 
 
 def read_structure(values: Json) -> tuple[StructuredOutputsParams | None, dict[str, str]]:

@@ -69,6 +69,11 @@ class ServedModel(ModelSettings):
         super().clean()
 
     @classmethod
+    def enabled_names(cls) -> "models.QuerySet[ServedModel, str]":
+        """Returns the names that clients can use, in alphabetical order."""
+        return cls.objects.filter(enabled=True).values_list("name", flat=True)
+
+    @classmethod
     def named(cls, name: str) -> "ServedModel | None":
         """Returns the enabled model that clients know by this name."""
         return cls.objects.filter(name=name, enabled=True).first() if name.isprintable() else None

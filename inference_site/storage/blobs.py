@@ -14,6 +14,7 @@ import hashlib
 import io
 import logging
 import operator
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -68,13 +69,13 @@ class Blob(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @abstractmethod
     def unlist_if_unused(self) -> bool:
         """Hides the row for good and returns True, unless something still needs its bytes."""
-        raise NotImplementedError
 
+    @abstractmethod
     def sweep_after(self, delay: timedelta) -> None:
         """Makes this unlisted row due for a sweep once `delay` has passed."""
-        raise NotImplementedError
 
     def forget(self) -> None:
         """Deletes the row, whose bytes have been removed."""
@@ -121,11 +122,8 @@ class Blob(models.Model):
 
     def remove_bytes(self) -> bool:
         """Removes the bytes from the storage. Returns False if that must be tried again later."""
-        with (
-            suppress(ApiError),
-            storage_errors(),
-            suppress(BlockingIOError),
-        ):  # the last is no failure: a backup is running
+        # A `BlockingIOError` is no failure to log: a backup is running.
+        with suppress(ApiError), storage_errors(), suppress(BlockingIOError):
             default_storage.delete(self.name)
             return True
         return False

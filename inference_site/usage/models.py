@@ -103,8 +103,6 @@ def tokens_this_month() -> models.Expression:
         return Coalesce(Subquery(sums), 0, output_field=models.BigIntegerField())
 
     start = month_start()
-    settled, open_charges = (
-        DailyUsage.objects.filter(day__gte=start),
-        Charge.objects.filter(settled=False, at__gte=start),
-    )
+    settled = DailyUsage.objects.filter(day__gte=start)
+    open_charges = Charge.objects.filter(settled=False, at__gte=start)
     return total(settled) + total(open_charges)

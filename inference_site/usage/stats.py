@@ -13,7 +13,7 @@ BOUNDS = tuple(round(step * 10.0**power, 6) for power in range(-4, 3) for step i
 class Histogram(Struct):
     """Counts durations by the buckets of `BOUNDS`, as a Prometheus histogram does."""
 
-    counts: dict[int, int] = field(default_factory=dict)  # by bucket
+    counts: dict[int, int] = {}  # by bucket
     seconds: float = 0
 
     def observe(self, seconds: float | None) -> None:
@@ -44,7 +44,7 @@ class Histogram(Struct):
 class TrafficStats(Struct):
     """The sums, latencies and peaks of one model's traffic over some time."""
 
-    requests: dict[str, int] = field(default_factory=dict)  # by how they ended
+    requests: dict[str, int] = {}  # by how they ended
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

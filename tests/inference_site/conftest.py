@@ -95,7 +95,7 @@ def answered(claimed, text="a", *, prompt="a", prompt_tokens=1, **params):
 
 def upload(content, key, purpose="batch"):
     file = store.draft(io.BytesIO(content), key.pk, purpose, "a file")
-    assert file.publish(None)
+    file.publish(None)
     return file
 
 
@@ -109,9 +109,9 @@ def process_batches():
 @pytest.fixture
 def new_batch(model, app_key, files):
     def create(content, endpoint=COMPLETIONS, *, loaded=True, key=app_key):
-        batch = Batch(key=key, endpoint=endpoint, expires_at=timezone.now() + timedelta(days=1))
+        batch = Batch(key=key, endpoint=endpoint)
         batch.input_file_id = upload(content, key).id
-        batch.submit()
+        batch.submit(timedelta(days=1))
         if loaded:
             process_batches()
         return Batch.objects.get(pk=batch.pk)

@@ -60,7 +60,7 @@ class Bench:
         row = self.database.run(self._create, kind="chat", body=body, has_media=bool(url), **fields)
         if stored:
             link = store.keep(PNG, "image", row.key_id, url, self.database.run)
-            self.database.run(type(link).objects.among([link]).attach, row.id)
+            self.database.run(type(link).attach, [link], row.id)
         return SimpleNamespace(id=row.id, task=self._threads.submit(self.tasks.generate, row.id))
 
     def ask_about_a_picture(self, **fields):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db import DatabaseError, InterfaceError, connection
+from django import db
 
 from inference_site.batches import processor
 from inference_site.common.periodic import periodic_task
@@ -59,6 +59,7 @@ class NodeProcess:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._replicas = Replica.objects.filter(node=name)
         self._slots: dict[tuple[int, int], ReplicaSlot] = {}  # by model, and by number within it
         self._has_begun = False
 
@@ -74,17 +75,17 @@ class NodeProcess:
             while not alarm.stopping:
                 try:
                     self.reconcile()
-                except (DatabaseError, InterfaceError) as error:
+                except db.Error as error:
                     logger.warning("The node can't use the database: %s", error)
-                    connection.close()
+                    db.connection.close()
                 alarm.sleep(INTERVAL_SECONDS)
         alarm.stop_children([worker.child for worker in self._workers()], STOP_SECONDS)
         for child, replica, log in self._workers():
             log.close()
             if status := child.close():
                 logger.warning("%s stopped with its node: Its worker %s.", replica.model.name, describe_exit(status))
-        with suppress(DatabaseError, InterfaceError):  # then the reaper ends them, for their missed heartbeats
-            Replica.objects.filter(node=self._name).end()
+        with suppress(db.Error):  # then the reaper ends them, for their missed heartbeats
+            self._replicas.end()
             nodes.Node.objects.filter(name=self._name).delete()
 
     def reconcile(self) -> None:
@@ -98,8 +99,8 @@ class NodeProcess:
                 message = "%s is back on the last settings that worked. %s was reverted: %s"
                 logger.error(message, model.name, change, reverted.error)
         wanted = {(model.pk, number): model for model in models for number in range(model.replica_count)}
-        live = Replica.objects.filter(node=self._name).live().defer("log").in_bulk()
-        silent = set(Replica.objects.filter(node=self._name).silent().values_list("pk", flat=True))
+        live = self._replicas.live().defer("log").in_bulk()
+        silent = set(self._replicas.silent().values_list("pk", flat=True))
         for child, replica, _ in self._workers():
             if replica.pk in silent and child.frozen:
                 live.pop(replica.pk, None)  # so it is killed: it may hold SQLite's lock, and then no reaper can end it
@@ -116,7 +117,7 @@ class NodeProcess:
 
     def _end_leftovers(self) -> None:
         """Ends the replicas of a killed node of this name, whose memory would otherwise stay reserved."""
-        if (leftovers := Replica.objects.filter(node=self._name).live()).exists():
+        if (leftovers := self._replicas.live()).exists():
             logger.warning("Ended %d replicas that this node's last run left.", leftovers.end("Its node stopped."))
         self._has_begun = True
 

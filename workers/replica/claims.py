@@ -64,6 +64,7 @@ class Claims:
         self.passed_over: set[RequestQueue] = set()  # those that have single requests waiting for a slot
         self._slots = {"single": self.single_slots, "media": self.single_slots - TEXT_SLOTS, "batch": self.batch_slots}
         self._replica = replica
+        self._others = Replica.objects.filter(model=replica.model_id).exclude(pk=replica.pk)
         self._fingerprint = fingerprint
         self._turns: dict[RequestQueue, int] = {}  # when each batch last got a slot
         self._clock = count(1)
@@ -76,8 +77,7 @@ class Claims:
 
     def should_pass_on(self, passes: int) -> bool:
         """Returns whether another replica has a free slot, and would be less full with one more request than this."""
-        others = Replica.objects.ready().filter(model=self._replica.model_id).exclude(pk=self._replica.pk)
-        sizes = {pk: info.max_num_seqs for pk, info in others.values_list("pk", "info")}
+        sizes = {pk: info.max_num_seqs for pk, info in self._others.ready().values_list("pk", "info")}
         if passes >= min(2 * len(sizes), MAX_PASSES):
             return False
         loads = dict(Request.objects.single().running().values_list("replica").annotate(count=Count("*")))
@@ -239,10 +239,9 @@ class Claims:
 
     def _is_awaited(self, fingerprint: str) -> bool:
         """Returns whether another replica has this fingerprint or is still loading, and so may carry on its streams."""
-        others = Replica.objects.live().filter(model=self._replica.model_id).exclude(pk=self._replica.pk)
         return any(
             state in Replica.STARTING or (state == Replica.State.READY and info.fingerprint == fingerprint)
-            for state, info in others.values_list("state", "info")
+            for state, info in self._others.values_list("state", "info")
         )
 
     def _has_slot(self, queue: RequestQueue, usage: SlotUsage) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from contextlib import suppress
 from functools import partial
 
 import msgspec
@@ -20,10 +19,10 @@ logger = logging.getLogger(__name__)
 def serve_rpcs(model_id: int, prompts: Prompts) -> None:
     """Replies to the model's RPCs for ever, and reconnects whenever Redis fails."""
     while True:
-        with suppress(RedisError):
-            while True:
-                serve_one(model_id, partial(_handle, prompts))
-        time.sleep(RECONNECT_SECONDS)
+        try:
+            serve_one(model_id, partial(_handle, prompts))
+        except RedisError:
+            time.sleep(RECONNECT_SECONDS)
 
 
 def _handle(prompts: Prompts, call: Tokenize | Detokenize) -> RpcReply:

@@ -90,10 +90,10 @@ class Tasks:
     def answer(self, attempt: Attempt) -> None:
         """Runs a claimed attempt to its end, commits it, and tells the web process that is waiting."""
         row = attempt.row
+        which = row.key_id, attempt.low_priority
         with self._lock:
-            pools = self._pools.get(which := (row.key_id, attempt.low_priority)) or self._pools.setdefault(
-                which, KeyPools()
-            )
+            if (pools := self._pools.get(which)) is None:
+                pools = self._pools[which] = KeyPools()
         self._try(self._start, attempt, pools)
         attempt.ended.wait()
         self._withdraw(attempt)

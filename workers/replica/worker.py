@@ -103,13 +103,9 @@ class Worker:
 
     def _read_engine(self) -> None:
         """Has the engine load the model, and then handles its reports until it ends."""
-        try:
-            if (folder := Path(self._replica.config.model).expanduser()).is_dir():
-                self._stamps = stamps(folder)
-            self._engine.send(plan(self._replica, self._database))
-        except (LoadError, InvalidConfig) as error:
-            self._fail(str(error), failed=True)
-            return
+        if (folder := Path(self._replica.config.model).expanduser()).is_dir():
+            self._stamps = stamps(folder)
+        self._engine.send(plan(self._replica, self._database))
         for report in self._engine.reports():
             match report:
                 case Stepped(deltas) if self._tasks:
@@ -147,11 +143,7 @@ class Worker:
             fingerprint=fingerprint(self._replica.config, info, settings.DATA_DIR.path / "digests"),
             sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults,
         )
-        try:
-            tasks = Tasks(self._replica, info, self._engine, self._database)
-        except (LoadError, InvalidConfig) as error:  # the tokenizer or the chat template
-            self._fail(str(error), failed=True)
-            return
+        tasks = Tasks(self._replica, info, self._engine, self._database)
         if info.revision is None and stamps(Path(info.folder)) != self._stamps:  # it may hold parts of two models
             self._fail("Its files changed while they were being loaded.")
             return
@@ -173,6 +165,8 @@ class Worker:
         def run() -> None:
             try:
                 target(*args)
+            except (LoadError, InvalidConfig) as error:  # its memory, its tokenizer or its chat template
+                self._fail(str(error), failed=True)
             except Exception:
                 logger.exception("A thread of %s's worker failed.", self._name)
             self._fail("Its worker failed. The log says why.")

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from contextlib import suppress
 from typing import IO
 
-from django.db import DatabaseError, InterfaceError, close_old_connections
+from django import db
 
 from inference_site.common.threads import on_database_thread
 from inference_site.media.models import Link
@@ -17,32 +17,30 @@ from inference_site.protocols.base import ApiProtocol, ParsedRequest
 from inference_site.protocols.intake import Intake
 
 
-class AsyncIntake:
+class AsyncIntake(Intake):
     """On leaving it, the links that no stored request has taken over are let go."""
 
-    def __init__(self, key_id: int, threads: Executor, precheck: Callable[[str], None] = lambda _: None) -> None:
-        self._intake = Intake(key_id)
-        self.links = self._intake.links
+    def __init__(self, key_id: int, threads: Executor, precheck: Callable[[str], None]) -> None:
+        super().__init__(key_id, precheck)
         self._threads = threads
-        self._precheck = precheck
         self._work: Future[ParsedRequest] | None = None
 
     async def __aenter__(self) -> "AsyncIntake":
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._intake.abandoned = True
+        self.abandoned = True
         if self._work and not self._work.done():  # the client hung up
             await asyncio.gather(asyncio.wrap_future(self._work), return_exceptions=True)
         if self.links:
-            with suppress(DatabaseError, InterfaceError):  # the holds run out by themselves
-                await on_database_thread(Link.objects.among(self.links).held().release)
+            with suppress(db.Error):  # the holds run out by themselves
+                await on_database_thread(Link.objects.held(self.links).release)
 
-    async def read(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
+    async def read_file(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
         self._work = self._threads.submit(self._read, file, protocol)
         return await asyncio.wrap_future(self._work)
 
     def _read(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
-        close_old_connections()
+        db.close_old_connections()
         file.seek(0)
-        return self._intake.read(file.read(), protocol, self._precheck)
+        return self.read(file.read(), protocol)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
+from django import db
 from django.core.exceptions import SuspiciousOperation
-from django.db import DatabaseError, InterfaceError
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework.exceptions import APIException
@@ -68,7 +68,7 @@ def explain(error: Exception) -> Failure:
             return Failure(400, "invalid_request", str(error))
         case APIException():
             return Failure(error.status_code, error.default_code, str(error.detail))
-        case DatabaseError() | InterfaceError():
+        case db.Error():
             logger.warning("A request couldn't use the database: %s", error)
             return NO_DATABASE
     logger.error("A request failed.", exc_info=error)

@@ -70,14 +70,13 @@ class Upload:
     def __init__(self, uploads: Uploads, scope: Any, receive: Any) -> None:
         self.threads = uploads.file_threads if scope["path"] == FILE_ROUTE else uploads.threads
         self.file: IO[bytes]  # once it has all come
-        self.size = 0
+        self.size = 0  # in bytes, until it is closed
         self._uploads = uploads
         self._route = scope["path"]
         self._receive = receive
         self._uploader: Uploader | None = None  # None if there is no body
         self._deadline: float | None = None  # while it is coming
         self._permit: asyncio.Semaphore | None = None
-        self._counted = 0
 
     def begin(self, uploader: Uploader, declared_size: int) -> None:
         self._uploader, self._deadline = uploader, time.monotonic() + PAUSE_SECONDS
@@ -114,14 +113,14 @@ class Upload:
     def close(self) -> None:
         """Frees the body, which a long stream would otherwise keep to its end."""
         if self._uploader:
-            self._uploads.count(self._uploader, -self._counted)
-            self._counted = 0
+            self._uploads.count(self._uploader, -self.size)
+            self.size = 0
         if hasattr(self, "file"):
             self.file.close()
 
     def _take(self, uploader: Uploader, size: int) -> None:
         self._uploads.count(uploader, size)
-        self.size = self._counted = self.size + size
+        self.size += size
         self._check_size(uploader, self.size)
         if not self._uploads.has_room(uploader, self.size):
             raise ApiError(BUSY)

@@ -10,16 +10,17 @@ from rest_framework.views import APIView
 class AsyncView(APIView):
     """Subclasses define a coroutine for each of their methods, which runs only once the caller is authenticated."""
 
-    http_method_names = ["post"]
+    http_method_names = ["get", "post", "patch", "delete"]
 
     async def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        self.scope = request.scope
         self.request = request = self.initialize_request(request, *args, **kwargs)
-        self.headers = {"Allow": ", ".join(self.http_method_names).upper()}
+        self.headers = self.default_response_headers
         try:
             await sync_to_async(self.initial)(request, *args, **kwargs)
-            if (method := request.method.lower()) not in self.http_method_names:
+            if request.method not in self.allowed_methods:
                 raise MethodNotAllowed(request.method)
-            response = await getattr(self, method)(request, *args, **kwargs)
+            response = await getattr(self, request.method.lower())(request, *args, **kwargs)
         except Exception as error:
             response = self.handle_exception(error)
         return self.finalize_response(request, response, *args, **kwargs)

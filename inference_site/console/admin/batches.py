@@ -17,10 +17,11 @@ from inference_site.batches.lines import Line, read_lines
 from inference_site.batches.models import NO_INPUT, Batch, BatchStatus
 from inference_site.batches.retry import retry
 from inference_site.common.errors import ApiError, Failure
-from inference_site.console.admin.base import ConsoleAdmin
-from inference_site.console.pages import attachment, may_read, page, paged, record, require
+from inference_site.console.admin.base import ReadOnlyAdmin
+from inference_site.console.pages import attachment, get_readable, may_read, page, paged, record
 from inference_site.files.models import File
 from inference_site.jobs.models import Status
+from inference_site.protocols import chat
 from inference_site.protocols.table import ENDPOINTS
 from inference_site.registry.models import ServedModel
 
@@ -30,7 +31,7 @@ GONE = Failure(404, "file_not_found", "That file has expired, or was deleted.")
 
 
 @admin.register(Batch)
-class BatchAdmin(ConsoleAdmin):
+class BatchAdmin(ReadOnlyAdmin):
     def routes(self) -> list[URLPattern]:
         return [
             self.route("start/", self.start, "add", "POST"),
@@ -39,10 +40,8 @@ class BatchAdmin(ConsoleAdmin):
             self.route("<slug:pk>/<slug:role>.jsonl", self.download, "view"),
         ]
 
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return False
-
-    has_change_permission = has_delete_permission = has_add_permission
 
     def list_page(self, request: HttpRequest) -> HttpResponse:
         batches = paged(request, Batch.objects.select_related("key").order_by("-created_at"))
@@ -51,17 +50,13 @@ class BatchAdmin(ConsoleAdmin):
             File.objects.filter(pk__in=[batch.input_file_id for batch in batches]).values_list("pk", "filename")
         )
         rows = [(batch, names.get(batch.input_file_id), _seconds_left(batch)) for batch in batches]
-        model = ServedModel.objects.filter(enabled=True).values_list("name", flat=True).first() or "my-model"
-        body = {"model": model, "messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 100}
-        example = json.dumps({"custom_id": "row-1", "method": "POST", "url": "/v1/chat/completions", "body": body})
+        model = ServedModel.enabled_names().first() or "my-model"
+        body = {"model": model, **chat.PROTOCOL.example}
+        example = json.dumps({"custom_id": "row-1", "method": "POST", "url": chat.PROTOCOL.path, "body": body})
         limits = {"most_bytes": settings.MAX_FILE_BYTES, "most_rows": settings.MAX_BATCH_ROWS}
         return page(request, "batches", "Batches", batches=batches, rows=rows, example=example, **limits)
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        require(self.has_view_permission(request))
-        pk = object_id.replace("_5F", "_")  # the admin's own unquoting would also take the “_24” of an id for a “$”
-        if not pk.isprintable() or (batch := self.get_object(request, pk)) is None:
-            return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
+    def detail_page(self, request: HttpRequest, batch: Batch) -> HttpResponse:
         Batch.tally([batch])
         failed = batch.requests.filter(status=Status.FAILED).order_by("line").only("line", "custom_id", "error")
         context = {
@@ -82,8 +77,7 @@ class BatchAdmin(ConsoleAdmin):
             first = next(read_lines(stream, tuple(ENDPOINTS)))
         endpoint = first.url if isinstance(first, Line) else next(iter(ENDPOINTS))
         batch = Batch(key=key, input_file_id=file.pk, endpoint=endpoint, completion_window=f"{WINDOW_DAYS}d")
-        batch.expires_at = batch.created_at + timedelta(days=WINDOW_DAYS)
-        batch.submit()
+        batch.submit(timedelta(days=WINDOW_DAYS))
         record(request.user, batch, "Uploaded.", ADDITION)
         return self.to_page(batch)
 
@@ -104,10 +98,9 @@ class BatchAdmin(ConsoleAdmin):
         return self.to_page(again)
 
     def download(self, request: HttpRequest, pk: str, role: str) -> HttpResponseBase:
-        batch = get_object_or_404(Batch, pk=pk)
-        require(may_read(request, batch.key))
+        batch = get_readable(request, Batch, pk)
         ids = {"input": batch.input_file_id, "output": batch.output_file_id, "errors": batch.error_file_id}
-        if (file := File.objects.owned_by(batch.key_id).named(ids.get(role) or "")) is None:
+        if (file := batch.kept_file(ids.get(role))) is None:
             raise ApiError(GONE)
         response = file.download()
         response["Content-Disposition"] = attachment(f"{batch.pk}_{role}.jsonl")["Content-Disposition"]

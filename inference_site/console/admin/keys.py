@@ -70,10 +70,8 @@ class ApiKeyAdmin(ConsoleAdmin):
         keys = self.get_queryset(request).filter(Q(name__icontains=q) | Q(prefix=q[:8]))
         return page(request, "keys/list", "API keys", keys=paged(request, keys), q=q)
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if key := context["original"]:
-            context["unfinished"] = describe_unfinished(key)
-        return super().render_change_form(request, context, *args, **kwargs)
+    def form_context(self, obj: ApiKey) -> dict[str, Any]:
+        return {"unfinished": describe_unfinished(obj)}
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
         if change:
@@ -84,8 +82,7 @@ class ApiKeyAdmin(ConsoleAdmin):
 
     def response_add(self, request: HttpRequest, obj: Any, post_url_continue: str | None = None) -> HttpResponse:
         """Shows the new secret, with an example that uses it, where Django would redirect."""
-        names = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
-        model = next(filter(obj.may_use, names), "my-model")
+        model = next(filter(obj.may_use, ServedModel.enabled_names()), "my-model")
         context = {"key": obj, "api_url": json.dumps(api_url(request)), "model": json.dumps(model, ensure_ascii=False)}
         context["address"] = urlsplit(api_url(request))
         return page(request, "keys/created", "New API key", opts=self.opts, original=obj, **context)

@@ -75,10 +75,8 @@ class ServedModelAdmin(ConsoleAdmin):
 
         return super().get_form(request, *args, **kwargs, form=CheckedForm)
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if model := context["original"]:  # a form that was refused has changed it, so it is read again
-            context |= _status(model.pk)
-        return super().render_change_form(request, context, *args, **kwargs)
+    def form_context(self, obj: ServedModel) -> dict[str, Any]:
+        return _status(obj.pk)  # a form that was refused has changed `obj`, so it is read again
 
     def get_fieldsets(self, request: HttpRequest, obj: ServedModel | None = None) -> list[Any]:
         """Returns the form's sections, with each engine setting where its declaration puts it."""

@@ -4,7 +4,6 @@ from typing import Any
 
 from django.contrib import admin
 from django.contrib.admin.models import ADDITION
-from django.contrib.admin.utils import unquote
 from django.db.models import Case, F, QuerySet, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
@@ -13,11 +12,20 @@ from django.shortcuts import get_object_or_404, redirect
 from django.urls import URLPattern
 
 from inference_site.accounts.console_keys import own_key
-from inference_site.batches.retry import input_file, written_lines
-from inference_site.common.errors import ApiError, Failure
+from inference_site.batches.retry import written_lines
+from inference_site.common.errors import ApiError
 from inference_site.console import export, facts
-from inference_site.console.admin.base import ConsoleAdmin
-from inference_site.console.pages import READ_CONTENT, ROWS, api_url, attachment, may_read, page, record, require
+from inference_site.console.admin.base import ReadOnlyAdmin
+from inference_site.console.pages import (
+    READ_CONTENT,
+    ROWS,
+    api_url,
+    attachment,
+    get_readable,
+    may_read,
+    page,
+    record,
+)
 from inference_site.console.search import RequestFilter
 from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, divergence, excerpt, visible
 from inference_site.files.models import File
@@ -30,11 +38,10 @@ from inference_site.registry.models import ServedModel
 
 EXCERPTED = 200_000  # the longest body whose spec the list reads for an excerpt
 SHORT_SPEC = Case(When(LessThan(Length("body"), EXCERPTED), then=F("spec")))
-NO_KEY = Failure(403, "invalid_api_key", "Your console key is revoked or expired. It is listed under API keys.")
 
 
 @admin.register(Request)
-class RequestAdmin(ConsoleAdmin):
+class RequestAdmin(ReadOnlyAdmin):
     delete_confirmation_template = "console/delete_request.html"
 
     def routes(self) -> list[URLPattern]:
@@ -46,11 +53,6 @@ class RequestAdmin(ConsoleAdmin):
             self.route("<slug:pk>/replay/", self.replay, "add", "POST"),
             self.route("<slug:pk>/beside/<slug:other>/", self.compare, "view"),
         ]
-
-    def has_add_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    has_change_permission = has_add_permission
 
     def has_delete_permission(self, request: HttpRequest, obj: Request | None = None) -> bool:
         return super().has_delete_permission(request, obj) and not (obj and obj.is_awaited_by_batch)
@@ -64,9 +66,10 @@ class RequestAdmin(ConsoleAdmin):
     def list_page(self, request: HttpRequest) -> HttpResponse:
         readable = request.user.has_perm(READ_CONTENT)
         form = RequestFilter(request.GET, may_search=readable)
-        ids, cursor = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else ([], None)
+        nothing = Request.objects.none(), None
+        found, cursor = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else nothing
         rows = []
-        for row in _listed(ids, whole=bool(form.text)):
+        for row in _listed(found, whole=bool(form.text)):
             if not form.text:
                 row.spec = row.short_spec
             rows.append((row, excerpt(row, form.text) if may_read(request, row.key) else None))
@@ -75,23 +78,20 @@ class RequestAdmin(ConsoleAdmin):
             request, "requests", "Requests", form=form, rows=rows, next=cursor, filtered=filtered, readable=readable
         )
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        require(self.has_view_permission(request))
-        if not object_id.isprintable() or (row := self.get_object(request, unquote(object_id))) is None:
-            return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
+    def detail_page(self, request: HttpRequest, row: Request) -> HttpResponse:
         context = self._describe(request, row)
         if context["readable"]:
             transcript = context["transcript"]
             context |= {"conversation": transcript.conversation(), "prompts": transcript.prompts()}
             context |= {"tools": transcript.tools(), "line": _written_line(row)}
-        names = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
+        names = ServedModel.enabled_names()
         deletable = self.has_delete_permission(request, row)
         return page(
             request, "request", "Request", opts=self.opts, original=row, names=names, deletable=deletable, **context
         )
 
     def compare(self, request: HttpRequest, pk: str, other: str) -> HttpResponse:
-        first, second = _readable(request, pk), _readable(request, other)
+        first, second = get_readable(request, Request, pk), get_readable(request, Request, other)
         sides = [self._describe(request, row) for row in (first, second)]
         agreement, done = facts.agreement(first, second), first.finished and second.finished
         for side in sides if done and agreement is not None else ():
@@ -108,15 +108,14 @@ class RequestAdmin(ConsoleAdmin):
         return StreamingHttpResponse(lines, content_type="application/jsonl", headers=attachment("requests.jsonl"))
 
     def picture(self, request: HttpRequest, pk: str, digest: str) -> HttpResponseBase:
-        row = get_object_or_404(Request.objects.only("key"), pk=pk)
-        require(may_read(request, row.key))
+        row = get_readable(request, Request.objects.only("key"), pk)
         try:
             return get_object_or_404(row.links.filter(file__digest=digest)[:1]).file.download()
         except ApiError as error:
             raise Http404 from error
 
     def curl(self, request: HttpRequest, pk: str) -> HttpResponse:
-        row = _readable(request, pk)
+        row = get_readable(request, Request, pk)
         return HttpResponse(facts.curl(row, repeatable_body(row), api_url(request)), "text/plain; charset=utf-8")
 
     def cancel(self, request: HttpRequest, pk: str) -> HttpResponse:
@@ -126,9 +125,7 @@ class RequestAdmin(ConsoleAdmin):
         return self.to_page(row)
 
     def replay(self, request: HttpRequest, pk: str) -> HttpResponse:
-        row, key = _readable(request, pk), own_key(request.user)
-        if key.state != "active":
-            raise ApiError(NO_KEY)
+        row, key = get_readable(request, Request, pk), own_key(request.user)
         again = replay(row, PROTOCOLS[row.kind].new_id(), request.POST.get("model", row.model_name), key)
         record(request.user, again, f"A replay of {row.pk}.", ADDITION)
         return redirect("admin:jobs_request_compare", row.pk, again.pk)
@@ -145,15 +142,8 @@ class RequestAdmin(ConsoleAdmin):
         }
 
 
-def _listed(ids: list[str], *, whole: bool) -> QuerySet[Any]:
-    rows = Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk")
+def _listed(rows: Any, *, whole: bool) -> QuerySet[Any]:
     return rows.defer("body", "inputs") if whole else rows.defer(*CONTENT).annotate(short_spec=SHORT_SPEC)
-
-
-def _readable(request: HttpRequest, pk: str) -> Request:
-    row = get_object_or_404(Request, pk=pk)
-    require(may_read(request, row.key))
-    return row
 
 
 def _files_with_its_text(row: Request) -> list[tuple[str, File]]:
@@ -161,13 +151,17 @@ def _files_with_its_text(row: Request) -> list[tuple[str, File]]:
     if (batch := row.batch) is None:
         return []
     result = ("output", batch.output_file_id) if row.status == Status.COMPLETED else ("error", batch.error_file_id)
-    kept = File.objects.owned_by(batch.key_id)
-    return [(role, file) for role, pk in (("input", batch.input_file_id), result) if (file := kept.named(pk or ""))]
+    return [(role, file) for role, pk in (("input", batch.input_file_id), result) if (file := batch.kept_file(pk))]
 
 
 def _written_line(row: Request) -> str:
     """A row that was refused while it was read has no body, but its batch's file may still have the line."""
-    if row.body is not None or row.erased or row.batch is None or (file := input_file(row.batch)) is None:
+    if (
+        row.body is not None
+        or row.erased
+        or row.batch is None
+        or (file := row.batch.kept_file(row.batch.input_file_id)) is None
+    ):
         return ""
     try:
         return next(visible(text[:SECTION_CHARACTERS]) for number, text in written_lines(file) if number == row.line)

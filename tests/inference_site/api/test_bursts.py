@@ -94,7 +94,7 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA
 SLOW_WORK = {
     "/tokenize": ("inference_site.jobs.rpc.RpcClient.call", {"model": "m", "prompt": "a"}),
     "/v1/chat/completions": (
-        "inference_site.api.http.async_intake.AsyncIntake.read",
+        "inference_site.api.http.async_intake.AsyncIntake.read_file",
         {"model": "m", "messages": [{"role": "user", "content": [PICTURE]}]},
     ),
 }

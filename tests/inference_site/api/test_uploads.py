@@ -86,8 +86,8 @@ def test_a_refused_body_leaves_no_files(new_request, files, settings, url, said)
     settings.MAX_MEDIA_BYTES = len(PNG) + 1
 
     async def take(key_id, threads):
-        async with AsyncIntake(key_id, threads) as intake:
-            await intake.read(io.BytesIO(json.dumps(chat(data_url(PNG), url)).encode()), PROTOCOL)
+        async with AsyncIntake(key_id, threads, lambda _: None) as intake:
+            await intake.read_file(io.BytesIO(json.dumps(chat(data_url(PNG), url)).encode()), PROTOCOL)
 
     with ThreadPoolExecutor(1) as threads, pytest.raises(InvalidRequest, match=said) as raised:
         async_to_sync(take)(new_request().key_id, threads)
@@ -106,9 +106,9 @@ def test_a_hang_up_while_media_is_being_stored_stops_it_and_leaves_no_files(new_
         return kept[-1]
 
     async def take(key_id, threads):
-        async with AsyncIntake(key_id, threads) as intake:
+        async with AsyncIntake(key_id, threads, lambda _: None) as intake:
             body = io.BytesIO(json.dumps(chat(*[data_url(PNG)] * 3)).encode())
-            reading = asyncio.create_task(intake.read(body, PROTOCOL))
+            reading = asyncio.create_task(intake.read_file(body, PROTOCOL))
             await asyncio.to_thread(begun.wait, 60)
             reading.cancel()
             asyncio.get_running_loop().call_soon(hung_up.set)

@@ -182,7 +182,7 @@ def test_old_requests_batches_media_and_files_are_removed_and_unfinished_work_is
     answer(old_batch, replica), answer(slow_batch, replica, 1)
     settled(old_batch)
     old, waiting = new_request(status="completed", finished_at=timezone.now()), new_request()
-    Link.objects.among([media.keep(PNG, "image", app_key.pk)]).attach(old.pk)
+    Link.attach([media.keep(PNG, "image", app_key.pk)], old.pk)
     for rows in (Request.objects, Batch.objects):
         rows.update(created_at=LONG_AGO)
         rows.exclude(finished_at=None).update(finished_at=LONG_AGO)

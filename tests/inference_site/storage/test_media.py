@@ -37,7 +37,7 @@ def send(new_request, key):
     def send(key=key, **fields):
         link = store.keep(PNG, "image", key.pk)
         request = new_request(key=key, has_media=True, **fields)
-        assert Link.objects.among([link]).attach(request.pk)
+        Link.attach([link], request.pk)
         return request
 
     return send

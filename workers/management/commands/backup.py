@@ -10,7 +10,6 @@ from django.core.management import CommandError, CommandParser
 
 from inference_site import cli
 from inference_site.backups.backup import back_up
-from inference_site.backups.manifest import BackupError
 
 
 class Command(cli.Command):
@@ -23,8 +22,6 @@ class Command(cli.Command):
         os.umask(0o077)
         try:
             manifest = back_up(folder := folder.expanduser().resolve())
-        except BackupError as error:
-            raise CommandError(error) from error
         except (OSError, sqlite3.Error) as error:
             raise CommandError(f"Can't back up to {folder}: {error}") from error
         if not manifest.has_storage:

@@ -8,7 +8,6 @@ from typing import Any
 from django.core.management import CommandError, CommandParser
 
 from inference_site import cli
-from inference_site.backups.manifest import BackupError
 from inference_site.backups.restore import restore
 
 
@@ -22,8 +21,6 @@ class Command(cli.Command):
         os.umask(0o077)
         try:
             manifest, aside = restore(folder := folder.expanduser().resolve())
-        except BackupError as error:
-            raise CommandError(error) from error
         except (OSError, sqlite3.Error) as error:
             raise CommandError(f"Can't restore {folder}: {error}") from error
         lines = [

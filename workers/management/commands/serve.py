@@ -3,9 +3,9 @@
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+from django import db
 from django.conf import settings
 from django.core.management import CommandError, CommandParser
-from django.db import DatabaseError, InterfaceError, close_old_connections
 from redis import RedisError
 
 from inference_site import cli
@@ -46,8 +46,7 @@ class Command(cli.Command):
             fd = listener.fileno()
             supervisor.start(Program("web", python("inference_site", "web", "--fd", str(fd)), fds=[fd]))
 
-            enabled = ServedModel.objects.filter(enabled=True).values_list("name", flat=True)
-            model = next(iter(installation.sources), None) or enabled.first()
+            model = next(iter(installation.sources), None) or ServedModel.enabled_names().first()
             print(banner(settings.PUBLIC_URL or local_url(listener), model, key, password), flush=True)
             supervisor.run()
             listener.close()  # so that new clients are refused, not left waiting, while the rest drains
@@ -75,6 +74,6 @@ def _find_redis(stack: ExitStack) -> list[str] | None:
 
 def _end_replicas() -> None:
     """Marks this node's replicas as ended. Workers die with their node, so there is no need to wait for the reaper."""
-    with suppress(DatabaseError, InterfaceError):
-        close_old_connections()
+    with suppress(db.Error):
+        db.close_old_connections()
         Replica.objects.filter(node=settings.DATA_DIR.node_name).end("Its node stopped.")

@@ -11,8 +11,9 @@ from django.core.management import CommandError, CommandParser
 from tqdm import tqdm
 
 from inference_site import cli
-from inference_site.batches.client import ApiRefusal, BatchClient, Json, Unavailable, digest_of
+from inference_site.batches.client import ApiRefusal, BatchClient, Json, Unavailable
 from inference_site.batches.lines import Line, read_lines
+from inference_site.common.disk import digest_of
 from inference_site.protocols.table import ENDPOINTS
 
 POLL_SECONDS = 1
