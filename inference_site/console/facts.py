@@ -50,7 +50,10 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
 
 def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
     """The body is a quoted here-document, in which a shell expands nothing. No line of JSON can be its last."""
-    url = shlex.quote(api_url.removesuffix("/v1") + PROTOCOLS[row.kind].path)
+    protocol = PROTOCOLS[row.kind]
+    if "seed" not in protocol.body_type.__struct_fields__:
+        body.pop("seed", None)
+    url = shlex.quote(api_url.removesuffix("/v1") + protocol.path)
     headers = """-H "Authorization: Bearer $INFERENCE_API_KEY" \\\n  -H 'Content-Type: application/json'"""
     return f"curl {url} \\\n  {headers} \\\n  --data-binary @- <<'JSON'\n{json.dumps(body, indent=2)}\nJSON\n"
 

@@ -51,9 +51,9 @@ class MediaFields:
 class ApiProtocol:
     """One route's wire format."""
 
-    kind: str  # stored as `Request.kind`
+    kind: str  # stored as `Request.kind`, so at most 16 characters
     path: str
-    id_prefix: str
+    id_prefix: str  # at most 16 letters, digits, "-" and "_"
     parse: Callable[[Json], ParsedRequest]  # raises `InvalidRequest`, with the field's name as the client sent it
     render: Callable[[Request], Struct]
     stream: Callable[[Request], EventStream]
@@ -65,6 +65,8 @@ class ApiProtocol:
     body_type: type[Struct]
     response_type: type[Struct]
     event_type: type[Struct]
+    error_type: type[Struct]
+    end_marker: str = ""  # the data of a stream's last event, if that is no JSON
 
     def new_id(self) -> str:
         return self.id_prefix + secrets.token_hex(16)

@@ -201,8 +201,14 @@ PROTOCOL = ApiProtocol(
     error=rendering.render_error,
     media=MediaFields(file_ids=conversation.file_ids, replace=conversation.replace_media),
     summary="Answer a conversation",
-    example={"messages": [{"role": "user", "content": "Name three rivers."}], "max_tokens": 64},
+    example={
+        "model": "a name from /v1/models",
+        "messages": [{"role": "user", "content": "Name three rivers."}],
+        "max_tokens": 64,
+    },
     body_type=ChatRequest,
     response_type=ChatCompletion,
     event_type=ChatCompletionChunk,
+    error_type=rendering.Error,
+    end_marker="[DONE]",
 )

@@ -111,8 +111,10 @@ PROTOCOL = ApiProtocol(
     stream=CompletionStream,
     error=rendering.render_error,
     summary="Continue or score text",
-    example={"prompt": "Once upon a time"},
+    example={"model": "a name from /v1/models", "prompt": "Once upon a time"},
     body_type=CompletionRequest,
     response_type=Completion,
     event_type=CompletionChunk,
+    error_type=rendering.Error,
+    end_marker="[DONE]",
 )

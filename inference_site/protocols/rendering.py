@@ -120,9 +120,8 @@ class ChunkStream(ABC):
 def render_error(failure: Failure) -> Error:
     """Returns a failure as OpenAI's error object."""
     kind = "server_error" if failure.status >= 500 else ERROR_TYPES.get(failure.status, "invalid_request_error")
-    return Error(
-        ErrorDetail(failure.message, NO_QUOTA if failure.code == NO_QUOTA else kind, failure.param, failure.code)
-    )
+    kind = NO_QUOTA if failure.code == NO_QUOTA else kind
+    return Error(ErrorDetail(failure.message, kind, failure.param, failure.code))
 
 
 def created(request: Request) -> int:

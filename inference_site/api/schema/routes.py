@@ -43,7 +43,7 @@ FILE_PAGE = PAGE | FILE_ORDER | {"limit": Annotated[int, Meta(ge=1, le=files.PAG
 
 
 def _json(schema: Any, **example: Any) -> Json:
-    shown = {"example": {"model": "a name from /v1/models", **example}} if example else {}
+    shown = {"example": example} if example else {}
     return {JSON: {"schema": schema, **shown}}
 
 
@@ -51,33 +51,44 @@ def _response(description: str, content: Json, headers: Json | None = None) -> J
     return {"description": description, "headers": HEADERS | (headers or {}), "content": content}
 
 
-def _operation(name: str, summary: str, gives: Any, takes: Json | None = None, query: Json | None = None) -> Json:
+def _operation(
+    name: str, summary: str, gives: Any, takes: Json | None = None, query: Json | None = None, error: Any = Error
+) -> Json:
     """Describes one method of a route. `gives` is a JSON response's type, or else the content by media type."""
     parameters = [{"name": field, "in": "query", "schema": kind} for field, kind in (query or {}).items()]
     body = {"requestBody": {"required": True, "content": takes}} if takes else {}
     responses = {"200": _response("Done.", gives if isinstance(gives, dict) else _json(gives))}
-    responses |= {status: _response(description, _json(Error)) for status, description in FAILURES.items()}
+    responses |= {status: _response(description, _json(error)) for status, description in FAILURES.items()}
     return {"operationId": name, "summary": summary, "parameters": parameters, **body, "responses": responses}
 
 
 def _generation(protocol: ApiProtocol) -> Json:
-    data = {"type": "string", "contentMediaType": JSON, "contentSchema": {"anyOf": [protocol.event_type, Error]}}
-    stream = {"text/event-stream": {"schema": {"properties": {"data": {"anyOf": [{"const": "[DONE]"}, data]}}}}}
+    data = {
+        "type": "string",
+        "contentMediaType": JSON,
+        "contentSchema": {"anyOf": [protocol.event_type, protocol.error_type]},
+    }
+    marker = [{"const": protocol.end_marker}] if protocol.end_marker else []
+    stream = {"text/event-stream": {"schema": {"properties": {"data": {"anyOf": [*marker, data]}}}}}
     name, takes = f"create{protocol.response_type.__name__}", _json(protocol.body_type, **protocol.example)
-    operation = _operation(name, protocol.summary, protocol.response_type, takes)
+    operation = _operation(name, protocol.summary, protocol.response_type, takes, error=protocol.error_type)
     once = Annotated[str, Meta(max_length=MAX_IDEMPOTENCY_KEY_LENGTH)]
     operation["parameters"] = [{"name": "Idempotency-Key", "in": "header", "schema": once}]
-    events = f"With `stream`, each event is a `{protocol.event_type.__name__}`, and the last `[DONE]` or an `Error`."
+    events = "The whole answer, or a stream of events. One that fails ends with an error."
     operation["responses"] |= {
         "200": _response(events, _json(protocol.response_type) | stream, RATE_LIMITS),
-        "202": _response("With `background`: the stored request, to be polled.", _json(RequestObject), RATE_LIMITS),
-        "429": _response("A limit of the key's, or a full queue.", _json(Error), RATE_LIMITS | WAITS),
+        "429": _response("A limit of the key's, or a full queue.", _json(protocol.error_type), RATE_LIMITS | WAITS),
     }
+    if "background" in protocol.body_type.__struct_fields__:
+        operation["responses"]["202"] = _response(
+            "With `background`: the stored request, to be polled.", _json(RequestObject), RATE_LIMITS
+        )
     return operation
 
 
-TOKENIZE = _json({"anyOf": [tokens.TokenizeTextRequest, tokens.TokenizeChatRequest]}, prompt="Hello")
-DETOKENIZE = _json(tokens.DetokenizeRequest, tokens=[100, 200])
+A_MODEL = "a name from /v1/models"
+TOKENIZE = _json({"anyOf": [tokens.TokenizeTextRequest, tokens.TokenizeChatRequest]}, model=A_MODEL, prompt="Hello")
+DETOKENIZE = _json(tokens.DetokenizeRequest, model=A_MODEL, tokens=[100, 200])
 NO_KEY: Json = {"security": []}
 
 ROUTES = {  # by tag

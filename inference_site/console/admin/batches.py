@@ -51,7 +51,7 @@ class BatchAdmin(ReadOnlyAdmin):
         )
         rows = [(batch, names.get(batch.input_file_id), _seconds_left(batch)) for batch in batches]
         model = ServedModel.enabled_names().first() or "my-model"
-        body = {"model": model, **chat.PROTOCOL.example}
+        body = chat.PROTOCOL.example | {"model": model}
         example = json.dumps({"custom_id": "row-1", "method": "POST", "url": chat.PROTOCOL.path, "body": body})
         limits = {"most_bytes": settings.MAX_FILE_BYTES, "most_rows": settings.MAX_BATCH_ROWS}
         return page(request, "batches", "Batches", batches=batches, rows=rows, example=example, **limits)

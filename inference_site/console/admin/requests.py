@@ -156,12 +156,8 @@ def _files_with_its_text(row: Request) -> list[tuple[str, File]]:
 
 def _written_line(row: Request) -> str:
     """A row that was refused while it was read has no body, but its batch's file may still have the line."""
-    if (
-        row.body is not None
-        or row.erased
-        or row.batch is None
-        or (file := row.batch.kept_file(row.batch.input_file_id)) is None
-    ):
+    batch = row.batch if row.body is None and not row.erased else None
+    if batch is None or (file := batch.kept_file(batch.input_file_id)) is None:
         return ""
     try:
         return next(visible(text[:SECTION_CHARACTERS]) for number, text in written_lines(file) if number == row.line)
