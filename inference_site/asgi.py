@@ -1,8 +1,8 @@
 """The web application. However many streams are open, it has a fixed number of threads and database connections.
 
-A view finds these in its scope: the process's `relay`, `rpc` and `flights`, its own `upload`, and a `cleanup` stack
-that unwinds when the exchange is over, whichever way it ended. A generator's `finally` can't promise that, since it
-may never be started.
+A view finds these in its ASGI scope: the process's `relay`, `rpc` and `flights`, its own `upload`, and a `cleanup`
+stack that unwinds when the request is over, however it ended. A generator's `finally` can't promise that, since the
+generator may never be started.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ ADMIN_PREFIXES = ("/admin/", "/static/")
 
 
 class ApiHandler(ASGIHandler):
-    """Django without middleware, each of which would cost a request two changes of thread."""
+    """Django's ASGI handler without middleware, each of which would cost a request two changes of thread."""
 
     def load_middleware(self, is_async: bool = False) -> None:
         self._view_middleware = self._template_response_middleware = self._exception_middleware = ()
@@ -102,6 +102,7 @@ class Application:
     async def _serve(
         self, handler: ASGIHandler, threads: Iterator[ThreadPoolExecutor], scope: Any, receive: Any, send: Any
     ) -> None:
+        """Runs one request through a handler, with its blocking work on the next of these threads."""
         async with ThreadSensitiveContext(executor=next(threads)), AsyncExitStack() as cleanup:
             upload = Upload(self._uploads, scope, receive)
             cleanup.callback(upload.close)
@@ -114,7 +115,7 @@ class Application:
                 await handler.send_response(error_response(explain(error), scope["path"]), send)
 
     async def _authenticate(self, scope: Any, upload: Upload) -> None:
-        """Finds who sends the body, if there is one. Its view authenticates again once it has all come."""
+        """Finds who sends the body, if there is one. Its view authenticates again once the body has arrived."""
         headers = {name: value.decode("latin1") for name, value in scope["headers"]}
         if not (size := int(headers.get(b"content-length", 0))) and b"transfer-encoding" not in headers:
             return
@@ -126,6 +127,8 @@ class Application:
         upload.begin(uploader, size)
 
     async def _look_up(self, find: Callable[..., Uploader], *credentials: str) -> Uploader:
+        """Calls `find` on a reader thread, once for all concurrent requests that have the same credentials."""
+
         async def query() -> Uploader:
             async with ThreadSensitiveContext(executor=next(self._readers)):
                 return await on_database_thread(find, *credentials)
@@ -134,4 +137,5 @@ class Application:
 
 
 def _threads(name: str) -> Iterator[ThreadPoolExecutor]:
+    """Returns single-thread executors in rotation. Each has one database connection."""
     return cycle([ThreadPoolExecutor(1, name) for _ in range(THREADS)])

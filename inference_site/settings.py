@@ -18,6 +18,7 @@ env = environ.Env()
 
 
 def positive(name: str, default: int, limit: int = 2**31) -> int:
+    """Reads an environment variable as a whole number above 0 and below `limit`."""
     value = env.str(name, "") or str(default)
     if not value.isdecimal() or not 0 < int(value) < limit:
         raise ImproperlyConfigured(f"{name} must be a whole number from 1 to {limit - 1}, not {value!r}.")
@@ -25,6 +26,7 @@ def positive(name: str, default: int, limit: int = 2**31) -> int:
 
 
 def days(name: str, default: int) -> timedelta:
+    """Reads an environment variable as a number of days, which may have a fraction."""
     value = env.str(name, "") or str(default)
     if not value.replace(".", "", 1).isdecimal() or not 0 < float(value) <= MAX_DAYS:
         raise ImproperlyConfigured(f"{name} must be a number of days above 0 and up to {MAX_DAYS}, not {value!r}.")
@@ -32,6 +34,7 @@ def days(name: str, default: int) -> timedelta:
 
 
 def url(name: str, *schemes: str) -> str:
+    """Reads an environment variable as a URL with one of these schemes, or as "" if it is unset."""
     value = env.str(name, "")
     if value and not value.startswith(tuple(f"{scheme}://" for scheme in schemes)):
         raise ImproperlyConfigured(f"{name} must start with {' or '.join(f'{scheme}://' for scheme in schemes)}")
@@ -39,6 +42,7 @@ def url(name: str, *schemes: str) -> str:
 
 
 def networks(name: str) -> tuple[IPv4Network | IPv6Network, ...]:
+    """Reads an environment variable as a list of IP networks."""
     try:
         return tuple(map(ip_network, env.str(name, "").replace(",", " ").split()))
     except ValueError as error:
@@ -46,7 +50,7 @@ def networks(name: str) -> tuple[IPv4Network | IPv6Network, ...]:
 
 
 def origins(name: str) -> tuple[str, ...]:
-    """As browsers send them: in lower case, with no path and no default port."""
+    """Reads a list of origins, and returns them as browsers send them: in lower case, with no path or default port."""
     given = env.str(name, "").replace(",", " ").lower().split()
     for origin in given:
         if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?", origin):
@@ -55,7 +59,7 @@ def origins(name: str) -> tuple[str, ...]:
 
 
 def database(database_url: str) -> dict[str, Any]:
-    """Django's settings for the database at this URL, or for the data folder's if it is empty."""
+    """Returns Django's settings for the database at this URL, or for the data folder's if it is empty."""
     given: dict[str, Any] = env.db_url_config(database_url) if database_url else {"NAME": DATA_DIR.database}
     if not database_url.startswith("postgres"):
         pragmas = "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON"
@@ -176,7 +180,7 @@ USE_I18N = False
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["inference_site.api.http.auth.BearerKey"],
-    "DEFAULT_PERMISSION_CLASSES": [],  # authentication refuses every request that has no good key
+    "DEFAULT_PERMISSION_CLASSES": [],  # authentication refuses every request that has no valid key
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "inference_site.api.http.json_responses.AnyMediaType",
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_PARSER_CLASSES": [],

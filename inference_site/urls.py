@@ -1,4 +1,4 @@
-"""Every route. `asgi.py` decides by the same prefixes which of them get the admin's middleware."""
+"""The root URLconf. `asgi.py` decides by the same prefixes which routes get the admin's middleware."""
 
 from django.contrib import admin
 from django.urls import include, path, re_path

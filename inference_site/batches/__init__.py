@@ -1,1 +1,1 @@
-"""Batches: a file of requests in, and files of results out."""
+"""Batches: each runs a file of requests, and writes files of results."""

@@ -23,20 +23,22 @@ Json = dict[str, Any]
 
 
 class ApiRefusal(Exception):
-    """The service said no, and would say so again."""
+    """The service refused a call, and would refuse it again."""
 
 
 class Unavailable(Exception):
-    """It can be tried again."""
+    """A call failed for a reason that may pass, so it can be tried again."""
 
 
 class BatchClient:
+    """Makes the `batch` command's HTTP calls. Each raises `ApiRefusal` or `Unavailable` if it fails."""
+
     def __init__(self, url: str, key: str) -> None:
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._key = key
 
     def find(self, digest: str) -> Json | None:
-        """The newest batch of the file with this digest."""
+        """Returns the newest batch of the file with this digest, if there is one."""
         page: Json = {"has_more": True, "last_id": ""}
         while page["has_more"]:
             page = self._json(f"/batches?limit=100&after={page['last_id']}")
@@ -46,6 +48,7 @@ class BatchClient:
         return None
 
     def create(self, path: Path, digest: str, endpoint: str, window: str) -> Json:
+        """Uploads a file and starts a batch of it, labelled with the file's digest."""
         fields = {"input_file_id": self._upload(path), "endpoint": endpoint, "completion_window": window}
         body = json.dumps(fields | {"metadata": {DIGEST: digest}}).encode()
         return self._json("/batches", body, {"Content-Type": "application/json"})
@@ -54,7 +57,7 @@ class BatchClient:
         return self._json(f"/batches/{batch_id}")
 
     def save_results(self, batch: Json, target: IO[bytes]) -> None:
-        """Answers and errors together, in the order of the input."""
+        """Writes a batch's answers and errors together, in the order of the input."""
         with ExitStack() as stack:
             copies = []
             for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
@@ -63,6 +66,7 @@ class BatchClient:
             target.writelines(heapq.merge(*copies, key=lambda line: json.loads(line)["id"]))
 
     def _upload(self, path: Path) -> str:
+        """Streams a file to the service as a multipart form, and returns its id."""
         boundary = secrets.token_hex(16)
         field = f"--{boundary}\r\nContent-Disposition: form-data; name="
         name = quote(path.name, errors="replace")
@@ -96,6 +100,7 @@ class BatchClient:
     def _open(
         self, route: str, body: Iterable[bytes] | bytes | None = None, headers: Json | None = None
     ) -> HTTPResponse:
+        """Sends a GET, or with `body` a POST, and returns the unread response."""
         try:
             request = Request(self._url + route, body, headers or {})
             request.add_unredirected_header("Authorization", f"Bearer {self._key}")

@@ -1,4 +1,7 @@
-"""Reads a batch file a line at a time. What is wrong around a body fails the file; the body is its row's own affair."""
+"""Reads a batch's file a line at a time, and checks the fields around each body.
+
+A fault in those fields fails the whole batch. A fault in a body is found later, and fails only its row.
+"""
 
 import hashlib
 import io
@@ -14,12 +17,14 @@ from msgspec import json as fast_json
 
 MAX_CUSTOM_ID = 512  # characters
 ENVELOPE = 2**16  # characters that a line may have beside its body
-PADDING = " \t\n\ufeff"  # files that were joined end to end have a byte-order mark at each seam
+PADDING = " \t\n\ufeff"  # files that were joined end to end have a byte-order mark at each join
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 ONE_A_LINE = "Each line must be one whole JSON object, with custom_id, method, url and body."
 
 
 class Problem(Struct, frozen=True):
+    """A fault in a batch's file, as the batch's `errors` list it."""
+
     code: str
     message: str
     line: int | None = None
@@ -27,6 +32,8 @@ class Problem(Struct, frozen=True):
 
 
 class Line(Struct, frozen=True):
+    """A valid line of a batch's file, with its body still unparsed."""
+
     number: int  # as an editor counts
     custom_id: str
     url: str
@@ -34,7 +41,7 @@ class Line(Struct, frozen=True):
 
 
 class _Envelope(Struct):
-    """A body is left unparsed, since it may be huge."""
+    """The fields of a line, as unparsed JSON, since a body may be huge."""
 
     custom_id: Raw = Raw()
     method: Raw = Raw()
@@ -43,11 +50,14 @@ class _Envelope(Struct):
 
 
 class _Refused(Exception):
-    """Its arguments are a code, what is wrong with the line, and perhaps a field."""
+    """Raised for a bad line. Its arguments are a code, what is wrong with the line, and perhaps a field."""
 
 
 def read_lines(stream: IO[bytes], endpoints: tuple[str, ...]) -> Iterator[Line | Problem]:
-    """Blank lines count, and give nothing. Reading ends at a problem that would spoil every later line too."""
+    """Yields each line, or the problem with it. Blank lines are numbered and skipped.
+
+    Reading ends at a problem that would spoil every later line too.
+    """
     text = io.TextIOWrapper(stream, encoding="utf-8", errors="surrogateescape")
     longest = settings.MAX_BODY_BYTES + ENVELOPE
     seen: dict[bytes, int] = {}
@@ -100,7 +110,7 @@ def _read(given: str, number: int, endpoints: tuple[str, ...]) -> Line:
 
 
 def _split(given: str) -> dict[str, bytes]:
-    """The JSON of each field."""
+    """Returns the JSON of each of a line's fields, or raises `_Refused`."""
     if given.startswith("["):
         raise _Refused("invalid_json_line", f"begins a JSON array, and the file must be JSON Lines. {ONE_A_LINE}")
     with suppress(ValueError, RecursionError):
@@ -119,7 +129,7 @@ def _split(given: str) -> dict[str, bytes]:
 
 
 def _text(field: Any) -> str:
-    """Empty unless it is a string."""
+    """Returns the string that this JSON holds, or an empty one if it holds anything else."""
     with suppress(ValueError):
         return fast_json.decode(field, type=str)
     return ""

@@ -1,6 +1,6 @@
 """Turns a batch's file into its rows: one pass checks every line, and a second stores them a few at a time.
 
-A clerk that takes over carries on after the rows that are stored.
+A batch processor that takes over from another carries on after the rows that are stored.
 """
 
 import time
@@ -27,11 +27,14 @@ MAX_PROBLEMS = 100
 STEP_ROWS = 250
 STEP_BYTES = 4 * 2**20
 STEP_SECONDS = 0.25
-MODEL_NAMES = 64  # remembered
+MODEL_NAMES = 64  # how many lookups are cached
 
 
 def load(batch: Batch) -> Iterator[None]:
-    """Yields between steps. A failure that may pass is raised, and tried again, until the batch's time is up."""
+    """Checks a batch's file and stores its rows, yielding between steps.
+
+    A failure that may pass is raised, and so is tried again, until the batch is cancelled or expires.
+    """
     try:
         yield from _check_and_store(batch)
     except Exception as error:
@@ -71,6 +74,8 @@ def _lines(batch: Batch) -> Iterator[Line | Problem]:
 
 
 class _Loader:
+    """Parses the lines of a checked file, stores them as requests, and then starts the batch."""
+
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._protocol = ENDPOINTS[batch.endpoint]
@@ -91,6 +96,7 @@ class _Loader:
         self._batch.start()
 
     def _next_rows(self, lines: Iterator[Line | Problem], links: dict[str, list[Link]]) -> list[Request]:
+        """Returns the unsaved rows of one step, and adds the held links to their media to `links`, by row."""
         rows, size, deadline = [], 0, time.monotonic() + STEP_SECONDS
         for line in islice(lines, STEP_ROWS):
             if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
@@ -117,7 +123,7 @@ class _Loader:
         )
 
     def _fill(self, row: Request, line: Line, intake: Intake) -> None:
-        """A body that would be refused as a single request makes a row that has failed already."""
+        """Parses a line's body into its row. A body that would be refused as a single request fails the row."""
         try:
             self._accept(row, intake.read(line.body, self._protocol))
         except InvalidRequest as error:

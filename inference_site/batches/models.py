@@ -1,6 +1,6 @@
-"""A batch. Its rows are ordinary requests, so they are claimed, recovered and counted like any other.
+"""The table of batches. A batch's rows are ordinary requests, so they are claimed, recovered and counted as such.
 
-Every change of state is conditional, so two clerks that work on one batch at once waste time and break nothing.
+Every change of state is conditional, so two processors that work on one batch at once waste time and break nothing.
 """
 
 import secrets
@@ -32,6 +32,8 @@ TOO_MANY = Failure(429, "too_many_batches", f"This key has {MAX_UNFINISHED} unfi
 
 
 class BatchStatus(models.TextChoices):
+    """Where a batch stands, in OpenAI's words. The last four are final."""
+
     VALIDATING = "validating"
     IN_PROGRESS = "in_progress"
     FINALIZING = "finalizing"
@@ -54,22 +56,28 @@ def _rows() -> RequestQuerySet:
 
 
 class BatchQuerySet(models.QuerySet["Batch"]):
+    """Selects batches by the work that they need."""
+
     def in_progress(self) -> "BatchQuerySet":
         return self.filter(status=BatchStatus.IN_PROGRESS)
 
     def waiting_for(self, model_id: int | None) -> "BatchQuerySet":
+        """Selects those that have queued rows for this model. None stands for a model that was deleted."""
         return self.in_progress().filter(Exists(_rows().queued().filter(model=model_id, quarantined=False)))
 
     def over(self) -> "BatchQuerySet":
+        """Selects those in progress that have expired, or have no unfinished row."""
         return self.in_progress().filter(Q(expires_at__lte=timezone.now()) | ~Exists(_rows().unfinished()))
 
     def due(self, after: timedelta) -> "BatchQuerySet":
-        """Those that have needed a clerk for so long."""
+        """Selects those that have been waiting for a batch processor for at least `after`."""
         stages = (BatchStatus.VALIDATING, BatchStatus.FINALIZING, BatchStatus.CANCELLING)
         return self.filter(status__in=stages, due_at__lte=timezone.now() - after)
 
 
 class Batch(models.Model):
+    """One run of a file of requests, with its progress and its result files."""
+
     id = models.CharField(primary_key=True, max_length=48, default=new_batch_id)
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="batches", db_index=False)
     status = models.CharField(max_length=16, choices=BatchStatus, default=BatchStatus.VALIDATING)
@@ -77,7 +85,7 @@ class Batch(models.Model):
     completion_window = models.CharField(max_length=16)
     model_name = models.CharField("model", max_length=1024, blank=True)  # of its first row that can run
     metadata = JSONText(dict[str, str])
-    errors = JSONText(list[Problem])  # of its file
+    errors = JSONText(list[Problem])  # the problems with its file
 
     # Plain ids, since a batch outlives its files. `source` keeps the input's bytes until they have become rows.
     input_file_id = models.CharField(max_length=48)
@@ -86,7 +94,7 @@ class Batch(models.Model):
     source = models.ForeignKey(File, models.PROTECT, null=True, related_name="readers")
     output_life_seconds = models.IntegerField(null=True)
 
-    total = models.IntegerField("rows", default=0)  # stored so far
+    total = models.IntegerField("rows", default=0)  # how many are stored so far
     # These are written when it ends. Until then, `tally` counts the rows.
     completed = models.IntegerField(default=0)
     failed = models.IntegerField(default=0)
@@ -101,7 +109,7 @@ class Batch(models.Model):
     finalizing_at = models.DateTimeField(null=True)
     cancelling_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField("finished", null=True)
-    due_at = models.DateTimeField(default=timezone.now)  # until then, other clerks leave it alone
+    due_at = models.DateTimeField(default=timezone.now)  # until then, other batch processors leave it alone
 
     objects = BatchQuerySet.as_manager()
 
@@ -134,7 +142,7 @@ class Batch(models.Model):
 
     @transaction.atomic
     def submit(self, window: timedelta) -> None:
-        """Store the new batch. Raises `ApiError`."""
+        """Stores the new batch, which expires once `window` has passed. Raises `ApiError`."""
         inputs = File.objects.owned_by(self.key_id).filter(purpose=Purpose.BATCH).select_for_update()
         if (source := inputs.named(self.input_file_id)) is None:
             raise ApiError(NO_INPUT)
@@ -146,25 +154,29 @@ class Batch(models.Model):
 
     @staticmethod
     def tally(batches: Sequence["Batch"]) -> None:
-        """Bring `completed` and `failed` up to date, with one query that reads only an index."""
+        """Brings `completed` and `failed` of these batches up to date, with one query that reads only an index."""
         if running := {batch.pk: batch for batch in batches if not batch.finished}:
             ended = Request.objects.filter(status__in=(Status.COMPLETED, Status.FAILED), batch__in=list(running))
             for status, pk, count in ended.values_list("status", "batch").annotate(count=Count("*")):
                 setattr(running[pk], status, count)
 
     def cancel(self) -> None:
+        """Marks it as cancelling, unless it is already ending. A batch processor then stops its rows."""
         now = timezone.now()
         self._row().filter(status__in=CANCELLABLE).update(status=BatchStatus.CANCELLING, cancelling_at=now, due_at=now)
 
     def lease(self, *, renew: bool = False) -> bool:
+        """Keeps other batch processors away for `LEASE`. Returns False if one holds it, unless this is a renewal."""
         now = timezone.now()
         row = self._row() if renew else self._row().filter(due_at__lte=now)
         return bool(row.update(due_at=now + LEASE))
 
     def release(self) -> None:
+        """Ends the lease, so that any batch processor may take the batch."""
         self._row().update(due_at=timezone.now())
 
     def reject(self, problems: list[Problem]) -> None:
+        """Fails it for these problems with its file, unless the file has already been read to its end."""
         now = timezone.now()
         if (
             self._row()
@@ -179,7 +191,10 @@ class Batch(models.Model):
 
     @transaction.atomic
     def add(self, rows: Sequence[Request], links: Mapping[str, Sequence[Link]]) -> bool:
-        """Store the next rows, which take over the held links to their media. False if another clerk was quicker."""
+        """Stores the next rows, which take over the held links to their media.
+
+        Returns False if another batch processor stored them first.
+        """
         name = self.model_name or next((row.model_name for row in rows if row.model_id), "")
         unchanged = self._row().filter(source__isnull=False, total=self.total)
         if not unchanged.update(total=self.total + len(rows), model_name=name):
@@ -196,23 +211,25 @@ class Batch(models.Model):
 
     @transaction.atomic
     def start(self) -> None:
+        """Lets go of its file, and lets workers claim its rows unless it was cancelled meanwhile."""
         now = timezone.now()
         self._row().update(source=None, due_at=now)
         self._row().filter(status=BatchStatus.VALIDATING).update(status=BatchStatus.IN_PROGRESS, in_progress_at=now)
 
     def finalize(self) -> None:
+        """Marks it as ready for a batch processor to write its results."""
         now = timezone.now()
         self._row().in_progress().update(status=BatchStatus.FINALIZING, finalizing_at=now, due_at=now)
 
     def enforce_budget(self) -> None:
-        """Once its key's budget is spent, the rows that are waiting are refused."""
+        """Fails the rows that are waiting, if its key's budget is spent."""
         try:
             check_budget(self.key)
         except ApiError as error:
             self.requests.queued().end(Status.FAILED, error.failure)
 
     def outcome(self) -> BatchStatus:
-        """How it ends, once none of its rows is unfinished."""
+        """Returns its final status. None of its rows may be unfinished."""
         if self.errors:
             return BatchStatus.FAILED
         if self.cancelling_at:
@@ -225,7 +242,7 @@ class Batch(models.Model):
         )
 
     def finish(self, outcome: BatchStatus, output: File | None, errors: File | None) -> bool:
-        """End it and list its written drafts, all at once. False if another clerk got there first."""
+        """Ends it and publishes its result files, atomically. Returns False if another processor was first."""
         Batch.tally([self])
         results: dict[str, Any] = {
             **self.requests.aggregate(**{name: Sum(name, default=0) for name in TOKENS}),

@@ -1,7 +1,8 @@
-"""Does a batch's paperwork, before and after its rows run. Keys take turns, a step each, and so do a key's batches.
+"""The batch processor, which reads a batch's file before its rows run, and writes its results afterwards.
 
-Every node runs a clerk, since the work would slow a web process's streams. A web process's stands by for when no node
-does it. A lease keeps clerks from repeating each other's work, and runs out if one dies.
+It works in small steps. Keys take turns, a step each, and so do a key's batches. Every node runs a processor, since the
+work would slow a web process's streams. Web processes run one as a standby, for when no node does the work. A lease
+keeps processors from repeating each other's work, and runs out if one dies.
 """
 
 import logging
@@ -30,17 +31,18 @@ REMOVED = Failure(404, "model_not_found", "The model was removed before it could
 
 
 class BatchProcessor:
+    """The periodic task. It takes a batch once that has been waiting for a processor for `after`."""
+
     def __init__(self, after: timedelta = timedelta()) -> None:
-        """It takes up a batch that has needed a clerk for `after`."""
         self._after = after
         self._steps: dict[Batch, Iterator[None]] = {}  # the one that has waited longest comes first
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def work(self) -> bool:
-        """One step for each key that has a batch in hand. True if there are more."""
-        if not self._steps or time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + INTERVAL_SECONDS
-            self._look()
+        """Does one step for each key that has a leased batch. Returns True if there are more steps to do."""
+        if not self._steps or time.monotonic() >= self._next_poll:
+            self._next_poll = time.monotonic() + INTERVAL_SECONDS
+            self._poll()
         for batch in {batch.key_id: batch for batch in reversed(self._steps)}.values():
             steps = self._steps.pop(batch)  # after any failure, the work is taken up again once its lease has run out
             try:
@@ -57,7 +59,8 @@ class BatchProcessor:
                 self._steps[batch] = steps
         return bool(self._steps)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
+        """Ends the rows and batches that can't go on, and leases batches that are due, as far as it has slots."""
         if not Batch.objects.filter(finished_at=None).exists():
             return
         cancel_revoked_work()
@@ -76,6 +79,7 @@ class BatchProcessor:
 
 
 def _process(pk: str) -> Iterator[None]:
+    """Loads a batch's rows, or stops them and writes its results, whichever it needs. Yields between steps."""
     batch = Batch.objects.get(pk=pk)
     if batch.source_id:
         yield from load(batch)
@@ -88,6 +92,7 @@ def _process(pk: str) -> Iterator[None]:
 
 
 def _leased(batch: Batch, steps: Iterator[None]) -> Iterator[None]:
+    """Runs the steps, and renews the batch's lease as they go."""
     renewed = time.monotonic()
     for _ in steps:
         if time.monotonic() - renewed > LEASE.total_seconds() / 4:

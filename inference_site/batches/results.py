@@ -25,13 +25,13 @@ NEVER_RAN = {
 
 
 def stop_rows(batch: Batch) -> None:
-    """Cancel those that wait, and ask for the rest. Workers see that at their next heartbeat."""
+    """Cancels the queued rows, and asks workers to stop the running ones, which they see at their next heartbeat."""
     batch.requests.queued().end(Status.CANCELLED)
     batch.requests.running().filter(cancel_requested=False).update(cancel_requested=True)
 
 
 def write_results(batch: Batch) -> Iterator[None]:
-    """Yields between steps. Every row must have ended."""
+    """Writes the output and error files and ends the batch, yielding between steps. Every row must have ended."""
     outcome = batch.outcome()
     with storage_errors(), TemporaryFile() as output, TemporaryFile() as errors:
         for page in _pages(batch):
@@ -45,6 +45,7 @@ def write_results(batch: Batch) -> Iterator[None]:
 
 
 def _pages(batch: Batch) -> Iterator[list[Request]]:
+    """Yields the rows in the order of the input, in pages that are bounded in rows and in tokens."""
     last = 0
     while True:
         rest = batch.requests.filter(line__gt=last).order_by("line")
@@ -56,7 +57,7 @@ def _pages(batch: Batch) -> Iterator[list[Request]]:
 
 
 def _result(batch: Batch, row: Request, outcome: BatchStatus) -> dict[str, Any]:
-    """Ids sort as the input does, so that a client can merge the two files."""
+    """Returns a row's line of a result file. Its id sorts as the input does, so a client can merge the two files."""
     response = error = None
     if row.status == Status.COMPLETED:
         response = {"status_code": 200, "request_id": row.id, "body": PROTOCOLS[row.kind].render(row)}
@@ -69,6 +70,7 @@ def _result(batch: Batch, row: Request, outcome: BatchStatus) -> dict[str, Any]:
 
 
 def _draft(batch: Batch, content: IO[bytes], role: str) -> File | None:
+    """Stores a result file as a draft, unless it is empty."""
     if not content.tell():
         return None
     return store.draft(content, batch.key_id, Purpose.BATCH_OUTPUT, f"{batch.id}_{role}.jsonl")

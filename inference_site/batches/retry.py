@@ -1,4 +1,4 @@
-"""A batch's rows as they were written, and a new batch of those that got no answer."""
+"""Retries a batch: makes a new batch of the rows that got no answer."""
 
 import io
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ NOTHING = Failure(409, "nothing_to_retry", "This batch has no failed row whose b
 
 
 def written_lines(file: File) -> Iterator[tuple[int, str]]:
-    """Numbered as rows are."""
+    """Yields each line of an input file as it was written, with the number that its row has."""
     with file.open() as stream:
         yield from enumerate(io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace"), start=1)
 
 
 def retry(batch: Batch) -> tuple[Batch, int]:
-    """The new batch, and how many rows it has. Raises `ApiError`."""
+    """Submits a batch of the unanswered rows, and returns it with their number. Raises `ApiError`."""
     batch.key.require_inference()
     check_budget(batch.key)
     with storage_errors(), TemporaryFile() as content:
@@ -39,7 +39,10 @@ def retry(batch: Batch) -> tuple[Batch, int]:
 
 
 def _unanswered(batch: Batch) -> Iterator[bytes]:
-    """From the input while it is kept, since a row that was refused or wasn't to be stored has no body."""
+    """Yields a line for each unanswered row.
+
+    They come from the input file while it is kept, since a row that was refused or wasn't to be stored has no body.
+    """
     rows = batch.requests.exclude(status=Status.COMPLETED)
     if file := batch.kept_file(batch.input_file_id):
         wanted = set(rows.values_list("line", flat=True))

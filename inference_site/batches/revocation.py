@@ -14,7 +14,7 @@ from inference_site.jobs.queries import Unindexed
 
 
 def cancel_revoked_work() -> None:
-    """Cancel the batches and single requests of such keys. Workers stop running ones at their next heartbeat."""
+    """Cancels the batches and single requests of such keys. Workers stop running ones at their next heartbeat."""
     busy = {*_batches().values_list("key", flat=True), *_requests().values_list(Unindexed("key"), flat=True).distinct()}
     allowed = ApiKey.objects.usable().filter(pk__in=busy, metrics_only=False).values_list("pk", flat=True)
     if revoked := busy.difference(allowed):
@@ -26,7 +26,7 @@ def cancel_revoked_work() -> None:
 
 
 def describe_unfinished(key: ApiKey) -> str:
-    """Say what revoking the key would cancel, as in "1 batch with 40 rows left, and 2 requests". Empty if nothing."""
+    """Says what revoking the key would cancel, as in "1 batch with 40 rows left, and 2 requests", or returns ""."""
     parts = []
     if batches := list(_batches().filter(key=key)):
         Batch.tally(batches)

@@ -1,4 +1,4 @@
-"""Requests as JSON Lines, streamed a few at a time."""
+"""Exports requests as JSON Lines, streamed a few at a time."""
 
 from collections.abc import AsyncIterator
 
@@ -15,6 +15,7 @@ ROWS = 100
 
 
 async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
+    """Yields the lines of all the requests that match. Unless they are `readable`, their content is left out."""
     cursor = None
     while True:
         chunk, cursor = await on_database_thread(_chunk, form, cursor, readable)
@@ -24,6 +25,7 @@ async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
 
 
 def _chunk(form: RequestFilter, after: RequestCursor | None, readable: bool) -> tuple[bytes, RequestCursor | None]:
+    """Returns the lines of one page, and the cursor of the next."""
     rows, cursor = form.find(after, ROWS)
     unread = ["spec"] if readable else CONTENT
     return b"".join(_line(row, readable) for row in rows.defer(*unread).iterator(10)), cursor

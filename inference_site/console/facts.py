@@ -19,12 +19,15 @@ LONGEST_SETTING = 2000
 
 @dataclass(frozen=True)
 class Phase:
+    """One part of a request's life, with its length and its share of the whole."""
+
     name: str
     seconds: float
     share: float
 
 
 def timeline(row: Request) -> list[Phase]:
+    """Returns the phases that a request has reached: queued, reading the prompt, and generating."""
     end = row.finished_at or timezone.now()
     begun = {"Queued": row.created_at, "Reading the prompt": row.started_at, "Generating": row.first_token_at}
     starts = {name: at for name, at in begun.items() if at}
@@ -34,7 +37,10 @@ def timeline(row: Request) -> list[Phase]:
 
 
 def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
-    """The main ones, and any other that isn't at its default. Prompts that differ in one give a value each."""
+    """Returns the main sampling settings, and any other that isn't at its default, as text.
+
+    A setting in which the prompts differ gives each of its values.
+    """
     usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
     inputs = row.inputs.restore(row.spec.params) if row.inputs and row.spec else []
     first = msgspec.to_builtins(inputs[0].params) if inputs else {}
@@ -49,7 +55,10 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
 
 
 def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
-    """The body is a quoted here-document, in which a shell expands nothing. No line of JSON can be its last."""
+    """Returns a curl command that sends this body to the request's route.
+
+    The body is a quoted here-document, in which a shell expands nothing, and which no line of JSON can end.
+    """
     protocol = PROTOCOLS[row.kind]
     if "seed" not in protocol.body_type.__struct_fields__:
         body.pop("seed", None)
@@ -59,7 +68,7 @@ def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
 
 
 def agreement(first: Request, second: Request) -> int | None:
-    """For how many characters their first answers agree. None if the whole of their answers do."""
+    """Returns for how many characters two requests' first answers agree, or None if all their answers are equal."""
     said = [
         [(c.text, c.reasoning, [(f.name, f.arguments) for f in c.calls]) for c in row.output or ()]
         for row in (first, second)

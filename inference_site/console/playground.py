@@ -17,6 +17,7 @@ MOST_BYTES = settings.MAX_BODY_BYTES * 3 // 4  # of a file, once it is base64
 
 
 def playground(request: HttpRequest) -> HttpResponse:
+    """Renders the playground, filled in from a stored request if the query names one."""
     ready = (
         Replica.objects.ready().filter(model__enabled=True).order_by("model__name").values_list("model__name", "info")
     )
@@ -33,5 +34,6 @@ def playground(request: HttpRequest) -> HttpResponse:
 
 
 def token(request: HttpRequest) -> HttpResponse:
+    """Returns a short-lived token with which a page's script can call the API."""
     require(console_keys.may_call(request.user))
     return JsonResponse({"token": console_keys.issue_token(request)})

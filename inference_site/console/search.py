@@ -33,7 +33,7 @@ AGES = {"1h": ("Last hour", 1), "24h": ("Last day", 24), "7d": ("Last week", 7 *
 
 @dataclass(frozen=True)
 class RequestCursor:
-    """A request's cursor in the order. With no id, it is after every request of that moment."""
+    """A position in the list of requests. With no id, it is after every request of that moment."""
 
     at: datetime
     id: str
@@ -51,6 +51,8 @@ def _moment(label: str) -> forms.DateTimeField:
 
 
 class RequestFilter(forms.Form):
+    """The search box and filters of the list of requests. Searching text needs `may_search`."""
+
     q = forms.CharField(label="Search", required=False, max_length=200)
     model = forms.ModelChoiceField(ServedModel.objects.all(), required=False, empty_label="Any model")
     key = forms.ModelChoiceField(ApiKey.objects.order_by("name"), required=False, empty_label="Any key")
@@ -71,11 +73,13 @@ class RequestFilter(forms.Form):
 
     @property
     def menus(self) -> Iterator[str]:
+        """The HTML of each drop-down filter."""
         for name in ("model", "key", "status", "finish_reason", "batch", "age"):
             yield self[name].as_widget(attrs={"aria-label": str(self[name].label)})
 
     @property
     def text(self) -> str:
+        """The text to search for. Empty if the box is empty, or holds a request's id."""
         return "" if REQUEST_ID.fullmatch(q := self.cleaned_data.get("q", "")) else q
 
     def clean_q(self) -> str:
@@ -89,7 +93,7 @@ class RequestFilter(forms.Form):
         return moment and RequestCursor(moment, request_id)
 
     def find(self, after: RequestCursor | None, count: int) -> tuple[RequestQuerySet, RequestCursor | None]:
-        """The ids of up to `count` requests, and the cursor to carry on after, if there may be more."""
+        """Returns up to `count` matching requests, and the cursor of the next page if there may be one."""
         rows, edge = self.filtered(after), None
         if self.text:
             # Not ordered by id too, since SQLite would then sort them all.
@@ -106,12 +110,13 @@ class RequestFilter(forms.Form):
         return page.select_related("key").order_by("-created_at", "-pk"), edge
 
     def _really_containing(self, ids: list[str]) -> Iterator[str]:
-        """The database has matched the stored JSON, which also has names of fields, and token ids."""
+        """Keeps the ids whose own text matches. The database also matched the JSON's field names and token ids."""
         rows = Request.objects.filter(pk__in=ids).only("spec", "output", "custom_id").iterator(10)
         wanted = self.text.lower()
         return (row.pk for row in rows if any(wanted in text.lower() for text in texts(row)))
 
     def filtered(self, after: RequestCursor | None) -> RequestQuerySet:
+        """Selects the requests after the cursor that pass every filter but the text, newest first."""
         given, rows = self.cleaned_data, Request.objects.order_by("-created_at", "-pk")
         for name in ("model", "key", "status", "finish_reason", "batch"):
             if value := given[name]:

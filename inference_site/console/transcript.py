@@ -1,4 +1,4 @@
-"""A request's content, laid out for a page. Text stays text, and a browser is only ever sent to our stored files."""
+"""Lays out a request's content for a page. Text is never markup, and links lead only to our own stored files."""
 
 import codecs
 import json
@@ -25,6 +25,8 @@ SHADES = (0.9, 0.6, 0.3, 0.1)  # a token is one shade darker for each of these p
 
 @dataclass(frozen=True)
 class PageBlock:
+    """One piece of a message, an answer or a rendered prompt, as the templates show it."""
+
     kind: str  # "text", "thinking", "call", "image" or "video"
     text: str
     label: str = ""
@@ -33,7 +35,7 @@ class PageBlock:
 
 
 class Transcript:
-    """Each section shows only so much, and `cut` says whether any had more."""
+    """The sections of a request's page. Each has a limit on its length, and `cut` says whether any reached it."""
 
     def __init__(self, row: Request) -> None:
         self.cut = False
@@ -41,6 +43,7 @@ class Transcript:
         self._left = 0
 
     def conversation(self) -> list[tuple[str, list[PageBlock]]]:
+        """Returns each message's role and blocks. A raw prompt is a message with the role "prompt"."""
         self._left, files = SECTION_CHARACTERS, self._row.links.by_source()
         return [
             (str(message["role"]), list(self._blocks(message, files)))
@@ -49,15 +52,18 @@ class Transcript:
         ]
 
     def answers(self) -> list[dict[str, Any]]:
+        """Returns each choice with its blocks, and with its tokens shaded by probability if it has logprobs."""
         self._left = SECTION_CHARACTERS
         choices = self._row.output or ()
         return [self._answer(choice, SHADED_TOKENS // len(choices)) for choice in choices if self._has_room()]
 
     def tools(self) -> str:
+        """Returns the JSON of the tools that the request offered, or ""."""
         self._left, chat = SECTION_CHARACTERS, self._row.spec and self._row.spec.conversation
         return self._take(json.dumps(chat.tools, indent=2, ensure_ascii=False)) if chat and chat.tools else ""
 
     def prompts(self) -> list[list[PageBlock]]:
+        """Returns each prompt as the model got it, split into text and the placeholders of its media."""
         self._left, prompts = SECTION_CHARACTERS, self._row.inputs.prompts if self._row.inputs else []
         return [list(self._spans(prompt)) for prompt in prompts if self._has_room()]
 
@@ -96,11 +102,13 @@ class Transcript:
         yield PageBlock("text", self._take(prompt.text[done:]))
 
     def _has_room(self) -> bool:
+        """Counts one more block against the section's limit, and tells whether it fits."""
         self._left -= BLOCK_CHARACTERS
         self.cut |= self._left <= 0
         return self._left > 0
 
     def _take(self, value: Any) -> str:
+        """Returns as much of a value's text as the section has room for, and counts it against the limit."""
         text, room = _as_text(value), max(self._left, 0)
         self._left -= len(text)
         self.cut |= len(text) > room
@@ -108,22 +116,27 @@ class Transcript:
 
 
 def divergence(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[PageBlock]] | None:
-    """The first answer's text before and from where it parts from another's, and its other blocks."""
+    """Splits the first answer's text at `at`, where it differs from another's, and returns its other blocks too.
+
+    Returns None if there is no text from there on.
+    """
     blocks = answers[0]["blocks"] if answers else []
     text = next((block.text for block in blocks if block.kind == "text"), "")
     return (text[:at], text[at:], [block for block in blocks if block.kind != "text"]) if text[at:] else None
 
 
 def media_url(row: Request, file: MediaFile | None) -> str:
+    """Returns the console's URL for a request's picture or clip, or "" if that isn't stored."""
     return reverse("admin:jobs_request_picture", args=[row.pk, file.digest]) if file and file.digest else ""
 
 
 def visible(text: str) -> str:
+    """Replaces NUL, which a browser would drop, with its symbol."""
     return text.replace("\0", "␀")
 
 
 def texts(row: Request) -> Iterator[str]:
-    """All that a search looks at."""
+    """Yields all the text of a request that a search looks at."""
     yield from _prompt_texts(row)
     for choice in row.output or ():
         yield from (choice.text, choice.reasoning, *(f"{call.name} {call.arguments}" for call in choice.calls))
@@ -131,7 +144,7 @@ def texts(row: Request) -> Iterator[str]:
 
 
 def excerpt(row: Request, wanted: str = "") -> tuple[str, str, str]:
-    """The last thing that was asked. With `wanted`, what comes before that text, itself, and what follows."""
+    """Returns the first match of `wanted` as (before, match, after), or else (the last prompt text, "", "")."""
     for text in texts(row) if wanted else ():
         if (at := text.lower().find(wanted.lower())) >= 0:
             end = at + len(wanted)
@@ -168,7 +181,10 @@ def _as_text(value: Any) -> str:
 
 
 def _shade(positions: list[Position]) -> Iterator[tuple[str, int, str]]:
-    """Each token's text, its shade, and its alternatives. A character of several tokens goes with the last."""
+    """Yields each token's text, its shade, and a tooltip with its alternatives.
+
+    A character that takes several tokens is shown with the last of them.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     for position in positions:
         chance = math.exp(position.chosen.logprob)

@@ -32,6 +32,7 @@ class Reaper:
         self._not_before = 0.0
 
     def reap(self) -> None:
+        """Makes one pass. After a failure of the database it pauses, so that workers can be heard from again."""
         if time.monotonic() < self._not_before:
             return
         try:
@@ -41,6 +42,7 @@ class Reaper:
             raise
 
     def _reap(self) -> None:
+        """Ends silent replicas, queues their requests again, erases what is due, and checks each model's queue."""
         if (silent := Replica.objects.silent()).exists():
             silent.end("Its worker stopped sending heartbeats.")
         if (orphans := Request.objects.orphaned()).exists():
@@ -52,9 +54,9 @@ class Reaper:
         model_ids = set(waiting.values_list("model", flat=True).distinct())
         self._down_since = {pk: since for pk, since in self._down_since.items() if pk in model_ids}
         for model_id in model_ids:
-            self._tend_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
+            self._check_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
 
-    def _tend_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
+    def _check_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
         """Ends the requests in a model's queue that were cancelled, or that it can't answer."""
         now = timezone.now()
         waiting.filter(cancel_requested=True).end(Status.CANCELLED)
@@ -70,6 +72,7 @@ class Reaper:
             self._give_up_waiting(model, with_callers, now)
 
     def _give_up_waiting(self, model: ServedModel, waiting: RequestQuerySet, now: datetime) -> None:
+        """Fails the requests that have waited too long for a model that has had no replica for as long."""
         deadline = now - timedelta(seconds=settings.REPLICA_WAIT_SECONDS)
         if self._down_since.setdefault(model.pk, now) <= deadline:
             message = f"No replica of the model could be reached for {settings.REPLICA_WAIT_SECONDS} seconds."

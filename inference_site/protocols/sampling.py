@@ -77,7 +77,9 @@ class GenerationBody(Body, kw_only=True):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     echo: Annotated[bool, about("Begin a completion with its prompt, or a chat with the assistant's prefill.")] = False
-    prompt_logprobs: Annotated[TopCount, about("Score each token of the prompt, with this many rivals.")] | None = None
+    prompt_logprobs: (
+        Annotated[TopCount, about("Score each token of the prompt, with this many alternatives.")] | None
+    ) = None
     stream: Annotated[bool, about("Answer in server-sent events.")] = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, about("Divides this key's prefix cache.", max_length=256)] = ""

@@ -1,4 +1,4 @@
-"""Every protocol that the service speaks. A line here gives one its route, its batches and its place in the schema."""
+"""Every protocol that the service speaks. A line here gives one its route, its batches and its OpenAPI schema."""
 
 from inference_site.protocols import chat, completions
 

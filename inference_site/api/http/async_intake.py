@@ -18,7 +18,7 @@ from inference_site.protocols.intake import Intake
 
 
 class AsyncIntake(Intake):
-    """On leaving it, the links that no stored request has taken over are let go."""
+    """An `Intake` as an async context, which on exit releases the links that no stored request has taken over."""
 
     def __init__(self, key_id: int, threads: Executor, precheck: Callable[[str], None]) -> None:
         super().__init__(key_id, precheck)
@@ -37,6 +37,7 @@ class AsyncIntake(Intake):
                 await on_database_thread(Link.objects.held(self.links).release)
 
     async def read_file(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
+        """Reads a body from its file, as `read` does, on one of the upload threads."""
         self._work = self._threads.submit(self._read, file, protocol)
         return await asyncio.wrap_future(self._work)
 

@@ -1,6 +1,6 @@
 """Keeps a burst of requests from filling the queues of the threads that all requests share.
 
-The burst waits on the event loop instead, where it costs nothing and stands in nobody's way.
+The burst waits on the event loop instead, where it costs nothing and delays no one else.
 """
 
 import asyncio
@@ -14,12 +14,13 @@ T = TypeVar("T")
 
 
 class SingleFlight:
-    """Runs a call once for all who ask for it while it is under way. Nothing is remembered afterwards."""
+    """Shares one run of a call among all who ask for it while it is under way. Nothing is cached afterwards."""
 
     def __init__(self) -> None:
         self._running: dict[Hashable, asyncio.Task[Any]] = {}
 
     async def run(self, name: Hashable, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Returns the result of the running call of this name, and starts `call` if there is none."""
         if (task := self._running.get(name)) is None:
             task = self._running[name] = asyncio.create_task(call())
             task.add_done_callback(lambda _: self._running.pop(name))
@@ -27,7 +28,7 @@ class SingleFlight:
 
 
 class KeyedSemaphores:
-    """Lets each caller have `PERMITS` requests at a time on their way into the database."""
+    """A semaphore of `PERMITS` for each caller, which lasts only while it is in use."""
 
     def __init__(self) -> None:
         self._semaphores: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()

@@ -1,4 +1,4 @@
-"""What every response of the API carries, however it came about: an id, and leave for a page to read it (CORS).
+"""Adds the headers that every response of the API has: a request id, and those of CORS.
 
 A key travels in a header and never in a cookie, so no origin is ever allowed credentials.
 """
@@ -17,25 +17,25 @@ PREFLIGHT = [(b"access-control-allow-methods", b"GET, POST, DELETE"), (b"access-
 
 
 class HeaderInjector:
-    """Stands for one exchange's `send`."""
+    """Wraps one request's ASGI `send`, and adds the CORS and request-id headers to its response."""
 
     def __init__(self, scope: Any, send: Any) -> None:
         self._scope = scope
         self._send = send
-        self._asked = dict(scope["headers"]) if settings.CORS_ORIGINS else {}
-        origin = self._asked.get(b"origin", b"")
+        self._request_headers = dict(scope["headers"]) if settings.CORS_ORIGINS else {}
+        origin = self._request_headers.get(b"origin", b"")
         allowed = "*" in settings.CORS_ORIGINS or origin.decode("latin1") in settings.CORS_ORIGINS
         self._origin = origin if allowed else b""
 
     @property
     def is_preflight(self) -> bool:
-        """From an origin that is allowed. A browser sends no key with it."""
-        asks = b"access-control-request-method" in self._asked
+        """Whether this is a CORS preflight from an allowed origin. A browser sends no key with one."""
+        asks = b"access-control-request-method" in self._request_headers
         return bool(self._origin) and asks and self._scope["method"] == "OPTIONS"
 
     async def answer_preflight(self) -> None:
-        """Whatever headers were asked for, since each SDK has its own."""
-        wanted = (b"access-control-allow-headers", self._asked.get(b"access-control-request-headers", b""))
+        """Answers a preflight, and allows whatever headers it asked for, since each SDK has its own."""
+        wanted = (b"access-control-allow-headers", self._request_headers.get(b"access-control-request-headers", b""))
         await self({"type": "http.response.start", "status": 204, "headers": [*PREFLIGHT, wanted]})
         await self({"type": "http.response.body"})
 
@@ -45,7 +45,7 @@ class HeaderInjector:
         await self._send(message)
 
     def _id(self, message: Any) -> Headers:
-        """A completion has its own."""
+        """Returns a new X-Request-Id, unless the response has one. A generation's is its own id."""
         if any(name.lower() == b"x-request-id" for name, _ in message["headers"]):
             return []
         request_id = f"req_{secrets.token_hex(12)}"

@@ -1,4 +1,4 @@
-"""JSON responses. Whatever goes wrong in the API, the caller gets OpenAI's error object."""
+"""Builds JSON responses, and turns whatever goes wrong in the API into an error object."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Or the SDK would send again a request that was cancelled, that kills engines, or whose key's budget is spent.
+# Stops OpenAI's SDKs from retrying a request that was cancelled, that kills engines, or whose key's budget is spent.
 NO_RETRY = {"x-should-retry": "false"}
 HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -34,7 +34,7 @@ HEADERS = {
 
 
 class AnyMediaType(BaseContentNegotiation):
-    """The body decides between JSON and a stream, whatever the Accept header says."""
+    """Ignores the Accept header, since the body decides between JSON and a stream."""
 
     def select_renderer(self, request: Any, renderers: Any, format_suffix: str | None = None) -> tuple[Any, str]:
         return renderers[0], renderers[0].media_type
@@ -47,7 +47,7 @@ def json_response(content: Any, status: int = 200, headers: dict[str, str] | Non
 
 
 async def large_json_response(build: Callable[[T], Any], source: T) -> HttpResponse:
-    """Built on a spare thread, since an answer with logprobs can take seconds that no other request should wait."""
+    """Returns `build(source)` as JSON, made on a spare thread, since an answer with logprobs can take seconds."""
     return await asyncio.to_thread(lambda: json_response(build(source)))
 
 
@@ -59,6 +59,7 @@ def error_response(failure: Failure, path: str = "") -> HttpResponse:
 
 
 def explain(error: Exception) -> Failure:
+    """Returns the `Failure` that a caller gets for an exception, and logs one that isn't the caller's doing."""
     match error:
         case ApiError():
             return error.failure
@@ -76,6 +77,7 @@ def explain(error: Exception) -> Failure:
 
 
 def handle_exception(error: Exception, context: Any) -> HttpResponse:
+    """Answers for a view that has raised. It is DRF's `EXCEPTION_HANDLER`."""
     return error_response(explain(error), context["request"].path)
 
 

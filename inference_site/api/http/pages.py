@@ -1,4 +1,4 @@
-"""OpenAI's lists: `after` and `limit` in, and a page out, ordered by time of creation."""
+"""Paginates lists as OpenAI does: by time of creation, with the parameters `after` and `limit`."""
 
 from typing import Any, Generic, Literal, TypeVar
 
@@ -15,6 +15,8 @@ Item = TypeVar("Item")
 
 
 class Page(ApiObject, Generic[Item], tag="list"):
+    """One page of a list."""
+
     data: list[Item]
     has_more: bool
     first_id: str | None
@@ -22,12 +24,15 @@ class Page(ApiObject, Generic[Item], tag="list"):
 
 
 class Deleted(Response):
+    """The response to a DELETE."""
+
     id: str
     object: Literal["request.deleted", "file"]
     deleted: bool
 
 
 def page_limit(request: Request, default: int = 20, most: int = 100) -> int:
+    """Returns the query's `limit`, or raises `InvalidRequest`."""
     given = request.query_params.get("limit", str(default))
     if not (given.isdecimal() and len(given) < 10 and 1 <= int(given) <= most):
         raise InvalidRequest(f"limit must be an integer from 1 to {most}.", "limit")
@@ -35,6 +40,7 @@ def page_limit(request: Request, default: int = 20, most: int = 100) -> int:
 
 
 def after_cursor(request: Request, rows: Rows, noun: str, *, ascending: bool = False) -> Rows:
+    """Returns the rows that follow the one that the query's `after` names, sorted. Errors call them `noun`."""
     if after := request.query_params.get("after"):
         at = rows.filter(pk=after).values_list("created_at", flat=True).first() if after.isprintable() else None
         if at is None:

@@ -18,7 +18,7 @@ from inference_site.protocols.body import too_large, too_large_a_file, too_much_
 from inference_site.protocols.table import ENDPOINTS
 
 FILE_ROUTE = "/v1/files"
-FORM_BYTES = 2**16  # around a file
+FORM_BYTES = 2**16  # of a multipart form, beside its file
 SMALL_BYTES = 2**16  # what the server buffers of any connection, so refusing such a body would save nothing
 ANONYMOUS_BYTES = 2**20  # for all the bodies from one address that has no login
 THREADS = 2
@@ -34,24 +34,25 @@ TOO_SLOW = Failure(
 
 
 class Uploads:
-    """What the bodies of one web process share."""
+    """The threads, permits and byte counts that all the bodies of one web process share."""
 
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(THREADS, "upload")
         self.file_threads = ThreadPoolExecutor(THREADS, "file")  # so that no chat waits for a large file to be stored
-        self.permits = KeyedSemaphores()
+        self.permits = KeyedSemaphores()  # for generations on their way into the database
         self.slow_work_permits = KeyedSemaphores()
         self._waiting: Counter[Uploader] = Counter()  # bytes
         self._total = 0
 
     def count(self, uploader: Uploader, size: int) -> None:
+        """Adds to the bytes that an uploader has waiting. A negative size takes them off again."""
         self._total += size
         self._waiting[uploader] += size
         if not self._waiting[uploader]:
             del self._waiting[uploader]
 
     def has_room(self, uploader: Uploader, size: int) -> bool:
-        """Whether a body that has come to this size may go on.
+        """Tells whether a body that has grown to this size may go on.
 
         An uploader may hold as much as is left free, so some is always left for the next, and may always send one body.
         """
@@ -62,27 +63,29 @@ class Uploads:
 
 
 class Upload:
-    """One request's body. Everything but `file` belongs to the event loop.
+    """One request's body, as it arrives. Everything but `file` belongs to the event loop.
 
-    A generation's body is handed over only with one of its uploader's permits, which `release` gives back.
+    A generation's body is handed to its view only with one of its uploader's permits, which `release` gives back.
     """
 
     def __init__(self, uploads: Uploads, scope: Any, receive: Any) -> None:
         self.threads = uploads.file_threads if scope["path"] == FILE_ROUTE else uploads.threads
-        self.file: IO[bytes]  # once it has all come
+        self.file: IO[bytes]  # set once the whole body has arrived
         self.size = 0  # in bytes, until it is closed
         self._uploads = uploads
         self._route = scope["path"]
         self._receive = receive
         self._uploader: Uploader | None = None  # None if there is no body
-        self._deadline: float | None = None  # while it is coming
+        self._deadline: float | None = None  # None unless the body is arriving
         self._permit: asyncio.Semaphore | None = None
 
     def begin(self, uploader: Uploader, declared_size: int) -> None:
+        """Starts the body's deadline. Raises `ApiError` if its declared size is too large."""
         self._uploader, self._deadline = uploader, time.monotonic() + PAUSE_SECONDS
         self._check_size(uploader, declared_size)
 
     async def receive(self) -> Any:
+        """Wraps ASGI's `receive`. Raises `ApiError` if the body is too slow or too large, or there is no room."""
         if self._uploader is None or self._deadline is None:
             return await self._receive()
         try:
@@ -101,11 +104,11 @@ class Upload:
 
     @property
     def slow_work_permit(self) -> asyncio.Semaphore:
-        """To hold during slow work that all uploaders queue for, so that each has only a few bodies in that queue."""
+        """The semaphore to hold during slow work, so that each uploader has only a few bodies in its queue."""
         return self._uploads.slow_work_permits.of((self._uploader, self._route))
 
     def release(self) -> None:
-        """Lets the uploader's next generation in."""
+        """Gives the permit back, which lets the uploader's next generation in."""
         if self._permit:
             self._permit.release()
             self._permit = None

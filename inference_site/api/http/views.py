@@ -8,7 +8,7 @@ from rest_framework.views import APIView
 
 
 class AsyncView(APIView):
-    """Subclasses define a coroutine for each of their methods, which runs only once the caller is authenticated."""
+    """An `APIView` whose handlers are coroutines, which run only once the caller is authenticated."""
 
     http_method_names = ["get", "post", "patch", "delete"]
 

@@ -1,4 +1,4 @@
-"""Batches: start, watch, cancel, retry and download. The file itself goes up through `/v1/files`."""
+"""The console's pages for batches. A batch's file is uploaded through `/v1/files`, by the page's script."""
 
 import json
 from datetime import timedelta
@@ -32,6 +32,8 @@ GONE = Failure(404, "file_not_found", "That file has expired, or was deleted.")
 
 @admin.register(Batch)
 class BatchAdmin(ReadOnlyAdmin):
+    """Lists, shows, starts, cancels and retries batches, and downloads their files."""
+
     def routes(self) -> list[URLPattern]:
         return [
             self.route("start/", self.start, "add", "POST"),
@@ -70,6 +72,7 @@ class BatchAdmin(ReadOnlyAdmin):
         return page(request, "batch", "Batch", opts=self.opts, original=batch, **context)
 
     def start(self, request: HttpRequest) -> HttpResponse:
+        """Starts a batch of an uploaded file, on the endpoint that its first line names."""
         key = own_key(request.user)
         if (file := File.objects.owned_by(key.pk).named(request.POST.get("file_id", ""))) is None:
             raise ApiError(NO_INPUT)
@@ -88,16 +91,18 @@ class BatchAdmin(ReadOnlyAdmin):
         return self.to_page(batch)
 
     def retry(self, request: HttpRequest, pk: str) -> HttpResponse:
+        """Starts a new batch of the rows that got no answer."""
         batch = get_object_or_404(Batch, pk=pk, finished_at__isnull=False)
         again, count = retry(batch)
         record(request.user, again, f"A retry of {batch.pk}.", ADDITION)
         if count < batch.failed:
             messages.warning(
-                request, f"{batch.failed - count} of the failed rows are left out: they are stored no more."
+                request, f"{batch.failed - count} of the failed rows are left out: they are no longer stored."
             )
         return self.to_page(again)
 
     def download(self, request: HttpRequest, pk: str, role: str) -> HttpResponseBase:
+        """Downloads a batch's "input", "output" or "errors" file."""
         batch = get_readable(request, Batch, pk)
         ids = {"input": batch.input_file_id, "output": batch.output_file_id, "errors": batch.error_file_id}
         if (file := batch.kept_file(ids.get(role))) is None:
@@ -108,7 +113,7 @@ class BatchAdmin(ReadOnlyAdmin):
 
 
 def _seconds_left(batch: Batch) -> float | None:
-    """At its pace so far."""
+    """Estimates how long a running batch still needs, from its pace so far."""
     if batch.status != BatchStatus.IN_PROGRESS or not batch.completed or batch.in_progress_at is None:
         return None
     pace = (timezone.now() - batch.in_progress_at).total_seconds() / batch.completed

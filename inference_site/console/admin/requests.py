@@ -1,4 +1,4 @@
-"""Requests: find one, see why it answered as it did, and run it again. None can be edited."""
+"""The console's pages for requests: find one, see why it answered as it did, and run it again."""
 
 from typing import Any
 
@@ -42,6 +42,8 @@ SHORT_SPEC = Case(When(LessThan(Length("body"), EXCERPTED), then=F("spec")))
 
 @admin.register(Request)
 class RequestAdmin(ReadOnlyAdmin):
+    """Lists, shows, exports, cancels, replays and deletes requests."""
+
     delete_confirmation_template = "console/delete_request.html"
 
     def routes(self) -> list[URLPattern]:
@@ -91,6 +93,7 @@ class RequestAdmin(ReadOnlyAdmin):
         )
 
     def compare(self, request: HttpRequest, pk: str, other: str) -> HttpResponse:
+        """Renders two requests side by side, and marks where their answers begin to differ."""
         first, second = get_readable(request, Request, pk), get_readable(request, Request, other)
         sides = [self._describe(request, row) for row in (first, second)]
         agreement, done = facts.agreement(first, second), first.finished and second.finished
@@ -101,6 +104,7 @@ class RequestAdmin(ReadOnlyAdmin):
         return page(request, "compare", "Replay", opts=self.opts, original=first, conversation=conversation, **context)
 
     def export(self, request: HttpRequest) -> HttpResponseBase:
+        """Downloads the requests that the list's filters match, as JSON Lines."""
         readable = request.user.has_perm(READ_CONTENT)
         if not (form := RequestFilter(request.GET, may_search=readable)).is_valid():
             return self.list_page(request)
@@ -108,6 +112,7 @@ class RequestAdmin(ReadOnlyAdmin):
         return StreamingHttpResponse(lines, content_type="application/jsonl", headers=attachment("requests.jsonl"))
 
     def picture(self, request: HttpRequest, pk: str, digest: str) -> HttpResponseBase:
+        """Downloads one of a request's pictures or clips."""
         row = get_readable(request, Request.objects.only("key"), pk)
         try:
             return get_object_or_404(row.links.filter(file__digest=digest)[:1]).file.download()
@@ -125,12 +130,14 @@ class RequestAdmin(ReadOnlyAdmin):
         return self.to_page(row)
 
     def replay(self, request: HttpRequest, pk: str) -> HttpResponse:
+        """Runs a request again under the user's own key, and redirects to the comparison of the two."""
         row, key = get_readable(request, Request, pk), own_key(request.user)
         again = replay(row, PROTOCOLS[row.kind].new_id(), request.POST.get("model", row.model_name), key)
         record(request.user, again, f"A replay of {row.pk}.", ADDITION)
         return redirect("admin:jobs_request_compare", row.pk, again.pk)
 
     def _describe(self, request: HttpRequest, row: Request) -> dict[str, Any]:
+        """Returns the context that a request's own page and each side of a comparison share."""
         readable, transcript = may_read(request, row.key), Transcript(row)
         return {
             "row": row,
@@ -143,6 +150,7 @@ class RequestAdmin(ReadOnlyAdmin):
 
 
 def _listed(rows: Any, *, whole: bool) -> QuerySet[Any]:
+    """Leaves out the columns that the list doesn't read. Unless it reads `whole` specs, it adds `short_spec`."""
     return rows.defer("body", "inputs") if whole else rows.defer(*CONTENT).annotate(short_spec=SHORT_SPEC)
 
 
@@ -155,7 +163,7 @@ def _files_with_its_text(row: Request) -> list[tuple[str, File]]:
 
 
 def _written_line(row: Request) -> str:
-    """A row that was refused while it was read has no body, but its batch's file may still have the line."""
+    """Returns a batch row's line from the input file, if the row was refused and so has no body. Otherwise ""."""
     batch = row.batch if row.body is None and not row.erased else None
     if batch is None or (file := batch.kept_file(batch.input_file_id)) is None:
         return ""

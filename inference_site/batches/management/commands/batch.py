@@ -57,6 +57,7 @@ class Command(cli.Command):
         self.stdout.write(f"{summary}, in {output}.")
 
     def _begin(self, path: Path, window: str, *, again: bool) -> Json:
+        """Returns the batch that this file already has, or else starts one."""
         endpoint, digest = _endpoint(path), digest_of(path)
         earlier = self._client.find(digest)  # not retried: a wrong address should be an error
         if earlier and not again and earlier["status"] != "failed":
@@ -64,7 +65,7 @@ class Command(cli.Command):
             return earlier
 
         def create() -> Json:
-            """An earlier try may have worked, and only its reply been lost."""
+            """Creates the batch, unless an earlier try did and only its reply was lost."""
             newest = self._client.find(digest)
             if newest and newest["id"] != (earlier and earlier["id"]):
                 return newest
@@ -75,6 +76,7 @@ class Command(cli.Command):
         return batch
 
     def _follow(self, batch: Json) -> Json:
+        """Shows a batch's progress until it ends, and returns it as it is then."""
         batch_id = batch["id"]
         with tqdm(unit="row", initial=_done(batch), dynamic_ncols=True) as bar:
             while True:
@@ -88,7 +90,7 @@ class Command(cli.Command):
                 batch = self._retrying(lambda: self._client.retrieve(batch_id))
 
     def _save(self, batch: Json, output: Path) -> None:
-        """The output appears whole or not at all."""
+        """Downloads the results. The output file appears whole or not at all."""
         draft = output.with_name(f"{output.name}.{os.getpid()}.part")
         try:
             with draft.open("wb") as file:
@@ -100,19 +102,19 @@ class Command(cli.Command):
             draft.unlink(missing_ok=True)
 
     def _retrying(self, action: Callable[[], T]) -> T:
-        """Waits out a restart of the service."""
-        said = None
+        """Calls `action` again for as long as the service is unavailable, as it is during a restart."""
+        last_error = None
         while True:
             try:
                 return action()
             except Unavailable as error:
-                if said != str(error):
-                    self.stderr.write(f"\nWaiting for the service: {(said := str(error))}", style_func=str)
+                if last_error != str(error):
+                    self.stderr.write(f"\nWaiting for the service: {(last_error := str(error))}", style_func=str)
                 time.sleep(2 * POLL_SECONDS)
 
 
 def _endpoint(path: Path) -> str:
-    """That of the first line. The service checks the rest."""
+    """Returns the URL on the file's first line. The service checks the other lines."""
     if not path.is_file():
         raise CommandError(f"{path} isn't a file.")
     if path.stat().st_size > settings.MAX_FILE_BYTES:  # the service would hang up in the middle of the upload
