@@ -69,7 +69,7 @@ class FileList(AsyncView):
         return await sync_to_async(_list)(request)
 
     async def post(self, request: Request) -> HttpResponse:
-        upload = self.scope["upload"]
+        upload = self.request.scope["upload"]
         async with upload.slow_work_permit:
             work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
             return json_response(file_object(await asyncio.wrap_future(work)))

@@ -44,9 +44,9 @@ class Generation(AsyncView):
     protocol = cast(ApiProtocol, None)  # given to `as_view`
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
-        intake = AsyncIntake(caller(request).pk, self.scope["upload"].threads, self._precheck)
-        await self.scope["cleanup"].enter_async_context(intake)
-        parsed = await self._read(self.scope["upload"], intake)
+        intake = AsyncIntake(caller(request).pk, self.request.scope["upload"].threads, self._precheck)
+        await self.request.scope["cleanup"].enter_async_context(intake)
+        parsed = await self._read(self.request.scope["upload"], intake)
         new = self._new_request(request, parsed)
         current_request.set(new.id)
         if parsed.background:
@@ -90,7 +90,7 @@ class Generation(AsyncView):
         key, once = caller(self.request), self.request.META.get("HTTP_IDEMPOTENCY_KEY")
         if once and key.requests.filter(idempotency_key=digest(once)).exists():
             return
-        dispatch.precheck(key, model_name, Admission(key, self.headers))
+        dispatch.precheck(model_name, Admission(key, self.headers))
 
     def _new_request(self, request: HttpRequest, parsed: ParsedRequest) -> Request:
         once = request.META.get("HTTP_IDEMPOTENCY_KEY")
@@ -111,7 +111,7 @@ class Generation(AsyncView):
 
         The waiter opens before the row exists, so it misses no message, and a hang-up at any moment cancels.
         """
-        relay, cleanup = self.scope["relay"], self.scope["cleanup"]
+        relay, cleanup = self.request.scope["relay"], self.request.scope["cleanup"]
         new.listener = relay.listener
         waiter = await cleanup.enter_async_context(relay.follow(new, owner=True))
         stored = await self._store(new, links)
@@ -125,7 +125,7 @@ class Generation(AsyncView):
         try:
             return await sync_to_async(dispatch.submit)(new, links, Admission(new.key, self.headers))
         finally:
-            self.scope["upload"].release()
+            self.request.scope["upload"].release()
 
 
 async def _stream(waiter: Waiter, chunks: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:

@@ -82,12 +82,12 @@ class TokenizerView(AsyncView):
 
     async def post(self, request: Request) -> HttpResponse:
         try:
-            await asyncio.wait_for((permit := self.scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
+            await asyncio.wait_for((permit := self.request.scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
         except TimeoutError:
             raise ApiError(BUSY) from None
         try:
             model, call = await sync_to_async(self._read)(request)
-            return json_response(msgspec.Raw(await self.scope["rpc"].call(model.pk, call)))
+            return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, call)))
         finally:
             permit.release()
 

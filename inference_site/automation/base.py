@@ -9,6 +9,7 @@ from django.db.models import Model
 from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
+from rest_framework.response import Response
 
 from engine.types import InvalidRequest
 from inference_site.api.http.auth import caller
@@ -62,8 +63,9 @@ class OperatorView(GenericAPIView):
         """Returns a row's JSON, read from the database so that it has its annotations."""
         return self.get_serializer(self.find(pk)).data
 
-    def show_all(self) -> dict[str, Any]:
-        return {"object": "list", "data": self.get_serializer(self.get_queryset(), many=True).data}
+    def list_rows(self, request: Request) -> Response:
+        """Answers a GET of the whole table."""
+        return Response({"object": "list", "data": self.get_serializer(self.get_queryset(), many=True).data})
 
     def record(self, row: Model, what: str, flag: int = CHANGE) -> None:
         """Adds a change to the console's history, with the name of the key that made it."""

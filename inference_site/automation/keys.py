@@ -52,8 +52,7 @@ class KeyView(OperatorView):
 class Keys(KeyView):
     """`/api/keys`."""
 
-    def get(self, request: Request) -> Response:
-        return Response(self.show_all())
+    get = OperatorView.list_rows
 
     def post(self, request: Request) -> Response:
         key = ApiKey(**self.read().validated_data)

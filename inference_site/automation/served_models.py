@@ -89,8 +89,7 @@ class ModelView(OperatorView):
 class Models(ModelView):
     """`/api/models`."""
 
-    def get(self, request: Request) -> Response:
-        return Response(self.show_all())
+    get = OperatorView.list_rows
 
     def post(self, request: Request) -> Response:
         self.record(model := self.read().save(), "Registered", ADDITION)

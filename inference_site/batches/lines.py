@@ -17,7 +17,7 @@ from msgspec import json as fast_json
 
 MAX_CUSTOM_ID = 512  # characters
 ENVELOPE = 2**16  # characters that a line may have beside its body
-PADDING = " \t\n\ufeff"  # files that were joined end to end have a byte-order mark at each join
+PADDING = " \t\n\ufeff"  # files that were joined end to end have a byte-order mark where each begins
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 ONE_A_LINE = "Each line must be one whole JSON object, with custom_id, method, url and body."
 

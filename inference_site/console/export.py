@@ -14,21 +14,21 @@ from inference_site.protocols.stored import request_object
 ROWS = 100
 
 
-async def lines(form: RequestFilter, *, readable: bool) -> AsyncIterator[bytes]:
-    """Yields the lines of all the requests that match. Unless they are `readable`, their content is left out."""
+async def lines(form: RequestFilter) -> AsyncIterator[bytes]:
+    """Yields the lines of all the requests that match. Their content is left out unless the user may read it."""
     cursor = None
     while True:
-        chunk, cursor = await on_database_thread(_chunk, form, cursor, readable)
+        chunk, cursor = await on_database_thread(_chunk, form, cursor)
         yield chunk
         if cursor is None:
             return
 
 
-def _chunk(form: RequestFilter, after: RequestCursor | None, readable: bool) -> tuple[bytes, RequestCursor | None]:
+def _chunk(form: RequestFilter, after: RequestCursor | None) -> tuple[bytes, RequestCursor | None]:
     """Returns the lines of one page, and the cursor of the next."""
     rows, cursor = form.find(after, ROWS)
-    unread = ["spec"] if readable else CONTENT
-    return b"".join(_line(row, readable) for row in rows.defer(*unread).iterator(10)), cursor
+    unread = ["spec"] if form.may_read else CONTENT
+    return b"".join(_line(row, form.may_read) for row in rows.defer(*unread).iterator(10)), cursor
 
 
 def _line(row: Request, readable: bool) -> bytes:

@@ -1,7 +1,6 @@
 """What every page shares: who may see it, its frame, and the history of what was done on it."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from django.conf import settings
@@ -28,7 +27,6 @@ def route(pattern: str, view: Callable[..., Any], name: str, permission: str, me
     If the view raises an `ApiError`, its message is shown on the page one level up the path.
     """
 
-    @wraps(view)
     def guarded(request: HttpRequest, **parts: Any) -> HttpResponseBase:
         if request.method != method:
             return HttpResponseNotAllowed([method])

@@ -51,7 +51,7 @@ def _moment(label: str) -> forms.DateTimeField:
 
 
 class RequestFilter(forms.Form):
-    """The search box and filters of the list of requests. Searching text needs `may_search`."""
+    """The search box and filters of the list of requests. Searching text needs `may_read`."""
 
     q = forms.CharField(label="Search", required=False, max_length=200)
     model = forms.ModelChoiceField(ServedModel.objects.all(), required=False, empty_label="Any model")
@@ -64,9 +64,9 @@ class RequestFilter(forms.Form):
     until = _moment("To (UTC)")
     after = forms.CharField(required=False, max_length=100)
 
-    def __init__(self, data: Any, *, may_search: bool) -> None:
+    def __init__(self, data: Any, *, may_read: bool) -> None:
         super().__init__(data)
-        self._may_search = may_search
+        self.may_read = may_read
         recent = Batch.objects.order_by("-created_at").values_list("pk", flat=True)[:RECENT_BATCHES]
         batches = [(pk, pk[:14]) for pk in dict.fromkeys([data.get("batch", ""), *recent]) if pk not in ("", NO_BATCH)]
         self.fields["batch"].widget.choices = [("", "Any batch"), (NO_BATCH, "In no batch"), *batches]
@@ -83,7 +83,7 @@ class RequestFilter(forms.Form):
         return "" if REQUEST_ID.fullmatch(q := self.cleaned_data.get("q", "")) else q
 
     def clean_q(self) -> str:
-        if (q := self.cleaned_data["q"]) and not self._may_search and not REQUEST_ID.fullmatch(q):
+        if (q := self.cleaned_data["q"]) and not self.may_read and not REQUEST_ID.fullmatch(q):
             raise forms.ValidationError("Searching text needs the permission to read prompts. Give a request's id.")
         return q
 

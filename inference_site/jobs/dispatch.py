@@ -41,10 +41,10 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
     return request
 
 
-def precheck(key: ApiKey, model_name: str, admission: Admission | None = None) -> None:
+def precheck(model_name: str, admission: Admission) -> None:
     """Raises the `ApiError` that `submit` would raise now, and uses up none of the key's allowance."""
-    _open_model(key, model_name)
-    (admission or Admission(key)).check()
+    _open_model(admission.key, model_name)
+    admission.check()
 
 
 def find_model(name: str, key: ApiKey | None = None) -> ServedModel:

@@ -49,7 +49,7 @@ class Admission:
 
     def __init__(self, key: ApiKey, headers: dict[str, str] | None = None) -> None:
         self.headers = {} if headers is None else headers
-        self._key = key
+        self.key = key
         self._refusals: list[tuple[timedelta, str]] = []  # how long to wait, and for which limit
 
     @transaction.atomic
@@ -60,7 +60,7 @@ class Admission:
 
     def admit(self) -> None:
         """Counts the request against the limits, or raises `ApiError`. It must be stored in the same transaction."""
-        key = self._key
+        key = self.key
         check_budget(key)
         if not (key.requests_per_minute or key.tokens_per_minute or key.concurrent_requests):
             return
@@ -77,7 +77,7 @@ class Admission:
             self._refuse(*max(self._refusals))
 
     def _check_tokens(self, limit: int, now: datetime) -> None:
-        charges = Charge.objects.filter(key=self._key, batched=False, at__gt=now - MINUTE)
+        charges = Charge.objects.filter(key=self.key, batched=False, at__gt=now - MINUTE)
         used = charges.aggregate(tokens=Sum(TOKENS, default=0), last=Max("at", default=now - MINUTE))
         self._report("tokens", limit, limit - used["tokens"], used["last"] + MINUTE - now)
         if (excess := used["tokens"] - limit) >= 0:
@@ -89,7 +89,7 @@ class Admission:
             self._refusals.append((wait, f"{limit} tokens a minute"))
 
     def _check_concurrent(self, limit: int) -> None:
-        if Request.objects.single().unfinished().of_keys(self._key.pk).count() >= limit:
+        if Request.objects.single().unfinished().of_keys(self.key.pk).count() >= limit:
             self._refusals.append((timedelta(seconds=1), f"{limit} requests at once"))
 
     def _take_request(self, limit: int, until_full: timedelta) -> timedelta:

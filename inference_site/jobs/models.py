@@ -127,7 +127,7 @@ class Request(models.Model):
     def links(self) -> LinkQuerySet:
         return Link.objects.filter(request=self.pk)
 
-    def insert(self, links: Collection[Link], admit: Callable[[], None] = lambda: None) -> None:
+    def insert(self, links: Collection[Link], admit: Callable[[], None]) -> None:
         """Stores the new request, which takes over the held links to its media. `admit` may refuse it first."""
         self._inserting = True
         with transaction.atomic():

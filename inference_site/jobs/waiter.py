@@ -90,19 +90,19 @@ class Waiter:
         if isinstance(event := await self.events.get(), Update):
             self._backlog -= _size(event)
         match event:
-            case Update() as update if update.attempt >= self._attempt:
-                if self._follows(update):
-                    return self._take(update)
+            case Update() if event.attempt >= self._attempt:
+                if self._follows(event):
+                    return self._take(event)
                 await self._rewind()
-            case Unfinished() as poll:
-                self.accepted |= poll.accepted
-                if poll.queued and not self._row_knows_sent:
+            case Unfinished():
+                self.accepted |= event.accepted
+                if event.queued and not self._row_knows_sent:
                     await self._rewind()
             case Ended():
                 return self._conclude(await self._fetch_once())
-            case Failure() as failure:
+            case Failure():
                 self.released = True  # our trouble is not the client's cancel
-                raise ApiError(failure)
+                raise ApiError(event)
         return []
 
     def _is_behind(self) -> bool:

@@ -58,7 +58,6 @@ class Reaper:
 
     def _check_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
         """Ends the requests in a model's queue that were cancelled, or that it can't answer."""
-        now = timezone.now()
         waiting.filter(cancel_requested=True).end(Status.CANCELLED)
         if model is None or not model.enabled:
             waiting.end(Status.FAILED, WITHDRAWN)
@@ -69,10 +68,11 @@ class Reaper:
         elif model.is_ready() or model.is_reloading():
             self._down_since.pop(model.pk, None)
         else:
-            self._give_up_waiting(model, with_callers, now)
+            self._give_up_waiting(model, with_callers)
 
-    def _give_up_waiting(self, model: ServedModel, waiting: RequestQuerySet, now: datetime) -> None:
+    def _give_up_waiting(self, model: ServedModel, waiting: RequestQuerySet) -> None:
         """Fails the requests that have waited too long for a model that has had no replica for as long."""
+        now = timezone.now()
         deadline = now - timedelta(seconds=settings.REPLICA_WAIT_SECONDS)
         if self._down_since.setdefault(model.pk, now) <= deadline:
             message = f"No replica of the model could be reached for {settings.REPLICA_WAIT_SECONDS} seconds."

@@ -66,9 +66,6 @@ class Blob(models.Model):
     class Meta:
         abstract = True
 
-    def __str__(self) -> str:
-        return self.name
-
     @abstractmethod
     def unlist_if_unused(self) -> bool:
         """Hides the row for good and returns True, unless something still needs its bytes."""

@@ -128,7 +128,7 @@ class Claims:
             self._quarantined_since = None
             return False
         self._quarantined_since = self._quarantined_since or time.monotonic()
-        starting = Replica.objects.filter(model=self._replica.model_id, state__in=Replica.STARTING)
+        starting = self._others.filter(state__in=Replica.STARTING)
         if self.held and (time.monotonic() - self._quarantined_since < FRESH_ENGINE_SECONDS or starting.exists()):
             return False
         self.in_quarantine = True

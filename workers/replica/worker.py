@@ -148,13 +148,13 @@ class Worker:
             self._fail("Its files changed while they were being loaded.")
             return
         self._tasks = tasks
-        self._consumer = Consumer(self._replica.model_id, self._tasks.claims.most_held + 1, self._tasks.generate)
-        self._spawn(listen_for_stops, self._replica.pk, self._tasks.stop)
-        self._spawn(serve_rpcs, self._replica.model_id, self._tasks.prompts)
+        self._consumer = Consumer(self._replica.model_id, tasks.claims.most_held + 1, tasks.generate)
+        self._spawn(listen_for_stops, self._replica.pk, tasks.stop)
+        self._spawn(serve_rpcs, self._replica.model_id, tasks.prompts)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)
-        self._spawn(Feeder(self._tasks, self._database).run)
+        self._spawn(Feeder(tasks, self._database).run)
         logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
         if info.shortened:
             logger.warning("%s: %s", self._name, info.shortened)

@@ -10,10 +10,10 @@ from rest_framework.views import APIView
 class AsyncView(APIView):
     """An `APIView` whose handlers are coroutines, which run only once the caller is authenticated."""
 
+    request: Any  # DRF's wrapper of an ASGI request, whose `scope` has what `asgi.py` put there
     http_method_names = ["get", "post", "patch", "delete"]
 
     async def dispatch(self, request: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        self.scope = request.scope
         self.request = request = self.initialize_request(request, *args, **kwargs)
         self.headers = self.default_response_headers
         try:

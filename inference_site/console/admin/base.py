@@ -23,7 +23,7 @@ class ConsoleAdmin(ModelAdmin):
 
     @abstractmethod
     def list_page(self, request: HttpRequest) -> HttpResponse:
-        """Renders the page that takes the place of Django's change list."""
+        """Renders the page that replaces Django's change list."""
 
     def form_context(self, obj: Any) -> dict[str, Any]:
         """Returns what a saved object's form shows beside its fields."""

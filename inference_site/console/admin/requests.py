@@ -67,7 +67,7 @@ class RequestAdmin(ReadOnlyAdmin):
 
     def list_page(self, request: HttpRequest) -> HttpResponse:
         readable = request.user.has_perm(READ_CONTENT)
-        form = RequestFilter(request.GET, may_search=readable)
+        form = RequestFilter(request.GET, may_read=readable)
         nothing = Request.objects.none(), None
         found, cursor = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else nothing
         rows = []
@@ -105,10 +105,9 @@ class RequestAdmin(ReadOnlyAdmin):
 
     def export(self, request: HttpRequest) -> HttpResponseBase:
         """Downloads the requests that the list's filters match, as JSON Lines."""
-        readable = request.user.has_perm(READ_CONTENT)
-        if not (form := RequestFilter(request.GET, may_search=readable)).is_valid():
+        if not (form := RequestFilter(request.GET, may_read=request.user.has_perm(READ_CONTENT))).is_valid():
             return self.list_page(request)
-        lines = export.lines(form, readable=readable)
+        lines = export.lines(form)
         return StreamingHttpResponse(lines, content_type="application/jsonl", headers=attachment("requests.jsonl"))
 
     def picture(self, request: HttpRequest, pk: str, digest: str) -> HttpResponseBase:

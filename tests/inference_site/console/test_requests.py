@@ -108,14 +108,14 @@ def test_no_page_asks_more_queries_for_more_rows(admin_client, new_request, new_
 
 
 def test_a_filtered_list_walks_the_index_of_times_and_sorts_nothing_else(model, app_key):
-    form = RequestFilter({"status": "failed", "model": model.pk, "key": app_key.pk, "batch": "b"}, may_search=True)
+    form = RequestFilter({"status": "failed", "model": model.pk, "key": app_key.pk, "batch": "b"}, may_read=True)
     assert form.is_valid()
     plan = form.filtered(None).values("pk")[:50].explain()
     assert "request_by_time" in plan and "B-TREE FOR ORDER BY" not in plan
 
 
 def test_a_search_finds_the_end_of_its_step_without_sorting_the_table(db):
-    form = RequestFilter({"q": "a"}, may_search=True)
+    form = RequestFilter({"q": "a"}, may_read=True)
     assert form.is_valid()
     with CaptureQueriesContext(connection) as queries:
         form.find(None, 50)

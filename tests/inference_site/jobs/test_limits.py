@@ -135,12 +135,12 @@ def test_a_key_works_until_it_expires(app_key, clock):
 def test_a_precheck_refuses_what_a_request_would_be_refused_for_and_uses_up_nothing(ask, app_key):
     ApiKey.objects.update(requests_per_minute=1)
     app_key.refresh_from_db()
-    dispatch.precheck(app_key, "m")
+    dispatch.precheck("m", Admission(app_key))
     assert ask()[0].status == "queued"
     with pytest.raises(ApiError, match="1 requests a minute"):
-        dispatch.precheck(app_key, "m")
+        dispatch.precheck("m", Admission(app_key))
     with pytest.raises(ApiError, match="isn't served"):
-        dispatch.precheck(app_key, "another")
+        dispatch.precheck("another", Admission(app_key))
 
 
 def test_a_queue_that_one_key_has_filled_still_takes_an_equal_share_of_anothers(model, redis, settings):

@@ -110,7 +110,7 @@ def test_what_a_dead_process_held_is_removed_when_the_hold_runs_out(key, files):
     assert files() == [PNG]
     Link.objects.update(held_until=timezone.now())
     with pytest.raises(ApiError):
-        Request(id="late", key=key).insert([link])
+        Request(id="late", key=key).insert([link], admit=lambda: None)
     Reaper().reap()
     store.sweep()
     assert (files(), Request.objects.filter(pk="late").count()) == ([], 0)
