@@ -39,7 +39,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
-    if "smollm2" in item.fixturenames and item.config.getoption("--fast"):
+    if "smollm2_folder" in item.fixturenames and item.config.getoption("--fast"):
         pytest.skip("it loads a published model")
     if item.get_closest_marker("long") and not item.config.getoption("--long"):
         pytest.skip("it runs with --long")
