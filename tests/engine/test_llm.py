@@ -23,6 +23,7 @@ assert not {{"django", "celery", "redis", "msgspec", "transformers"}} & sys.modu
 """
 
 
+@pytest.mark.usefixtures("smollm2_folder")
 def test_a_vllm_script_runs_with_only_its_import_changed():
     run = subprocess.run([sys.executable, "-c", VLLM_SCRIPT], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
