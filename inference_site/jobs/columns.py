@@ -10,6 +10,10 @@ from inference_site.fields import JSONText
 COMPRESSION = 3  # higher levels are several times slower on token ids
 
 
+def compress(value: Any) -> bytes:
+    return zlib.compress(msgspec.json.encode(value), COMPRESSION)
+
+
 class CompressedJSON(JSONText):
     """Stores a value of the type `schema` as compressed JSON. A migration sees a plain `BinaryField`."""
 
@@ -23,4 +27,4 @@ class CompressedJSON(JSONText):
         return None if value is None else self._decoder.decode(zlib.decompress(value))
 
     def get_prep_value(self, value: Any) -> Any:
-        return None if value is None else zlib.compress(msgspec.json.encode(value), COMPRESSION)
+        return value if isinstance(value, bytes | None) else compress(value)

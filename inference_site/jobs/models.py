@@ -5,6 +5,7 @@ attempt, so one that has lost its claim changes nothing.
 """
 
 from collections.abc import Callable, Collection
+from copy import copy
 from datetime import datetime
 from typing import Any
 
@@ -15,7 +16,7 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import Failure
 from inference_site.fields import JSONText
-from inference_site.jobs.columns import CompressedJSON
+from inference_site.jobs.columns import CompressedJSON, compress
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
@@ -82,7 +83,6 @@ class Request(models.Model):
     output = JSONText(list[ChoiceOutput])  # until the request ends: where the next attempt carries on from
 
     objects = RequestQuerySet.as_manager()
-    _inserting = False
 
     class Meta:
         permissions = [("read_content", "Can read prompts and answers")]
@@ -117,7 +117,7 @@ class Request(models.Model):
     @property
     def is_stored(self) -> bool:
         """Whether other threads can see the row."""
-        return not (self._state.adding or self._inserting)
+        return not self._state.adding
 
     @property
     def is_awaited_by_batch(self) -> bool:
@@ -129,12 +129,13 @@ class Request(models.Model):
 
     def insert(self, links: Collection[Link], admit: Callable[[], None]) -> None:
         """Stores the new request, which takes over the held links to its media. `admit` may refuse it first."""
-        self._inserting = True
+        row = copy(self)
+        row.spec = compress(self.spec)  # before the write lock is taken
         with transaction.atomic():
             admit()
-            self.save(force_insert=True)
+            row.save(force_insert=True)
             Link.attach(links, self.pk)
-        self._inserting = False
+        self._state = row._state
 
     @transaction.atomic
     def attach(self, link: Link) -> bool:

@@ -68,7 +68,7 @@ class GenerationBody(Body, kw_only=True):
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKEN_IDS)] | None = None
     include_stop_str_in_output: bool = False
-    skip_special_tokens: Annotated[bool, about("Leave control tokens out of the text.")] = True
+    skip_special_tokens: Annotated[bool, about("Leave special tokens out of the text.")] = True
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | None = None

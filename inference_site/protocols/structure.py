@@ -15,10 +15,12 @@ _check = Validator(InvalidRequest)
 
 
 class NamedSchema(Body):
-    name: str | None = None
-    description: str | None = None
+    """A schema, which is always enforced. OpenAI's name, description and strict change nothing."""
+
+    name: Any = None
+    description: Any = None
     schema: JsonSchema | None = None
-    strict: bool | None = None
+    strict: Any = None
 
 
 class ResponseFormat(Body):

@@ -64,6 +64,20 @@ def fed(take):
     return [attempt.row.id for attempt in taken]
 
 
+def test_a_worker_that_loses_the_oldest_requests_to_another_takes_the_next(claims, model, new_request, monkeypatch):
+    for _ in range(3 * claims.single_slots):
+        new_request(queued_at=LONG_AGO)
+    rival, look = ready_replica(model), claims._overdue
+
+    def look_and_be_overtaken():
+        seen = look()
+        rival.take_waiting()
+        return seen
+
+    monkeypatch.setattr(claims, "_overdue", look_and_be_overtaken)
+    assert len(claims.take_waiting()) == len(rival.held) == claims.single_slots
+
+
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_row_too_large_for_the_disk_holds_up_no_other_and_is_taken_later(
     claims, new_batch, new_request, monkeypatch, batched

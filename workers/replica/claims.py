@@ -111,8 +111,8 @@ class Claims:
             for queue, share in shares.items():
                 if queue.batch_id:
                     rows = Request.objects.claimable(self._replica).filter(batch=queue.batch_id).order_by("queued_at")
-                else:
-                    rows = self._singles().filter(pk__in=[row.pk for row in singles[queue][:share]])
+                else:  # more than its share are candidates, since other workers may be claiming the same
+                    rows = self._singles().filter(pk__in=[row.pk for row in singles[queue][: share + self.most_held]])
                 self._claim(queue, rows, share)
             unbudgeted = {key_id for key_id, _, budget in batches if budget is None}
             for attempt in self._taken:

@@ -2,7 +2,8 @@
 
 It imports none of our code, so that no later change can break it: it maps the JSON that the release stored to the JSON
 of version 1 of the spec. It checks nothing, since the release stored only bodies that its parser had accepted, and it
-leaves out `stream_options`, since no stream outlives an upgrade. If it is interrupted, it carries on with the rows that are left.
+leaves out `stream_options`, since no stream outlives an upgrade. If it is interrupted, it carries on with the rows that
+are left.
 """
 
 import zlib
@@ -15,7 +16,7 @@ from django.db import migrations, transaction
 ROWS = 500  # in one transaction
 UNCONVERTED = "(inputs IS NOT NULL OR (body IS NOT NULL AND spec IS NULL))"
 DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-SAMPLING = (*DEFAULTED, "n", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "skip_special_tokens")
+SAMPLING = (*DEFAULTED, "n", "seed", "presence_penalty", "frequency_penalty", "skip_special_tokens")
 STOPPING = ("min_tokens", "ignore_eos", "stop", "stop_token_ids", "include_stop_str_in_output")
 TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 TEMPLATE = ("add_generation_prompt", "continue_final_message", "chat_template_kwargs", "mm_processor_kwargs")
@@ -91,6 +92,7 @@ def _spec(text: str, kind: str) -> Json:
     spec["params"] = {
         **_pick(body, *SAMPLING, *STOPPING),
         "max_tokens": body.get("max_completion_tokens", body.get("max_tokens", max_tokens)),
+        "logit_bias": {int(token): bias for token, bias in body.get("logit_bias", {}).items()} or None,
         "logprobs": logprobs,
         "prompt_logprobs": max(counts, default=None),
         "structured_outputs": structure,

@@ -136,6 +136,7 @@ def test_a_template_gets_messages_with_every_key_that_was_sent():
 def test_every_spelling_of_a_structure_asks_for_the_same():
     schema = {"type": "integer"}
     spellings = [json_schema({"schema": schema}), {"structured_outputs": {"json": schema}}, {"guided_json": schema}]
+    spellings.append(json_schema({"schema": schema, "name": 5, "description": [], "strict": "true"}))
     spellings.append({"guided_json": json.dumps(schema), "response_format": {"type": "text"}})
     assert {parsed(TEXT | one).spec.params.structured_outputs.json for one in spellings} == {json.dumps(schema)}
 

@@ -1,5 +1,6 @@
 """Claims, fences and the reaper."""
 
+import zlib
 from datetime import timedelta
 from unittest.mock import Mock
 
@@ -31,6 +32,15 @@ def test_a_request_is_claimed_once(new_request, replica):
     request = new_request()
     assert claim(request.id, replica).attempt == 1
     assert claim(request.id, replica) is None
+
+
+def test_a_spec_is_compressed_before_the_write_lock_is_taken(new_request, monkeypatch):
+    like, compress = new_request(), Mock(wraps=zlib.compress)
+    request = Request(id="new", kind=like.kind, key=like.key, model=like.model, spec=like.spec)
+    monkeypatch.setattr(zlib, "compress", compress)
+    request.insert([], admit=compress.reset_mock)
+    assert not compress.called and request.is_stored
+    assert Request.objects.get(pk="new").spec == request.spec == like.spec
 
 
 def test_a_worker_that_wakes_up_late_cannot_overwrite_its_successor(new_request, replica):

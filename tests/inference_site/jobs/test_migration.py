@@ -29,6 +29,8 @@ SETTINGS = [
     {"max_tokens": 9, "min_tokens": 2, "stop": "a", "stop_token_ids": [1], "include_stop_str_in_output": True},
     {"max_tokens": 9, "max_completion_tokens": 0, "ignore_eos": True, "cache_salt": "salt", "logprobs": False},
     {"echo": True, "prompt_logprobs": 0},
+    {"logit_bias": {"007": 1, "00": -1}},
+    {"logit_bias": {}},
     {"response_format": {"type": "text"}, "structured_outputs": {"disable_any_whitespace": True}, "guided_choice": []},
     {"response_format": {"type": "json_object"}, "guided_whitespace_pattern": " "},
     {"structured_outputs": {"json": json.dumps(SCHEMA), "json_object": False, "disable_any_whitespace": True}},
