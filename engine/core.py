@@ -66,7 +66,7 @@ class Engine:
 
         A grammar that can't be compiled is found out later, and ends the request's choices in an error.
         """
-        params, prompt = self.info.admit(request.prompt, request.params), request.prompt
+        params, prompt = self.info.resolve_params(request.prompt, request.params), request.prompt
         if request.id in self._unfinished:
             raise InvalidRequest(f"The request id {request.id} is in use.", "id")
         if not (sequences := self._sequences(request, params)):
@@ -155,8 +155,8 @@ class Engine:
         prompt_logprobs: list[TokenLogprobs] = []
         choices = {}
         for one in sequences:
-            answer = Detokenizer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
-            choices[one] = ChoiceStream(one, answer, vocabulary, prompt_logprobs if one in scoring else None)
+            detokenizer = Detokenizer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
+            choices[one] = ChoiceStream(one, detokenizer, vocabulary, prompt_logprobs if one in scoring else None)
         if scoring:
             scoring[0].unscored = range(scoring[0].prompt_length - 1)
             choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))  # nothing predicts the first token

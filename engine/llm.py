@@ -161,7 +161,9 @@ class LLM:
             params = replace(params, max_tokens=max(self.engine.info.max_model_len, params.min_tokens))
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
-        return EngineRequest(str(next(self._ids)), planned.prompt, self.engine.info.admit(planned.prompt, params))
+        return EngineRequest(
+            str(next(self._ids)), planned.prompt, self.engine.info.resolve_params(planned.prompt, params)
+        )
 
     def _drain(self, requests: list[EngineRequest], prompts: list[PlannedPrompt], bar: tqdm) -> list[RequestOutput]:
         """Feeds the engine a few requests at a time, and steps it until all have ended."""

@@ -90,7 +90,7 @@ def varied_draws(rows: int, width: int) -> tuple[Tensor, list[Draw]]:
     ]
 
 
-def attend(
+def paged_attention(
     kernels: Kernels,
     heads: Heads,
     lengths: Sequence[int],
@@ -135,6 +135,6 @@ def attend(
         out = empty(kernels, len(qkv), heads.queries * heads.size)
         norms = (query_norm, key_norm) if normed else None
         kernels.rope_and_store(qkv, rotations[positions].to(kernels.device), norms, step, cache)
-        kernels.attention(qkv, step, cache, options, out)
+        kernels.paged_attention(qkv, step, cache, options, out)
         outputs |= zip(rows, out.float().cpu(), strict=False)
     return torch.stack([outputs[place] for place in sorted(outputs)])

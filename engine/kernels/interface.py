@@ -164,7 +164,9 @@ class Kernels(Protocol):
         `rotations` is float32 [rows, head size]: the cosines, then the sines.
         """
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
+    def paged_attention(
+        self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
+    ) -> None:
         """Runs causal attention over the paged KV cache. What a padding row gets is undefined."""
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
@@ -173,7 +175,9 @@ class Kernels(Protocol):
     def rotate(self, heads: Tensor, rotations: Tensor) -> None:
         """Applies rope in place, to whole heads that may be some columns of a wider buffer."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
+    def dense_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor
+    ) -> None:
         """Runs attention with no cache. The rows form equal groups, and a query sees every key of its group.
 
         Heads are `size` wide, and each input may be some columns of a wider buffer.

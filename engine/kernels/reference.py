@@ -93,7 +93,9 @@ class ReferenceKernels:
         cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
         cache.values[blocks, :, offsets] = values[stored].to(self.cache_dtype)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
+    def paged_attention(
+        self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
+    ) -> None:
         heads = cache.heads
         queries = _split_heads(qkv, heads)[0]
         for span in map(Span._make, step.spans.tolist()):
@@ -121,7 +123,9 @@ class ReferenceKernels:
     def rotate(self, heads: Tensor, rotations: Tensor) -> None:
         heads.copy_(_rotated(heads.unflatten(1, (-1, rotations.shape[1])), rotations).flatten(1))
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
+    def dense_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor
+    ) -> None:
         def by_head(x: Tensor) -> Tensor:
             return x.unflatten(1, (-1, size)).unflatten(0, (groups, -1)).transpose(1, 2)
 

@@ -130,7 +130,7 @@ class Startup:
             shapes = {**model.shapes, **self._model.measure_tower({})[0]}
             weights: Weights = RandomWeights(shapes, getattr(torch, spec.dtype), device.kernels.device)
         else:
-            weights = stored = StoredWeights(self._model.checkpoint, spec.traits.names.other_prefixes)
+            weights = stored = StoredWeights(self._model.checkpoint, spec.family.names.other_prefixes)
             if spec.tied_head and _has_own_head(spec, stored):
                 model = ModelConfig.of(spec := replace(spec, tied_head=False))
             stored.expect({**model.shapes, **self._model.measure_tower(stored.shapes)[0]})
@@ -191,6 +191,6 @@ def _has_own_head(spec: DecoderSpec, weights: Weights) -> bool:
 
     Some fine-tunes train the head apart and leave the config as it was. transformers then uses that head.
     """
-    names = spec.traits.names
+    names = spec.family.names
     head, embedding = f"{names.head}.weight", f"{names.body}.{names.embedding}"
     return {head, embedding} <= weights.shapes.keys() and not torch.equal(weights.read(head), weights.read(embedding))

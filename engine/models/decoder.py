@@ -37,13 +37,13 @@ class Decoder:
     """Our own decoder. Built from a `ShapeSource`, it only lists its tensors."""
 
     def __init__(self, load: Loader, spec: DecoderSpec) -> None:
-        names, first, body = spec.traits.names, spec.layers[0], load.under(spec.traits.names.body)
+        names, first, body = spec.family.names, spec.layers[0], load.under(spec.family.names.body)
         self.spec, self.kernels = spec, load.source.kernels
         tables = {names.embedding: spec.vocab_size, names.added_embedding: spec.added_tokens}
         self._embedding = load.source.pack([body.read(name, n, first.width) for name, n in tables.items() if name])
         own_head = None if spec.tied_head else load.linear(names.head, spec.vocab_size, first.width, bias=False)
         self._head = own_head.matrix if own_head else self._embedding
-        self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.traits, one) for i, one in enumerate(spec.layers)]
+        self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.family, one) for i, one in enumerate(spec.layers)]
         self._norm = body.rms_norm(names.norm, first.width, first.norm_eps)
 
     @property

@@ -37,10 +37,10 @@ class Family:
     names: Names = Names()
     biased: tuple[str, ...] = ()  # projections that always have a bias
     biased_if: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # and those that a config key gives one
-    slides: bool = True  # whether the config's sliding window applies
+    has_sliding_window: bool = False  # whether the config's sliding window applies
     half_rotary: bool = False  # whether the config may have rope turn only half of a head's channels
     rope_sections: tuple[int, ...] = ()  # unless the config says: the pairs that follow a token's time, row and column
-    interleaved: bool = False
+    interleaved_rope: bool = False  # whether those three take turns, pair by pair
 
 
 _QWEN = {
@@ -55,16 +55,18 @@ FAMILIES = {
         "LlamaForCausalLM",
         {"max_position_embeddings": 2048},
         biased_if={"attention_bias": ATTENTION, "mlp_bias": MLP},
-        slides=False,
     ),
     "mistral": Family(
-        "MistralForCausalLM", {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8}
+        "MistralForCausalLM",
+        {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
+        has_sliding_window=True,
     ),
-    "qwen2": Family("Qwen2ForCausalLM", _QWEN, biased=ATTENTION[:3]),
+    "qwen2": Family("Qwen2ForCausalLM", _QWEN, biased=ATTENTION[:3], has_sliding_window=True),
     "qwen3": Family(
         "Qwen3ForCausalLM",
         _QWEN | {"head_dim": 128},
         biased_if={"attention_bias": ATTENTION},
         mixer=partial(Attention, qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
+        has_sliding_window=True,
     ),
 }

@@ -55,7 +55,10 @@ class ModelConfig:
         """Describes a model of our own decoder, by building it without weights."""
         decoder = Decoder(Loader(source := ShapeSource()), spec)
         return cls(
-            **{name: getattr(spec, name) for name in ("family", "vocab_size", "added_tokens", "dtype")},
+            family=spec.model_type,
+            vocab_size=spec.vocab_size,
+            added_tokens=spec.added_tokens,
+            dtype=spec.dtype,
             **{name: getattr(spec.layers[0], name) for name in ("width", "mlp_width", "heads")},
             cache=CacheSpec(tuple(layer.mixer.cache for layer in decoder.layers)),
             context=spec.rope.context,

@@ -74,6 +74,6 @@ def _axes(given: Any, family: Family, pairs: int) -> tuple[int, ...]:
     sections = given or list(family.rope_sections)
     if not isinstance(sections, list) or list(map(type, sections)) != [int] * 3 or sum(sections) != pairs:
         _check.refuse("mrope_section", sections, f"three integers that add up to {pairs}")
-    if family.interleaved:
+    if family.interleaved_rope:
         return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
     return tuple(axis for axis, count in enumerate(sections) for _ in range(count))

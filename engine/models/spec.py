@@ -13,7 +13,7 @@ from engine.models.vision.families import VISION_FAMILIES
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue, UnsupportedModel
 
-VARIANTS = ("hidden_act", "partial_rotary_factor", "rope_parameters")  # that transformers may implement
+FALLBACK_KEYS = ("hidden_act", "partial_rotary_factor", "rope_parameters")  # that transformers may implement
 
 _check = Validator(InvalidValue)
 
@@ -24,10 +24,10 @@ class NeedsTransformers(UnsupportedModel):
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """A checked config of our own decoder. `family` is its model type, and `traits` that family's declaration."""
+    """A checked config of our own decoder."""
 
-    family: str
-    traits: Family
+    model_type: str
+    family: Family
     vocab_size: int
     added_tokens: int  # ids past the vocabulary, which a prompt may hold
     layers: tuple[LayerSpec, ...]
@@ -47,7 +47,7 @@ def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
             raise NeedsTransformers(f"Our decoder doesn't cover the model type {name!r}.")
         return _read(name, family, {**family.defaults, **config})
     except InvalidValue as error:
-        kind = NeedsTransformers if error.param in VARIANTS and not vision else UnsupportedModel
+        kind = NeedsTransformers if error.param in FALLBACK_KEYS and not vision else UnsupportedModel
         raise kind(f"config.json: {error}") from error
 
 
@@ -76,8 +76,8 @@ def _read(name: str, family: Family, config: Mapping[str, Any]) -> DecoderSpec:
     mlp_width = size("intermediate_size")
     layer = partial(LayerSpec, width=width, mlp_width=mlp_width, heads=heads, norm_eps=norm_eps, biased=biased)
     return DecoderSpec(
-        family=name,
-        traits=family,
+        model_type=name,
+        family=family,
         vocab_size=size("vocab_size"),
         added_tokens=size("additional_vocab_size") if family.names.added_embedding else 0,
         layers=tuple(layer(window=one) for one in _windows(config, size("num_hidden_layers", limit=1024), window)),
@@ -103,7 +103,7 @@ def _refuse_variants(family: Family, config: Mapping[str, Any]) -> None:
 
 def _has_window(family: Family, config: Mapping[str, Any]) -> bool:
     switched_off = "use_sliding_window" in family.defaults and not config["use_sliding_window"]
-    return family.slides and not switched_off and config["sliding_window"] is not None
+    return family.has_sliding_window and not switched_off and config["sliding_window"] is not None
 
 
 def _windows(config: Mapping[str, Any], layers: int, window: int | None) -> tuple[int | None, ...]:

@@ -15,13 +15,13 @@ class ChoiceStream:
     def __init__(
         self,
         sequence: Sequence,
-        answer: Detokenizer,
+        detokenizer: Detokenizer,
         vocabulary: Vocabulary,
         prompt_logprobs: list[TokenLogprobs] | None,
     ) -> None:
         """Starts a stream. The choices of a request share `prompt_logprobs`, which the first of them fills."""
         self._sequence = sequence
-        self._answer = answer
+        self._detokenizer = detokenizer
         self._vocabulary = vocabulary
         self._prompt_logprobs = prompt_logprobs
 
@@ -35,7 +35,7 @@ class ChoiceStream:
         Returns the final delta if they were the whole answer, and otherwise None.
         """
         for token in self._sequence.tokens[self._sequence.prompt_length :]:
-            if (piece := self._answer.push(token)).finish_reason:
+            if (piece := self._detokenizer.push(token)).finish_reason:
                 return self._delta(TokenOutput("", piece.finish_reason, piece.stop_reason))
         return None
 
@@ -49,11 +49,11 @@ class ChoiceStream:
     def push(self, token: int, scores: Scores | None) -> Delta:
         """Adds a sampled token, and returns its delta."""
         logprobs = (self._describe(token, scores, self._sequence.params.logprobs),) if scores else ()
-        return self._delta(self._answer.push(token), (token,), logprobs)
+        return self._delta(self._detokenizer.push(token), (token,), logprobs)
 
     def cut_short(self, reason: FinishReason, error: InvalidRequest | None = None) -> Delta:
         """Ends the answer without a token, and returns its final delta."""
-        return self._delta(self._answer.cut_short(reason), error=error)
+        return self._delta(self._detokenizer.cut_short(reason), error=error)
 
     def _delta(
         self,
@@ -62,7 +62,7 @@ class ChoiceStream:
         logprobs: tuple[TokenLogprobs, ...] = (),
         error: InvalidRequest | None = None,
     ) -> Delta:
-        sequence, offset = self._sequence, self._answer.length - len(tokens)
+        sequence, offset = self._sequence, self._detokenizer.length - len(tokens)
         return Delta(
             request_id=sequence.request_id,
             index=sequence.index,

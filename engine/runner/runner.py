@@ -56,7 +56,7 @@ class Runner(ABC):
         self.sampler.matchers.pop(sequence, None)
 
     def launch(self, chunks: list[Chunk]) -> Samples:
-        """Starts a whole step, and returns the handle to its samples."""
+        """Runs and samples in one call, for steps with no grammar to wait for, such as the profile run's."""
         self.run(chunks)
         return self.sample(chunks)
 

@@ -94,7 +94,7 @@ class Scheduler:
     def _share(self, tier: FairQueue, budget: int) -> list[Chunk]:
         """Shares a budget among a tier's owners, by serving each in turn.
 
-        Those yet to come keep a token for each running sequence, up to an equal share.
+        Each owner not yet served has one token reserved for each of its running sequences, up to an equal share.
         """
         if budget <= 0:
             return []

@@ -139,7 +139,7 @@ class PagedAttention:
             self._identity[size] = (torch.arange(size, device=q.device) < size // 2).float().repeat(rows, 1)
         out = qkv.new_empty(rows, heads.queries, size)
         kernels.rope_and_store(qkv, self._identity[size], None, self._step, cache)
-        kernels.attention(qkv, self._step, cache, layer.options, out.view(rows, -1))
+        kernels.paged_attention(qkv, self._step, cache, layer.options, out.view(rows, -1))
         for bidirectional in self._bidirectional:
             bidirectional.attend(qkv, cache, out)
         return out[None, :, :, : v.shape[3]].to(v.dtype).contiguous()

@@ -44,7 +44,7 @@ class BidirectionalRows:
         """
         heads, kernels = cache.heads, self._kernels
         if len(tail := qkv[self._tail]):
-            kernels.attention(tail, self._tail_step, cache, AttentionOptions(), out[self._tail].flatten(1))
+            kernels.paged_attention(tail, self._tail_step, cache, AttentionOptions(), out[self._tail].flatten(1))
         if not self._runs:
             return
         width = heads.queries * heads.size
@@ -53,5 +53,7 @@ class BidirectionalRows:
             # The heads of a group share their keys, so each token gives `group` rows of queries.
             queries = qkv[rows, :width].unflatten(1, (heads.kv, heads.group, -1)).transpose(1, 2)
             flat = queries.reshape(-1, heads.kv * heads.size)
-            kernels.attend(flat, keys[:seen], values[:seen], heads.size, 1, attended := flat.new_empty(flat.shape))
+            kernels.dense_attention(
+                flat, keys[:seen], values[:seen], heads.size, 1, attended := flat.new_empty(flat.shape)
+            )
             out[rows] = attended.view(queries.shape).transpose(1, 2).flatten(1, 2)

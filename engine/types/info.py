@@ -30,7 +30,7 @@ class ModelInfo:
     sampling_defaults: dict[str, Any]  # for every key of `params.NEUTRAL`, and `max_tokens` if the checkpoint has one
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
 
-    def admit(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
+    def resolve_params(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
         """Returns the settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to fit the context.
 
         Raises `InvalidRequest` unless the engine can run the request. Admitting the result again changes nothing.

@@ -113,10 +113,10 @@ class Generation(AsyncView):
         """
         relay, cleanup = self.request.scope["relay"], self.request.scope["cleanup"]
         new.listener = relay.listener
-        waiter = await cleanup.enter_async_context(relay.follow(new, owner=True))
+        waiter = await cleanup.enter_async_context(relay.follow(new, is_original=True))
         stored = await self._store(new, links)
         if stored is not new:
-            waiter = await cleanup.enter_async_context(relay.follow(stored, owner=False))
+            waiter = await cleanup.enter_async_context(relay.follow(stored, is_original=False))
             if stored.finished:
                 waiter.events.put_nowait(Ended(stored.id))
         return waiter
@@ -128,16 +128,16 @@ class Generation(AsyncView):
             self.request.scope["upload"].release()
 
 
-async def _stream(waiter: Waiter, chunks: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:
+async def _stream(waiter: Waiter, encoder: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:
     """Yields a stream's bytes. It ends with the protocol's last event or with an error, never by just stopping."""
     written_at, unwritten = time.monotonic(), b""
     try:
         while True:
             for delta in deltas:
                 if len(delta.added.token_ids) > LARGE_DELTA or delta.added.echoed:
-                    unwritten += await asyncio.to_thread(chunks.add, delta, waiter.prompt_tokens)
+                    unwritten += await asyncio.to_thread(encoder.add, delta, waiter.prompt_tokens)
                 else:
-                    unwritten += chunks.add(delta, waiter.prompt_tokens)
+                    unwritten += encoder.add(delta, waiter.prompt_tokens)
                 if len(unwritten) >= WRITE_BYTES:
                     yield unwritten
                     written_at, unwritten = time.monotonic(), b""
@@ -148,6 +148,6 @@ async def _stream(waiter: Waiter, chunks: EventStream, deltas: list[ChoiceDelta]
                 yield unwritten or b": waiting\n\n"
                 written_at, unwritten = time.monotonic(), b""
             deltas = await waiter.advance()
-        yield unwritten + chunks.end(waiter.result)
+        yield unwritten + encoder.end(waiter.result)
     except Exception as error:
-        yield unwritten + chunks.fail(explain(error))
+        yield unwritten + encoder.fail(explain(error))

@@ -28,7 +28,7 @@ def tokens_left(key_id: int) -> int | None:
 def reserve_tokens(request: Request, tokens: int) -> bool:
     """Sets tokens aside for a running request. Returns False if its key's other running requests might need them."""
     ApiKey.objects.select_for_update(no_key=True).only("pk").get(pk=request.key_id)
-    # In this order, a request that ends in between counts twice, and not never.
+    # Reservations are read before charges, so a request that ends in between is counted twice rather than missed.
     others = Request.objects.running().of_keys(request.key_id).exclude(pk=request.pk)
     reserved = others.aggregate(tokens=Sum("reserved_tokens", default=0))["tokens"]
     if (left := tokens_left(request.key_id)) is not None and reserved + tokens > left:

@@ -146,7 +146,7 @@ class Request(models.Model):
         Link.objects.held([link]).release()
         return False
 
-    def accept(self, inputs: list[Input], checkpoint: str, fingerprint: str = "") -> bool:
+    def record_inputs(self, inputs: list[Input], checkpoint: str, fingerprint: str = "") -> bool:
         """Records what the engine is about to get, without any pixels. Returns False if the attempt should stop.
 
         An answer that hasn't begun is stored as None, which says that only this attempt knows what its client was sent.
@@ -180,7 +180,7 @@ class Request(models.Model):
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
             "cached_tokens": self._count_cached(),
         }
-        ended = bool(self._claimed().close(status, error, **results))
+        ended = bool(self._claimed().end_without_charge(status, error, **results))
         if ended or not self._row().exists():  # deleting a request that is running doesn't make it free
             self._charge(status, results)
         if ended and self.has_media and error and error.status < 500:
@@ -248,7 +248,7 @@ class Request(models.Model):
             cached_tokens=results["cached_tokens"],
             completion_tokens=results["completion_tokens"],
         )
-        if self.first_token_at and not charge.batched:  # rows are meant to wait
+        if self.first_token_at and not charge.batched:  # a batch's rows are meant to wait
             charge.first_token_seconds = (self.first_token_at - self.created_at).total_seconds()
             if (later := max((len(choice.token_ids) for choice in self.output or ()), default=0) - 1) > 0:
                 charge.per_token_seconds = (charge.at - self.first_token_at).total_seconds() / later

@@ -131,11 +131,11 @@ class RequestQuerySet(models.QuerySet[Row]):
         rows = list(self.unfinished().select_for_update().values("pk", *CHARGED))
         for start in range(0, len(rows), END_ROWS):
             ids = [row["pk"] for row in rows[start : start + END_ROWS]]
-            self._among(ids).close(status, error)
+            self._among(ids).end_without_charge(status, error)
         charge(status, rows)
         return len(rows)
 
-    def close(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
+    def end_without_charge(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
         """Ends rows that are known to be unfinished. The caller charges for them, in the same transaction."""
         if error and error.status >= 500:
             changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try

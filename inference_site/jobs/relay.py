@@ -34,12 +34,12 @@ class Relay:
         self._waiters: dict[str, list[Waiter]] = {}  # several, when a request is repeated under its idempotency key
 
     @asynccontextmanager
-    async def follow(self, request: Request, *, owner: bool) -> AsyncIterator[Waiter]:
+    async def follow(self, request: Request, *, is_original: bool) -> AsyncIterator[Waiter]:
         """Opens a waiter for a request.
 
-        An owner that leaves before the end has hung up, which cancels the request unless a repeat of it is waiting.
+        If the original client leaves before the end, the request is cancelled, unless a repeat of it is waiting.
         """
-        waiter = Waiter(request, owner=owner)
+        waiter = Waiter(request, is_original=is_original)
         self._waiters.setdefault(request.id, []).append(waiter)
         try:
             yield waiter
@@ -48,9 +48,9 @@ class Relay:
             others.remove(waiter)
             if not others:
                 del self._waiters[request.id]
-            if others and not waiter.released:
-                others[0].released = others[0].result is not None
-            elif not waiter.released:
+            if others and not waiter.keep_running:
+                others[0].keep_running = others[0].result is not None
+            elif not waiter.keep_running:
                 with suppress(db.Error):
                     await on_database_thread(dispatch.cancel, request, hung_up=True)
 
@@ -98,7 +98,7 @@ class Relay:
 
     def _deliver(self, event: Update | Ended) -> None:
         for waiter in self._waiters.get(event.request_id, ()):
-            if waiter.owner or isinstance(event, Ended):
+            if waiter.is_original or isinstance(event, Ended):
                 waiter.hear(event)
 
 

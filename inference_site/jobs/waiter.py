@@ -40,20 +40,20 @@ Event = Update | Ended | Unfinished | Failure
 class Waiter:
     """One client's wait for one request. The relay calls `hear`, and the view calls `advance`."""
 
-    def __init__(self, request: Request, *, owner: bool) -> None:
+    def __init__(self, request: Request, *, is_original: bool) -> None:
         self.request = request
-        self.owner = owner  # others only wait for the result
+        self.is_original = is_original  # False for a repeat under an idempotency key, which only waits for the result
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.heard = True  # whether a message came since the relay last looked
         self.ended = False  # whether the row is known to hold the result
         self.accepted = False
         self.prompt_tokens = 0
         self.result: Request | None = None
-        self.released = not owner  # whether the request is to be left alone when the waiter closes
+        self.keep_running = not is_original  # if False, closing the waiter cancels the request
         self._sent: defaultdict[int, ChoiceOutput] = defaultdict(ChoiceOutput)
         self._first_token_at: datetime | None = None
         self._attempt = 1  # earlier ones are ignored
-        self._row_knows_sent = True  # if so, any new attempt starts where the client is
+        self._row_matches_client = True  # if so, any new attempt starts where the client is
         self._backlog = 0  # the size of the updates in `events`
         self._caught_up_at = time.monotonic()
         self._dropped_attempt = 0  # the last of which an update was dropped
@@ -96,12 +96,12 @@ class Waiter:
                 await self._rewind()
             case Unfinished():
                 self.accepted |= event.accepted
-                if event.queued and not self._row_knows_sent:
+                if event.queued and not self._row_matches_client:
                     await self._rewind()
             case Ended():
                 return self._conclude(await self._fetch_once())
             case Failure():
-                self.released = True  # our trouble is not the client's cancel
+                self.keep_running = True  # our trouble is not the client's cancel
                 raise ApiError(event)
         return []
 
@@ -110,7 +110,7 @@ class Waiter:
 
     def _follows(self, update: Update) -> bool:
         """Returns whether an update begins exactly where the client is."""
-        if update.attempt > self._attempt and not self._row_knows_sent:
+        if update.attempt > self._attempt and not self._row_matches_client:
             return False
         return update.delta is None or update.delta.offset == len(self._sent[update.delta.index].token_ids)
 
@@ -120,13 +120,13 @@ class Waiter:
             return []
         self._sent[delta.index].extend(delta.added)
         self._first_token_at = self._first_token_at or timezone.now()
-        self._row_knows_sent = False
+        self._row_matches_client = False
         return [delta]
 
     async def _rewind(self) -> None:
         sent = [self._sent[index] for index in range(self.request.spec.choices)]
         if await on_database_thread(dispatch.rewind, self.request, sent, self._first_token_at):
-            self._attempt, self._row_knows_sent = self.request.attempt + 1, True
+            self._attempt, self._row_matches_client = self.request.attempt + 1, True
         else:
             self.events = asyncio.Queue()  # it has ended, so the row holds all that these could say
             self.events.put_nowait(Ended(self.request.id))
@@ -143,11 +143,11 @@ class Waiter:
 
     def _conclude(self, result: Request | None) -> list[ChoiceDelta]:
         """Returns what the committed answer has beyond what was sent, or raises why there is none."""
-        self.released = True
+        self.keep_running = True
         if result is None or result.erased:  # deleted, or not to be stored and left unread for too long
             raise ApiError(NO_SUCH_REQUEST)
         if result.status != Status.COMPLETED:
-            abandoned = not self.owner and result.idempotency_key is None  # hanging up frees the key
+            abandoned = not self.is_original and result.idempotency_key is None  # hanging up frees the key
             raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
         deltas = []
         for index, choice in enumerate(result.output):

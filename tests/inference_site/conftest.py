@@ -88,7 +88,7 @@ def claim(request_id, replica):
 
 def answered(claimed, text="a", *, prompt="a", prompt_tokens=1, **params):
     """Ends a request as its worker would. Each character of the answer is a token."""
-    claimed.accept([Input(Prompt((1,) * prompt_tokens, prompt), SamplingParams(**params))], "owner/m")
+    claimed.record_inputs([Input(Prompt((1,) * prompt_tokens, prompt), SamplingParams(**params))], "owner/m")
     claimed.output, claimed.first_token_at = [ChoiceOutput([1] * len(text), text, finish_reason="stop")], timezone.now()
     claimed.finish(Status.COMPLETED)
 

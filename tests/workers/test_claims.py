@@ -109,7 +109,7 @@ def test_rows_are_taken_in_order_into_slots_of_their_own(claims, model, new_batc
     first, larger = claims.take_waiting(), ready_replica(model, 8).take_waiting()
     assert [[attempt.row.line for attempt in taken] for taken in (first, larger)] == [[*range(1, 7)], [*range(7, 17)]]
     assert claims.take_waiting() == [] and all(attempt.low_priority for attempt in first)
-    assert not claims.take(new_request().id).low_priority
+    assert not claims.take_offered(new_request().id).low_priority
     finish(claims, first[:2])
     first[2].end(Status.QUEUED)
     claims.commit(first[2])
@@ -146,13 +146,13 @@ def test_a_keys_one_batch_gets_half_the_slots_at_once_beside_anothers_many(claim
 
 def test_a_key_that_comes_to_a_full_worker_is_taken_at_once_and_then_gets_equal_slots(claims, new_request, other_key):
     crowd = [new_request() for _ in range(3 * claims.single_slots)]
-    held = list(filter(None, [claims.take(request.id) for request in crowd]))
+    held = list(filter(None, [claims.take_offered(request.id) for request in crowd]))
     assert len(held) == claims.single_slots
     late = [new_request(key=other_key) for _ in range(claims.single_slots)]
-    assert sum(bool(claims.take(request.id)) for request in late) == claims.single_slots // 2
+    assert sum(bool(claims.take_offered(request.id)) for request in late) == claims.single_slots // 2
     assert claims.take_waiting() == []
     finish(claims, list(claims.held.values()))
-    assert claims.take(new_request().id) is None  # its key has older ones
+    assert claims.take_offered(new_request().id) is None  # its key has older ones
     half = claims.single_slots // 2
     assert {attempt.row for attempt in claims.take_waiting()} == {*crowd[claims.single_slots :][:half], *late[half:]}
 
@@ -173,8 +173,8 @@ def test_only_a_request_whose_message_is_overdue_is_taken_without_one(claims, ne
 def test_a_stream_is_left_to_a_replica_with_its_fingerprint_while_there_may_be_one(model, new_request):
     another, same = ready_replica(model, fingerprint="a GPU's"), ready_replica(model, fingerprint="a CPU's")
     stream = new_request(stream=True, fingerprint="a CPU's", queued_at=LONG_AGO)
-    assert another.take(stream.id) is None and another.take_waiting() == []
-    assert same.take(stream.id) and Request.objects.requeue(), "the replica that took it dies"
+    assert another.take_offered(stream.id) is None and another.take_waiting() == []
+    assert same.take_offered(stream.id) and Request.objects.requeue(), "the replica that took it dies"
     Request.objects.update(queued_at=LONG_AGO)
     Replica.objects.first().end()
     starting = Replica.begin(model, "a node")
@@ -188,20 +188,20 @@ def test_a_request_is_passed_on_only_to_a_replica_that_would_be_less_full(claims
     large = ready_replica(model, 8)
     for _ in range(6):
         taker = large if claims.should_pass_on(0) else claims
-        assert not taker.should_pass_on(0) and taker.take(new_request().id)
+        assert not taker.should_pass_on(0) and taker.take_offered(new_request().id)
     assert (len(claims.held), len(large.held)) == (2, 4)
     assert claims.should_pass_on(1) and not claims.should_pass_on(2)
 
 
 def test_a_busy_engine_is_cleared_for_quarantine_only_if_no_other_is_coming(claims, model, new_request, monkeypatch):
-    assert claims.take(new_request().id)
+    assert claims.take_offered(new_request().id)
     quarantined = new_request(quarantined=True)
-    assert claims.take(quarantined.id) is None and not claims.begin_quarantine()
+    assert claims.take_offered(quarantined.id) is None and not claims.begin_quarantine()
     monkeypatch.setattr(claims_module, "FRESH_ENGINE_SECONDS", 0)
     starting = Replica.begin(model, "another node")
     assert not claims.begin_quarantine()
     starting.end()
-    assert claims.begin_quarantine() and claims.take(new_request().id) is None
+    assert claims.begin_quarantine() and claims.take_offered(new_request().id) is None
     assert claims.take_quarantined().row == quarantined and claims.take_quarantined() is None
 
 
@@ -211,6 +211,6 @@ def test_an_attempt_that_lost_its_claim_neither_ends_its_row_nor_blames_it(claim
     Request.objects.requeue()
     assert len(ready_replica(model).take_waiting()) == len(claims.reconcile()) == 2
     finished.end(Status.COMPLETED)
-    blamed.died_with = 1
+    blamed.held_at_engine_death = 1
     assert not claims.commit(finished) and not claims.commit(blamed)
     assert set(Request.objects.values_list("status", "attempt", "crashes")) == {("running", 2, 0)}

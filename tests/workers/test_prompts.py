@@ -29,7 +29,7 @@ def test_an_unseen_answer_carries_on_only_with_the_model_that_began_it(
 ):
     begun = new_request(checkpoint=prompts.checkpoint, fingerprint=fingerprint, inputs=INPUTS, output=BEGUN)
     row = claim(begun.id, replica)
-    assert row.accept(prompts.inputs(row), prompts.checkpoint, prompts.fingerprint)
+    assert row.record_inputs(prompts.inputs(row), prompts.checkpoint, prompts.fingerprint)
     stored = Request.objects.get()
     assert (row.output, stored.output, stored.fingerprint, stored.inputs.seeds[0]) == (kept, kept, "ours", 7)
 

@@ -85,7 +85,7 @@ def bench(new_request, replica, monkeypatch):
         monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: bench)
         monkeypatch.setattr(tasks_module, "Backlog", lambda *_: Backlog(limit=1))
         bench.tasks = Tasks(replica, replace(INFO, sampling_defaults=NEUTRAL), bench, bench.database)
-        bench.tasks.open.set()
+        bench.tasks.not_quarantining.set()
         yield bench
         bench.database.run(bench.tasks.claims.close)
         bench.tasks.interrupt_all(INTERNAL)

@@ -31,17 +31,17 @@ class Attempt:
         self.low_priority = row.batch_id is not None
         self.may_have_budget = True  # False if its claim has found that its key has none, which saves a query
         self.released = False  # from quarantine
-        self.died_with = 0  # how many attempts its engine held, if that died under it
+        self.held_at_engine_death = 0  # how many attempts its engine held, if that died under it
         self.ended = threading.Event()
         self.status = Status.RUNNING
         self.error: Failure | None = None
-        self.first_choice: dict[str, int] = {}  # for each of its engine requests, where its choices start
+        self.choice_offsets: dict[str, int] = {}  # for each of its engine requests, where its choices start
         self._echoes: dict[str, Echo] = {}  # for those of them that have one
         self._open = 0
         self._unheard: set[int] = set()  # the open choices that this attempt has added nothing to
         self._all_heard_at = float("inf")
 
-    def go_on(self) -> None:
+    def raise_if_ended(self) -> None:
         """Raises `AttemptOver` if the attempt has ended."""
         if self.ended.is_set():
             raise AttemptOver
@@ -59,14 +59,14 @@ class Attempt:
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
             if any(ids is not None for ids in resume):
                 request_id = f"{row.id}/{row.attempt}/{position}"
-                self.first_choice[request_id] = position * n
+                self.choice_offsets[request_id] = position * n
                 if item.echo:
                     self._echoes[request_id] = item.echo
                 prompt = replace(item.prompt, text=None)
                 requests.append(EngineRequest(request_id, prompt, item.params, cache_salt, resume, **sharing))
         return requests
 
-    def take(self, delta: Delta) -> ChoiceDelta | None:
+    def add_delta(self, delta: Delta) -> ChoiceDelta | None:
         """Adds an engine's delta to the answer, and returns what may be streamed.
 
         The request's last delta may not be: the web process reads it from the committed row.
@@ -74,7 +74,7 @@ class Attempt:
         if delta.finish_reason == "error":
             self.end(Status.FAILED, self._failure(delta))
             return None
-        index = self.first_choice[delta.request_id] + delta.index
+        index = self.choice_offsets[delta.request_id] + delta.index
         added = ChoiceOutput(
             list(delta.token_ids),
             delta.text,

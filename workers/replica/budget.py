@@ -22,14 +22,14 @@ def await_budget(attempt: Attempt, inputs: list[Input], database: Database, turn
     if row.reserved_tokens is not None:  # an earlier attempt's. Two that kept theirs could wait for each other
         database.run_unsynced(row.reserve, None)
     while not turn.acquire(timeout=1):
-        attempt.go_on()
+        attempt.raise_if_ended()
     try:
         while (left := database.run(tokens_left, row.key_id)) is not None:
             affordable = within_budget(inputs, row.spec, left)
             if database.run_unsynced(reserve_tokens, row, most_tokens(affordable)):
                 return affordable
             attempt.ended.wait(POLL_SECONDS)
-            attempt.go_on()
+            attempt.raise_if_ended()
         return inputs
     finally:
         turn.release()

@@ -30,7 +30,7 @@ MAX_PASSES = 8
 CLAIMS_AT_ONCE = 32  # of single requests, since the heartbeat needs the same thread
 FRESH_ENGINE_SECONDS = 5  # before a busy engine is cleared for quarantined requests, if no new one is on its way
 BACKOFF_SECONDS = 30  # for a request whose claim couldn't be written, as when its row doesn't fit the free disk
-IN_TRANSIT = timedelta(seconds=1)  # how long a request may be queued before its message is missed
+IN_TRANSIT = timedelta(seconds=1)  # after this long in the queue, its Celery message is presumed lost
 
 # The kinds of slot that a request takes up.
 TEXT, MEDIA, BATCH = ("single",), ("single", "media"), ("batch",)
@@ -58,12 +58,12 @@ class Claims:
         self.in_quarantine = False  # then only quarantined requests are claimed
         self.single_slots = sequences + RESERVE
         self.most_held = OVERFLOW * self.single_slots
-        self.spare_rows = max(2, sequences // 4)
-        self.batch_slots = sequences + self.spare_rows
+        self.spare_batch_slots = max(2, sequences // 4)
+        self.batch_slots = sequences + self.spare_batch_slots
         self.held: dict[AttemptId, Attempt] = {}
         self.passed_over: set[RequestQueue] = set()  # those that have single requests waiting for a slot
         self._slots = {"single": self.single_slots, "media": self.single_slots - TEXT_SLOTS, "batch": self.batch_slots}
-        self._replica = replica
+        self._replica, self._sequences = replica, sequences
         self._others = Replica.objects.filter(model=replica.model_id).exclude(pk=replica.pk)
         self._fingerprint = fingerprint
         self._turns: dict[RequestQueue, int] = {}  # when each batch last got a slot
@@ -82,9 +82,9 @@ class Claims:
             return False
         loads = dict(Request.objects.single().running().values_list("replica").annotate(count=Count("*")))
         least = min((loads.get(pk, 0) + 1) / size for pk, size in sizes.items())
-        return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / (self.single_slots - RESERVE)
+        return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / self._sequences
 
-    def take(self, request_id: str) -> Attempt | None:
+    def take_offered(self, request_id: str) -> Attempt | None:
         """Claims a request that Celery has offered, unless its key has no slot, or has older requests waiting."""
         if not self.accepting or self.in_quarantine:
             return None
@@ -144,8 +144,8 @@ class Claims:
     def commit(self, attempt: Attempt) -> bool:
         """Stores how an attempt ended, and lets go of it. Returns False if it had lost its claim."""
         row = attempt.row
-        if attempt.died_with:
-            committed = row.record_engine_death(alone=attempt.died_with == 1)
+        if attempt.held_at_engine_death:
+            committed = row.record_engine_death(alone=attempt.held_at_engine_death == 1)
         elif attempt.status == Status.QUEUED:
             committed = row.requeue(quarantined=row.quarantined and not attempt.released)
         else:

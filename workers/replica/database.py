@@ -2,7 +2,7 @@
 
 The thread only ever makes one try at one call. Callers do the waiting, for the next try and for the disk, so no call
 holds up the others or the heartbeat. Each call is a transaction of its own, and those that end together share a sync.
-The thread that made the `Database` is the one that beats, and its calls go before those that are waiting.
+The thread that made the `Database` sends the heartbeats, and its calls go before those that are waiting.
 """
 
 import logging

@@ -44,16 +44,16 @@ class Feeder:
 
     def _note_row_ended(self, _: Future[None]) -> None:
         self._rows_ended += 1
-        if self._rows_ended >= self._claims.spare_rows // 2:  # several slots are filled with one query
+        if self._rows_ended >= self._claims.spare_batch_slots // 2:  # several slots are filled with one query
             self._tasks.has_room.set()
 
     def _run_quarantined(self) -> None:
         """Runs the quarantined requests that are waiting, one at a time and alone."""
         if self._database.run(self._claims.begin_quarantine):
-            self._tasks.open.clear()
+            self._tasks.not_quarantining.clear()
             self._tasks.interrupt_all()
             while self._claims.held:
                 time.sleep(EMPTYING_SECONDS)
             while attempt := self._database.run(self._claims.take_quarantined):
                 self._tasks.answer(attempt)
-        self._tasks.open.set()
+        self._tasks.not_quarantining.set()

@@ -32,7 +32,7 @@ class AttemptMedia:
         """Downloads and stores each URL that no attempt has yet."""
         allowance, deadline = MediaBudget(), time.monotonic() + FETCH_SECONDS
         for part in self._parts:
-            self._attempt.go_on()
+            self._attempt.raise_if_ended()
             with as_invalid_request(part):
                 if file := self._files.get(digest(part.source)):
                     allowance.spend(file.size)
@@ -40,7 +40,7 @@ class AttemptMedia:
                     self._fetch(part, allowance, deadline - time.monotonic())
 
     def read(self, part: MediaPart) -> bytes:
-        self._attempt.go_on()
+        self._attempt.raise_if_ended()
         return self._files[digest(part.source)].read()
 
     def _fetch(self, part: MediaPart, allowance: MediaBudget, seconds: float) -> None:
@@ -52,7 +52,7 @@ class AttemptMedia:
         rule = FetchRule(settings.MEDIA_NETWORKS, most, min(FetchRule.seconds, round(seconds, 1)))
         content = read_url(part.source, rule)
         allowance.spend(len(content))
-        self._attempt.go_on()
+        self._attempt.raise_if_ended()
         row, run = self._attempt.row, self._database.run
         link = store.keep(content, part.modality, row.key_id, part.source, run)
         if not run(row.attach, link):

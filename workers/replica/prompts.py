@@ -60,7 +60,7 @@ class Prompts:
 
     def inputs(self, row: Request, read: Read = _unread) -> list[Input]:
         """Returns each prompt with its settings in force. `read` gives a media part's bytes."""
-        spec, inputs = row.spec, self._admit(row, read)
+        spec, inputs = row.spec, self._restore_or_build(row, read)
         if not spec.echo and spec.prompt_logprobs is None:
             return inputs
         texts = (self._echoed(source) if spec.echo else "" for source in spec.sources)
@@ -79,7 +79,7 @@ class Prompts:
         """Returns whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
         return bool(row.inputs) and row.fingerprint == self.fingerprint
 
-    def _admit(self, row: Request, read: Read) -> list[Input]:
+    def _restore_or_build(self, row: Request, read: Read) -> list[Input]:
         """Returns the stored inputs, or new ones. The row has no pixels, so each attempt builds prompts with media."""
         spec, asked = row.spec, row.spec.params
         stored = row.inputs.restore(asked) if self.can_resume(row) else None
@@ -93,7 +93,9 @@ class Prompts:
         row.output = None
         seeds = row.inputs.seeds if row.inputs else [asked.seed] * len(prompts)
         inputs = [
-            Input(prompt, self._info.admit(prompt, asked.for_prompt(seed, asked.max_tokens), spec.prompt_field))
+            Input(
+                prompt, self._info.resolve_params(prompt, asked.for_prompt(seed, asked.max_tokens), spec.prompt_field)
+            )
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         inputs = within_reply_limit(inputs, spec)

@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 BUILDING_THREADS = 4
 FETCHING_THREADS = 8
 PREPARING_THREADS = 2
-ROW_BACKLOG_BYTES = 2**26
+BATCH_BACKLOG_BYTES = 2**26
 STORAGE_RETRY_SECONDS = 5
 
 
@@ -50,7 +50,7 @@ class KeyPools:
         self.building = threading.Semaphore(BUILDING_THREADS)
         self.fetching = ThreadPoolExecutor(FETCHING_THREADS, "fetching")
         self.preparing = ThreadPoolExecutor(PREPARING_THREADS, "preparing")
-        self.budget = threading.Lock()  # held by the one request that is waiting for its key's tokens
+        self.budget_lock = threading.Lock()  # held by the one request that is waiting for its key's tokens
 
 
 class Tasks:
@@ -58,7 +58,7 @@ class Tasks:
 
     def __init__(self, replica: Replica, info: ModelInfo, engine: EngineHost, database: Database) -> None:
         self.claims = Claims(replica, info.max_num_seqs, info.fingerprint)
-        self.open = threading.Event()  # set unless quarantined requests have the engine
+        self.not_quarantining = threading.Event()
         self.has_room = threading.Event()  # tells the feeder to look for work
         self._model_id = replica.model_id
         self.prompts = Prompts(replica, info)
@@ -67,10 +67,11 @@ class Tasks:
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
         self._in_engine: dict[str, Attempt] = {}
         self._busy_since = 0.0
-        # These three keep low priority apart, by a bool. A key's pools last while it has such a request here.
+        # Keyed by `low_priority`, so that batch rows and single requests don't wait for each other.
+        # A key's pools last while it has such a request here.
         self._pools: WeakValueDictionary[tuple[int, bool], KeyPools] = WeakValueDictionary()
-        self._backlogs = {False: Backlog(), True: Backlog(ROW_BACKLOG_BYTES)}
-        self._decoding = {low_priority: threading.Semaphore(PREPARING_THREADS) for low_priority in (False, True)}
+        self._backlogs = {False: Backlog(), True: Backlog(BATCH_BACKLOG_BYTES)}
+        self._media_decoding = {low_priority: threading.Semaphore(PREPARING_THREADS) for low_priority in (False, True)}
 
     @property
     def stalled_seconds(self) -> float:
@@ -79,12 +80,12 @@ class Tasks:
 
     def generate(self, request_id: str, passes: int = 0) -> None:
         """Runs the Celery task: claims and answers an offered request, or passes it on to a freer replica."""
-        self.open.wait()
+        self.not_quarantining.wait()
         if not self.claims.accepting or self._database.run(self.claims.should_pass_on, passes):
             if passes < MAX_PASSES:
                 broker().enqueue(request_id, self._model_id, passes + 1)
             return
-        if attempt := self._database.run_unsynced(self.claims.take, request_id):
+        if attempt := self._database.run_unsynced(self.claims.take_offered, request_id):
             self.answer(attempt)
 
     def answer(self, attempt: Attempt) -> None:
@@ -118,7 +119,7 @@ class Tasks:
                 attempt = self._in_engine.get(delta.request_id)
                 if attempt and attempt.row.has_media:
                     self._backlogs[attempt.low_priority].leave(attempt)
-                if attempt and not attempt.ended.is_set() and (added := attempt.take(delta)):
+                if attempt and not attempt.ended.is_set() and (added := attempt.add_delta(delta)):
                     row = attempt.row
                     if row.stream and row.listener:
                         updates[row.listener].append(Update(row.id, row.attempt, row.prompt_tokens, added))
@@ -149,13 +150,13 @@ class Tasks:
             present = set(self._in_engine.values())
             for attempt in present:
                 if not attempt.ended.is_set():
-                    attempt.died_with = len(present)
+                    attempt.held_at_engine_death = len(present)
                     attempt.end(Status.QUEUED)
 
     def _try(self, stage: Callable[..., None], attempt: Attempt, *args: Any) -> None:
         """Runs a stage on the way to the engine. Whatever stops it ends the attempt."""
         try:
-            attempt.go_on()
+            attempt.raise_if_ended()
             stage(attempt, *args)
         except AttemptOver:
             self._end(attempt, Status.CANCELLED)
@@ -191,9 +192,9 @@ class Tasks:
         row = attempt.row
         if not (parts := row.spec.media):
             with pools.building:
-                attempt.go_on()
+                attempt.raise_if_ended()
                 inputs = self.prompts.inputs(row)
-            self._send(attempt, self._accept(attempt, pools, inputs))
+            self._send(attempt, self._record_and_encode(attempt, pools, inputs))
             return
         self.prompts.check_media(row)
         media = AttemptMedia(attempt, parts, self._database)
@@ -206,35 +207,35 @@ class Tasks:
 
     def _prepare(self, attempt: Attempt, pools: KeyPools, media: AttemptMedia) -> None:
         """Prepares the pixels and sends them. It keeps its thread until then, so the worker holds only so many."""
-        with self._decoding[attempt.low_priority]:
+        with self._media_decoding[attempt.low_priority]:
             inputs = self.prompts.inputs(attempt.row, media.read)
-        command = self._accept(attempt, pools, inputs)
+        command = self._record_and_encode(attempt, pools, inputs)
         del inputs  # the command has its own copy of the pixels
         self._backlogs[attempt.low_priority].enter(attempt, len(command))
         wait([self._send(attempt, command)])
 
-    def _accept(self, attempt: Attempt, pools: KeyPools, inputs: list[Input]) -> bytes:
-        """Records the inputs, and returns the command that gives them to the engine."""
+    def _record_and_encode(self, attempt: Attempt, pools: KeyPools, inputs: list[Input]) -> bytes:
+        """Waits for budget, records the inputs, lets a stream send its headers, and returns the engine's command."""
         row, prompts = attempt.row, self.prompts
         if not prompts.can_resume(row):
-            inputs = await_budget(attempt, inputs, self._database, pools.budget)
-        if not self._database.run_unsynced(row.accept, inputs, prompts.checkpoint, prompts.fingerprint):
+            inputs = await_budget(attempt, inputs, self._database, pools.budget_lock)
+        if not self._database.run_unsynced(row.record_inputs, inputs, prompts.checkpoint, prompts.fingerprint):
             raise AttemptOver
         if row.stream and row.listener:
             broker().tell_listener(row.listener, [Update(row.id, row.attempt, row.prompt_tokens)])
         with self._lock:
-            attempt.go_on()
+            attempt.raise_if_ended()
             if not (requests := attempt.begin(inputs, cache_salt(row))):  # an earlier attempt ended them all
                 attempt.end(Status.COMPLETED)
-            attempt.go_on()
+            attempt.raise_if_ended()
         return msgpack.encode(Add.of(requests))
 
     def _send(self, attempt: Attempt, command: bytes) -> Future[None]:
         with self._lock:
-            attempt.go_on()
+            attempt.raise_if_ended()
             if not self._in_engine:
                 self._busy_since = time.monotonic()
-            self._in_engine |= dict.fromkeys(attempt.first_choice, attempt)
+            self._in_engine |= dict.fromkeys(attempt.choice_offsets, attempt)
             return self._engine.send_encoded(command)
 
     def _end(self, attempt: Attempt, status: Status, error: Failure | None = None) -> None:
@@ -244,7 +245,7 @@ class Tasks:
     def _withdraw(self, attempt: Attempt) -> None:
         """Takes an attempt that has ended out of the engine and the backlog."""
         with self._lock:
-            for request_id in attempt.first_choice:
+            for request_id in attempt.choice_offsets:
                 if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:
                     self._engine.send(Abort(request_id))
         self._backlogs[attempt.low_priority].leave(attempt)

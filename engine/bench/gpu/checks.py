@@ -53,12 +53,12 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             "int8, many rows": partial(cases.linear_int8, rows=130, outputs=200, inputs=300, biased=False),
         }
         for heads, options in ATTENTION_CASES if dtype == plan.dtypes[0] and plan.shrink == 1 else ATTENTION_CASES[1:2]:
-            attend = partial(cases.attend, heads=heads, options=options, normed=heads.size > 64, padding=2)
+            attend = partial(cases.paged_attention, heads=heads, options=options, normed=heads.size > 64, padding=2)
             runs[f"attention {heads} {options}"] = partial(attend, lengths=lengths, cuts=[-9, -2, -1])
             runs[f"attention {heads}, full batch"] = partial(attend, lengths=range(2, plan.sized(150) + 1), cuts=[-1])
         far = 2**31 // (BLOCK_SIZE * 3 * 64)
         runs["attention, 64-bit offsets"] = partial(
-            cases.attend, heads=Heads(9, 3, 64), lengths=[plan.sized(70)], cuts=[-1], first_block=far
+            cases.paged_attention, heads=Heads(9, 3, 64), lengths=[plan.sized(70)], cuts=[-1], first_block=far
         )
         for name, run in runs.items():
             got, expected = run(ours), run(reference)

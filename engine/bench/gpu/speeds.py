@@ -40,7 +40,7 @@ def attention(plan: BenchPlan) -> Iterator[Result]:
     step = Step(unused, unused, unused, unused, ints(kernels, spans), ints(kernels, tables))
     qkv = torch.randn(sequences, heads.qkv_width, device=kernels.device, dtype=kernels.dtype)
     out = qkv.new_empty(sequences, heads.queries * heads.size)
-    elapsed = steady_seconds(plan, kernels.capture(lambda: kernels.attention(qkv, step, cache, PLAIN, out)))
+    elapsed = steady_seconds(plan, kernels.capture(lambda: kernels.paged_attention(qkv, step, cache, PLAIN, out)))
     achieved = 2 * cache.keys.nbytes / elapsed / ceilings.bytes_per_second
     yield share("attention, 64 sequences of 2,048 decoding", achieved, 0.8, microseconds=elapsed * 1e6)
 

@@ -128,7 +128,9 @@ class CpuKernels:
         arguments = (*_describe(cache), qkv, rotations, step.slots, *normalised, _per_word(cache))
         self._by_rows(Op.ROPE_AND_STORE, qkv, *arguments)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
+    def paged_attention(
+        self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
+    ) -> None:
         spans, limits = step.spans.shape[0], (options.window or NO_WINDOW, float(options.soft_cap or 0), options.sinks)
         arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, _per_word(cache))
         self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
@@ -140,7 +142,9 @@ class CpuKernels:
         size = rotations.shape[1]
         self._by_rows(Op.ROTATE, heads, heads, heads.stride(0), rotations, heads.shape[1] // size, size)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor) -> None:
+    def dense_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor
+    ) -> None:
         heads, asking, count = out.shape[1] // size, len(queries) // groups, len(keys) // groups
         width, slots = attention.padded(size), attention.padded(count)
         packed = torch.from_numpy(zeros(groups * heads * slots * (size + width), np.float32))

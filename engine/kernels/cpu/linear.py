@@ -71,11 +71,11 @@ def task_panels(rows: int) -> int:
 
 
 @compiled
-def _words(form: int, inputs: int) -> int:
+def _words(encoding: int, inputs: int) -> int:
     """Returns how many 32-bit words so many inputs take in a panel."""
-    if form == INT8:
+    if encoding == INT8:
         return (inputs + GROUP - 1) // GROUP * GROUP_WORDS
-    return inputs * (PANEL if form == FLOAT32 else PANEL // 2)
+    return inputs * (PANEL if encoding == FLOAT32 else PANEL // 2)
 
 
 @compiled
@@ -89,10 +89,11 @@ def weights_of(task: int, op: Pointer) -> Lines:
 def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
     """Multiplies every row by one task's panel or two. A sum that pauses between chunks keeps its order.
 
-    `following` is the weights that this thread will probably read next.
+    `op` holds x, the weights, the bias, out, the rows, inputs and outputs, the weights' encoding, and the panels in a
+    task. `following` is the weights that this thread will probably read next.
     """
     x, (weight, panel_words), bias, out = floats(op[0]), weights_of(task, op), floats(op[2]), floats(op[3])
-    rows, inputs, outputs, form, task_width = op[4], op[5], op[6], op[7], op[8] * PANEL
+    rows, inputs, outputs, encoding, task_width = op[4], op[5], op[6], op[7], op[8] * PANEL
     first = task * task_width
     width = min(task_width, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
@@ -100,23 +101,23 @@ def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
     panels, chunk = (width + PANEL - 1) // PANEL, CHUNK if rows > MOST_ROWS else inputs
     for done in range(0, inputs, chunk):
         depth, left = min(chunk, inputs - done), (at(x, done), inputs)
-        right = at(weight, _words(form, done))
+        right = at(weight, _words(encoding, done))
         if rows <= WIDE_ROWS and STREAMS == 1:  # only memory limits these, and it is quickest just ahead of the reads
-            soon, words = (at(right, NEAR_WORDS), panel_words), panel_words
+            prefetch, words = (at(right, NEAR_WORDS), panel_words), panel_words
         elif done + depth < inputs:
-            soon = (at(right, _words(form, depth)), panel_words)
-            words = _words(form, min(chunk, inputs - done - depth))
+            prefetch = (at(right, _words(encoding, depth)), panel_words)
+            words = _words(encoding, min(chunk, inputs - done - depth))
         else:
-            soon, words = following, min(following[1], _words(form, min(chunk, inputs)))
-        given = (rows, panels, depth, left, (right, panel_words), start, target, soon, words)
-        if form == BFLOAT16:
+            prefetch, words = following, min(following[1], _words(encoding, min(chunk, inputs)))
+        given = (rows, panels, depth, left, (right, panel_words), start, target, prefetch, words)
+        if encoding == BFLOAT16:
             product_bfloat16(*given)
-        elif form == FLOAT32:
+        elif encoding == FLOAT32:
             product_float32(*given)
-        elif form == INT8:
+        elif encoding == INT8:
             groups = (depth + GROUP - 1) // GROUP
             rounded = (at(x, done // GROUP * ROUNDED_WORDS), (inputs + GROUP - 1) // GROUP * ROUNDED_WORDS)
-            product_int8(rows, panels, groups, rounded, (right, panel_words), start, target, soon, words)
+            product_int8(rows, panels, groups, rounded, (right, panel_words), start, target, prefetch, words)
         elif CONVERTS_FLOAT16:
             product_float16(*given)
         start = target
@@ -148,15 +149,15 @@ def _read_bfloat16(row: int, column: int) -> Real:
 @compiled
 def embed(row: int, op: Pointer) -> None:
     """Reads one token's embedding out of a packed matrix, so that a tied head needs no second copy."""
-    token, width, form = ints(op[0])[row], op[3], op[4]
+    token, width, encoding = ints(op[0])[row], op[3], op[4]
     out = at(floats(op[2]), row * width)
-    panel, column = op[1] + 4 * (token // PANEL) * _words(form, width), token % PANEL
+    panel, column = op[1] + 4 * (token // PANEL) * _words(encoding, width), token % PANEL
     for i in range(width):
-        if form == BFLOAT16:
+        if encoding == BFLOAT16:
             out[i] = _read_bfloat16(panel + 2 * PANEL * i, column)
-        elif form == FLOAT32:
+        elif encoding == FLOAT32:
             out[i] = floats(panel)[i * PANEL + column]
-        elif form == INT8:
+        elif encoding == INT8:
             group = panel + 4 * (i // GROUP) * GROUP_WORDS
             place = 2 * ((1 + i % GROUP // 2) * PANEL + column) + i % 2
             out[i] = _read_int8(floats(group), place) * _read_bfloat16(group, column)

@@ -20,6 +20,7 @@ from engine.kernels.cpu.tiles import Lines
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
 OP_WORDS = 19  # the kind, the number of tasks, the rows, and then the kernel's own arguments
+HEADER_BYTES = 24  # before the arguments
 TASK_ROWS = 8
 SPINS_BEFORE_SLEEP = 20_000
 
@@ -98,7 +99,7 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 sampling.mask(row, op)
             elif kind == Op.ROTATE:
                 towers.rotate(row, op)
-            else:
+            elif kind == Op.PACK_KEYS:
                 towers.pack_keys(row, op)
 
 
@@ -112,7 +113,7 @@ def _next_weights(address: int, end: int, thread: int, threads: int) -> Lines:
         if _words(later)[0] == Op.LINEAR:
             address = later
             break
-    return linear.weights_of(_words(address)[1] * thread // threads, _words(address + 24))
+    return linear.weights_of(_words(address)[1] * thread // threads, _words(address + HEADER_BYTES))
 
 
 @compiled
@@ -122,11 +123,11 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
     for index in range(count):
         address = ops + 8 * OP_WORDS * index
         kind, tasks, rows = _words(address)[0], _words(address)[1], _words(address)[2]
-        op, done, finished = _words(address + 24), counters + threads * stride + 8 * index, 0
+        op, done, finished = _words(address + HEADER_BYTES), counters + threads * stride + 8 * index, 0
         for distance in range(threads):
-            owner = (thread + distance) % threads
-            first, end = tasks * owner // threads, tasks * (owner + 1) // threads
-            taken = counters + owner * stride + 8 * index
+            home = (thread + distance) % threads
+            first, end = tasks * home // threads, tasks * (home + 1) // threads
+            taken = counters + home * stride + 8 * index
             while first + _read(taken) < end:
                 task = first + _fetch_and_add(taken, 1)
                 if task < end:

@@ -96,7 +96,9 @@ class GpuKernels(ReferenceKernels):
         grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv, tile_heads))
         rowwise.rope_and_store[grid](*tensors, float(eps), *sizes, num_warps=4)
 
-    def attention(self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor) -> None:
+    def paged_attention(
+        self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
+    ) -> None:
         heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
         tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
         programs = heads.kv * cdiv(heads.group, tiling.rows)  # for one span

@@ -64,6 +64,7 @@ class Attention:
         qk_norms: tuple[str, str] | None = None,
         pairs_adjacent: bool = False,
     ) -> None:
+        self._kernels = load.source.kernels
         self.cache = heads = spec.heads  # it keeps keys and values of these heads for every token
         sizes = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
         self.buffers = {"qkv": sum(sizes), "attended": sizes[0]}
@@ -76,8 +77,8 @@ class Attention:
 
     def run(self, x: Activations, step: Step, cache: LayerCache) -> None:
         self._qkv(x.normed, out=x.qkv)
-        self._qkv.kernels.rope_and_store(x.qkv, x.rotations, self._qk_norms, step, cache)
-        self._qkv.kernels.attention(x.qkv, step, cache, self._options, x.attended)
+        self._kernels.rope_and_store(x.qkv, x.rotations, self._qk_norms, step, cache)
+        self._kernels.paged_attention(x.qkv, step, cache, self._options, x.attended)
         self._out(x.attended, out=x.update)
 
 
@@ -93,14 +94,14 @@ class GatedMlp:
         down: str = "mlp.down_proj",
         up_first: bool = False,
     ) -> None:
-        middle = spec.mlp_width
+        self._kernels, middle = load.source.kernels, spec.mlp_width
         self.buffers = {"gate_up": 2 * middle, "gated": middle}
         order = [*range(middle, 2 * middle), *range(middle)] if up_first else None
         self._gate_up = load.fused(gate_up, [middle] * 2, spec.width, bias=spec.has_bias(gate_up), order=order)
         self._down = load.linear(down, spec.width, middle, bias=spec.has_bias(down))
 
     def run(self, x: Activations) -> None:
-        self._down.kernels.gated_silu(self._gate_up(x.normed, out=x.gate_up), x.gated)
+        self._kernels.gated_silu(self._gate_up(x.normed, out=x.gate_up), x.gated)
         self._down(x.gated, out=x.update)
 
 

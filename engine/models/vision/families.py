@@ -88,7 +88,7 @@ QWEN2_VL = _qwen(
     "qwen2", "Qwen2_5_VLForConditionalGeneration", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, rope_sections=(16, 24, 24)
 )
 QWEN3_VL = _qwen(
-    "qwen3", "Qwen3VLForConditionalGeneration", {"rope_theta": 5e5}, rope_sections=(24, 20, 20), interleaved=True
+    "qwen3", "Qwen3VLForConditionalGeneration", {"rope_theta": 5e5}, rope_sections=(24, 20, 20), interleaved_rope=True
 )
 
 MOLMO = Family(
@@ -106,7 +106,6 @@ MOLMO = Family(
         layers="blocks",
     ),
     biased_if={"qkv_bias": ("att_proj",)},
-    slides=False,
 )
 
 GLM = Family(
@@ -117,7 +116,6 @@ GLM = Family(
     norms=partial(SandwichNorms, after=("post_self_attn_layernorm", "post_mlp_layernorm")),
     names=Names(other_prefixes=NESTED),
     biased=ATTENTION[:3],
-    slides=False,
     half_rotary=True,
     rope_sections=(8, 12, 12),
 )

@@ -195,7 +195,9 @@ class ResamplerTower(SiglipTower):
             keys.append(self._to_key(x))
             yield 2 * len(x) * self._to_key.flops
         queries = self._to_query(self._norms["q"](self._queries))
-        self.kernels.attend(queries, torch.cat(keys), torch.cat(values), HEAD_SIZE, 1, out := torch.empty_like(queries))
+        self.kernels.dense_attention(
+            queries, torch.cat(keys), torch.cat(values), HEAD_SIZE, 1, out := torch.empty_like(queries)
+        )
         return self._project(self._norms["post"](self._out(out)))
 
     def _encode_frame(self, frame: Pixels, strip: int) -> Work[Tensor]:

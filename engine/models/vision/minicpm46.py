@@ -163,7 +163,9 @@ class MiniCpm46Tower(siglip.SiglipTower):
         """Merges each window of four patches into one, after they have attended to each other."""
         x = windows.flatten(0, 1)
         queries, keys, values = self._window_qkv(self._window_norm(x)).chunk(3, dim=1)
-        self.kernels.attend(queries, keys, values, self.stack.head_size, len(windows), attended := torch.empty_like(x))
+        self.kernels.dense_attention(
+            queries, keys, values, self.stack.head_size, len(windows), attended := torch.empty_like(x)
+        )
         self.kernels.add(self._window_out(attended), x)
         merged = self._merge_mlp(self._merge_norm(x.view(len(windows), -1)))
         self.kernels.add(mean_of(x.view(windows.shape)), merged)

@@ -129,7 +129,9 @@ class Pooling:
 
     def __call__(self, groups: Tensor) -> Tensor:
         queries, (keys, values) = self.to_query(mean_of(groups)), self.to_keys(groups.flatten(0, 1)).chunk(2, dim=1)
-        self.out.kernels.attend(queries, keys, values, self.head_size, len(groups), pooled := torch.empty_like(queries))
+        self.out.kernels.dense_attention(
+            queries, keys, values, self.head_size, len(groups), pooled := torch.empty_like(queries)
+        )
         return self.project(self.out(pooled))
 
 

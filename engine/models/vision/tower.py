@@ -71,7 +71,7 @@ class Stack:
                     kernels.rotate(qkv[rows, : 2 * self.width], rotations[rows])
                 yield len(x[rows]) * block.qkv.flops
             for rows, seen, groups in _attention_pieces(x, windows or [(1, len(x))]):
-                kernels.attend(queries[rows], keys[seen], values[seen], self.head_size, groups, attended[rows])
+                kernels.dense_attention(queries[rows], keys[seen], values[seen], self.head_size, groups, attended[rows])
                 yield 4 * self.width * len(x[rows]) * len(x[seen]) // groups
             for rows in row_chunks(x):
                 kernels.add(block.mlp(block.mlp_norm(x[rows], block.attention_out(attended[rows]))), x[rows])

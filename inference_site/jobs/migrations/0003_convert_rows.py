@@ -74,7 +74,7 @@ def _inputs(text: str) -> Json:
 
 def _spec(text: str, kind: str) -> Json:
     given = msgspec.json.decode(text).items()  # the release took null for "not set", and 4.0 for 4
-    body = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in given if v is not None}
+    body: Json = {name: int(v) if isinstance(v, float) and v.is_integer() else v for name, v in given if v is not None}
     spec = {"version": 1, **_pick(body, "echo", "prompt_logprobs", "cache_salt")}
     if kind == "chat":
         spec["sources"] = [{"type": "conversation", **_pick(body, "messages", *TOOLS, *TEMPLATE)}]

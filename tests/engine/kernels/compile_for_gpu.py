@@ -30,10 +30,10 @@ class AbsentCard:
 
 def usual(make):
     small, large = make(torch.bfloat16, 1), make(torch.bfloat16, 132)
-    cases.attend(small, Heads(32, 8, 128), [3], [-1], normed=True)
-    cases.attend(large, Heads(9, 3, 64), [3], [-1])
-    cases.attend(large, Heads(7, 1, 80), [3], [-1], options=AttentionOptions(4096, sinks=torch.zeros(7)))
-    cases.attend(large, Heads(8, 4, 256), [3], [-1], options=AttentionOptions(4096, soft_cap=50.0))
+    cases.paged_attention(small, Heads(32, 8, 128), [3], [-1], normed=True)
+    cases.paged_attention(large, Heads(9, 3, 64), [3], [-1])
+    cases.paged_attention(large, Heads(7, 1, 80), [3], [-1], options=AttentionOptions(4096, sinks=torch.zeros(7)))
+    cases.paged_attention(large, Heads(8, 4, 256), [3], [-1], options=AttentionOptions(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)
     cases.linear_int8(large, 1, 64, 4096)
@@ -60,7 +60,7 @@ def every_size(make):
         attend(make(torch.float32, 1), Heads(4, 2, size), prompt=False)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         kernels = make(dtype, 132)
-        cases.attend(kernels, Heads(2, 1, 1024), [1], [], normed=True)
+        cases.paged_attention(kernels, Heads(2, 1, 1024), [1], [], normed=True)
         cases.add_rms_norm(kernels, 2, 20480, adding=True)
         cases.gated_silu(kernels, 2, 1001)
         for rows, inputs in product((1, 200), (4096, 300)):
@@ -73,7 +73,7 @@ def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
     cache, ints = kernels.new_cache(1, heads, 1)[0], torch.zeros(1, 4, dtype=torch.int32)
     for rows in (1, 2) if prompt else (1,):
         qkv, out = (cases.empty(kernels, rows, width) for width in (heads.qkv_width, heads.queries * heads.size))
-        kernels.attention(qkv, Step(*[ints] * 6), cache, options, out)
+        kernels.paged_attention(qkv, Step(*[ints] * 6), cache, options, out)
 
 
 def main():

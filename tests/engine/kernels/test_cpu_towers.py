@@ -19,7 +19,7 @@ def attend(kernels, size, groups, asking, count, rows=slice(None), spread=1):
     """Three heads, whose inputs are columns of wider buffers."""
     queries = (noise(groups * asking, 4 * size) * spread)[rows, size:]
     _, keys, values = noise(groups * count, 9 * size, seed=1).chunk(3, dim=1)
-    kernels.attend(queries, keys, values, size, groups, out := empty(kernels, len(queries), 3 * size))
+    kernels.dense_attention(queries, keys, values, size, groups, out := empty(kernels, len(queries), 3 * size))
     return out
 
 

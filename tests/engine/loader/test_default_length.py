@@ -36,7 +36,7 @@ def brief(tiny, tmp_path_factory):
 )
 def test_it_is_a_chats_default_and_no_limit(brief, body, expected):
     params = (chat if "messages" in body else completions).parse(body).spec.params
-    assert brief.engine.info.admit(Prompt((1,)), params).max_tokens == expected
+    assert brief.engine.info.resolve_params(Prompt((1,)), params).max_tokens == expected
 
 
 @pytest.mark.parametrize(

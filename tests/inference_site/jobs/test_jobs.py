@@ -49,7 +49,7 @@ def test_a_worker_that_wakes_up_late_cannot_overwrite_its_successor(new_request,
     Request.objects.requeue()
     successor = claim(request.id, replica)
     sleeper.output, successor.output = [ChoiceOutput([1], "late")], [ChoiceOutput([1, 2], "right")]
-    assert not sleeper.accept([Input(Prompt((1,)), SamplingParams())], "owner/m")
+    assert not sleeper.record_inputs([Input(Prompt((1,)), SamplingParams())], "owner/m")
     assert not sleeper.finish(Status.COMPLETED)
     assert successor.finish(Status.COMPLETED)
     assert not successor.finish(Status.CANCELLED)
@@ -68,7 +68,7 @@ def test_the_requests_of_a_silent_worker_are_queued_again_and_it_cannot_come_bac
 def test_a_request_cancelled_as_it_is_claimed_is_charged_what_its_row_shows(new_request, replica):
     request = claim(new_request().id, replica)
     dispatch.cancel(request, hung_up=True)
-    assert not request.accept([Input(Prompt((1, 2, 3)), SamplingParams())], "owner/m")
+    assert not request.record_inputs([Input(Prompt((1, 2, 3)), SamplingParams())], "owner/m")
     assert request.finish(Status.CANCELLED)
     assert Charge.objects.get().prompt_tokens == Request.objects.get().prompt_tokens == 0
 

@@ -22,7 +22,7 @@ def spelling(text, finish_reason=None):
 class Client:
     def __init__(self, request):
         self.id, self.text = request.id, ""
-        self.waiter = Waiter(request, owner=True)
+        self.waiter = Waiter(request, is_original=True)
 
     def hears(self, event):
         self.waiter.hear(event)
