@@ -4,7 +4,7 @@ import re
 
 from tests.e2e.service import ROOT
 
-PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "performance.svg"
+PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "performance.svg"
 ROW = re.compile(r"^\| (16-bit|int8) \| `(\w+)` \| ([\d.]+) \| ([\d.]+) \| \**([\d.]+)", re.MULTILINE)
 WIDTH, LEFT, LONGEST, TOP, PITCH, BAR = 680, 130, 460, 52, 42, 15
 OURS, PEER = "#2563eb", "#9ca3af"
