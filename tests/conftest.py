@@ -9,12 +9,13 @@ os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each, where a second thread would only spin
     os.environ["OMP_NUM_THREADS"] = "1"
 
-# What --fast leaves out, beside the tests that load a published model: whatever starts the service or compiles for a
-# GPU, and the sweeps over every architecture, vision family or published template.
+# What --fast leaves out, beside the tests that load a published model: whatever starts the service, runs a copy of
+# the code or compiles for a GPU, and the sweeps over every architecture, vision family or published template.
 SLOW = [
     "e2e",
     "install",
     "engine/chat/test_histories.py",
+    "engine/grammar/test_calls.py",
     "engine/grammar/test_published_formats.py",
     "engine/kernels/test_triton.py",
     "engine/loader/test_gpu_memory.py",
@@ -22,6 +23,8 @@ SLOW = [
     "engine/test_same_answer.py",
     "engine/transformers_backend",
     "engine/vision",
+    "inference_site/protocols/test_new_protocol.py",
+    "inference_site/test_engine_settings.py",
 ]
 
 
