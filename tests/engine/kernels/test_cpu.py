@@ -7,13 +7,13 @@ from torch.testing import assert_close
 from engine.bench.cases import (
     INT8,
     add_rms_norm,
-    attend,
     empty,
     gated_silu,
     ints,
     linear_int8,
     mask,
     noise,
+    paged_attention,
     sample,
     varied_draws,
 )
@@ -88,18 +88,20 @@ def test_attention_matches_the_reference_over_ragged_scattered_sequences(cpu, he
         "options": options,
         "normed": options.window == 20,
     }
-    assert_close(attend(cpu, heads, padding=2, **case), attend(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4)
+    assert_close(
+        paged_attention(cpu, heads, padding=2, **case), paged_attention(REFERENCE, heads, **case), atol=2e-5, rtol=1e-4
+    )
 
 
 @pytest.mark.skipif(not CONVERTS_FLOAT16, reason="this CPU refuses such a cache")
 @pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 2, 6), Heads(8, 1, 80)], ids=str)
 def test_attention_over_a_float16_cache_matches_the_reference_and_is_the_same_in_any_chunks(heads):
     narrow, lengths = CpuKernels(3, torch.float16), [1, 31, 33, 530]
-    got = attend(narrow, heads, lengths, [21, -2, -1], padding=2)
+    got = paged_attention(narrow, heads, lengths, [21, -2, -1], padding=2)
     rounding = ReferenceKernels(torch.device("cpu"), torch.float32, torch.float16)
-    errors = [(got - attend(kernels, heads, lengths, [])).abs().mean() for kernels in (rounding, REFERENCE)]
+    errors = [(got - paged_attention(kernels, heads, lengths, [])).abs().mean() for kernels in (rounding, REFERENCE)]
     assert errors[0] < 1e-6 and errors[1] > 2e-5  # a mean, since a key near a tie may round either way
-    assert torch.equal(attend(narrow, heads, lengths, [7, 300]), got)
+    assert torch.equal(paged_attention(narrow, heads, lengths, [7, 300]), got)
 
 
 def test_a_cpu_without_float16_instructions_refuses_such_a_cache(monkeypatch):
@@ -115,16 +117,18 @@ def test_attention_with_sinks_matches_the_reference(cpu):
         "cuts": [-1],
         "options": AttentionOptions(20, sinks=3 * noise(6)),
     }
-    assert_close(attend(cpu, **case), attend(REFERENCE, **case), atol=2e-5, rtol=1e-4)
+    assert_close(paged_attention(cpu, **case), paged_attention(REFERENCE, **case), atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("window", [None, 45, 270])
 def test_attention_is_the_same_however_a_sequence_is_chunked(cpu, window):
     heads, chooser = Heads(6, 2, 40), random.Random(window)
-    token_by_token = attend(cpu, heads, [600], range(600), options=AttentionOptions(window))
+    token_by_token = paged_attention(cpu, heads, [600], range(600), options=AttentionOptions(window))
     for _ in range(5):
         cuts = sorted(chooser.sample(range(600), chooser.randrange(8)))
-        assert torch.equal(attend(cpu, heads, [70, 600], cuts, options=AttentionOptions(window))[70:], token_by_token)
+        assert torch.equal(
+            paged_attention(cpu, heads, [70, 600], cuts, options=AttentionOptions(window))[70:], token_by_token
+        )
 
 
 @pytest.mark.parametrize("width", [1, 319, 49152])

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from engine import LLM, SamplingParams
-from engine.bench.cases import add_rms_norm, attend, gated_silu, linear_int8, noise, sample, varied_draws
+from engine.bench.cases import add_rms_norm, gated_silu, linear_int8, noise, paged_attention, sample, varied_draws
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.cpu import Cpu
@@ -75,7 +75,9 @@ def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(
     """A step of prompts, a short one and a decode step; those with few spans share out their positions."""
     case = {"lengths": [1, 32, 33, 131], "cuts": [-3, -1], "options": options, "normed": heads.size > 64}
     ours, reference = both(dtype, processors=(6 if dtype == torch.float32 else 10) * heads.kv)
-    assert_close(attend(ours, heads, padding=1, **case), attend(reference, heads, **case), **TOLERANCES[dtype])
+    assert_close(
+        paged_attention(ours, heads, padding=1, **case), paged_attention(reference, heads, **case), **TOLERANCES[dtype]
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,9 @@ def test_rope_and_attention_match_the_reference_over_ragged_scattered_sequences(
 def test_wide_heads_and_groups_that_are_larger_than_a_tile_match_the_reference(dtype, heads, options):
     case, (ours, reference) = (heads, [2, 18], [-1]), both(dtype, processors=6)
     assert_close(
-        attend(ours, *case, options=options, padding=1), attend(reference, *case, options=options), **TOLERANCES[dtype]
+        paged_attention(ours, *case, options=options, padding=1),
+        paged_attention(reference, *case, options=options),
+        **TOLERANCES[dtype],
     )
 
 
@@ -105,14 +109,16 @@ def test_an_int8_product_matches_the_reference(dtype, rows, outputs, inputs):
 
 def test_a_full_decode_batch_is_not_shared_out_and_padding_rows_write_nowhere():
     case, (ours, reference) = (Heads(4, 2, 64), [5, 64, 66], [-1]), both(torch.float16)
-    assert_close(attend(ours, *case, padding=3), attend(reference, *case), **TOLERANCES[torch.float16])
+    assert_close(
+        paged_attention(ours, *case, padding=3), paged_attention(reference, *case), **TOLERANCES[torch.float16]
+    )
 
 
 def test_blocks_past_two_billion_elements_are_reached():
     """The cache's 8 GiB are reserved, and only its last blocks are touched."""
     heads, (ours, reference) = Heads(2, 1, 64), both(torch.float16)
-    far = attend(ours, heads, [40], [-1], first_block=2**31 // (BLOCK_SIZE * heads.size))
-    assert_close(far, attend(reference, heads, [40], [-1]), **TOLERANCES[torch.float16])
+    far = paged_attention(ours, heads, [40], [-1], first_block=2**31 // (BLOCK_SIZE * heads.size))
+    assert_close(far, paged_attention(reference, heads, [40], [-1]), **TOLERANCES[torch.float16])
 
 
 @pytest.mark.parametrize("width", [5, 319, 9000])
