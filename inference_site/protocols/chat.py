@@ -210,5 +210,5 @@ PROTOCOL = ApiProtocol(
     response_type=ChatCompletion,
     event_type=ChatCompletionChunk,
     error_type=rendering.Error,
-    end_marker="[DONE]",
+    end_marker=rendering.END_MARKER,
 )

@@ -116,5 +116,5 @@ PROTOCOL = ApiProtocol(
     response_type=Completion,
     event_type=CompletionChunk,
     error_type=rendering.Error,
-    end_marker="[DONE]",
+    end_marker=rendering.END_MARKER,
 )

@@ -13,6 +13,8 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.fields import about
 
+END_MARKER = "[DONE]"  # the data of a stream's last event
+
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -101,7 +103,7 @@ class ChunkStream(ABC):
 
     def end(self, result: Request) -> bytes:
         last = self._new_chunk([], usage(result))
-        return (event(last) if self._spec.include_usage else b"") + b"data: [DONE]\n\n"
+        return (event(last) if self._spec.include_usage else b"") + f"data: {END_MARKER}\n\n".encode()
 
     def fail(self, failure: Failure) -> bytes:
         return event(render_error(failure))
