@@ -17,8 +17,8 @@ from inference_site.api.http.pages import after_cursor, page_limit, page_respons
 from inference_site.batches.lines import Problem
 from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import ApiError, Failure
-from inference_site.protocols.body import read_body
 from inference_site.protocols.fields import Body, about, read_fields
+from inference_site.protocols.reading.body import read_body
 from inference_site.protocols.rendering import ApiObject, CachedTokens, Count, ReasoningTokens, Response, UnixTime
 from inference_site.protocols.table import ENDPOINTS
 

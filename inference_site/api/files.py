@@ -22,8 +22,8 @@ from inference_site.api.http.views import AsyncView
 from inference_site.common.errors import ApiError, Failure
 from inference_site.files import store
 from inference_site.files.models import File, FileQuerySet, Purpose
-from inference_site.protocols.body import too_large_a_file
 from inference_site.protocols.fields import Body, read_fields
+from inference_site.protocols.reading.body import too_large_a_file
 from inference_site.protocols.rendering import ApiObject, Count, UnixTime
 from inference_site.storage.blobs import storage_errors
 

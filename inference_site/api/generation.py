@@ -1,14 +1,11 @@
 """The view of every protocol. It sends no header until a worker has accepted the prompt, so a refusal is a real 4xx."""
 
-import asyncio
 import re
-import time
-from collections.abc import AsyncIterator
 from typing import IO, cast
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
-from django.http import HttpResponseBase, StreamingHttpResponse
+from django.http import HttpResponseBase
 from msgspec.structs import asdict
 from rest_framework.request import Request as HttpRequest
 
@@ -16,7 +13,8 @@ from engine.types import InvalidRequest
 from inference_site.accounts.models import digest
 from inference_site.api.http.async_intake import AsyncIntake
 from inference_site.api.http.auth import caller
-from inference_site.api.http.json_responses import explain, json_response, large_json_response
+from inference_site.api.http.events import event_response, follow_events
+from inference_site.api.http.json_responses import json_response, large_json_response
 from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
 from inference_site.common.logs import current_request
@@ -26,16 +24,13 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceDelta, Ended
 from inference_site.jobs.waiter import Waiter
 from inference_site.media.models import Link
-from inference_site.protocols.base import ApiProtocol, EventStream, ParsedRequest
-from inference_site.protocols.body import read_body
+from inference_site.protocols.base import ApiProtocol, ParsedRequest
+from inference_site.protocols.reading.body import read_body
+from inference_site.protocols.reading.intake import parse_body
 from inference_site.protocols.stored import request_object
 
-KEEP_ALIVE_SECONDS = 5
-WRITE_BYTES = 2**14
-LARGE_DELTA = 256  # tokens; spelling more could hold up the event loop
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
 DATA_URL = re.compile(rb'"data:(image|video)')
-STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class Generation(AsyncView):
@@ -49,18 +44,19 @@ class Generation(AsyncView):
         parsed = await self._read(self.request.scope["upload"], intake)
         new = self._new_request(request, parsed)
         current_request.set(new.id)
-        if parsed.background:
+        if parsed.background and not parsed.stream:
             stored = await self._store(new, intake.links)
             self.headers["X-Request-Id"] = stored.id
+            if self.protocol.has_status:
+                return await large_json_response(self.protocol.render, stored)
             return json_response(request_object(stored), 202)
         waiter = await self._submit(new, intake.links)
         self.headers["X-Request-Id"] = waiter.request.id
         deltas: list[ChoiceDelta] = []
-        while waiter.result is None and not (parsed.stream and waiter.accepted):
+        while waiter.result is None and not (parsed.stream and (waiter.accepted or parsed.background)):
             deltas = await waiter.advance()
         if parsed.stream:
-            events = _stream(waiter, self.protocol.stream(waiter.request), deltas)
-            return StreamingHttpResponse(events, content_type="text/event-stream", headers=STREAM_HEADERS)
+            return event_response(follow_events(waiter, self.protocol.stream(waiter.request), deltas))
         assert waiter.result is not None
         return await large_json_response(self.protocol.render, waiter.result)
 
@@ -82,7 +78,7 @@ class Generation(AsyncView):
         body = read_body(raw)
         if media and media.file_ids(body):
             return None
-        parsed = self.protocol.parse(body)
+        parsed = parse_body(self.protocol, body, caller(self.request).pk)
         return None if parsed.spec.media else parsed
 
     def _precheck(self, model_name: str) -> None:
@@ -113,10 +109,10 @@ class Generation(AsyncView):
         """
         relay, cleanup = self.request.scope["relay"], self.request.scope["cleanup"]
         new.listener = relay.listener
-        waiter = await cleanup.enter_async_context(relay.follow(new, is_original=True))
+        waiter = await cleanup.enter_async_context(relay.follow(Waiter(new, is_original=True)))
         stored = await self._store(new, links)
         if stored is not new:
-            waiter = await cleanup.enter_async_context(relay.follow(stored, is_original=False))
+            waiter = await cleanup.enter_async_context(relay.follow(Waiter(stored, is_original=False)))
             if stored.finished:
                 waiter.events.put_nowait(Ended(stored.id))
         return waiter
@@ -126,28 +122,3 @@ class Generation(AsyncView):
             return await sync_to_async(dispatch.submit)(new, links, Admission(new.key, self.headers))
         finally:
             self.request.scope["upload"].release()
-
-
-async def _stream(waiter: Waiter, encoder: EventStream, deltas: list[ChoiceDelta]) -> AsyncIterator[bytes]:
-    """Yields a stream's bytes. It ends with the protocol's last event or with an error, never by just stopping."""
-    written_at, unwritten = time.monotonic(), b""
-    try:
-        while True:
-            for delta in deltas:
-                if len(delta.added.token_ids) > LARGE_DELTA or delta.added.echoed:
-                    unwritten += await asyncio.to_thread(encoder.add, delta, waiter.prompt_tokens)
-                else:
-                    unwritten += encoder.add(delta, waiter.prompt_tokens)
-                if len(unwritten) >= WRITE_BYTES:
-                    yield unwritten
-                    written_at, unwritten = time.monotonic(), b""
-            if waiter.result is not None:
-                break
-            due = unwritten or time.monotonic() - written_at >= KEEP_ALIVE_SECONDS
-            if due and waiter.events.empty():  # what has piled up shares a write
-                yield unwritten or b": waiting\n\n"
-                written_at, unwritten = time.monotonic(), b""
-            deltas = await waiter.advance()
-        yield unwritten + encoder.end(waiter.result)
-    except Exception as error:
-        yield unwritten + encoder.fail(explain(error))

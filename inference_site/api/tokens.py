@@ -18,10 +18,10 @@ from inference_site.jobs import dispatch
 from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, Detokenize, Tokenize
 from inference_site.jobs.spec import Conversation, RawText
 from inference_site.protocols.base import Json
-from inference_site.protocols.body import read_body
 from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.conversation import read_conversation
 from inference_site.protocols.fields import Body, Unsupported, read_fields
+from inference_site.protocols.reading.body import read_body
 from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
 
@@ -93,13 +93,7 @@ class TokenizerView(AsyncView):
 
     def _read(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
         call = self.parse(values := read_body(request.body))
-        if (model := dispatch.find_model(values.get("model") or _only_model(), caller(request))).is_broken():
+        key = caller(request)
+        if (model := dispatch.find_model(values.get("model") or dispatch.only_model_name(key.pk), key)).is_broken():
             raise ApiError(dispatch.BROKEN)
         return model, call
-
-
-def _only_model() -> str:
-    """Returns the name of the one enabled model. Clients of vLLM, which serves one model, may leave the name out."""
-    if len(names := ServedModel.enabled_names()[:2]) != 1:
-        raise InvalidRequest("model must be the name of a served model.", "model")
-    return names[0]

@@ -14,7 +14,7 @@ from rest_framework.response import Response
 from engine.types import InvalidRequest
 from inference_site.api.http.auth import caller
 from inference_site.common.errors import ApiError, Failure
-from inference_site.protocols.body import read_body
+from inference_site.protocols.reading.body import read_body
 
 NOT_AN_OPERATOR = Failure(403, "not_an_operator", "This needs an operator key, as from `key create NAME --operator`.")
 AUTHOR = "(API)"  # the user that the history names for these changes. No one can log in with it, or take the name

@@ -20,7 +20,7 @@ from inference_site.jobs.dispatch import find_model
 from inference_site.jobs.models import Request, Status
 from inference_site.media.models import Link
 from inference_site.protocols.base import ParsedRequest
-from inference_site.protocols.intake import Intake
+from inference_site.protocols.reading.intake import Intake
 from inference_site.protocols.table import ENDPOINTS
 
 MAX_PROBLEMS = 100

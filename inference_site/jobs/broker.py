@@ -11,7 +11,7 @@ from redis import Redis, RedisError, exceptions
 from inference_site.common.celery import GENERATE, make_celery
 from inference_site.common.redis_url import REDIS_TIMEOUT_SECONDS, client_options
 from inference_site.jobs.outbox import Outbox
-from inference_site.jobs.values import AttemptId, Ended, Update
+from inference_site.jobs.values import AttemptId, Ended, Follow, Update
 
 MESSAGE_BYTES = 256  # what one takes in the outbox, beside its payload
 NOBODY = 0  # the id of no model and no replica, under which Redis is probed
@@ -92,7 +92,7 @@ class Broker:
     def tell_listener(self, listener: str, messages: Sequence[Update | Ended]) -> None:
         self._publish(listener_channel(listener), messages)
 
-    def tell_replica(self, replica_id: int, message: AttemptId) -> None:
+    def tell_replica(self, replica_id: int, message: AttemptId | Follow) -> None:
         self._publish(replica_channel(replica_id), message)
 
     def flush(self, seconds: float = REDIS_TIMEOUT_SECONDS) -> None:

@@ -1,4 +1,4 @@
-"""Submits, cancels, deletes and rewinds requests. Each changes the row first, and only then tells a worker."""
+"""Submits, cancels, deletes and resumes requests. Each changes the row first, and only then tells a worker."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -9,6 +9,7 @@ from django.conf import settings
 from django.db import DatabaseError, IntegrityError
 from django.db.models import Count
 
+from engine.types import InvalidRequest
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
@@ -16,7 +17,7 @@ from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
 from inference_site.jobs.shares import has_slot
-from inference_site.jobs.values import AttemptId, ChoiceOutput
+from inference_site.jobs.values import AttemptId, ChoiceOutput, Follow
 from inference_site.media import store
 from inference_site.media.models import Link
 from inference_site.registry.models import ServedModel
@@ -57,6 +58,14 @@ def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
     raise ApiError(Failure(404, "model_not_found", message, "model"))
 
 
+def only_model_name(key_id: int) -> str:
+    """Returns the name of the one model that a key can use. Clients of vLLM, which serves one, may leave it out."""
+    names = list(filter(ApiKey.objects.get(pk=key_id).may_use, ServedModel.enabled_names()))
+    if len(names) != 1:
+        raise InvalidRequest(f"model must be given, since this key can use {len(names)}. See /v1/models.", "model")
+    return names[0]
+
+
 def cancel(request: Request, *, hung_up: bool = False) -> None:
     if request.ask_to_cancel(hung_up=hung_up):
         _stop_attempt(request)
@@ -85,6 +94,13 @@ def rewind(request: Request, sent: list[ChoiceOutput], first_token_at: datetime 
     assert request.model_id is not None
     broker().enqueue(request.id, request.model_id)
     return True
+
+
+def ask_for_stream(request: Request) -> None:
+    """Asks the worker that is running a request, if any, to send its listener the answer so far and from then on."""
+    row = Request.objects.filter(pk=request.pk, listener=request.listener).running()
+    for attempt, replica_id in row.values_list("attempt", "replica"):
+        broker().tell_replica(replica_id, Follow(AttemptId(request.id, attempt), request.listener))
 
 
 def _open_model(key: ApiKey, name: str) -> ServedModel:

@@ -219,14 +219,21 @@ class Request(models.Model):
         self.attempt, self.replica_id = last
         return bool(row.requeue(output=sent, completion_tokens=count_tokens(sent), first_token_at=first_token_at))
 
+    def stream_to(self, listener: str) -> None:
+        """Has later attempts stream to this web process, in place of any other."""
+        self.listener, self.stream = listener, True
+        self._row().unfinished().update(listener=listener, stream=True)
+
     def ask_to_cancel(self, *, hung_up: bool = False) -> bool:
         """Cancels it if it is queued. Returns True if it is running instead, as `attempt` on `replica_id`.
 
-        That worker must then end it.
+        That worker must then end it. A hang-up does nothing once another web process has taken the stream over.
         """
         row = self._row()
         left = {"listener": "", "idempotency_key": None} if hung_up else {}  # so that a repeat gets a whole answer
-        row.unfinished().update(cancel_requested=True, **left)
+        ours = row.filter(listener=self.listener) if hung_up else row
+        if not ours.unfinished().update(cancel_requested=True, **left):
+            return False
         row.queued().end(Status.CANCELLED)
         if running := row.running().values_list("attempt", "replica").first():
             self.attempt, self.replica_id = running

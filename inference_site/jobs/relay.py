@@ -19,7 +19,7 @@ from inference_site.jobs import dispatch
 from inference_site.jobs.broker import listener_channel
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Ended, Update
-from inference_site.jobs.waiter import Event, Unfinished, Waiter
+from inference_site.jobs.waiter import Event, ResumingWaiter, Unfinished, Waiter
 
 WATCH_SECONDS = 1
 RECONNECT_SECONDS = 0.2
@@ -31,15 +31,25 @@ class Relay:
 
     def __init__(self) -> None:
         self.listener = secrets.token_hex(12)
-        self._waiters: dict[str, list[Waiter]] = {}  # several, when a request is repeated under its idempotency key
+        self._waiters: dict[str, list[Waiter]] = {}  # several, when a request is repeated or its stream is resumed
 
     @asynccontextmanager
-    async def follow(self, request: Request, *, is_original: bool) -> AsyncIterator[Waiter]:
-        """Opens a waiter for a request.
+    async def resume(self, request: Request) -> AsyncIterator[Waiter]:
+        """Opens a waiter that takes over a stored request's stream, whichever web process had it."""
+        for earlier in self._waiters.get(request.id, ()):
+            earlier.step_aside()
+        async with self.follow(ResumingWaiter(request)) as waiter:
+            await on_database_thread(request.stream_to, self.listener)
+            waiter.hear(Unfinished())
+            yield waiter
+
+    @asynccontextmanager
+    async def follow(self, waiter: Waiter) -> AsyncIterator[Waiter]:
+        """Gives a waiter its request's messages.
 
         If the original client leaves before the end, the request is cancelled, unless a repeat of it is waiting.
         """
-        waiter = Waiter(request, is_original=is_original)
+        request = waiter.request
         self._waiters.setdefault(request.id, []).append(waiter)
         try:
             yield waiter
@@ -104,7 +114,7 @@ class Relay:
 
 def _look_up(request_ids: Collection[str]) -> dict[str, Event]:
     events: dict[str, Event] = {request_id: Ended(request_id) for request_id in request_ids}
-    rows = Request.objects.single().unfinished().filter(pk__in=request_ids)
-    for request_id, status, prompt_tokens in rows.values_list("id", "status", "prompt_tokens"):
-        events[request_id] = Unfinished(queued=status == Status.QUEUED, accepted=prompt_tokens > 0)
+    rows = Request.objects.unfinished().filter(pk__in=request_ids)
+    for request_id, status, prompt_tokens, listener in rows.values_list("id", "status", "prompt_tokens", "listener"):
+        events[request_id] = Unfinished(queued=status == Status.QUEUED, accepted=prompt_tokens > 0, listener=listener)
     return events

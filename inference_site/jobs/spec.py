@@ -4,6 +4,7 @@ A protocol's parser makes the spec once and it is stored with the row, so worker
 A change that old rows can't be decoded under needs a new version number and a data migration.
 """
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -54,7 +55,9 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
     include_usage: bool = False  # at the end of a stream
     continuous_usage: bool = False  # in each of its events
     prompt_field: str = "prompt"  # what an error calls the prompts
-    field_names: dict[str, str] = {}  # the client's name for a setting, by the engine's
+    field_names: dict[str, str] = {}  # the client's name for a setting or a message, by the engine's
+    keeps_steps: bool = False  # its answer records what each token added, so that it can be streamed again
+    reply_fields: dict[str, Any] = {}  # what its protocol needs to render the answer, such as fields to repeat
 
     @property
     def choices(self) -> int:
@@ -69,7 +72,15 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
         return list(media_parts(self.conversation.messages)) if self.conversation else []
 
 
+def sent_name(field: str, field_names: dict[str, str]) -> str:
+    """Returns the client's name for a field, which may lie inside one that `field_names` has."""
+    for end in reversed([*(found.start() for found in re.finditer(r"[.\[]", field)), len(field)]):
+        if name := field_names.get(field[:end]):
+            return name + field[end:]
+    return field
+
+
 def as_sent(error: InvalidRequest, field_names: dict[str, str]) -> InvalidRequest:
     """Returns the engine's error with its field named as the client sent it."""
-    param = field_names.get(error.param, error.param)
+    param = sent_name(error.param, field_names)
     return InvalidRequest(error.message.replace(error.param, param, 1), param, error.code)

@@ -74,6 +74,16 @@ class EchoedPrompt(Struct, frozen=True):
     prompt_logprobs: list[Position]
 
 
+class Step(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
+    """How much one of the engine's deltas added to each part of an answer. Text is counted in characters."""
+
+    text: int = 0
+    reasoning: int = 0
+    reasoning_tokens: int = 0
+    calls: tuple[tuple[int, int], ...] = ()  # each call's index, with what was added to its arguments
+    tokens: int = 1
+
+
 class ChoiceOutput(Struct, omit_defaults=True):
     """One answer, or a delta of one."""
 
@@ -87,6 +97,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
     reasoning_tokens: int = 0
     calls: list[CallPiece] = []  # one item for each call
     echoed: EchoedPrompt | None = field(default=None, name="preface")  # only in the first delta
+    steps: list[Step] = []  # only if the spec `keeps_steps`
 
     @property
     def full_text(self) -> str:
@@ -105,6 +116,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
         if more.calls:
             self.calls[-1:] = join_calls([*self.calls[-1:], *more.calls])
         self.echoed = self.echoed or more.echoed
+        self.steps += more.steps
 
     def after(self, start: "ChoiceOutput") -> "ChoiceOutput | None":
         """Returns the delta that follows `start`, or None if this answer doesn't begin that way."""
@@ -122,6 +134,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
             reasoning_tokens=self.reasoning_tokens - start.reasoning_tokens,
             calls=calls,
             echoed=None if start.echoed else self.echoed,
+            steps=self.steps[len(start.steps) :],
         )
 
 
@@ -165,8 +178,15 @@ class Ended(Struct, frozen=True, array_like=True, tag=True):
     request_id: str
 
 
-class AttemptId(Struct, frozen=True, array_like=True):
+class AttemptId(Struct, frozen=True, array_like=True, tag=True):
     """Names one attempt. Sent to a worker, it says that the attempt was cancelled or has lost its claim."""
 
     request_id: str
     attempt: int
+
+
+class Follow(Struct, frozen=True, array_like=True, tag=True):
+    """Asks a worker to stream an attempt's answer to another web process, beginning with all that it has so far."""
+
+    attempt: AttemptId
+    listener: str

@@ -21,6 +21,7 @@ from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
 
 MAX_BACKLOG = 4096  # tokens and logprobs that wait for a client, once it has been behind for BEHIND_SECONDS
 BEHIND_SECONDS = 2  # one step of many choices can pass that limit, though its client reads at once
+ASK_SECONDS = 0.5  # between a resumed stream's requests for the answer so far
 CANCELLED = Failure(409, "request_cancelled", "The request was cancelled. What it generated is stored with it.")
 ABANDONED = Failure(503, "request_abandoned", "The client that first sent this request hung up. Send it again.")
 DIVERGED = Failure(500, "stream_diverged", "The request was run again and answered differently. Fetch it by its id.")
@@ -32,6 +33,7 @@ class Unfinished:
 
     queued: bool = False
     accepted: bool = False
+    listener: str = ""
 
 
 Event = Update | Ended | Unfinished | Failure
@@ -42,14 +44,15 @@ class Waiter:
 
     def __init__(self, request: Request, *, is_original: bool) -> None:
         self.request = request
-        self.is_original = is_original  # False for a repeat under an idempotency key, which only waits for the result
+        self.is_original = is_original  # if False it only waits for the result, as a repeat of the request does
         self.events: asyncio.Queue[Event] = asyncio.Queue()
         self.heard = True  # whether a message came since the relay last looked
         self.ended = False  # whether the row is known to hold the result
         self.accepted = False
         self.prompt_tokens = 0
         self.result: Request | None = None
-        self.keep_running = not is_original  # if False, closing the waiter cancels the request
+        self.keep_running = not is_original or request.background  # if False, closing the waiter cancels the request
+        self._is_repeat = not is_original
         self._sent: defaultdict[int, ChoiceOutput] = defaultdict(ChoiceOutput)
         self._first_token_at: datetime | None = None
         self._attempt = 1  # earlier ones are ignored
@@ -72,10 +75,16 @@ class Waiter:
                 self._backlog += _size(event)
             case Ended():
                 self.ended = True
+            case Unfinished() if self.is_original and event.listener not in ("", self.request.listener):
+                self.step_aside()
             case Unfinished() | Failure() if not self.events.empty():
                 return
         self.heard = isinstance(event, Update)
         self.events.put_nowait(event)
+
+    def step_aside(self) -> None:
+        """Leaves the live stream to a client that has resumed it. This one gets the rest from the committed row."""
+        self.is_original, self.keep_running = False, True
 
     def keep_result(self) -> None:
         """Fetches a result that isn't to be stored for a client that is behind, since its row will soon be erased."""
@@ -89,14 +98,17 @@ class Waiter:
         """
         if isinstance(event := await self.events.get(), Update):
             self._backlog -= _size(event)
+        return await self._handle(event)
+
+    async def _handle(self, event: Event) -> list[ChoiceDelta]:
         match event:
-            case Update() if event.attempt >= self._attempt:
+            case Update() if event.attempt >= self._attempt and self.is_original:
                 if self._follows(event):
                     return self._take(event)
                 await self._rewind()
             case Unfinished():
                 self.accepted |= event.accepted
-                if event.queued and not self._row_matches_client:
+                if event.queued and self.is_original and not self._row_matches_client:
                     await self._rewind()
             case Ended():
                 return self._conclude(await self._fetch_once())
@@ -137,6 +149,8 @@ class Waiter:
 
     def _fetch(self) -> Request | None:
         result = Request.objects.filter(pk=self.request.pk).defer("body", "spec", "inputs").first()
+        if result:
+            result.spec = self.request.spec
         if not self.request.store:
             dispatch.erase(self.request)
         return result
@@ -147,7 +161,7 @@ class Waiter:
         if result is None or result.erased:  # deleted, or not to be stored and left unread for too long
             raise ApiError(NO_SUCH_REQUEST)
         if result.status != Status.COMPLETED:
-            abandoned = not self.is_original and result.idempotency_key is None  # hanging up frees the key
+            abandoned = self._is_repeat and result.idempotency_key is None  # hanging up frees the key
             raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
         deltas = []
         for index, choice in enumerate(result.output):
@@ -158,6 +172,31 @@ class Waiter:
                 deltas.append(ChoiceDelta(index, len(sent.token_ids), rest))
         self.result, self.prompt_tokens = result, result.prompt_tokens
         return deltas
+
+
+class ResumingWaiter(Waiter):
+    """Takes over the stream of a request that is under way, and gives its answer from the first token.
+
+    It asks the worker for the answer so far until that comes, and is then like any other waiter.
+    """
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request, is_original=True)
+        self.keep_running = True
+        self._has_start = False
+        self._asked_at = float("-inf")
+
+    async def _handle(self, event: Event) -> list[ChoiceDelta]:
+        is_start = isinstance(event, Update) and event.delta is not None and event.delta.offset == 0
+        if isinstance(event, Update) and is_start and self._has_start and event.attempt == self._attempt:
+            return []  # it had asked twice
+        self._has_start |= is_start
+        if self._has_start or isinstance(event, Ended | Failure):
+            return await super()._handle(event)
+        if time.monotonic() - self._asked_at >= ASK_SECONDS:
+            self._asked_at = time.monotonic()
+            await on_database_thread(dispatch.ask_for_stream, self.request)
+        return []
 
 
 def _size(update: Update) -> int:

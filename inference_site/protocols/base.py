@@ -12,6 +12,7 @@ from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceDelta
+from inference_site.protocols.history import History
 
 Json = dict[str, Any]
 
@@ -24,7 +25,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
 
     body: Json
     spec: RequestSpec
-    model_name: str
+    model_name: str  # empty if the body names none, until `parse_body` has found the key's only one
     stream: bool
     store: bool
     background: bool
@@ -34,6 +35,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
 class EventStream(Protocol):
     """Encodes one streamed answer as server-sent events. Each method returns the bytes to send, perhaps none."""
 
+    def start(self, prompt_tokens: int) -> bytes: ...
     def add(self, delta: ChoiceDelta, prompt_tokens: int) -> bytes: ...
     def end(self, result: Request) -> bytes: ...
     def fail(self, failure: Failure) -> bytes: ...
@@ -41,10 +43,10 @@ class EventStream(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class MediaFields:
-    """How to find and replace a body's pictures and clips. A part is known by its `MediaPart.field`."""
+    """How to find and replace a body's pictures and clips. A part's `field` is the client's name for it."""
 
     file_ids: Callable[[Json], dict[str, Any]]  # of the parts that name an uploaded file, in an unchecked body
-    replace: Callable[[Json, Iterable[MediaPart]], None]  # points these parts of the body at their `source`
+    replace: Callable[[Json, Iterable[MediaPart]], None]  # points those that the body has at their `source`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +56,12 @@ class ApiProtocol:
     kind: str  # stored as `Request.kind`, so at most 16 characters
     path: str
     id_prefix: str  # at most 16 letters, digits, "-" and "_"
-    parse: Callable[[Json], ParsedRequest]  # raises `InvalidRequest`, with the field's name as the client sent it
+    parse: Callable[[Json, History], ParsedRequest]  # raises `InvalidRequest`, naming the field as the client did
     render: Callable[[Request], Struct]
     stream: Callable[[Request], EventStream]
     error: Callable[[Failure], Struct]
     media: MediaFields | None = None  # None if a body can't have any
+    has_status: bool = False  # whether `render` can describe a request that hasn't ended
     # The rest is for the OpenAPI schema.
     summary: str
     example: Json

@@ -1,6 +1,5 @@
 """OpenAI's chat completions. A whole answer and its chunks are built by the same code, so they agree."""
 
-import hashlib
 from itertools import islice
 from typing import Annotated, Any, Literal
 
@@ -16,6 +15,7 @@ from inference_site.protocols import conversation, rendering
 from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
 from inference_site.protocols.conversation import Message, ToolChoice, ToolDefinition
 from inference_site.protocols.fields import UnsupportedFlag, about
+from inference_site.protocols.history import NO_HISTORY, History, call_id
 from inference_site.protocols.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
 from inference_site.protocols.rendering import ChoiceFields, Count, Envelope, Reason, Response, Usage
 from inference_site.protocols.sampling import GenerationBody, TopCount, parse_generation
@@ -107,7 +107,7 @@ class ChatCompletionChunk(Envelope, tag="chat.completion.chunk"):
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
-def parse(values: Json) -> ParsedRequest:
+def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
     body, chat = conversation.read_conversation(ChatRequest, values)
     if extra := next(islice(media_parts(chat.messages), MAX_PARTS, None), None):
         message = f"{extra.field} is one too many: a request has at most {MAX_PARTS} pictures and clips."
@@ -179,9 +179,8 @@ def _finish_reason(choice: ChoiceOutput, *, called: bool) -> Any:
 
 
 def _tool_call(request_id: str, index: int, call: CallPiece) -> ToolCall:
-    """Renders a call, whose id is the same whichever attempt made it and whenever it is fetched."""
-    digest = hashlib.sha256(f"{request_id}/{index}/{call.index}".encode()).hexdigest()
-    return ToolCall(f"call_{digest[:24]}", "function", FunctionCall(call.name or "", call.arguments))
+    function = FunctionCall(call.name or "", call.arguments)
+    return ToolCall(call_id("call_", request_id, index, call.index), "function", function)
 
 
 def _tool_call_delta(request_id: str, index: int, call: CallPiece) -> ToolCallDelta:

@@ -12,6 +12,7 @@ from inference_site.jobs.values import ChoiceOutput
 from inference_site.protocols import logprobs, rendering
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
 from inference_site.protocols.fields import UnsupportedFlag, UnsupportedObject, about, only, read_fields
+from inference_site.protocols.history import NO_HISTORY, History
 from inference_site.protocols.logprobs import CompletionLogprobs, PromptLogprobs
 from inference_site.protocols.rendering import ChoiceFields, Envelope, Reason, Usage
 from inference_site.protocols.sampling import GenerationBody, TokenId, TokenLimit, TopCount, parse_generation
@@ -58,7 +59,7 @@ class CompletionChunk(Envelope, tag="text_completion"):
     usage: Usage | UnsetType | None = UNSET
 
 
-def parse(values: Json) -> ParsedRequest:
+def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
     body = read_fields(CompletionRequest, values)
     is_one = isinstance(body.prompt, str) or set(map(type, body.prompt)) == {int}
     prompts: Any = [body.prompt] if is_one else body.prompt

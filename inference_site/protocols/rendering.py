@@ -93,6 +93,9 @@ class ChunkStream(ABC):
         self._new_chunk = partial(self.chunk_type, request.id, created(request), request.model_name)
         self._prompt_tokens = self._completion_tokens = 0
 
+    def start(self, prompt_tokens: int) -> bytes:
+        return b""
+
     def add(self, delta: ChoiceDelta, prompt_tokens: int) -> bytes:
         added = delta.added
         self._prompt_tokens = prompt_tokens
@@ -140,8 +143,12 @@ def usage(request: Request) -> Usage:
     )
 
 
-def event(content: Struct) -> bytes:
+def event(content: Any) -> bytes:
     return b"data: " + json_line(content) + b"\n\n"
+
+
+def named_event(name: str, content: Any) -> bytes:
+    return f"event: {name}\n".encode() + event(content)
 
 
 def json_line(content: Any) -> bytes:

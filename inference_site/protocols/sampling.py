@@ -32,7 +32,7 @@ from inference_site.protocols.structure import JsonSchema, ResponseFormat, Struc
 
 MAX_TOTAL_CHOICES = 1024  # prompts times n
 
-ModelName = Annotated[str, about("A name from /v1/models.", min_length=1)]
+ModelName = Annotated[str, about("A name from /v1/models. It may be left out if the key can use only one.")]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 TokenLimit = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -50,7 +50,7 @@ class StreamOptions(Body):
 class GenerationBody(Body, kw_only=True):
     """The base of a chat's and a completion's body. A field that `SamplingParams` also has is passed on to it."""
 
-    model: ModelName
+    model: ModelName | None = None
     max_tokens: Annotated[TokenLimit, about("0 only reads the prompt. A chat's default is the model's.")] | None = None
     max_completion_tokens: Annotated[TokenLimit, about("Wins over max_tokens.")] | None = None
     min_tokens: Annotated[int, about("No ending token comes before this many. At most max_tokens.", ge=0)] = 0
@@ -165,7 +165,7 @@ def parse_generation(
     return ParsedRequest(
         body=values,
         spec=spec,
-        model_name=body.model,
+        model_name=body.model or "",
         stream=body.stream,
         store=body.store,
         background=body.background,

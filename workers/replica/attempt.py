@@ -12,6 +12,7 @@ from engine.types import Delta, EngineRequest, InvalidRequest, Logprob, TokenLog
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
+from inference_site.jobs.steps import step_of
 from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position
 from workers.ipc.messages import HOLD_SECONDS
 
@@ -88,6 +89,8 @@ class Attempt:
         )
         if delta.offset == 0 and (echo := self._echoes.get(delta.request_id)):
             added.echoed = _echoed_prompt(echo, delta.prompt_logprobs)
+        if self.row.spec.keeps_steps:
+            added.steps = [step_of(added)]
         self.row.output[index].extend(added)
         self.row.first_token_at = self.row.first_token_at or timezone.now()
         self._open -= delta.finish_reason is not None

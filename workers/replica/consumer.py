@@ -1,4 +1,4 @@
-"""Receives a worker's messages from Redis: requests from its model's Celery queue, and attempts to stop."""
+"""Receives a worker's messages from Redis: requests from its model's Celery queue, and those about its attempts."""
 
 import threading
 import time
@@ -13,7 +13,7 @@ from redis import RedisError
 
 from inference_site.common.celery import GENERATE
 from inference_site.jobs.broker import broker, queue_name, replica_channel
-from inference_site.jobs.values import AttemptId
+from inference_site.jobs.values import AttemptId, Follow
 
 RECONNECT_SECONDS = 0.2
 
@@ -59,12 +59,12 @@ class Consumer:
         consumer.call_soon(consumer.cancel_task_queue, self._queue)
 
 
-def listen_for_stops(replica_id: int, stop: Callable[[AttemptId], None]) -> None:
-    """Calls `stop` with each attempt that is named on the replica's channel, for ever."""
+def listen(replica_id: int, handle: Callable[[AttemptId | Follow], None]) -> None:
+    """Calls `handle` with each message on the replica's channel, for ever."""
     while True:
         with suppress(RedisError), broker().redis.pubsub(ignore_subscribe_messages=True) as subscription:
             subscription.subscribe(replica_channel(replica_id))
             while True:
                 if message := subscription.get_message(timeout=60):
-                    stop(msgpack.decode(message["data"], type=AttemptId))
+                    handle(msgpack.decode(message["data"], type=AttemptId | Follow))
         time.sleep(RECONNECT_SECONDS)

@@ -10,12 +10,12 @@ from typing import NoReturn
 from msgspec.structs import asdict
 
 from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder
-from engine.types import InvalidRequest, ModelInfo, Prompt
+from engine.types import ModelInfo, Prompt
 from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.rpc import Detokenize, DetokenizeResponse, Tokenize, TokenizeResponse
-from inference_site.jobs.spec import Conversation, RawText, Source, as_sent
+from inference_site.jobs.spec import Conversation, RawText, Source
 from inference_site.jobs.values import Echo, Input
 from inference_site.registry.models import Replica
 from workers.replica.bounds import within_reply_limit
@@ -101,8 +101,6 @@ class Prompts:
         inputs = within_reply_limit(inputs, spec)
         try:
             self._grammars.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
-        except InvalidRequest as error:
-            raise as_sent(error, spec.field_names) from error
         except CheckInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
         return inputs

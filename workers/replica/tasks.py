@@ -22,7 +22,8 @@ from engine.types import Delta, InvalidRequest, ModelInfo
 from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.models import Status
-from inference_site.jobs.values import AttemptId, Ended, Input, Update, count_tokens
+from inference_site.jobs.spec import as_sent
+from inference_site.jobs.values import AttemptId, ChoiceDelta, Ended, Follow, Input, Update, count_tokens
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Abort, Add, RequestRejected
@@ -128,7 +129,13 @@ class Tasks:
 
     def on_refused(self, refusal: RequestRejected) -> None:
         if attempt := self._in_engine.get(refusal.request_id):
-            self._end(attempt, Status.FAILED, Failure(400, refusal.code, refusal.message, refusal.param))
+            self._refuse(attempt, InvalidRequest(refusal.message, refusal.param, refusal.code))
+
+    def on_message(self, message: AttemptId | Follow) -> None:
+        if isinstance(message, AttemptId):
+            self.stop(message)
+        elif attempt := self.claims.held.get(message.attempt):
+            self._stream_to(attempt, message.listener)
 
     def stop(self, which: AttemptId) -> None:
         """Cancels an attempt. If it has lost its claim instead, its commit will change nothing."""
@@ -161,7 +168,7 @@ class Tasks:
         except AttemptOver:
             self._end(attempt, Status.CANCELLED)
         except InvalidRequest as error:
-            self._end(attempt, Status.FAILED, Failure.of(error))
+            self._refuse(attempt, error)
         except ApiError as error:
             if error.failure == NO_STORAGE and attempt.row.background:  # no one is kept waiting, so it can wait
                 attempt.ended.wait(STORAGE_RETRY_SECONDS)
@@ -237,6 +244,19 @@ class Tasks:
                 self._busy_since = time.monotonic()
             self._in_engine |= dict.fromkeys(attempt.choice_offsets, attempt)
             return self._engine.send_encoded(command)
+
+    def _stream_to(self, attempt: Attempt, listener: str) -> None:
+        """Sends the answer so far to a new listener. Under the lock, no delta can come before it or be missed."""
+        with self._lock:
+            row = attempt.row
+            row.listener, row.stream = listener, True
+            if row.has_begun and not attempt.ended.is_set():
+                deltas = (ChoiceDelta(index, 0, choice) for index, choice in enumerate(row.output))
+                updates = [Update(row.id, row.attempt, row.prompt_tokens, delta) for delta in deltas]
+                broker().tell_listener(listener, updates)
+
+    def _refuse(self, attempt: Attempt, error: InvalidRequest) -> None:
+        self._end(attempt, Status.FAILED, Failure.of(as_sent(error, attempt.row.spec.field_names)))
 
     def _end(self, attempt: Attempt, status: Status, error: Failure | None = None) -> None:
         with self._lock:

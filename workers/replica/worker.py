@@ -21,7 +21,7 @@ from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Crashed, Downloading, Loaded, LoadFailed, LoadProgress, RequestRejected, Stepped
 from workers.process.children import Alarm
-from workers.replica.consumer import Consumer, listen_for_stops
+from workers.replica.consumer import Consumer, listen
 from workers.replica.database import Database
 from workers.replica.feeder import Feeder
 from workers.replica.load_meter import LoadMeter
@@ -149,7 +149,7 @@ class Worker:
             return
         self._tasks = tasks
         self._consumer = Consumer(self._replica.model_id, tasks.claims.most_held + 1, tasks.generate)
-        self._spawn(listen_for_stops, self._replica.pk, tasks.stop)
+        self._spawn(listen, self._replica.pk, tasks.on_message)
         self._spawn(serve_rpcs, self._replica.model_id, tasks.prompts)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()

@@ -14,7 +14,7 @@ from django import db
 from inference_site.common.threads import on_database_thread
 from inference_site.media.models import Link
 from inference_site.protocols.base import ApiProtocol, ParsedRequest
-from inference_site.protocols.intake import Intake
+from inference_site.protocols.reading.intake import Intake
 
 
 class AsyncIntake(Intake):

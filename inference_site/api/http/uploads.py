@@ -14,7 +14,7 @@ from django.conf import settings
 from inference_site.api.http.concurrency import KeyedSemaphores
 from inference_site.api.http.uploaders import Uploader
 from inference_site.common.errors import ApiError, Failure
-from inference_site.protocols.body import too_large, too_large_a_file, too_much_text
+from inference_site.protocols.reading.body import too_large, too_large_a_file, too_much_text
 from inference_site.protocols.table import ENDPOINTS
 
 FILE_ROUTE = "/v1/files"

@@ -9,7 +9,7 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from engine import InvalidRequest, SamplingParams
 from inference_site.common.errors import ApiError
 from inference_site.jobs.spec import RequestSpec
-from inference_site.protocols.body import MAX_DEPTH, read_body
+from inference_site.protocols.reading.body import MAX_DEPTH, read_body
 from inference_site.protocols.rendering import event
 from inference_site.protocols.sampling import GenerationBody
 from inference_site.protocols.table import PROTOCOLS
@@ -46,7 +46,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"prompt": "Hi"}, "model"),
+        ({"prompt": "Hi", "model": 7}, "model"),
         ({"model": "m"}, "prompt"),
         *((TEXT | {"prompt": bad}, "prompt") for bad in (1, [], [[]], [True], [1.0], [-1], [2**40], [1, "a"], [[[1]]])),
         (TEXT | {"prompt": ["a"] * 1025}, "prompt"),
@@ -109,7 +109,7 @@ def test_a_mistake_is_refused_under_the_name_that_the_client_used(body, param):
     [
         ({"temperature": 2.5}, "temperature must be a number from 0 to 2, not 2.5."),
         ({"n": "2"}, "n must be an integer from 1 to 128, not '2'."),
-        ({"model": None}, "model must be text that isn't empty, not None."),
+        ({"model": 7}, "model must be text, not 7."),
         ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage must be true or false, not 1."),
         ({"logprobs": True}, "logprobs must be an integer from 0 to 20 or false, not True."),
         ({"guided_choice": [1]}, "guided_choice must be a list (each text), not [1]."),

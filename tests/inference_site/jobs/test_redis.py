@@ -153,7 +153,7 @@ def test_senders_never_wait_for_a_frozen_redis_and_what_waits_is_bounded_and_in_
         heard = []
         for message in subscription.listen():
             content = msgspec.msgpack.decode(message["data"])
-            if (name := content[0][1] if message["channel"] == b"web:a" else content[0]) == "last":
+            if (name := content[0][1] if message["channel"] == b"web:a" else content[1]) == "last":
                 break
             heard.append(int(name))
     assert 100 < len(heard) < 200 and heard == list(range(len(heard)))

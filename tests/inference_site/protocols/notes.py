@@ -27,7 +27,7 @@ class NoteFault(Struct, forbid_unknown_fields=True):
     fault: str
 
 
-def parse(values):
+def parse(values, history=None):
     body = read_fields(NoteRequest, values)
     return ParsedRequest(
         body=values,
@@ -47,6 +47,9 @@ def event(content):
 class NoteStream:
     def __init__(self, request):
         pass
+
+    def start(self, prompt_tokens):
+        return b""
 
     def add(self, delta, prompt_tokens):
         return event(NoteEvent(delta.added.text))

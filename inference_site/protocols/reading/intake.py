@@ -7,19 +7,29 @@ from itertools import takewhile
 from typing import Any
 
 from django.conf import settings
+from msgspec import structs
 
 from engine.types import BadMedia, InvalidRequest
 from engine.validation import MediaPart, as_invalid_request
 from inference_site.files.models import File
+from inference_site.jobs.dispatch import only_model_name
+from inference_site.jobs.spec import sent_name
 from inference_site.media import store
 from inference_site.media.limits import MAX_PARTS, MAX_URL_LENGTH, MediaBudget
 from inference_site.media.models import REFERENCE_PREFIX, Link, MediaFile
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
-from inference_site.protocols.body import read_body, too_much_text
-from inference_site.protocols.data_urls import DataUrlReader
+from inference_site.protocols.history import History
+from inference_site.protocols.reading.body import read_body, too_much_text
+from inference_site.protocols.reading.data_urls import DataUrlReader
 
 REFERENCE = re.compile(rf"{REFERENCE_PREFIX}([0-9a-f]{{64}})")
 NO_URL = f'must have a URL that begins "https://", "http://", "{REFERENCE_PREFIX}" or, say, "data:image/jpeg;base64,".'
+
+
+def parse_body(protocol: ApiProtocol, body: Json, key_id: int) -> ParsedRequest:
+    """Parses a body for one key, whose stored requests it may name, and whose only model it may leave unnamed."""
+    parsed = protocol.parse(body, History(key_id))
+    return parsed if parsed.model_name else structs.replace(parsed, model_name=only_model_name(key_id))
 
 
 class Intake:
@@ -38,22 +48,23 @@ class Intake:
         if (media := protocol.media) is None:
             if len(raw) > settings.MAX_TEXT_BYTES:
                 raise too_much_text()
-            return protocol.parse(read_body(raw))
+            return parse_body(protocol, read_body(raw), self._key_id)
 
         def parse(body: Json) -> ParsedRequest:
             media.replace(body, self._find_files(media.file_ids(body)))
-            return protocol.parse(body)
+            return parse_body(protocol, body, self._key_id)
 
         parsed = (reader := DataUrlReader(raw)).read(parse)
         if not (parts := parsed.spec.media):
             return parsed
         self._precheck(parsed.model_name)
         stored = []
-        for part in takewhile(lambda _: not self.abandoned, parts):
+        for found in takewhile(lambda _: not self.abandoned, parts):
+            part = replace(found, field=sent_name(found.field, parsed.spec.field_names))
             with as_invalid_request(part):
                 stored.append(replace(part, source=self._store(part, reader)))
         media.replace(parsed.body, stored)
-        return protocol.parse(parsed.body)  # so that the spec has the references too
+        return parse_body(protocol, parsed.body, self._key_id)  # so that the spec has the references too
 
     def _find_files(self, file_ids: dict[str, Any]) -> Iterator[MediaPart]:
         """Yields the picture or clip that each of these parts names."""
@@ -62,7 +73,9 @@ class Intake:
                 raise InvalidRequest(f"A request has at most {MAX_PARTS} pictures and clips.", field)
             file = File.objects.owned_by(self._key_id).named(file_id) if isinstance(file_id, str) else None
             if file is None:
-                raise InvalidRequest(f"{field}.file.file_id must name a picture or clip that this key uploaded.", field)
+                raise InvalidRequest(
+                    f"The file_id of {field} must name a picture or clip that this key uploaded.", field
+                )
             self._files[field] = file
             yield MediaPart(field, "image" if file.is_picture else "video", MediaFile(digest=file.digest).reference)
 

@@ -15,7 +15,7 @@ from django.conf import settings
 
 from engine.validation import read_url
 from inference_site.protocols.base import Json, ParsedRequest
-from inference_site.protocols.body import malformed, read_body, too_much_text
+from inference_site.protocols.reading.body import malformed, read_body, too_much_text
 
 SHORTEST = 256  # bytes; a shorter one is parsed with the rest
 OPENING = re.compile(rb'"data:(?<!\\"data:)[^"]{%d}' % SHORTEST)  # an escaped quote is inside a string

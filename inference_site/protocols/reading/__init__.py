@@ -1,0 +1,1 @@
+"""Reads the bytes of a body into a parsed request, and takes its pictures and clips out."""
