@@ -3,7 +3,18 @@
 from engine.checkpoints.fingerprint import Stamp, fingerprint, stamps
 from engine.checkpoints.weights import check_weights
 from engine.host import driver, machine
+from engine.host.progress import ProgressBar
 from engine.loader import stages
 from engine.loader.sizing import DeviceMemory
 
-__all__ = ["DeviceMemory", "Stamp", "check_weights", "driver", "fingerprint", "machine", "stages", "stamps"]
+__all__ = [
+    "DeviceMemory",
+    "ProgressBar",
+    "Stamp",
+    "check_weights",
+    "driver",
+    "fingerprint",
+    "machine",
+    "stages",
+    "stamps",
+]

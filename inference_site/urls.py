@@ -4,7 +4,7 @@ from django.contrib import admin
 from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 
-from inference_site.api.http import json_responses
+from inference_site.api.http.unknown_routes import unknown_route
 
 urlpatterns = [
     path("", include("inference_site.api.urls")),
@@ -12,5 +12,5 @@ urlpatterns = [
     path("admin/", include("inference_site.console.urls")),
     path("admin/", admin.site.urls),
     re_path(r"^(?:admin)?\Z", RedirectView.as_view(pattern_name="admin:index")),
-    re_path(r"^(?!admin/)", json_responses.unknown_route),
+    re_path(r"^(?!admin/)", unknown_route),
 ]

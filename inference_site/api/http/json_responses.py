@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from django import db
 from django.core.exceptions import SuspiciousOperation
-from django.http import HttpRequest, HttpResponse
-from django.views.decorators.csrf import csrf_exempt
+from django.http import HttpResponse
 from rest_framework.exceptions import APIException
 from rest_framework.negotiation import BaseContentNegotiation
 
@@ -79,9 +78,3 @@ def explain(error: Exception) -> Failure:
 def handle_exception(error: Exception, context: Any) -> HttpResponse:
     """Answers for a view that has raised. It is DRF's `EXCEPTION_HANDLER`."""
     return error_response(explain(error), context["request"].path)
-
-
-@csrf_exempt
-def unknown_route(request: HttpRequest) -> HttpResponse:
-    message = f"There is no route {request.method} {request.path[:200]!a}. The API's base URL ends with /v1."
-    return error_response(Failure(404, "unknown_route", message))

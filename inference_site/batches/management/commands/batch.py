@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 from django.core.management import CommandError, CommandParser
-from tqdm import tqdm
 
+from engine.resources import ProgressBar
 from inference_site import cli
 from inference_site.batches.client import ApiRefusal, BatchClient, Json, Unavailable
 from inference_site.batches.lines import Line, read_lines
@@ -78,7 +78,7 @@ class Command(cli.Command):
     def _follow(self, batch: Json) -> Json:
         """Shows a batch's progress until it ends, and returns it as it is then."""
         batch_id = batch["id"]
-        with tqdm(unit="row", initial=_done(batch), dynamic_ncols=True) as bar:
+        with ProgressBar(unit="row", initial=_done(batch), dynamic_ncols=True) as bar:
             while True:
                 bar.total = batch["request_counts"]["total"]
                 bar.update(_done(batch) - bar.n)
