@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import models, transaction
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 from msgspec import Struct
 
@@ -19,6 +19,9 @@ from inference_site.registry.model_settings import ModelSettings, WorkingSetting
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 STARTING_TIMEOUT = timedelta(seconds=60)  # longer, since its machine is busy loading and it holds no request
 ENDED_KEPT = timedelta(hours=1)
+STABLE_AFTER = timedelta(minutes=5)  # a replica that has served for so long ends a run of crashes
+CRASH_LOOP = 2  # crashes in a row
+DOWN_SHOWN = timedelta(minutes=15)  # longer than a node waits to start another, and short, since the node may be gone
 MAX_ERROR_LENGTH = 2000
 
 
@@ -48,6 +51,17 @@ class ReplicaQuerySet(models.QuerySet["Replica"]):
     def ready(self) -> "ReplicaQuerySet":
         """Returns the replicas that take requests, and whose heartbeat is recent."""
         return self.filter(state=Replica.State.READY, heartbeat_at__gte=timezone.now() - HEARTBEAT_TIMEOUT)
+
+    def failing(self) -> "ReplicaQuerySet":
+        """Returns those that can't load, that have died and have no successor yet, or that follow a run of crashes.
+
+        One of the last kind is failing even while it is ready, until it has proved stable.
+        """
+        now, same = timezone.now(), {name: OuterRef(name) for name in ("model", "node", "number")}
+        replaced = Exists(Replica.objects.filter(pk__gt=OuterRef("pk"), **same))
+        died = Q(state=Replica.State.STOPPED, heartbeat_at__gte=now - DOWN_SHOWN) & ~Q(error="") & ~replaced
+        unproved = Q(state__in=Replica.STARTING) | Q(state=Replica.State.READY, ready_at__gt=now - STABLE_AFTER)
+        return self.filter(Q(state=Replica.State.FAILED) | died | (unproved & Q(crashes__gte=CRASH_LOOP)))
 
     def end(self, error: str = "", *, failed: bool = False) -> int:
         """Ends those that are live, and returns how many. `failed` means that the model couldn't be loaded."""
@@ -86,11 +100,13 @@ class Replica(models.Model):
     config = JSONText(EngineConfig)
     sampling_defaults = JSONText(dict[str, Any])
     restarts = models.IntegerField(default=0)  # its model's count, when it began
+    crashes = models.IntegerField(default=0)  # of the replicas before it, in a row
     reload = models.BooleanField(default=False)  # whether it replaces a working replica that was drained
     info = JSONText(ModelInfo)  # None until it has loaded
     load = JSONText(EngineLoad)  # None while it is idle
     log = models.TextField(blank=True)  # the last lines, once it has ended
     started_at = models.DateTimeField("started", auto_now_add=True)
+    ready_at = models.DateTimeField(null=True)
     heartbeat_at = models.DateTimeField("heartbeat", default=timezone.now)
 
     objects = ReplicaQuerySet.as_manager()
@@ -107,6 +123,14 @@ class Replica(models.Model):
         """The state that operators see, in which one that died counts as failed too."""
         return "failed" if self.error else self.state
 
+    @property
+    def crashes_so_far(self) -> int:
+        """How many replicas in a row have died, up to this one, which has ended."""
+        if not self.error or self.state == self.State.FAILED:
+            return 0
+        was_stable = self.ready_at is not None and self.heartbeat_at - self.ready_at >= STABLE_AFTER
+        return 1 if was_stable else self.crashes + 1
+
     @classmethod
     def begin(cls, model: ModelSettings, node: str, number: int = 0, *, reload: bool = False) -> "Replica":
         """Creates a replica with the model's present settings, and deletes old ones that have ended.
@@ -114,10 +138,12 @@ class Replica(models.Model):
         The last one that ended with this node and number is kept, to show why another was needed.
         """
         ended = cls.objects.filter(model=model.pk).ended()
-        earlier = list(ended.filter(node=node, number=number).values_list("pk", flat=True)[1:])
+        before = list(ended.filter(node=node, number=number).defer("log"))
+        earlier, crashes = [replica.pk for replica in before[1:]], before[0].crashes_so_far if before else 0
         ended.filter(Q(pk__in=earlier) | Q(heartbeat_at__lt=timezone.now() - ENDED_KEPT)).delete()
         settings = {"model": model, "config": model.engine_config(), "sampling_defaults": model.sampling_defaults()}
-        return cls.objects.create(node=node, number=number, restarts=model.restarts, reload=reload, **settings)
+        history = {"restarts": model.restarts, "crashes": crashes, "reload": reload}
+        return cls.objects.create(node=node, number=number, **history, **settings)
 
     def is_outdated(self, model: ModelSettings) -> bool:
         """Tells whether the model's settings, commit or restarts have changed since this replica began.
@@ -162,7 +188,8 @@ class Replica(models.Model):
         The first replica to load a commit pins the model to it, and a replica that has loaded another is drained.
         """
         model = self.model.row().select_for_update().first()
-        if not model or not self._while_starting().update(state=self.State.READY, info=info, stage=""):
+        ready = {"state": self.State.READY, "info": info, "stage": "", "ready_at": timezone.now()}
+        if not model or not self._while_starting().update(**ready):
             return
         model.replicas.filter(node=self.node, number=self.number, state=self.State.FAILED).delete()
         if model.commit not in ("", info.revision):
