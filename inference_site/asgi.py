@@ -1,15 +1,15 @@
 """The web application. However many streams are open, it has a fixed number of threads and database connections.
 
-A view finds these in its ASGI scope: the process's `relay`, `rpc` and `flights`, its own `upload`, and a `cleanup`
-stack that unwinds when the request is over, however it ended. A generator's `finally` can't promise that, since the
-generator may never be started.
+A view finds these in its ASGI scope: the process's `relay`, `rpc`, `flights` and `tally`, its own `upload`, and a
+`cleanup` stack that unwinds when the request is over, however it ended. A generator's `finally` can't promise that,
+since the generator may never be started.
 """
 
 import asyncio
 import warnings
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import cycle
 from typing import IO, Any
 
@@ -32,6 +32,8 @@ from inference_site.common.threads import on_database_thread
 from inference_site.jobs.relay import Relay
 from inference_site.jobs.rpc import RpcClient
 from inference_site.monitoring import reaper, retention
+from inference_site.monitoring.api_errors import counting_errors
+from inference_site.usage.tally import Tally
 
 THREADS = 4  # each for the API's reads, for its writes, which may wait for a lock or the disk, and for the admin
 ADMIN_PREFIXES = ("/admin/", "/static/")
@@ -67,6 +69,7 @@ class Application:
         self._rpc = RpcClient()
         self._uploads = Uploads()
         self._flights = SingleFlight()
+        self._tally = Tally()
         self._api, self._admin = ApiHandler(), ASGIHandler()
         self._readers, self._writers, self._admin_threads = _threads("reader"), _threads("writer"), _threads("admin")
 
@@ -75,7 +78,7 @@ class Application:
         """Runs the process's periodic tasks and its relay while the context is open."""
         with (
             periodic_task("reaper", reaper.Reaper().reap, reaper.INTERVAL_SECONDS),
-            periodic_task("sweeper", retention.sweep, retention.INTERVAL_SECONDS),
+            periodic_task("sweeper", self._sweep, retention.INTERVAL_SECONDS),
             periodic_task(
                 "batch processor",
                 processor.BatchProcessor(after=processor.STANDBY).work,
@@ -87,6 +90,15 @@ class Application:
                 yield
                 for task in tasks:
                     task.cancel()
+        with suppress(db.Error):
+            await on_database_thread(self._tally.flush)
+
+    def _sweep(self) -> None:
+        """Writes the counts of errors, and removes what has expired. They share a thread, and so a connection."""
+        try:
+            self._tally.flush()
+        finally:
+            retention.sweep()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["path"].startswith(ADMIN_PREFIXES):
@@ -97,7 +109,8 @@ class Application:
             await self._api.send_response(json_response(Health("ok")), injector)
         else:
             threads = self._readers if scope["method"] in ("GET", "HEAD") else self._writers
-            await self._serve(self._api, threads, scope, receive, injector)
+            with counting_errors(self._tally):
+                await self._serve(self._api, threads, scope, receive, injector)
 
     async def _serve(
         self, handler: ASGIHandler, threads: Iterator[ThreadPoolExecutor], scope: Any, receive: Any, send: Any
@@ -107,7 +120,8 @@ class Application:
             upload = Upload(self._uploads, scope, receive)
             cleanup.callback(upload.close)
             cleanup.callback(upload.release)
-            scope.update(relay=self.relay, rpc=self._rpc, flights=self._flights, upload=upload, cleanup=cleanup)
+            scope.update(relay=self.relay, rpc=self._rpc, flights=self._flights, tally=self._tally)
+            scope.update(upload=upload, cleanup=cleanup)
             try:
                 await self._authenticate(scope, upload)
                 await handler(scope, upload.receive, send)

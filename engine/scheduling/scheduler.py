@@ -21,6 +21,7 @@ class Scheduler:
     def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
         self.pool = pool
         self.preemptions = 0
+        self.last_chunks: list[Chunk] = []  # these two are for statistics
         self._normal_priority, self._low_priority = FairQueue(), FairQueue()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
@@ -60,6 +61,7 @@ class Scheduler:
         chunks += self._share(self._low_priority, left)
         passed = self._low_priority.queues and not any(chunk.sequence.low_priority for chunk in chunks)
         self._passed_by = self._passed_by + 1 if passed else 0
+        self.last_chunks = chunks
         return chunks
 
     def record(self, sequence: Sequence, token: int) -> None:

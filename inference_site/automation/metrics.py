@@ -5,35 +5,36 @@ Every figure is read from the database, so each web process gives the same, and 
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
 
 from django.db.models import Count
 from django.http import HttpResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
 from inference_site.accounts.models import ApiKey
 from inference_site.api.http.auth import find_any_key
+from inference_site.automation.metric_names import CHOICES, COUNTERS, GAUGES, HISTOGRAMS, Name
 from inference_site.common.errors import ApiError, Failure
-from inference_site.jobs.models import Request, Status
+from inference_site.jobs.models import Request
 from inference_site.monitoring.gauges import Gauges, read_gauges
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Node
 from inference_site.usage import ledger
 from inference_site.usage.models import ALL_TIME, UsageBucket
-from inference_site.usage.stats import BOUNDS, TrafficStats
+from inference_site.usage.stats import OUTCOMES, Details, Histogram, TrafficStats
 
-ENDINGS = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
-TOKENS = {"prompt": "Tokens of prompts.", "cached": "Prompt tokens from the cache.", "completion": "Tokens generated."}
-LATENCIES = {"first_token": "From arrival to the first token.", "per_token": "A request's mean time for later tokens."}
-GAUGES = {
-    "queued": ("queue_depth", "Requests and sequences that are waiting, without rows of batches."),
-    "running": ("running_sequences", "Sequences in the engines."),
-    "cache_use": ("kv_cache_use_ratio", "The share of the fullest replica's KV cache that is held."),
-}
-SHOWN_BUCKETS = [index for index in range(len(BOUNDS)) if index % 10 in (0, 4, 7)]  # 1, 2.5 and 5 of each decade
+NO_MODEL = ""  # the label of what was refused before its model was found
+SLOT = ("model", "node", "number")  # what a replica shares with its successors
+FINISH_REASONS = ("stop", "length", "abort", "error")
+# These errors are exported before the first one happens, because a series that starts above 0 has no rate at first.
+SERVICE_ERRORS = ("401 invalid_api_key", "500 internal_error", "503 database_unavailable")
+MODEL_ERRORS = ("429 insufficient_quota", "429 queue_full", "429 rate_limit_exceeded", "503 model_unavailable")
 NO_METRICS = Failure(
     403, "not_an_operator", "This needs an operator key, or one for metrics, as from `key create NAME --metrics-only`."
 )
@@ -55,47 +56,60 @@ class Metrics(APIView):
     authentication_classes = [MetricsKey]
 
     def get(self, request: HttpRequest) -> HttpResponse:
+        if scope := getattr(request, "scope", None):
+            scope["tally"].flush()
         while ledger.settle():
             pass
         return HttpResponse(generate_latest(self), CONTENT_TYPE_PLAIN_0_0_4)
 
     def collect(self) -> Iterator[Metric]:
         names = dict(ServedModel.objects.values_list("pk", "name"))
-        totals = dict(UsageBucket.objects.filter(span=ALL_TIME).values_list("model_name", "stats"))
-        yield from _traffic({name: TrafficStats() for name in names.values()} | totals)
+        totals = {name: TrafficStats(details=Details()) for name in (NO_MODEL, *names.values())}
+        for name, stats in UsageBucket.objects.filter(span=ALL_TIME).values_list("model_name", "stats"):
+            totals.setdefault(name, TrafficStats(details=Details())).add(stats)
+        yield from _outcomes(totals)
+        yield from _traffic(totals)
         yield from _load(names)
         yield from _fleet(names)
 
 
-def _traffic(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
-    """Yields the counters and histograms of the requests that have ended."""
+def _outcomes(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
+    """Yields the counters of how requests ended, and of the errors that callers were sent."""
     requests = CounterMetricFamily("inference_requests", "Requests that have ended.", labels=["model", "status"])
+    errors = CounterMetricFamily("inference_api_errors", "Errors sent to callers.", labels=["model", "status", "code"])
     for model, stats in totals.items():
-        for status in ENDINGS:
-            requests.add_metric([model, status.value], stats.requests.get(status.value, 0))
-    yield requests
-    for kind, meaning in TOKENS.items():
-        tokens = CounterMetricFamily(f"inference_{kind}_tokens", meaning, labels=["model"])
-        for model, stats in totals.items():
-            tokens.add_metric([model], getattr(stats, f"{kind}_tokens"))
-        yield tokens
-    for kind, meaning in LATENCIES.items():
-        latency = HistogramMetricFamily(f"inference_{kind}_seconds", meaning, labels=["model"])
-        for model, stats in totals.items():
-            counts = (histogram := getattr(stats, kind)).cumulative()
-            buckets = [*((str(BOUNDS[index]), counts[index]) for index in SHOWN_BUCKETS), ("+Inf", counts[-1])]
-            latency.add_metric([model], buckets, histogram.seconds)
-        yield latency
+        assert stats.details
+        for outcome in OUTCOMES:
+            requests.add_metric([model, outcome], stats.requests.get(outcome, 0))
+        for error, count in (
+            dict.fromkeys(MODEL_ERRORS if model else SERVICE_ERRORS, 0) | stats.details.api_errors
+        ).items():
+            errors.add_metric([model, *error.split(" ", 1)], count)
+    yield from (requests, errors)
+
+
+def _traffic(totals: dict[str, TrafficStats]) -> Iterator[Metric]:
+    """Yields the counters of tokens and answers, and the histograms."""
+    for name in COUNTERS:
+        yield from _export(CounterMetricFamily, name, [([model], [_read(name, of)]) for model, of in totals.items()])
+    totals = {model: stats for model, stats in totals.items() if model != NO_MODEL}
+    choices = [
+        ([model, reason], [_read(CHOICES, stats).get(reason, 0)])
+        for model, stats in totals.items()
+        for reason in FINISH_REASONS
+    ]
+    yield from _export(CounterMetricFamily, CHOICES, choices, "finished_reason")
+    for name in HISTOGRAMS:
+        series = [([model], _buckets_and_sum(_read(name, stats))) for model, stats in totals.items()]
+        yield from _export(HistogramMetricFamily, name, series)
 
 
 def _load(names: dict[int, str]) -> Iterator[Metric]:
     """Yields the gauges of what is waiting and running."""
     busy = read_gauges()
-    for field, (name, meaning) in GAUGES.items():
-        gauge = GaugeMetricFamily(f"inference_{name}", meaning, labels=["model"])
-        for model in names.values():
-            gauge.add_metric([model], getattr(busy.get(model, Gauges()), field))
-        yield gauge
+    for name in GAUGES:
+        series = [([model], [_read(name, busy.get(model, Gauges()))]) for model in names.values()]
+        yield from _export(GaugeMetricFamily, name, series)
     rows = GaugeMetricFamily("inference_batch_rows_waiting", "Rows of batches that are waiting.", labels=["model"])
     waiting = dict(Request.objects.queued().filter(batch__isnull=False).values_list("model").annotate(Count("status")))
     for pk, model in names.items():
@@ -106,15 +120,39 @@ def _load(names: dict[int, str]) -> Iterator[Metric]:
 def _fleet(names: dict[int, str]) -> Iterator[Metric]:
     """Yields the gauges of replicas and of the nodes' memory."""
     replicas = GaugeMetricFamily("inference_replicas", "Replicas in each state.", labels=["model", "state"])
-    states = Counter(Replica.objects.values_list("model", "state"))
+    states = Counter(Replica.objects.live().values_list("model", "state"))
+    states.update((pk, Replica.State.FAILED) for pk, _, _ in set(Replica.objects.failing().values_list(*SLOT)))
     for pk, model in names.items():
         for state in Replica.State.values:
             if state != Replica.State.STOPPED:
                 replicas.add_metric([model, state], states[pk, state])
     yield replicas
+    wanted = GaugeMetricFamily("inference_replicas_wanted", "Replicas that each node should run.", labels=["model"])
+    for model, enabled, count in ServedModel.objects.values_list("name", "enabled", "replica_count"):
+        wanted.add_metric([model], count if enabled else 0)
+    yield wanted
     memory = GaugeMetricFamily("inference_node_memory_bytes", "A node's memory.", labels=["node", "device", "kind"])
     for node in Node.objects.up():
         for device in node.memories:
             memory.add_metric([node.name, device.device, "total"], device.total_bytes)
             memory.add_metric([node.name, device.device, "used"], device.used_bytes)
     yield memory
+
+
+def _export(family: type, name: Name, series: list[tuple[list[str], list]], *labels: str) -> Iterator[Metric]:
+    """Yields a metric under our name and under vLLM's. Each series is its labels' values and its own."""
+    ours = family(f"inference_{name.ours}", name.meaning, labels=["model", *labels])
+    aliases = [family(f"vllm:{alias}", name.meaning, labels=["model_name", *labels]) for alias in name.vllm]
+    for metric in (ours, *aliases):
+        for label_values, values in series:
+            if metric is ours or label_values[0] != NO_MODEL:
+                metric.add_metric(label_values, *values)
+        yield metric
+
+
+def _read(name: Name, stats: TrafficStats | Gauges) -> Any:
+    return attrgetter(name.source)(stats)
+
+
+def _buckets_and_sum(histogram: Histogram) -> list:
+    return [[(floatToGoString(bound), count) for bound, count in histogram.cumulative()], histogram.total]

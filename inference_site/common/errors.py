@@ -15,6 +15,11 @@ class Failure(Struct, frozen=True):
     message: str
     param: str | None = None
 
+    @property
+    def is_ours(self) -> bool:
+        """Whether the fault is the service's, and not the caller's."""
+        return self.status >= 500
+
     @classmethod
     def of(cls, error: InvalidValue) -> "Failure":
         """Returns the 400 for a value that failed validation."""

@@ -59,7 +59,7 @@ class Traffic:
             _chart("Tokens a second", "count", max(speeds), "generated, at the peak", {"Tokens a second": speeds}),
             self._latency("First token", "first_token"),
             self._latency("Time per token", "per_token"),
-            self._single("Errors", "count", "failed requests", "Errors", "failed", kind="alarm"),
+            self._single("Errors", "count", "failures of the service", "Errors", "failed", kind="alarm"),
             self._single("Queue depth", "count", "at the peak", "Waiting", "deepest_queue"),
             self._single("KV cache use", "share", "at the peak", "In use", "fullest_cache"),
             self._single("Cache hits", "share", "of prompt tokens", "Cached", "cache_hit_rate"),

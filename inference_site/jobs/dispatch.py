@@ -11,6 +11,7 @@ from django.db.models import Count
 
 from engine.types import InvalidRequest
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
+from inference_site.common.calls import current_call
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.broker import broker
 from inference_site.jobs.limits import Admission
@@ -51,6 +52,7 @@ def precheck(model_name: str, admission: Admission) -> None:
 def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
     """Returns the enabled model of this name, if `key` may use it. Raises `ApiError`."""
     if model := ServedModel.named(name):
+        current_call().model_name = model.name
         if key and not key.may_use(name):
             raise ApiError(NOT_ALLOWED)
         return model

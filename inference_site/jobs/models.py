@@ -17,12 +17,14 @@ from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import Failure
 from inference_site.fields import JSONText
 from inference_site.jobs.columns import CompressedJSON, compress
-from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status
+from inference_site.jobs.measures import Timeline, measure_latencies, measure_lengths
+from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, outcome
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage.models import Charge
+from inference_site.usage.stats import REFUSED
 
 QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and quarantine pauses all
 MAX_CRASHES = 3  # of engines that it had to itself
@@ -81,6 +83,8 @@ class Request(models.Model):
     spec = CompressedJSON(RequestSpec)  # None if the row is erased, or is a batch's line that couldn't be parsed
     inputs = CompressedJSON(StoredInputs)  # None until an attempt has built the prompts
     output = JSONText(list[ChoiceOutput])  # until the request ends: where the next attempt carries on from
+
+    scheduled_at: datetime | None = None  # when an engine first ran it. Only its worker knows: this isn't stored
 
     objects = RequestQuerySet.as_manager()
 
@@ -182,8 +186,8 @@ class Request(models.Model):
         }
         ended = bool(self._claimed().end_without_charge(status, error, **results))
         if ended or not self._row().exists():  # deleting a request that is running doesn't make it free
-            self._charge(status, results)
-        if ended and self.has_media and error and error.status < 500:
+            self._charge(outcome(status, error), results)
+        if ended and self.has_media and error and not error.is_ours:
             self.links.release()  # a refused request keeps no media
         return ended
 
@@ -244,21 +248,24 @@ class Request(models.Model):
         self._row().update(cancel_requested=True)  # locks the row before its links, as every other change does
         self._row().only("pk").delete()
 
-    def _charge(self, status: Status, results: dict[str, Any]) -> None:
+    def _charge(self, counted_as: str, results: dict[str, Any]) -> None:
         charge = Charge(
             key_id=self.key_id,
             model_name=self.model_name,
-            status=status,
+            status=counted_as,
             batched=self.batch_id is not None,
             requests=1,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=results["cached_tokens"],
             completion_tokens=results["completion_tokens"],
         )
-        if self.first_token_at and not charge.batched:  # a batch's rows are meant to wait
-            charge.first_token_seconds = (self.first_token_at - self.created_at).total_seconds()
-            if (later := max((len(choice.token_ids) for choice in self.output or ()), default=0) - 1) > 0:
-                charge.per_token_seconds = (charge.at - self.first_token_at).total_seconds() / later
+        if self.output and charge.status != REFUSED:
+            prompts = [len(prompt.token_ids) for prompt in self.inputs.prompts] if self.inputs else []
+            charge.stats = measure_lengths(prompts, self.output)
+            if self.first_token_at and not charge.batched:  # a batch's rows are meant to wait
+                scheduled_at = self.scheduled_at or self.started_at or self.created_at
+                times = Timeline(self.created_at, scheduled_at, self.first_token_at, charge.at)
+                charge.stats.add(measure_latencies(times, self.output))
         charge.save(force_insert=True)
 
     def _count_cached(self) -> int:

@@ -15,6 +15,7 @@ from inference_site.common.errors import INTERNAL, Failure
 from inference_site.media.models import Link
 from inference_site.registry.models import Replica
 from inference_site.usage.models import Charge
+from inference_site.usage.stats import REFUSED
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +50,19 @@ class Unindexed(Func):
         return self.as_sql(compiler, connection, template="+%(expressions)s", **context)
 
 
+def outcome(status: Status, error: Failure | None) -> str:
+    """Returns how a request's end is counted: as its status, unless it failed by its caller's fault."""
+    return REFUSED if error and not error.is_ours else status.value
+
+
 def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Records the usage of requests that end with no worker. Each row has the fields in `CHARGED`."""
-    charges: dict[tuple[int, str, bool], Charge] = {}
+    """Records the usage of requests that end with no worker. Each row has its `error` and the fields in `CHARGED`."""
+    charges: dict[tuple[int, str, bool, str], Charge] = {}
     for row in rows:
-        group = key_id, name, batched = row["key_id"], row["model_name"], row["batch_id"] is not None
+        key_id, name, batched = row["key_id"], row["model_name"], row["batch_id"] is not None
+        group = key_id, name, batched, (counted_as := outcome(status, row["error"]))
         if group not in charges:
-            charges[group] = Charge(key_id=key_id, model_name=name, batched=batched, status=status)
+            charges[group] = Charge(key_id=key_id, model_name=name, batched=batched, status=counted_as)
         charges[group].requests += 1
         charges[group].prompt_tokens += row["prompt_tokens"]
         charges[group].completion_tokens += row["completion_tokens"]
@@ -132,12 +139,12 @@ class RequestQuerySet(models.QuerySet[Row]):
         for start in range(0, len(rows), END_ROWS):
             ids = [row["pk"] for row in rows[start : start + END_ROWS]]
             self._among(ids).end_without_charge(status, error)
-        charge(status, rows)
+        charge(status, (row | {"error": error} for row in rows))
         return len(rows)
 
     def end_without_charge(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
         """Ends rows that are known to be unfinished. The caller charges for them, in the same transaction."""
-        if error and error.status >= 500:
+        if error and error.is_ours:
             changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
         return self.update(status=status, error=error, quarantined=False, finished_at=timezone.now(), **changes)
 

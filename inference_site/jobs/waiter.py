@@ -13,6 +13,7 @@ from datetime import datetime
 
 from django.utils import timezone
 
+from inference_site.common.calls import current_call
 from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
@@ -162,6 +163,7 @@ class Waiter:
             raise ApiError(NO_SUCH_REQUEST)
         if result.status != Status.COMPLETED:
             abandoned = self._is_repeat and result.idempotency_key is None  # hanging up frees the key
+            current_call().charged = True
             raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
         deltas = []
         for index, choice in enumerate(result.output):

@@ -12,9 +12,10 @@ from operator import or_
 from django.db import transaction
 from django.db.models import F, Q
 from django.utils import timezone
+from msgspec.structs import replace
 
 from inference_site.usage.models import ALL_TIME, BUCKETS_KEPT, SPANS, Charge, DailyUsage, UsageBucket
-from inference_site.usage.stats import TrafficStats
+from inference_site.usage.stats import FAILED, TrafficStats
 
 SETTLED_AT_ONCE = 900  # charges, in one transaction
 SUMMED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
@@ -35,7 +36,7 @@ def settle() -> bool:
         for charge in charges:
             sums = days[charge.key_id, charge.at.date(), charge.model_name]
             sums.update({name: getattr(charge, name) for name in SUMMED})
-            sums["failed"] += charge.requests * (charge.status == "failed")
+            sums["failed"] += charge.requests * (charge.status == FAILED)
             _count(minutes[charge.at.replace(second=0, microsecond=0), charge.model_name], charge)
         for (key_id, day, name), sums in sorted(days.items()):  # one order of locks, so no two can deadlock
             row, _ = DailyUsage.objects.get_or_create(key_id=key_id, day=day, model_name=name)
@@ -47,11 +48,13 @@ def settle() -> bool:
 
 @transaction.atomic
 def record(minutes: Minutes) -> None:
-    """Adds each of these stats to the bucket of every span that holds its moment."""
+    """Adds each of these stats to the bucket of every span that holds its moment. Only one keeps their details."""
     buckets: defaultdict[tuple[int, datetime, str], TrafficStats] = defaultdict(TrafficStats)
     for (moment, name), stats in minutes.items():
-        for span in (ALL_TIME, *SPANS):
-            buckets[span, UsageBucket.start_of(span, moment), name].add(stats)
+        buckets[ALL_TIME, UsageBucket.start_of(ALL_TIME, moment), name].add(stats)
+        if (charted := replace(stats, details=None)) != TrafficStats():
+            for span in SPANS:
+                buckets[span, UsageBucket.start_of(span, moment), name].add(charted)
     for (span, start, name), stats in sorted(buckets.items()):
         rows = UsageBucket.objects.select_for_update()
         row, _ = rows.get_or_create(span=span, start=start, model_name=name, defaults={"stats": TrafficStats()})
@@ -74,5 +77,5 @@ def _count(stats: TrafficStats, charge: Charge) -> None:
     stats.prompt_tokens += charge.prompt_tokens
     stats.cached_tokens += charge.cached_tokens
     stats.completion_tokens += charge.completion_tokens
-    stats.first_token.observe(charge.first_token_seconds)
-    stats.per_token.observe(charge.per_token_seconds)
+    if charge.stats:
+        stats.add(charge.stats)

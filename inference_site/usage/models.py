@@ -39,10 +39,9 @@ class Charge(Counts):
     """What one request used, or several that ended together. Kept for a minute, since limits look that far back."""
 
     at = models.DateTimeField(default=timezone.now)
-    status = models.CharField(max_length=16)
+    status = models.CharField(max_length=16)  # one of `OUTCOMES`
     batched = models.BooleanField(default=False)
-    first_token_seconds = models.FloatField(null=True)
-    per_token_seconds = models.FloatField(null=True)
+    stats = JSONText(TrafficStats)  # its latencies and lengths, if a worker ended it
     settled = models.BooleanField(default=False)
 
     class Meta:
@@ -54,7 +53,7 @@ class DailyUsage(Counts):
     """What one key used of one model on one day in UTC. It outlives the requests."""
 
     day = models.DateField()
-    failed = models.BigIntegerField(default=0)
+    failed = models.BigIntegerField(default=0)  # by our fault
 
     class Meta:
         verbose_name = verbose_name_plural = "usage"

@@ -16,7 +16,7 @@ from inference_site.monitoring import gauges
 from inference_site.registry.replicas import EngineLoad
 from inference_site.usage import ledger
 from inference_site.usage.models import Charge, DailyUsage, UsageBucket
-from inference_site.usage.stats import Histogram
+from inference_site.usage.stats import Histogram, TrafficStats
 from tests.inference_site.conftest import answered, claim
 
 
@@ -47,7 +47,8 @@ def test_a_quantile_of_added_histograms_is_close_to_the_true_one(share):
 def test_charts_put_traffic_and_load_at_their_times_and_old_buckets_are_forgotten(new_request, replica, app_key):
     now = timezone.now()
     for age, status in [(timedelta(hours=3), "failed"), (timedelta(days=40), "completed"), (timedelta(), "completed")]:
-        tokens = {"prompt_tokens": 10, "cached_tokens": 4, "first_token_seconds": 0.21}
+        (stats := TrafficStats()).first_token.observe(0.21)
+        tokens = {"prompt_tokens": 10, "cached_tokens": 4, "stats": stats}
         Charge.objects.create(key=app_key, model_name="m", at=now - age, status=status, requests=1, **tokens)
     new_request()
     replica.beat(EngineLoad(running=3, waiting=2, cache_use=0.25))

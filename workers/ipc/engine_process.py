@@ -33,7 +33,9 @@ from workers.ipc.messages import (
     Report,
     RequestRejected,
     Stepped,
+    StepStats,
 )
+from workers.ipc.step_meter import StepMeter
 
 PROGRESS_SECONDS = 0.5
 
@@ -83,7 +85,8 @@ class EngineLoop:
         core.grammars.prepare()  # or the first structured request would hold up every other
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
-        buffer = ReportBuffer(lambda report: self._send(_with_load(report, core)))
+        meter = StepMeter()
+        buffer = ReportBuffer(lambda report: self._send(_with_load(report, core, meter.take())))
         while True:
             while not core.has_work or self._connection.poll():
                 buffer.flush()  # what comes next is a sleep, or may be a long step
@@ -94,7 +97,8 @@ class EngineLoop:
             except Exception as error:  # such as a CUDA fault, from which only a new process recovers
                 self._send(Crashed(_describe(error)))
                 raise
-            buffer.add(deltas, time.monotonic() - started)
+            meter.note(core, deltas, started, ended := time.monotonic())
+            buffer.add(deltas, ended - started)
 
     def _load(self, config: engine.EngineConfig) -> "engine.Engine | None":
         """Returns the loaded engine, or None once it has told the worker why loading failed."""
@@ -136,10 +140,11 @@ class EngineLoop:
             self._connection.send_bytes(msgpack.encode(report))
 
 
-def _with_load(report: Stepped, core: "engine.Engine") -> Stepped:
-    """Returns the report with the scheduler's present counts and KV cache use filled in."""
+def _with_load(report: Stepped, core: "engine.Engine", stats: StepStats) -> Stepped:
+    """Returns the report with its statistics, and the scheduler's present counts and KV cache use, filled in."""
     scheduler, pool = core.scheduler, core.scheduler.pool
-    return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count)
+    cache_use = 1 - pool.available / pool.count
+    return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), cache_use, stats)
 
 
 def _describe(error: Exception, *, expected: bool = False) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from engine.types import Delta, EngineConfig, EngineRequest, ModelInfo, Prompt
 
@@ -95,6 +95,15 @@ class RequestRejected(Struct, frozen=True, tag=True):
     code: str
 
 
+class StepStats(Struct):
+    """What an engine measured of the steps in one report."""
+
+    step_tokens: list[int] = []  # that each step computed, without draft tokens
+    token_gaps: list[tuple[float, int]] = []  # seconds between two tokens of a choice, and how many choices had that
+    scheduled: dict[str, float] = {}  # requests with a choice that ran for the first time, and when: `time.monotonic()`
+    preemptions: int = 0
+
+
 class Stepped(Struct, frozen=True, tag=True):
     """Reports one step, or a few quick ones. It is sent even with no deltas, to show that the engine is alive."""
 
@@ -102,6 +111,7 @@ class Stepped(Struct, frozen=True, tag=True):
     running: int = 0  # sequences
     waiting: int = 0
     cache_use: float = 0  # the share of the KV cache that they hold
+    stats: StepStats = field(default_factory=StepStats)
 
 
 Command = Add | Abort

@@ -3,7 +3,8 @@
 from collections import deque
 
 from inference_site.registry.replicas import EngineLoad
-from workers.ipc.messages import Stepped
+from inference_site.usage.stats import Details, TrafficStats
+from workers.ipc.messages import Stepped, StepStats
 
 BEATS = 4  # heartbeat intervals: the one under way, and three before it
 
@@ -26,6 +27,15 @@ class LoadMeter:
         running, waiting, cache_use = peak = _highest(list(self._peaks))
         self._peaks.append(self._latest)
         return EngineLoad(running, waiting, cache_use) if any(peak) else None
+
+
+def step_statistics(steps: StepStats) -> TrafficStats:
+    """Returns what an engine measured of its steps, as histograms."""
+    details = Details(preemptions=steps.preemptions)
+    details.step_length.observe_all(steps.step_tokens)
+    for seconds, choices in steps.token_gaps:
+        details.inter_token.observe(seconds, choices)
+    return TrafficStats(details=details)
 
 
 def _highest(readings: list[Reading]) -> Reading:

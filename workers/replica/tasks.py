@@ -13,9 +13,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
 from typing import Any
 from weakref import WeakValueDictionary
 
+from django.utils import timezone
 from msgspec import msgpack
 
 from engine.types import Delta, InvalidRequest, ModelInfo
@@ -126,6 +128,13 @@ class Tasks:
                         updates[row.listener].append(Update(row.id, row.attempt, row.prompt_tokens, added))
         for listener, messages in updates.items():
             broker().tell_listener(listener, messages)
+
+    def on_scheduled(self, scheduled: dict[str, float]) -> None:
+        """Notes when requests first ran, by the machine's monotonic clock, unless an earlier attempt got a token."""
+        for request_id, at in scheduled.items():
+            attempt = self._in_engine.get(request_id)
+            if attempt and not (attempt.row.scheduled_at or attempt.row.first_token_at):
+                attempt.row.scheduled_at = timezone.now() - timedelta(seconds=time.monotonic() - at)
 
     def on_refused(self, refusal: RequestRejected) -> None:
         if attempt := self._in_engine.get(refusal.request_id):

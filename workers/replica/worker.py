@@ -18,13 +18,14 @@ from engine.resources import Stamp, fingerprint, stamps
 from engine.types import InvalidConfig, LoadError, ModelInfo
 from inference_site.monitoring.reaper import WITHDRAWN
 from inference_site.registry.models import Replica
+from inference_site.usage.tally import Tally
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Crashed, Downloading, Loaded, LoadFailed, LoadProgress, RequestRejected, Stepped
 from workers.process.children import Alarm
 from workers.replica.consumer import Consumer, listen
 from workers.replica.database import Database
 from workers.replica.feeder import Feeder
-from workers.replica.load_meter import LoadMeter
+from workers.replica.load_meter import LoadMeter, step_statistics
 from workers.replica.placement import plan
 from workers.replica.rpc import serve_rpcs
 from workers.replica.tasks import Tasks
@@ -35,6 +36,7 @@ BEAT_SECONDS = 2
 DRAINING_BEAT_SECONDS = 0.2
 REQUEUE_SECONDS = 4
 PROGRESS_SECONDS = 5
+STATISTICS_SECONDS = 2
 
 
 class Worker:
@@ -47,6 +49,7 @@ class Worker:
         self._database = Database()
         self._engine = EngineHost(self._name)
         self._meter = LoadMeter()
+        self._tally = Tally()
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None
@@ -64,6 +67,7 @@ class Worker:
             logger.error("%s %s: %s", self._name, "can't be loaded" if failed else "stopped", error)
         elif self._alarm.stopping:
             logger.info("%s stopped: Its worker was told to, by a signal.", self._name)
+        self._database.run_unsynced(self._tally.flush)
         self._database.run(self._replica.end, error, failed=failed)
         self._engine.kill()
 
@@ -109,8 +113,10 @@ class Worker:
         for report in self._engine.reports():
             match report:
                 case Stepped(deltas) if self._tasks:
+                    self._tasks.on_scheduled(report.stats.scheduled)
                     self._tasks.on_step(deltas)
                     self._meter.note(report)
+                    self._tally.add(self._name, step_statistics(report.stats))
                 case RequestRejected() if self._tasks:
                     self._tasks.on_refused(report)
                 case LoadProgress(text):
@@ -155,9 +161,15 @@ class Worker:
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)
         self._spawn(Feeder(tasks, self._database).run)
+        self._spawn(self._write_statistics)
         logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
         if info.shortened:
             logger.warning("%s: %s", self._name, info.shortened)
+
+    def _write_statistics(self) -> None:
+        while True:
+            time.sleep(STATISTICS_SECONDS)
+            self._database.run_unsynced(self._tally.flush)
 
     def _spawn(self, target: Callable[..., None], *args: Any) -> None:
         """Starts a thread that never ends while the worker is well, so its end is a fault."""

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from contextvars import copy_context
 from typing import IO
 
 from django import db
@@ -38,7 +39,7 @@ class AsyncIntake(Intake):
 
     async def read_file(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:
         """Reads a body from its file, as `read` does, on one of the upload threads."""
-        self._work = self._threads.submit(self._read, file, protocol)
+        self._work = self._threads.submit(copy_context().run, self._read, file, protocol)
         return await asyncio.wrap_future(self._work)
 
     def _read(self, file: IO[bytes], protocol: ApiProtocol) -> ParsedRequest:

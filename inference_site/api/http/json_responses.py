@@ -13,6 +13,7 @@ from rest_framework.exceptions import APIException
 from rest_framework.negotiation import BaseContentNegotiation
 
 from engine.types import InvalidRequest
+from inference_site.common.calls import current_call
 from inference_site.common.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import CRASHED
 from inference_site.protocols.rendering import render_error
@@ -58,7 +59,13 @@ def error_response(failure: Failure, path: str = "") -> HttpResponse:
 
 
 def explain(error: Exception) -> Failure:
-    """Returns the `Failure` that a caller gets for an exception, and logs one that isn't the caller's doing."""
+    """Returns the `Failure` that a caller gets for an exception, and notes it for the metrics."""
+    current_call().failure = failure = _failure_of(error)
+    return failure
+
+
+def _failure_of(error: Exception) -> Failure:
+    """Returns an exception's `Failure`, and logs one that isn't the caller's doing."""
     match error:
         case ApiError():
             return error.failure

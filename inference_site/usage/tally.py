@@ -1,0 +1,34 @@
+"""Sums in memory the statistics of what happens too often to be written each time, such as a refusal or a step."""
+
+import threading
+from collections import defaultdict
+
+from django.utils import timezone
+
+from inference_site.usage import ledger
+from inference_site.usage.stats import TrafficStats
+
+
+class Tally:
+    """One process's statistics since its last flush. A process that is killed loses them, and no counter falls."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stats: defaultdict[str, TrafficStats] = defaultdict(TrafficStats)  # by model
+
+    def add(self, model_name: str, stats: TrafficStats) -> None:
+        with self._lock:
+            self._stats[model_name].add(stats)
+
+    def flush(self) -> None:
+        """Adds what it holds to the database's sums, in one transaction. If that fails, it keeps it for the next."""
+        with self._lock:
+            taken, self._stats = self._stats, defaultdict(TrafficStats)
+        if not taken:
+            return
+        try:
+            ledger.record({(timezone.now(), name): stats for name, stats in taken.items()})
+        except Exception:
+            for name, stats in taken.items():
+                self.add(name, stats)
+            raise
