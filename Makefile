@@ -10,7 +10,7 @@ run: install
 
 # The tests start hundreds of Python processes, which would each compile our sources without a bytecode cache.
 test: install-dev
-	$(if $(filter --fast,$(ARGS)),,@scripts/require postgresql pgbouncer chromium curl)
+	$(if $(filter --fast,$(ARGS)),,@scripts/require postgresql pgbouncer chromium curl promtool)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install-dev

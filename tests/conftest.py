@@ -10,7 +10,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each, where a
     os.environ["OMP_NUM_THREADS"] = "1"
 
 # What --fast leaves out, beside the tests that load a published model: whatever starts the service, runs a copy of
-# the code or compiles for a GPU, and the sweeps over every architecture, vision family or published template.
+# the code, needs promtool or compiles for a GPU, and the sweeps over every architecture, vision family or template.
 SLOW = [
     "e2e",
     "install",
@@ -23,6 +23,7 @@ SLOW = [
     "engine/test_same_answer.py",
     "engine/transformers_backend",
     "engine/vision",
+    "inference_site/metrics/test_alerts.py",
     "inference_site/protocols/test_new_protocol.py",
     "inference_site/test_engine_settings.py",
 ]
