@@ -14,7 +14,7 @@ from inference_site.api.files import ExpiresAfter
 from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
-from inference_site.batches.lines import Problem
+from inference_site.batches.lines import Problem, full_path
 from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.fields import Body, about, read_fields
@@ -29,6 +29,8 @@ A_WINDOW = f'a time such as "90m", "24h" or "7d", up to {LONGEST_WINDOW.days} da
 ENDINGS = (BatchStatus.COMPLETED, BatchStatus.FAILED, BatchStatus.CANCELLED, BatchStatus.EXPIRED)
 NO_SUCH_BATCH = Failure(404, "batch_not_found", "This key has no batch with that id.")
 
+SPELLINGS = (*ENDPOINTS, *(path.removeprefix("/v1") for path in ENDPOINTS))  # Azure's have no /v1
+
 Window = Annotated[str, about(f"It is {A_WINDOW}.", extra_json_schema={"pattern": f"^{WINDOW.pattern}$"})]
 Labels = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
@@ -37,7 +39,7 @@ class BatchRequest(Body):
     """An uploaded file of requests to run, and by when."""
 
     input_file_id: str
-    endpoint: Literal[tuple(ENDPOINTS)]  # type: ignore[valid-type]
+    endpoint: Literal[SPELLINGS]  # type: ignore[valid-type]
     completion_window: Window = "24h"
     metadata: Annotated[Labels, Meta(max_length=16)] | None = None
     output_expires_after: ExpiresAfter | None = None
@@ -101,7 +103,7 @@ class BatchList(APIView):
         batch = Batch(
             key=caller(request),
             input_file_id=body.input_file_id,
-            endpoint=body.endpoint,
+            endpoint=full_path(body.endpoint),
             completion_window=body.completion_window,
             metadata=body.metadata or None,
             output_life_seconds=body.output_expires_after.seconds if body.output_expires_after else None,

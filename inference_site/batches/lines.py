@@ -93,6 +93,11 @@ def read_lines(stream: IO[bytes], endpoints: tuple[str, ...]) -> Iterator[Line |
         yield Problem("empty_file", f"The file has no requests. {ONE_A_LINE}")
 
 
+def full_path(url: str) -> str:
+    """Returns an endpoint's path with the `/v1` that Azure's clients leave out."""
+    return "/v1/" + url.removeprefix("/").removeprefix("v1/")
+
+
 def _read(given: str, number: int, endpoints: tuple[str, ...]) -> Line:
     fields = _split(given)
     for name in _Envelope.__struct_fields__:
@@ -104,9 +109,9 @@ def _read(given: str, number: int, endpoints: tuple[str, ...]) -> Line:
         raise _Refused("invalid_custom_id", complaint, "custom_id")
     if method.upper() != "POST":
         raise _Refused("invalid_method", 'must have the method "POST".', "method")
-    if url not in endpoints:
+    if full_path(url) not in endpoints:
         raise _Refused("mismatched_url", f"must have the url {' or '.join(endpoints)}, not {url[:100]!a}.", "url")
-    return Line(number, custom_id, url, fields["body"])
+    return Line(number, custom_id, full_path(url), fields["body"])
 
 
 def _split(given: str) -> dict[str, bytes]:

@@ -105,6 +105,11 @@ def test_a_bad_row_costs_only_itself_and_the_rest_are_answered_as_single_request
         service.sdk.batches.cancel(batch.id)
 
 
+def test_azures_rows_and_endpoint_have_no_v1(service):
+    batch = ended(service.sdk, submit(service.sdk, jsonl([ROW], "/completions"), "/completions"))
+    assert (batch.endpoint, batch.request_counts.completed) == ("/v1/completions", 1)
+
+
 def test_a_bad_line_fails_the_file_before_anything_runs(service):
     content = "\r\n".join([line("a", ROW), "", line("a", ROW), "{"]).encode("utf-8-sig")
     batch = ended(service.sdk, submit(service.sdk, content))

@@ -94,3 +94,7 @@ def test_damage_to_one_line_never_raises_and_leaves_the_lines_before_it_alone():
             assert second.custom_id == json.loads(damaged)["custom_id"]
         else:
             assert second.line == 2 and second.message.encode().startswith(b"Line 2 ")
+
+
+def test_a_url_without_v1_is_read_as_the_full_one():
+    assert read(CLEAN.replace(COMPLETIONS, "/completions", 2)) == read(CLEAN)
