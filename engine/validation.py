@@ -1,13 +1,22 @@
 """What a service needs to check a request before any model sees it. Loads no tokenizer, media decoder or torch."""
 
 from engine.chat.messages import MAX_MESSAGES, ROLES, check_messages, final_text
+from engine.chat.spellings import respell_messages
 from engine.chat.template_check import check_template
 from engine.grammar.formats import NAME
 from engine.grammar.tools import MAX_NAME, MAX_TOOLS, read_tools
 from engine.media.limits import check_bytes, most_bytes
 from engine.media.signatures import media_type, picture_type
 from engine.media.urls import FetchRule, read_url
-from engine.multimodal.parts import DETAILS, MODALITIES, MediaPart, as_invalid_request, media_parts, read_part
+from engine.multimodal.parts import (
+    DETAILS,
+    MODALITIES,
+    MediaPart,
+    as_invalid_request,
+    media_parts,
+    read_part,
+    read_video_options,
+)
 
 __all__ = [
     "DETAILS",
@@ -31,4 +40,6 @@ __all__ = [
     "read_part",
     "read_tools",
     "read_url",
+    "read_video_options",
+    "respell_messages",
 ]

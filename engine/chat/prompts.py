@@ -11,6 +11,7 @@ from engine.chat.history import parse_arguments
 from engine.chat.messages import Message, check_messages, final_text
 from engine.chat.normalizer import HistoryNormalizer
 from engine.chat.renderer import ChatRenderer
+from engine.chat.spellings import respell_messages
 from engine.chat.tool_format import ToolFormatDetector
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.grammar.tools import read_tools
@@ -99,6 +100,7 @@ class PromptBuilder:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Options | None = None,
+        media_io_kwargs: Options | None = None,
         read: Reader = read_source,
         cache_salt: str = "",
     ) -> PlannedPrompt:
@@ -108,8 +110,8 @@ class PromptBuilder:
         needs no media. `continue_final_message` overrides `add_generation_prompt`. With `parse_reply`, the prompt
         carries the format by which thinking and tool calls are parsed out of the answer.
         """
-        check_messages(messages)
-        check_counts(parts := list(media_parts(messages)), self._info.media_limits)
+        check_messages(messages := respell_messages(messages))
+        check_counts(parts := list(media_parts(messages, media_io_kwargs)), self._info.media_limits)
         if self._chat is None:
             message = "This model has no chat template. Send it completions, or give it one with --chat-template."
             raise InvalidRequest(message, "messages")

@@ -24,8 +24,26 @@ DEMUXERS = {
     "video/webm": "matroska",
     "video/x-matroska": "matroska",
     "image/gif": "gif",
+    "video/x-msvideo": "avi",
+    "video/mp2t": "mpegts",
+    "video/mpeg": "mpeg",
+    "video/mpv": "mpegvideo",
+    "video/x-flv": "flv",
+    "video/x-ms-asf": "asf",
+    "video/ogg": "ogg",
+    "application/mxf": "mxf",
+    "video/dv": "dv",
+    "video/x-yuv4mpeg": "yuv4mpegpipe",
+    "video/h264": "h264",
+    "video/h265": "hevc",
 }
-DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "h263", "mjpeg", "prores", "gif")
+DECODERS = (
+    *("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg1video", "mpeg2video", "mpeg4", "h263", "theora", "gif"),
+    *("msmpeg4v2", "msmpeg4", "wmv1", "wmv2", "wmv3", "vc1", "flv", "vp6f", "msvideo1", "cinepak"),
+    *("mjpeg", "prores", "dnxhd", "dvvideo", "ffv1", "huffyuv", "rawvideo"),
+)
+STREAMED = ("mpegts", "mpeg")  # these may be cut or joined at any byte, and their clock may then jump
+UNTIMED = ("avi", "asf", "mpeg", "mpegvideo", "h264", "hevc")  # these may not say in which order frames are shown
 MAX_STREAMS = 32
 SAMPLE_COUNT = re.compile(rb"stsz(?=.{8}(.{4}))", re.DOTALL)
 COMPRESSED_TABLES = b"dcomzlib"
@@ -42,8 +60,11 @@ def video_stream(content: bytes, threads: int = 1) -> Iterator["VideoStream"]:
         raise BadMedia(DAMAGED)  # FFmpeg would just stop early
     if demuxer == "mov" and _claimed_samples(content) > len(content):
         raise BadMedia(DAMAGED)  # FFmpeg would index them all first: gigabytes, for a tiny file
+    if demuxer == "avi" and int.from_bytes(content[4:8], "little") in range(len(content) + 1, 2**32 - 1):
+        raise BadMedia(DAMAGED)  # a live recording states no size, or the largest
     decoder = {"max_pixels": str(limits.MAX_FRAME_PIXELS * 9 // 8)}  # decoders count their padding
     confined = {"protocol_whitelist": "none", "codec_whitelist": ",".join(DECODERS), "max_streams": str(MAX_STREAMS)}
+    confined["format_whitelist"] = demuxer  # an AVI file can hold subtitles in another format
     with av.open(io.BytesIO(content), "r", demuxer, decoder, confined, metadata_errors="ignore") as container:
         kinds = av.stream.Disposition
         videos = [stream for stream in container.streams.video if not stream.disposition & kinds.attached_pic]

@@ -1,4 +1,4 @@
-"""Reads frames that an offline caller has decoded, with or without the metadata that vLLM and transformers pass."""
+"""Reads a clip that is given as its frames, with or without the metadata that vLLM and transformers pass."""
 
 import hashlib
 import math
@@ -10,7 +10,6 @@ from typing import Any
 from PIL import Image
 
 from engine.media import limits
-from engine.media.arrays import as_image
 from engine.media.display import letterbox
 from engine.media.limits import as_bad_media, check_duration, check_frame_count, check_size
 from engine.media.pictures import Picture
@@ -40,8 +39,8 @@ class Frames:
             self._times = _times(count, given) if "frames_indices" in given else [i / self.fps for i in range(count)]
             picked = not given or "frames_indices" in given or given.get("total_num_frames", count) != count
             self.sampled = not given.get("do_sample_frames", not picked)  # by the caller: the model sees them all
-            self.size = Picture(self._image(0)).size
-            digests = " ".join(Picture(self._image(index)).digest for index in range(count))
+            self.size = self._picture(0).size
+            digests = " ".join(self._picture(index).digest for index in range(count))
         self.digest = hashlib.sha256(f"{self.duration} {self._times} {digests}".encode()).hexdigest()
 
     def seconds(self, index: int) -> float:
@@ -49,14 +48,14 @@ class Frames:
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         for index in indices:
-            yield letterbox(Picture(self._image(index)).decode(), self.size)
+            yield letterbox(self._picture(index).decode(), self.size)
 
-    def _image(self, index: int) -> Image.Image:
-        if not is_frame(frame := self._frames[index]):
+    def _picture(self, index: int) -> Picture:
+        if not is_frame(frame := self._frames[index]) and not isinstance(frame, bytes):
             raise BadMedia(NOT_FRAMES)
-        image = as_image(frame)
-        check_size(image.size, limits.MAX_FRAME_PIXELS)
-        return image
+        picture = Picture(frame)
+        check_size(picture.size, limits.MAX_FRAME_PIXELS)
+        return picture
 
 
 def is_frame(value: Any) -> bool:

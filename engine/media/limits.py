@@ -15,6 +15,7 @@ MAX_GIF_OR_TIFF_PIXELS = 80_000_000  # a little above this, Pillow's readers war
 MAX_CLIP_BYTES = 256 * MIB
 MAX_CLIP_SECONDS = 4 * 3600
 MAX_CLIP_FRAMES = 500_000  # four hours at 30 a second
+MAX_LISTED_FRAMES = 10_000  # in a clip that is a list of pictures
 MAX_FRAME_PIXELS = 8192 * 4320
 MAX_DECODED_PIXELS = 100_000_000_000  # for one sampling of a clip: 48,000 frames of 1080p
 

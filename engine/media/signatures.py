@@ -5,7 +5,8 @@ import re
 from engine.types.errors import BadMedia
 
 NO_PICTURE = "isn't a picture in a format that we read (JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF)."
-NO_CLIP = "isn't a clip in a format that we read (MP4, MOV, WebM, Matroska or GIF)."
+NO_CLIP = "isn't a clip in a format that we read (MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, WMV, Ogg, MXF or GIF)."
+FRAME_LIST = "video/jpeg"
 
 # In each table, the first match counts.
 PICTURES = {
@@ -24,6 +25,20 @@ CLIPS = {
     "video/webm": rb"\x1a\x45\xdf\xa3.{,64}webm",
     "video/x-matroska": rb"\x1a\x45\xdf\xa3",
     "image/gif": rb"GIF8[79]a",
+    "video/x-msvideo": rb"RIFF....AVI ",
+    "video/mpeg": rb"\0\0\x01\xba",
+    "video/mpv": rb"\0\0\x01\xb3",
+    "video/x-flv": rb"FLV\x01",
+    "video/x-ms-asf": rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",
+    "video/ogg": rb"OggS",
+    "application/mxf": rb"\x06\x0e\x2b\x34\x02\x05\x01\x01\x0d\x01\x02",
+    "video/dv": rb"\x1f\x07\0[\x3f\xbf]",
+    "video/x-yuv4mpeg": rb"YUV4MPEG2 ",
+    "video/h265": rb"\0?\0\0\x01[\x40\x46]\x01",
+    "video/h264": rb"\0?\0\0\x01[\x06\x09\x27\x47\x67]",
+    FRAME_LIST: rb"--frame\r\nContent-Length: ",
+    # Packets of 188 bytes, or of 192 from a camcorder. A recording may begin in the middle of one.
+    "video/mp2t": rb".{,191}?\x47((.{187}\x47){3}|(.{191}\x47){3})",
 }
 
 

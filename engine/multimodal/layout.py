@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 
 from engine.host.lru import Cache
 from engine.media.clips import Clip
+from engine.media.frame_lists import split_frames
 from engine.media.frames import DEFAULT_FPS, Frames, is_frame
 from engine.media.limits import most_bytes
 from engine.media.pictures import Picture
+from engine.media.signatures import FRAME_LIST, media_type
 from engine.media.urls import FetchRule, read_url
 from engine.multimodal.escaping import SpecialTokenEscaper, any_of
 from engine.multimodal.parts import MediaPart, as_invalid_request
@@ -24,6 +26,7 @@ from engine.types.errors import InvalidRequest
 from engine.types.messages import Grid, Media, Prompt, Tile
 
 CACHE_BYTES = 2**27
+LISTED_FPS = 1  # the rate of a list of frames that states none, as in vLLM
 NOUNS = {"image": "a picture", "video": "a clip"}
 
 Reader = Callable[[MediaPart], Any]  # gives a part's bytes
@@ -88,6 +91,7 @@ class MediaLayout:
                 continue
             own = {**options, **self.processor.low_detail} if piece.part.detail == "low" else options
             modality = piece.part.modality
+            own = {**_sampling(piece, self.processor.most_frames), **own} if modality == "video" else own
             plan = self.processor.plan_video if modality == "video" else self.processor.plan_image
             with as_invalid_request(piece.part):
                 planned = plan(piece.source, own, counts[modality])
@@ -149,11 +153,25 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
         source = read(part)
         if part.modality == "image":
             return Picture(source)
+        if isinstance(source, bytes) and media_type(source, "video") == FRAME_LIST:
+            metadata = {"fps": LISTED_FPS, "do_sample_frames": False, **(part.video_options or {})}
+            return Frames(split_frames(source), metadata)
         if isinstance(source, bytes):
             return Clip(source)
         paired = isinstance(source, tuple) and len(source) == 2 and not is_frame(source[0])
         frames, metadata = source if paired else (source, None)
         return Frames(frames, metadata, options.get("fps", DEFAULT_FPS))
+
+
+def _sampling(item: Item, most_frames: int) -> Options:
+    """Returns the processor's options that `media_io_kwargs` stand for. Its fps is a list of frames' own rate."""
+    given, clip = item.part.video_options or {}, item.source
+    fps, most = given.get("fps") if isinstance(clip, Clip) else None, given.get("num_frames")
+    if most is None or not isinstance(clip, Clip | Frames) or (fps and fps * clip.duration <= most):
+        return {"fps": fps} if fps else {}
+    if clip.sampled and clip.frame_count <= most:
+        return {}
+    return {"num_frames": min(most, clip.frame_count, most_frames)}
 
 
 def _describe(planned: PlannedItem, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:

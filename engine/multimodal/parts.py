@@ -1,17 +1,35 @@
 """Finds and validates the pictures and clips in a chat or beside a raw prompt, with no model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from engine.media.limits import MAX_CLIP_SECONDS
 from engine.types.checks import Validator
 from engine.types.errors import BadMedia, InvalidRequest
 
 MODALITIES = {"image_url": "image", "video_url": "video", "image_pil": "image"}  # by the type of a part
 DETAILS = ("auto", "low", "high", "original")
+DECODER_CHOICES = ("backend", "video_backend")  # vLLM's, and we have one decoder
 
 _check = Validator(InvalidRequest)
+
+
+def _check_indices(field: str, value: Any) -> None:
+    if not isinstance(value, list | tuple) or not all(type(index) is int and 0 <= index < 2**31 for index in value):
+        _check.refuse(field, value, "a list of frame numbers")
+
+
+VIDEO_OPTIONS: dict[str, Callable[[str, Any], None]] = {
+    "fps": partial(_check.number, low=0.001, high=1000),
+    "duration": partial(_check.number, low=0.001, high=MAX_CLIP_SECONDS),
+    "num_frames": partial(_check.integer, low=1, high=2**31),
+    "total_num_frames": partial(_check.integer, low=1, high=2**31),
+    "frames_indices": _check_indices,
+    "do_sample_frames": _check.boolean,
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +40,7 @@ class MediaPart:
     modality: str
     source: Any  # a URL; offline, also a file's bytes, a PIL image, an array, or frames
     detail: str = "auto"
+    video_options: Mapping[str, Any] | None = None  # the request's `media_io_kwargs.video`
 
 
 @contextmanager
@@ -49,13 +68,33 @@ def read_part(field: str, part: Mapping[str, Any]) -> MediaPart:
     return MediaPart(field, MODALITIES[kind], url, detail or "auto")
 
 
-def media_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[MediaPart]:
+def read_video_options(given: Any) -> dict[str, Any]:
+    """Returns the options for clips in vLLM's `media_io_kwargs`, or raises `InvalidRequest`."""
+    if not isinstance(given, Mapping | None) or not all(
+        isinstance(one, Mapping | None) for one in (given or {}).values()
+    ):
+        _check.refuse("media_io_kwargs", given, 'an object such as {"video": {"fps": 2}}')
+    options = {}
+    for modality, inner in (given or {}).items():
+        for name, value in (inner or {}).items():
+            field = f"media_io_kwargs.{modality}.{name}"[:200]
+            if value is None or name in DECODER_CHOICES or (name in ("fps", "num_frames") and value == -1):
+                continue
+            if modality != "video" or name not in VIDEO_OPTIONS:
+                raise InvalidRequest(f"{field} is not supported.", field)
+            VIDEO_OPTIONS[name](field, value)
+            options[name] = value
+    return options
+
+
+def media_parts(messages: Sequence[Mapping[str, Any]], media_io_kwargs: Any = None) -> Iterator[MediaPart]:
     """Yields the media parts of validated messages, in order."""
+    options = read_video_options(media_io_kwargs) or None
     for position, message in enumerate(messages):
         content = message.get("content")
         for index, part in enumerate(content if isinstance(content, list | tuple) else ()):
             if part["type"] in MODALITIES:
-                yield read_part(f"messages[{position}].content[{index}]", part)
+                yield replace(read_part(f"messages[{position}].content[{index}]", part), video_options=options)
 
 
 def offline_parts(given: Any) -> list[MediaPart]:

@@ -24,6 +24,7 @@ class Conversation(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="c
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
+    media_io_kwargs: dict[str, Any] = {}
 
     @property
     def prefilled_answer(self) -> str:

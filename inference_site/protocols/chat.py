@@ -32,6 +32,7 @@ class ChatRequest(GenerationBody, kw_only=True):
     continue_final_message: Annotated[bool, about("Carry on from the end of the last message.")] = False
     chat_template_kwargs: Annotated[Json, about("Variables for the template, such as enable_thinking.")] | None = None
     mm_processor_kwargs: Annotated[Json, about("How pictures and clips are prepared.")] | None = None
+    media_io_kwargs: Annotated[Json, about("Under video: a clip's timing, and which frames to take.")] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[TopCount, about("Needs logprobs.")] = 0
     add_special_tokens: UnsupportedFlag = None

@@ -31,6 +31,7 @@ class CompletionRequest(GenerationBody, kw_only=True):
     logprobs: TopCount | Literal[False] | None = None
     top_logprobs: Annotated[Any, only(0)] = None
     mm_processor_kwargs: UnsupportedObject = None
+    media_io_kwargs: UnsupportedObject = None
     tool_choice: Annotated[Any, only("auto", "none")] = None
     continue_final_message: UnsupportedFlag = None
 

@@ -1,6 +1,6 @@
 """OpenAI's chat messages and tools, as clients send them.
 
-A chat template gets them as they were sent, with every key, and the engine has its own checks of them for offline use.
+A chat template gets them with every key, and the engine has its own checks of them for offline use.
 Those run first, since their errors name the exact part.
 """
 
@@ -9,7 +9,18 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from engine.validation import DETAILS, MAX_NAME, NAME, ROLES, MediaPart, check_messages, final_text, read_tools
+from engine.validation import (
+    DETAILS,
+    MAX_NAME,
+    NAME,
+    ROLES,
+    MediaPart,
+    check_messages,
+    final_text,
+    read_tools,
+    read_video_options,
+    respell_messages,
+)
 from inference_site.jobs.spec import Conversation
 from inference_site.protocols.base import Json
 from inference_site.protocols.fields import B, Body, about, read_fields
@@ -53,7 +64,7 @@ class PastCall(Body):
 
 
 class Message(Body):
-    """One turn of a chat. Only an assistant's content may be null."""
+    """One turn of a chat. Only an assistant's content may be null. vLLM's other spellings of parts are read too."""
 
     role: Literal[ROLES]  # type: ignore[valid-type]
     content: str | list[TextPart | RefusalPart | ImagePart | VideoPart | FilePart] | None = None
@@ -68,7 +79,9 @@ class FunctionDefinition(Body):
     name: Annotated[str, Meta(pattern=f"^{NAME}{{1,{MAX_NAME}}}$")]
     description: str | None = None
     parameters: Annotated[Any, about("A JSON schema.", extra_json_schema={"type": ["object", "null"]})] = None
-    strict: Annotated[bool, about("Enforce the schema even when the call isn't required.")] | None = None
+    strict: (
+        Annotated[bool, about("Enforce all of the schema, or refuse it, even when the call isn't required.")] | None
+    ) = None
 
 
 class ToolDefinition(Body):
@@ -91,7 +104,9 @@ class ToolChoice(Body):
 
 def read_conversation(kind: type[B], values: Json) -> tuple[B, Conversation]:
     """Reads a body that has a conversation's fields. Returns it as a `kind`, and the conversation as it was sent."""
+    _respell(values)
     check_messages(values.get("messages"))
+    read_video_options(values.get("media_io_kwargs"))
     given = {name: values[name] for name in Conversation.__struct_fields__ if values.get(name) is not None}
     chat = Conversation(**given)
     read_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
@@ -103,6 +118,7 @@ def read_conversation(kind: type[B], values: Json) -> tuple[B, Conversation]:
 
 def file_ids(body: Json) -> dict[str, Any]:
     """Returns what each part that names an uploaded file gives as its id, by the part's field."""
+    _respell(body)
     files = {field: part.get("file") for field, part in _parts(body) if part.get("type") == "file"}
     return {field: file.get("file_id") if isinstance(file, dict) else None for field, file in files.items()}
 
@@ -116,6 +132,12 @@ def replace_media(body: Json, replacements: Iterable[MediaPart]) -> None:
             part.clear()
             part.update({"type": kind, kind: {}})
         part[kind] = {**part[kind], "url": new.source} if isinstance(part[kind], dict) else new.source
+
+
+def _respell(body: Json) -> None:
+    """Gives the body's parts their usual spelling, so that nothing after this need know the others."""
+    if "messages" in body:
+        body["messages"] = respell_messages(body["messages"])
 
 
 def _parts(body: Json) -> Iterator[tuple[str, Json]]:

@@ -115,7 +115,6 @@ class GenerationBody(Body, kw_only=True):
     thinking_token_budget: Annotated[Any, only(-1)] = None
     repetition_detection: Unsupported = None
     watermarking: UnsupportedFlag = None
-    media_io_kwargs: UnsupportedObject = None
     kv_transfer_params: UnsupportedObject = None
     ec_transfer_params: UnsupportedObject = None
     vllm_xargs: UnsupportedObject = None

@@ -19,7 +19,7 @@ from inference_site.protocols.reading.body import malformed, read_body, too_much
 
 SHORTEST = 256  # bytes; a shorter one is parsed with the rest
 OPENING = re.compile(rb'"data:(?<!\\"data:)[^"]{%d}' % SHORTEST)  # an escaped quote is inside a string
-PLAIN_HEAD = re.compile(rb"data:[\w/+.-]{0,100};base64,")
+PLAIN_HEAD = re.compile(rb"data:(?!(?i:video/jpeg))[\w/+.-]{0,100};base64,")  # a list of frames isn't plain
 CHUNK = 2**18  # characters of base64
 
 

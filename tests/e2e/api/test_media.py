@@ -13,6 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import engine
+from engine.validation import read_url
 from tests.batch_files import choices, ended, jsonl, results, submit
 from tests.e2e.browser import MARKUP, chat, follow, logged_in, watched_page
 from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
@@ -108,6 +109,22 @@ def test_rows_of_a_batch_have_pictures_and_clips_inline_or_as_uploaded_files(ser
     singles = [answer(service.http.post(ROUTE, json=body)) for body in (bodies[1], bodies[0], chat_body(video(film)))]
     assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == singles
     assert [r["response"]["body"]["error"]["param"] for r in results(service.sdk, batch.error_file_id)] == [PART]
+
+
+def test_other_spellings_and_lists_of_frames_are_stored_and_can_be_sent_again(service, offline):
+    frames = ",".join(base64.b64encode(encoded(picture(64, 48, seed), "JPEG")).decode() for seed in range(3))
+    parts = [{"type": "input_image", "image_url": data_url(png(70))}, {"video_url": f"data:video/jpeg;base64,{frames}"}]
+    options = {"media_io_kwargs": {"video": {"num_frames": 2}}}
+    body = ASK | options | {"messages": [{"role": "user", "content": [*parts, "What is this?"]}]}
+    (expected,) = offline.chat(body["messages"], engine.SamplingParams(temperature=0, max_tokens=12), **options)
+    first = service.http.post(ROUTE, json=body)
+    assert answer(first)[0]["message"]["content"] == expected.outputs[0].text
+    assert first.json()["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+    film = read_url(parts[1]["video_url"])
+    assert len(copies(service, png(70))) == len(copies(service, film)) == 1
+    again = chat_body(image(reference(png(70))), {"video_url": reference(film)}) | options
+    batch = ended(service.sdk, submit(service.sdk, jsonl([body, again], ROUTE), ROUTE))
+    assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == [answer(first)] * 2
 
 
 def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch_and_no_decoder(service):

@@ -304,13 +304,13 @@ def test_a_track_without_frames_is_refused():
 def test_other_formats_are_refused(tmp_path):
     (path := tmp_path / "clip.mp4").write_bytes(clip(1))
     lists = [f"ffconcat version 1.0\nfile '{path}'\n", f"#EXTM3U\n#EXTINF:1,\n{path}\n#EXT-X-ENDLIST\n"]
-    for content in [b"", filmed(IMAGES, format="avi", codec="mpeg4"), *(text.encode() for text in lists)]:
+    for content in [b"", filmed(IMAGES, format="nut", codec="mpeg4"), *(text.encode() for text in lists)]:
         with pytest.raises(BadMedia, match="isn't a clip in a format"):
             Clip(content)
     with pytest.raises(BadMedia, match="is a picture, not a clip"):
         Clip(encoded(IMAGES[0], "HEIC"))
     with pytest.raises(BadMedia, match="video codec that we don't read"):
-        Clip(filmed(IMAGES, format="matroska", codec="ffv1"))
+        Clip(filmed(IMAGES, format="matroska", codec="utvideo"))
 
 
 @pytest.mark.parametrize("kind", ["h264", "fragmented", "vp8", "live"])
