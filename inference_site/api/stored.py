@@ -1,6 +1,7 @@
 """A caller's stored requests and their media. Every query starts from the caller's key, so another's isn't found."""
 
 import asyncio
+from collections.abc import Callable
 from itertools import accumulate
 
 from asgiref.sync import sync_to_async
@@ -53,13 +54,7 @@ class RequestCancel(AsyncView):
 
     async def post(self, request: HttpRequest, request_id: str) -> HttpResponse:
         row = await sync_to_async(_find)(request, request_id)
-        await sync_to_async(dispatch.cancel)(row)
-        for seconds in CANCEL_WAITS:
-            if row.finished:
-                break
-            await asyncio.sleep(seconds)
-            row = await sync_to_async(_find)(request, request_id)
-        return await large_json_response(request_object, row)
+        return await large_json_response(request_object, await cancel_and_wait(row, lambda: _find(request, request_id)))
 
 
 class MediaContent(AsyncView):
@@ -69,6 +64,17 @@ class MediaContent(AsyncView):
         if file := await MediaFile.objects.owned_by(caller(request).pk).filter(digest=digest).afirst():
             return await asyncio.to_thread(file.download)
         raise ApiError(NO_SUCH_MEDIA)
+
+
+async def cancel_and_wait(row: Request, find_again: Callable[[], Request]) -> Request:
+    """Cancels a request, and returns its row once it has ended, or after a few seconds."""
+    await sync_to_async(dispatch.cancel)(row)
+    for seconds in CANCEL_WAITS:
+        if row.finished:
+            break
+        await asyncio.sleep(seconds)
+        row = await sync_to_async(find_again)()
+    return row
 
 
 def _find(request: HttpRequest, request_id: str) -> Request:

@@ -2,11 +2,12 @@
 
 from django.urls import path, re_path
 
-from inference_site.api import batches, catalog, files, generation, health, stored, tokens
+from inference_site.api import batches, catalog, files, generation, health, responses, stored, tokens
 from inference_site.api.schema import views as schema
 from inference_site.protocols.table import ENDPOINTS
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
+RESPONSE = r"^v1/responses/(?P<response_id>[\w-]+)"
 FILE = r"^v1/files/(?P<file_id>[\w-]+)"
 BATCH = r"^v1/batches/(?P<batch_id>[\w-]+)"
 
@@ -18,6 +19,9 @@ urlpatterns = [
     re_path(rf"{REQUEST}\Z", stored.RequestDetail.as_view()),
     re_path(rf"{REQUEST}/cancel\Z", stored.RequestCancel.as_view()),
     re_path(r"^v1/media/(?P<digest>\w+)\Z", stored.MediaContent.as_view()),
+    re_path(rf"{RESPONSE}\Z", responses.ResponseDetail.as_view()),
+    re_path(rf"{RESPONSE}/cancel\Z", responses.ResponseCancel.as_view()),
+    re_path(rf"{RESPONSE}/input_items\Z", responses.ResponseInputItems.as_view()),
     path("v1/files", files.FileList.as_view()),
     re_path(rf"{FILE}\Z", files.FileDetail.as_view()),
     re_path(rf"{FILE}/content\Z", files.FileContent.as_view()),

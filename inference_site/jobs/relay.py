@@ -21,6 +21,7 @@ from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Ended, Update
 from inference_site.jobs.waiter import Event, ResumingWaiter, Unfinished, Waiter
 
+STOPPING = "server_stopping"  # the code of an error
 WATCH_SECONDS = 1
 RECONNECT_SECONDS = 0.2
 EVENTS_A_TURN = 64  # of the event loop. Each wakes a stream, and other requests wait for all that are awake
@@ -69,7 +70,7 @@ class Relay:
         for request_id, waiters in self._waiters.items():
             for waiter in waiters:
                 advice = f"The answer will be at /v1/requests/{request_id}" if waiter.request.store else "Try again"
-                waiter.events.put_nowait(Failure(503, "server_stopping", f"The server is stopping. {advice}."))
+                waiter.events.put_nowait(Failure(503, STOPPING, f"The server is stopping. {advice}."))
 
     async def read(self) -> None:
         """Delivers messages for ever, and reconnects whenever Redis fails."""

@@ -27,7 +27,7 @@ class Deleted(Response):
     """The response to a DELETE."""
 
     id: str
-    object: Literal["request.deleted", "file"]
+    object: Literal["request.deleted", "response.deleted", "file"]
     deleted: bool
 
 
@@ -48,6 +48,19 @@ def after_cursor(request: Request, rows: Rows, noun: str, *, ascending: bool = F
         past = "gt" if ascending else "lt"
         rows = rows.filter(Q(**{f"created_at__{past}": at}) | Q(created_at=at, **{f"id__{past}": after}))
     return rows.order_by("created_at", "id") if ascending else rows.order_by("-created_at", "-id")
+
+
+def list_page(request: Request, items: list[Any], default_order: str) -> HttpResponse:
+    """Returns the page that the query's `order`, `after` and `limit` ask for, of items that are listed oldest first."""
+    limit, order = page_limit(request), request.query_params.get("order", default_order)
+    if order not in ("asc", "desc"):
+        raise InvalidRequest('order must be "asc" or "desc".', "order")
+    items = items if order == "asc" else items[::-1]
+    if after := request.query_params.get("after"):
+        if after not in (ids := [item.id for item in items]):
+            raise InvalidRequest("after must be the id of an item of this list.", "after")
+        items = items[ids.index(after) + 1 :]
+    return page_response(items[:limit], has_more=len(items) > limit)
 
 
 def page_response(data: list[Any], *, has_more: bool) -> HttpResponse:

@@ -12,6 +12,7 @@ from inference_site.api.batches import BatchObject, BatchRequest
 from inference_site.api.generation import MAX_IDEMPOTENCY_KEY_LENGTH
 from inference_site.api.health import Health
 from inference_site.api.http.pages import Deleted, Page
+from inference_site.api.responses import ItemPage
 from inference_site.files.models import Purpose
 from inference_site.jobs.rpc import DetokenizeResponse, TokenizeResponse
 from inference_site.protocols.base import ApiProtocol, Json
@@ -38,8 +39,8 @@ FAILURES = {
 DOWNLOAD = {"*/*": {"schema": {"type": "string", "format": "binary"}}}
 FORM = {"multipart/form-data": {"schema": files.FileUpload, "encoding": {"expires_after": {"style": "deepObject"}}}}
 PAGE: Json = {"after": str, "limit": Annotated[int, Meta(ge=1, le=100)]}
-FILE_ORDER = {"order": Literal["asc", "desc"], "purpose": Purpose}
-FILE_PAGE = PAGE | FILE_ORDER | {"limit": Annotated[int, Meta(ge=1, le=files.PAGE)]}
+ORDER: Json = {"order": Literal["asc", "desc"]}
+FILE_PAGE = PAGE | ORDER | {"purpose": Purpose, "limit": Annotated[int, Meta(ge=1, le=files.PAGE)]}
 
 
 def _json(schema: Any, **example: Any) -> Json:
@@ -62,7 +63,8 @@ def _operation(
     return {"operationId": name, "summary": summary, "parameters": parameters, **body, "responses": responses}
 
 
-def _generation(protocol: ApiProtocol) -> Json:
+def _answer(protocol: ApiProtocol) -> Json:
+    """Returns the content of a protocol's answer, whole or as a stream."""
     data = {
         "type": "string",
         "contentMediaType": JSON,
@@ -70,16 +72,20 @@ def _generation(protocol: ApiProtocol) -> Json:
     }
     marker = [{"const": protocol.end_marker}] if protocol.end_marker else []
     stream = {"text/event-stream": {"schema": {"properties": {"data": {"anyOf": [*marker, data]}}}}}
+    return _json(protocol.response_type) | stream
+
+
+def _generation(protocol: ApiProtocol) -> Json:
     name, takes = f"create{protocol.response_type.__name__}", _json(protocol.body_type, **protocol.example)
     operation = _operation(name, protocol.summary, protocol.response_type, takes, error=protocol.error_type)
     once = Annotated[str, Meta(max_length=MAX_IDEMPOTENCY_KEY_LENGTH)]
     operation["parameters"] = [{"name": "Idempotency-Key", "in": "header", "schema": once}]
     events = "The whole answer, or a stream of events. One that fails ends with an error."
     operation["responses"] |= {
-        "200": _response(events, _json(protocol.response_type) | stream, RATE_LIMITS),
+        "200": _response(events, _answer(protocol), RATE_LIMITS),
         "429": _response("A limit of the key's, or a full queue.", _json(protocol.error_type), RATE_LIMITS | WAITS),
     }
-    if "background" in protocol.body_type.__struct_fields__:
+    if "background" in protocol.body_type.__struct_fields__ and not protocol.has_status:
         operation["responses"]["202"] = _response(
             "With `background`: the stored request, to be polled.", _json(RequestObject), RATE_LIMITS
         )
@@ -89,10 +95,18 @@ def _generation(protocol: ApiProtocol) -> Json:
 A_MODEL = "a name from /v1/models"
 TOKENIZE = _json({"anyOf": [tokens.TokenizeTextRequest, tokens.TokenizeChatRequest]}, model=A_MODEL, prompt="Hello")
 DETOKENIZE = _json(tokens.DetokenizeRequest, model=A_MODEL, tokens=[100, 200])
+RESPONSE, RESPONSES = "/v1/responses/{response_id}", ENDPOINTS["/v1/responses"]
+RESUME: Json = {"stream": bool, "starting_after": Annotated[int, Meta(ge=0, le=2**53)]}
 NO_KEY: Json = {"security": []}
 
 ROUTES = {  # by tag
     "Generation": {f"POST {path}": _generation(protocol) for path, protocol in ENDPOINTS.items()},
+    "Responses": {
+        f"GET {RESPONSE}": _operation("retrieveResponse", "Get a response", _answer(RESPONSES), query=RESUME),
+        f"DELETE {RESPONSE}": _operation("deleteResponse", "Stop and remove a response", Deleted),
+        f"POST {RESPONSE}/cancel": _operation("cancelResponse", "Stop a response", RESPONSES.response_type),
+        f"GET {RESPONSE}/input_items": _operation("listInputItems", "List its input", ItemPage, query=PAGE | ORDER),
+    },
     "Tokens": {
         "POST /tokenize": _operation("tokenize", "Text or a chat to ids", TokenizeResponse, TOKENIZE),
         "POST /detokenize": _operation("detokenize", "Ids to text", DetokenizeResponse, DETOKENIZE),
