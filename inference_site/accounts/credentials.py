@@ -5,6 +5,7 @@ A secret that is given is applied whenever its value changes. One that isn't giv
 
 import logging
 import secrets
+from collections.abc import Sequence
 
 from django.contrib.auth.hashers import check_password, make_password
 from django.contrib.auth.models import User
@@ -23,11 +24,29 @@ def ensure_first_key(given: str | None) -> str | None:
     if not given:
         return None if key.pk else key.issue()
     if not ApiKey.objects.filter(digest=digest(given)).exists():  # so a restart doesn't undo a revocation
-        key.revoked = False
+        key.revoked, key.listed = False, None
         if key.state == "expired":
             key.expires_at = None
         key.issue(given)
     return None
+
+
+@transaction.atomic
+def ensure_listed_keys(given: Sequence[str]) -> None:
+    """Makes these secrets work, and revokes the keys that an earlier list had and this one doesn't.
+
+    A key that comes back to the list is restored, unless it was an operator who revoked it.
+    """
+    digests = [digest(secret) for secret in given]
+    if not ApiKey.objects.filter(first=True, digest__in=digests).exists():
+        ensure_first_key(given[0])
+    for number, secret in enumerate(given, 1):
+        if not ApiKey.objects.filter(digest=digest(secret)).exists():
+            ApiKey(name=f"Key {number} of --api-key", listed=True).issue(secret)
+    listed = ApiKey.objects.filter(digest__in=digests)
+    listed.filter(listed=False).update(listed=True, revoked=False)
+    listed.filter(first=True).update(listed=True)
+    ApiKey.objects.filter(listed=True, revoked=False).exclude(digest__in=digests).update(listed=False, revoked=True)
 
 
 def ensure_admin(given: str | None) -> str | None:

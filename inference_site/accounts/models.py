@@ -55,6 +55,8 @@ class ApiKey(models.Model):
     # Set on the key that a console user's own work runs under.
     owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, editable=False)
     first = models.BooleanField(default=False, editable=False)  # the one that INFERENCE_API_KEY sets
+    # True for a key that `--api-key` lists, and False for one that was revoked because the flag no longer does.
+    listed = models.BooleanField(null=True, editable=False)
     prefix = models.CharField(max_length=8, editable=False)
     digest = models.CharField(max_length=64, unique=True, editable=False)
     created_at = models.DateTimeField("created", auto_now_add=True)

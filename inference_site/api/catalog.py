@@ -30,25 +30,26 @@ class ModelPage(ApiObject, tag="list"):
 
 
 class ModelList(APIView):
-    """Lists the enabled models that the caller may use."""
+    """Lists the enabled models that the caller may use, once for each of their names."""
 
     def get(self, request: Request) -> HttpResponse:
         key, models = caller(request), ServedModel.objects.filter(enabled=True).order_by("pk")
-        return json_response(ModelPage([_model_object(model) for model in models if key.may_use(model.name)]))
+        usable = (model for model in models if key.may_use(model.name))
+        return json_response(ModelPage([_model_object(model, name) for model in usable for name in model.names]))
 
 
 class ModelDetail(APIView):
     """Returns one model."""
 
     def get(self, request: Request, name: str) -> HttpResponse:
-        return json_response(_model_object(find_model(name, caller(request))))
+        return json_response(_model_object(find_model(name, caller(request)), name))
 
 
-def _model_object(model: ServedModel) -> ModelObject:
+def _model_object(model: ServedModel, name: str) -> ModelObject:
     replica = model.replicas.ready().first()
     limits: dict[Any, int] = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
     return ModelObject(
-        id=model.name,
+        id=name,
         created=int(model.created_at.timestamp()),
         owned_by="inference-site",
         ready=replica is not None,

@@ -29,7 +29,8 @@ class ApiKeySerializer(serializers.ModelSerializer):
         fields += ["allowed_models", *LIMITS, "tokens_this_month", "created_at"]
 
     def validate_allowed_models(self, names: list[str]) -> list[str]:
-        """Refuses a name that no model has, unless the key already lists it."""
+        """Refuses a name that no model has, unless the key already lists it. A model goes by its first."""
+        names = [model.name if (model := ServedModel.named(name)) else name for name in names]
         known = {*ServedModel.objects.values_list("name", flat=True), *getattr(self.instance, "allowed_models", ())}
         if unknown := set(names) - known:
             raise serializers.ValidationError(f"No model is named {min(unknown)[:200]!r}.")

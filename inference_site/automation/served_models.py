@@ -67,11 +67,12 @@ class CandidateSerializer(serializers.ModelSerializer):
 class ServedModelSerializer(CandidateSerializer):
     """A registered model as the API reads and shows it."""
 
+    names = serializers.ListField(child=serializers.CharField(), read_only=True)
     reverted = serializers.SerializerMethodField()
     replicas = ReplicaSerializer(many=True, read_only=True)
 
     class Meta(CandidateSerializer.Meta):
-        fields = ["id", "state", *SETTINGS, "commit", "reverted", "replicas", "created_at", "updated_at"]
+        fields = ["id", "state", *SETTINGS, "names", "commit", "reverted", "replicas", "created_at", "updated_at"]
 
     def get_reverted(self, model: ServedModel) -> dict[str, Any] | None:
         return msgspec.to_builtins(model.reverted)

@@ -141,4 +141,4 @@ class _Loader:
         if parsed.stream:
             raise InvalidRequest("A row of a batch can't be streamed. Leave stream out.", "stream")
         row.model = self._find_model(parsed.model_name)
-        row.model_name, row.has_media = parsed.model_name, bool(parsed.spec.media)
+        row.model_name, row.has_media = row.model.name, bool(parsed.spec.media)

@@ -32,6 +32,7 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
     if earlier := _repeated(request):
         return earlier
     model = request.model = _open_model(request.key, request.model_name)
+    request.model_name = model.name  # which it may have called by another
     try:
         request.insert(links, (admission or Admission(request.key)).admit)
     except IntegrityError:  # a twin got in first, or the model was just deleted
@@ -53,7 +54,7 @@ def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
     """Returns the enabled model of this name, if `key` may use it. Raises `ApiError`."""
     if model := ServedModel.named(name):
         current_call().model_name = model.name
-        if key and not key.may_use(name):
+        if key and not key.may_use(model.name):
             raise ApiError(NOT_ALLOWED)
         return model
     message = f"The model {name[:200]!r} isn't served here. GET /v1/models lists those that are."

@@ -11,12 +11,15 @@ from django.db import models, transaction
 from django.db.models import F, Q
 from django.utils import timezone
 
+from inference_site.fields import JSONText
 from inference_site.registry import nodes  # noqa: F401 (Django finds an app's tables through this module)
 from inference_site.registry.model_settings import SAMPLING_SETTINGS, ModelSettings, RevertedChange
 from inference_site.registry.replicas import STARTING_TIMEOUT, Replica, ReplicaQuerySet
 from inference_site.registry.setting_fields import add_setting_fields
 
 MAX_REPLICAS = 64
+MAX_NAMES = 64
+MAX_NAME_LENGTH = 1024
 
 
 class ServedModel(ModelSettings):
@@ -24,11 +27,12 @@ class ServedModel(ModelSettings):
 
     name = models.CharField(
         "served name",
-        max_length=1024,
+        max_length=MAX_NAME_LENGTH,
         unique=True,
         blank=True,
         help_text="What apps send as “model”. Empty is the id or folder.",
     )
+    other_names = JSONText(list[str])  # from `serve`. Answers, usage and keys' limits know it only by `name`
     enabled = models.BooleanField(default=True, help_text="A stopped model is unloaded, and unknown to clients.")
     replica_count = models.IntegerField(
         "replicas",
@@ -66,7 +70,23 @@ class ServedModel(ModelSettings):
         with suppress(OSError, RuntimeError):  # then it is no folder, and the engine will say so
             if (folder := Path(self.source).expanduser()).is_dir():
                 self.source = str(folder.absolute())  # workers may run from elsewhere
+        self._check_names()
         super().clean()
+
+    def _check_names(self) -> None:
+        """Raises `ValidationError` unless each of its names is well formed, and would lead to no other model."""
+        if len(self.names) > MAX_NAMES or not all(
+            n.isprintable() and 0 < len(n) <= MAX_NAME_LENGTH for n in self.names
+        ):
+            message = f"A model may have {MAX_NAMES} names, each of 1 to {MAX_NAME_LENGTH} printable characters."
+            raise ValidationError({"name": message})
+        for name in self.names:
+            if (other := self.named(name)) and other.pk != self.pk and not name == self.name == other.name:
+                raise ValidationError({"name": f"{name} is already a name of the model {other.name}."})
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *(self.other_names or ())]
 
     @classmethod
     def enabled_names(cls) -> "models.QuerySet[ServedModel, str]":
@@ -76,7 +96,11 @@ class ServedModel(ModelSettings):
     @classmethod
     def named(cls, name: str) -> "ServedModel | None":
         """Returns the enabled model that clients know by this name."""
-        return cls.objects.filter(name=name, enabled=True).first() if name.isprintable() else None
+        if not name.isprintable():
+            return None
+        enabled = cls.objects.filter(enabled=True)
+        with_others = enabled.filter(other_names__isnull=False)
+        return enabled.filter(name=name).first() or next((one for one in with_others if name in one.names), None)
 
     @classmethod
     @transaction.atomic
@@ -85,7 +109,9 @@ class ServedModel(ModelSettings):
 
         A flag that was dropped returns to its default. Settings that no flag has touched stay as the admin left them.
         """
-        cls.objects.filter(serve_flags__isnull=False).exclude(name__in=sources).update(enabled=False, serve_flags=None)
+        earlier = cls.objects.filter(serve_flags__isnull=False)
+        earlier.update(other_names=None)
+        earlier.exclude(name__in=sources).update(enabled=False, serve_flags=None)
         for name, source in sources.items():
             model = cls.objects.filter(name=name).first() or cls(name=name)
             dropped = {flag: getattr(cls(), flag) for flag in model.serve_flags or ()}
