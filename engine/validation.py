@@ -1,5 +1,6 @@
 """What a service needs to check a request before any model sees it. Loads no tokenizer, media decoder or torch."""
 
+from engine.chat.effort import EFFORTS, VERBOSITIES
 from engine.chat.messages import MAX_MESSAGES, ROLES, check_messages, final_text
 from engine.chat.spellings import respell_messages
 from engine.chat.template_check import check_template
@@ -20,12 +21,14 @@ from engine.multimodal.parts import (
 
 __all__ = [
     "DETAILS",
+    "EFFORTS",
     "MAX_MESSAGES",
     "MAX_NAME",
     "MAX_TOOLS",
     "MODALITIES",
     "NAME",
     "ROLES",
+    "VERBOSITIES",
     "FetchRule",
     "MediaPart",
     "as_invalid_request",

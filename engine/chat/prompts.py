@@ -1,4 +1,4 @@
-"""Builds prompts from text, token ids or a chat. A prompt that is too long is refused, and never truncated."""
+"""Builds prompts from text, token ids or a chat. One that is too long is refused, unless it is to be truncated."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,12 +7,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from engine.chat.effort import EFFORTS, EffortSettings
 from engine.chat.history import parse_arguments
 from engine.chat.messages import Message, check_messages, final_text
 from engine.chat.normalizer import HistoryNormalizer
 from engine.chat.renderer import ChatRenderer
 from engine.chat.spellings import respell_messages
 from engine.chat.tool_format import ToolFormatDetector
+from engine.chat.truncation import Truncation, Truncator
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.grammar.tools import read_tools
 from engine.models.vision import open_vision
@@ -42,15 +44,18 @@ class PromptBuilder:
         self._processor = vision.processor if vision else Processor(checkpoint, {})
         self._escaper = SpecialTokenEscaper(tokenizer, self._processor.markers)
         self._layout = MediaLayout(self._processor, self._escaper)
+        self._truncator = Truncator(tokenizer, self._escaper)
         self._longest_token = max(map(len, tokenizer.get_vocab()), default=0)
         source, defaults = chat_template or checkpoint.chat_template, self._processor.template_defaults
         variables = {**checkpoint.named_tokens, **defaults}
         self._chat: tuple[ChatRenderer, ToolFormatDetector, HistoryNormalizer] | None = None
+        self._effort: EffortSettings | None = None
         if source:
             renderer = ChatRenderer(source, variables, self._processor.placeholders, self._escaper)
             always_thinks = info.family in ALWAYS_THINKING
             detector = ToolFormatDetector(source, renderer.render_unescaped, always_thinks=always_thinks)
             self._chat = renderer, detector, HistoryNormalizer(source, renderer.render)
+            self._effort = EffortSettings(source, renderer.render_unescaped)
 
     def to_text(self, token_ids: Sequence[int], field: str = "tokens") -> str:
         """Decodes token ids, special tokens included. `field` is the name that an error gives them."""
@@ -61,11 +66,12 @@ class PromptBuilder:
         """Returns each token's string as the vocabulary writes it, or "" for an id that it lacks."""
         return [self._tokenizer.id_to_token(token) or "" for token in token_ids]
 
-    def from_ids(self, token_ids: Iterable[int]) -> Prompt:
+    def from_ids(self, token_ids: Iterable[int], truncation: Truncation | None = None) -> Prompt:
         ids = tuple(token_ids)
         if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids))):
             _check.refuse("prompt", ids, "a list of integer token ids")
-        return Prompt(tuple(map(int, ids)))
+        kept = truncation.span(0, len(ids)) if truncation else range(len(ids))
+        return Prompt(tuple(map(int, ids[kept.start : kept.stop])))
 
     def from_text(self, text: str, **options: Any) -> Prompt:
         return self.plan_text(text, **options).complete()
@@ -80,13 +86,14 @@ class PromptBuilder:
         add_special_tokens: bool = True,
         parts: Sequence[MediaPart] = (),
         mm_processor_kwargs: Options | None = None,
+        truncation: Truncation | None = None,
     ) -> PlannedPrompt:
         """Plans a prompt from raw text, leaving its pixels for later.
 
         The text counts as the caller's own template, so special tokens and media markers in it are parsed.
         """
         check_counts(parts, self._info.media_limits)
-        return self._plan(text, parts, mm_processor_kwargs, read_source, "", "prompt", add_special_tokens)
+        return self._plan(text, parts, mm_processor_kwargs, "prompt", special=add_special_tokens, truncation=truncation)
 
     def plan_chat(
         self,
@@ -101,6 +108,10 @@ class PromptBuilder:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Options | None = None,
         media_io_kwargs: Options | None = None,
+        reasoning_effort: str | None = None,
+        verbosity: str | None = None,
+        add_special_tokens: bool = False,
+        truncation: Truncation | None = None,
         read: Reader = read_source,
         cache_salt: str = "",
     ) -> PlannedPrompt:
@@ -122,39 +133,78 @@ class PromptBuilder:
         reserved = {"tools": definitions, "add_generation_prompt": add_generation_prompt and not continue_final_message}
         if taken := {"messages", *reserved} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
-        variables = {**(chat_template_kwargs or {}), **reserved}
+        given = chat_template_kwargs or {}
+        asked = self._settings(reasoning_effort, verbosity, given)
+        variables = {**asked["reasoning_effort"], **asked["verbosity"], **given, **reserved}
         normalize = partial(normalizer.normalize, variables=variables, sent=sent)
         if continue_final_message:
             text = renderer.render_continuation(adapted, variables, normalize)
         else:
             text = renderer.render(normalize(adapted), variables)
-        rendered, add_special = self._processor.before_chat + text, self._processor.chat_adds_special_tokens
-        planned = self._plan(rendered, parts, mm_processor_kwargs, read, cache_salt, "messages", add_special)
+        planned = self._plan(
+            self._processor.before_chat + text,
+            parts,
+            mm_processor_kwargs,
+            "messages",
+            special=add_special_tokens or self._processor.chat_adds_special_tokens,
+            truncation=truncation,
+            read=read,
+            salt=cache_salt,
+        )
         reply = detector.reply_format(planned.prompt.text or "", continued, toolset) if parse_reply else None
         return replace(planned, prompt=replace(planned.prompt, reply=reply))
 
+    def ignored_settings(self, reasoning_effort: str | None, verbosity: str | None) -> list[str]:
+        """Returns the names of those of the two settings that are set, and that the template has no place for."""
+        asked = {"reasoning_effort": reasoning_effort, "verbosity": verbosity}
+        found = self._settings(reasoning_effort, verbosity, {})
+        return [name for name, value in asked.items() if value and not found[name]]
+
+    def _settings(self, effort: str | None, verbosity: str | None, given: Mapping[str, Any]) -> dict[str, Options]:
+        """Returns the template's variables for each of the two settings. `given` are the caller's own variables."""
+        if effort is not None:
+            _check.choice("reasoning_effort", effort, EFFORTS)
+        takes_verbosity = verbosity and self._effort and self._effort.takes_verbosity
+        return {
+            "reasoning_effort": self._effort.variables(effort, given) if effort and self._effort else {},
+            "verbosity": {"verbosity": verbosity} if takes_verbosity else {},
+        }
+
     def _plan(
-        self, rendered: str, parts: Sequence[MediaPart], kwargs: Any, read: Reader, salt: str, field: str, special: bool
+        self,
+        rendered: str,
+        parts: Sequence[MediaPart],
+        kwargs: Any,
+        field: str,
+        *,
+        special: bool,
+        truncation: Truncation | None,
+        read: Reader = read_source,
+        salt: str = "",
     ) -> PlannedPrompt:
         """Tokenizes rendered text with its media. `kwargs` are the request's `mm_processor_kwargs`."""
         options, text = self._processor.read_options(kwargs), self._escaper.unescape(rendered)
-        self._check_text(text, field)
+        self._check_text(text, field, whole=truncation is None)
         arranged = self._layout.arrange(rendered, parts, options, read, field)
         if special and not text.startswith(self._processor.first_token):
             arranged.insert(0, self._processor.first_token)
+        if truncation:
+            arranged = self._truncator.shorten(arranged, truncation)
         limit = self._info.max_model_len  # far more placeholders than this are refused without laying them out
         if (slots := sum(one.plan.slots for one in arranged if not isinstance(one, str))) > 8 * limit:
             raise self._info.too_long(f"{slots} tokens of media alone", field, media=True)
         planned = self._layout.build(arranged, text, salt, add_special=special)
+        if truncation:
+            planned = self._truncator.cut(planned, truncation, add_special=special)
         if parts:
             self._info.room_after(planned.prompt, field)
         return planned
 
-    def _check_text(self, text: str, field: str) -> None:
+    def _check_text(self, text: str, field: str, *, whole: bool) -> None:
         if not self._longest_token:
             raise InvalidRequest("This checkpoint has no tokenizer.json, so it takes only token ids.", field)
         # Refuse what can't fit without spending seconds on tokenizing it.
-        if (fewest := len(text) // self._longest_token) > self._info.max_model_len:
+        if whole and (fewest := len(text) // self._longest_token) > self._info.max_model_len:
             raise self._info.too_long(f"{len(text)} characters, at least {fewest} tokens", field)
         try:
             text.encode()

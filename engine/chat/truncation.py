@@ -1,0 +1,123 @@
+"""Cuts a prompt down to the tokens that its caller asked to keep. Nothing else ever shortens a prompt.
+
+The tokens that the tokenizer adds, such as BOS, are kept. A picture or clip is kept whole or dropped whole.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tokenizers import Tokenizer
+
+from engine.multimodal.escaping import SpecialTokenEscaper
+from engine.multimodal.layout import PlannedItem, PlannedPrompt
+from engine.types.checks import Validator
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Media, Prompt
+
+FIELD = "truncate_prompt_tokens"
+MARGIN = 128  # tokens that are read beyond those kept, since a cut in the text changes the tokens near it
+CHARACTERS_PER_TOKEN = 6  # a first guess
+
+_check = Validator(InvalidRequest)
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """How many of a prompt's tokens to keep, and the side from which the others are dropped."""
+
+    tokens: int
+    side: str = "left"
+
+    @classmethod
+    def asked(cls, tokens: int | None, side: str | None, context: int, *, answers: bool = True) -> "Truncation | None":
+        """Reads vLLM's two settings. -1 keeps all that fits, which leaves one token if the request `answers`."""
+        if tokens is None:
+            return None
+        _check.choice("truncation_side", side or "left", ("left", "right"))
+        if type(tokens) is not int or not (tokens == -1 or 1 <= tokens <= context):
+            _check.refuse(FIELD, tokens, f"-1, or an integer from 1 to this model's context of {context}")
+        return cls(min(context if tokens == -1 else tokens, context - answers), side or "left")
+
+    def span(self, start: int, end: int, spared: int = 0) -> range:
+        """Returns what is kept of the tokens from `start` to `end`, when `spared` others are kept too."""
+        count = min(self.tokens - spared, end - start)
+        return range(end - count, end) if self.side == "left" else range(start, start + count)
+
+
+class Truncator:
+    """Truncates one tokenizer's prompts, in time that grows with what is kept. Safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer, escaper: SpecialTokenEscaper) -> None:
+        self._tokenizer = tokenizer
+        self._escaper = escaper
+
+    def shorten(self, arranged: list[str | PlannedItem], truncation: Truncation) -> list[str | PlannedItem]:
+        """Drops the text and media that lie well past the cut, so that they are never tokenized or laid out."""
+        step = -1 if truncation.side == "left" else 1
+        wanted, kept = truncation.tokens + MARGIN, []
+        for piece in arranged[::step]:
+            if isinstance(piece, str):
+                piece, count = self._window(piece, wanted, truncation.side)
+            else:
+                count = piece.plan.slots
+            kept.append(piece)
+            if (wanted := wanted - count) <= 0:
+                break
+        return kept[::step]
+
+    def cut(self, planned: PlannedPrompt, truncation: Truncation, *, add_special: bool) -> PlannedPrompt:
+        """Returns the prompt with only the tokens that are kept, and with their text."""
+        ids = planned.prompt.token_ids
+        if len(ids) <= truncation.tokens:
+            return planned
+        head, tail = self._added() if add_special else (0, 0)
+        if head + tail > truncation.tokens:
+            head = tail = 0
+        span = truncation.span(head, len(ids) - tail, head + tail)
+        media: list[Media] = []
+        makers: list[Callable] = []
+        text, done = "", span.start
+        for item, make in zip(planned.prompt.media, planned.tile_makers, strict=True):
+            first, end = item.offset, item.offset + item.length
+            if end <= span.start or first >= span.stop:
+                continue
+            if first < span.start or end > span.stop:
+                fewer = len(ids) - end + head if truncation.side == "left" else first + tail
+                advice = f"Keep at most {fewer} tokens to drop it, or at least {fewer + item.length} to keep it."
+                raise InvalidRequest(f"{FIELD} would cut through the prompt's {item.modality}. {advice}", FIELD)
+            text += self._decode(ids[done:first])
+            marker = (planned.prompt.text or "")[slice(*item.characters)]
+            media.append(_moved(item, head - span.start, (len(text), len(text) + len(marker))))
+            makers.append(make)
+            text, done = text + marker, end
+        kept = (*ids[:head], *ids[span.start : span.stop], *ids[len(ids) - tail :])
+        return PlannedPrompt(Prompt(kept, text + self._decode(ids[done : span.stop]), tuple(media)), makers)
+
+    def _window(self, text: str, wanted: int, side: str) -> tuple[str, int]:
+        """Returns the text, or enough of its kept end to give `wanted` tokens, and how many tokens that has."""
+        size = CHARACTERS_PER_TOKEN * wanted
+        while True:
+            window = text[-size:] if side == "left" else text[:size]
+            count = len(self._escaper.encode([window])[0])
+            if count >= wanted or size >= len(text):
+                return window, count
+            size *= 4
+
+    def _added(self) -> tuple[int, int]:
+        """Returns how many tokens the tokenizer adds before a text, and how many after it."""
+        is_text = [one is not None for one in self._tokenizer.encode("a").sequence_ids]
+        return (is_text.index(True), is_text[::-1].index(True)) if any(is_text) else (len(is_text), 0)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def _moved(item: Media, by: int, characters: tuple[int, int]) -> Media:
+    return replace(
+        item,
+        offset=item.offset + by,
+        slots=tuple(slot + by if slot >= 0 else slot for slot in item.slots),
+        grids=tuple((offset + by, grid) for offset, grid in item.grids),
+        bidirectional=tuple((start + by, end + by) for start, end in item.bidirectional),
+        characters=characters,
+    )
