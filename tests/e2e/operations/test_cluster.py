@@ -29,6 +29,7 @@ IN_PROCESS = [
     "inference_site/jobs/test_waiter",
     "inference_site/batches/test_batches",
     "inference_site/jobs/test_limits",
+    "inference_site/metrics/test_counting",
     "inference_site/test_usage",
     "workers/test_claims",
 ]
@@ -87,10 +88,13 @@ def test_two_web_processes_hold_a_key_to_one_limit_and_report_the_same_metrics(s
         assert {name.lower() for name in described} == {name for name in response.headers if SPECIAL.match(name)}
 
     wait_for(lambda: not service.sql("SELECT id FROM jobs_request WHERE finished_at IS NULL"), "their ends")
+    for url in urls:
+        operator.get(f"{url}/metrics")  # which writes that process's counts of errors
     counters = [re.findall(r"^inference_\w+_total.*", operator.get(f"{url}/metrics").text, re.M) for url in urls]
     [(cancelled,)] = service.sql("SELECT COUNT(*) FROM jobs_request WHERE status = 'cancelled' AND model_name = 'tiny'")
     assert counters[0] == counters[1]
     assert f'inference_requests_total{{model="tiny",status="cancelled"}} {cancelled}.0' in counters[0]
+    assert 'inference_api_errors_total{code="rate_limit_exceeded",model="tiny",status="429"} 9.0' in counters[0]
 
 
 def test_requests_go_to_the_node_with_the_most_room(service):
