@@ -137,7 +137,8 @@ class Application:
             cookies = "; ".join(value.decode("latin1") for name, value in scope["headers"] if name == b"cookie")
             uploader = await self._look_up(console_uploader, cookies, scope["client"][0] if scope["client"] else "")
         else:
-            uploader = await self._look_up(api_uploader, headers.get(b"authorization", ""))
+            given = (headers.get(name, "") for name in (b"authorization", b"x-api-key"))
+            uploader = await self._look_up(api_uploader, *given)
         upload.begin(uploader, size)
 
     async def _look_up(self, find: Callable[..., Uploader], *credentials: str) -> Uploader:

@@ -18,7 +18,7 @@ from rest_framework.request import Request as HttpRequest
 from rest_framework.views import APIView
 
 from inference_site.accounts.models import ApiKey
-from inference_site.api.http.auth import find_any_key
+from inference_site.api.http.auth import find_any_key, key_headers
 from inference_site.automation.metric_names import CHOICES, COUNTERS, GAUGES, HISTOGRAMS, Name
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request
@@ -44,7 +44,7 @@ class MetricsKey(BaseAuthentication):
     """Admits operator keys, and keys for metrics alone."""
 
     def authenticate(self, request: HttpRequest) -> tuple[None, ApiKey]:
-        key = find_any_key(request.META.get("HTTP_AUTHORIZATION", ""))
+        key = find_any_key(*key_headers(request.META))
         if not (key.metrics_only or key.operator):
             raise ApiError(NO_METRICS)
         return None, key

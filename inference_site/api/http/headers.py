@@ -45,13 +45,16 @@ class HeaderInjector:
         await self._send(message)
 
     def _id(self, message: Any) -> Headers:
-        """Returns a new X-Request-Id, unless the response has one. A generation's is its own id."""
-        if any(name.lower() == b"x-request-id" for name, _ in message["headers"]):
-            return []
+        """Returns a new X-Request-Id, unless the response has one. A generation's is its own id.
+
+        Anthropic's SDKs read it from `request-id`, on any route.
+        """
+        if own := next((value for name, value in message["headers"] if name.lower() == b"x-request-id"), None):
+            return [(b"request-id", own)]
         request_id = f"req_{secrets.token_hex(12)}"
         if message["status"] == 500:
             logger.error("%s was a 500: %s %a", request_id, self._scope["method"], self._scope["path"][:200])
-        return [(b"x-request-id", request_id.encode())]
+        return [(name, request_id.encode()) for name in (b"x-request-id", b"request-id")]
 
     def _cors(self) -> Headers:
         allow = [(b"access-control-allow-origin", self._origin), (b"access-control-expose-headers", b"*")]

@@ -18,9 +18,9 @@ class Uploader:
     anonymous: bool = False
 
 
-def api_uploader(authorization: str) -> Uploader:
+def api_uploader(authorization: str, x_api_key: str) -> Uploader:
     """Returns the uploader that an API key stands for. Raises `ApiError` unless the key is valid."""
-    return Uploader(f"key {find_key(authorization).pk}")
+    return Uploader(f"key {find_key(authorization, x_api_key).pk}")
 
 
 def console_uploader(cookies: str, address: str) -> Uploader:

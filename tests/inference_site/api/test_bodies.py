@@ -44,13 +44,23 @@ def trickle(sent):
             sent.send(b"a")
 
 
-@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer sk-wrong"}])
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer sk-wrong"}, {"x-api-key": "sk-wrong"}])
 def test_a_body_without_a_good_key_is_refused_before_it_is_read(web, headers):
     for route in (CHAT, "/v1/completions", "/v1/files", "/v1/batches", "/tokenize", "/api/keys", "/ready", "/absent"):
         assert refusal(web.post(route, b"{", size=8 * MIB, **headers)) == (401, "invalid_api_key")
     chunked = web.connect()
     chunked.sendall(b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n")
     assert chunked.recv(12) == b"HTTP/1.1 401"
+
+
+def test_a_key_may_come_in_either_header_whatever_the_other_holds(web):
+    secret = ApiKey(name="an app", operator=True).issue()
+    for other in ({}, {"Authorization": "Basic YTpi"}, {"Authorization": "Bearer of another service"}):
+        client = web.client({"x-api-key": secret, **other})
+        assert [client.get(route).status_code for route in ("/v1/models", "/api/keys", "/metrics")] == [200] * 3
+        assert client.post(CHAT, json={}).json()["error"]["param"] == "messages"
+    response = web.client({"Authorization": f"Bearer {secret}", "x-api-key": "a gateway's"}).get("/v1/models")
+    assert (response.status_code, response.headers["request-id"]) == (200, response.headers["x-request-id"])
 
 
 def test_the_console_takes_a_large_form_only_from_someone_who_is_logged_in(web, settings):
