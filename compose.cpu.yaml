@@ -1,4 +1,4 @@
-# For a host with no NVIDIA GPU, where Docker refuses a container that asks for one. See docs/docker.md.
+# For a host with no NVIDIA GPU, where Docker refuses a container that asks for one. See docs/install.md.
 services:
   setup:
     build:

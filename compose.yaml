@@ -1,4 +1,4 @@
-# The service as separate processes: `MODEL=Qwen/Qwen3-0.6B docker compose up`. See docs/docker.md.
+# The service as separate processes: `MODEL=Qwen/Qwen3-0.6B docker compose up`. See docs/install.md.
 # It asks for the host's NVIDIA GPUs. A host with none adds compose.cpu.yaml.
 x-inference: &inference
   image: inference-site
