@@ -23,7 +23,7 @@ from engine.validation import (
 )
 from inference_site.jobs.spec import Conversation
 from inference_site.protocols.base import Json
-from inference_site.protocols.fields import B, Body, about, read_fields
+from inference_site.protocols.fields import B, Body, about, coerced, read_fields
 
 TemplateText = Annotated[Any, Meta(extra_json_schema={"type": ["string", "null"]})]  # only the template judges it
 
@@ -108,7 +108,7 @@ def read_conversation(kind: type[B], values: Json) -> tuple[B, Conversation]:
     check_messages(values.get("messages"))
     read_video_options(values.get("media_io_kwargs"))
     given = {name: values[name] for name in Conversation.__struct_fields__ if values.get(name) is not None}
-    chat = Conversation(**given)
+    chat = Conversation(messages=given.pop("messages"), **coerced(kind, given))
     read_tools(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
     body = read_fields(kind, values)
     if chat.continue_final_message:

@@ -1,10 +1,12 @@
 """Reads a JSON object into the struct that describes it. The OpenAPI schema is generated from the same structs.
 
-Each field is honoured, refused by name, or listed as ignored. A null means "not set".
+Each field is honoured, refused by name, or listed as ignored. A null means "not set", and a number or a boolean may
+be sent as text.
 """
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
@@ -12,6 +14,7 @@ import msgspec
 from msgspec import Meta, inspect
 
 from engine.types import InvalidRequest, Validator
+from inference_site.protocols.lax import coerce
 
 _check = Validator(InvalidRequest)
 
@@ -62,6 +65,12 @@ def read_fields(kind: type[B], values: Mapping[str, Any], prefix: str = "") -> B
     return kind(**given)
 
 
+def coerced(kind: type[Body], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns unchecked `values` with their numbers and booleans as `read_fields` would read them."""
+    fields = _fields(kind)
+    return {name: coerce(value, fields[name].info) if name in fields else value for name, value in values.items()}
+
+
 def ignored_fields(body: Body, values: Mapping[str, Any], prefix: str = "") -> list[str]:
     """Returns the names in `values` that `body`, which was read from them, has no field for."""
     fields = _fields(type(body))
@@ -77,13 +86,16 @@ def _read(name: str, value: Any, field: _Field) -> Any:
     if field.nested and isinstance(value, dict):
         return read_fields(field.nested, value, f"{name}.") if value else None
     if isinstance(field.info, inspect.Metadata) and (rule := field.info.extra):
+        value = coerce(value, field.info)
         if not any(value == one and isinstance(value, bool) == isinstance(one, bool) for one in rule["neutral"]):
             raise unsupported(name, rule["advice"])
         return None
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)  # a table with gaps in a column is exported with 4.0 for 4
-    try:
+    with suppress(msgspec.ValidationError):
         return msgspec.convert(value, field.annotation)
+    try:
+        return msgspec.convert(coerce(value, field.info), field.annotation)
     except msgspec.ValidationError:
         _check.refuse(name, value, _expected(field.info))
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from engine.types import FIELD, KINDS, InvalidRequest, StructuredOutputsParams, Validator
 from inference_site.jobs.spec import as_sent
 from inference_site.protocols.base import Json
-from inference_site.protocols.fields import Body, Unsupported, UnsupportedFlag, about
+from inference_site.protocols.fields import Body, Unsupported, UnsupportedFlag, about, coerced
 
 GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")  # each has an older spelling, as guided_json
 
@@ -46,7 +46,8 @@ class StructuredOutputs(Body):
 
 def read_structure(values: Json) -> tuple[StructuredOutputsParams | None, dict[str, str]]:
     """Returns the constraint in a body whose fields have been checked, and the client's name for each setting."""
-    own = {name: value for name, value in (values.get(FIELD) or {}).items() if value is not None}
+    given = coerced(StructuredOutputs, values.get(FIELD) or {})
+    own = {name: value for name, value in given.items() if value is not None}
     found = [
         *_response_format(values.get("response_format") or {}),
         *((name, f"{FIELD}.{name}", own.get(name)) for name in StructuredOutputsParams.__dataclass_fields__),
