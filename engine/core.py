@@ -6,10 +6,12 @@ from functools import partial
 
 from engine.checkpoints.hub import Progress
 from engine.grammar.builder import is_constrained
+from engine.grammar.token_filter import TokenFilters
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
 from engine.loader.startup import load_model
 from engine.outputs.choice import ChoiceStream
 from engine.outputs.detokenizer import Detokenizer
+from engine.outputs.thinking_budget import ThinkingBudget, plan_thinking
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import GrammarMatchers
 from engine.sampling.sampler import Sample, Samples
@@ -36,9 +38,11 @@ class Engine:
         self._model = load_model(config, on_progress)
         self._runner = self._model.runner
         self._matchers = self._runner.sampler.matchers  # added here, and removed when the runner frees a sequence
+        self._masks = self._runner.sampler.masks
         self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
         self.info = self._model.info
         self.grammars = GrammarMatchers(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
+        self._filters = TokenFilters(self._model.vocabulary, self.info.vocab_size)
         self.reset()
 
     def reset(self) -> None:
@@ -110,8 +114,8 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> Samples:
         """Launches the forward pass and the sampling, without waiting for either."""
         self._runner.run(chunks)
-        if self._runner.sampler.constrains(chunk.sequence for chunk in chunks):
-            self._read_in_flight()  # a grammar's mask follows from the token before it
+        if any(self._masks.looks_back(chunk.sequence) for chunk in chunks):
+            self._read_in_flight()
         return self._runner.sample(chunks)
 
     def _update(self, launched: Samples | None) -> list[Delta]:
@@ -143,6 +147,8 @@ class Engine:
             media=media,
             low_priority=request.low_priority,
             owner=request.owner,
+            priority=request.priority,
+            token_filter=self._filters.get(params),
             bidirectional=tuple(run for item in media for run in item.bidirectional),
             position_shift=request.prompt.position_shift,
         )
@@ -153,10 +159,12 @@ class Engine:
         params, vocabulary = sequences[0].params, self._model.vocabulary
         scoring = [one for one in sequences if params.prompt_logprobs is not None and not one.generated]
         prompt_logprobs: list[TokenLogprobs] = []
-        choices = {}
+        choices, plan = {}, plan_thinking(request.prompt, params, vocabulary)
         for one in sequences:
             detokenizer = Detokenizer(params, vocabulary, self.info.eos_token_ids, request.prompt.reply)
-            choices[one] = ChoiceStream(one, detokenizer, vocabulary, prompt_logprobs if one in scoring else None)
+            scores = prompt_logprobs if one in scoring else None
+            thinking = ThinkingBudget(one, plan, vocabulary) if plan else None
+            choices[one] = ChoiceStream(one, detokenizer, vocabulary, scores, thinking)
         if scoring:
             scoring[0].unscored = range(scoring[0].prompt_length - 1)
             choices[scoring[0]].score_prompt(Scores(0.0, 0, [], []))  # nothing predicts the first token
@@ -197,7 +205,7 @@ class Engine:
         matcher = self._matchers.get(sequence)
         error = matcher.error if matcher else None
         if error or token == NO_TOKEN:
-            return choice.cut_short("error", error)
+            return choice.cut_short("error", error or self._masks.dead_end(sequence))
         if matcher:
             matcher.advance(token)
         self.scheduler.record(sequence, token)

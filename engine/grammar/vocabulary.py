@@ -37,6 +37,16 @@ class Vocabulary:
             self._spellings[token_id] = self._look_up(token_id)
         return self._spellings[token_id]
 
+    def spell_after(self, previous: int | None, token_id: int) -> bytes:
+        """Returns a token's bytes, less the space that some decoders put between two added tokens."""
+        spelling = self.spell(token_id)
+        if previous in self._added and (added := self._added.get(token_id)) and spelling[1:] == added.content.encode():
+            return spelling[1:]
+        return spelling
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
     def _look_up(self, token_id: int) -> bytes:
         piece = self.tokenizer.id_to_token(token_id) or ""
         if self.is_byte_level:

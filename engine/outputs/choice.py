@@ -2,6 +2,7 @@
 
 from engine.grammar.vocabulary import Vocabulary
 from engine.outputs.detokenizer import Detokenizer, TokenOutput
+from engine.outputs.thinking_budget import ThinkingBudget
 from engine.scheduling.sequence import Scores, Sequence
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, FinishReason, Logprob, TokenLogprobs
@@ -18,12 +19,14 @@ class ChoiceStream:
         detokenizer: Detokenizer,
         vocabulary: Vocabulary,
         prompt_logprobs: list[TokenLogprobs] | None,
+        thinking: ThinkingBudget | None,
     ) -> None:
         """Starts a stream. The choices of a request share `prompt_logprobs`, which the first of them fills."""
         self._sequence = sequence
         self._detokenizer = detokenizer
         self._vocabulary = vocabulary
         self._prompt_logprobs = prompt_logprobs
+        self._thinking = thinking
 
     @property
     def awaits_prompt_logprobs(self) -> bool:
@@ -35,7 +38,7 @@ class ChoiceStream:
         Returns the final delta if they were the whole answer, and otherwise None.
         """
         for token in self._sequence.tokens[self._sequence.prompt_length :]:
-            if (piece := self._detokenizer.push(token)).finish_reason:
+            if (piece := self._take(token)).finish_reason:
                 return self._delta(TokenOutput("", piece.finish_reason, piece.stop_reason))
         return None
 
@@ -49,11 +52,16 @@ class ChoiceStream:
     def push(self, token: int, scores: Scores | None) -> Delta:
         """Adds a sampled token, and returns its delta."""
         logprobs = (self._describe(token, scores, self._sequence.params.logprobs),) if scores else ()
-        return self._delta(self._detokenizer.push(token), (token,), logprobs)
+        return self._delta(self._take(token), (token,), logprobs)
 
     def cut_short(self, reason: FinishReason, error: InvalidRequest | None = None) -> Delta:
         """Ends the answer without a token, and returns its final delta."""
         return self._delta(self._detokenizer.cut_short(reason), error=error)
+
+    def _take(self, token: int) -> TokenOutput:
+        if self._thinking:
+            self._thinking.push(token)
+        return self._detokenizer.push(token)
 
     def _delta(
         self,
@@ -82,8 +90,12 @@ class ChoiceStream:
         )
 
     def _describe(self, token: int, scores: Scores, count: int | None) -> TokenLogprobs:
-        """Returns a token's logprob with those of the `count` likeliest tokens."""
+        """Returns a token's logprob with those of the `count` likeliest tokens, or of the ids that were named."""
         spell = self._vocabulary.spell
+        chosen = Logprob(token, scores.logprob, scores.rank, spell(token))
+        if scores.named:
+            named = {one: Logprob(one, logprob, rank, spell(one)) for one, logprob, rank in scores.named}
+            return TokenLogprobs(chosen, tuple(({token: chosen} | named).values()))
         ranked = enumerate(zip(scores.top_tokens[: count or 0], scores.top_logprobs, strict=False), start=1)
         top = tuple(Logprob(other, logprob, rank, spell(other)) for rank, (other, logprob) in ranked)
-        return TokenLogprobs(Logprob(token, scores.logprob, scores.rank, spell(token)), top)
+        return TokenLogprobs(chosen, top)

@@ -37,6 +37,7 @@ class Detokenizer:
         reply: ReplyFormat | None = None,
     ) -> None:
         self.length = 0
+        self._previous: int | None = None
         self._params = params
         self._vocabulary = vocabulary
         self._eos_token_ids = () if params.ignore_eos else eos_token_ids
@@ -52,7 +53,7 @@ class Detokenizer:
         params = self._params
         stopping = token in self._stop_token_ids or token in self._eos_token_ids
         last = stopping or self.length == params.max_tokens
-        can_stop, spelling = self.length > params.min_tokens and not stopping, self._vocabulary.spell(token)
+        can_stop, spelling = self.length > params.min_tokens and not stopping, self._spell(token)
         if stopping:
             shown = params.include_stop_str_in_output
         elif params.skip_special_tokens and token in self._vocabulary.special_ids and token not in self._delimiter_ids:
@@ -74,6 +75,12 @@ class Detokenizer:
         """Ends the choice without another token, and returns the text that was held back."""
         content, reasoning, calls = self._parse("", final=True)
         return TokenOutput(self._stops.release() + content, reason, None, reasoning, calls)
+
+    def _spell(self, token: int) -> bytes:
+        previous, self._previous = self._previous, token
+        if self._params.spaces_between_special_tokens or self._params.skip_special_tokens:
+            return self._vocabulary.spell(token)
+        return self._vocabulary.spell_after(previous, token)
 
     def _parse(self, text: str, *, final: bool) -> ParsedText:
         return self._parser.feed(text, final=final) if self._parser else ParsedText(text)

@@ -91,8 +91,10 @@ class Encoder:
         self._passed = self._passed + 1 if passes else 0
         job = normal if passes else low_priority or normal
         assert job is not None
+        own = (one for one in jobs if (one.owner, one.low_priority) == (job.owner, job.low_priority))
+        urgent = min(own, key=lambda one: one.sequences[0].priority)
         self.jobs = dict(sorted(self.jobs.items(), key=lambda item: item[1].owner == job.owner))
-        return job
+        return urgent
 
     def _resume(self, job: EncoderJob, ready: Encoded) -> int | None:
         """Runs a job to its next pause. Returns the arithmetic done, or None between tiles and at its end."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from engine.kernels.interface import Draw, Kernels
 from engine.kernels.transfer import Download, upload
-from engine.sampling.edits import Matchers, Penalties, apply_biases, apply_grammars
-from engine.sampling.scores import read_scores, score
+from engine.sampling.edits import Masks, Matchers, Penalties, apply_biases
+from engine.sampling.scores import read_scores, score, score_named
 from engine.scheduling.sequence import Scores, Sequence
 
 COLDEST = 1e-5  # a lower temperature is greedy
@@ -33,6 +33,7 @@ class Samples:
     sequences: list[Sequence]
     scored_rows: list[int]
     download: Download
+    named_scores: dict[int, Download]  # by row, of its `logprob_token_ids`
     prompt_scores: tuple[tuple[Sequence, Download], ...] = ()
 
     def read_prompts(self) -> list[tuple[Sequence, Scores]]:
@@ -43,6 +44,8 @@ class Samples:
         """Waits for the device, and returns a sample for each row."""
         tokens, *columns = self.download.wait()
         scores = dict(zip(self.scored_rows, read_scores(columns), strict=True))
+        for row, named in self.named_scores.items():
+            scores[row] = scores[row]._replace(named=tuple(zip(*named.wait(), strict=True)))
         return [Sample(sequence, tokens[row], scores.get(row)) for row, sequence in enumerate(self.sequences)]
 
 
@@ -53,32 +56,33 @@ class Sampler:
         self.tokens = torch.zeros(most_rows, dtype=torch.int32, device=kernels.device)  # the last step's
         self.rows: dict[Sequence, int] = {}  # each sequence's place among them
         self.matchers: Matchers = {}  # of the sequences that are held to a grammar, until they end
+        self.masks = Masks(self.matchers, vocab_size, eos_token_ids)
         self._kernels = kernels
         self._eos_token_ids = eos_token_ids
         self._penalties = Penalties(most_rows, vocab_size, kernels.device)
 
-    def constrains(self, sequences: Iterable[Sequence]) -> bool:
-        """Tells whether any of these sequences is held to a grammar."""
-        return bool(self.matchers) and not self.matchers.keys().isdisjoint(sequences)
-
     def launch(self, logits: Tensor, sequences: list[Sequence]) -> Samples:
         """Starts to sample a token for each sequence. `logits` is float32, has a row for each, and is overwritten."""
         device, tokens = self._kernels.device, self.tokens[: len(sequences)]
-        scored = [row for row, sequence in enumerate(sequences) if sequence.params.logprobs is not None]
+        scored = [row for row, sequence in enumerate(sequences) if sequence.params.top_logprobs is not None]
         if scored:  # before any edit: logprobs are the model's own
             scored_rows = upload(scored, torch.int64, device)
             logprobs = logits.index_select(0, scored_rows)
             self._kernels.log_softmax(logprobs, logprobs)
-        if self.constrains(sequences):
-            apply_grammars(logits, sequences, self.matchers, self._kernels)
         if sequences:
+            self.masks.apply(logits, sequences, self._kernels)
             apply_biases(logits, sequences, self.matchers, self._eos_token_ids)
             self._penalties.apply(logits, sequences, self.tokens, self.rows)
             draws = [_draw(sequence, logits.shape[1]) for sequence in sequences]
             self._kernels.sample(logits, upload(draws, torch.float32, device), tokens)
         self.rows = {sequence: row for row, sequence in enumerate(sequences)}
         scores = score(logprobs, tokens[scored_rows]) if scored else []
-        return Samples(sequences, scored, Download([tokens, *scores]))
+        named = {
+            row: Download(score_named(logprobs[place], upload(ids, torch.int64, device)))
+            for place, row in enumerate(scored)
+            if (ids := sequences[row].params.logprob_token_ids)
+        }
+        return Samples(sequences, scored, Download([tokens, *scores]), named)
 
 
 def _draw(sequence: Sequence, vocab_size: int) -> Draw:

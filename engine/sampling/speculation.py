@@ -82,7 +82,8 @@ class Speculator:
     def _draft(self, chunk: Chunk, spare: int) -> tuple[Sequence, ...]:
         """Returns at most `spare` draft tokens, each as what the sequence would be with it."""
         sequence, budget = chunk.sequence, self._budgets[chunk.sequence]
-        count = min(spare, budget.allowed, self._settings.tokens, sequence.max_length - sequence.length)
+        room = min(sequence.max_length, sequence.forced_from) - sequence.length
+        count = min(spare, budget.allowed, self._settings.tokens, room)
         budget.rest -= 1
         if count <= 0 or budget.rest >= 0 or not chunk.samples:
             return ()

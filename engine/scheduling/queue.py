@@ -1,6 +1,8 @@
 """The queues of running and waiting sequences, and the rules by which owners share sequence slots and blocks."""
 
+import math
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import takewhile
 
 from engine.scheduling.sequence import Sequence
@@ -9,13 +11,43 @@ TURN = 16  # sequences of one group that start in a row while others wait
 MAX_LEAD = 2048  # tokens by which one owner can be ahead of another, so that none saves up a claim to the whole engine
 
 
+class WaitingLine:
+    """Sequences in the order in which they start: by priority, lowest first, and then by arrival."""
+
+    def __init__(self) -> None:
+        self._levels: dict[float, OrderedDict[Sequence, None]] = {}  # by priority; none is empty
+        self._level_of: dict[Sequence, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._level_of)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._level_of
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return (sequence for level in sorted(self._levels) for sequence in self._levels[level])
+
+    def add(self, sequence: Sequence, *, first: bool = False) -> None:
+        """Queues a sequence behind those of its priority, or ahead of all if it is `first`."""
+        self._level_of[sequence] = level = -math.inf if first else sequence.priority
+        equals = self._levels.setdefault(level, OrderedDict())
+        equals[sequence] = None
+        equals.move_to_end(sequence, last=not first)
+
+    def remove(self, sequence: Sequence) -> None:
+        level = self._level_of.pop(sequence)
+        del self._levels[level][sequence]
+        if not self._levels[level]:
+            del self._levels[level]
+
+
 class OwnerQueue:
     """One owner's sequences, in the order in which they are served."""
 
     def __init__(self, served: int) -> None:
         self.served = served  # tokens computed for it, of prompts and answers alike: a virtual token counter
         self.running: list[Sequence] = []  # oldest first
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingLine()
         self._turn = ("", 0)  # the group that last started a sequence, and how many it has started in a row
 
     @property
@@ -23,20 +55,20 @@ class OwnerQueue:
         return next(iter(self.waiting))
 
     def wait(self, sequence: Sequence, *, first: bool = False) -> None:
-        """Queues a sequence at the back, or at the front if it is `first`."""
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not first)
+        """Queues a sequence by its priority, or at the front if it is `first`, as a preempted one is."""
+        self.waiting.add(sequence, first=first)
 
     def start(self, sequence: Sequence) -> None:
-        """Moves a sequence from waiting to running. A group that has had its turn goes behind the others."""
-        del self.waiting[sequence]
+        """Moves a sequence from waiting to running. A group that has had its turn goes behind its equals."""
+        self.waiting.remove(sequence)
         self.running.append(sequence)
         group = sequence.group
         started = self._turn[1] + 1 if group == self._turn[0] else 1
         self._turn = group, started % TURN
         if group and started == TURN:
             for waiter in list(takewhile(lambda waiter: waiter.group == group, self.waiting)):
-                self.waiting.move_to_end(waiter)
+                self.waiting.remove(waiter)
+                self.waiting.add(waiter)
 
 
 class FairQueue:
@@ -70,7 +102,7 @@ class FairQueue:
     def remove(self, sequence: Sequence) -> None:
         queue = self.queues[sequence.owner]
         if sequence in queue.waiting:
-            del queue.waiting[sequence]
+            queue.waiting.remove(sequence)
         else:
             queue.running.remove(sequence)
         if not queue.waiting and not queue.running:

@@ -1,12 +1,16 @@
 """One choice of one request, as the scheduler sees it: tokens, and a count of those that are computed."""
 
+import sys
 from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from engine.grammar.token_filter import TokenFilter
 from engine.types.messages import Media
 from engine.types.params import SamplingParams
+
+NEVER = sys.maxsize
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +31,10 @@ class Sequence:
     media: tuple[Media, ...] = ()  # without their pixels
     low_priority: bool = False
     owner: str = ""
+    priority: int = 0
+    token_filter: TokenFilter | None = None
+    forced_token: int | None = None  # what must follow `tokens`, to close its thinking
+    forced_from: int = NEVER  # the first position at which a token may turn out to be forced
     bidirectional: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
     position_shift: int = 0  # added to the index of a token past the media, it gives the token's position
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
@@ -84,6 +92,7 @@ class Scores(NamedTuple):
     rank: int
     top_tokens: list[int]
     top_logprobs: list[float]
+    named: tuple[tuple[int, float, int], ...] = ()  # each of `logprob_token_ids`, with its logprob and its rank
 
 
 def with_first_rows(chunks: Iterable[Chunk]) -> Iterator[tuple[int, Chunk]]:

@@ -6,14 +6,19 @@ from engine.types.errors import BadMedia, InvalidConfig, InvalidRequest, Invalid
 from engine.types.info import ModelInfo
 from engine.types.messages import CallPiece, Delta, EngineRequest, Logprob, Prompt, TokenLogprobs
 from engine.types.params import (
+    MAX_ALLOWED_TOKEN_IDS,
+    MAX_BAD_WORD_LENGTH,
+    MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_COUNT,
     MAX_LOGIT_BIASES,
+    MAX_LOGPROB_TOKEN_IDS,
     MAX_LOGPROBS,
     MAX_STOP_LENGTH,
     MAX_STOP_TOKEN_IDS,
     MAX_STOPS,
     NEUTRAL,
+    PRIORITIES,
     SamplingParams,
 )
 from engine.types.results import join_calls
@@ -22,14 +27,19 @@ from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
 __all__ = [
     "FIELD",
     "KINDS",
+    "MAX_ALLOWED_TOKEN_IDS",
+    "MAX_BAD_WORDS",
+    "MAX_BAD_WORD_LENGTH",
     "MAX_CHOICES",
     "MAX_COUNT",
     "MAX_LOGIT_BIASES",
     "MAX_LOGPROBS",
+    "MAX_LOGPROB_TOKEN_IDS",
     "MAX_STOPS",
     "MAX_STOP_LENGTH",
     "MAX_STOP_TOKEN_IDS",
     "NEUTRAL",
+    "PRIORITIES",
     "SETTINGS",
     "BadMedia",
     "CallPiece",

@@ -43,8 +43,9 @@ class ModelInfo:
         if "max_tokens" in unset:
             unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
         params = replace(params, **unset)
-        self.check_ids("stop_token_ids", params.stop_token_ids or ())
-        self.check_ids("logit_bias", params.logit_bias or ())
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
+            if ids := getattr(params, name):
+                self.check_ids(name, [max(ids)])
         if params.min_tokens > room:
             message = f"min_tokens is {params.min_tokens}, but the prompt leaves room for only {room} tokens."
             raise InvalidRequest(message, "min_tokens")

@@ -126,6 +126,7 @@ class EngineRequest:
     group: str = ""  # groups take turns to start their waiting choices; without one, they start in order of arrival
     low_priority: bool = False  # it gives way to requests that aren't, but is never starved
     owner: str = ""  # owners share the engine equally, by the tokens that each is served
+    priority: int = 0  # among its owner's waiting requests, a lower one starts earlier
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +148,7 @@ class TokenLogprobs:
     """The logprobs at one position: of the token that stands there, and of the likeliest ones."""
 
     chosen: Logprob
-    top: tuple[Logprob, ...]  # likeliest first
+    top: tuple[Logprob, ...]  # likeliest first, or the chosen token and then `logprob_token_ids`
 
 
 @dataclass(frozen=True, slots=True)

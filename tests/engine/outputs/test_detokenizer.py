@@ -115,3 +115,18 @@ def test_random_stops_cut_where_a_search_of_the_whole_text_would(seed):
     starts = [written.index(stop) for stop in stops if stop in written]
     assert joined(pieces) == written[: min(starts, default=None)]
     assert pieces[-1].finish_reason == ("stop" if starts else "length")
+
+
+@pytest.mark.parametrize(
+    ("decoder", "spaced", "joined_up"),
+    [(decoders.WordPiece(), " a <x> <y> a", " a <x><y> a"), (decoders.ByteLevel(), "a<x><y>a", "a<x><y>a")],
+)
+def test_spaces_between_special_tokens_are_the_decoders_unless_they_are_turned_off(decoder, spaced, joined_up):
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    tokenizer.add_special_tokens(["<x>", "<y>"])
+    tokenizer.decoder = decoder
+    assert joined(run([0, 3, 4, 0], tokenizer, skip_special_tokens=False)) == spaced
+    assert (
+        joined(run([0, 3, 4, 0], tokenizer, skip_special_tokens=False, spaces_between_special_tokens=False))
+        == joined_up
+    )

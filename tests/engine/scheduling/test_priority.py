@@ -1,0 +1,41 @@
+"""`priority` orders one owner's waiting sequences, and means nothing to anyone else."""
+
+import random
+
+import pytest
+
+from engine.scheduling.blocks import BlockPool
+from engine.scheduling.scheduler import Scheduler
+from tests.engine.scheduling.test_fairness import owned
+from tests.engine.scheduling.test_scheduler import SIZE, run_step
+
+
+def simulate(seed, *, with_priorities):
+    """Returns whose tokens each step had. An owner's sequences are of one size, so their order doesn't show."""
+    chooser, ranks = random.Random(seed), random.Random(seed)
+    scheduler = Scheduler(
+        BlockPool(chooser.randint(8, 20), SIZE, caching=False),
+        token_budget=chooser.randint(4, 20),
+        max_sequences=chooser.randint(1, 5),
+    )
+    shapes = {owner: (chooser.randint(1, 12), chooser.randint(1, 12)) for owner in "abc"}
+    fresh, steps = [], []  # those that have never run, in order of arrival
+    while len(steps) < 60 or scheduler.running or scheduler.waiting:
+        while len(steps) < 60 and chooser.random() < 0.4:
+            owner = chooser.choice("abc")
+            fresh.append(one := owned(owner, *shapes[owner], low_priority=chooser.random() < 0.3))
+            one.priority = ranks.choice([-(2**31), -1, 0, 0, 3]) if with_priorities else 0
+            scheduler.add(one)
+        steps.append(run_step(scheduler))
+        for started in [one for one in fresh if one.cached_tokens is not None and not one.low_priority]:
+            rivals = [one for one in fresh if one.owner == started.owner and not one.low_priority]
+            ahead = sorted(rivals, key=lambda one: one.priority)
+            assert all(one.cached_tokens is not None for one in ahead[: ahead.index(started)])
+        fresh = [one for one in fresh if one.cached_tokens is None]
+        assert len(steps) < 10_000
+    return [[(one.owner, one.low_priority, start, end) for one, start, end in step] for step in steps]
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_an_owners_sequences_start_by_priority_and_no_owner_or_batch_gains_a_token(seed):
+    assert simulate(seed, with_priorities=True) == simulate(seed, with_priorities=False)
