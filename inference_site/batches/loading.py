@@ -137,7 +137,7 @@ class _Loader:
 
     def _accept(self, row: Request, parsed: ParsedRequest) -> None:
         row.body, row.spec, row.store = parsed.body, parsed.spec, parsed.store
-        row.ignored_fields = parsed.ignored_fields
+        row.ignored_fields, row.priority = parsed.ignored_fields, parsed.priority
         if parsed.stream:
             raise InvalidRequest("A row of a batch can't be streamed. Leave stream out.", "stream")
         row.model = self._find_model(parsed.model_name)

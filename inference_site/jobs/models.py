@@ -49,6 +49,7 @@ class Request(models.Model):
 
     stream = models.BooleanField(default=False)
     background = models.BooleanField(default=False)
+    priority = models.IntegerField(default=0)  # among its key's waiting requests, or its batch's; lower is earlier
     store = models.BooleanField(default=True)
     has_media = models.BooleanField(default=False)
     erased = models.BooleanField(default=False)
@@ -91,7 +92,7 @@ class Request(models.Model):
     class Meta:
         permissions = [("read_content", "Can read prompts and answers")]
         indexes = [
-            models.Index(name="request_by_status", fields=["status", "batch", "model", "queued_at"]),
+            models.Index(name="request_by_status", fields=["status", "batch", "model", "priority", "queued_at"]),
             models.Index(name="request_by_time", fields=["created_at", *FILTERED]),
             models.Index(name="request_by_key", fields=["key", "created_at"]),
             models.Index(name="request_quarantined", fields=["model", "crashes"], condition=Q(quarantined=True)),

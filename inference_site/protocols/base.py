@@ -30,6 +30,7 @@ class ParsedRequest(Struct, frozen=True, kw_only=True):
     store: bool
     background: bool
     ignored_fields: list[str]
+    priority: int = 0
 
 
 class EventStream(Protocol):

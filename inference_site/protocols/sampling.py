@@ -5,13 +5,18 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from engine.types import (
+    MAX_ALLOWED_TOKEN_IDS,
+    MAX_BAD_WORD_LENGTH,
+    MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_COUNT,
     MAX_LOGIT_BIASES,
+    MAX_LOGPROB_TOKEN_IDS,
     MAX_LOGPROBS,
     MAX_STOP_LENGTH,
     MAX_STOP_TOKEN_IDS,
     MAX_STOPS,
+    PRIORITIES,
     InvalidRequest,
     SamplingParams,
 )
@@ -31,6 +36,7 @@ from inference_site.protocols.fields import (
 from inference_site.protocols.structure import JsonSchema, ResponseFormat, StructuredOutputs, read_structure
 
 MAX_TOTAL_CHOICES = 1024  # prompts times n
+MAX_TOTAL_FILTER_ITEMS = 2**21  # prompts times allowed ids and bad words, since each prompt's are checked
 
 ModelName = Annotated[str, about("A name from /v1/models. It may be left out if the key can use only one.")]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -39,6 +45,7 @@ TokenLimit = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
+BadWord = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 Biases = dict[Annotated[str, Meta(pattern="^[0-9]{1,10}$")], Annotated[float, Meta(ge=-100, le=100)]]
 
 
@@ -64,11 +71,15 @@ class GenerationBody(Body, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: Annotated[Biases, about("By token id.", max_length=MAX_LOGIT_BIASES)] | None = None
+    allowed_token_ids: Annotated[list[TokenId], about("Draw only these.", max_length=MAX_ALLOWED_TOKEN_IDS)] = []
+    bad_words: Annotated[list[BadWord], about("Never complete one of these.", max_length=MAX_BAD_WORDS)] = []
+    thinking_token_budget: Annotated[int, about("Then thinking is closed. -1 is no limit.", ge=-1, le=2**63 - 1)] = -1
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKEN_IDS)] | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: Annotated[bool, about("Leave special tokens out of the text.")] = True
+    spaces_between_special_tokens: Annotated[bool, about("Keep any that the tokenizer's decoder adds.")] = True
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | None = None
@@ -80,6 +91,12 @@ class GenerationBody(Body, kw_only=True):
     prompt_logprobs: (
         Annotated[TopCount, about("Score each token of the prompt, with this many alternatives.")] | None
     ) = None
+    logprob_token_ids: Annotated[
+        list[TokenId], about("List these in place of the likeliest. Needs logprobs.", max_length=MAX_LOGPROB_TOKEN_IDS)
+    ] = []
+    priority: Annotated[
+        int, about("Among this key's waiting requests, a lower one starts earlier.", ge=PRIORITIES[0], le=PRIORITIES[1])
+    ] = 0
     stream: Annotated[bool, about("Answer in server-sent events.")] = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, about("Divides this key's prefix cache.", max_length=256)] = ""
@@ -103,22 +120,16 @@ class GenerationBody(Body, kw_only=True):
     truncate_prompt_tokens: Unsupported = None
     use_beam_search: UnsupportedFlag = None
     length_penalty: Annotated[Any, only(1)] = None
-    allowed_token_ids: UnsupportedList = None
-    bad_words: UnsupportedList = None
     logits_processors: UnsupportedList = None
-    spaces_between_special_tokens: Annotated[Any, only(True)] = None
     return_token_ids: UnsupportedFlag = None
     return_tokens_as_token_ids: UnsupportedFlag = None
     return_prompt_text: UnsupportedFlag = None
-    logprob_token_ids: UnsupportedList = None
     include_reasoning: Annotated[Any, only(True)] = None
-    thinking_token_budget: Annotated[Any, only(-1)] = None
     repetition_detection: Unsupported = None
     watermarking: UnsupportedFlag = None
     kv_transfer_params: UnsupportedObject = None
     ec_transfer_params: UnsupportedObject = None
     vllm_xargs: UnsupportedObject = None
-    priority: Annotated[Any, only(0)] = None
 
 
 AS_IN_THE_ENGINE = [name for name in GenerationBody.__struct_fields__ if name in SamplingParams.__dataclass_fields__]
@@ -145,6 +156,7 @@ def parse_generation(
     if body.max_completion_tokens is not None:
         settings["max_tokens"] = body.max_completion_tokens
     settings["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
+    settings |= _token_lists(body, len(sources), logprobs, settings["max_tokens"])
     counts = [count for count in (body.prompt_logprobs, echo_logprobs) if count is not None]
     settings["prompt_logprobs"] = max(counts, default=None)
     settings["structured_outputs"], field_names = read_structure(values)
@@ -168,5 +180,17 @@ def parse_generation(
         stream=body.stream,
         store=body.store,
         background=body.background,
+        priority=body.priority,
         ignored_fields=ignored_fields(body, values),
     )
+
+
+def _token_lists(body: GenerationBody, prompts: int, logprobs: int | None, max_tokens: int | None) -> Json:
+    """Checks the lists that filter and score tokens, and returns them as settings. An empty one asks for nothing."""
+    if prompts * (len(body.allowed_token_ids) + len(body.bad_words)) > MAX_TOTAL_FILTER_ITEMS:
+        message = f"Prompts times allowed_token_ids and bad_words must be at most {MAX_TOTAL_FILTER_ITEMS}."
+        raise InvalidRequest(f"{message} Split the request.", "allowed_token_ids")
+    if body.logprob_token_ids and (logprobs is None or max_tokens == 0):
+        message = "logprob_token_ids applies to an answer's logprobs, so it needs logprobs and a max_tokens above 0."
+        raise InvalidRequest(message, "logprob_token_ids")
+    return {name: getattr(body, name) or None for name in ("allowed_token_ids", "bad_words", "logprob_token_ids")}

@@ -55,6 +55,7 @@ class Attempt:
         self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
         self._open = len(self._unheard)
         sharing: dict[str, Any] = {"group": row.id, "low_priority": self.low_priority, "owner": str(row.key_id)}
+        sharing["priority"] = row.priority
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)

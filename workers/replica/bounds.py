@@ -25,7 +25,7 @@ def most_tokens(inputs: Sequence[Input]) -> int:
 def within_reply_limit(inputs: list[Input], spec: RequestSpec) -> list[Input]:
     """Returns the inputs with answers that fit in one reply, or raises `InvalidRequest`."""
     _check_echoed(spec, _prompt_tokens(inputs))
-    top = spec.params.logprobs
+    top = spec.params.top_logprobs
     most = MAX_TOKENS if top is None else MAX_LOGPROBS // (1 + top)
     if fitted := _within(most, inputs, spec):
         return fitted

@@ -3,12 +3,12 @@
 All of it runs on the database thread, so the table stays in step with the rows. Celery offers each single request as it
 arrives. One that finds no free slot, or whose message was lost, waits in the database, as every row of a batch does,
 and `take_waiting` claims both kinds from there. Batch rows have slots of their own, so they never stand before a single
-request. Keys share each kind of slot equally.
+request. Keys share each kind of slot equally, and `priority` only says which of a key's requests gets its next one.
 """
 
 import time
 from collections import Counter, defaultdict
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ class Claims:
         return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / self._sequences
 
     def take_offered(self, request_id: str) -> Attempt | None:
-        """Claims a request that Celery has offered, unless its key has no slot, or has older requests waiting."""
+        """Claims a request that Celery has offered, unless its key has no slot, or has other requests waiting."""
         if not self.accepting or self.in_quarantine:
             return None
         offered = self._singles().filter(pk=request_id)
@@ -110,7 +110,8 @@ class Claims:
             self.passed_over = {queue for queue, rows in singles.items() if len(rows) > shares[queue]}
             for queue, share in shares.items():
                 if queue.batch_id:
-                    rows = Request.objects.claimable(self._replica).filter(batch=queue.batch_id).order_by("queued_at")
+                    rows = Request.objects.claimable(self._replica).filter(batch=queue.batch_id)
+                    rows = rows.order_by("priority", "queued_at")
                 else:  # more than its share are candidates, since other workers may be claiming the same
                     rows = self._singles().filter(pk__in=[row.pk for row in singles[queue][: share + self.most_held]])
                 self._claim(queue, rows, share)
@@ -169,8 +170,9 @@ class Claims:
     def _share_out(self, singles: dict[RequestQueue, list[Any]]) -> Counter[RequestQueue]:
         """Returns how many of the free slots each queue gets.
 
-        Each slot goes to the key that holds the fewest. Among single requests the oldest is next, and among batches
-        the one that has the fewest rows here, and then the one whose turn is longest ago.
+        Each slot goes to the key that holds the fewest. Among single requests each key puts forward its most
+        urgent, and the oldest of those is next. Among batches it is the one that has the fewest rows here, and then the
+        one whose turn is longest ago.
         """
         usage, held = self._usage(), Counter(RequestQueue.of(attempt.row) for attempt in self.held.values())
         shares: Counter[RequestQueue] = Counter()
@@ -180,9 +182,14 @@ class Claims:
                 return usage["batch"][queue.key_id], held[queue] + shares[queue], self._turns[queue]
             return usage["single"][queue.key_id], 0, singles[queue][shares[queue]].created_at.timestamp()
 
+        def urgency(queue: RequestQueue) -> tuple[int, datetime]:
+            row = singles[queue][shares[queue]]
+            return row.priority, row.created_at
+
         queues = [*singles, *self._turns]
         while queues:
-            queue = min(queues, key=rank)
+            most_urgent = {one.key_id: one for one in sorted(singles.keys() & queues, key=urgency, reverse=True)}
+            queue = min((one for one in queues if one.batch_id or one == most_urgent[one.key_id]), key=rank)
             if not self._has_slot(queue, usage):  # nor will it later, since slots are only being taken
                 queues = [other for other in queues if (other.key_id, other.slots) != (queue.key_id, queue.slots)]
                 continue
@@ -223,14 +230,15 @@ class Claims:
         return list(self._failed_at)
 
     def _singles(self) -> RequestQuerySet:
-        return Request.objects.single().claimable(self._replica).filter(cancel_requested=False).order_by("created_at")
+        waiting = Request.objects.single().claimable(self._replica).filter(cancel_requested=False)
+        return waiting.order_by("priority", "created_at")
 
     def _overdue(self) -> dict[RequestQueue, list[Any]]:
-        """Returns the single requests that were passed over, or whose message should have come by now, oldest first."""
+        """Returns the single requests that were passed over, or whose message should have come by now, in order."""
         queues = defaultdict(list)
         late, awaited = timezone.now() - IN_TRANSIT, cache(self._is_awaited)
         fields = ("pk", "key_id", "batch_id", "has_media", "created_at", "queued_at", "stream", "fingerprint")
-        for row in self._singles().exclude(pk__in=self._backed_off()).values_list(*fields, named=True):
+        for row in self._singles().exclude(pk__in=self._backed_off()).values_list(*fields, "priority", named=True):
             queue = RequestQueue.of(row)
             foreign = row.stream and row.fingerprint not in (None, self._fingerprint)
             if (queue in self.passed_over or row.queued_at < late) and not (foreign and awaited(row.fingerprint)):
