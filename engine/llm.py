@@ -6,33 +6,31 @@ import random
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import count
 from numbers import Integral
 from typing import Any
-
-from tqdm import tqdm
 
 from engine.chat.messages import Message
 from engine.chat.prompts import PromptBuilder
 from engine.core import Engine
 from engine.grammar.checker import GrammarChecker
+from engine.host.progress import ProgressBar
 from engine.multimodal.layout import PlannedPrompt
 from engine.multimodal.parts import offline_parts
-from engine.multimodal.processor import given_options
 from engine.types.checks import Validator
 from engine.types.config import EngineConfig, read_template
-from engine.types.errors import InvalidConfig, InvalidRequest
+from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, EngineRequest
 from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
+from engine.types.vllm_settings import read_settings
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
 
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 MEDIA_AHEAD = 16  # requests whose pixels are made before the engine has encoded them
-NO_EFFECT = ("disable_log_stats", "enable_chunked_prefill", "swap_space")  # vLLM's, and no answer depends on them
 
 logger = logging.getLogger(__name__)
 _check = Validator(InvalidRequest)
@@ -41,33 +39,21 @@ _check = Validator(InvalidRequest)
 class LLM:
     """A model for offline use, with vLLM's `generate` and `chat`."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        seed: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Loads a model, with the fields of `EngineConfig` as `settings`.
 
-        `seed` makes the requests that have no seed of their own repeatable.
+        Any other keyword of vLLM's is logged as ignored, or refused if it would change answers.
         """
-        self._media_options = given_options(mm_processor_kwargs)
-        settings = {name: value for name, value in settings.items() if value is not None and name not in NO_EFFECT}
-        if unknown := settings.keys() - {field.name for field in fields(EngineConfig)}:
-            raise InvalidConfig(f"The setting {min(unknown)} is not supported.", min(unknown))
-        if "dtype" in settings:
-            settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
-        if "chat_template" in settings:
-            settings["chat_template"] = read_template(settings["chat_template"])
+        settings, notes = read_settings(settings)
         config = EngineConfig(model=os.fspath(model), **settings)
+        for note in notes:
+            logger.warning("%s", note)
         self.engine = Engine(config)
         if self.engine.info.shortened:
             logger.warning("%s", self.engine.info.shortened)
         self._prompts = PromptBuilder(self.engine.info, config.chat_template)
         self._grammars = GrammarChecker()
-        self._seeds = random.Random(seed)
+        self._seeds = random.Random(config.seed)
         self._ids = count()
         self._turn = threading.Lock()
 
@@ -90,9 +76,8 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template: str | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
         parse_reply: bool = False,
-        **template_options: Any,
+        **options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them.
 
@@ -102,10 +87,6 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
-        options = {
-            **template_options,
-            "mm_processor_kwargs": {**self._media_options, **given_options(mm_processor_kwargs)},
-        }
         parsed = parse_reply or options.get("tool_choice") is not None
         prompts = [builder.plan_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
         return self._run(prompts, sampling_params, use_tqdm)
@@ -114,7 +95,8 @@ class LLM:
         """Returns transformers' tokenizer for this checkpoint, for the script's own use."""
         from transformers import AutoTokenizer  # slow to import, and the engine has no use for it
 
-        return AutoTokenizer.from_pretrained(self.engine.info.folder, trust_remote_code=False)
+        info = self.engine.info
+        return AutoTokenizer.from_pretrained(info.tokenizer_folder or info.folder, trust_remote_code=False)
 
     def _build(self, prompt: Any) -> PlannedPrompt:
         """Checks one prompt of `generate` and tokenizes it. Its media aren't decoded yet."""
@@ -126,8 +108,7 @@ class LLM:
                 raise InvalidRequest(f"A prompt's {name} is not supported.", name)
         prompt, parts = given.get("prompt_token_ids", given.get("prompt")), offline_parts(given.get("multi_modal_data"))
         if isinstance(prompt, str):
-            options = {**self._media_options, **given_options(given.get("mm_processor_kwargs"))}
-            return self._prompts.plan_text(prompt, parts=parts, mm_processor_kwargs=options)
+            return self._prompts.plan_text(prompt, parts=parts, mm_processor_kwargs=given.get("mm_processor_kwargs"))
         if parts:
             _check.refuse("prompt", prompt, "text, with its media's markers")
         if not isinstance(prompt, list | tuple):
@@ -146,7 +127,7 @@ class LLM:
         requests = [self._request(planned, params) for planned, params in zip(prompts, settings, strict=True)]
         for structure, reply in {(request.params.structured_outputs, request.prompt.reply) for request in requests}:
             self._grammars.check(structure, reply)
-        with self._turn, tqdm(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
+        with self._turn, ProgressBar(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
             try:
                 return self._drain(requests, prompts, bar)
             except BaseException:  # such as Ctrl-C in a notebook, in the middle of a step
@@ -165,7 +146,9 @@ class LLM:
             str(next(self._ids)), planned.prompt, self.engine.info.resolve_params(planned.prompt, params)
         )
 
-    def _drain(self, requests: list[EngineRequest], prompts: list[PlannedPrompt], bar: tqdm) -> list[RequestOutput]:
+    def _drain(
+        self, requests: list[EngineRequest], prompts: list[PlannedPrompt], bar: ProgressBar
+    ) -> list[RequestOutput]:
         """Feeds the engine a few requests at a time, and steps it until all have ended."""
         results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
         choices = {request.id: request.params.n for request in requests}

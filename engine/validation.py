@@ -1,4 +1,4 @@
-"""What a service needs to check a request before any model sees it. Loads no tokenizer, media decoder or torch."""
+"""What a service needs to check requests and flags for a model. Loads no tokenizer, media decoder or torch."""
 
 from engine.chat.effort import EFFORTS, VERBOSITIES
 from engine.chat.messages import MAX_MESSAGES, ROLES, check_messages, final_text
@@ -18,6 +18,8 @@ from engine.multimodal.parts import (
     read_part,
     read_video_options,
 )
+from engine.types.vllm_options import VLLM_OPTIONS
+from engine.types.vllm_settings import SHORTHANDS, did_you_mean, note_on, read_settings, read_size
 
 __all__ = [
     "DETAILS",
@@ -28,19 +30,25 @@ __all__ = [
     "MODALITIES",
     "NAME",
     "ROLES",
+    "SHORTHANDS",
     "VERBOSITIES",
+    "VLLM_OPTIONS",
     "FetchRule",
     "MediaPart",
     "as_invalid_request",
     "check_bytes",
     "check_messages",
     "check_template",
+    "did_you_mean",
     "final_text",
     "media_parts",
     "media_type",
     "most_bytes",
+    "note_on",
     "picture_type",
     "read_part",
+    "read_settings",
+    "read_size",
     "read_tools",
     "read_url",
     "read_video_options",

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from engine.chat.effort import EFFORTS, EffortSettings
@@ -21,7 +20,7 @@ from engine.models.vision import open_vision
 from engine.multimodal.escaping import SpecialTokenEscaper
 from engine.multimodal.layout import MediaLayout, PlannedPrompt, Reader, check_counts, read_source
 from engine.multimodal.parts import MediaPart, media_parts
-from engine.multimodal.processor import Options, Processor
+from engine.multimodal.processor import Options, Processor, given_options
 from engine.types.checks import Validator
 from engine.types.errors import InvalidRequest
 from engine.types.info import ModelInfo
@@ -36,7 +35,7 @@ class PromptBuilder:
     """Builds one model's prompts with its tokenizer, template and media processor. Safe to share between threads."""
 
     def __init__(self, info: ModelInfo, chat_template: str | None = None) -> None:
-        checkpoint = Checkpoint(Path(info.folder))
+        checkpoint = Checkpoint.of(info)
         tokenizer = checkpoint.load_tokenizer()
         vision = open_vision(checkpoint, info.family, {"image": 0, "video": 0} | info.media_limits)
         self._info = info
@@ -133,9 +132,10 @@ class PromptBuilder:
         reserved = {"tools": definitions, "add_generation_prompt": add_generation_prompt and not continue_final_message}
         if taken := {"messages", *reserved} & (chat_template_kwargs or {}).keys():
             raise InvalidRequest(f"chat_template_kwargs can't set {min(taken)}.", "chat_template_kwargs")
-        given = chat_template_kwargs or {}
+        defaults, given = self._info.chat_template_kwargs, chat_template_kwargs or {}
+        given = {name: value for name, value in given.items() if value is not None or name not in defaults}
         asked = self._settings(reasoning_effort, verbosity, given)
-        variables = {**asked["reasoning_effort"], **asked["verbosity"], **given, **reserved}
+        variables = {**defaults, **asked["reasoning_effort"], **asked["verbosity"], **given, **reserved}
         normalize = partial(normalizer.normalize, variables=variables, sent=sent)
         if continue_final_message:
             text = renderer.render_continuation(adapted, variables, normalize)
@@ -183,6 +183,7 @@ class PromptBuilder:
         salt: str = "",
     ) -> PlannedPrompt:
         """Tokenizes rendered text with its media. `kwargs` are the request's `mm_processor_kwargs`."""
+        kwargs = given_options(self._info.mm_processor_kwargs if parts else None) | given_options(kwargs)
         options, text = self._processor.read_options(kwargs), self._escaper.unescape(rendered)
         self._check_text(text, field, whole=truncation is None)
         arranged = self._layout.arrange(rendered, parts, options, read, field)

@@ -1,7 +1,7 @@
 """A checkpoint's folder and its small files: configs, generation defaults, tokenizer and chat template."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,19 +9,25 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
+from engine.checkpoints.overrides import with_overrides
 from engine.types.errors import InvalidRequest, UnsupportedModel
-from engine.types.params import NEUTRAL, SamplingParams
+from engine.types.info import ModelInfo
+from engine.types.overrides import read_generation_config
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+]
+SMALL_FILES = [
+    "config.json",
+    GENERATION_CONFIG,
+    *TOKENIZER_FILES,
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -35,12 +41,24 @@ class Checkpoint:
 
     folder: Path
     revision: str | None = None
+    tokenizer_folder: Path | None = None  # where its `TOKENIZER_FILES` are read instead
+    overrides: Mapping[str, Any] | None = None  # of config.json
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> "Checkpoint":
+        """Returns a loaded model's checkpoint, as its engine read it."""
+        tokenizer_folder = Path(info.tokenizer_folder) if info.tokenizer_folder else None
+        return cls(Path(info.folder), info.revision, tokenizer_folder, info.hf_overrides)
+
+    def path(self, name: str) -> Path:
+        """Returns where one of its files is."""
+        return (self.tokenizer_folder if self.tokenizer_folder and name in TOKENIZER_FILES else self.folder) / name
 
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             raise UnsupportedModel("The checkpoint has no config.json. It must be in transformers' format, not GGUF.")
-        return self._read_json("config.json")
+        return with_overrides(self._read_json("config.json"), self.overrides or {})
 
     @property
     def weight_files(self) -> list[str]:
@@ -54,21 +72,16 @@ class Checkpoint:
         return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        return self._read_json(GENERATION_CONFIG)
+
+    @property
     def sampling_defaults(self) -> dict[str, Any]:
-        """The sampling settings of generation_config.json, with neutral values for those that it leaves out."""
-        given = self._read_json("generation_config.json")
-        defaults = NEUTRAL | {name: given[name] for name in NEUTRAL if given.get(name) is not None}
-        if given.get("do_sample") is False:
-            defaults["temperature"] = 0.0
-        if given.get("max_new_tokens"):
-            defaults["max_tokens"] = given["max_new_tokens"]
+        """The sampling settings that generation_config.json gives."""
         try:
-            SamplingParams(**defaults)  # type: ignore[arg-type]
+            return read_generation_config(self.generation_config)
         except InvalidRequest as error:
-            raise UnsupportedModel(
-                f"generation_config.json: {error}".replace("max_tokens", "max_new_tokens")
-            ) from error
-        return defaults
+            raise UnsupportedModel(f"{GENERATION_CONFIG}: {error}") from error
 
     def eos_token_ids(self, tokenizer: Tokenizer, vocab_size: int, unlisted: Iterable[str] = ()) -> tuple[int, ...]:
         """Returns the ids that end an answer, with those of the `unlisted` tokens.
@@ -76,7 +89,7 @@ class Checkpoint:
         Checkpoints spread these over three files, and often name the end of a turn in only one.
         """
         ids = set(map(tokenizer.token_to_id, [self.named_tokens.get("eos_token", ""), *unlisted]))
-        for source in (self.config, self.config.get("text_config") or {}, self._read_json("generation_config.json")):
+        for source in (self.config, self.config.get("text_config") or {}, self.generation_config):
             given = source.get("eos_token_id")
             ids.update(given if isinstance(given, list) else [given])
         return tuple(sorted(i for i in ids if isinstance(i, int) and 0 <= i < vocab_size))
@@ -106,7 +119,7 @@ class Checkpoint:
     @property
     def chat_template(self) -> str | None:
         """The source of the default chat template, from whichever of three files has it."""
-        if (path := self.folder / "chat_template.jinja").is_file():
+        if (path := self.path("chat_template.jinja")).is_file():
             return path.read_text(encoding="utf-8-sig")
         given = self._read_json("chat_template.json").get("chat_template", self._tokenizer_config.get("chat_template"))
         if isinstance(given, list):
@@ -115,14 +128,14 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self.folder / "tokenizer.json").is_file()
+        return self.path("tokenizer.json").is_file()
 
     def load_tokenizer(self) -> Tokenizer:
         """Loads the tokenizer. A checkpoint without one gets an empty one, in which every token spells nothing."""
         if not self.has_tokenizer:
             return Tokenizer(models.BPE())
         try:
-            tokenizer = Tokenizer.from_str((self.folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+            tokenizer = Tokenizer.from_str(self.path("tokenizer.json").read_text(encoding="utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
             raise UnsupportedModel(f"tokenizer.json can't be read: {error}") from error
         tokenizer.no_truncation()
@@ -153,7 +166,7 @@ class Checkpoint:
 
     def _read_json(self, name: str) -> dict[str, Any]:
         """Returns the object in a JSON file, and an empty one if there is no such file."""
-        if not (path := self.folder / name).is_file():
+        if not (path := self.path(name)).is_file():
             return {}
         try:
             content = json.loads(path.read_bytes())

@@ -30,10 +30,12 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
 
     The folder `cache` keeps the digests of large files until they change.
     """
-    files = _files(Path(info.folder), weights=config.load_format != "dummy")
+    files = _files(Checkpoint.of(info), weights=config.load_format != "dummy")
     with ThreadPoolExecutor(THREADS) as pool:
         digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
     settings = config.answer_settings() | {"device": info.device.partition(":")[0], "route": info.route}
+    if config.replaces_generation_config:  # by what it came to, since a folder's name says nothing
+        settings["generation"] = [info.sampling_defaults, info.max_new_tokens]
     return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()[:LENGTH]
 
 
@@ -42,12 +44,12 @@ def stamps(folder: Path) -> dict[str, Stamp]:
 
     If two results are equal, no file was written or replaced between them.
     """
-    return {name: _stamp(path) for name, path in _files(folder, weights=True).items()}
+    return {name: _stamp(path) for name, path in _files(Checkpoint(folder), weights=True).items()}
 
 
-def _files(folder: Path, *, weights: bool) -> dict[str, Path]:
-    names = [*SMALL_FILES, *(Checkpoint(folder).weight_files if weights else ())]
-    return {name: folder / name for name in names if (folder / name).is_file()}
+def _files(checkpoint: Checkpoint, *, weights: bool) -> dict[str, Path]:
+    names = [*SMALL_FILES, *(checkpoint.weight_files if weights else ())]
+    return {name: path for name in names if (path := checkpoint.path(name)).is_file()}
 
 
 def _stamp(path: Path) -> Stamp:

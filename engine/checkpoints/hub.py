@@ -3,41 +3,70 @@
 import glob
 import io
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm import tqdm
 
-from engine.checkpoints.checkpoint import SMALL_FILES, Checkpoint
-from engine.types.errors import LoadError
+from engine.checkpoints.checkpoint import SMALL_FILES, TOKENIZER_FILES, Checkpoint
+from engine.host.progress import ProgressBar
+from engine.types.config import EngineConfig
+from engine.types.errors import InvalidConfig, LoadError
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
 
-def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def find_checkpoint(
+    model: str, revision: str | None = None, download_dir: str | None = None, files: list[str] = SMALL_FILES
+) -> Checkpoint:
     """Returns the checkpoint in a folder, or fetches a hub model's small files. Raises `LoadError`.
 
     A `revision` that is a commit needs no network once its files have been fetched.
     """
     if (folder := Path(model).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
-    folder = _download(model, revision, SMALL_FILES, lambda done, total: None)
+    folder = _download(model, revision, download_dir, files, lambda done, total: None)
     return Checkpoint(folder, revision=folder.name)
 
 
-def fetch_weights(model: str, checkpoint: Checkpoint, on_progress: Progress | None = None) -> None:
+def configured_checkpoint(config: EngineConfig) -> Checkpoint:
+    """Finds an engine's checkpoint, with the tokenizer and the overrides that its settings name."""
+    checkpoint = replace(
+        find_checkpoint(config.model, config.revision, config.download_dir), overrides=config.hf_overrides
+    )
+    if (source := config.tokenizer or config.model) == config.model and not config.tokenizer_revision:
+        return checkpoint
+    tokenizer = find_checkpoint(source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES)
+    if not tokenizer.has_tokenizer:
+        raise InvalidConfig(f"tokenizer must name a place with a tokenizer.json, and {source} has none.", "tokenizer")
+    return replace(checkpoint, tokenizer_folder=tokenizer.folder)
+
+
+def fetch_weights(
+    model: str, checkpoint: Checkpoint, on_progress: Progress | None = None, download_dir: str | None = None
+) -> None:
     """Downloads a hub checkpoint's missing weights. Without `on_progress`, a bar is drawn on standard error."""
-    missing = [name for name in checkpoint.weight_files if not (checkpoint.folder / name).is_file()]
-    if missing and checkpoint.revision is not None:
-        _download(model, checkpoint.revision, [glob.escape(name) for name in missing], on_progress)
+    missing = [glob.escape(name) for name in checkpoint.weight_files if not (checkpoint.folder / name).is_file()]
+    if not missing or checkpoint.revision is None:
+        return
+    hidden = bool(on_progress) or are_progress_bars_disabled()
+    with ProgressBar(desc=f"Downloading {model}", unit="B", unit_scale=True, disable=hidden) as bar:
+
+        def draw(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        _download(model, checkpoint.revision, download_dir, missing, on_progress or draw)
 
 
-def _download(model: str, revision: str | None, files: list[str], on_progress: Progress | None) -> Path:
+def _download(model: str, revision: str | None, cache: str | None, files: list[str], on_progress: Progress) -> Path:
     """Downloads these files and returns their folder. The hub's errors become a `LoadError` that says what to do."""
-    bar = _reporting_bar(on_progress) if on_progress else None
+    bar = _reporting_bar(on_progress)
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files, tqdm_class=bar))
+        return Path(snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=files, tqdm_class=bar))
     except errors.HFValidationError as error:
         raise LoadError(f"{model} is neither a folder nor a hub id such as organisation/name.") from error
     except errors.GatedRepoError as error:

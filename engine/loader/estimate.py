@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.hub import find_checkpoint
+from engine.checkpoints.hub import configured_checkpoint
 from engine.checkpoints.weights import Shapes, StoredWeights, count_values
 from engine.kernels.quantization import SCHEMES
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
@@ -52,7 +52,7 @@ class ResolvedModel:
 
         A text model of our own decoder loads neither torch nor transformers.
         """
-        checkpoint = find_checkpoint(config.model, config.revision)
+        checkpoint = configured_checkpoint(config)
         try:
             model = ModelConfig.of(read_spec(checkpoint.config))
         except NeedsTransformers:

@@ -1,13 +1,18 @@
 """Every check of a model that needs none of its weights, and what it will take to run."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from engine.chat.template_check import check_template
+from engine.checkpoints.checkpoint import GENERATION_CONFIG, Checkpoint
+from engine.checkpoints.hub import find_checkpoint
 from engine.host import machine
 from engine.loader.estimate import ResolvedModel
 from engine.loader.sizing import DeviceMemory
 from engine.types.config import EngineConfig
-from engine.types.errors import LoadError, UnsupportedModel
+from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
+from engine.types.overrides import read_generation_config
+from engine.types.params import NEUTRAL
 
 
 class ModelFiles:
@@ -25,11 +30,34 @@ class ModelFiles:
         self.template = config.chat_template or checkpoint.chat_template
         if self.template:
             variables = {**checkpoint.named_tokens, **processor.template_defaults}
+            variables |= config.default_chat_template_kwargs or {}
             check_template(self.template, variables, must_render=bool(config.chat_template))
         if checkpoint.has_tokenizer:
             processor.check_tokenizer(self.tokenizer)
-        self.sampling_defaults = checkpoint.sampling_defaults
+        try:
+            if processor.options:  # a text model takes no media, so it may ignore them
+                processor.read_options(config.mm_processor_kwargs)
+        except InvalidRequest as error:
+            raise InvalidConfig(str(error), "mm_processor_kwargs") from error
+        self.sampling_defaults, self.max_new_tokens = _read_generation(config, checkpoint)
         self.eos_token_ids = checkpoint.eos_token_ids(self.tokenizer, model_config.vocab_size, processor.eos_tokens)
+
+
+def _read_generation(config: EngineConfig, checkpoint: Checkpoint) -> tuple[dict[str, Any], int | None]:
+    """Returns the default sampling settings, and the most tokens that an answer may have.
+
+    As in vLLM, the checkpoint's own `max_new_tokens` is only a default, and one that the operator gives is a limit.
+    """
+    source, given = config.generation_config or "auto", {}
+    if source not in ("auto", "vllm"):
+        other = find_checkpoint(source, None, config.download_dir, [GENERATION_CONFIG])
+        if not other.path(GENERATION_CONFIG).is_file():
+            raise InvalidConfig(
+                f"generation_config names {source}, which has no {GENERATION_CONFIG}.", "generation_config"
+            )
+        given = other.sampling_defaults
+    given |= read_generation_config(config.override_generation_config or {})
+    return NEUTRAL | (checkpoint.sampling_defaults if source == "auto" else {}) | given, given.get("max_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,7 +54,7 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     announce("reading its config and tokenizer")
     start, dtype = Startup(files := ModelFiles(config)), None
     if config.load_format != "dummy":
-        fetch_weights(config.model, files.model.checkpoint, on_progress)
+        fetch_weights(config.model, files.model.checkpoint, on_progress, config.download_dir)
     while True:
         try:
             return start.load()
@@ -171,6 +171,8 @@ class Startup:
         return ModelInfo(
             folder=str(checkpoint.folder),
             revision=checkpoint.revision,
+            tokenizer_folder=str(checkpoint.tokenizer_folder or ""),
+            hf_overrides=dict(checkpoint.overrides or {}),
             family=model.family,
             route=model.route,
             device=str(runner.kernels.device),
@@ -181,6 +183,9 @@ class Startup:
             kv_cache_tokens=runner.blocks * BLOCK_SIZE,
             eos_token_ids=self._files.eos_token_ids,
             sampling_defaults=self._files.sampling_defaults,
+            max_new_tokens=self._files.max_new_tokens,
+            chat_template_kwargs=dict(self._config.default_chat_template_kwargs or {}),
+            mm_processor_kwargs=dict(self._config.mm_processor_kwargs or {}),
             media_limits=self._model.processor.limits,
             shortened=self._needs.shortfall(self._whole),
         )

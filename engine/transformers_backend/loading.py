@@ -1,11 +1,13 @@
 """Loads a checkpoint through transformers, as it is stored, and hands its weights over to our kernels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.logging import set_tqdm_hook
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.weights import Shapes, StoredWeights, some_names
@@ -105,9 +107,10 @@ def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> A
     """Loads the model with transformers, and raises `UnsupportedModel` unless its tensors match its config."""
     dtype = getattr(torch, StoredWeights(checkpoint).main_dtype)  # which also names a missing or damaged file
     reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
-    whole, found = meta.auto.from_pretrained(
-        checkpoint.folder, dtype=dtype, output_loading_info=True, **reading, **options
-    )
+    with _short_progress():
+        whole, found = meta.auto.from_pretrained(
+            checkpoint.folder, config=meta.config, dtype=dtype, output_loading_info=True, **reading, **options
+        )
     extra = [name for name in found["unexpected_keys"] if not name.endswith(HARMLESS)]
     complaints: dict[str, Collection[str]] = {
         "has tensors of other shapes than its config calls for": [key[0] for key in found["mismatched_keys"]],
@@ -118,6 +121,18 @@ def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> A
         if names:
             raise UnsupportedModel(f"The checkpoint {complaint}: {some_names(names)}.")
     return whole
+
+
+@contextmanager
+def _short_progress() -> Iterator[None]:
+    """Hides transformers' progress bars unless they would be drawn on a terminal."""
+    before = set_tqdm_hook(
+        lambda bar, args, options: bar(*args, **options | {"disable": options.get("disable") or None})
+    )
+    try:
+        yield
+    finally:
+        set_tqdm_hook(before)
 
 
 def _place_buffers(whole: nn.Module, meta: MetaModel, kernels: Kernels) -> None:

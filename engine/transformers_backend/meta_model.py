@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -46,7 +47,11 @@ class MetaModel:
         self.family = family = str(checkpoint.config.get("model_type"))
         self._check_kind(checkpoint.config)
         with as_unsupported_model(family, "to be built from its config.json"):
-            self.config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            self.config = (
+                AutoConfig.for_model(**deepcopy(checkpoint.config))
+                if checkpoint.overrides
+                else AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            )
             if self.config.is_encoder_decoder:
                 raise UnsupportedModel(f"This {family} model is an encoder-decoder. Only decoders are served.")
             if getattr(self.config.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:

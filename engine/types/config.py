@@ -17,6 +17,7 @@ from typing import Any, get_args, get_origin
 
 from engine.types.checks import Validator
 from engine.types.errors import InvalidConfig
+from engine.types.overrides import check_generation_overrides, check_object, check_template_kwargs
 
 DTYPES = {
     "auto": "auto",
@@ -103,6 +104,10 @@ def _check_media(limits: Any) -> None:
         _check.integer("limit_mm_per_prompt", count, 0, 1024)
 
 
+def _check_seed(seed: Any) -> None:
+    _check.integer("seed", seed, -(2**63), 2**63 - 1)
+
+
 def _check_one_device(size: Any) -> None:
     if size != 1:
         _check.refuse("tensor_parallel_size", size, "1 (a model runs on one device)")
@@ -114,10 +119,11 @@ class FormSection(StrEnum):
     MAIN = ""
     MEMORY = "Memory"
     SPEED = "Speed"
+    FILES = "In place of the checkpoint's own"
     OTHER = "Prompts and troubleshooting"
 
 
-MAIN, MEMORY, SPEED, OTHER = FormSection
+MAIN, MEMORY, SPEED, FILES, OTHER = FormSection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,6 +142,7 @@ class Setting:
     check: Callable[[Any], object] | None = None  # raises `InvalidConfig`, for what choices or a bound can't express
     read_file: Callable[[str], str] | None = None  # for text of many lines, whose flag may name a file instead
     changes_answers: bool = False  # whether it is part of the model's fingerprint
+    changes_answers_if_set: bool = False  # the same, but left out at its default, so that older fingerprints stand
 
     def validate(self, value: Any) -> None:
         """Raises `InvalidConfig` unless the setting may have this value. None is allowed where it is the default."""
@@ -151,6 +158,10 @@ class Setting:
             _check.integer(self.name, value, 1, self.most)
         elif self.kind is float:
             _check.number(self.name, value, 0, self.most, above_low=True)
+        elif self.kind is Mapping:
+            check_object(self.name, value)
+        elif not (isinstance(value, str) and value.isprintable()):
+            _check.refuse(self.name, value, "printable text")
 
     def usual_spelling(self, value: Any) -> Any:
         return self.choices[value] if isinstance(self.choices, Mapping) else value
@@ -193,10 +204,35 @@ class EngineConfig:
     speculative_config: Mapping[str, Any] | None = setting(None, SPEED, label="speculation", check=Speculation.read)
     """Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}."""
 
+    tokenizer: str | None = setting(None, FILES)
+    """A hub id or a folder, whose tokenizer and chat template are used."""
+    tokenizer_revision: str | None = setting(None, FILES)
+    """The tokenizer's branch, tag or commit on the hub."""
+    hf_overrides: Mapping[str, Any] | None = setting(None, FILES, label="config overrides", changes_answers_if_set=True)
+    """Changes to config.json, as in {"max_position_embeddings": 8192}."""
+    generation_config: str | None = setting(None, FILES)
+    """Where default sampling comes from: “auto” is the checkpoint, “vllm” is neutral, or a folder or hub id."""
+    override_generation_config: Mapping[str, Any] | None = setting(
+        None, FILES, label="generation overrides", check=check_generation_overrides
+    )
+    """Changes to that, as in {"temperature": 0.5}. Here max_new_tokens is the most that any answer may have."""
+
     chat_template: str | None = setting(None, OTHER, check=_check_jinja, read_file=read_template, changes_answers=True)
     """A Jinja template, in place of the checkpoint's own."""
+    default_chat_template_kwargs: Mapping[str, Any] | None = setting(
+        None, OTHER, label="template variables", check=check_template_kwargs, changes_answers_if_set=True
+    )
+    """Defaults for a request's chat_template_kwargs, as in {"enable_thinking": false}."""
+    mm_processor_kwargs: Mapping[str, Any] | None = setting(
+        None, OTHER, label="media options", changes_answers_if_set=True
+    )
+    """Defaults for a request's mm_processor_kwargs, as in {"max_pixels": 1003520}."""
     limit_mm_per_prompt: Mapping[str, int] | None = setting(None, OTHER, label="media per prompt", check=_check_media)
     """The most pictures and clips in a prompt, as in {"image": 1, "video": 0}. The default is the model's own."""
+    seed: int | None = setting(None, OTHER, check=_check_seed)
+    """Requests with no seed get theirs from this one, in the order they come. By default they get random ones."""
+    download_dir: str | None = setting(None, OTHER, label="download folder")
+    """Where the hub's files are kept. The default is the hub's own cache, under HF_HOME."""
     enforce_eager: bool = setting(False, OTHER)
     """Never use CUDA graphs."""
     load_format: str = setting("auto", OTHER, choices=("auto", "safetensors", "dummy"))
@@ -225,7 +261,14 @@ class EngineConfig:
 
     def answer_settings(self) -> dict[str, Any]:
         """Returns the settings that change a model's answers, for its fingerprint."""
-        return {one.name: one.usual_spelling(getattr(self, one.name)) for one in SETTINGS if one.changes_answers}
+        counted = (
+            one for one in SETTINGS if one.changes_answers or (one.changes_answers_if_set and getattr(self, one.name))
+        )
+        return {one.name: one.usual_spelling(getattr(self, one.name)) for one in counted}
+
+    @property
+    def replaces_generation_config(self) -> bool:
+        return bool(self.override_generation_config) or self.generation_config not in (None, "auto")
 
 
 def _read_settings() -> Iterator[Setting]:

@@ -16,6 +16,8 @@ class ModelInfo:
 
     folder: str  # where the checkpoint's files are on this machine
     revision: str | None  # the hub commit; None for a folder
+    tokenizer_folder: str = ""  # where its tokenizer's files are, if elsewhere
+    hf_overrides: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""  # of its files, and of the settings that change answers; a worker fills it in
     family: str
     route: str = "own"  # the backend: "own" is our decoder, and "general" is the Transformers backend
@@ -28,6 +30,9 @@ class ModelInfo:
     shortened: str = ""  # a sentence, if memory cut the default context or number of sequences
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]  # for every key of `params.NEUTRAL`, and `max_tokens` if the checkpoint has one
+    max_new_tokens: int | None = None  # the operator's limit on every answer
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for a request's own
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)  # likewise
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
 
     def resolve_params(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
@@ -46,12 +51,17 @@ class ModelInfo:
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
             if ids := getattr(params, name):
                 self.check_ids(name, [max(ids)])
+        if self.max_new_tokens and params.min_tokens > self.max_new_tokens:
+            message = (
+                f"min_tokens is {params.min_tokens}, but this model's answers end at {self.max_new_tokens} tokens."
+            )
+            raise InvalidRequest(message, "min_tokens")
         if params.min_tokens > room:
             message = f"min_tokens is {params.min_tokens}, but the prompt leaves room for only {room} tokens."
             raise InvalidRequest(message, "min_tokens")
         seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive any JSON reader
         asked = room if params.max_tokens is None else params.max_tokens
-        return replace(params, seed=int(seed), max_tokens=min(asked, room))
+        return replace(params, seed=int(seed), max_tokens=min(asked, room, self.max_new_tokens or room))
 
     def room_after(self, prompt: Prompt, prompt_field: str, least: int = 1) -> int:
         """Returns how many tokens an answer can have. Raises `InvalidRequest` if that is fewer than `least`.

@@ -33,7 +33,7 @@ def _field(setting: Setting) -> models.Field:
         return FIELD_TYPES.get(setting.kind, models.JSONField)(null=optional, **options)
     if setting.read_file:
         return models.TextField(**options)
-    return models.CharField(max_length=255, choices=[(name, name) for name in setting.choices] or None, **options)
+    return models.CharField(max_length=1024, choices=[(name, name) for name in setting.choices] or None, **options)
 
 
 def _accessor(name: str, default: Any) -> property:

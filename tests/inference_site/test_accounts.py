@@ -6,7 +6,7 @@ from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.utils import timezone
 
-from inference_site.accounts.credentials import ensure_admin, ensure_first_key
+from inference_site.accounts.credentials import ensure_admin, ensure_first_key, ensure_listed_keys
 from inference_site.accounts.models import ApiKey, AppliedPassword
 from workers.serve.banner import banner
 
@@ -104,3 +104,19 @@ def test_key_create_prints_the_key_and_nothing_else(transactional_db, capsys):
 def test_the_migrations_match_the_models(capsys):
     call_command("makemigrations", "--check", "--dry-run")
     assert "No changes" in capsys.readouterr().out
+
+
+def test_just_the_keys_of_the_last_list_work_and_an_operators_revocation_stands():
+    def working():
+        return "".join(secret for secret in "abcd" if ApiKey.find(secret))
+
+    app = ApiKey(name="an app").issue()
+    for listed in ("ab", "b", "cab", "ba", "d", "abcd"):
+        ensure_listed_keys(listed)
+        assert working() == "".join(sorted(listed))
+    ApiKey.objects.filter(pk=ApiKey.find("b").pk).update(revoked=True)
+    for listed in ("ab", "a", "ab"):
+        ensure_listed_keys(listed)
+        assert working() == "a"
+    assert ApiKey.find(app) and not ApiKey.objects.filter(operator=True)
+    assert "1 of them revoked" in banner("http://here", None, None, None, "ab")

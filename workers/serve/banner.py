@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from django.conf import settings
@@ -12,13 +13,19 @@ from inference_site.accounts.credentials import ADMIN, is_admin_password
 from inference_site.accounts.models import ApiKey
 
 
-def banner(url: str, model: str | None, new_key: str | None, new_password: str | None) -> str:
+def banner(
+    url: str, model: str | None, new_key: str | None, new_password: str | None, listed_keys: Sequence[str] = ()
+) -> str:
     """Returns the URLs, the credentials or how to get new ones, and a curl command to try."""
     create_key = _command("key", "create", "my-app")
     given_key = os.environ.get("INFERENCE_API_KEY", "").strip()
     given_password = os.environ.get("INFERENCE_ADMIN_PASSWORD")
     if new_key:
         key, bearer = f"{new_key}  (shown only now)", new_key
+    elif listed_keys:
+        unusable = sum(not ApiKey.find(secret) for secret in listed_keys)
+        key = "as given to --api-key" + (f", but {unusable} of them revoked or expired" if unusable else "")
+        bearer = "YOUR_KEY"
     elif given_key and ApiKey.find(given_key):
         key, bearer = "the value of INFERENCE_API_KEY", "$INFERENCE_API_KEY"
     else:

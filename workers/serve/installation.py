@@ -1,28 +1,43 @@
 """What an installation needs before its processes start: tables, models, and the first key."""
 
+import logging
 import os
 import re
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.core.management import CommandError, call_command
+from django.core.management import CommandError, CommandParser, call_command
 
-from inference_site.accounts.credentials import ensure_admin, ensure_first_key
+from inference_site.accounts.credentials import ensure_admin, ensure_first_key, ensure_listed_keys
 from inference_site.accounts.roles import ensure_roles
 from inference_site.db.maintenance import make_shrinkable
 from inference_site.registry.models import ServedModel
-from workers.serve.model_flags import flag, read_model_flags
+from workers.serve.model_flags import add_model_flags, flag, read_model_flags
+
+logger = logging.getLogger(__name__)
 
 
 class Installation:
     """The preparation that `serve` and `setup` share."""
 
+    @staticmethod
+    def add_flags(parser: CommandParser) -> None:
+        keys = "the API keys; other users can see a command line, so prefer --config or $INFERENCE_API_KEY"
+        parser.add_argument("--api-key", action="extend", nargs="+", default=[], metavar="KEY", help=keys)
+        add_model_flags(parser)
+
     def __init__(self, options: dict[str, Any]) -> None:
         """Reads the flags and the environment, and refuses bad values. It changes nothing yet."""
-        self.sources, self._flags = read_model_flags(options)
+        self.models = read_model_flags(options)
+        self.listed_keys = [key for key in map(str.strip, options["api_key"]) if key]
         self._key = os.environ.get("INFERENCE_API_KEY", "").strip()
-        if not re.fullmatch(r"[!-~]*", self._key):
-            raise CommandError("INFERENCE_API_KEY must be ASCII with no spaces, since it is sent in a header.")
+        for source, keys in (("--api-key", self.listed_keys), ("INFERENCE_API_KEY", [self._key])):
+            if not re.fullmatch(r"[!-~]*", "".join(keys)):
+                raise CommandError(f"{source} must be ASCII with no spaces, since it is sent in a header.")
+        if len(self.listed_keys) > 1 and not self.models.sources:  # or a model's name could become a key
+            raise CommandError("--api-key takes every value after it. With several, give the model first.")
+        for note in self.models.notes:
+            logger.warning("%s", note)
 
     def prepare(self) -> None:
         """Migrates the database, creates the roles, and registers the command line's models."""
@@ -30,12 +45,15 @@ class Installation:
         make_shrinkable()
         ensure_roles()
         try:
-            if self.sources:
-                ServedModel.apply_command_line(self.sources, self._flags)
+            if self.models.sources:
+                ServedModel.apply_command_line(self.models.sources, self.models.settings)
         except ValidationError as error:
             field, messages = next(iter(error.message_dict.items()))
             raise CommandError(f"{flag(field)}: {messages[0]}") from error
 
     def ensure_credentials(self) -> tuple[str | None, str | None]:
-        """Makes the first key and the admin if they are missing. Returns each secret only if it is to be shown."""
-        return ensure_first_key(self._key), ensure_admin(os.environ.get("INFERENCE_ADMIN_PASSWORD"))
+        """Makes the keys and the admin if they are missing. Returns each secret only if it is to be shown."""
+        if self.listed_keys:
+            ensure_listed_keys(self.listed_keys)
+        key = None if self.listed_keys else ensure_first_key(self._key)
+        return key, ensure_admin(os.environ.get("INFERENCE_ADMIN_PASSWORD"))

@@ -66,9 +66,14 @@ def test_only_the_settings_that_change_answers_are_in_it(take):
         {"load_format": "dummy"},
         {"chat_template": "{{ messages }}"},
         {"device": "cuda:0"},
+        {"hf_overrides": {"rope_theta": 5.0}},
+        {"default_chat_template_kwargs": {"enable_thinking": False}},
+        {"mm_processor_kwargs": {"fps": 1}},
+        {"generation_config": "vllm"},
     ]
     assert len({take(), *(take(**settings) for settings in changing)}) == 1 + len(changing)
     assert take() == take(max_num_seqs=3, max_model_len=64, kv_cache_memory_bytes=2**20, load_format="safetensors")
+    assert take() == take(seed=1, download_dir="/models", generation_config="auto", hf_overrides={})
     assert take(dtype="half", device="cuda:1") == take(dtype="float16", device="cuda:0")
 
 

@@ -65,6 +65,19 @@ def test_a_gated_model_needs_the_token_and_then_only_its_shards_are_fetched_with
     assert fetch(REPOSITORY, HF_HUB_OFFLINE="1") == [revision, files, []]
 
 
+def test_a_model_and_its_tokenizer_go_to_the_download_folder_with_a_few_lines_of_progress(tiny, tmp_path):
+    script = "import sys, engine; engine.LLM(sys.argv[1], tokenizer_revision=sys.argv[2], download_dir=sys.argv[3])"
+    with hub_server(tmp_path / "home") as hub:
+        older, newer = hub.push(tiny), hub.push(tiny, **{"tokenizer.json": b"broken"})
+        command = [sys.executable, "-c", script, REPOSITORY, older, tmp_path / "models"]
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | hub.variables
+        done = subprocess.run(command, env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert [path.parent.name for path in tmp_path.rglob("snapshots/*/model.safetensors")] == [newer]
+    assert {path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("tokenizer.json")} == {"models"}
+    assert b"100%" in done.stderr and b"\r" not in done.stderr and done.stderr.count(b"\n") <= 12
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [(["owner/typo"], "isn't on the hub"), ([REPOSITORY, "absent"], "no revision absent"), (["./a/b/c"], "neither")],

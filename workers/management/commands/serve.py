@@ -1,34 +1,40 @@
 """`serve`: runs the whole service on one machine. Whatever can be refused is refused before anything is changed."""
 
+import os
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import msgspec
 from django import db
 from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, CommandParser
 from redis import RedisError
 
-from inference_site import cli
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.settings import origins
 from workers.process.children import python
+from workers.serve import flag_parser
 from workers.serve.address import add_address_flags, listen, local_url
 from workers.serve.banner import banner
 from workers.serve.installation import Installation
-from workers.serve.model_flags import add_model_flags
 from workers.serve.private_redis import private_redis, redis_probe
 from workers.serve.supervisor import Program, Supervisor
 
 
-class Command(cli.Command):
+class Command(flag_parser.Command):
     help = "Run the API, the admin and the models on this machine."
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_address_flags(parser)
-        add_model_flags(parser)
+        parser.add_argument("--allowed-origins", metavar="JSON", help="a list, in place of $INFERENCE_CORS_ORIGINS")
+        parser.add_argument("--hf-token", nargs="?", const="", metavar="TOKEN", help="in place of $HF_TOKEN")
+        Installation.add_flags(parser)
 
     def handle(self, *, host: str, port: int, **options: Any) -> None:
         installation = Installation(options)
+        _export_variables(options)
         with ExitStack() as stack:
             _lock_data(stack)
             listener = stack.enter_context(listen(host, port))
@@ -46,10 +52,25 @@ class Command(cli.Command):
             fd = listener.fileno()
             supervisor.start(Program("web", python("inference_site", "web", "--fd", str(fd)), fds=[fd]))
 
-            model = next(iter(installation.sources), None) or ServedModel.enabled_names().first()
-            print(banner(settings.PUBLIC_URL or local_url(listener), model, key, password), flush=True)
+            model = next(iter(installation.models.sources), None) or ServedModel.enabled_names().first()
+            url = settings.PUBLIC_URL or local_url(listener)
+            print(banner(url, model, key, password, installation.listed_keys), flush=True)
             supervisor.run()
             listener.close()  # so that new clients are refused, not left waiting, while the rest drains
+
+
+def _export_variables(options: dict[str, Any]) -> None:
+    """Puts the flags that stand for variables into the environment, from which the children read them."""
+    if options["hf_token"]:
+        os.environ["HF_TOKEN"] = options["hf_token"]
+    if options["allowed_origins"] is not None:
+        try:
+            os.environ["INFERENCE_CORS_ORIGINS"] = ",".join(
+                msgspec.json.decode(options["allowed_origins"], type=list[str])
+            )
+            origins("INFERENCE_CORS_ORIGINS")
+        except (ValueError, msgspec.DecodeError, ImproperlyConfigured) as error:
+            raise CommandError('--allowed-origins must be a list such as ["https://app.example"] or ["*"].') from error
 
 
 def _lock_data(stack: ExitStack) -> None:

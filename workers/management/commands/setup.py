@@ -4,16 +4,15 @@ from typing import Any
 
 from django.core.management import CommandParser
 
-from inference_site import cli
+from workers.serve import flag_parser
 from workers.serve.installation import Installation
-from workers.serve.model_flags import add_model_flags
 
 
-class Command(cli.Command):
+class Command(flag_parser.Command):
     help = "Create or update the tables, register models, and make the first key and the admin."
 
     def add_arguments(self, parser: CommandParser) -> None:
-        add_model_flags(parser)
+        Installation.add_flags(parser)
 
     def handle(self, **options: Any) -> str:
         installation = Installation(options)
