@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 BEAT_SECONDS = 2
 DRAINING_BEAT_SECONDS = 0.2
 REQUEUE_SECONDS = 4
-PROGRESS_SECONDS = 5
+PROGRESS_LINES = 10  # for one download
 STATISTICS_SECONDS = 2
 
 
@@ -53,7 +53,7 @@ class Worker:
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None
-        self._next_progress_line = 0.0
+        self._next_progress_bytes = 0
         self._stamps: dict[str, Stamp] | None = None  # of a folder's files, before the engine read any
         self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
 
@@ -137,8 +137,8 @@ class Worker:
 
     def _note_download(self, done: int, total: int) -> None:
         self._database.run_unsynced(self._replica.report_download, done, total)
-        if time.monotonic() >= self._next_progress_line:
-            self._next_progress_line = time.monotonic() + PROGRESS_SECONDS
+        if done >= self._next_progress_bytes:
+            self._next_progress_bytes = done + total // PROGRESS_LINES + 1
             logger.info("Downloading %s: %d of %d MB.", self._replica.config.model, done // 10**6, total // 10**6)
 
     def _open(self, info: ModelInfo) -> None:
