@@ -1,12 +1,15 @@
 """OpenAI's Models API: the models that a key may name."""
 
+from datetime import datetime
 from typing import Any, Literal
 
 from django.http import HttpResponse
+from msgspec import UNSET, UnsetType
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
 from inference_site.api.http.auth import caller
+from inference_site.api.http.clients import is_anthropics
 from inference_site.api.http.json_responses import json_response
 from inference_site.jobs.dispatch import find_model
 from inference_site.protocols.rendering import ApiObject, Count, UnixTime
@@ -14,7 +17,10 @@ from inference_site.registry.models import ServedModel
 
 
 class ModelObject(ApiObject, tag="model"):
-    """A served model. What it reads is known only while it is ready."""
+    """A served model. What it reads is known only while it is ready.
+
+    The fields from `type` on are Anthropic's, and come only to a client that sends the header `anthropic-version`.
+    """
 
     id: str
     created: UnixTime
@@ -23,6 +29,11 @@ class ModelObject(ApiObject, tag="model"):
     max_model_len: Count | None
     input_modalities: list[Literal["text", "image", "video"]] | None
     media_limits: dict[str, Count] | None
+    type: Literal["model"] | UnsetType = UNSET
+    display_name: str | UnsetType = UNSET
+    created_at: datetime | UnsetType = UNSET
+    lifecycle: Literal["active"] | UnsetType = UNSET
+    max_input_tokens: Count | UnsetType | None = UNSET
 
 
 class ModelPage(ApiObject, tag="list"):
@@ -35,20 +46,21 @@ class ModelList(APIView):
     def get(self, request: Request) -> HttpResponse:
         key, models = caller(request), ServedModel.objects.filter(enabled=True).order_by("pk")
         usable = (model for model in models if key.may_use(model.name))
-        return json_response(ModelPage([_model_object(model, name) for model in usable for name in model.names]))
+        data = [_model_object(request, model, name) for model in usable for name in model.names]
+        return json_response(ModelPage(data))
 
 
 class ModelDetail(APIView):
     """Returns one model."""
 
     def get(self, request: Request, name: str) -> HttpResponse:
-        return json_response(_model_object(find_model(name, caller(request)), name))
+        return json_response(_model_object(request, find_model(name, caller(request)), name))
 
 
-def _model_object(model: ServedModel, name: str) -> ModelObject:
+def _model_object(request: Request, model: ServedModel, name: str) -> ModelObject:
     replica = model.replicas.ready().first()
     limits: dict[Any, int] = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
-    return ModelObject(
+    shown = ModelObject(
         id=name,
         created=int(model.created_at.timestamp()),
         owned_by="inference-site",
@@ -57,3 +69,7 @@ def _model_object(model: ServedModel, name: str) -> ModelObject:
         input_modalities=["text", *limits] if replica else None,
         media_limits=limits if replica else None,
     )
+    if is_anthropics(request):
+        shown.type, shown.display_name, shown.lifecycle = "model", name, "active"
+        shown.created_at, shown.max_input_tokens = model.created_at, shown.max_model_len
+    return shown

@@ -15,6 +15,7 @@ from rest_framework.views import APIView
 
 from engine.types import InvalidRequest, Validator
 from inference_site.api.http.auth import caller
+from inference_site.api.http.clients import is_anthropics
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.pages import Deleted, after_cursor, page_limit, page_response
 from inference_site.api.http.uploads import Upload
@@ -69,9 +70,10 @@ class FileList(AsyncView):
         return await sync_to_async(_list)(request)
 
     async def post(self, request: Request) -> HttpResponse:
-        upload = self.request.scope["upload"]
+        upload, content_type = self.request.scope["upload"], request.META.get("CONTENT_TYPE", "")
+        purpose = "user_data" if is_anthropics(request) else None  # its form has only the file
         async with upload.slow_work_permit:
-            work = upload.threads.submit(_receive, upload, request.META.get("CONTENT_TYPE", ""), caller(request).pk)
+            work = upload.threads.submit(_receive, upload, content_type, caller(request).pk, purpose)
             return json_response(file_object(await asyncio.wrap_future(work)))
 
 
@@ -121,8 +123,8 @@ def _list(request: Request) -> HttpResponse:
     return page_response([file_object(file) for file in page[:limit]], has_more=len(page) > limit)
 
 
-def _receive(upload: Upload, content_type: str, key_id: int) -> File:
-    """Parses an upload's form and stores its file. It runs on one of the upload threads."""
+def _receive(upload: Upload, content_type: str, key_id: int, purpose: str | None) -> File:
+    """Parses an upload's form and stores its file, on one of the upload threads. `purpose` is the default one."""
     close_old_connections()
     headers = {"CONTENT_TYPE": content_type, "CONTENT_LENGTH": upload.size}  # a chunked body declares none
     try:
@@ -136,7 +138,8 @@ def _receive(upload: Upload, content_type: str, key_id: int) -> File:
     with given[0] as content:
         fields = {name: value for name in ("anchor", "seconds") if (value := form.get(f"expires_after[{name}]"))}
         policy = {name: int(text) if text.isdecimal() and len(text) < 10 else text for name, text in fields.items()}
-        body = read_fields(FileUpload, {"file": content, "purpose": form.get("purpose"), "expires_after": policy})
+        purpose = form.get("purpose", purpose)
+        body = read_fields(FileUpload, {"file": content, "purpose": purpose, "expires_after": policy})
         if (content.size or 0) > settings.MAX_FILE_BYTES:
             raise too_large_a_file()
         file = store.draft(content, key_id, body.purpose, content.name or "")

@@ -30,7 +30,7 @@ from inference_site.protocols.reading.intake import parse_body
 from inference_site.protocols.stored import request_object
 
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
-DATA_URL = re.compile(rb'"data:(image|video)')
+DATA_URL = re.compile(rb'"data:(image|video)|"base64"')  # the second is how Anthropic's clients send a picture
 
 
 class Generation(AsyncView):
@@ -41,8 +41,11 @@ class Generation(AsyncView):
     async def post(self, request: HttpRequest) -> HttpResponseBase:
         intake = AsyncIntake(caller(request).pk, self.request.scope["upload"].threads, self._precheck)
         await self.request.scope["cleanup"].enter_async_context(intake)
-        parsed = await self._read(self.request.scope["upload"], intake)
-        new = self._new_request(request, parsed)
+        return await self.answer(await self._read(self.request.scope["upload"], intake), intake)
+
+    async def answer(self, parsed: ParsedRequest, intake: AsyncIntake) -> HttpResponseBase:
+        """Runs a body that has been read, whose media `intake` holds."""
+        new = self._new_request(self.request, parsed)
         current_request.set(new.id)
         if parsed.background and not parsed.stream:
             stored = await self._store(new, intake.links)

@@ -78,6 +78,6 @@ async def cancel_and_wait(row: Request, find_again: Callable[[], Request]) -> Re
 
 
 def _find(request: HttpRequest, request_id: str) -> Request:
-    if row := caller(request).requests.filter(pk=request_id).defer("spec").first():
+    if row := caller(request).requests.filter(pk=request_id).first():
         return row
     raise ApiError(NO_SUCH_REQUEST)

@@ -1,6 +1,8 @@
 """vLLM's /tokenize and /detokenize. This process has no tokenizer, so it checks the body and asks a worker."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +12,7 @@ from rest_framework.request import Request
 
 from engine.types import InvalidRequest
 from engine.validation import media_parts
+from inference_site.accounts.models import ApiKey
 from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
@@ -81,19 +84,30 @@ class TokenizerView(AsyncView):
     parse: Any = None  # one of the two functions above, given to `as_view`
 
     async def post(self, request: Request) -> HttpResponse:
-        try:
-            await asyncio.wait_for((permit := self.request.scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
-        except TimeoutError:
-            raise ApiError(BUSY) from None
-        try:
+        async with tokenizer_turn(request):
             model, call = await sync_to_async(self._read)(request)
             return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, call)))
-        finally:
-            permit.release()
 
     def _read(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
         call = self.parse(values := read_body(request.body))
-        key = caller(request)
-        if (model := dispatch.find_model(values.get("model") or dispatch.only_model_name(key.pk), key)).is_broken():
-            raise ApiError(dispatch.BROKEN)
-        return model, call
+        return working_model(values.get("model"), caller(request)), call
+
+
+@asynccontextmanager
+async def tokenizer_turn(request: Any) -> AsyncIterator[None]:
+    """Waits until few enough of this key's calls are at a tokenizer. Raises `ApiError` if that takes too long."""
+    try:
+        await asyncio.wait_for((permit := request.scope["upload"].slow_work_permit).acquire(), WAIT_SECONDS)
+    except TimeoutError:
+        raise ApiError(BUSY) from None
+    try:
+        yield
+    finally:
+        permit.release()
+
+
+def working_model(name: str | None, key: ApiKey) -> ServedModel:
+    """Returns the named model, or else the key's only one. Raises `ApiError` if it can't be used."""
+    if (model := dispatch.find_model(name or dispatch.only_model_name(key.pk), key)).is_broken():
+        raise ApiError(dispatch.BROKEN)
+    return model

@@ -2,8 +2,9 @@
 
 from django.urls import path, re_path
 
-from inference_site.api import batches, catalog, files, generation, health, responses, stored, tokens
+from inference_site.api import batches, catalog, count_tokens, files, generation, health, responses, stored, tokens
 from inference_site.api.schema import views as schema
+from inference_site.protocols.messages.protocol import COUNT_TOKENS
 from inference_site.protocols.table import ENDPOINTS
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
@@ -13,6 +14,7 @@ BATCH = r"^v1/batches/(?P<batch_id>[\w-]+)"
 
 urlpatterns = [
     *(path(route[1:], generation.Generation.as_view(protocol=protocol)) for route, protocol in ENDPOINTS.items()),
+    path(COUNT_TOKENS.path[1:], count_tokens.CountTokens.as_view(protocol=COUNT_TOKENS)),
     path("v1/models", catalog.ModelList.as_view()),
     path("v1/models/<path:name>", catalog.ModelDetail.as_view()),
     path("v1/requests", stored.RequestList.as_view()),

@@ -98,6 +98,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
     calls: list[CallPiece] = []  # one item for each call
     echoed: EchoedPrompt | None = field(default=None, name="preface")  # only in the first delta
     steps: list[Step] = []  # only if the spec `keeps_steps`
+    cacheable_tokens: int = 0  # of the prompt, which the prefix cache holds once it has been read
 
     @property
     def full_text(self) -> str:
@@ -111,6 +112,7 @@ class ChoiceOutput(Struct, omit_defaults=True):
         self.logprobs += more.logprobs
         self.finish_reason, self.stop_reason = more.finish_reason, more.stop_reason
         self.cached_tokens = max(self.cached_tokens, more.cached_tokens)
+        self.cacheable_tokens = max(self.cacheable_tokens, more.cacheable_tokens)
         self.reasoning += more.reasoning
         self.reasoning_tokens += more.reasoning_tokens
         if more.calls:
@@ -130,11 +132,13 @@ class ChoiceOutput(Struct, omit_defaults=True):
             self.logprobs[count:],
             self.finish_reason,
             self.stop_reason,
+            self.cached_tokens,
             reasoning=self.reasoning[len(start.reasoning) :],
             reasoning_tokens=self.reasoning_tokens - start.reasoning_tokens,
             calls=calls,
             echoed=None if start.echoed else self.echoed,
             steps=self.steps[len(start.steps) :],
+            cacheable_tokens=self.cacheable_tokens,
         )
 
 

@@ -67,6 +67,15 @@ def events(response):
             yield line[6:] if line == "data: [DONE]" else json.loads(line[6:])
 
 
+def anthropic_client(service):
+    import anthropic  # which is slow, and few tests need
+
+    plain = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(
+        base_url=service.url, api_key=service.key, max_retries=0, http_client=plain, timeout=PATIENCE
+    )
+
+
 class Service:
     def __init__(self, data_dir, *flags, program=ROOT / "manage.py", cwd=None, **env):
         self.data_dir, self.env = data_dir, env

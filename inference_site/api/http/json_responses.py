@@ -52,8 +52,8 @@ async def large_json_response(build: Callable[[T], Any], source: T) -> HttpRespo
 
 
 def error_response(failure: Failure, path: str = "") -> HttpResponse:
-    """Returns the error in the format of the protocol at `path`, or in OpenAI's on any other route."""
-    render = ENDPOINTS[path].error if path in ENDPOINTS else render_error
+    """Returns the error in the format of the protocol at or above `path`, or in OpenAI's on any other route."""
+    render = next((one.error for route, one in ENDPOINTS.items() if f"{path}/".startswith(f"{route}/")), render_error)
     headers = NO_RETRY if failure == CRASHED or failure.code == NO_QUOTA else HEADERS.get(failure.status)
     return json_response(render(failure), failure.status, headers)
 

@@ -23,7 +23,8 @@ MAX_SHOWN = 200  # characters of the path
 @csrf_exempt
 def unknown_route(request: HttpRequest) -> HttpResponse:
     path = request.path[:MAX_SHOWN]
-    return error_response(Failure(404, "unknown_route", f"There is no route {request.method} {path!a}. {advice(path)}"))
+    message = f"There is no route {request.method} {path!a}. {advice(path)}"
+    return error_response(Failure(404, "unknown_route", message), path)
 
 
 def advice(path: str) -> str:

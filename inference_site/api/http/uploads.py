@@ -15,7 +15,7 @@ from inference_site.api.http.concurrency import KeyedSemaphores
 from inference_site.api.http.uploaders import Uploader
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.reading.body import too_large, too_large_a_file, too_much_text
-from inference_site.protocols.table import ENDPOINTS
+from inference_site.protocols.table import PARSED_ROUTES
 
 FILE_ROUTE = "/v1/files"
 FORM_BYTES = 2**16  # of a multipart form, beside its file
@@ -97,7 +97,7 @@ class Upload:
         self._deadline = min(self._deadline + size / SLOWEST_BYTES_PER_SECOND, time.monotonic() + PAUSE_SECONDS)
         if not message.get("more_body"):
             self._deadline = None
-            if self._route in ENDPOINTS:
+            if self._route in PARSED_ROUTES:
                 await (permit := self._uploads.permits.of(self._uploader)).acquire()
                 self._permit = permit
         return message
@@ -134,7 +134,7 @@ class Upload:
         if self._route == FILE_ROUTE:
             if size > settings.MAX_FILE_BYTES + FORM_BYTES:
                 raise too_large_a_file()
-        elif self._route in ENDPOINTS and ENDPOINTS[self._route].media:
+        elif self._route in PARSED_ROUTES and PARSED_ROUTES[self._route].media:
             if size > settings.MAX_BODY_BYTES:
                 raise too_large(settings.MAX_BODY_BYTES)
         elif size > settings.MAX_TEXT_BYTES:

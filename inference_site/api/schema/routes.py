@@ -16,6 +16,7 @@ from inference_site.api.responses import ItemPage
 from inference_site.files.models import Purpose
 from inference_site.jobs.rpc import DetokenizeResponse, TokenizeResponse
 from inference_site.protocols.base import ApiProtocol, Json
+from inference_site.protocols.messages.protocol import COUNT_TOKENS as COUNT
 from inference_site.protocols.rendering import Error
 from inference_site.protocols.stored import RequestObject
 from inference_site.protocols.table import ENDPOINTS
@@ -110,6 +111,13 @@ ROUTES = {  # by tag
     "Tokens": {
         "POST /tokenize": _operation("tokenize", "Text or a chat to ids", TokenizeResponse, TOKENIZE),
         "POST /detokenize": _operation("detokenize", "Ids to text", DetokenizeResponse, DETOKENIZE),
+        f"POST {COUNT.path}": _operation(
+            "countTokens",
+            COUNT.summary,
+            COUNT.response_type,
+            _json(COUNT.body_type, **COUNT.example),
+            error=COUNT.error_type,
+        ),
     },
     "Models": {
         "GET /v1/models": _operation("listModels", "List the models", catalog.ModelPage),

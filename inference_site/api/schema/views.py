@@ -14,6 +14,10 @@ from inference_site.api.schema.routes import ROUTES
 from inference_site.protocols.base import Json
 
 OWN_ORIGIN_ONLY = "default-src 'self' 'unsafe-inline' data: blob:; frame-ancestors 'none'"
+KEY_HEADERS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 
 
 @cache
@@ -41,9 +45,9 @@ def document() -> Json:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Inference", "version": version("inference-site"), "description": about},
-        "security": [{"key": []}],
+        "security": [{name: []} for name in KEY_HEADERS],
         "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "components": {"schemas": schemas, "securitySchemes": KEY_HEADERS},
     }
 
 

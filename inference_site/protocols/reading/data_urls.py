@@ -1,4 +1,4 @@
-"""Reads a body without parsing its data URLs.
+"""Reads a body without parsing its data URLs, or the bare base64 that Anthropic's clients send in a field `data`.
 
 The JSON parser holds the GIL for as long as it runs, and can make thirty bytes of objects from each byte that it
 reads. So long data URLs are cut out first, and it never sees more than the limit on a body's text.
@@ -18,8 +18,10 @@ from inference_site.protocols.base import Json, ParsedRequest
 from inference_site.protocols.reading.body import malformed, read_body, too_much_text
 
 SHORTEST = 256  # bytes; a shorter one is parsed with the rest
-OPENING = re.compile(rb'"data:(?<!\\"data:)[^"]{%d}' % SHORTEST)  # an escaped quote is inside a string
-PLAIN_HEAD = re.compile(rb"data:(?!(?i:video/jpeg))[\w/+.-]{0,100};base64,")  # a list of frames isn't plain
+# An escaped quote is inside a string. The group is the beginning of bare base64.
+OPENING = re.compile(rb'"data(?<!\\"data)(?::[^"]{%d}|"\s{0,8}:\s{0,8}"([\w+/\\-]{%d}))' % (SHORTEST, SHORTEST))
+PLAIN_HEAD = re.compile(rb"data:(?!(?i:video/jpeg))[\w/+.-]{0,100};base64,|(?!data:)")  # a list of frames isn't plain
+BARE_HEAD = "data:;base64,"
 CHUNK = 2**18  # characters of base64
 
 
@@ -42,7 +44,9 @@ class DataUrlReader:
 
     def content(self, given: str) -> bytes:
         """Returns a data URL's bytes. The usual kind is decoded in chunks, so that other threads keep running."""
-        start, end = self._cuts.get(given, (0, 0))
+        if given not in self._cuts:
+            return read_url(given)
+        start, end = self._cuts[given]
         if (head := PLAIN_HEAD.match(self._raw, start, end)) and self._raw.find(b"=", start, end - 2) < 0:
             digits = memoryview(self._raw)[head.end() : end]
             chunks = (digits[at : at + CHUNK] for at in range(0, len(digits), CHUNK))
@@ -57,10 +61,12 @@ class DataUrlReader:
         start, end = self._cuts[given]
         try:
             if self._raw.find(b"\\", start, end) < 0:
-                return str(memoryview(self._raw)[start:end], "utf-8")
-            return json.loads(self._raw[start - 1 : end + 1])
+                text = str(memoryview(self._raw)[start:end], "utf-8")
+            else:
+                text = json.loads(self._raw[start - 1 : end + 1])
         except ValueError:
             raise malformed("The body isn't valid JSON: a data URL is not a well-formed string.") from None
+        return text if text.startswith("data:") else BARE_HEAD + text
 
     def _find(self) -> Iterable[tuple[int, int]]:
         """Yields the span of each long data URL. It stops where the text between them has passed its limit."""
@@ -69,8 +75,9 @@ class DataUrlReader:
             if (end := self._raw.find(b'"', found.end())) < 0:
                 return
             if not self._raw.endswith(b"\\", 0, end):
-                yield found.start() + 1, end
-                cut += end - found.start() - SHORTEST  # so that their number is bounded too
+                start = found.start(1) if found[1] else found.start() + 1
+                yield start, end
+                cut += end - start + 1 - SHORTEST  # so that their number is bounded too
             position = end + 1
 
     def _text(self) -> bytes:
