@@ -1,10 +1,11 @@
 """The bodies of `/v1/messages` and of its `count_tokens`, and how they are read."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 from msgspec.structs import fields, replace
 
 from engine.types import MAX_COUNT, MAX_STOPS, InvalidRequest
@@ -12,13 +13,14 @@ from engine.validation import MAX_MESSAGES, MAX_TOOLS
 from inference_site.protocols.base import Json
 from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.fields import Body, Unsupported, UnsupportedList, about, only, read_fields
+from inference_site.protocols.lax import coerce
 from inference_site.protocols.messages.blocks import Effort, TextBlockParam, ToolParam, Turn
 from inference_site.protocols.sampling import StopString, TokenLimit
 
 # Fields that mean what they do in a chat, and are passed on as they were sent. The first shape the prompt.
 PROMPT_FIELDS = ("model", "chat_template_kwargs", "mm_processor_kwargs")
 ANSWER_FIELDS = (
-    *("stream", "temperature", "top_p", "top_k", "min_tokens", "seed", "cache_salt", "store"),
+    *("stream", "temperature", "top_p", "top_k", "min_tokens", "seed", "cache_salt", "store", "priority"),
     *("watermarking", "kv_transfer_params", "ec_transfer_params", "vllm_xargs"),
 )
 MAX_QUOTED = 200  # characters of a problem, which may quote the client's value
@@ -120,8 +122,10 @@ def read_request(kind: Any, values: Json) -> Any:
 
 
 def _convert(name: str, value: Any, annotation: Any) -> Any:
-    try:
+    with suppress(msgspec.ValidationError):
         return msgspec.convert(value, annotation)
+    try:
+        return msgspec.convert(coerce(value, inspect.type_info(annotation)), annotation)
     except msgspec.ValidationError as error:
         problem, _, place = re.fullmatch(r"(.*?)( - at `\$([\w.\[\]]*)`)?", str(error), re.DOTALL).groups("")  # type: ignore[union-attr]
         field, problem = name + place, problem[:MAX_QUOTED]
