@@ -22,12 +22,13 @@ from engine.types.checks import Validator
 from engine.types.config import EngineConfig, read_template
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, EngineRequest
-from engine.types.params import SamplingParams
+from engine.types.params import PRIORITIES, SamplingParams
 from engine.types.results import RequestOutput
 from engine.types.vllm_settings import read_settings
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
+Priority = int | Sequence[int] | None
 
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 MEDIA_AHEAD = 16  # requests whose pixels are made before the engine has encoded them
@@ -58,16 +59,21 @@ class LLM:
         self._turn = threading.Lock()
 
     def generate(
-        self, prompts: PromptLike | Sequence[PromptLike], sampling_params: Settings = None, *, use_tqdm: bool = True
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: Settings = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Priority = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or several, and returns the results in their order.
 
-        A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`.
+        A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`. A lower `priority` starts earlier.
         """
         given: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if given and isinstance(given[0], Integral):
             given = [given]
-        return self._run([self._build(prompt) for prompt in given], sampling_params, use_tqdm)
+        return self._run([self._build(prompt) for prompt in given], sampling_params, priority, use_tqdm)
 
     def chat(
         self,
@@ -75,6 +81,7 @@ class LLM:
         sampling_params: Settings = None,
         *,
         use_tqdm: bool = True,
+        priority: Priority = None,
         chat_template: str | None = None,
         parse_reply: bool = False,
         **options: Any,
@@ -89,7 +96,7 @@ class LLM:
         builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
         parsed = parse_reply or options.get("tool_choice") is not None
         prompts = [builder.plan_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(prompts, sampling_params, priority, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Returns transformers' tokenizer for this checkpoint, for the script's own use."""
@@ -115,7 +122,9 @@ class LLM:
             _check.refuse("prompt", prompt, "text or a list of token ids")
         return PlannedPrompt(self._prompts.from_ids(prompt))
 
-    def _run(self, prompts: list[PlannedPrompt], settings: Settings, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[PlannedPrompt], settings: Settings, priority: Priority, use_tqdm: bool
+    ) -> list[RequestOutput]:
         """Checks all the requests, runs them to their end, and leaves the engine empty whatever happens."""
         if not isinstance(settings, Sequence):
             usual = self.engine.info.sampling_defaults.get("max_tokens", SamplingParams.max_tokens)
@@ -123,8 +132,11 @@ class LLM:
         if len(settings) != len(prompts):
             message = f"There are {len(prompts)} prompts and {len(settings)} sampling_params."
             raise InvalidRequest(message, "sampling_params")
+        priorities = priority if isinstance(priority, Sequence) else [priority or 0] * len(prompts)
+        if len(priorities) != len(prompts):
+            _check.refuse("priority", priority, f"an integer, or a list with one for each of {len(prompts)} prompts")
         # All are checked before any is added, so a bad one leaves nothing behind.
-        requests = [self._request(planned, params) for planned, params in zip(prompts, settings, strict=True)]
+        requests = [self._request(*each) for each in zip(prompts, settings, priorities, strict=True)]
         for structure, reply in {(request.params.structured_outputs, request.prompt.reply) for request in requests}:
             self._grammars.check(structure, reply)
         with self._turn, ProgressBar(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
@@ -134,17 +146,17 @@ class LLM:
                 self.engine.reset()
                 raise
 
-    def _request(self, planned: PlannedPrompt, params: SamplingParams) -> EngineRequest:
+    def _request(self, planned: PlannedPrompt, params: SamplingParams, priority: int) -> EngineRequest:
         """Returns the engine's request for a prompt, with its settings checked and its defaults filled in."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
+        _check.integer("priority", priority, *PRIORITIES)
         if params.max_tokens is None:  # offline, that asks for the whole context
             params = replace(params, max_tokens=max(self.engine.info.max_model_len, params.min_tokens))
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
-        return EngineRequest(
-            str(next(self._ids)), planned.prompt, self.engine.info.resolve_params(planned.prompt, params)
-        )
+        params = self.engine.info.resolve_params(planned.prompt, params)
+        return EngineRequest(str(next(self._ids)), planned.prompt, params, priority=int(priority))
 
     def _drain(
         self, requests: list[EngineRequest], prompts: list[PlannedPrompt], bar: ProgressBar
@@ -153,7 +165,7 @@ class LLM:
         results = {r.id: RequestOutput(r.id, r.prompt.text, list(r.prompt.token_ids), [], 0) for r in requests}
         choices = {request.id: request.params.n for request in requests}
         growing: dict[tuple[str, int], list[Delta]] = {}
-        tokens, unsent = 0, deque(zip(requests, prompts, strict=True))
+        tokens, unsent = 0, deque(sorted(zip(requests, prompts, strict=True), key=lambda pair: pair[0].priority))
         places = 4 * self.engine.info.max_num_seqs  # a request that waits in the engine may hold a compiled grammar
         while unsent or self.engine.has_work:
             while unsent and places and len(self.engine.encoder.jobs) < MEDIA_AHEAD:

@@ -13,6 +13,7 @@ BODIES = [
     LONG | {"temperature": 0},
     LONG | {"n": 2, "presence_penalty": 1, "repetition_penalty": 1.2, "stop": "banana banana banana"},
     LONG | {"prompt": ["one", "two"], "seed": 7, "logprobs": 1},
+    LONG | {"prompt": "<think>", "thinking_token_budget": 700, "allowed_token_ids": [67, 68, 69], "bad_words": ["ab"]},
 ]
 
 

@@ -15,7 +15,7 @@ from engine.bench.cases import add_rms_norm, gated_silu, linear_int8, noise, pag
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.cpu import Cpu
-from tests.checkpoints import make_checkpoint
+from tests.checkpoints import make_checkpoint, make_tokenizer
 from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
 from tests.media import clip
 from tests.vision import Oracle, make_vision_checkpoint, user
@@ -146,6 +146,16 @@ def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatc
     llm = LLM(tmp_path, max_num_batched_tokens=48, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])
     params = SamplingParams(seed=1, top_p=0.9, max_tokens=4, logprobs=10, ignore_eos=True)
     assert worst_logprob_error(reference, generate(llm, random_prompts([1, 30, 40]), params)) < tolerance
+
+
+def test_filters_and_a_thinking_budget_hold_in_overlapped_steps(tiny, monkeypatch):
+    monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
+    llm = LLM(tiny, max_num_batched_tokens=48, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])
+    filters = {"allowed_token_ids": make_tokenizer().encode("xz").ids, "bad_words": ["xx", "zz"]}
+    params = SamplingParams(seed=1, max_tokens=5, thinking_token_budget=3, logprob_token_ids=[7], **filters)
+    results = generate(llm, "<think>", params)
+    assert results[0].outputs[0].text in ("xzx</", "zxz</") and 7 in results[0].outputs[0].logprobs[0]
+    assert worst_logprob_error(load_reference(tiny), results) < 1e-4
 
 
 def test_bidirectional_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp_path, monkeypatch):

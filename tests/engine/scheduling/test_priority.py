@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from engine import LLM, InvalidRequest, SamplingParams
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from tests.engine.scheduling.test_fairness import owned
@@ -39,3 +40,15 @@ def simulate(seed, *, with_priorities):
 @pytest.mark.parametrize("seed", range(100))
 def test_an_owners_sequences_start_by_priority_and_no_owner_or_batch_gains_a_token(seed):
     assert simulate(seed, with_priorities=True) == simulate(seed, with_priorities=False)
+
+
+def test_offline_prompts_start_by_priority_and_come_back_in_their_own_order(tiny):
+    llm, params = LLM(tiny, max_num_seqs=1), SamplingParams(max_tokens=1)
+    prompts = [[5] * 64 + [token] for token in range(10, 18)]
+    results = llm.generate(prompts, params, priority=[0] * 7 + [-1], use_tqdm=False)
+    assert [result.prompt_token_ids for result in results] == prompts
+    assert [result.num_cached_tokens for result in results] == [64] * 7 + [0]
+    assert llm.chat([{"role": "user", "content": "?"}], params, priority=1, use_tqdm=False)
+    for bad in ([], [0] * 7, 2**31, 0.5):
+        with pytest.raises(InvalidRequest, match="priority"):
+            llm.generate(prompts, params, priority=bad)
