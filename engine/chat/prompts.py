@@ -183,7 +183,7 @@ class PromptBuilder:
         salt: str = "",
     ) -> PlannedPrompt:
         """Tokenizes rendered text with its media. `kwargs` are the request's `mm_processor_kwargs`."""
-        kwargs = given_options(self._info.mm_processor_kwargs if parts else None) | given_options(kwargs)
+        kwargs = {**given_options(self._info.mm_processor_kwargs if parts else None), **given_options(kwargs)}
         options, text = self._processor.read_options(kwargs), self._escaper.unescape(rendered)
         self._check_text(text, field, whole=truncation is None)
         arranged = self._layout.arrange(rendered, parts, options, read, field)

@@ -46,7 +46,7 @@ import json
 from inference_site.registry.models import ServedModel
 
 model = ServedModel.objects.get(pk={pk})
-print(json.dumps([model.settings, model.working.settings, model.engine_config().revision]))
+print(json.dumps([model.settings, model.untested_changes, model.engine_config().revision]))
 """
 # Each of the release's columns, at a value other than its default.
 COLUMNS = {
@@ -133,6 +133,6 @@ def test_an_upgraded_model_keeps_its_settings_and_stays_on_the_commit_and_the_se
 
     assert manage("migrate", "--data-dir", tmp_path / "data").returncode == 0
     shown = manage("shell", "--no-imports", "-c", SHOW_MODEL.format(pk=pk), "--data-dir", tmp_path / "data")
-    settings, working, revision = json.loads(shown.stdout)
+    settings, untested, revision = json.loads(shown.stdout)
     assert {name: settings[name] for name in COLUMNS} == COLUMNS and settings["top_k"] == 5
-    assert (revision, working) == ("c" * 40, settings)
+    assert (revision, untested) == ("c" * 40, [])

@@ -54,7 +54,7 @@ MAX_SHORT_FLAG = 5  # characters; an unknown word that is longer, after one dash
 class FlagParser(CommandParser):
     """A parser whose flags win over those of the `--config` file, which win over the defaults."""
 
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         given = self._read(args or ())
         in_file = self._read(list(self._file_flags(given["config"]))) if "config" in given else {}
         if "model_tag" in given:
