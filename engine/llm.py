@@ -137,8 +137,12 @@ class LLM:
             _check.refuse("priority", priority, f"an integer, or a list with one for each of {len(prompts)} prompts")
         # All are checked before any is added, so a bad one leaves nothing behind.
         requests = [self._request(*each) for each in zip(prompts, settings, priorities, strict=True)]
-        for structure, reply in {(request.params.structured_outputs, request.prompt.reply) for request in requests}:
-            self._grammars.check(structure, reply)
+        grammars = [(request.params.structured_outputs, request.prompt.reply) for request in requests]
+        replies = {grammar: self._grammars.check(*grammar) for grammar in dict.fromkeys(grammars)}
+        prompts = [
+            replace(planned, prompt=replace(planned.prompt, reply=replies[grammar]))
+            for planned, grammar in zip(prompts, grammars, strict=True)
+        ]
         with self._turn, ProgressBar(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
             try:
                 return self._drain(requests, prompts, bar)

@@ -9,9 +9,8 @@ from typing import Any
 
 from engine.chat import generic_tools
 from engine.chat.messages import Message
-from engine.grammar.argument_types import classify_arguments
 from engine.grammar.formats import FORMATS, GENERIC, REFLECTION, THINKING, with_name
-from engine.grammar.schemas import arguments_schema
+from engine.grammar.functions import as_function
 from engine.grammar.tools import NO_PARAMETERS, Tool, Toolset
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Function, ReplyFormat
@@ -51,6 +50,7 @@ class ToolFormatDetector:
         self._knows_calls = PROBE_NAME in probe(asked, calling, result)
         numbered = {**parameters, "properties": {"x": {"type": "integer", "enum": [1], "default": 1}}}
         probes = {_with_every_field: {"name": PROBE_NAME}, _with_text_defaults: {**function, "parameters": numbered}}
+        probes[_with_object_properties] = {**function, "parameters": {**parameters, "properties": {"x": True}}}
         self._tool_repairs = [
             repair for repair, one in probes.items() if not probe(asked, tools=[{"type": "function", "function": one}])
         ]
@@ -96,21 +96,16 @@ class ToolFormatDetector:
                 thinking = None
         if not thinking and not tools.allowed:
             return None
-        functions = tuple(self._function(tool, enforced=tool.strict or tools.must_call) for tool in tools.allowed)
+        functions = tuple(self._function(tool, must_call=tools.must_call) for tool in tools.allowed)
         return ReplyFormat(thinking, opened, self._format, functions, tools.must_call, tools.parallel)
 
-    def _function(self, tool: Tool, *, enforced: bool) -> Function:
-        """Returns what the grammar and the parser need of a tool.
-
-        With `enforced`, its arguments must fit its schema.
-        """
-        schema = json.dumps(arguments_schema(tool.parameters)) if enforced else None
-        tags, channels = FORMATS[self._format].tags, FORMATS[self._format].channels
+    def _function(self, tool: Tool, *, must_call: bool) -> Function:
+        """Returns what the grammar and the parser need of a tool, or refuses a name that the format reserves."""
+        channels = FORMATS[self._format].channels
         headers = (channels.thinking, channels.preamble, *channels.answers) if channels else ()
         if channels and any(re.fullmatch(with_name(channels.call, tool.name), header) for header in headers):
             raise InvalidRequest(f"This model can't call a tool named {tool.name}. Rename it.", f"{tool.field}.name")
-        texts, typed = classify_arguments(tool.parameters, tags.after_value, enforced=enforced) if tags else ((), ())
-        return Function(tool.name, tool.field, schema, text_keys=texts, typed=typed)
+        return as_function(tool, FORMATS[self._format], must_call=must_call)
 
 
 def _with_every_field(function: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -118,6 +113,15 @@ def _with_every_field(function: Mapping[str, Any]) -> Mapping[str, Any]:
     given = function.get("parameters") or {}
     parameters = {**NO_PARAMETERS, **given} if isinstance(given, Mapping) else given
     return {"description": "", **function, "parameters": parameters}
+
+
+def _with_object_properties(function: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Writes `properties`, and each schema in it, as an object, for templates that can't take true, false or null."""
+    if not isinstance(parameters := function.get("parameters"), Mapping) or "properties" not in parameters:
+        return function
+    named = parameters["properties"] if isinstance(parameters["properties"], Mapping) else {}
+    objects = {key: part if isinstance(part, Mapping) else {} for key, part in named.items() if part is not False}
+    return {**function, "parameters": {**parameters, "properties": objects}}
 
 
 def _with_text_defaults(function: Mapping[str, Any]) -> Mapping[str, Any]:

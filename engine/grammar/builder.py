@@ -7,6 +7,7 @@ from typing import Any
 from engine.grammar.argument_types import NULLS, SchemaTypes
 from engine.grammar.formats import FORMATS, ArgumentTags, CallFormat, Channels, with_name
 from engine.grammar.notation import NotationGrammar
+from engine.grammar.rewriting.rewriter import SchemaError, rewrite
 from engine.grammar.rules import ANY_TEXT, ONE_LINE, Rules, any_literal, literal, regex
 from engine.grammar.schemas import PLAIN_OBJECT, Schema, closed, embed_schema, properties
 from engine.types.errors import InvalidRequest
@@ -17,6 +18,7 @@ from engine.types.structured import FIELD, StructuredOutputsParams
 SPACED = {"whitespace_pattern": r"( |\n[ \t]{0,20})"}
 EXACT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_OBJECT = {"type": "object"}
+UNSATISFIABLE = "Unsatisfiable schema: "
 HALF_A_MESSAGE = 250  # characters that are kept of each end of a long compiler error
 
 
@@ -28,6 +30,12 @@ def is_constrained(structure: StructuredOutputsParams | None, reply: ReplyFormat
 def grammar_error(field: str, reason: str) -> InvalidRequest:
     """Returns the error for a grammar that can't be enforced, with the compiler's reason shortened for the caller."""
     reason = " ".join(re.split(r"\n\s*\d+ \||<state>|\ngrammar:", reason)[0].split())  # what follows quotes our grammar
+    if UNSATISFIABLE in reason:
+        path = "".join(f"/properties/{key}" for key in re.findall(r"required property '(.*?)' is unsat", reason))
+        cause = reason.rpartition(UNSATISFIABLE)[2]
+        reason = f"no value fits the schema at #{path}" + (
+            "." if cause.startswith("required property") else f": {cause}."
+        )
     brief = reason if len(reason) <= 2 * HALF_A_MESSAGE else f"{reason[:HALF_A_MESSAGE]}…{reason[-HALF_A_MESSAGE:]}"
     return InvalidRequest(f"{field} can't be enforced: {brief}", field)
 
@@ -58,7 +66,12 @@ def _answer(structure: StructuredOutputsParams, spacing: Schema | None = None, t
         except Exception as error:  # the converter raises nothing narrower
             raise grammar_error(FIELD, f"the grammar is neither GBNF nor Lark: {error}") from error
     own = {"whitespace_pattern": structure.whitespace_pattern} if structure.whitespace_pattern else SPACED
-    schema = closed(structure.json) if isinstance(structure.json, str) else ANY_OBJECT
+    try:
+        schema = (
+            closed(json.dumps(rewrite(json.loads(structure.json)))) if isinstance(structure.json, str) else ANY_OBJECT
+        )
+    except SchemaError as error:
+        raise grammar_error(FIELD, str(error)) from None
     one_line = structure.disable_any_whitespace or structure.whitespace_pattern == ""
     return {"json_schema": {**schema, "x-guidance": spacing or (ONE_LINE if one_line else own)}}
 

@@ -13,13 +13,17 @@ from dataclasses import replace
 
 from engine.grammar import compiler
 from engine.grammar.builder import grammar_error, write_grammar
+from engine.grammar.formats import FORMATS
+from engine.grammar.functions import loosened
 from engine.host.child import call_in_child
 from engine.host.lru import Cache
-from engine.types.messages import ReplyFormat
+from engine.types.errors import InvalidRequest
+from engine.types.messages import Function, ReplyFormat
 from engine.types.structured import FIELD, StructuredOutputsParams
 
 SAFE_CHARACTERS = 4096  # a grammar of ours up to this long is compiled in this process
 MAX_SECONDS = 10
+MAX_LOOSENINGS = 8  # of single tools; after that, every tool that isn't strict takes any arguments
 PROCESSES = 2
 CACHE_BYTES = 2**22
 
@@ -35,21 +39,50 @@ class GrammarChecker:
         self._errors: Cache[str] = Cache(CACHE_BYTES)
         self._processes = threading.Semaphore(PROCESSES)
 
-    def check(self, structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> None:
-        """Raises `InvalidRequest`, naming the field at fault, unless the request's grammar compiles.
+    def check(self, structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> ReplyFormat | None:
+        """Returns the reply's format once its grammar compiles, with tools that aren't strict loosened as needed.
 
-        It may also raise `CheckInterrupted`. No engine should be given a grammar that hasn't passed.
+        Raises `InvalidRequest`, naming the field at fault, or `CheckInterrupted`. No engine should be given a grammar
+        that hasn't passed.
         """
         if structure and (error := self._find_error(structure, None)):
             raise grammar_error(FIELD, error)
-        if not reply or not reply.functions or not (error := self._find_error(structure, reply)):
-            return
-        candidates = reply.functions  # bisected, to find the tool at fault
+        if not reply or not reply.functions:
+            return reply
+        form = FORMATS[reply.call_format]
+        for _ in range(MAX_LOOSENINGS):
+            try:
+                if not (fault := self._find_fault(structure, reply)):
+                    return reply
+            except InvalidRequest:  # no one tool is at fault
+                break
+            function, refusal = fault
+            if (looser := loosened(function, form)) is function:
+                raise refusal
+            reply = replace(reply, functions=tuple(looser if one is function else one for one in reply.functions))
+        reply = replace(reply, functions=tuple(loosened(one, form, wholly=True) for one in reply.functions))
+        if fault := self._find_fault(structure, reply):
+            raise fault[1]
+        return reply
+
+    def _find_fault(
+        self, structure: StructuredOutputsParams | None, reply: ReplyFormat
+    ) -> tuple[Function, InvalidRequest] | None:
+        """Returns the tool that keeps the grammar from compiling, with its refusal. Raises if it is no single one."""
+        try:
+            if not (error := self._find_error(structure, reply)):
+                return None
+        except InvalidRequest as refusal:
+            for function in reply.functions:
+                if refusal.param == f"{function.field}.parameters":  # its format can't write it
+                    return function, refusal
+            raise
+        candidates = reply.functions  # bisected
         while len(candidates) > 1:
             first, second = candidates[: len(candidates) // 2], candidates[len(candidates) // 2 :]
             candidates = first if self._find_error(None, replace(reply, functions=first)) else second
         if own_error := self._find_error(None, replace(reply, functions=candidates)):
-            raise grammar_error(f"{candidates[0].field}.parameters", own_error)
+            return candidates[0], grammar_error(f"{candidates[0].field}.parameters", own_error)
         raise grammar_error("tools", error)
 
     def _find_error(self, structure: StructuredOutputsParams | None, reply: ReplyFormat | None) -> str:

@@ -76,7 +76,7 @@ class NotationGrammar:
 
     def _array(self, part: Schema, depth: int) -> str | None:
         least, most = _bounds(part, "minItems", "maxItems")
-        if least is None:
+        if least is None or part.get("items") is False:
             return None
         item = self._value(part.get("items", True), depth)
         more = "" if most == 1 else f"({COMMA} {item}){{{max(least - 1, 0)},{most - 1 if most else ''}}}"
@@ -88,7 +88,7 @@ class NotationGrammar:
     def _members(self, part: Schema, assign: str, depth: int, *, bare: bool) -> str:
         """Writes an object's keys and values, without its brackets. With `bare`, keys need no quotes."""
         rules, named, others = self._rules, list(properties(part)), part.get("additionalProperties", True)
-        if not named and others is not False:
+        if not named and not part.get("properties") and others is not False:
             key = f"{regex(BARE_KEY)} | {self._string(None)}" if bare else self._string(None)
             member = f"({key}) /{assign} ?/ {self._value(others, depth)}"
             return f"({member} ({COMMA} {member})*)?"

@@ -10,22 +10,22 @@ Schema = dict[str, Any]
 NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 PLAIN_OBJECT = NOTES | {"type", "properties", "required", "additionalProperties", "$schema", "$defs", "definitions"}
 LOCAL_REFERENCE = '"$ref": "#'
-SCHEMA_MAPS = {"properties", "$defs", "definitions"}
 VALUES = {"enum", "const"}
 SHAPES = {"properties", "required", "additionalProperties", "minProperties", "items", "prefixItems"}
 
 
 def closed(text: str) -> Schema:
-    """Parses a schema, and forbids the keys that an object doesn't list, unless it asks for others.
+    """Parses a rewritten schema, and forbids the keys that an object doesn't list, unless it asks for others.
 
     JSON Schema allows other keys by default, and a model that may add them often does so until its token limit.
     """
     schema = json.loads(text)
-    parts = list(_parts(schema))
-    if not any(map(_combines, parts)):
-        for part in parts:
-            if part.get("properties") and _lists_its_keys(part):
-                part.setdefault("additionalProperties", False)
+    parts = list(_parts([schema], schema))
+    combined = set(map(id, _parts(list(filter(_combines, parts)), schema)))
+    for part in parts:
+        lists_keys = part.get("properties") and _lists_its_keys(part) and "patternProperties" not in part
+        if lists_keys and id(part) not in combined:
+            part.setdefault("additionalProperties", False)
     return schema
 
 
@@ -37,24 +37,38 @@ def arguments_schema(parameters: Schema) -> Schema:
     return schema
 
 
-def _parts(schema: Schema) -> Iterator[Schema]:
-    """Yields the schema and every object under a keyword that doesn't hold data, since a reference may point there."""
-    pending: list[Any] = [schema]
+def shape_of(schema: Schema) -> Schema:
+    """Returns a rewritten schema with only its types, keys and choices, which nearly always compile."""
+    shape = json.loads(json.dumps(schema))
+    for part in list(_parts([shape], shape)):
+        if "patternProperties" in part:
+            part.pop("additionalProperties", None)
+        kept = {"$ref", "$defs"} if "$ref" in part else PLAIN_OBJECT | VALUES | {"items", "prefixItems"}
+        for keyword in part.keys() - kept - ({"anyOf"} if part is not shape and not _combines(part) else set()):
+            del part[keyword]
+    return shape
+
+
+def _parts(starts: list[Any], root: Schema) -> Iterator[Schema]:
+    """Yields these parts of a rewritten schema, and each that they hold or refer to, once."""
+    pending, seen = list(starts), set()
     while pending:
         if isinstance(part := pending.pop(), list):
             pending += part
-        elif isinstance(part, dict):
+        elif isinstance(part, dict) and id(part) not in seen:
+            seen.add(id(part))
             yield part
-            for keyword in part.keys() - NOTES - VALUES:
+            for keyword in part.keys() - VALUES - {"$defs"}:
                 inner = part[keyword]
-                pending += inner.values() if keyword in SCHEMA_MAPS and isinstance(inner, dict) else [inner]
+                pending += inner.values() if keyword in ("properties", "patternProperties") else [inner]
+            if "$ref" in part:
+                pending.append(root["$defs"][part["$ref"].rpartition("/")[2]])
 
 
 def _combines(part: Schema) -> bool:
     """Returns whether a part holds one value to several schemas. Closing one could shut out the keys of another."""
-    several = isinstance(every := part.get("allOf"), list) and len(every) > 1
     kinds = sum(not part.keys().isdisjoint(kind) for kind in (SHAPES, VALUES, {"$ref"}, {"anyOf"}, {"allOf"}))
-    return several or kinds > 1 or "oneOf" in part or "patternProperties" in part
+    return len(part.get("allOf", ())) > 1 or kinds > 1
 
 
 def _lists_its_keys(part: Schema) -> bool:
@@ -66,11 +80,12 @@ def _lists_its_keys(part: Schema) -> bool:
 
 
 def properties(schema: Schema) -> Iterator[tuple[str, Any]]:
-    """Yields each key that an object's schema lists or requires, with the schema of its value."""
+    """Yields each key that an object's schema allows by name or requires, with the schema of its value."""
     named, required = schema.get("properties"), schema.get("required")
     named = named if isinstance(named, dict) else {}
-    yield from named.items()
-    for key in required if isinstance(required, list) else ():
+    required = required if isinstance(required, list) else []
+    yield from ((key, inner) for key, inner in named.items() if inner is not False or key in required)
+    for key in required:
         if isinstance(key, str) and key not in named:
             yield key, schema.get("additionalProperties", {})
 

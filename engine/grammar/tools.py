@@ -27,6 +27,12 @@ class Tool:
     name: str
     parameters: dict[str, Any]
     strict: bool
+    description: str = ""
+
+    @property
+    def identity(self) -> str:
+        """A text that is the same for two listings of one tool, whatever the order of their keys."""
+        return json.dumps([self.name, self.description, self.parameters, self.strict], sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -40,24 +46,30 @@ class Toolset:
 
 
 def read_tools(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None) -> Toolset:
-    """Returns a request's tools, or raises `InvalidRequest`. With a choice of "none", the model is shown no tools."""
+    """Returns a request's tools, or raises `InvalidRequest`. With a choice of "none", the model is shown no tools.
+
+    A tool that is listed twice counts once.
+    """
     if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
         _check.refuse("tools", tools, f"a list of at most {MAX_TOOLS} tools")
     if parallel_tool_calls is not None:
         _check.boolean("parallel_tool_calls", parallel_tool_calls)
     by_name: dict[str, Tool] = {}
+    shown: dict[str, dict[str, Any]] = {}
     for position, given in enumerate(tools or ()):
         tool = _read_tool(f"tools[{position}]", given)
-        if by_name.setdefault(tool.name, tool) is not tool:
-            raise InvalidRequest(f"Two tools are named {tool.name}.", f"{tool.field}.name")
+        first = by_name.setdefault(tool.name, tool)
+        shown.setdefault(tool.name, {**_without_nulls(given), "function": _without_nulls(given["function"])})
+        if first is not tool and first.identity != tool.identity:
+            raise InvalidRequest(f"Two different tools are named {tool.name}.", f"{tool.field}.name")
     mode, names = _read_choice(tool_choice, list(by_name))
     if mode in ("required", "named") and not names:
         raise InvalidRequest("tool_choice asks for a call, and there is no tool to call.", "tool_choice")
     if mode == "none" or not names:
         return Toolset()
-    shown = tuple({**_without_nulls(tool), "function": _without_nulls(tool["function"])} for tool in tools or ())
     parallel = parallel_tool_calls is not False and mode != "named"
-    return Toolset(shown, tuple(by_name[name] for name in dict.fromkeys(names)), mode != "auto", parallel)
+    allowed = tuple(by_name[name] for name in dict.fromkeys(names))
+    return Toolset(tuple(shown.values()), allowed, mode != "auto", parallel)
 
 
 def _read_tool(field: str, given: Any) -> Tool:
@@ -74,7 +86,7 @@ def _read_tool(field: str, given: Any) -> Tool:
     if function.get("strict") is not None:
         _check.boolean(f"{field}.strict", function["strict"])
     parameters = json.loads(schema_text(f"{field}.parameters", function.get("parameters") or NO_PARAMETERS))
-    return Tool(field, name, parameters, bool(function.get("strict")))
+    return Tool(field, name, parameters, bool(function.get("strict")), function.get("description") or "")
 
 
 def _read_choice(choice: Any, names: list[str]) -> tuple[str, list[str]]:

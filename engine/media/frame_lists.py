@@ -23,7 +23,8 @@ def join_frames(frames: Sequence[bytes]) -> bytes:
 
 def split_frames(content: bytes) -> list[bytes]:
     """Returns the pictures that `join_frames` was given. Raises `BadMedia` for any other file."""
-    frames, start = [], 0
+    frames: list[bytes] = []
+    start = 0
     while len(frames) < MAX_LISTED_FRAMES and (head := ANY_HEAD.match(content, start)):
         frames.append(content[head.end() : head.end() + int(head[1])])
         start = head.end() + int(head[1]) + 2

@@ -154,8 +154,8 @@ def _open(part: MediaPart, read: Reader, options: Options) -> Any:
         if part.modality == "image":
             return Picture(source)
         if isinstance(source, bytes) and media_type(source, "video") == FRAME_LIST:
-            metadata = {"fps": LISTED_FPS, "do_sample_frames": False, **(part.video_options or {})}
-            return Frames(split_frames(source), metadata)
+            timing = {"fps": LISTED_FPS, "do_sample_frames": False, **(part.video_options or {})}
+            return Frames(split_frames(source), timing)
         if isinstance(source, bytes):
             return Clip(source)
         paired = isinstance(source, tuple) and len(source) == 2 and not is_frame(source[0])

@@ -79,6 +79,7 @@ class Function:
     schema: str | None  # the JSON schema that its arguments are held to; None allows any
     text_keys: tuple[str, ...] = ()  # where arguments are tagged, those that are strings, written unquoted
     typed: tuple[Argument, ...] = ()  # and the others that aren't simply JSON
+    strict: bool = True  # if not, its schema is loosened where it can't be compiled
 
 
 @dataclass(frozen=True, slots=True)

@@ -53,7 +53,7 @@ class ReplyHarness:
         return self.builder(template).from_chat([{"role": "user", "content": "?"}], **options).reply
 
     def matcher(self, reply, structure):
-        self.checker.check(structure, reply)
+        reply = self.checker.check(structure, reply)
         (matcher,) = self.matchers.start(structure, reply, [()])
         assert matcher.error is None
         return matcher

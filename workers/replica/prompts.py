@@ -5,6 +5,7 @@ An answer belongs to one fingerprint. Under another it starts again, or fails if
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from msgspec.structs import asdict
@@ -87,7 +88,8 @@ class Prompts:
             return stored
         prompts = self._build(row, read)
         if stored and [prompt.token_ids for prompt in prompts] == [item.prompt.token_ids for item in stored]:
-            return [Input(prompt, item.params) for prompt, item in zip(prompts, stored, strict=True)]
+            pairs = zip(prompts, stored, strict=True)
+            return [Input(replace(item.prompt, media=prompt.media), item.params) for prompt, item in pairs]
         if _may_have_been_seen(row):
             raise ApiError(REPLACED)
         row.output = None
@@ -100,10 +102,10 @@ class Prompts:
         ]
         inputs = within_reply_limit(inputs, spec)
         try:
-            self._grammars.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
+            reply = self._grammars.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
         except CheckInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
-        return inputs
+        return [Input(replace(item.prompt, reply=reply), item.params) for item in inputs]
 
     def _echoed(self, source: Source) -> str:
         if isinstance(source, Conversation):

@@ -129,6 +129,13 @@ def test_each_spelling_of_a_structure_is_followed_in_chats_and_completions(servi
     assert answer(service, {"model": "tiny", "prompt": "Hello"} | structure)["choices"][0]["text"] in expected
 
 
+def test_a_tool_that_is_not_strict_is_called_whatever_its_schema(service):
+    parts = {"tags": {"type": "array", "uniqueItems": True, "maxItems": 2, "items": {"type": "integer"}}}
+    odd = tool("f", record(**parts, never={"type": "integer", "minimum": 2, "maximum": 1}))
+    (choice,) = answer(service, CHAT | {"tools": [odd, odd], "tool_choice": odd, "max_tokens": 60})["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["name"] == "f"
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [

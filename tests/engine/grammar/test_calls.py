@@ -163,13 +163,10 @@ def test_tagged_values_take_their_types_from_the_schema(harness, form):
 def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(harness, form):
     odd = record(tags={"type": "array", "uniqueItems": True})
     harness.checker.check(None, harness.reply(TEMPLATES[form], tools=[TOOLS[0], tool("f", odd)]))
-    for options in (
-        {"tools": [TOOLS[0], tool("f", odd)], "tool_choice": "required"},
-        {"tools": [TOOLS[0], tool("f", odd, strict=True)]},
-    ):
-        with pytest.raises(InvalidRequest, match="uniqueItems") as refusal:
-            harness.checker.check(None, harness.reply(TEMPLATES[form], **options))
-        assert refusal.value.param == "tools[1].function.parameters"
+    harness.checker.check(None, harness.reply(TEMPLATES[form], tools=[tool("f", odd)], tool_choice="required"))
+    with pytest.raises(InvalidRequest, match="uniqueItems") as refusal:
+        harness.checker.check(None, harness.reply(TEMPLATES[form], tools=[TOOLS[0], tool("f", odd, strict=True)]))
+    assert refusal.value.param == "tools[1].function.parameters"
 
 
 @pytest.mark.parametrize(
@@ -180,7 +177,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(harne
         ({"tools": [1]}, "tools[0]"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tools": [tool('a"b')]}, "tools[0].function.name"),
-        ({"tools": [tool("a"), tool("a")]}, "tools[1].function.name"),
+        ({"tools": [tool("a"), tool("a", description="other")]}, "tools[1].function.name"),
         ({"tools": [tool("a", [1])]}, "tools[0].function.parameters"),
         ({"tools": [tool("a", description=1)]}, "tools[0].function.description"),
         ({"tools": TOOLS, "tool_choice": tool("other")}, "tool_choice"),

@@ -114,7 +114,6 @@ def test_a_model_that_favours_commas_adds_no_keys_to_those_listed_in_an_answer_o
         A | {"const": {"a": 1, "b": 2}},
         B | {"$ref": "#/$defs/a", "$defs": {"a": A}},
         {"allOf": [A, B]},
-        {"oneOf": [A, B]},
     ],
 )
 def test_a_schema_that_asks_for_other_keys_or_combines_objects_stays_open(schema):
@@ -194,10 +193,9 @@ def test_others_keep_stepping_while_a_grammar_compiles_and_it_can_be_aborted(llm
     ("structure", "named"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"not": {"type": "string"}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json": {"not": {"multipleOf": 2}, "x-guidance": {"lenient": True}}}, "not"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
-        ({"json": {"type": "string", "format": "colour"}}, "format"),
-        ({"json": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
+        ({"json": {"type": "string", "pattern": r"(a)\1"}}, "backreference"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": {"$ref": "#/$defs/gone"}}, "gone"),
         ({"json": "{"}, "valid JSON"),
@@ -208,7 +206,7 @@ def test_others_keep_stepping_while_a_grammar_compiles_and_it_can_be_aborted(llm
         ({"grammar": "start: <|unknown|>"}, "unknown"),
         ({"grammar": "start: r0\nr9000: /a/\n" + "".join(f"r{i}: r{i + 1} /a/\n" for i in range(9000))}, "too deeply"),
         (
-            {"json": {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(20000)}}},
+            {"json": {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{(i + 1) % 20000}"} for i in range(20000)}}},
             "too deeply",
         ),
         ({"choice": []}, "at least one"),
@@ -222,6 +220,12 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(llm, structure, named
         generate(llm, [[5]], held_to(**structure))
     assert refusal.value.param.startswith("structured_outputs") and len(refusal.value.message) < 700
     assert not llm.engine.has_work
+
+
+def test_a_tool_whose_schema_no_value_fits_is_still_called_offline(llm):
+    tools, params = [tool("f", record(a=DIGIT | {"minimum": 10}))], SamplingParams(seed=1, max_tokens=60)
+    (result,) = llm.chat([{"role": "user", "content": "?"}], params, tools=tools, tool_choice="required")
+    assert result.outputs[0].tool_calls[0].name == "f"
 
 
 def test_a_grammar_that_takes_too_long_to_compile_is_refused(llm, monkeypatch):
