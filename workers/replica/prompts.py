@@ -3,6 +3,7 @@
 An answer belongs to one fingerprint. Under another it starts again, or fails if a client may have seen its beginning.
 """
 
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -53,6 +54,8 @@ class Prompts:
         self._info = info
         self._builder = PromptBuilder(info, replica.config.chat_template)
         self._grammars = GrammarChecker()
+        seed = replica.config.seed  # a node's replicas each get their own, or they would repeat each other's samples
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed + (replica.number << 64))
 
     def check_media(self, row: Request) -> None:
         """Refuses what the model can't take, before anything is fetched or waits its turn."""
@@ -93,7 +96,7 @@ class Prompts:
         if _may_have_been_seen(row):
             raise ApiError(REPLACED)
         row.output = None
-        seeds = row.inputs.seeds if row.inputs else [asked.seed] * len(prompts)
+        seeds = row.inputs.seeds if row.inputs else [self._seed(asked.seed) for _ in prompts]
         inputs = [
             Input(
                 prompt, self._info.resolve_params(prompt, asked.for_prompt(seed, asked.max_tokens), spec.prompt_field)
@@ -106,6 +109,9 @@ class Prompts:
         except CheckInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
         return [Input(replace(item.prompt, reply=reply), item.params) for item in inputs]
+
+    def _seed(self, asked: int | None) -> int:
+        return self._seeds.getrandbits(53) if asked is None else asked  # 53 bits survive any JSON reader
 
     def _echoed(self, source: Source) -> str:
         if isinstance(source, Conversation):
