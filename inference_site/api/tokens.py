@@ -29,7 +29,7 @@ from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
 
 MAX_DETOKENIZED = 2**20
-AS_IN_A_CHAT = (*Conversation.__struct_fields__, "add_special_tokens")
+AS_IN_A_CHAT = Conversation.__struct_fields__
 
 
 class TokenizeFields(Body, kw_only=True):

@@ -6,6 +6,8 @@ from itertools import accumulate
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from django.db.models import F
+
 from inference_site.batches.models import Batch, BatchStatus
 from inference_site.files import store
 from inference_site.files.models import File, Purpose
@@ -49,11 +51,11 @@ def _pages(batch: Batch) -> Iterator[list[Request]]:
     last = 0
     while True:
         rest = batch.requests.filter(line__gt=last).order_by("line")
-        if not (sizes := list(rest.values_list("line", "completion_tokens")[:STEP_ROWS])):
+        if not (sizes := list(rest.values_list("line", F("prompt_tokens") + F("completion_tokens"))[:STEP_ROWS])):
             return
         fitting = bisect(list(accumulate(tokens for _, tokens in sizes)), STEP_TOKENS)
         last = sizes[max(fitting - 1, 0)][0] or 0
-        yield list(rest.filter(line__lte=last).defer("body", "spec", "inputs", "ignored_fields"))
+        yield list(rest.filter(line__lte=last).defer("body", "inputs", "ignored_fields"))
 
 
 def _result(batch: Batch, row: Request, outcome: BatchStatus) -> dict[str, Any]:

@@ -27,7 +27,7 @@ async def lines(form: RequestFilter) -> AsyncIterator[bytes]:
 def _chunk(form: RequestFilter, after: RequestCursor | None) -> tuple[bytes, RequestCursor | None]:
     """Returns the lines of one page, and the cursor of the next."""
     rows, cursor = form.find(after, ROWS)
-    unread = ["spec"] if form.may_read else CONTENT
+    unread = [] if form.may_read else CONTENT
     return b"".join(_line(row, form.may_read) for row in rows.defer(*unread).iterator(10)), cursor
 
 

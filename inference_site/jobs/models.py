@@ -160,6 +160,7 @@ class Request(models.Model):
             "inputs": StoredInputs.of(inputs, self.spec.params),
             "prompt_tokens": sum(len(item.prompt.token_ids) for item in inputs),
             "started_at": self.started_at or timezone.now(),
+            "ignored_fields": self.ignored_fields,
             "checkpoint": checkpoint,
             "fingerprint": fingerprint,
         }

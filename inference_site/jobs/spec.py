@@ -24,6 +24,9 @@ class Conversation(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="c
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    add_special_tokens: bool = False
     media_io_kwargs: dict[str, Any] = {}
 
     @property
@@ -52,6 +55,13 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
     echo: bool = False
     echo_logprobs: int | None = None  # `params.prompt_logprobs` is the larger of these two
     prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None  # how many to keep of each prompt; -1 is all that fit
+    truncation_side: str | None = None
+    include_reasoning: bool = True  # False leaves thinking out of what the client is sent. It is stored all the same
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False  # in logprobs
+    return_prompt_text: bool = False
+    metadata: dict[str, str] = {}  # the caller's labels, by which it can list its requests
     cache_salt: str = ""
     include_usage: bool = False  # at the end of a stream
     continuous_usage: bool = False  # in each of its events

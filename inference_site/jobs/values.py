@@ -15,6 +15,8 @@ class Echo(Struct, frozen=True):
     text: str = ""
     logprobs: int | None = None  # before the answer's own
     prompt_logprobs: int | None = None  # apart from them
+    token_ids: list[int] | None = None
+    prompt_text: str | None = None  # as the template wrote it
 
 
 class Input(Struct, frozen=True):
@@ -66,12 +68,14 @@ class Position(Struct, frozen=True, array_like=True, gc=False):
     top: tuple[Candidate, ...]
 
 
-class EchoedPrompt(Struct, frozen=True):
-    """The prompt's text and logprobs, as an `Echo` asked for them."""
+class EchoedPrompt(Struct, frozen=True, omit_defaults=True):
+    """The prompt's text, logprobs and ids, as an `Echo` asked for them."""
 
     text: str
     logprobs: list[Position]
     prompt_logprobs: list[Position]
+    token_ids: list[int] | None = None
+    prompt_text: str | None = None
 
 
 class Step(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -7,18 +7,26 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 
 from engine.types import CallPiece, InvalidRequest
-from engine.validation import MAX_MESSAGES, MAX_TOOLS, media_parts
+from engine.validation import EFFORTS, MAX_MESSAGES, MAX_TOOLS, VERBOSITIES, media_parts
 from inference_site.jobs.models import Request
+from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.media.limits import MAX_PARTS
 from inference_site.protocols import conversation, rendering
 from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
 from inference_site.protocols.conversation import Message, ToolChoice, ToolDefinition
-from inference_site.protocols.fields import UnsupportedFlag, about
+from inference_site.protocols.fields import about
 from inference_site.protocols.history import NO_HISTORY, History, call_id
 from inference_site.protocols.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
-from inference_site.protocols.rendering import ChoiceFields, Count, Envelope, Reason, Response, Usage
+from inference_site.protocols.rendering import Answer, ChoiceFields, Chunk, Count, Reason, Response
 from inference_site.protocols.sampling import GenerationBody, TopCount, parse_generation
+
+MAX_LABELS, LONGEST_NAME, LONGEST_VALUE = 16, 64, 512  # of metadata, as at OpenAI
+
+Effort = Annotated[Literal[EFFORTS], about("How much to think, if the template can be told.")]  # type: ignore[valid-type]
+Verbosity = Annotated[Literal[VERBOSITIES], about("Passed to a template that reads it.")]  # type: ignore[valid-type]
+LabelName, LabelValue = Annotated[str, Meta(max_length=LONGEST_NAME)], Annotated[str, Meta(max_length=LONGEST_VALUE)]
+Metadata = Annotated[dict[LabelName, LabelValue], Meta(max_length=MAX_LABELS)]
 
 
 class ChatRequest(GenerationBody, kw_only=True):
@@ -35,7 +43,12 @@ class ChatRequest(GenerationBody, kw_only=True):
     media_io_kwargs: Annotated[Json, about("Under video: a clip's timing, and which frames to take.")] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[TopCount, about("Needs logprobs.")] = 0
-    add_special_tokens: UnsupportedFlag = None
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    include_reasoning: Annotated[bool, about("False leaves the model's thinking out of the answer.")] = True
+    add_special_tokens: Annotated[bool, about("Add the tokenizer's own, beside the template's.")] = False
+    return_prompt_text: Annotated[bool, about("Also give the prompt, as the template wrote it.")] = False
+    metadata: Annotated[Json, about(f"Up to {MAX_LABELS} pairs of text, by which stored chats are listed.")] = {}
 
 
 class FunctionCall(Response):
@@ -64,7 +77,7 @@ class ToolCallDelta(Response):
 
 
 class ReasoningFields(Response, kw_only=True):
-    reasoning: str | UnsetType = UNSET
+    reasoning: str | UnsetType | None = UNSET
     reasoning_content: Annotated[str, about("The same as reasoning.")] | UnsetType = UNSET
 
 
@@ -72,6 +85,8 @@ class AssistantMessage(ReasoningFields):
     role: Literal["assistant"]
     content: str | None
     refusal: None
+    audio: None = None
+    function_call: None = None
     tool_calls: list[ToolCall] | UnsetType = UNSET
 
 
@@ -85,6 +100,8 @@ class ChatChoice(ChoiceFields):
     finish_reason: Reason
     message: AssistantMessage
     logprobs: ChatLogprobs | None
+    routed_experts: None = None
+    weight_versions: None = None
 
 
 class ChatChunkChoice(ChoiceFields):
@@ -92,20 +109,22 @@ class ChatChunkChoice(ChoiceFields):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(Envelope, tag="chat.completion"):
+class ChatCompletion(Answer, tag="chat.completion"):
     """A chat's whole answer."""
 
     choices: list[ChatChoice]
-    usage: Usage
-    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[Count] | None = None
+    prompt_text: str | None = None
 
 
-class ChatCompletionChunk(Envelope, tag="chat.completion.chunk"):
-    """One event of a streamed chat."""
+class ChatCompletionChunk(Chunk, tag="chat.completion.chunk"):
+    """One event of a streamed chat. Only the first tells of the prompt."""
 
     choices: list[ChatChunkChoice]
-    usage: Usage | UnsetType | None = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[Count] | UnsetType | None = UNSET
+    prompt_text: str | UnsetType | None = UNSET
 
 
 def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
@@ -116,21 +135,45 @@ def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
     logprobs = body.top_logprobs if body.logprobs else None
-    return parse_generation(body, values, [chat], prompt_field="messages", logprobs=logprobs)
+    metadata = _labels(body.metadata)
+    parsed = parse_generation(
+        body,
+        values,
+        [chat],
+        prompt_field="messages",
+        logprobs=logprobs,
+        include_reasoning=body.include_reasoning,
+        return_prompt_text=body.return_prompt_text,
+        metadata=metadata,
+    )
+    unused = [f"metadata.{name}" for name in body.metadata if name not in metadata]
+    return replace(parsed, ignored_fields=parsed.ignored_fields + unused)
+
+
+def _labels(metadata: Json) -> dict[str, str]:
+    """Returns the pairs that have OpenAI's form. Proxies send others, which are no reason to refuse."""
+    texts = ((name, value) for name, value in metadata.items() if isinstance(value, str))
+    return dict(
+        islice((one for one in texts if len(one[0]) <= LONGEST_NAME and len(one[1]) <= LONGEST_VALUE), MAX_LABELS)
+    )
 
 
 def render(request: Request) -> ChatCompletion:
-    choices = []
-    for index, choice in enumerate(request.output):
+    spec, choices = request.spec, []
+    for index, choice in enumerate(_shown(one, spec) for one in request.output):
         message = AssistantMessage(role="assistant", content=choice.full_text, refusal=None)
-        message.reasoning = message.reasoning_content = choice.reasoning or UNSET
+        message.reasoning, message.reasoning_content = choice.reasoning or None, choice.reasoning or UNSET
         if choice.calls:
             message.content = message.content or None
             message.tool_calls = [_tool_call(request.id, index, call) for call in choice.calls]
         reason = _finish_reason(choice, called=bool(choice.calls))
-        choices.append(ChatChoice(index, reason, choice.stop_reason, message, chat_logprobs(choice)))
-    usage, scores = rendering.usage(request), prompt_logprobs(request.output[0])
-    return ChatCompletion(request.id, rendering.created(request), request.model_name, choices, usage, scores)
+        ids, scores = rendering.token_ids(choice, spec), chat_logprobs(choice, as_ids=spec.return_tokens_as_token_ids)
+        choices.append(ChatChoice(index, reason, choice.stop_reason, ids, message, scores))
+    answer = ChatCompletion.of(request, choices)
+    if echoed := (first := request.output[0]).echoed:
+        answer.prompt_logprobs = prompt_logprobs(first)
+        answer.prompt_token_ids, answer.prompt_text = echoed.token_ids, echoed.prompt_text
+    return answer
 
 
 class ChatStream(rendering.ChunkStream):
@@ -145,7 +188,9 @@ class ChatStream(rendering.ChunkStream):
         self._called: set[int] = set()  # those that have had a tool call
 
     def _encode(self, index: int, added: ChoiceOutput) -> bytes:
-        opening = b""
+        opening, added = b"", _shown(added, self._spec)
+        if index in self._begun and not self._has_news(added):
+            return b""
         if added.logprobs and index not in self._begun:
             # The stream helper of OpenAI's Node SDK counts twice the logprobs in a choice's first chunk.
             opening = self._chunk(index, ChoiceOutput(echoed=added.echoed))
@@ -158,6 +203,7 @@ class ChatStream(rendering.ChunkStream):
 
     def _chunk(self, index: int, added: ChoiceOutput) -> bytes:
         delta = MessageDelta(role=UNSET if index in self._begun else "assistant")
+        is_first = not self._begun
         self._begun.add(index)
         delta.reasoning = delta.reasoning_content = added.reasoning or UNSET
         if added.calls:
@@ -168,10 +214,25 @@ class ChatStream(rendering.ChunkStream):
         if (text := added.full_text) or (not called and (added.finish_reason or not added.reasoning)):
             delta.content = text
         reason = _finish_reason(added, called=called)
-        choice = ChatChunkChoice(index, reason, added.stop_reason, delta, chat_logprobs(added))
-        scores = prompt_logprobs(added) if added.echoed and index == 0 else UNSET
-        chunk = self._new_chunk([choice], self._usage(), scores)
+        scores = chat_logprobs(added, as_ids=self._spec.return_tokens_as_token_ids)
+        choice = ChatChunkChoice(
+            index, reason, added.stop_reason, rendering.token_ids(added, self._spec), delta, scores
+        )
+        chunk = self._new_chunk([choice], usage=self._usage())
+        if added.echoed and index == 0:
+            chunk.prompt_logprobs = prompt_logprobs(added) or UNSET
+            chunk.prompt_token_ids, chunk.prompt_text = added.echoed.token_ids, added.echoed.prompt_text
+        elif is_first:
+            chunk.prompt_token_ids = chunk.prompt_text = None
         return rendering.event(chunk)
+
+
+def _shown(choice: ChoiceOutput, spec: RequestSpec) -> ChoiceOutput:
+    """Returns what the client is sent of an answer or a delta. Hidden thinking takes its ids and logprobs along."""
+    if spec.include_reasoning:
+        return choice
+    count = choice.reasoning_tokens
+    return replace(choice, reasoning="", token_ids=choice.token_ids[count:], logprobs=choice.logprobs[count:])
 
 
 def _finish_reason(choice: ChoiceOutput, *, called: bool) -> Any:

@@ -4,6 +4,7 @@ Entries are encoded one by one: a million live objects would keep the garbage co
 waiting.
 """
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -44,15 +45,17 @@ class RankedLogprob(Response):
 PromptLogprobs = Annotated[list[dict[int, RankedLogprob] | None], about("By token id. Null for the first token.")]
 
 
-def chat_logprobs(choice: ChoiceOutput) -> ChatLogprobs | None:
+def chat_logprobs(choice: ChoiceOutput, *, as_ids: bool = False) -> ChatLogprobs | None:
+    spell = _spell_id if as_ids else _spell
+
     def entry(position: Position) -> ChosenLogprob:
-        top = [TopLogprob(_spell(one), one.logprob, list(one.token)) for one in position.top]
-        return _encoded(ChosenLogprob(_spell(chosen := position.chosen), chosen.logprob, list(chosen.token), top))
+        top = [TopLogprob(spell(one), one.logprob, list(one.token)) for one in position.top]
+        return _encoded(ChosenLogprob(spell(chosen := position.chosen), chosen.logprob, list(chosen.token), top))
 
     return ChatLogprobs(list(map(entry, choice.logprobs))) if choice.logprobs else None
 
 
-def completion_logprobs(choice: ChoiceOutput, text_offset: int) -> CompletionLogprobs | None:
+def completion_logprobs(choice: ChoiceOutput, text_offset: int, *, as_ids: bool = False) -> CompletionLogprobs | None:
     """Returns those of an echoed prompt, whose first token has none, and then those of the answer."""
     prompt, text = (choice.echoed.logprobs, choice.echoed.text) if choice.echoed else ([], "")
     if not (positions := prompt + choice.logprobs):
@@ -60,15 +63,16 @@ def completion_logprobs(choice: ChoiceOutput, text_offset: int) -> CompletionLog
     # Counted back from the prompt's end, since its tokens may begin with a BOS or a space that its text doesn't have.
     start = text_offset + len(text) - sum(map(_characters, prompt))
     offsets = accumulate(map(_characters, positions[:-1]), initial=start)
+    spell = _spell_id if as_ids else _spell
     return CompletionLogprobs(
-        tokens=[_spell(p.chosen) for p in positions],
+        tokens=[spell(p.chosen) for p in positions],
         token_logprobs=[p.chosen.logprob if p.chosen.rank else None for p in positions],
-        top_logprobs=[_likeliest(p) if p.chosen.rank else None for p in positions],
+        top_logprobs=[_likeliest(p, spell) if p.chosen.rank else None for p in positions],
         text_offset=[max(offset, 0) for offset in offsets],
     )
 
 
-def prompt_logprobs(choice: ChoiceOutput) -> PromptLogprobs | msgspec.UnsetType:
+def prompt_logprobs(choice: ChoiceOutput) -> PromptLogprobs | None:
     """Returns the prompt's, if they were asked for. vLLM puts them in a completion's choices, and beside a chat's."""
 
     def entry(position: Position) -> dict[int, RankedLogprob]:
@@ -76,7 +80,7 @@ def prompt_logprobs(choice: ChoiceOutput) -> PromptLogprobs | msgspec.UnsetType:
         return _encoded({one.token_id: RankedLogprob(one.logprob, one.rank, _spell(one)) for one in candidates})
 
     positions = choice.echoed and choice.echoed.prompt_logprobs
-    return [None, *map(entry, positions[1:])] if positions else msgspec.UNSET
+    return [None, *map(entry, positions[1:])] if positions else None
 
 
 def text_length(choice: ChoiceOutput) -> int:
@@ -84,12 +88,12 @@ def text_length(choice: ChoiceOutput) -> int:
     return len(choice.echoed.text if choice.echoed else "") + sum(map(_characters, choice.logprobs))
 
 
-def _likeliest(position: Position) -> dict[str, float]:
+def _likeliest(position: Position, spell: Callable[[Candidate], str]) -> dict[str, float]:
     """Returns logprobs by token. Of two tokens that are spelled alike the likelier stays, as greedy sampling's does."""
     likeliest: dict[str, float] = {}
     for candidate in (*position.top, position.chosen):
-        likeliest.setdefault(_spell(candidate), candidate.logprob)
-    return likeliest
+        likeliest.setdefault(spell(candidate), candidate.logprob)
+    return {spell(position.chosen): 0.0} | likeliest if spell is _spell_id else likeliest  # vLLM's order
 
 
 def _spell(candidate: Candidate) -> str:
@@ -98,6 +102,10 @@ def _spell(candidate: Candidate) -> str:
         return candidate.token.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.token)
+
+
+def _spell_id(candidate: Candidate) -> str:
+    return f"token_id:{candidate.token_id}"
 
 
 def _characters(position: Position) -> int:

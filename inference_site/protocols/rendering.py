@@ -10,6 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from inference_site.common.errors import NO_QUOTA, Failure
 from inference_site.jobs.models import Request
+from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.fields import about
 
@@ -75,12 +76,37 @@ class Envelope(ApiObject):
     model: str
 
 
+class Answer(Envelope, kw_only=True):
+    """The base of a whole answer. The fields that are always null are there because vLLM's clients read them."""
+
+    usage: Usage
+    system_fingerprint: Annotated[str | None, about("A digest of the model's files and settings.")]
+    service_tier: None = None
+    kv_transfer_params: None = None
+    ec_transfer_params: None = None
+    metrics: None = None
+
+    @classmethod
+    def of(cls, request: Request, choices: list[Any]) -> Self:
+        facts: dict[str, Any] = {"choices": choices, "usage": usage(request)}
+        fingerprint = request.fingerprint or None
+        return cls(request.id, created(request), request.model_name, system_fingerprint=fingerprint, **facts)
+
+
+class Chunk(Envelope, kw_only=True):
+    """The base of a stream's events. Only the one with the final usage has the fingerprint."""
+
+    usage: Usage | UnsetType | None = UNSET
+    system_fingerprint: str | UnsetType = UNSET
+
+
 class ChoiceFields(Response):
     """The fields that every choice has, in an answer or in a chunk."""
 
     index: Count
     finish_reason: Reason | None
     stop_reason: str | Count | None
+    token_ids: Annotated[list[Count] | None, about("With return_token_ids.")]
 
 
 class ChunkStream(ABC):
@@ -100,12 +126,10 @@ class ChunkStream(ABC):
         added = delta.added
         self._prompt_tokens = prompt_tokens
         self._completion_tokens += len(added.token_ids)
-        if added.text or added.logprobs or added.finish_reason or added.reasoning or added.calls or added.echoed:
-            return self._encode(delta.index, added)
-        return b""
+        return self._encode(delta.index, added) if self._has_news(added) else b""
 
     def end(self, result: Request) -> bytes:
-        last = self._new_chunk([], usage(result))
+        last = self._new_chunk([], usage=usage(result), system_fingerprint=result.fingerprint or UNSET)
         return (event(last) if self._spec.include_usage else b"") + f"data: {END_MARKER}\n\n".encode()
 
     def fail(self, failure: Failure) -> bytes:
@@ -114,6 +138,11 @@ class ChunkStream(ABC):
     @abstractmethod
     def _encode(self, index: int, added: ChoiceOutput) -> bytes:
         """Returns the events for a delta that isn't empty."""
+
+    def _has_news(self, added: ChoiceOutput) -> bool:
+        """Returns whether a delta has anything that the client is sent."""
+        parts = added.text, added.logprobs, added.finish_reason, added.reasoning, added.calls, added.echoed
+        return any(parts) or bool(token_ids(added, self._spec))
 
     def _usage(self) -> Usage | UnsetType | None:
         """Returns the `usage` of a chunk that isn't the last."""
@@ -131,6 +160,10 @@ def render_error(failure: Failure) -> Error:
 
 def created(request: Request) -> int:
     return int(request.created_at.timestamp())
+
+
+def token_ids(choice: ChoiceOutput, spec: RequestSpec) -> list[int] | None:
+    return choice.token_ids if spec.return_token_ids else None
 
 
 def usage(request: Request) -> Usage:

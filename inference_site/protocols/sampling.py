@@ -1,6 +1,6 @@
 """The fields that chats and completions share, and how they become a request spec."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -44,6 +44,7 @@ TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 TokenLimit = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+KeptTokens = Annotated[int, about("Keep this many of the prompt's tokens. -1 keeps all that fit.", ge=-1, le=2**63 - 1)]
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 BadWord = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 Biases = dict[Annotated[str, Meta(pattern="^[0-9]{1,10}$")], Annotated[float, Meta(ge=-100, le=100)]]
@@ -97,12 +98,16 @@ class GenerationBody(Body, kw_only=True):
     priority: Annotated[
         int, about("Among this key's waiting requests, a lower one starts earlier.", ge=PRIORITIES[0], le=PRIORITIES[1])
     ] = 0
+    truncate_prompt_tokens: KeptTokens | None = None
+    truncation_side: Annotated[Literal["left", "right"], about("The side that is dropped.")] = "left"
+    return_token_ids: Annotated[bool, about("Also give the ids of the prompt and of each answer.")] = False
+    return_tokens_as_token_ids: Annotated[bool, about("Spell tokens in logprobs as token_id:N.")] = False
     stream: Annotated[bool, about("Answer in server-sent events.")] = False
     stream_options: StreamOptions | None = None
     cache_salt: Annotated[str, about("Divides this key's prefix cache.", max_length=256)] = ""
     store: Annotated[bool, about("False erases the content once it is delivered.")] = True
     background: Annotated[bool, about("Return the stored request at once, to be polled.")] = False
-    best_of: Annotated[Any, about("Must equal n.", extra_json_schema={"type": ["integer", "null"]})] = None
+    best_of: Annotated[int, about("Must equal n.")] | None = None
 
     structural_tag: Unsupported = None
     functions: Annotated[Any, only([], instead="Describe them in tools instead.")] = None
@@ -110,21 +115,14 @@ class GenerationBody(Body, kw_only=True):
     suffix: Annotated[Any, only("")] = None
     chat_template: Unsupported = None
     documents: UnsupportedList = None
-    reasoning_effort: Annotated[Any, only(instead="A template's thinking settings go in chat_template_kwargs.")] = None
-    verbosity: Annotated[Any, only("medium")] = None
     modalities: Annotated[Any, only(["text"], [])] = None
     audio: Unsupported = None
     web_search_options: Unsupported = None
     moderation: Unsupported = None
     prompt_embeds: Unsupported = None
-    truncate_prompt_tokens: Unsupported = None
     use_beam_search: UnsupportedFlag = None
     length_penalty: Annotated[Any, only(1)] = None
     logits_processors: UnsupportedList = None
-    return_token_ids: UnsupportedFlag = None
-    return_tokens_as_token_ids: UnsupportedFlag = None
-    return_prompt_text: UnsupportedFlag = None
-    include_reasoning: Annotated[Any, only(True)] = None
     repetition_detection: Unsupported = None
     watermarking: UnsupportedFlag = None
     kv_transfer_params: UnsupportedObject = None
@@ -142,13 +140,15 @@ def parse_generation(
     *,
     prompt_field: str,
     logprobs: int | None,
-    echo_logprobs: int | None = None,
+    **spec_fields: Any,
 ) -> ParsedRequest:
     """Makes the checks that span several fields, and builds the spec. `body` was read from `values`."""
-    if body.best_of is True or body.best_of not in (None, body.n):
+    if body.best_of not in (None, body.n):
         raise unsupported("best_of", f"Leave it out, or send {body.n}.")
     if len(sources) * body.n > MAX_TOTAL_CHOICES:
         raise InvalidRequest(f"Prompts times n must be at most {MAX_TOTAL_CHOICES}. Split the request.", "n")
+    if body.truncate_prompt_tokens == 0:
+        raise InvalidRequest("truncate_prompt_tokens must keep at least one token, or be -1.", "truncate_prompt_tokens")
     if body.background and (body.stream or not body.store):
         message = "A background request is fetched later, so it can't be streamed and must be stored."
         raise InvalidRequest(message, "background")
@@ -157,7 +157,7 @@ def parse_generation(
         settings["max_tokens"] = body.max_completion_tokens
     settings["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
     settings |= _token_lists(body, len(sources), logprobs, settings["max_tokens"])
-    counts = [count for count in (body.prompt_logprobs, echo_logprobs) if count is not None]
+    counts = [count for count in (body.prompt_logprobs, spec_fields.get("echo_logprobs")) if count is not None]
     settings["prompt_logprobs"] = max(counts, default=None)
     settings["structured_outputs"], field_names = read_structure(values)
     options = body.stream_options or StreamOptions()
@@ -165,13 +165,17 @@ def parse_generation(
         sources=sources,
         params=SamplingParams(**settings, logprobs=logprobs),
         echo=body.echo,
-        echo_logprobs=echo_logprobs,
         prompt_logprobs=body.prompt_logprobs,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        truncation_side=body.truncation_side if body.truncate_prompt_tokens else None,
+        return_token_ids=body.return_token_ids,
+        return_tokens_as_token_ids=body.return_tokens_as_token_ids,
         cache_salt=body.cache_salt,
         include_usage=options.include_usage,
         continuous_usage=options.continuous_usage_stats,
         prompt_field=prompt_field,
         field_names=field_names,
+        **spec_fields,
     )
     return ParsedRequest(
         body=values,

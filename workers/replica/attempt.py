@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from django.utils import timezone
+from msgspec import structs
 
 from engine.types import Delta, EngineRequest, InvalidRequest, Logprob, TokenLogprobs
 from inference_site.common.errors import Failure
@@ -90,6 +91,8 @@ class Attempt:
         )
         if delta.offset == 0 and (echo := self._echoes.get(delta.request_id)):
             added.echoed = _echoed_prompt(echo, delta.prompt_logprobs)
+            if index == 0 or not self.row.spec.conversation:  # a chat gives these once, and not with each choice
+                added.echoed = structs.replace(added.echoed, token_ids=echo.token_ids, prompt_text=echo.prompt_text)
         if self.row.spec.keeps_steps:
             added.steps = [step_of(added)]
         self.row.output[index].extend(added)

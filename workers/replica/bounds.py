@@ -62,6 +62,9 @@ def _within(tokens: int, inputs: list[Input], spec: RequestSpec) -> list[Input] 
 
 
 def _check_echoed(spec: RequestSpec, prompt_tokens: int) -> None:
+    if spec.return_token_ids and not spec.conversation and (size := prompt_tokens * spec.params.n) > MAX_TOKENS:
+        message = f"return_token_ids would give back {size} ids of prompts, and the limit is {MAX_TOKENS}."
+        raise InvalidRequest(f"{message} Send fewer prompts, or ask for fewer choices.", "return_token_ids")
     if not spec.echo and spec.prompt_logprobs is None:
         return
     counts = [1 + top for top in (spec.echo_logprobs, spec.prompt_logprobs) if top is not None]
