@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -68,7 +69,7 @@ class ApiProtocol:
     example: Json
     body_type: type[Struct]
     response_type: type[Struct]
-    event_type: type[Struct]
+    event_type: type[Struct] | UnionType
     error_type: type[Struct]
     end_marker: str = ""  # the data of a stream's last event, if that is no JSON
 

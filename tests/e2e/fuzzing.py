@@ -7,7 +7,7 @@ import random
 import schemathesis
 
 MOST = {"max_tokens": 4, "max_completion_tokens": 4, "n": 3}
-GENERATING = ("/v1/chat/completions", "/v1/completions")
+GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/messages")
 KEPT = ("model", "messages", "prompt")
 
 

@@ -98,13 +98,13 @@ def _with_chat_fields(base: type[Body], names: tuple[str, ...]) -> Any:
     return msgspec.defstruct(f"{base.__name__}Base", shared, bases=(base,), kw_only=True)
 
 
-class CountTokensRequest(_with_chat_fields(MessagesPrompt, PROMPT_FIELDS), kw_only=True):  # type: ignore[misc]
+class CountTokensRequest(_with_chat_fields(MessagesPrompt, PROMPT_FIELDS), kw_only=True):  # type: ignore[misc, call-arg]
     """A conversation whose prompt is to be counted."""
 
     mcp_servers: UnsupportedList = None
 
 
-class MessagesRequest(_with_chat_fields(CountTokensRequest, ANSWER_FIELDS), kw_only=True):  # type: ignore[misc]
+class MessagesRequest(_with_chat_fields(CountTokensRequest, ANSWER_FIELDS), kw_only=True):  # type: ignore[misc, call-arg]
     """A conversation to answer, and how."""
 
     max_tokens: Annotated[TokenLimit, about("Thinking counts too. 0 only reads the prompt.")]

@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 import msgspec
+from django.conf import settings
 
 from engine.types import InvalidRequest
 from inference_site.common.errors import ApiError, Failure
@@ -51,15 +52,19 @@ class Turns:
         self._inherited = 0
 
     def inherit(self, history: History, message_id: str) -> None:
-        """Begins with a stored message's conversation and answer. Raises `ApiError`."""
+        """Begins with a stored message's conversation and answer. Raises `ApiError` or `InvalidRequest`."""
         try:
             row = history.find(message_id, KIND, PREVIOUS)
         except ApiError as error:  # at this code, the SDKs send the whole conversation again
             raise ApiError(Failure(404, "thread_not_found", error.failure.message, PREVIOUS)) from None
         state = msgspec.convert(row.spec.reply_fields.get("thread", {}), ThreadState)
-        self._entries = [Entry(one, PREVIOUS, []) for one in earlier_messages(row, CALL_PREFIX)]
+        messages, tools = earlier_messages(row, CALL_PREFIX), row.spec.conversation.tools or ()
+        if len(msgspec.json.encode([messages, tools, state])) > settings.MAX_TEXT_BYTES:
+            message = f"{PREVIOUS} names a thread of over {settings.MAX_TEXT_BYTES} bytes. Create a new one."
+            raise InvalidRequest(message, PREVIOUS, "context_length_exceeded")
+        self._entries = [Entry(one, PREVIOUS, []) for one in messages]
         self._clearing, self.effort, self._inherited = list(state.clearing), state.effort, len(self._entries)
-        self.tools.inherit(row.spec.conversation.tools or (), state.hidden_tools, PREVIOUS)
+        self.tools.inherit(tools, state.hidden_tools, PREVIOUS)
 
     def add_system_prompt(self, system: str | list[blocks.TextBlockParam]) -> None:
         parts = self._system_parts(numbered(system, "system"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -33,12 +34,14 @@ def test_no_generated_request_gets_a_5xx_or_a_response_outside_the_schema(servic
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     answered = Counter(
-        row["id"].partition("-")[0]
+        re.split("[-_]", row["id"])[0]
         for row in stored(service.client(key))
         if row["status"] == "completed" and row["request"] != HELLO
     )
     print(answered)
-    assert min(answered["chatcmpl"], answered["cmpl"]) > 1, "no body but the schema's example reached the model"
+    assert min(answered["chatcmpl"], answered["cmpl"], answered["msg"]) > 1, (
+        "no body but the schema's example reached the model"
+    )
 
 
 def stored(client):

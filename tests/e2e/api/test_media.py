@@ -16,7 +16,7 @@ import engine
 from engine.validation import read_url
 from tests.batch_files import choices, ended, jsonl, results, submit
 from tests.e2e.browser import MARKUP, chat, follow, logged_in, watched_page
-from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
+from tests.e2e.service import CREDENTIALS, Service, anthropic_client, events, frozen, wait_for
 from tests.media import Reply, clip, data_url, encoded, picture, serving
 from tests.vision import FIXTURES
 
@@ -125,6 +125,31 @@ def test_other_spellings_and_lists_of_frames_are_stored_and_can_be_sent_again(se
     again = chat_body(image(reference(png(70))), {"video_url": reference(film)}) | options
     batch = ended(service.sdk, submit(service.sdk, jsonl([body, again], ROUTE), ROUTE))
     assert [choices(result) for result in results(service.sdk, batch.output_file_id)] == [answer(first)] * 2
+
+
+def test_anthropics_pictures_are_a_chats_and_are_counted_and_kept_for_a_thread(service):
+    def asked(source):
+        content = [{"type": "image", "source": source}, {"type": "text", "text": "What is this?"}]
+        return {"model": ASK["model"], "messages": [{"role": "user", "content": content}]}
+
+    def create(body):
+        return client.beta.messages.create(**body, max_tokens=12, extra_body={"temperature": 0})
+
+    photo = png(80)
+    expected = service.http.post(ROUTE, json=chat_body(image(photo))).json()
+    with anthropic_client(service) as client, serving({"/photo": photo}) as site:
+        for source in (
+            {"type": "base64", "media_type": "image/png", "data": base64.b64encode(photo).decode()},
+            {"type": "file", "file_id": client.beta.files.upload(file=("photo", photo)).id},
+            {"type": "url", "url": site.url("/photo")},
+        ):
+            message = create(asked(source))
+            assert message.content[0].text == expected["choices"][0]["message"]["content"]
+            assert client.messages.count_tokens(**asked(source)).input_tokens == expected["usage"]["prompt_tokens"]
+        more = [{"role": "user", "content": "Why?"}]
+        whole = asked(source) | {"messages": [*asked(source)["messages"], message.to_param(), *more]}
+        thread = {"type": "continue", "previous_message_id": message.id}
+        assert create(whole | {"messages": more, "thread": thread}).content == create(whole).content
 
 
 def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch_and_no_decoder(service):
