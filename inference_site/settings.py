@@ -25,6 +25,13 @@ def positive(name: str, default: int, limit: int = 2**31) -> int:
     return int(value)
 
 
+def switch(name: str) -> bool:
+    """Reads an environment variable that is 1, or else 0 or unset."""
+    if (value := env.str(name, "")) not in ("", "0", "1"):
+        raise ImproperlyConfigured(f"{name} must be 0 or 1, not {value!r}.")
+    return value == "1"
+
+
 def days(name: str, default: int) -> timedelta:
     """Reads an environment variable as a number of days, which may have a fraction."""
     value = env.str(name, "") or str(default)
@@ -91,6 +98,8 @@ MAX_BATCH_ROWS = positive("INFERENCE_MAX_BATCH_ROWS", 50_000)
 RETENTION = days("INFERENCE_RETENTION_DAYS", 30)
 MEDIA_NETWORKS = networks("INFERENCE_MEDIA_NETWORKS")
 CORS_ORIGINS = origins("INFERENCE_CORS_ORIGINS")
+FORCE_INCLUDE_USAGE = switch("INFERENCE_FORCE_INCLUDE_USAGE")
+TOKENS_AS_IDS = switch("INFERENCE_TOKENS_AS_IDS")
 MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
 REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
 DRAIN_SECONDS = positive("INFERENCE_DRAIN_SECONDS", 30)

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from django.conf import settings as site
 from msgspec import Meta
 
 from engine.types import (
@@ -161,6 +162,9 @@ def parse_generation(
     settings["prompt_logprobs"] = max(counts, default=None)
     settings["structured_outputs"], field_names = read_structure(values)
     options = body.stream_options or StreamOptions()
+    if body.stream and site.FORCE_INCLUDE_USAGE:
+        options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+    as_ids_unset = values.get("return_tokens_as_token_ids") is None
     spec = RequestSpec(
         sources=sources,
         params=SamplingParams(**settings, logprobs=logprobs),
@@ -169,7 +173,7 @@ def parse_generation(
         truncate_prompt_tokens=body.truncate_prompt_tokens,
         truncation_side=body.truncation_side if body.truncate_prompt_tokens else None,
         return_token_ids=body.return_token_ids,
-        return_tokens_as_token_ids=body.return_tokens_as_token_ids,
+        return_tokens_as_token_ids=site.TOKENS_AS_IDS if as_ids_unset else body.return_tokens_as_token_ids,
         cache_salt=body.cache_salt,
         include_usage=options.include_usage,
         continuous_usage=options.continuous_usage_stats,

@@ -8,7 +8,7 @@ from django.core.management import CommandError
 
 from engine.validation import VLLM_OPTIONS
 from tests.e2e.service import ROOT
-from workers.management.commands.serve import Command
+from workers.management.commands.serve import SWITCHES, Command
 from workers.serve.installation import Installation
 from workers.serve.model_flags import flag, read_model_flags
 
@@ -146,7 +146,7 @@ def test_every_option_of_vllms_is_noted_or_refused_by_its_name():
     for name, option in VLLM_OPTIONS.items():
         flags = [flag(name), "7"] if option.takes else [flag(name)]
         if f"vllm:{name}" not in (options := parse("m", *flags)):
-            assert name in ("hf_token", "data_parallel_size")  # which serve honours
+            assert name in ("hf_token", "data_parallel_size", *SWITCHES)  # which serve honours
         elif option.is_needless:
             assert read_model_flags(options).notes == [f"{flag(name)} is ignored: {option.reason}."]
         else:

@@ -1,6 +1,7 @@
 """`serve`: runs the whole service on one machine. Whatever can be refused is refused before anything is changed."""
 
 import os
+from argparse import BooleanOptionalAction
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -19,8 +20,14 @@ from workers.serve import flag_parser
 from workers.serve.address import add_address_flags, listen, local_url
 from workers.serve.banner import banner
 from workers.serve.installation import Installation
+from workers.serve.model_flags import flag
 from workers.serve.private_redis import private_redis, redis_probe
 from workers.serve.supervisor import Program, Supervisor
+
+SWITCHES = {  # vLLM's flags, and our variables
+    "enable_force_include_usage": "INFERENCE_FORCE_INCLUDE_USAGE",
+    "return_tokens_as_token_ids": "INFERENCE_TOKENS_AS_IDS",
+}
 
 
 class Command(flag_parser.Command):
@@ -30,6 +37,8 @@ class Command(flag_parser.Command):
         add_address_flags(parser)
         parser.add_argument("--allowed-origins", metavar="JSON", help="a list, in place of $INFERENCE_CORS_ORIGINS")
         parser.add_argument("--hf-token", nargs="?", const="", metavar="TOKEN", help="in place of $HF_TOKEN")
+        for name, variable in SWITCHES.items():
+            parser.add_argument(flag(name), action=BooleanOptionalAction, help=f"in place of ${variable}")
         Installation.add_flags(parser)
 
     def handle(self, *, host: str, port: int, **options: Any) -> None:
@@ -61,6 +70,9 @@ class Command(flag_parser.Command):
 
 def _export_variables(options: dict[str, Any]) -> None:
     """Puts the flags that stand for variables into the environment, from which the children read them."""
+    for name, variable in SWITCHES.items():
+        if options[name] is not None:
+            os.environ[variable] = str(int(options[name]))
     if options["hf_token"]:
         os.environ["HF_TOKEN"] = options["hf_token"]
     if options["allowed_origins"] is not None:
