@@ -13,6 +13,7 @@ from typing import Any
 
 from engine.chat.messages import Message
 from engine.chat.prompts import PromptBuilder
+from engine.chat.truncation import Truncation
 from engine.core import Engine
 from engine.grammar.checker import GrammarChecker
 from engine.host.progress import ProgressBar
@@ -64,16 +65,19 @@ class LLM:
         sampling_params: Settings = None,
         *,
         use_tqdm: bool = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: Priority = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or several, and returns the results in their order.
 
-        A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`. A lower `priority` starts earlier.
+        A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`. `tokenization_kwargs` may ask for it
+        to be truncated. A lower `priority` starts earlier.
         """
         given: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if given and isinstance(given[0], Integral):
             given = [given]
-        return self._run([self._build(prompt) for prompt in given], sampling_params, priority, use_tqdm)
+        truncation = Truncation.from_kwargs(tokenization_kwargs, self.engine.info.max_model_len)
+        return self._run([self._build(prompt, truncation) for prompt in given], sampling_params, priority, use_tqdm)
 
     def chat(
         self,
@@ -84,6 +88,7 @@ class LLM:
         priority: Priority = None,
         chat_template: str | None = None,
         parse_reply: bool = False,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or a list of them.
@@ -94,6 +99,7 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         builder = PromptBuilder(self.engine.info, read_template(chat_template)) if chat_template else self._prompts
+        options["truncation"] = Truncation.from_kwargs(tokenization_kwargs, self.engine.info.max_model_len)
         parsed = parse_reply or options.get("tool_choice") is not None
         prompts = [builder.plan_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
         return self._run(prompts, sampling_params, priority, use_tqdm)
@@ -105,7 +111,7 @@ class LLM:
         info = self.engine.info
         return AutoTokenizer.from_pretrained(info.tokenizer_folder or info.folder, trust_remote_code=False)
 
-    def _build(self, prompt: Any) -> PlannedPrompt:
+    def _build(self, prompt: Any, truncation: Truncation | None = None) -> PlannedPrompt:
         """Checks one prompt of `generate` and tokenizes it. Its media aren't decoded yet."""
         given = (
             {k: v for k, v in prompt.items() if v is not None} if isinstance(prompt, Mapping) else {"prompt": prompt}
@@ -115,12 +121,14 @@ class LLM:
                 raise InvalidRequest(f"A prompt's {name} is not supported.", name)
         prompt, parts = given.get("prompt_token_ids", given.get("prompt")), offline_parts(given.get("multi_modal_data"))
         if isinstance(prompt, str):
-            return self._prompts.plan_text(prompt, parts=parts, mm_processor_kwargs=given.get("mm_processor_kwargs"))
+            return self._prompts.plan_text(
+                prompt, parts=parts, truncation=truncation, mm_processor_kwargs=given.get("mm_processor_kwargs")
+            )
         if parts:
             _check.refuse("prompt", prompt, "text, with its media's markers")
         if not isinstance(prompt, list | tuple):
             _check.refuse("prompt", prompt, "text or a list of token ids")
-        return PlannedPrompt(self._prompts.from_ids(prompt))
+        return PlannedPrompt(self._prompts.from_ids(prompt, truncation))
 
     def _run(
         self, prompts: list[PlannedPrompt], settings: Settings, priority: Priority, use_tqdm: bool

@@ -49,6 +49,7 @@ class PromptBuilder:
         variables = {**checkpoint.named_tokens, **defaults}
         self._chat: tuple[ChatRenderer, ToolFormatDetector, HistoryNormalizer] | None = None
         self._effort: EffortSettings | None = None
+        self.tokenizer_info = checkpoint.tokenizer_info | {"chat_template": source}
         if source:
             renderer = ChatRenderer(source, variables, self._processor.placeholders, self._escaper)
             always_thinks = info.family in ALWAYS_THINKING

@@ -3,8 +3,9 @@
 The tokens that the tokenizer adds, such as BOS, are kept. A picture or clip is kept whole or dropped whole.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -37,6 +38,17 @@ class Truncation:
         if type(tokens) is not int or not (tokens == -1 or 1 <= tokens <= context):
             _check.refuse(FIELD, tokens, f"-1, or an integer from 1 to this model's context of {context}")
         return cls(min(context if tokens == -1 else tokens, context - answers), side or "left")
+
+    @classmethod
+    def from_kwargs(cls, kwargs: Mapping[str, Any] | None, context: int) -> "Truncation | None":
+        """Reads vLLM's offline `tokenization_kwargs`, in its own spelling or in that of transformers."""
+        given = dict(kwargs or {})
+        tokens, side = given.pop(FIELD, None), given.pop("truncation_side", None)
+        if given.pop("truncation", False) not in (False, None, "do_not_truncate"):
+            tokens = given.pop("max_length", None) or -1
+        if others := [name for name, value in given.items() if value is not None]:
+            raise InvalidRequest(f"{others[0]} is not supported in tokenization_kwargs.", "tokenization_kwargs")
+        return cls.asked(tokens, side, context)
 
     def span(self, start: int, end: int, spared: int = 0) -> range:
         """Returns what is kept of the tokens from `start` to `end`, when `spared` others are kept too."""

@@ -127,6 +127,16 @@ class Checkpoint:
         return given
 
     @property
+    def tokenizer_info(self) -> dict[str, Any]:
+        """The tokenizer's configuration as vLLM reports it: with each token as its text, and with no file's path."""
+        config = {
+            name: value for name, value in self._tokenizer_config.items() if not name.endswith(("_file", "_path"))
+        }
+        added = {number: token["content"] for number, token in config.get("added_tokens_decoder", {}).items()}
+        kind = config.get("tokenizer_class") or "PreTrainedTokenizerFast"
+        return config | self.named_tokens | {"added_tokens_decoder": added, "tokenizer_class": kind}
+
+    @property
     def has_tokenizer(self) -> bool:
         return self.path("tokenizer.json").is_file()
 

@@ -1,4 +1,4 @@
-"""vLLM's /tokenize and /detokenize. This process has no tokenizer, so it checks the body and asks a worker."""
+"""vLLM's /tokenize, /detokenize and /tokenizer_info. This process has no tokenizer, so it asks a worker."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,7 +18,7 @@ from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
 from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
-from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, Detokenize, Tokenize
+from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, DescribeTokenizer, Detokenize, Tokenize
 from inference_site.jobs.spec import Conversation, RawText
 from inference_site.protocols.base import Json
 from inference_site.protocols.chat import ChatRequest
@@ -91,6 +91,15 @@ class TokenizerView(AsyncView):
     def _read(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
         call = self.parse(values := read_body(request.body))
         return working_model(values.get("model"), caller(request)), call
+
+
+class TokenizerInfoView(AsyncView):
+    """Returns the configuration of a model's tokenizer."""
+
+    async def get(self, request: Request) -> HttpResponse:
+        async with tokenizer_turn(request):
+            model = await sync_to_async(working_model)(request.query_params.get("model"), caller(request))
+            return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, DescribeTokenizer())))
 
 
 @asynccontextmanager

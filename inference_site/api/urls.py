@@ -32,6 +32,7 @@ urlpatterns = [
     re_path(rf"{BATCH}/cancel\Z", batches.BatchCancel.as_view()),
     path("tokenize", tokens.TokenizerView.as_view(parse=tokens.parse_tokenize)),
     path("detokenize", tokens.TokenizerView.as_view(parse=tokens.parse_detokenize)),
+    path("tokenizer_info", tokens.TokenizerInfoView.as_view()),
     path("openapi.json", schema.schema),
     path("docs", schema.page),
     path("ready", health.ready),

@@ -39,6 +39,20 @@ class Detokenize(msgspec.Struct, frozen=True, tag=True):
     tokens: list[int]
 
 
+class DescribeTokenizer(msgspec.Struct, frozen=True, tag=True):
+    """Asks for the tokenizer's configuration."""
+
+
+Call = Tokenize | Detokenize | DescribeTokenizer
+
+
+class TokenizerInfo(msgspec.Struct):
+    """The fields of the model's tokenizer_config.json, with the chat template that is in use."""
+
+    tokenizer_class: str
+    chat_template: str | None
+
+
 class TokenizeResponse(msgspec.Struct, forbid_unknown_fields=True):
     """A prompt's token ids, and their spellings if those were asked for."""
 
@@ -58,7 +72,7 @@ class RpcRequest(msgspec.Struct, frozen=True):
     """A call, with the id under which its reply is awaited."""
 
     id: str
-    call: Tokenize | Detokenize
+    call: Call
 
 
 class RpcReply(msgspec.Struct, frozen=True):
@@ -76,7 +90,7 @@ class RpcClient:
         self._redis: Any = Redis(**options, max_connections=MAX_WAITING)
         self._waiting: dict[str, int] = {}  # the size of each
 
-    async def call(self, model_id: int, call: Tokenize | Detokenize) -> bytes:
+    async def call(self, model_id: int, call: Call) -> bytes:
         """Returns the response as JSON. Raises `ApiError`."""
         if len(self._waiting) >= MAX_WAITING or sum(self._waiting.values()) > MAX_WAITING_BYTES:
             raise ApiError(BUSY)
@@ -98,7 +112,7 @@ class RpcClient:
         return reply.content
 
 
-def serve_one(model_id: int, handle: Callable[[Tokenize | Detokenize], RpcReply]) -> None:
+def serve_one(model_id: int, handle: Callable[[Call], RpcReply]) -> None:
     """Waits a few seconds for a call, and sends its reply if one came. Raises `RedisError`."""
     redis: Any = broker().redis
     if found := redis.blpop([_queue(model_id)], REDIS_TIMEOUT_SECONDS - 1):

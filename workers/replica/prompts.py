@@ -7,17 +7,17 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from msgspec.structs import asdict
 
-from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder
+from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder, Truncation
 from engine.types import ModelInfo, Prompt
 from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request
-from inference_site.jobs.rpc import Detokenize, DetokenizeResponse, Tokenize, TokenizeResponse
-from inference_site.jobs.spec import Conversation, RawText, Source
+from inference_site.jobs.rpc import Call, DescribeTokenizer, Detokenize, DetokenizeResponse, TokenizeResponse
+from inference_site.jobs.spec import Conversation, RawText, RequestSpec, Source, sent_name
 from inference_site.jobs.values import Echo, Input
 from inference_site.registry.models import Replica
 from workers.replica.bounds import within_reply_limit
@@ -65,19 +65,20 @@ class Prompts:
     def inputs(self, row: Request, read: Read = _unread) -> list[Input]:
         """Returns each prompt with its settings in force. `read` gives a media part's bytes."""
         spec, inputs = row.spec, self._restore_or_build(row, read)
-        if not spec.echo and spec.prompt_logprobs is None:
+        self._note_ignored(row)
+        if not (spec.echo or spec.return_token_ids or spec.return_prompt_text) and spec.prompt_logprobs is None:
             return inputs
-        texts = (self._echoed(source) if spec.echo else "" for source in spec.sources)
-        echoes = (Echo(text, spec.echo_logprobs, spec.prompt_logprobs) for text in texts)
-        return [Input(item.prompt, item.params, echo) for item, echo in zip(inputs, echoes, strict=True)]
+        return [Input(item.prompt, item.params, self._echo(spec, item.prompt)) for item in inputs]
 
-    def tokenize(self, call: Tokenize) -> TokenizeResponse:
+    def answer(self, call: Call) -> TokenizeResponse | DetokenizeResponse | dict[str, Any]:
+        """Returns the response to an RPC."""
+        if isinstance(call, DescribeTokenizer):
+            return self._builder.tokenizer_info
+        if isinstance(call, Detokenize):
+            return DetokenizeResponse(self._builder.to_text(call.tokens))
         ids = list(self._prompt(call.source, _unread, "").token_ids)
         strings = self._builder.to_pieces(ids) if call.return_token_strs else None
         return TokenizeResponse(count=len(ids), max_model_len=self._info.max_model_len, tokens=ids, token_strs=strings)
-
-    def detokenize(self, call: Detokenize) -> DetokenizeResponse:
-        return DetokenizeResponse(self._builder.to_text(call.tokens))
 
     def can_resume(self, row: Request) -> bool:
         """Returns whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
@@ -113,19 +114,36 @@ class Prompts:
     def _seed(self, asked: int | None) -> int:
         return self._seeds.getrandbits(53) if asked is None else asked  # 53 bits survive any JSON reader
 
-    def _echoed(self, source: Source) -> str:
-        if isinstance(source, Conversation):
-            return source.prefilled_answer
-        return source.text if isinstance(source, RawText) else self._builder.to_text(source, "prompt")
+    def _note_ignored(self, row: Request) -> None:
+        """Lists the settings that this model's template has no place for. A replay may bring another model's list."""
+        if (chat := row.spec.conversation) and (chat.reasoning_effort or chat.verbosity):
+            names = {name: sent_name(name, row.spec.field_names) for name in ("reasoning_effort", "verbosity")}
+            ignored = self._builder.ignored_settings(chat.reasoning_effort, chat.verbosity)
+            others = [name for name in row.ignored_fields or () if name not in names.values()]
+            row.ignored_fields = others + [names[name] for name in ignored]
+
+    def _echo(self, spec: RequestSpec, prompt: Prompt) -> Echo:
+        text = ""
+        if spec.echo and spec.conversation:
+            text = spec.conversation.prefilled_answer
+        elif spec.echo:
+            text = self._builder.to_text(prompt.token_ids, "prompt") if prompt.text is None else prompt.text
+        ids = list(prompt.token_ids) if spec.return_token_ids else None
+        return Echo(
+            text, spec.echo_logprobs, spec.prompt_logprobs, ids, prompt.text if spec.return_prompt_text else None
+        )
 
     def _build(self, row: Request, read: Read) -> list[Prompt]:
-        return [self._prompt(source, read, cache_salt(row)) for source in row.spec.sources]
+        spec, context = row.spec, self._info.max_model_len
+        answers = spec.params.max_tokens != 0
+        truncation = Truncation.asked(spec.truncate_prompt_tokens, spec.truncation_side, context, answers=answers)
+        return [self._prompt(source, read, cache_salt(row), truncation) for source in spec.sources]
 
-    def _prompt(self, source: Source, read: Read, salt: str) -> Prompt:
+    def _prompt(self, source: Source, read: Read, salt: str, truncation: Truncation | None = None) -> Prompt:
         match source:
             case Conversation():
-                return self._builder.from_chat(**asdict(source), read=read, cache_salt=salt)
+                return self._builder.from_chat(**asdict(source), read=read, cache_salt=salt, truncation=truncation)
             case RawText(text, add_special_tokens):
-                return self._builder.from_text(text, add_special_tokens=add_special_tokens)
+                return self._builder.from_text(text, add_special_tokens=add_special_tokens, truncation=truncation)
             case _:
-                return self._builder.from_ids(source)
+                return self._builder.from_ids(source, truncation)

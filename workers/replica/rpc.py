@@ -9,7 +9,7 @@ from redis import RedisError
 
 from engine.types import InvalidRequest
 from inference_site.common.errors import INTERNAL, Failure
-from inference_site.jobs.rpc import Detokenize, RpcReply, Tokenize, serve_one
+from inference_site.jobs.rpc import Call, RpcReply, serve_one
 from workers.replica.consumer import RECONNECT_SECONDS
 from workers.replica.prompts import Prompts
 
@@ -25,10 +25,9 @@ def serve_rpcs(model_id: int, prompts: Prompts) -> None:
             time.sleep(RECONNECT_SECONDS)
 
 
-def _handle(prompts: Prompts, call: Tokenize | Detokenize) -> RpcReply:
+def _handle(prompts: Prompts, call: Call) -> RpcReply:
     try:
-        response = prompts.tokenize(call) if isinstance(call, Tokenize) else prompts.detokenize(call)
-        return RpcReply(msgspec.json.encode(response))
+        return RpcReply(msgspec.json.encode(prompts.answer(call)))
     except InvalidRequest as error:
         return RpcReply(failure=Failure.of(error))
     except Exception:

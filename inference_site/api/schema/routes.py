@@ -14,7 +14,7 @@ from inference_site.api.health import Health
 from inference_site.api.http.pages import Deleted, Page
 from inference_site.api.responses import ItemPage
 from inference_site.files.models import Purpose
-from inference_site.jobs.rpc import DetokenizeResponse, TokenizeResponse
+from inference_site.jobs.rpc import DetokenizeResponse, TokenizeResponse, TokenizerInfo
 from inference_site.protocols.base import ApiProtocol, Json
 from inference_site.protocols.messages.protocol import COUNT_TOKENS as COUNT
 from inference_site.protocols.rendering import Error
@@ -110,6 +110,7 @@ ROUTES = {  # by tag
     },
     "Tokens": {
         "POST /tokenize": _operation("tokenize", "Text or a chat to ids", TokenizeResponse, TOKENIZE),
+        "GET /tokenizer_info": _operation("tokenizerInfo", "Describe a tokenizer", TokenizerInfo, query={"model": str}),
         "POST /detokenize": _operation("detokenize", "Ids to text", DetokenizeResponse, DETOKENIZE),
         f"POST {COUNT.path}": _operation(
             "countTokens",

@@ -101,7 +101,11 @@ class ReasoningOptions(Body):
 
 _ChatFields: Any = msgspec.defstruct(
     "_ChatFields",
-    [(one.name, one.type, one.default) for one in msgspec.structs.fields(ChatRequest) if one.name in AS_IN_A_CHAT],
+    [
+        (one.name, one.type, msgspec.field(default=one.default, default_factory=one.default_factory))
+        for one in msgspec.structs.fields(ChatRequest)
+        if one.name in AS_IN_A_CHAT
+    ],
     bases=(Body,),
     kw_only=True,
 )

@@ -230,3 +230,17 @@ def test_streams_inside_a_schema_and_inside_a_call_outlive_their_engine(service)
         assert reasoning and gist(choice) == gist(calm["choices"][0]) == gist(stored["response"]["choices"][0])
         assert call_ids([choice]) == call_ids(stored["response"]["choices"])
         assert stored["usage"]["completion_tokens_details"] == calm["usage"]["completion_tokens_details"]
+
+
+def test_an_effort_turns_thinking_on_and_hidden_thinking_leaves_no_trace(service):
+    body = CHAT | THINKING | following(DIGIT) | {"return_token_ids": True, "logprobs": True}
+    (shown,) = answer(service, body)["choices"]
+    body |= {"chat_template_kwargs": None, "reasoning_effort": "low", "include_reasoning": False}
+    whole, chunks = answer(service, body), stream(service, body)
+    thought, (hidden,) = whole["usage"]["completion_tokens_details"]["reasoning_tokens"], whole["choices"]
+    assert gist(hidden) == gist(joined(chunks)[0]) == (None, *gist(shown)[1:])
+    assert thought > 0
+    streamed = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+    assert hidden["token_ids"] == streamed == shown["token_ids"][thought:]
+    assert hidden["logprobs"]["content"] == shown["logprobs"]["content"][thought:]
+    assert service.http.get(f"/v1/requests/{whole['id']}").json()["ignored_fields"] == []

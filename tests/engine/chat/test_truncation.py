@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from tokenizers import Tokenizer, processors
 
-from engine import InvalidRequest
+from engine import InvalidRequest, SamplingParams
 from engine.chat.prompts import PromptBuilder
 from engine.chat.truncation import Truncation
 
@@ -63,3 +63,14 @@ def test_minus_one_leaves_room_for_an_answer_and_too_many_is_refused():
     for bad in (0, -2, 65, True):
         with pytest.raises(InvalidRequest, match="truncate_prompt_tokens must be"):
             Truncation.asked(bad, None, 64)
+
+
+def test_offline_it_is_asked_for_in_tokenization_kwargs(llm):
+    options = {"sampling_params": SamplingParams(max_tokens=1), "use_tqdm": False}
+    asked = {"truncate_prompt_tokens": 3, "truncation_side": "right"}
+    assert llm.generate([5, 6, 7, 8], tokenization_kwargs=asked, **options)[0].prompt_token_ids == [5, 6, 7]
+    chat = [{"role": "user", "content": "word " * 10**5}]
+    (result,) = llm.chat(chat, tokenization_kwargs={"truncate_prompt_tokens": -1}, **options)
+    assert len(result.prompt_token_ids) == llm.engine.info.max_model_len - 1
+    with pytest.raises(InvalidRequest, match="padding"):
+        llm.generate("Hi", tokenization_kwargs={"padding": "max_length"}, **options)
