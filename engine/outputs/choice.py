@@ -81,6 +81,7 @@ class ChoiceStream:
             finish_reason=piece.finish_reason,
             stop_reason=piece.stop_reason,
             cached_tokens=sequence.cached_tokens or 0,
+            cacheable_tokens=0 if offset else sequence.cacheable_tokens,
             error=error.message if error else NO_FINITE_LOGITS if piece.finish_reason == "error" else None,
             error_param=error.param if error else None,
             reasoning=piece.reasoning,

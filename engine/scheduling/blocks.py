@@ -24,6 +24,10 @@ class BlockPool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    def cacheable(self, tokens: int) -> int:
+        """Returns how many of a sequence's first tokens the prefix cache keeps, which is those in full blocks."""
+        return tokens - tokens % self.block_size if self._caching else 0
+
     def would_fit(self, sequence: Sequence, without: Iterable[Sequence] = ()) -> bool:
         """Tells whether a waiting sequence could start, if these running ones were released."""
         losses = Counter(block for one in without for block in one.blocks)

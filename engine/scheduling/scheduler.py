@@ -170,6 +170,7 @@ class Scheduler:
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+            sequence.cacheable_tokens = self.pool.cacheable(sequence.prompt_length)
         # Without a slice to make up for lost work, another owner's next request could undo it again, for ever.
         lost = sequence.reached - sequence.computed
         if lost >= self.pool.block_size and not queue.running and not self._sliced:

@@ -45,6 +45,7 @@ class Sequence:
     digests: list[bytes] = field(default_factory=list)  # of the full blocks, as far as anyone has asked
     published: int = 0  # leading blocks that have been offered to the prefix cache
     cached_tokens: int | None = None  # prompt tokens found in the prefix cache when it first ran
+    cacheable_tokens: int = 0  # prompt tokens that the prefix cache holds once they are computed
 
     @property
     def length(self) -> int:

@@ -180,3 +180,4 @@ class Delta:
     reasoning_tokens: int = 0  # how many of `token_ids` were thinking
     calls: tuple[CallPiece, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # when asked for: one per prompt token, in the delta at offset 0
+    cacheable_tokens: int = 0  # prompt tokens that the prefix cache now holds, in the delta at offset 0

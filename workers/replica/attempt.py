@@ -88,6 +88,7 @@ class Attempt:
             delta.reasoning,
             delta.reasoning_tokens,
             list(delta.calls),
+            cacheable_tokens=delta.cacheable_tokens,
         )
         if delta.offset == 0 and (echo := self._echoes.get(delta.request_id)):
             added.echoed = _echoed_prompt(echo, delta.prompt_logprobs)
