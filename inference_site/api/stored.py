@@ -32,9 +32,8 @@ class RequestList(APIView):
     def get(self, request: HttpRequest) -> HttpResponse:
         limit, rows = page_limit(request), after_cursor(request, caller(request).requests.all(), "requests")
         sizes = list(rows.annotate(size=STORED_SIZE).values_list("id", "size")[: limit + 1])
-        before = accumulate((size for _, size in sizes[:limit]), initial=0)
-        page = [pk for (pk, _), so_far in zip(sizes[:limit], before, strict=False) if so_far < PAGE_CHARACTERS]
-        data = [request_object(row) for row in rows.filter(pk__in=page).defer("spec")]
+        page = fitting_page(sizes[:limit])
+        data = [request_object(row) for row in rows.filter(pk__in=page)]
         return page_response(data, has_more=len(sizes) > len(page))
 
 
@@ -75,6 +74,12 @@ async def cancel_and_wait(row: Request, find_again: Callable[[], Request]) -> Re
         await asyncio.sleep(seconds)
         row = await sync_to_async(find_again)()
     return row
+
+
+def fitting_page(sizes: list[tuple[str, int]]) -> list[str]:
+    """Returns the ids of the first of these requests, as far as a page has room for their sizes."""
+    before = accumulate((size for _, size in sizes), initial=0)
+    return [pk for (pk, _), so_far in zip(sizes, before, strict=False) if so_far < PAGE_CHARACTERS]
 
 
 def _find(request: HttpRequest, request_id: str) -> Request:

@@ -2,18 +2,34 @@
 
 from django.urls import path, re_path
 
-from inference_site.api import batches, catalog, count_tokens, files, generation, health, responses, stored, tokens
+from inference_site.api import (
+    batches,
+    catalog,
+    count_tokens,
+    files,
+    generation,
+    health,
+    responses,
+    stored,
+    stored_chats,
+    tokens,
+)
 from inference_site.api.schema import views as schema
 from inference_site.protocols.messages.protocol import COUNT_TOKENS
 from inference_site.protocols.table import ENDPOINTS
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
 RESPONSE = r"^v1/responses/(?P<response_id>[\w-]+)"
+CHAT = r"^v1/chat/completions/(?P<completion_id>[\w-]+)"
 FILE = r"^v1/files/(?P<file_id>[\w-]+)"
 BATCH = r"^v1/batches/(?P<batch_id>[\w-]+)"
+VIEWS = {"chat": stored_chats.Chats}  # of the protocols whose route has more than a POST
 
 urlpatterns = [
-    *(path(route[1:], generation.Generation.as_view(protocol=protocol)) for route, protocol in ENDPOINTS.items()),
+    *(
+        path(route[1:], VIEWS.get(protocol.kind, generation.Generation).as_view(protocol=protocol))
+        for route, protocol in ENDPOINTS.items()
+    ),
     path(COUNT_TOKENS.path[1:], count_tokens.CountTokens.as_view(protocol=COUNT_TOKENS)),
     path("v1/models", catalog.ModelList.as_view()),
     path("v1/models/<path:name>", catalog.ModelDetail.as_view()),
@@ -24,6 +40,8 @@ urlpatterns = [
     re_path(rf"{RESPONSE}\Z", responses.ResponseDetail.as_view()),
     re_path(rf"{RESPONSE}/cancel\Z", responses.ResponseCancel.as_view()),
     re_path(rf"{RESPONSE}/input_items\Z", responses.ResponseInputItems.as_view()),
+    re_path(rf"{CHAT}\Z", stored_chats.ChatDetail.as_view()),
+    re_path(rf"{CHAT}/messages\Z", stored_chats.ChatMessages.as_view()),
     path("v1/files", files.FileList.as_view()),
     re_path(rf"{FILE}\Z", files.FileDetail.as_view()),
     re_path(rf"{FILE}/content\Z", files.FileContent.as_view()),

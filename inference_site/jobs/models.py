@@ -12,11 +12,13 @@ from typing import Any
 from django.db import models, transaction
 from django.db.models import Q
 from django.utils import timezone
+from msgspec.structs import replace
 
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import Failure
 from inference_site.fields import JSONText
 from inference_site.jobs.columns import CompressedJSON, compress
+from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.measures import Timeline, measure_latencies, measure_lengths
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, outcome
 from inference_site.jobs.spec import RequestSpec
@@ -29,6 +31,7 @@ from inference_site.usage.stats import REFUSED
 QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and quarantine pauses all
 MAX_CRASHES = 3  # of engines that it had to itself
 FILTERED = ("status", "finish_reason", "model", "key", "batch")  # in one index, so that a filter reads no row in vain
+LISTED_CHATS = Q(kind="chat", status=Status.COMPLETED, store=True, batch=None)
 CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
 
 
@@ -95,6 +98,8 @@ class Request(models.Model):
             models.Index(name="request_by_status", fields=["status", "batch", "model", "priority", "queued_at"]),
             models.Index(name="request_by_time", fields=["created_at", *FILTERED]),
             models.Index(name="request_by_key", fields=["key", "created_at"]),
+            models.Index(name="chat_by_key", fields=["key", "created_at", "id"], condition=LISTED_CHATS),
+            models.Index(name="chat_by_model", fields=["key", "model", "created_at", "id"], condition=LISTED_CHATS),
             models.Index(name="request_quarantined", fields=["model", "crashes"], condition=Q(quarantined=True)),
             models.Index(
                 name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False, batch=None)
@@ -140,7 +145,16 @@ class Request(models.Model):
             admit()
             row.save(force_insert=True)
             Link.attach(links, self.pk)
+            self._add_labels()
         self._state = row._state
+
+    @transaction.atomic
+    def set_metadata(self, metadata: dict[str, str]) -> None:
+        """Replaces the metadata of a request that has ended, unless it has just been deleted."""
+        self.spec = replace(self.spec, metadata=metadata)
+        if self._row().filter(erased=False).update(spec=self.spec):
+            self.labels.all().delete()
+            self._add_labels()
 
     @transaction.atomic
     def attach(self, link: Link) -> bool:
@@ -279,6 +293,11 @@ class Request(models.Model):
             min(len(prompt.token_ids), *(choice.cached_tokens for choice in self.output[i * n : i * n + n]))
             for i, prompt in enumerate(self.inputs.prompts)
         )
+
+    def _add_labels(self) -> None:
+        digests = label_digests(self.spec.metadata) if self.store and self.spec else []
+        copied = {"request_id": self.pk, "key_id": self.key_id, "created_at": self.created_at}
+        Label.objects.bulk_create(Label(digest=digest, **copied) for digest in digests)
 
     def _row(self) -> RequestQuerySet:
         return Request.objects.filter(pk=self.pk)

@@ -17,8 +17,9 @@ def before_call(context, case, kwargs):
     if case.path == "/ready":  # which rightly says 503 of any other model
         case.query = {"model": "tiny"}
     # Schemathesis reuses ids from responses, and would delete the requests that the test counts afterwards.
-    if case.method.upper() == "DELETE" and "request_id" in (case.path_parameters or {}):
-        case.path_parameters["request_id"] = f"{case.path_parameters['request_id']}0"
+    if case.method.upper() == "DELETE":
+        for name in {"request_id", "completion_id"} & (case.path_parameters or {}).keys():
+            case.path_parameters[name] = f"{case.path_parameters[name]}0"
     if case.method.upper() != "DELETE" and chooser.random() < 0.75:
         real = json.loads(os.environ["FUZZ_IDS"])
         for given in (case.path_parameters, case.body):

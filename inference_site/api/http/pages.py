@@ -27,7 +27,7 @@ class Deleted(Response):
     """The response to a DELETE."""
 
     id: str
-    object: Literal["request.deleted", "response.deleted", "file"]
+    object: Literal["request.deleted", "chat.completion.deleted", "response.deleted", "file"]
     deleted: bool
 
 

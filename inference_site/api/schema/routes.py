@@ -19,6 +19,7 @@ from inference_site.protocols.base import ApiProtocol, Json
 from inference_site.protocols.messages.protocol import COUNT_TOKENS as COUNT
 from inference_site.protocols.rendering import Error
 from inference_site.protocols.stored import RequestObject
+from inference_site.protocols.stored_chats import StoredChatCompletion, StoredChatUpdate, StoredMessage
 from inference_site.protocols.table import ENDPOINTS
 
 JSON = "application/json"
@@ -98,6 +99,12 @@ TOKENIZE = _json({"anyOf": [tokens.TokenizeTextRequest, tokens.TokenizeChatReque
 DETOKENIZE = _json(tokens.DetokenizeRequest, model=A_MODEL, tokens=[100, 200])
 RESPONSE, RESPONSES = "/v1/responses/{response_id}", ENDPOINTS["/v1/responses"]
 RESUME: Json = {"stream": bool, "starting_after": Annotated[int, Meta(ge=0, le=2**53)]}
+CHAT = "/v1/chat/completions/{completion_id}"
+ORDERED_PAGE = PAGE | {"order": Literal["asc", "desc"]}
+BY_METADATA = {"name": "metadata", "in": "query", "style": "deepObject", "explode": True, "schema": dict[str, str]}
+LIST_CHATS = _operation(
+    "listChatCompletions", "List this key's chats", Page[StoredChatCompletion], query=ORDERED_PAGE | {"model": str}
+)
 NO_KEY: Json = {"security": []}
 
 ROUTES = {  # by tag
@@ -130,6 +137,17 @@ ROUTES = {  # by tag
         "DELETE /v1/requests/{request_id}": _operation("deleteRequest", "Stop and remove a request", Deleted),
         "POST /v1/requests/{request_id}/cancel": _operation("cancelRequest", "Stop a request", RequestObject),
         "GET /v1/media/{digest}": _operation("downloadMedia", "Download a request's picture or clip", DOWNLOAD),
+    },
+    "Stored chats": {
+        "GET /v1/chat/completions": LIST_CHATS | {"parameters": [*LIST_CHATS["parameters"], BY_METADATA]},
+        f"GET {CHAT}": _operation("retrieveChatCompletion", "Get a chat's answer", StoredChatCompletion),
+        f"POST {CHAT}": _operation(
+            "updateChatCompletion", "Replace a chat's metadata", StoredChatCompletion, _json(StoredChatUpdate)
+        ),
+        f"DELETE {CHAT}": _operation("deleteChatCompletion", "Stop and remove a chat", Deleted),
+        f"GET {CHAT}/messages": _operation(
+            "listChatMessages", "List a chat's messages", Page[StoredMessage], query=ORDERED_PAGE
+        ),
     },
     "Files": {
         "GET /v1/files": _operation("listFiles", "List this key's files", Page[files.FileObject], query=FILE_PAGE),

@@ -19,7 +19,7 @@ def test_no_generated_request_gets_a_5xx_or_a_response_outside_the_schema(servic
     sdk = service.sdk.with_options(api_key=key)
     batch = ended(sdk, submit(sdk, jsonl([HELLO], CHAT), CHAT))
     ids = {"batch_id": batch.id, "file_id": batch.output_file_id, "input_file_id": batch.input_file_id}
-    ids["request_id"] = sdk.chat.completions.create(**HELLO).id
+    ids["request_id"] = ids["completion_id"] = sdk.chat.completions.create(**HELLO).id
     examples = os.environ.get("FUZZ_EXAMPLES")
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{service.url}/openapi.json"),

@@ -128,9 +128,10 @@ def test_a_stop_token_counts_in_usage_and_is_left_out_of_the_text(service, token
     dot = tokenizer.token_to_id(".")
     body = TEXT | {"logit_bias": {dot: 100}, "stop_token_ids": [dot]}
     whole = answer(service, body)
-    assert whole["choices"] == [{"index": 0, "text": "", "logprobs": None, "finish_reason": "stop", "stop_reason": dot}]
+    expected = {"index": 0, "text": "", "logprobs": None, "finish_reason": "stop", "stop_reason": dot}
+    (choice,), (streamed,) = whole["choices"], stream(service, body)[0]["choices"]
+    assert expected.items() <= streamed.items() <= choice.items()
     assert whole["usage"]["completion_tokens"] == 1
-    assert stream(service, body)[0]["choices"] == whole["choices"]
     assert answer(service, body | {"include_stop_str_in_output": True})["choices"][0]["text"] == "."
 
 
