@@ -1,7 +1,7 @@
 """The public module with which a service builds prompts and checks grammars. Loads a tokenizer and Jinja."""
 
 from engine.chat.prompts import PromptBuilder
-from engine.chat.truncation import Truncation
+from engine.chat.truncation import Truncation, latest_turns
 from engine.grammar.checker import CheckInterrupted, GrammarChecker
 
-__all__ = ["CheckInterrupted", "GrammarChecker", "PromptBuilder", "Truncation"]
+__all__ = ["CheckInterrupted", "GrammarChecker", "PromptBuilder", "Truncation", "latest_turns"]

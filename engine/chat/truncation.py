@@ -3,12 +3,14 @@
 The tokens that the tokenizer adds, such as BOS, are kept. A picture or clip is kept whole or dropped whole.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from engine.chat.messages import Message
 from engine.multimodal.escaping import SpecialTokenEscaper
 from engine.multimodal.layout import PlannedItem, PlannedPrompt
 from engine.types.checks import Validator
@@ -54,6 +56,21 @@ class Truncation:
         """Returns what is kept of the tokens from `start` to `end`, when `spared` others are kept too."""
         count = min(self.tokens - spared, end - start)
         return range(end - count, end) if self.side == "left" else range(start, start + count)
+
+
+def latest_turns(messages: Sequence[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
+    """Drops the fewest of a chat's oldest turns that make it fit. System messages and the last turn always stay.
+
+    A turn begins with a user's message, so a call is never parted from its result.
+    """
+
+    def starting_at(start: int) -> list[Message]:
+        return [one for at, one in enumerate(messages) if at >= start or one["role"] in ("system", "developer")]
+
+    if fits(whole := list(messages)):
+        return whole
+    starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
+    return starting_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: fits(starting_at(at)))])
 
 
 class Truncator:

@@ -57,6 +57,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None  # how many to keep of each prompt; -1 is all that fit
     truncation_side: str | None = None
+    drops_turns: bool = False  # a conversation loses its oldest turns, if it leaves too little room for the answer
     include_reasoning: bool = True  # False leaves thinking out of what the client is sent. It is stored all the same
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False  # in logprobs

@@ -16,12 +16,14 @@ import openai
 import psutil
 
 from tests.batch_files import choices, ended, jsonl, results, submit
+from tests.e2e.chaos_streams import message_text, response_events
 from tests.e2e.cluster import NODES, Cluster
 from tests.e2e.service import PATIENCE, events, frozen, is_running, wait_for
 
 RESUME_SECONDS = 15
 FROZEN_SECONDS = 8
 STREAMS = 3
+OTHER_STREAMS = (response_events, message_text)
 LONG_RUN = [
     *("engine", "worker", "node", "redis", "web", "frozen worker", "frozen redis"),
     *("engine + redis", "worker + web", "engine + frozen redis", "frozen worker + web", "node + frozen redis"),
@@ -56,6 +58,7 @@ class Chaos:
         self._web_is_down = False
         self._sent = []  # each stream's tokens
         self._calm = [service.http.post("/v1/completions", json=body).json() for body in BODIES]
+        self._calm_others = {read: read(service, secrets.token_hex(8)) for read in OTHER_STREAMS}
         self._calm_batch = self._run_batch()
 
     def run(self, victims, kills):
@@ -63,10 +66,10 @@ class Chaos:
         order = []
         while len(order) < kills:
             order += self._random.sample(victims, len(victims))
-        with ThreadPoolExecutor(STREAMS + 1) as pool:
-            clients = [pool.submit(self._keep_streaming, i) for i in range(STREAMS)] + [
-                pool.submit(self._keep_batching)
-            ]
+        with ThreadPoolExecutor(STREAMS + len(OTHER_STREAMS) + 1) as pool:
+            clients = [pool.submit(self._keep_streaming, i) for i in range(STREAMS)]
+            clients += [pool.submit(self._keep_reading, read) for read in OTHER_STREAMS]
+            clients.append(pool.submit(self._keep_batching))
             try:
                 for victim in order[:kills]:
                     time.sleep(self._random.uniform(0.2, 1.5))
@@ -115,6 +118,15 @@ class Chaos:
             assert list(filter(None, reasons)) == [expected["finish_reason"]]
         self._sent.append(usage["usage"]["completion_tokens"])
         self.counts["streams"] += 1
+
+    def _keep_reading(self, read):
+        for number in count():
+            tokens, content = read(self._service, f"{self._name}-{read.__name__}-{number}")
+            assert (tokens, content) == self._calm_others[read]
+            self._sent.append(tokens)
+            self.counts[read.__name__] += 1
+            if self._over.is_set():
+                return
 
     def _keep_batching(self):
         while True:

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from msgspec.structs import asdict
 
-from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder, Truncation
-from engine.types import ModelInfo, Prompt
+from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder, Truncation, latest_turns
+from engine.types import InvalidRequest, ModelInfo, Prompt
 from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request
@@ -23,6 +23,7 @@ from inference_site.registry.models import Replica
 from workers.replica.bounds import within_reply_limit
 
 REPLACED = Failure(503, "model_replaced", "The model was replaced in the middle of this answer.", "model")
+ANSWER_SHARE = 8  # when turns are dropped, an answer of no stated length gets one part in this many of the context
 
 Read = Callable[[MediaPart], bytes]
 
@@ -135,9 +136,31 @@ class Prompts:
 
     def _build(self, row: Request, read: Read) -> list[Prompt]:
         spec, context = row.spec, self._info.max_model_len
+        if spec.drops_turns and spec.conversation:
+            return [self._from_latest_turns(spec.conversation, spec.params.max_tokens, read, cache_salt(row))]
         answers = spec.params.max_tokens != 0
         truncation = Truncation.asked(spec.truncate_prompt_tokens, spec.truncation_side, context, answers=answers)
         return [self._prompt(source, read, cache_salt(row), truncation) for source in spec.sources]
+
+    def _from_latest_turns(self, chat: Conversation, max_tokens: int | None, read: Read, salt: str) -> Prompt:
+        """Builds a prompt from the turns that leave room for the answer. A last turn that can't be run is cut."""
+        context = self._info.max_model_len
+
+        def plan(messages: Any, truncation: Truncation | None = None) -> Any:
+            options = asdict(chat) | {"messages": messages}
+            return self._builder.plan_chat(**options, read=read, cache_salt=salt, truncation=truncation)
+
+        def fits(messages: Any, most: int) -> bool:
+            try:
+                return len(plan(messages).prompt.token_ids) <= most
+            except InvalidRequest as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                return False
+
+        most = context - (context // ANSWER_SHARE if max_tokens is None else min(max_tokens, context // 2))
+        kept = latest_turns(chat.messages, lambda messages: fits(messages, most))
+        return plan(kept, None if fits(kept, context - 1) else Truncation(most)).complete()
 
     def _prompt(self, source: Source, read: Read, salt: str, truncation: Truncation | None = None) -> Prompt:
         match source:

@@ -123,7 +123,7 @@ class ResponseRequest(_ChatFields, kw_only=True):  # type: ignore[call-arg]
     reasoning: ReasoningOptions | None = None
     max_output_tokens: TokenLimit | None = None
     include: Annotated[list[str], about("message.output_text.logprobs asks for logprobs.")] | None = None
-    truncation: Annotated[Literal["auto", "disabled"], about("auto cuts an input that is too long.")] = "disabled"
+    truncation: Annotated[Literal["auto", "disabled"], about("auto drops turns that don't fit.")] = "disabled"
     background: Annotated[bool, about("Return at once. The response runs on if its stream is closed.")] = False
     metadata: Json | None = None
 

@@ -127,7 +127,7 @@ def response_error(failure: Failure) -> ResponseError:
 
 
 def is_shown(request: Request, segment: Segment) -> bool:
-    return segment.kind != "reasoning" or request.spec.reply_fields["include_reasoning"]
+    return segment.kind != "reasoning" or request.spec.include_reasoning
 
 
 def lacks_message(segments: list[Segment], answer: ChoiceOutput) -> bool:

@@ -30,8 +30,8 @@ def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
     toolbox.write(chat, body.tool_choice)
     _set_options(chat, body, values)
     ignored = [*ignored_fields(body, values), *toolbox.ignored, *reader.ignored]
-    reply = _repeated_fields(body, values) | {"targets": toolbox.targets, "include_reasoning": body.include_reasoning}
-    parsed = chat.parse(values, ignored, keeps_steps=True, reply_fields=reply)
+    reply = _repeated_fields(body, values) | {"targets": toolbox.targets}
+    parsed = chat.parse(values, ignored, keeps_steps=True, drops_turns=body.truncation == "auto", reply_fields=reply)
     return replace(parsed, background=body.background)
 
 
@@ -71,8 +71,7 @@ def _set_options(chat: Translation, body: ResponseRequest, values: Json) -> None
         described = {"json_schema": {"schema": text.format.schema}} if text.format.type == "json_schema" else {}
         chat.set("response_format", {"type": text.format.type, **described}, "text.format")
         chat.names["response_format.json_schema"] = "text.format"
-    if body.truncation == "auto":
-        chat.set("truncate_prompt_tokens", -1, "truncation")
+    chat.names["truncate_prompt_tokens"] = "truncation"
 
 
 def _repeated_fields(body: ResponseRequest, values: Json) -> Json:

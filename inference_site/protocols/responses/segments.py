@@ -66,7 +66,7 @@ class Segmenter:
                 if piece.name is not None:
                     self._calls[piece.index] = self._calls.get(piece.index) or self._open("call", piece)
                     yield _extend(self._calls[piece.index], piece.arguments)
-            if step.text or step.calls:
+            if step.text or any(piece.name or piece.arguments for piece in step.calls):
                 self._held = []
 
     def _open(self, kind: Kind, call: CallPiece | None = None) -> Segment:

@@ -152,6 +152,26 @@ def test_anthropics_pictures_are_a_chats_and_are_counted_and_kept_for_a_thread(s
         assert create(whole | {"messages": more, "thread": thread}).content == create(whole).content
 
 
+def test_a_responses_pictures_are_a_chats_and_are_fetched_once_for_all_its_turns(service):
+    def respond(content, **fields):
+        body = {"model": ASK["model"], "temperature": 0, "max_output_tokens": 12, **fields}
+        return service.sdk.responses.create(**body, input=[{"role": "user", "content": content}])
+
+    photo, question = png(90), {"type": "input_text", "text": "What is this?"}
+    (expected,) = answer(service.http.post(ROUTE, json=chat_body(image(photo))))
+    file = service.sdk.files.create(file=("any name", photo), purpose="vision")
+    with serving({"/a.png": photo}) as site:
+        sources = [{"image_url": data_url(photo)}, {"file_id": file.id}, {"image_url": site.url("/a.png")}]
+        firsts = [respond([{"type": "input_image", **source}, question]) for source in sources]
+    assert {first.output_text for first in firsts} == {expected["message"]["content"]}
+    assert service.stored(firsts[0].id)["request"]["input"][0]["content"][0]["image_url"] == reference(photo)
+    seconds = [respond("And now?", previous_response_id=first.id) for first in firsts]
+    assert len({(second.output_text, second.usage.input_tokens) for second in seconds}) == 1
+    for first in firsts:
+        service.sdk.responses.delete(first.id)
+    assert respond("And then?", previous_response_id=seconds[2].id).usage.input_tokens > seconds[2].usage.total_tokens
+
+
 def test_the_model_says_what_it_takes_and_the_web_process_has_no_torch_and_no_decoder(service):
     model = service.sdk.models.retrieve("MiniCPM-V-4")
     assert (model.input_modalities, model.media_limits) == (["text", "image", "video"], {"image": 1, "video": 1})

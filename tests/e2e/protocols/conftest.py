@@ -2,8 +2,10 @@ import pytest
 
 from tests.e2e.thinker import thinker
 
+CONTEXT = 32768
+
 
 @pytest.fixture(scope="package")
 def shared_service(tmp_path_factory):
-    with thinker(tmp_path_factory.mktemp("thinker"), context=32768) as service:
+    with thinker(tmp_path_factory.mktemp("thinker"), context=CONTEXT) as service:
         yield service

@@ -12,6 +12,7 @@ from openai.types.responses import Response, ResponseItem, ResponseStreamEvent
 from tests.batch_files import ended, jsonl, results, submit
 from tests.checkpoints import EOS
 from tests.e2e.asking import fitting
+from tests.e2e.protocols.conftest import CONTEXT
 from tests.e2e.service import events, frozen, wait_for
 from tests.e2e.thinker import favouring
 from tests.replies import DIGIT, record
@@ -231,3 +232,20 @@ def test_a_workers_refusal_names_the_field_that_the_client_sent(service):
     ]:
         refusal = service.http.post(ROUTE, json=ASK | fields)
         assert (refusal.status_code, refusal.json()["error"]["param"][: len(param)]) == (400, param)
+
+
+def test_automatic_truncation_drops_whole_turns_and_keeps_the_instructions(service):
+    def turn(number):
+        return [{"role": "user", "content": f"{number} " + "Hello " * 1000}, {"role": "assistant", "content": "Hi"}]
+
+    def read(items, **fields):
+        body = ASK | {"instructions": "Be brief.", "input": items, "max_output_tokens": 0} | fields
+        return create(service, body)["usage"]["input_tokens"]
+
+    last = [{"role": "user", "content": "And now?"}]
+    size = read([*turn(1), *last]) - (least := read(last))
+    fitting_turns = (CONTEXT - least) // size
+    history = [item for _ in range(fitting_turns + 2) for item in turn(1)]
+    assert service.http.post(ROUTE, json=ASK | {"input": history + last}).status_code == 400
+    assert read(history + last, truncation="auto") == least + fitting_turns * size
+    assert read("Hello " * CONTEXT, truncation="auto", max_output_tokens=2) == CONTEXT - 2
