@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
 from engine.types.params import SamplingParams
+from engine.types.pooling import PoolingParams
 from engine.types.structured import StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ __all__ = [
     "InvalidConfig",
     "InvalidRequest",
     "LoadError",
+    "PoolingParams",
     "SamplingParams",
     "StructuredOutputsParams",
     "UnsupportedModel",

@@ -121,6 +121,7 @@ class PromptBuilder:
         needs no media. `continue_final_message` overrides `add_generation_prompt`. With `parse_reply`, the prompt
         carries the format by which thinking and tool calls are parsed out of the answer.
         """
+        self._info.require("generate")
         check_messages(messages := respell_messages(messages))
         check_counts(parts := list(media_parts(messages, media_io_kwargs)), self._info.media_limits)
         if self._chat is None:

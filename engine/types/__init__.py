@@ -21,6 +21,7 @@ from engine.types.params import (
     PRIORITIES,
     SamplingParams,
 )
+from engine.types.pooling import MAX_POOLING_INPUTS, PoolingInputs, PoolingParams, PoolingRequest, Task
 from engine.types.results import join_calls
 from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
 
@@ -35,6 +36,7 @@ __all__ = [
     "MAX_LOGIT_BIASES",
     "MAX_LOGPROBS",
     "MAX_LOGPROB_TOKEN_IDS",
+    "MAX_POOLING_INPUTS",
     "MAX_STOPS",
     "MAX_STOP_LENGTH",
     "MAX_STOP_TOKEN_IDS",
@@ -53,10 +55,14 @@ __all__ = [
     "LoadError",
     "Logprob",
     "ModelInfo",
+    "PoolingInputs",
+    "PoolingParams",
+    "PoolingRequest",
     "Prompt",
     "SamplingParams",
     "Setting",
     "StructuredOutputsParams",
+    "Task",
     "TokenLogprobs",
     "Validator",
     "join_calls",

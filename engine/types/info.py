@@ -8,6 +8,15 @@ from typing import Any
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Prompt
 from engine.types.params import SamplingParams
+from engine.types.pooling import MAX_POOLING_INPUTS, PoolingInputs, PoolingParams, Task
+
+SERVED = {"embed": ("embed", "score"), "score": ("score", "classify")}  # by the models that serve more than one task
+TASKS = {  # each task: what a model for it is, what it does, and where it is asked for
+    "generate": ("a generative model", "generate text", "/v1/chat/completions, or LLM.chat"),
+    "embed": ("an embedding model", "make embeddings", "/v1/embeddings, or LLM.embed"),
+    "score": ("a reranker", "score pairs of texts", "/v1/rerank, or LLM.score"),
+    "classify": ("a classifier", "classify texts", "/classify, or LLM.classify"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +43,46 @@ class ModelInfo:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for a request's own
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)  # likewise
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
+    task: Task = "generate"
+    dimensions: int | None = None  # of an embedding model's vectors, unless a request asks for others
+    most_dimensions: int | None = None  # that a request may ask for
+    labels: tuple[str, ...] = ()  # of a classifier's or a reranker's outputs
+    prompts: dict[str, str] = field(default_factory=dict)  # by name: texts that the checkpoint puts before an input
+    default_prompt: str | None = None  # the name of the one for inputs that name none
+    truncates: bool = False  # whether an input over the window is cut although its request didn't ask
+
+    def serves(self, task: Task) -> bool:
+        """Tells whether the model can do a task. An embedding model scores a pair by its cosine."""
+        return task in SERVED.get(self.task, (self.task,))
+
+    def require(self, task: Task, param: str = "model") -> None:
+        """Raises `InvalidRequest`, which says what the model is for, unless it can do this task."""
+        if not self.serves(task):
+            (kind, _, place), (wanted, action, _) = TASKS[self.task], TASKS[task]
+            message = f"This model is {kind}, and can't {action}. Use it with {place}, or choose {wanted}."
+            raise InvalidRequest(message, param, "wrong_task")
+
+    def resolve_pooling(self, inputs: PoolingInputs, params: PoolingParams) -> PoolingParams:
+        """Returns the pooling settings in force. Raises `InvalidRequest` unless the engine can run the request."""
+        if self.task == "generate":
+            self.require("embed")
+        if not 1 <= inputs.count <= MAX_POOLING_INPUTS:
+            raise InvalidRequest(f"There must be 1 to {MAX_POOLING_INPUTS} inputs, not {inputs.count}.", "input")
+        if params.dimensions is None:
+            return replace(params, dimensions=self.dimensions)
+        if self.task != "embed":
+            raise InvalidRequest(f"dimensions is for embeddings. This model is {TASKS[self.task][0]}.", "dimensions")
+        if params.dimensions > (most := self.most_dimensions or self.dimensions or 0):
+            message = f"dimensions is {params.dimensions}, and this model's vectors have only {most}."
+            raise InvalidRequest(message, "dimensions")
+        return params
 
     def resolve_params(self, prompt: Prompt, params: SamplingParams, prompt_field: str = "prompt") -> SamplingParams:
         """Returns the settings in force: defaults filled in, a seed drawn, and `max_tokens` cut to fit the context.
 
         Raises `InvalidRequest` unless the engine can run the request. Admitting the result again changes nothing.
         """
+        self.require("generate")
         if not prompt.token_ids:
             raise InvalidRequest(f"{prompt_field} is empty: give at least one token.", prompt_field)
         room = self.room_after(prompt, prompt_field, least=params.max_tokens != 0)

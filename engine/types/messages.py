@@ -181,3 +181,4 @@ class Delta:
     calls: tuple[CallPiece, ...] = ()
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # when asked for: one per prompt token, in the delta at offset 0
     cacheable_tokens: int = 0  # prompt tokens that the prefix cache now holds, in the delta at offset 0
+    pooled: bytes = b""  # the answer to a `PoolingRequest`: float32 [inputs, width]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from msgspec import Struct, field
 
-from engine.types import Delta, EngineConfig, EngineRequest, ModelInfo, Prompt
+from engine.types import Delta, EngineConfig, EngineRequest, ModelInfo, PoolingRequest, Prompt
 
 HOLD_SECONDS = 0.1  # the longest that an engine keeps tokens back, so that quick steps share a report
 
@@ -47,6 +47,12 @@ class Add(Struct, frozen=True, tag=True):
         for one in self.extra_prompts:
             params = self.request.params.for_prompt(one.seed, one.max_tokens)
             yield replace(self.request, id=one.id, prompt=one.prompt, resume=one.resume, params=params)
+
+
+class Pool(Struct, frozen=True, tag=True):
+    """Adds a request for vectors or scores, with all of its inputs."""
+
+    request: PoolingRequest
 
 
 class Abort(Struct, frozen=True, tag=True):
@@ -114,5 +120,5 @@ class Stepped(Struct, frozen=True, tag=True):
     stats: StepStats = field(default_factory=StepStats)
 
 
-Command = Add | Abort
+Command = Add | Pool | Abort
 Report = LoadProgress | Downloading | Loaded | LoadFailed | Crashed | RequestRejected | Stepped
