@@ -1,7 +1,7 @@
 """What a service needs to check requests and flags for a model. Loads no tokenizer, media decoder or torch."""
 
 from engine.chat.effort import EFFORTS, VERBOSITIES
-from engine.chat.messages import MAX_MESSAGES, ROLES, check_messages, final_text
+from engine.chat.messages import MAX_MESSAGES, ROLE, ROLES, check_messages, final_text
 from engine.chat.spellings import respell_messages
 from engine.chat.template_check import check_template
 from engine.grammar.formats import NAME
@@ -29,6 +29,7 @@ __all__ = [
     "MAX_TOOLS",
     "MODALITIES",
     "NAME",
+    "ROLE",
     "ROLES",
     "SHORTHANDS",
     "VERBOSITIES",

@@ -1,5 +1,6 @@
 """Validates chat messages in OpenAI's format, with no model."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from engine.types.errors import InvalidRequest
 MAX_MESSAGES = 10_000
 MAX_CALLS = 10_000  # in all of a chat's messages: a template may need a turn for each
 ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLE = "[A-Za-z][A-Za-z0-9_-]{0,63}"  # some models have roles of their own, which only their template can judge
 TEXT_PARTS = ("text", "refusal")  # a part's text is under the key that its type names
 
 Message = Mapping[str, Any]
@@ -25,7 +27,8 @@ def check_messages(messages: Any) -> None:
         field = f"messages[{position}]"
         if not isinstance(message, Mapping):
             _check.refuse(field, message, "an object with a role and content")
-        _check.choice(f"{field}.role", message.get("role"), ROLES)
+        if not isinstance(role := message.get("role"), str) or not re.fullmatch(ROLE, role) or role == "function":
+            _check.refuse(f"{field}.role", role, f"one of {', '.join(ROLES)}, or a word that the template knows")
         content = message.get("content")
         if isinstance(content, list | tuple):
             for index, part in enumerate(content):

@@ -25,7 +25,8 @@ MAX_LABELS, LONGEST_NAME, LONGEST_VALUE = 16, 64, 512  # of metadata, as at Open
 
 Effort = Annotated[Literal[EFFORTS], about("How much to think, if the template can be told.")]  # type: ignore[valid-type]
 Verbosity = Annotated[Literal[VERBOSITIES], about("Passed to a template that reads it.")]  # type: ignore[valid-type]
-LabelName, LabelValue = Annotated[str, Meta(max_length=LONGEST_NAME)], Annotated[str, Meta(max_length=LONGEST_VALUE)]
+LabelName = Annotated[str, Meta(max_length=LONGEST_NAME)]
+LabelValue = Annotated[str, Meta(max_length=LONGEST_VALUE)]
 Metadata = Annotated[dict[LabelName, LabelValue], Meta(max_length=MAX_LABELS)]
 
 
@@ -159,7 +160,7 @@ def _labels(metadata: Json) -> dict[str, str]:
 
 
 def render(request: Request) -> ChatCompletion:
-    spec, choices = request.spec, []
+    spec, choices = rendering.spec_of(request), []
     for index, choice in enumerate(_shown(one, spec) for one in request.output):
         message = AssistantMessage(role="assistant", content=choice.full_text, refusal=None)
         message.reasoning, message.reasoning_content = choice.reasoning or None, choice.reasoning or UNSET

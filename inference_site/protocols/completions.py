@@ -81,7 +81,8 @@ def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
 
 
 def render(request: Request) -> Completion:
-    choices = [_choice(CompletionChoice, index, choice, 0, request.spec) for index, choice in enumerate(request.output)]
+    spec = rendering.spec_of(request)
+    choices = [_choice(CompletionChoice, index, choice, 0, spec) for index, choice in enumerate(request.output)]
     return Completion.of(request, choices)
 
 

@@ -13,6 +13,7 @@ from engine.validation import (
     DETAILS,
     MAX_NAME,
     NAME,
+    ROLE,
     ROLES,
     MediaPart,
     check_messages,
@@ -66,7 +67,7 @@ class PastCall(Body):
 class Message(Body):
     """One turn of a chat. Only an assistant's content may be null. vLLM's other spellings of parts are read too."""
 
-    role: Literal[ROLES]  # type: ignore[valid-type]
+    role: Annotated[str, about(f"Usually one of {', '.join(ROLES)}.", pattern=f"^{ROLE}$", examples=list(ROLES))]
     content: str | list[TextPart | RefusalPart | ImagePart | VideoPart | FilePart] | None = None
     name: TemplateText = None
     reasoning: TemplateText = None

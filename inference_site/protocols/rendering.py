@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from engine.types import SamplingParams
 from inference_site.common.errors import NO_QUOTA, Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RequestSpec
@@ -160,6 +161,11 @@ def render_error(failure: Failure) -> Error:
 
 def created(request: Request) -> int:
     return int(request.created_at.timestamp())
+
+
+def spec_of(request: Request) -> RequestSpec:
+    """Returns the spec by which an answer is rendered. An upgrade leaves none in a row whose body was damaged."""
+    return request.spec or RequestSpec(sources=[], params=SamplingParams())
 
 
 def token_ids(choice: ChoiceOutput, spec: RequestSpec) -> list[int] | None:

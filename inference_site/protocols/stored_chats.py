@@ -6,7 +6,7 @@ from inference_site.jobs.models import Request
 from inference_site.protocols import chat
 from inference_site.protocols.base import Json
 from inference_site.protocols.fields import Body, about
-from inference_site.protocols.rendering import Response
+from inference_site.protocols.rendering import Response, spec_of
 
 
 class StoredChatCompletion(chat.ChatCompletion, kw_only=True, tag="chat.completion"):
@@ -36,7 +36,7 @@ class StoredMessage(Response):
 def stored_chat(request: Request) -> StoredChatCompletion:
     answer = chat.render(request)
     fields = {name: getattr(answer, name) for name in answer.__struct_fields__}
-    return StoredChatCompletion(**fields, metadata=request.spec.metadata)
+    return StoredChatCompletion(**fields, metadata=spec_of(request).metadata)
 
 
 def stored_messages(request: Request) -> list[StoredMessage]:

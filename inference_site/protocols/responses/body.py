@@ -102,7 +102,7 @@ class ReasoningOptions(Body):
 _ChatFields: Any = msgspec.defstruct(
     "_ChatFields",
     [
-        (one.name, one.type, msgspec.field(default=one.default, default_factory=one.default_factory))
+        (one.name, one.type, msgspec.field(default=one.default, default_factory=one.default_factory))  # type: ignore[call-overload]
         for one in msgspec.structs.fields(ChatRequest)
         if one.name in AS_IN_A_CHAT
     ],
