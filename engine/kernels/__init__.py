@@ -1,1 +1,1 @@
-"""The few operations that a decoder is made of: `interface.py` defines them, and each device implements them."""
+"""The few operations that models are made of: `interface.py` defines them, and each device implements them."""

@@ -17,6 +17,7 @@ NO_SLOT = -1  # a padding row, which is stored nowhere
 NO_TOKEN = -1  # sampled from logits that hold no finite candidate
 
 Gelu = Literal["exact", "tanh", "quick"]
+Reduction = Literal["mean", "max"]
 
 
 class Span(NamedTuple):
@@ -87,6 +88,14 @@ class AttentionOptions:
 
 
 @dataclass(frozen=True)
+class AttentionMask:
+    """Which tokens of its own sequence a row sees, in attention with no cache."""
+
+    causal: bool = False
+    window: int | None = None  # a row sees only the tokens that are fewer than this many places away
+
+
+@dataclass(frozen=True)
 class Matrix:
     """A linear layer in the layout of the kernels that packed it."""
 
@@ -144,17 +153,23 @@ class Kernels(Protocol):
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         """Copies these rows of `table` to `out`."""
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """Multiplies `x` by a packed matrix, and adds its bias."""
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
+        """Multiplies `x` by a packed matrix, adds its bias, and applies any GELU."""
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         """Adds `addend` into `residual`."""
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        """Adds any `addend` into `residual`, and writes its RMS norm or layer norm to `out`."""
+        """Adds any `addend` into `residual`, and writes its RMS norm or layer norm to `out`.
+
+        `out` may be `residual` itself, as in a post-norm layer.
+        """
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         """Writes silu(gate) * up, where those are the two halves of each row of `gate_up`."""
+
+    def gated_gelu(self, gate_up: Tensor, kind: Gelu, out: Tensor) -> None:
+        """Writes gelu(gate) * up, where those are the two halves of each row of `gate_up`."""
 
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
@@ -181,6 +196,19 @@ class Kernels(Protocol):
         """Runs attention with no cache. The rows form equal groups, and a query sees every key of its group.
 
         Heads are `size` wide, and each input may be some columns of a wider buffer.
+        """
+
+    def varlen_attention(self, qkv: Tensor, bounds: Tensor, heads: Heads, mask: AttentionMask, out: Tensor) -> None:
+        """Runs attention with no cache, within each of the sequences that lie end to end in `qkv`.
+
+        `bounds` is int32 [sequences + 1] and starts at 0: sequence i has the rows from bounds[i] to bounds[i + 1],
+        which may be none. Rows after the last bound are padding, and what they get is undefined.
+        """
+
+    def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
+        """Reduces each range of rows to one row of `out`, which is float32. An empty range gives zeros.
+
+        `ranges` is int32 [ranges, 2]: the first row, and the row after the last.
         """
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:

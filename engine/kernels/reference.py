@@ -1,6 +1,7 @@
 """The kernels in plain torch: slow, short, and the oracle that the others are tested against."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from engine.kernels.interface import (
     BLOCK_SIZE,
     NO_SLOT,
     NO_TOKEN,
+    AttentionMask,
     AttentionOptions,
     Draw,
     Gelu,
@@ -17,6 +19,7 @@ from engine.kernels.interface import (
     LayerCache,
     Matrix,
     Norm,
+    Reduction,
     Span,
     Step,
 )
@@ -61,7 +64,7 @@ class ReferenceKernels:
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(table, 0, rows, out=out)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
         weight = matrix.weight
         if matrix.scales is not None:
             weight = dequantize(weight, matrix.scales, x.shape[1]).to(self.dtype)
@@ -69,6 +72,8 @@ class ReferenceKernels:
             torch.mm(x, weight.T, out=out)
         else:
             torch.addmm(matrix.bias, x, weight.T, out=out)
+        if gelu:
+            self.gelu(out, gelu)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         residual += addend
@@ -81,6 +86,10 @@ class ReferenceKernels:
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         gate, up = gate_up.float().chunk(2, dim=-1)
         out.copy_(functional.silu(gate) * up)
+
+    def gated_gelu(self, gate_up: Tensor, kind: Gelu, out: Tensor) -> None:
+        gate, up = gate_up.float().chunk(2, dim=-1)
+        out.copy_(_gelu(gate, kind) * up)
 
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
@@ -115,10 +124,7 @@ class ReferenceKernels:
             out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1)
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
-        if kind == "quick":
-            x *= (1.702 * x).sigmoid()
-        else:
-            x.copy_(functional.gelu(x, approximate="tanh" if kind == "tanh" else "none"))
+        x.copy_(_gelu(x, kind))
 
     def rotate(self, heads: Tensor, rotations: Tensor) -> None:
         heads.copy_(_rotated(heads.unflatten(1, (-1, rotations.shape[1])), rotations).flatten(1))
@@ -131,6 +137,20 @@ class ReferenceKernels:
 
         by_head(out).copy_(functional.scaled_dot_product_attention(by_head(queries), by_head(keys), by_head(values)))
 
+    def varlen_attention(self, qkv: Tensor, bounds: Tensor, heads: Heads, mask: AttentionMask, out: Tensor) -> None:
+        for first, end in pairwise(bounds.tolist()):
+            queries, keys, values = (x.transpose(0, 1) for x in _split_heads(qkv[first:end].float(), heads))
+            positions = torch.arange(end - first, device=self.device)
+            age = positions[:, None] - positions
+            visible = (age.abs() < (mask.window or len(age))) & ((age >= 0) | (not mask.causal))
+            attended = functional.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+            out[first:end] = attended.transpose(0, 1).flatten(1)
+
+    def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
+        reduce = torch.mean if reduction == "mean" else torch.amax
+        for row, (first, end) in enumerate(ranges.tolist()):
+            out[row] = reduce(x[first:end].float(), 0) if first < end else 0
+
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         torch.log_softmax(logits, -1, out=out)
 
@@ -142,6 +162,12 @@ class ReferenceKernels:
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         for row, draw in enumerate(map(Draw._make, draws.tolist())):
             out[row] = _sample(logits[row].double(), draw)
+
+
+def _gelu(x: Tensor, kind: Gelu) -> Tensor:
+    if kind == "quick":
+        return x * (1.702 * x).sigmoid()
+    return functional.gelu(x, approximate="tanh" if kind == "tanh" else "none")
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

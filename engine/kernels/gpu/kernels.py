@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from engine.kernels.gpu import attention, linear, rowwise, sampling
 from engine.kernels.gpu.graphs import Graphs
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Gelu, Heads, LayerCache, Matrix, Norm, Step
 from engine.kernels.quantization import GROUP
 from engine.kernels.reference import ReferenceKernels
 
@@ -59,9 +59,9 @@ class GpuKernels(ReferenceKernels):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(work) if self._graphs else work
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
         if matrix.scales is None:
-            super().linear(x, matrix, out)
+            super().linear(x, matrix, out, gelu)
             return
         (rows, inputs), outputs = x.shape, out.shape[1]
         # Few rows only stream the weights, which takes many programs with deep tiles.
@@ -72,6 +72,8 @@ class GpuKernels(ReferenceKernels):
             num_warps=4 if tile[0] == SMALLEST_TILE else 8,
             num_stages=3,
         )
+        if gelu:
+            self.gelu(out, gelu)
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         if norm.bias is not None:
