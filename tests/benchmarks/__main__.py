@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, console, fairness, generate, streams
+from tests.benchmarks import batches, console, cost, fairness, generate, streams
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -27,6 +27,14 @@ command = commands.add_parser("rows", help="time and memory for batches of sever
 command.add_argument("--sizes", type=int, nargs="+", default=[5000, 50_000])
 command.add_argument("--kv-cache-memory-bytes", help="a small one is full at once, so that it hides no growth")
 command.set_defaults(run=batches.scaling)
+
+command = commands.add_parser("cost", help="each process's processor time for a one-token chat, on a tiny model")
+command.add_argument("--requests", type=int, default=400)
+command.add_argument("--rows", type=int, default=2000)
+command.add_argument("--rounds", type=int, default=3)
+command.add_argument("--against", type=Path, help="another checkout, whose service takes turns with this one's")
+command.add_argument("--postgres", action="store_true", help="a PostgreSQL server of its own, in place of SQLite")
+command.set_defaults(run=cost.per_request)
 
 command = commands.add_parser("streams", help="many open streams, on a tiny model")
 command.add_argument("--count", type=int, default=500)
