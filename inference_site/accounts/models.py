@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from datetime import datetime
 from typing import Any
 
 from django.conf import settings
@@ -12,6 +13,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.common.errors import ApiError, Failure
+from inference_site.db.compiled import compiled
 
 LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests", "monthly_tokens")
 NOT_ALLOWED = Failure(
@@ -32,9 +34,9 @@ def _limit(name: str, most: int, help_text: str) -> "models.BigIntegerField[int 
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
     """Finds keys by their state."""
 
-    def usable(self) -> "ApiKeyQuerySet":
+    def usable(self, now: datetime | None = None) -> "ApiKeyQuerySet":
         """Returns the keys whose `state` is "active"."""
-        unexpired = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
+        unexpired = Q(expires_at=None) | Q(expires_at__gt=now or timezone.now())
         return self.filter(unexpired, Q(owner=None) | Q(owner__is_active=True), revoked=False)
 
 
@@ -76,7 +78,7 @@ class ApiKey(models.Model):
     @classmethod
     def find(cls, secret: str) -> "ApiKey | None":
         """Returns the active key that has this secret, if there is one."""
-        return cls.objects.usable().filter(digest=digest(secret)).first()
+        return _usable_key(digest(secret), timezone.now()).first()
 
     @property
     def state(self) -> str:
@@ -102,6 +104,11 @@ class ApiKey(models.Model):
         self.digest = digest(secret)
         self.save()
         return secret
+
+
+@compiled
+def _usable_key(secret_digest: str, now: datetime) -> ApiKeyQuerySet:
+    return ApiKey.objects.usable(now).filter(digest=secret_digest)
 
 
 class LoginAttempt(models.Model):

@@ -7,12 +7,13 @@ from datetime import datetime
 
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError
-from django.db.models import Count
+from django.db.models import Count, QuerySet
 
 from engine.types import InvalidRequest
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.common.calls import current_call
 from inference_site.common.errors import ApiError, Failure
+from inference_site.db.compiled import compiled
 from inference_site.jobs.broker import broker
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
@@ -110,13 +111,18 @@ def _open_model(key: ApiKey, name: str) -> ServedModel:
     """Returns the named model, provided that it can answer and that its queue has a slot for this key."""
     if (model := find_model(name, key)).is_broken():
         raise ApiError(BROKEN)
-    waiting = Request.objects.single().queued().filter(model=model)
-    if waiting.count() >= settings.MAX_QUEUE:
+    if (_queue_length(model.pk).first() or 0) >= settings.MAX_QUEUE:
+        waiting = Request.objects.single().queued().filter(model=model)
         held = Counter(dict(waiting.values_list(Unindexed("key")).annotate(count=Count("*"))))
         if not has_slot(held, key.pk, settings.MAX_QUEUE):
             message = f"The model's queue is full, with {held[key.pk]} requests of this key. Try again shortly."
             raise ApiError(Failure(429, "queue_full", message))
     return model
+
+
+@compiled
+def _queue_length(model_id: int) -> QuerySet[Request, int]:
+    return Request.objects.single().queued().filter(model=model_id).counted()
 
 
 def _sweep(request: Request) -> None:

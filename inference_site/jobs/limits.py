@@ -1,33 +1,32 @@
 """Enforces a key's limits. They are judged in the database with the key's row locked, so web processes count as one."""
 
 import math
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import NoReturn
 
 from django.db import transaction
-from django.db.models import F, Max, Sum
+from django.db.models import F, Max, QuerySet, Sum
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import NO_QUOTA, ApiError, Failure
+from inference_site.db.compiled import compiled
 from inference_site.jobs.models import Request
-from inference_site.usage.models import TOKENS, Charge, next_month_start, tokens_this_month
+from inference_site.usage.models import TOKENS, Charge, month_start, next_month_start, tokens_since
 
 MINUTE = timedelta(minutes=1)
 
 
 def tokens_left(key_id: int) -> int | None:
     """Returns what is left of a key's budget for the month, or None if it has no budget."""
-    key = ApiKey.objects.filter(pk=key_id, monthly_tokens__isnull=False)
-    if not key.exists():  # the usual case, and a much simpler query
-        return None
-    return key.annotate(left=F("monthly_tokens") - tokens_this_month()).values_list("left", flat=True).first()
+    start = month_start()
+    return _tokens_left(key_id, start, start.date()).first()
 
 
 @transaction.atomic
 def reserve_tokens(request: Request, tokens: int) -> bool:
     """Sets tokens aside for a running request. Returns False if its key's other running requests might need them."""
-    ApiKey.objects.select_for_update(no_key=True).only("pk").get(pk=request.key_id)
+    _lock_key(request.key_id).all()
     # Reservations are read before charges, so a request that ends in between is counted twice rather than missed.
     others = Request.objects.running().of_keys(request.key_id).exclude(pk=request.pk)
     reserved = others.aggregate(tokens=Sum("reserved_tokens", default=0))["tokens"]
@@ -64,32 +63,31 @@ class Admission:
         check_budget(key)
         if not (key.requests_per_minute or key.tokens_per_minute or key.concurrent_requests):
             return
-        row = ApiKey.objects.filter(pk=key.pk)
-        refilled_at = row.select_for_update(no_key=True).values_list("refilled_at", flat=True).get()
+        (refilled_at,) = _lock_key(key.pk).all()
         now = timezone.now()
         if key.tokens_per_minute:
             self._check_tokens(key.tokens_per_minute, now)
         if key.concurrent_requests:
             self._check_concurrent(key.concurrent_requests)
         if key.requests_per_minute:
-            row.update(refilled_at=now + self._take_request(key.requests_per_minute, refilled_at - now))
+            _key(key.pk).update(refilled_at=now + self._take_request(key.requests_per_minute, refilled_at - now))
         if self._refusals:
             self._refuse(*max(self._refusals))
 
     def _check_tokens(self, limit: int, now: datetime) -> None:
-        charges = Charge.objects.filter(key=self.key, batched=False, at__gt=now - MINUTE)
-        used = charges.aggregate(tokens=Sum(TOKENS, default=0), last=Max("at", default=now - MINUTE))
-        self._report("tokens", limit, limit - used["tokens"], used["last"] + MINUTE - now)
-        if (excess := used["tokens"] - limit) >= 0:
+        since = now - MINUTE
+        used, last = _tokens_used(self.key.pk, since).first() or (0, since)
+        self._report("tokens", limit, limit - used, last - since)
+        if (excess := used - limit) >= 0:
             wait = timedelta()
-            for at, tokens in charges.order_by("at").values_list("at", TOKENS):
+            for at, tokens in _charges(self.key.pk, since).order_by("at").values_list("at", TOKENS):
                 wait, excess = at + MINUTE - now, excess - tokens
                 if excess < 0:
                     break
             self._refusals.append((wait, f"{limit} tokens a minute"))
 
     def _check_concurrent(self, limit: int) -> None:
-        if Request.objects.single().unfinished().of_keys(self.key.pk).count() >= limit:
+        if (_count_unfinished(self.key.pk).first() or 0) >= limit:
             self._refusals.append((timedelta(seconds=1), f"{limit} requests at once"))
 
     def _take_request(self, limit: int, until_full: timedelta) -> timedelta:
@@ -112,3 +110,35 @@ class Admission:
         self.headers |= {"Retry-After": str(seconds), "retry-after-ms": str(math.ceil(wait.total_seconds() * 1000))}
         message = f"This key has reached its limit of {limit}. Try again in {seconds} s."
         raise ApiError(Failure(429, "rate_limit_exceeded", message))
+
+
+def _charges(key_id: int, since: datetime) -> QuerySet[Charge]:
+    return Charge.objects.filter(key=key_id, batched=False, at__gt=since)
+
+
+@compiled
+def _tokens_used(key_id: int, since: datetime) -> QuerySet[Charge, tuple[int, datetime]]:
+    """Selects the sum of those charges and the time of the last, if there are any."""
+    sums = _charges(key_id, since).values("key").annotate(tokens=Sum(TOKENS), last=Max("at"))
+    return sums.values_list("tokens", "last")
+
+
+@compiled
+def _tokens_left(key_id: int, start: datetime, first_day: date) -> QuerySet[ApiKey, int]:
+    key = ApiKey.objects.filter(pk=key_id, monthly_tokens__isnull=False)
+    return key.annotate(left=F("monthly_tokens") - tokens_since(start, first_day)).values_list("left", flat=True)
+
+
+@compiled
+def _count_unfinished(key_id: int) -> QuerySet[Request, int]:
+    return Request.objects.single().unfinished().of_keys(key_id).counted()
+
+
+@compiled
+def _key(key_id: int) -> QuerySet[ApiKey]:
+    return ApiKey.objects.filter(pk=key_id)
+
+
+@compiled
+def _lock_key(key_id: int) -> QuerySet[ApiKey, datetime]:
+    return ApiKey.objects.filter(pk=key_id).select_for_update(no_key=True).values_list("refilled_at", flat=True)

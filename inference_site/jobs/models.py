@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import Failure
+from inference_site.db.compiled import compiled, insert
 from inference_site.fields import JSONText
 from inference_site.jobs.columns import CompressedJSON, compress
 from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.measures import Timeline, measure_latencies, measure_lengths
-from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, outcome
+from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
@@ -143,7 +144,7 @@ class Request(models.Model):
         row.spec = compress(self.spec)  # before the write lock is taken
         with transaction.atomic():
             admit()
-            row.save(force_insert=True)
+            insert(row)
             Link.attach(links, self.pk)
             self._add_labels()
         self._state = row._state
@@ -156,10 +157,15 @@ class Request(models.Model):
             self.labels.all().delete()
             self._add_labels()
 
+    def start_attempt(self, replica: Replica) -> None:
+        """Claims a row that this transaction has read with `to_claim`. In no other way does a request start to run."""
+        self.status, self.replica, self.attempt = Status.RUNNING, replica, self.attempt + 1
+        _by_id(self.pk).update(status=self.status, replica_id=replica.pk, attempt=self.attempt)
+
     @transaction.atomic
     def attach(self, link: Link) -> bool:
         """Records what a URL gave, for every later attempt. Returns False, and lets it go, if this one should stop."""
-        if self._claimed().filter(cancel_requested=False).update(has_media=True):  # which also locks the row
+        if _claimed_and_wanted(self.pk, self.attempt).update(has_media=True):  # which also locks the row
             Link.attach([link], self.pk)
             return True
         Link.objects.held([link]).release()
@@ -179,13 +185,13 @@ class Request(models.Model):
             "fingerprint": fingerprint,
         }
         progress = {"output": self.output if self.has_begun else None, "completion_tokens": count_tokens(self.output)}
-        if accepted := self._claimed().filter(cancel_requested=False).update(**facts, **progress):
+        if accepted := _claimed_and_wanted(self.pk, self.attempt).update(**facts, **progress):
             vars(self).update(facts)
         return bool(accepted)
 
     def reserve(self, tokens: int | None) -> None:
         """Sets aside this much of its key's budget, for as long as it runs."""
-        self._claimed().update(reserved_tokens=tokens)
+        _claimed(self.pk, self.attempt).update(reserved_tokens=tokens)
 
     @transaction.atomic
     def finish(self, status: Status, error: Failure | None = None) -> bool:
@@ -200,7 +206,7 @@ class Request(models.Model):
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
             "cached_tokens": self._count_cached(),
         }
-        ended = bool(self._claimed().end_without_charge(status, error, **results))
+        ended = bool(_claimed(self.pk, self.attempt).update(**ending(status, error), **results))
         if ended or not self._row().exists():  # deleting a request that is running doesn't make it free
             self._charge(outcome(status, error), results)
         if ended and self.has_media and error and not error.is_ours:
@@ -282,7 +288,7 @@ class Request(models.Model):
                 scheduled_at = self.scheduled_at or self.started_at or self.created_at
                 times = Timeline(self.created_at, scheduled_at, self.first_token_at, charge.at)
                 charge.stats.add(measure_latencies(times, self.output))
-        charge.save(force_insert=True)
+        insert(charge)
 
     def _count_cached(self) -> int:
         """Counts the cached prompt tokens. A prompt's choices share blocks, so the one that found fewest tells."""
@@ -295,13 +301,27 @@ class Request(models.Model):
         )
 
     def _add_labels(self) -> None:
-        digests = label_digests(self.spec.metadata) if self.store and self.spec else []
-        copied = {"request_id": self.pk, "key_id": self.key_id, "created_at": self.created_at}
-        Label.objects.bulk_create(Label(digest=digest, **copied) for digest in digests)
+        if self.store and self.spec and (digests := label_digests(self.spec.metadata)):
+            copied = {"request_id": self.pk, "key_id": self.key_id, "created_at": self.created_at}
+            Label.objects.bulk_create(Label(digest=digest, **copied) for digest in digests)
 
     def _row(self) -> RequestQuerySet:
         return Request.objects.filter(pk=self.pk)
 
     def _claimed(self) -> RequestQuerySet:
-        """Selects the row only while this attempt holds the claim, which fences off the writes of any other."""
-        return self._row().running().filter(attempt=self.attempt)
+        return Request.objects.claimed(self.pk, self.attempt)
+
+
+@compiled
+def _by_id(request_id: str) -> RequestQuerySet:
+    return Request.objects.filter(pk=request_id)
+
+
+@compiled
+def _claimed(request_id: str, attempt: int) -> RequestQuerySet:
+    return Request.objects.claimed(request_id, attempt)
+
+
+@compiled
+def _claimed_and_wanted(request_id: str, attempt: int) -> RequestQuerySet:
+    return Request.objects.claimed(request_id, attempt).filter(cancel_requested=False)

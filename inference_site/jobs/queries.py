@@ -55,6 +55,12 @@ def outcome(status: Status, error: Failure | None) -> str:
     return REFUSED if error and not error.is_ours else status.value
 
 
+def ending(status: Status, error: Failure | None) -> dict[str, Any]:
+    """Returns the changes that end an unfinished request. The caller charges for it, in the same transaction."""
+    freed = {"idempotency_key": None} if error and error.is_ours else {}  # our fault, so a repeat deserves a new try
+    return {"status": status, "error": error, "quarantined": False, "finished_at": timezone.now(), **freed}
+
+
 def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
     """Records the usage of requests that end with no worker. Each row has its `error` and the fields in `CHARGED`."""
     charges: dict[tuple[int, str, bool, str], Charge] = {}
@@ -89,19 +95,27 @@ class RequestQuerySet(models.QuerySet[Row]):
         """Selects by key without the key's index, since a key may have millions of requests that are finished."""
         return self.alias(owner=Unindexed("key")).filter(owner__in=key_ids)
 
-    def claimable(self, replica: Replica, *, quarantined: bool = False) -> Self:
-        return self.queued().filter(model=replica.model_id, quarantined=quarantined)
+    def counted(self) -> models.QuerySet[Row, int]:
+        """Selects one value, their number. It is `count` for a compiled query."""
+        return self.values_list(Func(template="COUNT(*)", output_field=models.IntegerField()), flat=True)
+
+    def claimable(self, model_id: int, *, quarantined: bool = False) -> Self:
+        return self.queued().filter(model=model_id, quarantined=quarantined)
+
+    def claimed(self, request_id: str, attempt: int) -> Self:
+        """Selects a request only while this attempt holds its claim, which fences off the writes of any other."""
+        return self.running().filter(pk=request_id, attempt=attempt)
+
+    def to_claim(self) -> Self:
+        """Selects and locks those that are queued. Requests that another worker is claiming are skipped."""
+        return self.queued().select_for_update(skip_locked=True).defer("body")
 
     @transaction.atomic
     def claim(self, replica: Replica, count: int = 1) -> list[Row]:
-        """Starts the next attempt of the first `count` of these requests that are queued, and returns them.
-
-        Requests that another worker is claiming are skipped. This is the only way in which a request starts to run.
-        """
-        rows: list[Any] = self.queued().select_for_update(skip_locked=True).defer("body")._read_or_fail(count)
-        self._among(row.pk for row in rows).update(status=Status.RUNNING, replica=replica, attempt=F("attempt") + 1)
+        """Starts the next attempt of the first `count` of these requests that are queued, and returns them."""
+        rows: list[Any] = self.to_claim()._read_or_fail(count)
         for row in rows:
-            row.status, row.replica, row.attempt = Status.RUNNING, replica, row.attempt + 1
+            row.start_attempt(replica)
         return rows
 
     def _read_or_fail(self, count: int) -> list[Row]:
@@ -138,15 +152,9 @@ class RequestQuerySet(models.QuerySet[Row]):
         rows = list(self.unfinished().select_for_update().values("pk", *CHARGED))
         for start in range(0, len(rows), END_ROWS):
             ids = [row["pk"] for row in rows[start : start + END_ROWS]]
-            self._among(ids).end_without_charge(status, error)
+            self._among(ids).update(**ending(status, error))
         charge(status, (row | {"error": error} for row in rows))
         return len(rows)
-
-    def end_without_charge(self, status: Status, error: Failure | None = None, **changes: Any) -> int:
-        """Ends rows that are known to be unfinished. The caller charges for them, in the same transaction."""
-        if error and error.is_ours:
-            changes["idempotency_key"] = None  # the fault was ours, so a repeat deserves a new try
-        return self.update(status=status, error=error, quarantined=False, finished_at=timezone.now(), **changes)
 
     @transaction.atomic
     def erase(self) -> int:

@@ -11,6 +11,7 @@ from django.db import models, transaction
 from django.db.models import F, Q
 from django.utils import timezone
 
+from inference_site.db.compiled import compiled
 from inference_site.fields import JSONText
 from inference_site.registry import nodes  # noqa: F401 (Django finds an app's tables through this module)
 from inference_site.registry.model_settings import SAMPLING_SETTINGS, ModelSettings, RevertedChange
@@ -98,9 +99,7 @@ class ServedModel(ModelSettings):
         """Returns the enabled model that clients know by this name."""
         if not name.isprintable():
             return None
-        enabled = cls.objects.filter(enabled=True)
-        with_others = enabled.filter(other_names__isnull=False)
-        return enabled.filter(name=name).first() or next((one for one in with_others if name in one.names), None)
+        return _enabled(name).first() or next((one for one in _with_other_names().all() if name in one.names), None)
 
     @classmethod
     @transaction.atomic
@@ -194,12 +193,11 @@ class ServedModel(ModelSettings):
 
     def is_broken(self) -> bool:
         """Tells whether waiting is pointless: it fails to load wherever it is tried, and has nothing to revert to."""
-        return not self.is_untested and bool(failures := self._failures()) and self._fails_everywhere(failures)
+        return bool(failures := self._failures()) and not self.is_untested and self._fails_everywhere(failures)
 
     def _failures(self) -> list[Replica]:
         """Returns the replicas that failed to load its present settings."""
-        failed: ReplicaQuerySet = self.replicas.filter(state=Replica.State.FAILED).defer("log")
-        return [replica for replica in failed if not replica.is_outdated(self)]
+        return [replica for replica in _failed_replicas(self.pk).all() if not replica.is_outdated(self)]
 
     def _fails_everywhere(self, failures: list[Replica]) -> bool:
         """Tells whether these failures cover every node and number that has a replica, or has just lost one."""
@@ -208,3 +206,18 @@ class ServedModel(ModelSettings):
 
 
 add_setting_fields(ServedModel)
+
+
+@compiled
+def _enabled(name: str) -> models.QuerySet[ServedModel]:
+    return ServedModel.objects.filter(enabled=True, name=name)
+
+
+@compiled
+def _with_other_names() -> models.QuerySet[ServedModel]:
+    return ServedModel.objects.filter(enabled=True, other_names__isnull=False)
+
+
+@compiled
+def _failed_replicas(model_id: int) -> ReplicaQuerySet:
+    return Replica.objects.filter(model=model_id, state=Replica.State.FAILED).defer("log")

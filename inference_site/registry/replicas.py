@@ -4,7 +4,7 @@ A replica's state only moves forward: once it has ended, nothing that its worker
 """
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import models, transaction
@@ -48,9 +48,10 @@ class ReplicaQuerySet(models.QuerySet["Replica"]):
         late = self.live().filter(heartbeat_at__lt=now - HEARTBEAT_TIMEOUT)
         return late.exclude(state__in=Replica.STARTING, heartbeat_at__gte=now - STARTING_TIMEOUT)
 
-    def ready(self) -> "ReplicaQuerySet":
+    def ready(self, heard_since: datetime | None = None) -> "ReplicaQuerySet":
         """Returns the replicas that take requests, and whose heartbeat is recent."""
-        return self.filter(state=Replica.State.READY, heartbeat_at__gte=timezone.now() - HEARTBEAT_TIMEOUT)
+        heard_since = heard_since or timezone.now() - HEARTBEAT_TIMEOUT
+        return self.filter(state=Replica.State.READY, heartbeat_at__gte=heard_since)
 
     def failing(self) -> "ReplicaQuerySet":
         """Returns those that can't load, that have died and have no successor yet, or that follow a run of crashes.

@@ -4,7 +4,7 @@ A charge is written in the transaction that ends its request, and later added to
 So usage is counted exactly once, and ending a request never waits for a row that others are changing.
 """
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 
 from django.db import models
 from django.db.models import F, OuterRef, Subquery, Sum
@@ -92,7 +92,11 @@ def next_month_start() -> datetime:
 
 
 def tokens_this_month() -> models.Expression:
-    """Returns an expression for this month's tokens, for annotating a query of keys.
+    return tokens_since(start := month_start(), start.date())
+
+
+def tokens_since(start: datetime, first_day: date) -> models.Expression:
+    """Returns an expression for the tokens since a midnight, which begins `first_day`, for annotating a query of keys.
 
     One statement reads both tables, so a charge that is being settled counts once.
     """
@@ -101,7 +105,6 @@ def tokens_this_month() -> models.Expression:
         sums = rows.filter(key=OuterRef("pk")).values("key").annotate(tokens=Sum(TOKENS)).values("tokens")
         return Coalesce(Subquery(sums), 0, output_field=models.BigIntegerField())
 
-    start = month_start()
-    settled = DailyUsage.objects.filter(day__gte=start)
+    settled = DailyUsage.objects.filter(day__gte=first_day)
     open_charges = Charge.objects.filter(settled=False, at__gte=start)
     return total(settled) + total(open_charges)

@@ -83,7 +83,7 @@ def new_request(model, app_key):
 
 def claim(request_id, replica):
     """Starts the next attempt of a request as a worker would. Returns None if it isn't queued."""
-    return next(iter(Request.objects.claimable(replica).filter(pk=request_id).claim(replica)), None)
+    return next(iter(Request.objects.claimable(replica.model_id).filter(pk=request_id).claim(replica)), None)
 
 
 def answered(claimed, text="a", *, prompt="a", prompt_tokens=1, **params):

@@ -13,15 +13,18 @@ from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
-from django.db.models import Count, Q
+from django.db import transaction
 from django.utils import timezone
 
-from inference_site.batches.models import Batch
 from inference_site.jobs.models import Request, RequestQuerySet, Status
+from inference_site.jobs.queries import UNDECODABLE
 from inference_site.jobs.shares import has_slot
 from inference_site.jobs.values import AttemptId
 from inference_site.registry.models import Replica
+from inference_site.registry.replicas import HEARTBEAT_TIMEOUT
+from workers.replica import queries
 from workers.replica.attempt import Attempt
+from workers.replica.queries import Summary
 
 RESERVE = 16  # single requests held beyond what the engine runs, so that one is always at hand when another ends
 TEXT_SLOTS = 8  # of those, the ones that no request with media takes
@@ -77,10 +80,11 @@ class Claims:
 
     def should_pass_on(self, passes: int) -> bool:
         """Returns whether another replica has a free slot, and would be less full with one more request than this."""
-        sizes = {pk: info.max_num_seqs for pk, info in self._others.ready().values_list("pk", "info")}
+        others = queries.other_replicas(self._replica.model_id, self._replica.pk, timezone.now() - HEARTBEAT_TIMEOUT)
+        sizes = {pk: info.max_num_seqs for pk, info in others.all()}
         if passes >= min(2 * len(sizes), MAX_PASSES):
             return False
-        loads = dict(Request.objects.single().running().values_list("replica").annotate(count=Count("*")))
+        loads = dict(queries.running_by_replica().all())
         least = min((loads.get(pk, 0) + 1) / size for pk, size in sizes.items())
         return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / self._sequences
 
@@ -88,32 +92,40 @@ class Claims:
         """Claims a request that Celery has offered, unless its key has no slot, or has other requests waiting."""
         if not self.accepting or self.in_quarantine:
             return None
-        offered = self._singles().filter(pk=request_id)
         if self.passed_over or len(self.held) >= self._slots["media"]:
-            if (row := offered.only("key", "batch", "has_media").first()) is None:
+            if (summary := queries.summary(request_id, self._replica.model_id).first()) is None:
                 return None
-            if (queue := RequestQueue.of(row)) in self.passed_over or not self._has_slot(queue, self._usage()):
+            queue = RequestQueue.of(Summary(*summary))
+            if queue in self.passed_over or not self._has_slot(queue, self._usage()):
                 self.passed_over.add(queue)
                 return None
-        ours = Q(stream=False) | Q(fingerprint=None) | Q(fingerprint=self._fingerprint)
-        return next(iter(self._hold(offered.filter(ours))), None)
+        try:
+            with transaction.atomic():
+                if (row := queries.offered(request_id, self._replica.model_id, self._fingerprint).first()) is None:
+                    return None
+                row.start_attempt(self._replica)
+                has_budget = bool(queries.budgeted_key(row.key_id).first())
+        except UNDECODABLE:  # `take_waiting` will fail it
+            return None
+        (attempt := self._add(row)).may_have_budget = has_budget
+        return attempt
 
     def take_waiting(self) -> list[Attempt]:
         """Fills the free slots from the database: with single requests that no message will bring, and batch rows."""
         if self.accepting and not self._taken:
             singles = self._overdue()
-            waiting = Batch.objects.waiting_for(self._replica.model_id).order_by("created_at")
-            batches = list(waiting.values_list("key", "pk", "key__monthly_tokens"))
+            batches = queries.waiting_batches(self._replica.model_id).all()
             queues = (RequestQueue(key_id, BATCH, pk) for key_id, pk, _ in batches)
             self._turns = {queue: self._turns.get(queue, 0) for queue in queues}
             shares = self._share_out(singles)
             self.passed_over = {queue for queue, rows in singles.items() if len(rows) > shares[queue]}
             for queue, share in shares.items():
                 if queue.batch_id:
-                    rows = Request.objects.claimable(self._replica).filter(batch=queue.batch_id)
+                    rows = Request.objects.claimable(self._replica.model_id).filter(batch=queue.batch_id)
                     rows = rows.order_by("priority", "queued_at")
                 else:  # more than its share are candidates, since other workers may be claiming the same
-                    rows = self._singles().filter(pk__in=[row.pk for row in singles[queue][: share + self.most_held]])
+                    ids = [row.pk for row in singles[queue][: share + self.most_held]]
+                    rows = queries.waiting_singles(self._replica.model_id).filter(pk__in=ids)
                 self._claim(queue, rows, share)
             unbudgeted = {key_id for key_id, _, budget in batches if budget is None}
             for attempt in self._taken:
@@ -137,7 +149,7 @@ class Claims:
 
     def take_quarantined(self) -> Attempt | None:
         """Claims the one with the fewest crashes, and a single request before a batch row. None ends the quarantine."""
-        waiting = Request.objects.claimable(self._replica, quarantined=True)
+        waiting = Request.objects.claimable(self._replica.model_id, quarantined=True)
         attempts = self._hold(waiting.order_by("crashes", "background", "queued_at")) if self.accepting else []
         self.in_quarantine = bool(attempts)
         return attempts[0] if attempts else None
@@ -219,9 +231,11 @@ class Claims:
 
     def _hold(self, requests: RequestQuerySet, count: int = 1) -> list[Attempt]:
         """Claims the first `count` of these requests, and adds their attempts to the table."""
-        attempts = [Attempt(row) for row in requests.claim(self._replica, count)]
-        self.held.update({AttemptId(attempt.row.id, attempt.row.attempt): attempt for attempt in attempts})
-        return attempts
+        return [self._add(row) for row in requests.claim(self._replica, count)]
+
+    def _add(self, row: Request) -> Attempt:
+        attempt = self.held[AttemptId(row.id, row.attempt)] = Attempt(row)
+        return attempt
 
     def _backed_off(self) -> list[str]:
         """Returns the requests and queues whose claim has lately failed."""
@@ -229,16 +243,14 @@ class Claims:
         self._failed_at = {name: at for name, at in self._failed_at.items() if at > since}
         return list(self._failed_at)
 
-    def _singles(self) -> RequestQuerySet:
-        waiting = Request.objects.single().claimable(self._replica).filter(cancel_requested=False)
-        return waiting.order_by("priority", "created_at")
-
     def _overdue(self) -> dict[RequestQueue, list[Any]]:
         """Returns the single requests that were passed over, or whose message should have come by now, in order."""
         queues = defaultdict(list)
         late, awaited = timezone.now() - IN_TRANSIT, cache(self._is_awaited)
-        fields = ("pk", "key_id", "batch_id", "has_media", "created_at", "queued_at", "stream", "fingerprint")
-        for row in self._singles().exclude(pk__in=self._backed_off()).values_list(*fields, "priority", named=True):
+        backed_off = set(self._backed_off())
+        for row in map(Summary._make, queries.summaries(self._replica.model_id).all()):
+            if row.pk in backed_off:
+                continue
             queue = RequestQueue.of(row)
             foreign = row.stream and row.fingerprint not in (None, self._fingerprint)
             if (queue in self.passed_over or row.queued_at < late) and not (foreign and awaited(row.fingerprint)):

@@ -84,11 +84,7 @@ class Tasks:
     def generate(self, request_id: str, passes: int = 0) -> None:
         """Runs the Celery task: claims and answers an offered request, or passes it on to a freer replica."""
         self.not_quarantining.wait()
-        if not self.claims.accepting or self._database.run(self.claims.should_pass_on, passes):
-            if passes < MAX_PASSES:
-                broker().enqueue(request_id, self._model_id, passes + 1)
-            return
-        if attempt := self._database.run_unsynced(self.claims.take_offered, request_id):
+        if attempt := self._database.run_unsynced(self._take_or_pass_on, request_id, passes):
             self.answer(attempt)
 
     def answer(self, attempt: Attempt) -> None:
@@ -168,6 +164,14 @@ class Tasks:
                 if not attempt.ended.is_set():
                     attempt.held_at_engine_death = len(present)
                     attempt.end(Status.QUEUED)
+
+    def _take_or_pass_on(self, request_id: str, passes: int) -> Attempt | None:
+        """Makes all the queries that an offer needs, so that they share one turn on the database thread."""
+        if self.claims.accepting and not self.claims.should_pass_on(passes):
+            return self.claims.take_offered(request_id)
+        if passes < MAX_PASSES:
+            broker().enqueue(request_id, self._model_id, passes + 1)
+        return None
 
     def _try(self, stage: Callable[..., None], attempt: Attempt, *args: Any) -> None:
         """Runs a stage on the way to the engine. Whatever stops it ends the attempt."""
