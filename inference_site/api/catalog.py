@@ -1,17 +1,19 @@
 """OpenAI's Models API: the models that a key may name."""
 
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from django.http import HttpResponse
 from msgspec import UNSET, UnsetType
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
+from engine.types import Task
 from inference_site.api.http.auth import caller
 from inference_site.api.http.clients import is_anthropics
 from inference_site.api.http.json_responses import json_response
 from inference_site.jobs.dispatch import find_model
+from inference_site.protocols.fields import about
 from inference_site.protocols.rendering import ApiObject, Count, UnixTime
 from inference_site.registry.models import ServedModel
 
@@ -26,6 +28,9 @@ class ModelObject(ApiObject, tag="model"):
     created: UnixTime
     owned_by: str
     ready: bool
+    task: Task | None
+    dimensions: Annotated[Count | None, about("Of an embedding model's vectors.")]
+    prompt_names: Annotated[list[str] | None, about("What an embedding request's prompt_name may be.")]
     max_model_len: Count | None
     input_modalities: list[Literal["text", "image", "video"]] | None
     media_limits: dict[str, Count] | None
@@ -65,6 +70,9 @@ def _model_object(request: Request, model: ServedModel, name: str) -> ModelObjec
         created=int(model.created_at.timestamp()),
         owned_by="inference-site",
         ready=replica is not None,
+        task=replica.info.task if replica else None,
+        dimensions=replica.info.dimensions if replica else None,
+        prompt_names=list(replica.info.prompts) if replica else None,
         max_model_len=replica.info.max_model_len if replica else model.max_model_len,
         input_modalities=["text", *limits] if replica else None,
         media_limits=limits if replica else None,

@@ -58,7 +58,7 @@ class Generation(AsyncView):
         deltas: list[ChoiceDelta] = []
         while waiter.result is None and not (parsed.stream and (waiter.accepted or parsed.background)):
             deltas = await waiter.advance()
-        if parsed.stream:
+        if parsed.stream and self.protocol.stream:
             return event_response(follow_events(waiter, self.protocol.stream(waiter.request), deltas))
         assert waiter.result is not None
         return await large_json_response(self.protocol.render, waiter.result)

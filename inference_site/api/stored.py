@@ -17,11 +17,12 @@ from inference_site.api.http.views import AsyncView
 from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request
+from inference_site.jobs.pooling import JSON_GROWTH
 from inference_site.media.models import MediaFile
 from inference_site.protocols.stored import request_object
 
 PAGE_CHARACTERS = 4 * 2**20  # a page ends early once its bodies and answers come to this
-STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0)
+STORED_SIZE = Coalesce(Length("body"), 0) + Coalesce(Length("output"), 0) + Coalesce(Length("pooled"), 0) * JSON_GROWTH
 CANCEL_WAITS = (0.02, 0.05, 0.1, 0.3, 0.5, 1, 1, 2)  # seconds, for the worker to store what it had
 NO_SUCH_MEDIA = Failure(404, "media_not_found", "No stored request of this key has a picture or clip with that digest.")
 

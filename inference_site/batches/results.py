@@ -7,6 +7,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from django.db.models import F
+from django.db.models.functions import Coalesce, Length
 
 from inference_site.batches.models import Batch, BatchStatus
 from inference_site.files import store
@@ -18,6 +19,8 @@ from inference_site.storage.blobs import storage_errors
 
 STEP_ROWS = 500
 STEP_TOKENS = 20_000  # with their logprobs, a few tens of megabytes
+POOLED_BYTES_PER_TOKEN = 256  # so that a page has about 5 MB of vectors
+SIZE = F("prompt_tokens") + F("completion_tokens") + Coalesce(Length("pooled"), 0) / POOLED_BYTES_PER_TOKEN
 NEVER_RAN = {
     BatchStatus.CANCELLED: ("batch_cancelled", "The batch was cancelled before this request was answered."),
     BatchStatus.EXPIRED: ("batch_expired", "The batch's completion window ended before this request was answered."),
@@ -51,7 +54,7 @@ def _pages(batch: Batch) -> Iterator[list[Request]]:
     last = 0
     while True:
         rest = batch.requests.filter(line__gt=last).order_by("line")
-        if not (sizes := list(rest.values_list("line", F("prompt_tokens") + F("completion_tokens"))[:STEP_ROWS])):
+        if not (sizes := list(rest.values_list("line", SIZE)[:STEP_ROWS])):
             return
         fitting = bisect(list(accumulate(tokens for _, tokens in sizes)), STEP_TOKENS)
         last = sizes[max(fitting - 1, 0)][0] or 0

@@ -1,4 +1,4 @@
-"""The column type of a request's spec and prompts. They are compressed, since each repeats the text of the body."""
+"""The binary columns of a request. Its spec and prompts are compressed, since each repeats the text of the body."""
 
 import zlib
 from typing import Any
@@ -28,3 +28,17 @@ class CompressedJSON(JSONText):
 
     def get_prep_value(self, value: Any) -> Any:
         return value if isinstance(value, bytes | None) else compress(value)
+
+
+class Packed(CompressedJSON):
+    """Stores a value of the type `schema` as MessagePack, in which bytes stay as they are."""
+
+    def __init__(self, schema: Any = Any, **options: Any) -> None:
+        super().__init__(**options)
+        self._unpack = msgspec.msgpack.Decoder(schema).decode
+
+    def from_db_value(self, value: Any, *_: Any) -> Any:
+        return None if value is None else self._unpack(value)
+
+    def get_prep_value(self, value: Any) -> Any:
+        return None if value is None else msgspec.msgpack.encode(value)

@@ -18,9 +18,10 @@ from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import Failure
 from inference_site.db.compiled import compiled, insert
 from inference_site.fields import JSONText
-from inference_site.jobs.columns import CompressedJSON, compress
+from inference_site.jobs.columns import CompressedJSON, Packed, compress
 from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.measures import Timeline, measure_latencies, measure_lengths
+from inference_site.jobs.pooling import Pooled
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
@@ -37,7 +38,7 @@ CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times w
 
 
 class Request(models.Model):
-    """One generation request, sent by itself or as a row of a batch, with its state and its answer."""
+    """One request, sent by itself or as a row of a batch, with its state and its answer."""
 
     id = models.CharField(primary_key=True, max_length=48)
     kind = models.CharField(max_length=16)  # the protocol that it came by
@@ -88,6 +89,7 @@ class Request(models.Model):
     spec = CompressedJSON(RequestSpec)  # None if the row is erased, or is a batch's line that couldn't be parsed
     inputs = CompressedJSON(StoredInputs)  # None until an attempt has built the prompts
     output = JSONText(list[ChoiceOutput])  # until the request ends: where the next attempt carries on from
+    pooled = Packed(Pooled)  # the answer of a pooling request, which has neither `inputs` nor `output`
 
     scheduled_at: datetime | None = None  # when an engine first ran it. Only its worker knows: this isn't stored
 

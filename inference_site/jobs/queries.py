@@ -20,7 +20,7 @@ from inference_site.usage.stats import REFUSED
 logger = logging.getLogger(__name__)
 
 UNDECODABLE = (msgspec.DecodeError, zlib.error, RecursionError)
-CONTENT = ("body", "spec", "inputs", "output", "ignored_fields")  # the columns that hold a client's text
+CONTENT = ("body", "spec", "inputs", "output", "pooled", "ignored_fields")  # the columns that tell of a client's text
 END_ROWS = 900  # in one statement
 CHARGED = ("key_id", "model_name", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go

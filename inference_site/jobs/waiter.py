@@ -166,7 +166,7 @@ class Waiter:
             current_call().charged = True
             raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
         deltas = []
-        for index, choice in enumerate(result.output):
+        for index, choice in enumerate(result.output or ()):
             sent = self._sent[index]
             if (rest := choice.after(sent)) is None:
                 raise ApiError(DIVERGED)

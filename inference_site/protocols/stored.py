@@ -35,11 +35,12 @@ class RequestObject(ApiObject, tag="request"):
 
 def request_object(request: Request) -> RequestObject:
     moments = {name: getattr(request, name) for name in ("created_at", "started_at", "first_token_at", "finished_at")}
+    answered = request.finished and (request.output or request.pooled)
     return RequestObject.from_row(
         request,
         model=request.model_name,
         request=request.body,
-        response=PROTOCOLS[request.kind].render(request) if request.finished and request.output else None,
+        response=PROTOCOLS[request.kind].render(request) if answered else None,
         error=request.error and render_error(request.error).error,
         usage=usage(request),
         ignored_fields=request.ignored_fields or [],

@@ -75,6 +75,9 @@ class Claims:
         self._failed_at: dict[str, float] = {}  # for the requests and queues whose claim lately raised
         self._quarantined_since: float | None = None  # since when some have been queued, with none running
 
+    def set_batch_slots(self, slots: int) -> None:
+        self.batch_slots = self._slots["batch"] = slots
+
     def close(self) -> None:
         self.accepting = False
 

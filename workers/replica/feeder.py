@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from workers.replica.attempt import Attempt
 from workers.replica.claims import OVERFLOW
 from workers.replica.database import Database
 from workers.replica.tasks import Tasks
@@ -35,7 +36,10 @@ class Feeder:
     def _feed(self) -> None:
         self._rows_ended = 0
         self._running = [task for task in self._running if not task.done() or task.result()]  # a fault ends the worker
-        for attempt in self._database.run_unsynced(self._claims.take_waiting):
+        self._start(self._database.run_unsynced(self._claims.take_waiting))
+
+    def _start(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
             self._running.append(task := self._threads.submit(self._tasks.answer, attempt))
             if attempt.low_priority:
                 task.add_done_callback(self._note_row_ended)

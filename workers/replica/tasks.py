@@ -90,10 +90,7 @@ class Tasks:
     def answer(self, attempt: Attempt) -> None:
         """Runs a claimed attempt to its end, commits it, and tells the web process that is waiting."""
         row = attempt.row
-        which = row.key_id, attempt.low_priority
-        with self._lock:
-            if (pools := self._pools.get(which)) is None:
-                pools = self._pools[which] = KeyPools()
+        pools = self._pools_of(attempt)
         self._try(self._start, attempt, pools)
         attempt.ended.wait()
         self._withdraw(attempt)
@@ -172,6 +169,14 @@ class Tasks:
         if passes < MAX_PASSES:
             broker().enqueue(request_id, self._model_id, passes + 1)
         return None
+
+    def _pools_of(self, attempt: Attempt) -> KeyPools:
+        """Returns the pools of the attempt's key, which last for as long as someone holds them."""
+        which = attempt.row.key_id, attempt.low_priority
+        with self._lock:
+            if (pools := self._pools.get(which)) is None:
+                pools = self._pools[which] = KeyPools()
+            return pools
 
     def _try(self, stage: Callable[..., None], attempt: Attempt, *args: Any) -> None:
         """Runs a stage on the way to the engine. Whatever stops it ends the attempt."""
