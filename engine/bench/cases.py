@@ -11,7 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, AttentionOptions, Draw, Heads, Kernels, Norm, Span, Step
+from engine.kernels.interface import (
+    BLOCK_SIZE,
+    NO_SLOT,
+    AttentionMask,
+    AttentionOptions,
+    Draw,
+    Gelu,
+    Heads,
+    Kernels,
+    Norm,
+    Reduction,
+    Span,
+    Step,
+)
 from engine.kernels.quantization import Quantization
 from engine.kernels.weights import linear_weight
 
@@ -46,6 +59,15 @@ def linear_int8(kernels: Kernels, rows: int, outputs: int, inputs: int, *, biase
     return torch.cat([product, embedded], dim=1).float().cpu()
 
 
+def linear_gelu(
+    kernels: Kernels, rows: int, outputs: int, inputs: int, kind: Gelu, quantization: Quantization | None
+) -> Tensor:
+    weight = linear_weight(noise(outputs, inputs) / inputs**0.5, quantization, kernels.device)
+    matrix, out = kernels.pack(weight, noise(outputs, seed=1)), empty(kernels, rows, outputs)
+    kernels.linear(placed(kernels, noise(rows, inputs, seed=2)), matrix, out, kind)
+    return out.float().cpu()
+
+
 def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:
     """Applies a random grammar mask, and returns the logits that it left and those that it should have."""
     words = torch.randint(-(2**31), 2**31, (rows, -(-width // 32)), generator=torch.Generator().manual_seed(width))
@@ -66,6 +88,40 @@ def gated_silu(kernels: Kernels, rows: int, width: int, size: float = 1) -> Tens
     out = empty(kernels, rows, width)
     kernels.gated_silu(placed(kernels, noise(rows, 2 * width) * size), out)
     return out.float().cpu()
+
+
+def post_norm(kernels: Kernels, rows: int, width: int) -> Tensor:
+    """Returns the layer norm of a sum, written over its residual."""
+    x, addend = placed(kernels, noise(rows, width) + 1), placed(kernels, noise(rows, width, seed=1))
+    weight, bias = (placed(kernels, noise(width, seed=seed)) for seed in (2, 3))
+    kernels.add_norm(addend, x, Norm(weight, 1e-2, bias), x)
+    return x.float().cpu()
+
+
+def gated_gelu(kernels: Kernels, rows: int, width: int, kind: Gelu) -> Tensor:
+    out = empty(kernels, rows, width)
+    kernels.gated_gelu(placed(kernels, noise(rows, 2 * width) * 2), kind, out)
+    return out.float().cpu()
+
+
+def pool(kernels: Kernels, ranges: Sequence[tuple[int, int]], width: int, reduction: Reduction) -> Tensor:
+    x, out = (
+        placed(kernels, noise(max(end for _, end in ranges), width) - 1),
+        empty(kernels, len(ranges), width).float(),
+    )
+    kernels.pool(x, ints(kernels, ranges), reduction, out)
+    return out.cpu()
+
+
+def varlen_attention(
+    kernels: Kernels, heads: Heads, lengths: Sequence[int], mask: AttentionMask, padding: int = 0
+) -> Tensor:
+    """Runs attention on sequences whose inputs depend only on their lengths, followed by `padding` rows of NaN."""
+    inputs = [noise(length, heads.qkv_width, seed=length) for length in lengths]
+    qkv = placed(kernels, torch.cat([*inputs, torch.full((padding, heads.qkv_width), torch.nan)]))
+    out = empty(kernels, len(qkv), heads.queries * heads.size)
+    kernels.varlen_attention(qkv, ints(kernels, [*accumulate(lengths, initial=0)]), heads, mask, out)
+    return out[: sum(lengths)].float().cpu()
 
 
 def sample(kernels: Kernels, logits: Tensor, draws: Sequence[Draw]) -> list[int]:

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 from engine.bench import cases
 from engine.bench.gpu.card import triton_kernels
 from engine.bench.gpu.plan import BenchPlan, Result, folder_with
-from engine.kernels.interface import BLOCK_SIZE, AttentionOptions, Heads, Kernels
+from engine.kernels.interface import BLOCK_SIZE, AttentionMask, AttentionOptions, Heads, Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.llm import LLM
 from engine.types.params import SamplingParams
@@ -26,6 +26,11 @@ ATTENTION_CASES = [
     (Heads(9, 3, 64), AttentionOptions()),
     (Heads(7, 1, 80), AttentionOptions(100)),
     (Heads(8, 4, 256), AttentionOptions(300, soft_cap=2.0)),
+]
+VARLEN_CASES = [
+    (Heads(2, 2, 64), AttentionMask(window=65)),
+    (Heads(12, 12, 32), AttentionMask()),
+    (Heads(16, 8, 128), AttentionMask(causal=True)),
 ]
 BACKEND_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window": 100},
@@ -42,6 +47,7 @@ def verdict(name: str, error: float, tolerance: float) -> Result:
 def kernels(plan: BenchPlan) -> Iterator[Result]:
     """Checks each Triton kernel against the reference kernels."""
     lengths = [plan.sized(length) for length in (1, 31, 32, 33, 257, 700)]
+    product = {"rows": 9, "outputs": 200, "inputs": 96}
     for dtype in plan.dtypes:
         ours = triton_kernels(plan, dtype)
         reference = ReferenceKernels(ours.device, ours.dtype)
@@ -51,7 +57,17 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             "gated_silu": partial(cases.gated_silu, rows=9, width=1408),
             "int8, few rows": partial(cases.linear_int8, rows=3, outputs=plan.sized(4099), inputs=plan.sized(4096)),
             "int8, many rows": partial(cases.linear_int8, rows=130, outputs=200, inputs=300, biased=False),
+            "post_norm": partial(cases.post_norm, rows=9, width=384),
+            "gated_gelu": partial(cases.gated_gelu, rows=9, width=1152, kind="exact"),
+            "product with gelu": partial(cases.linear_gelu, **product, kind="tanh", quantization=None),
+            "int8 with gelu": partial(cases.linear_gelu, **product, kind="exact", quantization=cases.INT8),
+            "mean pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="mean"),
+            "max pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="max"),
         }
+        for heads, mask in VARLEN_CASES if plan.shrink == 1 else VARLEN_CASES[:1]:
+            runs[f"varlen attention {heads} {mask}"] = partial(
+                cases.varlen_attention, heads=heads, lengths=[*lengths, 0], mask=mask, padding=2
+            )
         for heads, options in ATTENTION_CASES if dtype == plan.dtypes[0] and plan.shrink == 1 else ATTENTION_CASES[1:2]:
             attend = partial(cases.paged_attention, heads=heads, options=options, normed=heads.size > 64, padding=2)
             runs[f"attention {heads} {options}"] = partial(attend, lengths=lengths, cuts=[-9, -2, -1])

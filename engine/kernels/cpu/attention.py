@@ -69,8 +69,8 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
     sums = at(queries, rows * width)
     peaks = at(sums, rows * width)
     totals = at(peaks, rows)
-    fill(scratch, 0, BLOCK_SIZE, 0.0)
-    fill(sums, 0, rows * width, 0.0)
+    _fill(scratch, 0, BLOCK_SIZE, 0.0)
+    _fill(sums, 0, rows * width, 0.0)
     for row in range(rows):
         source = ((first_row + row // group) * (query_heads + 2 * kv_heads) + head * group + row % group) * size
         scale(at(qkv, source), 1 / np.sqrt(size), at(queries, row * width), size)
@@ -127,9 +127,9 @@ def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, st
             mine = at(scores, row * SCORE_STRIDE)
             if op[13]:
                 _cap(at(mine, low - segment), high - low, from_bits(op[13]))
-            fill(mine, low - segment, min(seen - window, SEGMENT), -np.inf)
-            fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
-            weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
+            _fill(mine, low - segment, min(seen - window, SEGMENT), -np.inf)
+            _fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
+            _weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
         for start in range(low, high, BLOCK_SIZE):
             block, weights = table[start // BLOCK_SIZE] * block_stride, (at(scores, start - segment), SCORE_STRIDE)
             following = table[min(start + SEGMENT, end - 1) // BLOCK_SIZE] * block_stride
@@ -155,7 +155,7 @@ def _cap(scores: Pointer, count: int, cap: Real) -> None:
 
 
 @compiled
-def weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
+def _weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Pointer, width: int) -> None:
     """Turns one row's scores into softmax weights, and rescales what the row has summed so far to match."""
     count = (count + LANES - 1) // LANES * LANES
     highest = max(largest(scores, count), peak[0], np.float32(-1e30))  # finite even while the row has seen nothing
@@ -170,6 +170,6 @@ def weigh(scores: Pointer, count: int, peak: Pointer, total: Pointer, sums: Poin
 
 
 @compiled
-def fill(values: Pointer, start: int, end: int, value: float) -> None:
+def _fill(values: Pointer, start: int, end: int, value: float) -> None:
     for i in range(start, end):
         values[i] = value

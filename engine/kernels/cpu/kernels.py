@@ -1,27 +1,38 @@
 """The kernel interface on a CPU: each call becomes an operation of a program, run at once or captured for later."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, integers, linear, sampling, towers
+from engine.kernels.cpu import attention, integers, linear, sampling, varlen
+from engine.kernels.cpu.activations import GELU_SHAPES
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
-from engine.kernels.interface import BLOCK_SIZE, AttentionOptions, Gelu, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import (
+    BLOCK_SIZE,
+    AttentionMask,
+    AttentionOptions,
+    Gelu,
+    Heads,
+    LayerCache,
+    Matrix,
+    Norm,
+    Reduction,
+    Step,
+)
 from engine.kernels.quantization import GROUP
 from engine.kernels.weights import GroupedWeight, LinearWeight
 from engine.types.errors import LoadError
 
 Argument = Tensor | int | float | None
 NO_WINDOW = 2**31
-GELU_SHAPES = {"exact": (0.0, 0.0), "tanh": (1.5957691216057308, 0.07135481627260025), "quick": (1.702, 0.0)}
 
 
 @dataclass
@@ -105,12 +116,14 @@ class CpuKernels:
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         self._by_rows(Op.GATHER, out, table, rows, out, out.shape[1])
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        (rows, inputs), outputs, panels = x.shape, out.shape[1], linear.task_panels(len(x))
-        form = linear.FORMATS.index(matrix.weight.dtype)
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
+        (rows, inputs), outputs = x.shape, out.shape[1]
+        form, panels = linear.FORMATS.index(matrix.weight.dtype), linear.task_panels(rows)
+        across, block = -(-outputs // (panels * PANEL)), linear.block_rows(rows)
         x = self._round(x) if form == linear.INT8 else x
-        arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form, panels)
-        self._emit(Op.LINEAR, -(-outputs // (panels * PANEL)), rows, arguments, rows * panels * PANEL)
+        arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form, panels, across, block)
+        epilogue = (True, *GELU_SHAPES[gelu]) if gelu else ()
+        self._emit(Op.LINEAR, across * -(-rows // block), block, (*arguments, *epilogue), block * panels * PANEL)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])
@@ -120,6 +133,9 @@ class CpuKernels:
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         self._by_rows(Op.GATED_SILU, out, gate_up, out, out.shape[1])
+
+    def gated_gelu(self, gate_up: Tensor, kind: Gelu, out: Tensor) -> None:
+        self._by_rows(Op.GATED_GELU, out, gate_up, out, out.shape[1], *GELU_SHAPES[kind])
 
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
@@ -146,12 +162,17 @@ class CpuKernels:
         self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor
     ) -> None:
         heads, asking, count = out.shape[1] // size, len(queries) // groups, len(keys) // groups
-        width, slots = attention.padded(size), attention.padded(count)
-        packed = torch.from_numpy(zeros(groups * heads * slots * (size + width), np.float32))
-        layout = (packed, heads, size, width, count, slots)
-        self._by_rows(Op.PACK_KEYS, keys, *layout, keys, keys.stride(0), values, values.stride(0))
-        tasks, arguments = groups * heads * -(-asking // towers.TASK_QUERIES), (queries, queries.stride(0), out, asking)
-        self._emit(Op.ATTEND, tasks, len(out), (*layout, *arguments), towers.scratch_floats(size))
+        tiles, sequences = groups * -(-asking // varlen.TASK_QUERIES), (None, groups, asking, count)
+        self._attend((queries, keys, values), Heads(heads, heads, size), tiles, sequences, AttentionMask(), out)
+
+    def varlen_attention(self, qkv: Tensor, bounds: Tensor, heads: Heads, mask: AttentionMask, out: Tensor) -> None:
+        inputs = qkv.split([count * heads.size for count in (heads.queries, heads.kv, heads.kv)], dim=1)
+        sequences = bounds.shape[0] - 1
+        tiles = qkv.shape[0] // varlen.TASK_QUERIES + sequences
+        self._attend(inputs, heads, tiles, (bounds, sequences, None, None), mask, out)
+
+    def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
+        self._by_rows(Op.POOL, out, x, ranges, out, out.shape[1], reduction == "max")
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         rows, width = logits.shape
@@ -163,6 +184,21 @@ class CpuKernels:
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape
         self._emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))
+
+    def _attend(
+        self,
+        inputs: Sequence[Tensor],
+        heads: Heads,
+        tiles: int,
+        sequences: tuple[Argument, ...],
+        mask: AttentionMask,
+        out: Tensor,
+    ) -> None:
+        """Emits attention with no cache, on queries, keys and values."""
+        strided, window = (word for one in inputs for word in (one, one.stride(0))), mask.window or NO_WINDOW
+        shape, reach = (heads.queries, heads.group, heads.size), (window, 1 if mask.causal else window)
+        rows, scratch = min(out.shape[0], varlen.TASK_QUERIES), varlen.scratch_floats(heads.size)
+        self._emit(Op.ATTEND, tiles * heads.queries, rows, (*strided, out, *shape, *sequences, *reach), scratch)
 
     def _round(self, x: Tensor) -> Tensor:
         """Rounds inputs for an int8 product, into a buffer that lasts until the next one."""

@@ -5,6 +5,7 @@ from llvmlite import ir
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.cpu.activations import apply_gelu
 from engine.kernels.cpu.integers import GROUP_WORDS, ROUNDED_WORDS, product_int8
 from engine.kernels.cpu.tiles import (
     MOST_ROWS,
@@ -39,6 +40,7 @@ from engine.kernels.weights import GroupedWeight
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
 NEAR_WORDS = 1024 if WIDE_ZEN else 256
+BLOCK_ROWS = 128
 CHUNK = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 
 
@@ -70,6 +72,12 @@ def task_panels(rows: int) -> int:
     return 1 if WIDE_ZEN and rows <= 2 * MOST_ROWS else 2
 
 
+def block_rows(rows: int) -> int:
+    """Returns how many rows one task of a product takes: few enough that they stay cached from one task to the next."""
+    blocks = rows // BLOCK_ROWS + 1
+    return max(1, min(rows, -(-rows // (blocks * MOST_ROWS)) * MOST_ROWS))
+
+
 @compiled
 def _words(encoding: int, inputs: int) -> int:
     """Returns how many 32-bit words so many inputs take in a panel."""
@@ -82,19 +90,22 @@ def _words(encoding: int, inputs: int) -> int:
 def weights_of(task: int, op: Pointer) -> Lines:
     """Returns where a task's weights begin, and the words from one panel to the next."""
     panel_words = _words(op[7], op[5])
-    return at(floats(op[1]), task * op[8] * panel_words), panel_words
+    return at(floats(op[1]), task % op[9] * op[8] * panel_words), panel_words
 
 
 @compiled
 def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
-    """Multiplies every row by one task's panel or two. A sum that pauses between chunks keeps its order.
+    """Multiplies a block of rows by one task's panel or two. A sum that pauses between chunks keeps its order.
 
-    `op` holds x, the weights, the bias, out, the rows, inputs and outputs, the weights' encoding, and the panels in a
-    task. `following` is the weights that this thread will probably read next.
+    `op` holds x, the weights, the bias, out, the rows, inputs and outputs, the weights' encoding, the panels in a task,
+    the tasks and the rows in a block, and whether GELU follows and of what kind. `following` is the weights that this
+    thread will probably read next.
     """
-    x, (weight, panel_words), bias, out = floats(op[0]), weights_of(task, op), floats(op[2]), floats(op[3])
-    rows, inputs, outputs, encoding, task_width = op[4], op[5], op[6], op[7], op[8] * PANEL
-    first = task * task_width
+    (weight, panel_words), bias = weights_of(task, op), floats(op[2])
+    inputs, outputs, encoding, task_width = op[5], op[6], op[7], op[8] * PANEL
+    top, first = task // op[9] * op[10], task % op[9] * task_width
+    row_words = (inputs + GROUP - 1) // GROUP * ROUNDED_WORDS if encoding == INT8 else inputs
+    x, out, rows = at(floats(op[0]), top * row_words), at(floats(op[3]), top * outputs), min(op[10], op[4] - top)
     width = min(task_width, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
     start, target = (at(bias, first), 0), (scratch, task_width) if ragged else (at(out, first), outputs)
@@ -116,11 +127,13 @@ def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
             product_float32(*given)
         elif encoding == INT8:
             groups = (depth + GROUP - 1) // GROUP
-            rounded = (at(x, done // GROUP * ROUNDED_WORDS), (inputs + GROUP - 1) // GROUP * ROUNDED_WORDS)
+            rounded = (at(x, done // GROUP * ROUNDED_WORDS), row_words)
             product_int8(rows, panels, groups, rounded, (right, panel_words), start, target, prefetch, words)
         elif CONVERTS_FLOAT16:
             product_float16(*given)
         start = target
+    if op[11]:
+        apply_gelu(target[0], target[1], rows, width, op[12], op[13])
     if ragged:
         for row in range(rows):
             scale(at(scratch, row * target[1]), 1.0, at(out, row * outputs + first), width)

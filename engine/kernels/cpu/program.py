@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import njit, types
 
 from engine.kernels import interface, quantization
-from engine.kernels.cpu import attention, integers, linear, rowwise, sampling, towers, yielding
+from engine.kernels.cpu import activations, attention, integers, linear, rowwise, sampling, varlen, yielding
 from engine.kernels.cpu.tiles import Lines
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
@@ -41,9 +41,10 @@ class Op(IntEnum):
     ADD = 10
     GELU = 11
     ROTATE = 12
-    PACK_KEYS = 13
+    POOL = 13
     MASK = 14
     ROUND_INPUTS = 15
+    GATED_GELU = 16
 
 
 _words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
@@ -76,7 +77,7 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
     elif kind == Op.LOG_SOFTMAX:
         sampling.log_softmax(task, op, scratch)
     elif kind == Op.ATTEND:
-        towers.attend(task, op, scratch)
+        varlen.attend(task, op, scratch)
     else:
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
             if kind == Op.EMBED:
@@ -94,13 +95,15 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
             elif kind == Op.ADD:
                 rowwise.add(row, op)
             elif kind == Op.GELU:
-                towers.gelu(row, op)
+                activations.gelu(row, op)
+            elif kind == Op.GATED_GELU:
+                activations.gated_gelu(row, op)
             elif kind == Op.MASK:
                 sampling.mask(row, op)
             elif kind == Op.ROTATE:
-                towers.rotate(row, op)
-            elif kind == Op.PACK_KEYS:
-                towers.pack_keys(row, op)
+                rowwise.rotate(row, op)
+            elif kind == Op.POOL:
+                rowwise.pool(row, op)
 
 
 @compiled

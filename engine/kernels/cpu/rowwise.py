@@ -1,4 +1,4 @@
-"""The operations between the matrix products: norms, activations and rope. Each function handles one row."""
+"""The operations between the matrix products: norms, gates, rope and pooling. Each function handles one row."""
 
 import numpy as np
 from llvmlite import ir
@@ -21,6 +21,7 @@ from engine.kernels.cpu.vectors import (
     ints,
     lane_sum,
     load_until,
+    maximum,
     pointer,
     real,
     scale,
@@ -65,6 +66,28 @@ def gated_silu(row: int, op: Pointer) -> None:
 
 
 @compiled
+def pool(row: int, op: Pointer) -> None:
+    """Writes the mean of a range of rows, added in order, or their maximum."""
+    x, first, end, width = floats(op[0]), ints(op[1])[2 * row], ints(op[1])[2 * row + 1], op[3]
+    out = at(floats(op[2]), row * width)
+    for i in range(0, width, LANES):
+        store_until(out, i, width, load_until(at(x, first * width), i, width, 0.0) if first < end else splat(0.0))
+    for source in range(first + 1, end):
+        for i in range(0, width, LANES):
+            value, so_far = load_until(at(x, source * width), i, width, 0.0), load_until(out, i, width, 0.0)
+            store_until(out, i, width, maximum(so_far, value) if op[4] else so_far + value)
+    if not op[4]:
+        scale(out, 1 / max(end - first, 1), out, width)
+
+
+@compiled
+def rotate(row: int, op: Pointer) -> None:
+    heads, size = op[3], op[4]
+    for head in range(heads):
+        _rotate_pairs(at(floats(op[0]), row * op[1] + head * size), at(floats(op[2]), row * size), size // 2)
+
+
+@compiled
 def rope_and_store(row: int, op: Pointer) -> None:
     """Normalises and rotates a row's queries and keys, and writes its keys and values to the cache.
 
@@ -77,7 +100,7 @@ def rope_and_store(row: int, op: Pointer) -> None:
         channels = at(qkv, head * size)
         if op[10]:
             _rms_norm(channels, floats(op[10] if head < queries else op[11]), from_bits(op[12]), channels, size)
-        rotate_pairs(channels, rotations, size // 2)
+        _rotate_pairs(channels, rotations, size // 2)
     if slot == NO_SLOT:
         return
     offset = slot % BLOCK_SIZE
@@ -137,7 +160,7 @@ def _layer_norm(x: Pointer, weight: Pointer, bias: Pointer, eps: Real, out: Poin
 
 
 @compiled
-def rotate_pairs(lows: Pointer, cosines: Pointer, half: int) -> None:
+def _rotate_pairs(lows: Pointer, cosines: Pointer, half: int) -> None:
     """Applies rope to one head in place. Channel i pairs with channel `half` + i, and the sines follow the cosines."""
     highs, sines = at(lows, half), at(cosines, half)
     for i in range(0, half, LANES):

@@ -7,13 +7,26 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.gpu import attention, linear, rowwise, sampling
+from engine.kernels.gpu import attention, linear, rowwise, sampling, varlen
 from engine.kernels.gpu.graphs import Graphs
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Gelu, Heads, LayerCache, Matrix, Norm, Step
+from engine.kernels.interface import (
+    BLOCK_SIZE,
+    NO_TOKEN,
+    AttentionMask,
+    AttentionOptions,
+    Gelu,
+    Heads,
+    LayerCache,
+    Matrix,
+    Norm,
+    Reduction,
+    Step,
+)
 from engine.kernels.quantization import GROUP
 from engine.kernels.reference import ReferenceKernels
 
 MAX_SHARES = 32
+VARLEN_ROWS = 64  # texts to embed are short, and would leave much of a taller tile empty
 SMALLEST_TILE = 16  # that the tensor cores take
 QUERY_TILE_BYTES = 32 * 1024
 KEY_TILE_BYTES = 16 * 1024  # as much again for values, and more for those on their way
@@ -44,7 +57,7 @@ class Tiling(NamedTuple):
 class GpuKernels(ReferenceKernels):
     """Implements `Kernels` with our Triton kernels, and with the reference's where torch is as good.
 
-    16-bit products, look-ups, log-softmax and the towers' own operations are torch's, as is the cache's layout. On a
+    16-bit products, look-ups, log-softmax, `rotate` and `dense_attention` are torch's, as is the cache's layout. On a
     CPU device this runs only under Triton's interpreter.
     """
 
@@ -68,25 +81,29 @@ class GpuKernels(ReferenceKernels):
         tile = (SMALLEST_TILE, 32, 8) if rows <= 4 * SMALLEST_TILE else (128, 128, 2)
         tile = (SMALLEST_TILE, 32, 1) if self.dtype == torch.float32 else tile
         linear.linear_int8[cdiv(rows, tile[0]), cdiv(outputs, tile[1])](
-            *(x, matrix.weight, matrix.scales, matrix.bias, out, rows, inputs, outputs, GROUP, *tile),
+            *(x, matrix.weight, matrix.scales, matrix.bias, out, rows, inputs, outputs, gelu, GROUP, *tile),
             num_warps=4 if tile[0] == SMALLEST_TILE else 8,
             num_stages=3,
         )
-        if gelu:
-            self.gelu(out, gelu)
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        if norm.bias is not None:
-            super().add_norm(addend, residual, norm, out)
-            return
         rows, width = out.shape
         tile = next_power_of_2(width)
         warps = min(max(tile // 512, 1), 16)
-        rowwise.add_rms_norm[rows,](addend, residual, norm.weight, out, float(norm.eps), width, tile, num_warps=warps)
+        tensors = (addend, residual, norm.weight, norm.bias, out)
+        rowwise.add_norm[rows,](*tensors, float(norm.eps), width, tile, num_warps=warps)
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         rows, width = out.shape
-        rowwise.gated_silu[rows, cdiv(width, 1024)](gate_up, out, width, 1024, num_warps=4)
+        rowwise.gated[rows, cdiv(width, 1024)](gate_up, out, "silu", width, 1024, num_warps=4)
+
+    def gated_gelu(self, gate_up: Tensor, kind: Gelu, out: Tensor) -> None:
+        rows, width = out.shape
+        rowwise.gated[rows, cdiv(width, 1024)](gate_up, out, kind, width, 1024, num_warps=4)
+
+    def gelu(self, x: Tensor, kind: Gelu) -> None:
+        rows, width = x.shape
+        rowwise.activate[rows, cdiv(width, 1024)](x, kind, width, 1024, num_warps=4)
 
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
@@ -120,6 +137,20 @@ class GpuKernels(ReferenceKernels):
         if shares > 1:
             grid = (rows * heads.queries,)
             attention.merge_shares[grid](parts, log_totals, out, shares, heads.size, MAX_SHARES, channels, num_warps=4)
+
+    def varlen_attention(self, qkv: Tensor, bounds: Tensor, heads: Heads, mask: AttentionMask, out: Tensor) -> None:
+        tiling, sequences = self._tiling(heads, decoding=False), len(bounds) - 1
+        rows = min(tiling.rows, VARLEN_ROWS)
+        varlen.attend_varlen[len(qkv) // rows + sequences, heads.queries](
+            *(qkv, bounds, out, sequences, heads.queries, heads.kv, heads.size, mask.causal, mask.window),
+            *(rows, tiling.positions, _channels(heads)),
+            num_warps=4 if _channels(heads) <= 128 else 8,
+            num_stages=min(tiling.stages, 2),
+        )
+
+    def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
+        rows, width = out.shape
+        varlen.pool[rows, cdiv(width, 128)](x, ranges, out, reduction == "mean", width, 32, 128, num_warps=4)
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape

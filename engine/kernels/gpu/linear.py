@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from engine.kernels.gpu.rowwise import activated
+
 
 @triton.jit(do_not_specialize=["row_count"])
 def linear_int8(
@@ -14,6 +16,7 @@ def linear_int8(
     row_count: int,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    GELU: tl.constexpr,  # or None
     GROUP: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -37,4 +40,6 @@ def linear_int8(
         sums = tl.dot(weights, tl.trans(factors), sums, input_precision="ieee")
     if bias is not None:
         sums += tl.load(bias + outputs[:, None], real_outputs, 0.0).to(tl.float32)
+    if GELU is not None:
+        sums = activated(sums, GELU)
     tl.store(out + rows[:, None] * OUTPUTS + outputs[None, :], tl.trans(sums), real_rows & (outputs < OUTPUTS)[None, :])

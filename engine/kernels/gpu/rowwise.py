@@ -5,10 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
-def add_rms_norm(
+def add_norm(
     addend: tl.tensor,  # or None
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,  # or None, for an RMS norm
     out: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -21,16 +22,42 @@ def add_rms_norm(
         x = (x.to(tl.float32) + tl.load(addend + places, real, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + places, x, real)
     wide = x.to(tl.float32)
+    if bias is not None:
+        wide = tl.where(real, wide - tl.sum(wide, 0) / WIDTH, 0.0)
     factor = tl.rsqrt(tl.sum(wide * wide, 0) / WIDTH + EPS)
-    tl.store(out + places, wide * factor * tl.load(weight + columns, real, 0.0).to(tl.float32), real)
+    normal = wide * factor * tl.load(weight + columns, real, 0.0).to(tl.float32)
+    if bias is not None:
+        normal += tl.load(bias + columns, real, 0.0).to(tl.float32)
+    tl.store(out + places, normal, real)
 
 
 @triton.jit
-def gated_silu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Returns SiLU or a kind of GELU, of float32 values."""
+    if KIND == "silu":
+        share = tl.sigmoid(x)
+    elif KIND == "exact":
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "tanh":
+        share = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    else:
+        share = tl.sigmoid(1.702 * x)
+    return x * share
+
+
+@triton.jit
+def activate(x: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    places, real = x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    tl.store(places, activated(tl.load(places, real, 0.0).to(tl.float32), KIND), real)
+
+
+@triton.jit
+def gated(gate_up: tl.tensor, out: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     gates, real = gate_up + row * (2 * WIDTH) + columns, columns < WIDTH
     gate, up = tl.load(gates, real, 0.0).to(tl.float32), tl.load(gates + WIDTH, real, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, real)
+    tl.store(out + row * WIDTH + columns, activated(gate, KIND) * up, real)
 
 
 @triton.jit

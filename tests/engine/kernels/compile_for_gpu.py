@@ -14,7 +14,7 @@ from triton.runtime import JITFunction
 
 from engine.bench import cases
 from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
-from engine.kernels.interface import AttentionOptions, Heads, Step
+from engine.kernels.interface import AttentionMask, AttentionOptions, Heads, Step
 
 
 class AbsentCard:
@@ -39,6 +39,14 @@ def usual(make):
     cases.linear_int8(large, 1, 64, 4096)
     cases.linear_int8(large, 200, 256, 4096, biased=False)
     cases.gated_silu(large, 2, 14336)
+    cases.varlen_attention(large, Heads(12, 12, 32), [3], AttentionMask())
+    cases.varlen_attention(large, Heads(16, 8, 128), [3], AttentionMask(causal=True, window=65))
+    cases.post_norm(large, 2, 384)
+    cases.gated_gelu(large, 2, 1152, "tanh")
+    for quantization in (None, cases.INT8):
+        cases.linear_gelu(large, 2, 64, 384, "exact", quantization)
+    for reduction in ("mean", "max"):
+        cases.pool(large, [(0, 2)], 384, reduction)
     cases.sample(large, *cases.varied_draws(2, 151936))
 
 
@@ -58,11 +66,15 @@ def every_size(make):
         attend(make(torch.bfloat16, 1), Heads(4, 2, size - 2), full)
         attend(make(torch.float32, 132), Heads(20, 1, size), full, prompt=False)  # a prompt has the same tiles
         attend(make(torch.float32, 1), Heads(4, 2, size), prompt=False)
+        for dtype in (torch.bfloat16, torch.float32):
+            cases.varlen_attention(make(dtype, 132), Heads(2, 1, size), [1], AttentionMask(window=65))
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         kernels = make(dtype, 132)
         cases.paged_attention(kernels, Heads(2, 1, 1024), [1], [], normed=True)
         cases.add_rms_norm(kernels, 2, 20480, adding=True)
         cases.gated_silu(kernels, 2, 1001)
+        cases.linear_gelu(kernels, 2, 1001, 32, "quick", None)
+        cases.pool(kernels, [(0, 2)], 1001, "mean")
         for rows, inputs in product((1, 200), (4096, 300)):
             cases.linear_int8(kernels, rows, 256, inputs)
     cases.sample(kernels, *cases.varied_draws(2, 262144))

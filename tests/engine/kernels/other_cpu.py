@@ -33,8 +33,8 @@ def main(name, assembly):
     machine, module = binding.Target.from_triple(triple).create_target_machine(cpu), binding.parse_assembly(code)
     module.triple, module.data_layout = triple, str(machine.target_data)
     Path(assembly).write_text(machine.emit_assembly(module))
-    tests = Path(__file__).with_name("test_cpu.py")
-    return 0 if name == "neon" else pytest.main(["-q", "-p", "no:django", "-p", "no:cacheprovider", str(tests)])
+    tests = map(str, Path(__file__).parent.glob("test_cpu*.py"))
+    return 0 if name == "neon" else pytest.main(["-q", "-p", "no:django", "-p", "no:cacheprovider", *tests])
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import torch
 from torch.testing import assert_close
 
 from engine import LLM, SamplingParams
+from engine.bench import cases
 from engine.bench.cases import add_rms_norm, gated_silu, linear_int8, noise, paged_attention, sample, varied_draws
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionOptions, Draw, Heads
+from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionMask, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.cpu import Cpu
 from tests.checkpoints import make_checkpoint, make_tokenizer
@@ -28,7 +29,8 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWar
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: {"atol": 2e-5, "rtol": 1e-4}, torch.float16: {"atol": 4e-3, "rtol": 4e-3}}
 SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227}  # an A100 has 163, but gets the tiles of its generation's smaller cards
-KERNELS = {"attend", "merge_shares", "rope_and_store", "add_rms_norm", "gated_silu", "sample", "linear_int8"}
+PRODUCTS = {"attend", "attend_varlen", "linear_int8"}
+KERNELS = PRODUCTS | {"merge_shares", "rope_and_store", "add_norm", "gated", "activate", "pool", "sample"}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
@@ -56,6 +58,25 @@ def test_add_and_norm_match_the_reference(dtype, width, adding):
 @pytest.mark.parametrize(("width", "size"), [(75, 1), (1024, 30), (1536, 1)])
 def test_the_gate_matches_the_reference(dtype, width, size):
     assert_close(*(gated_silu(kernels, 3, width, size) for kernels in both(dtype)), **TOLERANCES[dtype])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("case", "arguments"),
+    [
+        (cases.post_norm, (3, 75)),
+        *[(cases.gated_gelu, (3, 1100, kind)) for kind in ("exact", "tanh", "quick")],
+        *[(cases.linear_gelu, (3, 75, 50, "exact", quantization)) for quantization in (None, cases.INT8)],
+        *[(cases.pool, ([(0, 1), (4, 4), (1, 70)], 130, reduction)) for reduction in ("mean", "max")],
+        (cases.varlen_attention, (Heads(2, 2, 32), [0, 1, 63, 0, 66, 0], AttentionMask(), 70)),
+        (cases.varlen_attention, (Heads(4, 2, 6), [70, 3], AttentionMask(causal=True))),
+        (cases.varlen_attention, (Heads(1, 1, 80), [3, 140], AttentionMask(window=9))),
+        (cases.varlen_attention, (Heads(1, 1, 16), [140], AttentionMask(causal=True, window=20))),
+    ],
+    ids=lambda value: getattr(value, "__name__", None),
+)
+def test_an_encoders_operations_match_the_reference(dtype, case, arguments):
+    assert_close(*(case(kernels, *arguments) for kernels in both(dtype)), **TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(
@@ -188,7 +209,7 @@ def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capabi
     compiled = compiled_within_shared_memory(capability, "usual")
     assert {kernel["name"] for kernel in compiled} == KERNELS
     for kernel in compiled:
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in ("attend", "linear_int8")), kernel
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in PRODUCTS), kernel
 
 
 @pytest.mark.parametrize("capability", [89, 90])
