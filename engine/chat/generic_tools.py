@@ -6,19 +6,24 @@ from engine.chat.content import join
 from engine.chat.history import SYSTEM_ROLES, History, write_calls_as_text
 from engine.grammar.tools import Toolset
 
-INSTRUCTIONS = """You can call these functions:
+# Small models copy whatever tags they are shown, so the instructions end on the call's and never name the result's.
+INSTRUCTIONS = """You have access to these functions:
+<tools>
 {functions}
+</tools>
 
-To call one, write exactly this, with its arguments as a JSON object:
+When you need one, your reply MUST be in exactly this format:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>
-Its result will come back between <tool_response> and </tool_response>. {rule}"""
+{rule}"""
+MAY_CALL = "Call a function if the user's request is about what it does. Otherwise reply in plain sentences."
+AFTER_RESULTS = "Answer me with this result, in plain words, unless you need another function."
 
 
 def rewrite(messages: History, tools: Toolset) -> History:
     """Returns the history with its calls and results as text, and the tools described in the system message."""
-    plain = write_calls_as_text(messages)
+    plain = write_calls_as_text(messages, AFTER_RESULTS)
     if not tools.allowed:
         return plain
     first, instructions = plain[0], _instructions(tools)
@@ -30,5 +35,5 @@ def rewrite(messages: History, tools: Toolset) -> History:
 def _instructions(tools: Toolset) -> str:
     names = {tool.name for tool in tools.allowed}
     listed = (tool["function"] for tool in tools.shown if tool["function"]["name"] in names)
-    rule = "You must call a function now." if tools.must_call else "If you need no function, just answer."
+    rule = "You must call a function now." if tools.must_call else MAY_CALL
     return INSTRUCTIONS.format(functions="\n".join(json.dumps(one, ensure_ascii=False) for one in listed), rule=rule)

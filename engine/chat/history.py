@@ -175,8 +175,11 @@ def fill_blanks(messages: History) -> History:
     return [{**m, "content": BLANK} if is_blank(m.get("content")) and not m.get("tool_calls") else m for m in messages]
 
 
-def write_calls_as_text(messages: History) -> History:
-    """Writes calls into the assistant's text, and their results into a user message."""
+def write_calls_as_text(messages: History, note: str = "") -> History:
+    """Writes calls into the assistant's text, and their results into a user message.
+
+    `note` ends such a message, unless the user's own words do.
+    """
     plain: list[Message] = []
     results: list[Content] = []
     for message in messages:
@@ -186,12 +189,12 @@ def write_calls_as_text(messages: History) -> History:
         if results and message["role"] == "user":  # many templates insist that turns alternate
             message = {**message, "content": join([*results, message["content"]], "\n")}
         elif results:
-            plain.append({"role": "user", "content": join(results, "\n")})
+            plain.append({"role": "user", "content": join([*results, note], "\n")})
         if calls := [_call_as_text(call["function"]) for call in message.get("tool_calls") or ()]:
             message = {**message, "tool_calls": None, "content": join([message.get("content"), *calls], "\n")}
         plain.append(message)
         results = []
-    return [*plain, {"role": "user", "content": join(results, "\n")}] if results else plain
+    return [*plain, {"role": "user", "content": join([*results, note], "\n")}] if results else plain
 
 
 def wrap_result(content: Content) -> Content:

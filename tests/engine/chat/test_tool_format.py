@@ -21,7 +21,7 @@ def test_a_template_with_no_tools_gets_them_and_their_results_as_plain_turns(har
 def test_a_template_with_no_system_turn_gets_the_tools_in_the_first_message(harness):
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + TEMPLATES["generic"]
     text = harness.builder(strict).from_chat([{"role": "user", "content": "Go"}], tools=TOOLS).text
-    assert text.startswith("<|im_start|>user\nYou can call") and "\n\nGo<|im_end|>" in text
+    assert text.startswith("<|im_start|>user\nYou have access") and "\n\nGo<|im_end|>" in text
 
 
 def test_mistral_gets_matching_ids_of_nine_characters(harness):
