@@ -1,4 +1,4 @@
-"""A worker's database thread, on a real file: what is synced when, and what a write that keeps failing holds up."""
+"""A worker's database connection, on a real file: what is synced when, and what a write that keeps failing holds up."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ from inference_site.jobs.models import Request
 from tests.e2e.service import PATIENCE, wait_for
 from tests.inference_site.conftest import app_key, model, new_request, replica  # noqa: F401
 from tests.on_disk import data_dir, synced  # noqa: F401
-from workers.replica.database import QUEUED_CALLS, Database
+from workers.replica.database import Database
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_writes_share_a_slow_sync_and_the_heartbeat_does_not_wait_for_it(databas
 
 
 def test_the_heartbeat_goes_before_a_burst_of_calls(database):
-    made, gate, burst = [], threading.Event(), 10 * QUEUED_CALLS
+    made, gate, burst = [], threading.Event(), 40
 
     def slow_call():
         gate.wait(PATIENCE)

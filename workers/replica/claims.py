@@ -1,6 +1,6 @@
 """Decides which requests a worker takes, claims them, and keeps the table of those that it holds.
 
-All of it runs on the database thread, so the table stays in step with the rows. Celery offers each single request as it
+All of it runs through `Database`, so the table stays in step with the rows. Celery offers each single request as it
 arrives. One that finds no free slot, or whose message was lost, waits in the database, as every row of a batch does,
 and `take_waiting` claims both kinds from there. Batch rows have slots of their own, so they never stand before a single
 request. Keys share each kind of slot equally, and `priority` only says which of a key's requests gets its next one.

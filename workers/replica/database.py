@@ -1,6 +1,6 @@
-"""A worker's one database thread, so that its many task threads share one connection.
+"""A worker's one database connection, with which its many task threads take turns.
 
-The thread only ever makes one try at one call. Callers do the waiting, for the next try and for the disk, so no call
+A turn is one try at one call. The waiting, for the next try and for the disk, is done between turns, so no call
 holds up the others or the heartbeat. Each call is a transaction of its own, and those that end together share a sync.
 The thread that made the `Database` sends the heartbeats, and its calls go before those that are waiting.
 """
@@ -9,12 +9,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
-from django.db import InterfaceError, InternalError, OperationalError, connection
+from django.db import DEFAULT_DB_ALIAS, InterfaceError, InternalError, OperationalError, connections
 
 from inference_site.common.disk import sync
 from inference_site.db.maintenance import drop_failed_writes, sqlite_file, wal_of
@@ -23,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = 1
 WARNING_SECONDS = 5
-QUEUED_CALLS = 4  # the most that can be ahead of a heartbeat
 UNAVAILABLE = (OperationalError, InterfaceError, InternalError)  # the last is how a read-only server refuses
 
 P = ParamSpec("P")
@@ -31,12 +29,14 @@ T = TypeVar("T")
 
 
 class Database:
-    """Runs a worker's queries on one thread, and tries each again until the database takes it."""
+    """Runs a worker's queries one call at a time, and tries each again until the database takes it."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "database")
+        self._shared = connections.create_connection(DEFAULT_DB_ALIAS)
+        self._shared.inc_thread_sharing()
+        self._turn = threading.Lock()
         self._beating = threading.current_thread()
-        self._queue_slots = threading.Semaphore(QUEUED_CALLS)
+        self._queue = threading.Lock()  # the others wait here, so a heartbeat has only one of them to wait for
         self._file = sqlite_file()
         self._connection: object = None  # the one that has been told to leave syncing to us
         self._writes = 0  # calls that have written to SQLite
@@ -45,7 +45,7 @@ class Database:
         self._next_warning = 0.0
 
     def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Calls the function on the database thread, and returns once what it wrote is on the disk.
+        """Calls the function in its turn, and returns once what it wrote is on the disk.
 
         It waits out a database that is down or full, since an answer that was computed shouldn't be lost.
         """
@@ -62,16 +62,18 @@ class Database:
         return self._persist(partial(function, *args, **kwargs))[0]
 
     def _persist(self, call: Callable[[], T]) -> tuple[T, int]:
-        slot = nullcontext() if threading.current_thread() is self._beating else self._queue_slots
+        queue = nullcontext() if threading.current_thread() is self._beating else self._queue
         while True:
             try:
-                with slot:
-                    return self._thread.submit(self._try, call).result()
+                with queue, self._turn:
+                    return self._try(call)
             except UNAVAILABLE as error:
                 self._pause(error)
 
     def _try(self, call: Callable[[], T]) -> tuple[T, int]:
         """Returns the result, and the number of the call's write, or 0 if it has left nothing to sync."""
+        connection, own = self._shared, connections[DEFAULT_DB_ALIAS]
+        connections[DEFAULT_DB_ALIAS] = connection
         try:
             if self._file is None:
                 return call(), 0
@@ -90,6 +92,8 @@ class Database:
             if self._file:
                 drop_failed_writes(self._file)
             raise
+        finally:
+            connections[DEFAULT_DB_ALIAS] = own
 
     def _sync(self, write: int) -> None:
         """Syncs the WAL, unless this write is on the disk already.

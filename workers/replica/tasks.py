@@ -163,7 +163,7 @@ class Tasks:
                     attempt.end(Status.QUEUED)
 
     def _take_or_pass_on(self, request_id: str, passes: int) -> Attempt | None:
-        """Makes all the queries that an offer needs, so that they share one turn on the database thread."""
+        """Makes all the queries that an offer needs, so that they share one turn at the database."""
         if self.claims.accepting and not self.claims.should_pass_on(passes):
             return self.claims.take_offered(request_id)
         if passes < MAX_PASSES:

@@ -5,6 +5,7 @@ full. Then nothing could be written, not even the row's deletion.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,23 @@ class DatabaseWrapper(base.DatabaseWrapper):
         if params and not many and sql.startswith(("INSERT", "UPDATE")):
             sizes = (len(value) for value in params if isinstance(value, str | bytes | memoryview))
             if size := sum(size for size in sizes if size > SMALL):
-                wal = wal_of(Path(self.settings_dict["NAME"]).resolve())
                 try:
-                    check_room(wal.parent, COPIES * size, reusable=wal.stat().st_size if wal.exists() else 0)
+                    _check_room(str(self.settings_dict["NAME"]), COPIES * size)
                 except OSError as error:
                     raise OperationalError(error.strerror) from error
         return execute(sql, params, many, *rest)
+
+
+def _check_room(database: str, size: int) -> None:
+    folder, wal = _locate(database)
+    try:
+        check_room(folder, size)
+    except OSError:  # only then is the WAL's size worth a system call
+        check_room(folder, size, reusable=wal.stat().st_size if wal.exists() else 0)
+
+
+@lru_cache(1)
+def _locate(database: str) -> tuple[Path, Path]:
+    """Returns the folder that really holds the database, and its WAL."""
+    wal = wal_of(Path(database).resolve())
+    return wal.parent, wal
