@@ -5,7 +5,7 @@ Every change of state is conditional, so two processors that work on one batch a
 
 import secrets
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import models, transaction
@@ -65,14 +65,14 @@ class BatchQuerySet(models.QuerySet["Batch"]):
         """Selects those that have queued rows for this model. None stands for a model that was deleted."""
         return self.in_progress().filter(Exists(_rows().queued().filter(model=model_id, quarantined=False)))
 
-    def over(self) -> "BatchQuerySet":
+    def over(self, now: datetime) -> "BatchQuerySet":
         """Selects those in progress that have expired, or have no unfinished row."""
-        return self.in_progress().filter(Q(expires_at__lte=timezone.now()) | ~Exists(_rows().unfinished()))
+        return self.in_progress().filter(Q(expires_at__lte=now) | ~Exists(_rows().unfinished()))
 
-    def due(self, after: timedelta) -> "BatchQuerySet":
-        """Selects those that have been waiting for a batch processor for at least `after`."""
+    def due(self, since: datetime) -> "BatchQuerySet":
+        """Selects those that have been waiting for a batch processor since then or longer."""
         stages = (BatchStatus.VALIDATING, BatchStatus.FINALIZING, BatchStatus.CANCELLING)
-        return self.filter(status__in=stages, due_at__lte=timezone.now() - after)
+        return self.filter(status__in=stages, due_at__lte=since)
 
 
 class Batch(models.Model):

@@ -9,15 +9,18 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django import db
+from django.db.models import QuerySet
+from django.utils import timezone
 
 from inference_site.batches.loading import load
 from inference_site.batches.models import LEASE, Batch, BatchStatus
 from inference_site.batches.results import stop_rows, write_results
 from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.common.errors import ApiError, Failure
+from inference_site.db.compiled import compiled
 from inference_site.jobs.models import Status
 from inference_site.jobs.shares import has_slot
 
@@ -61,19 +64,18 @@ class BatchProcessor:
 
     def _poll(self) -> None:
         """Ends the rows and batches that can't go on, and leases batches that are due, as far as it has slots."""
-        if not Batch.objects.filter(finished_at=None).exists():
+        if not _unfinished().first():
             return
         cancel_revoked_work()
-        for batch in Batch.objects.waiting_for(None):
+        for batch in _without_model().all():
             batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
-        for batch in Batch.objects.in_progress().filter(key__monthly_tokens__isnull=False).select_related("key"):
+        for batch in _budgeted().all():
             batch.enforce_budget()
-        for batch in Batch.objects.over():
+        for batch in _over(timezone.now()).all():
             batch.finalize()
         held = Counter(batch.key_id for batch in self._steps)
-        due = Batch.objects.due(self._after).exclude(pk__in=[batch.pk for batch in self._steps])
-        for batch in due.only("key").order_by("due_at"):
-            if has_slot(held, batch.key_id, AT_ONCE) and batch.lease():
+        for batch in _due(timezone.now() - self._after).all():
+            if batch not in self._steps and has_slot(held, batch.key_id, AT_ONCE) and batch.lease():
                 held[batch.key_id] += 1
                 self._steps[batch] = _leased(batch, _process(batch.pk))
 
@@ -99,3 +101,31 @@ def _leased(batch: Batch, steps: Iterator[None]) -> Iterator[None]:
             renewed = time.monotonic()
             batch.lease(renew=True)
         yield
+
+
+# These run several times a second beside a batch, on the cores that its engine is using.
+
+
+@compiled
+def _unfinished() -> QuerySet[Batch, str]:
+    return Batch.objects.filter(finished_at=None).values_list("pk", flat=True)
+
+
+@compiled
+def _without_model() -> QuerySet[Batch]:
+    return Batch.objects.waiting_for(None)
+
+
+@compiled
+def _budgeted() -> QuerySet[Batch]:
+    return Batch.objects.in_progress().filter(key__monthly_tokens__isnull=False)
+
+
+@compiled
+def _over(now: datetime) -> QuerySet[Batch]:
+    return Batch.objects.over(now)
+
+
+@compiled
+def _due(since: datetime) -> QuerySet[Batch]:
+    return Batch.objects.due(since).only("key").order_by("due_at")

@@ -4,20 +4,22 @@ It goes by the keys' rows and not by events, so it also catches an expiry, and a
 key was revoked. Whoever changes a key calls it at once, and periodic tasks do the rest. An idle call only reads.
 """
 
-from django.db.models import QuerySet
+from datetime import datetime
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.template.defaultfilters import pluralize
+from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import CANCELLABLE, Batch
+from inference_site.db.compiled import compiled
 from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.jobs.queries import Unindexed
 
 
 def cancel_revoked_work() -> None:
     """Cancels the batches and single requests of such keys. Workers stop running ones at their next heartbeat."""
-    busy = {*_batches().values_list("key", flat=True), *_requests().values_list(Unindexed("key"), flat=True).distinct()}
-    allowed = ApiKey.objects.usable().filter(pk__in=busy, metrics_only=False).values_list("pk", flat=True)
-    if revoked := busy.difference(allowed):
+    if revoked := _revoked_and_busy(timezone.now()).all():
         for batch in _batches().filter(key__in=revoked):
             batch.cancel()
         requests = _requests().of_keys(*revoked)
@@ -35,6 +37,13 @@ def describe_unfinished(key: ApiKey) -> str:
     if requests := _requests().of_keys(key.pk).count():
         parts.append(f"{requests:,} request{pluralize(requests)}")
     return ", and ".join(parts)
+
+
+@compiled
+def _revoked_and_busy(now: datetime) -> QuerySet[ApiKey, int]:
+    busy = Q(pk__in=_batches().values("key")) | Q(pk__in=_requests().values_list(Unindexed("key")))
+    allowed = ApiKey.objects.usable(now).filter(pk=OuterRef("pk"), metrics_only=False)
+    return ApiKey.objects.filter(busy, ~Exists(allowed)).values_list("pk", flat=True)
 
 
 def _batches() -> QuerySet[Batch]:
