@@ -1,7 +1,7 @@
 """The view of every protocol. It sends no header until a worker has accepted the prompt, so a refusal is a real 4xx."""
 
 import re
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from asgiref.sync import sync_to_async
 from django.conf import settings
@@ -30,6 +30,8 @@ from inference_site.protocols.reading.intake import parse_body
 from inference_site.protocols.stored import request_object
 
 MAX_IDEMPOTENCY_KEY_LENGTH = 255
+SMALL_TOKENS = 512
+SMALL_VECTOR_BYTES = 2**15
 DATA_URL = re.compile(rb'"data:(image|video)|"base64"')  # the second is how Anthropic's clients send a picture
 
 
@@ -37,6 +39,14 @@ class Generation(AsyncView):
     """Parses a body, stores and queues the request, and returns its answer whole, as a stream or as an id to poll."""
 
     protocol = cast(ApiProtocol, None)  # given to `as_view`
+
+    _plain: ParsedRequest | None = None
+
+    def initial(self, request: HttpRequest, *args: Any, **kwargs: Any) -> None:
+        """Authenticates the caller, and parses a body of plain text in the same turn on the request's thread."""
+        super().initial(request, *args, **kwargs)
+        if request.method == "POST" and (upload := self.request.scope["upload"]).size <= settings.MAX_TEXT_BYTES:
+            self._plain = self._read_plain(upload.file)
 
     async def post(self, request: HttpRequest) -> HttpResponseBase:
         intake = AsyncIntake(caller(request).pk, self.request.scope["upload"].threads, self._precheck)
@@ -61,12 +71,13 @@ class Generation(AsyncView):
         if parsed.stream and self.protocol.stream:
             return event_response(follow_events(waiter, self.protocol.stream(waiter.request), deltas))
         assert waiter.result is not None
+        if _is_small(waiter.result):
+            return json_response(self.protocol.render(waiter.result))
         return await large_json_response(self.protocol.render, waiter.result)
 
     async def _read(self, upload: Upload, intake: AsyncIntake) -> ParsedRequest:
-        """Parses the body: on this request's thread if it is plain text, and otherwise on an upload thread."""
-        parsed = await sync_to_async(self._read_plain)(upload.file) if upload.size <= settings.MAX_TEXT_BYTES else None
-        if parsed is None:
+        """Returns the parsed body. One that `initial` has left is parsed on an upload thread."""
+        if (parsed := self._plain) is None:
             upload.release()  # media has threads of its own, and may wait long for them
             async with upload.slow_work_permit:
                 parsed = await intake.read_file(upload.file, self.protocol)
@@ -125,3 +136,11 @@ class Generation(AsyncView):
             return await sync_to_async(dispatch.submit)(new, links, Admission(new.key, self.headers))
         finally:
             self.request.scope["upload"].release()
+
+
+def _is_small(result: Request) -> bool:
+    """Tells whether an answer is sure to be rendered in about the time that a change of thread would take."""
+    if result.pooled:
+        return len(result.pooled.data) <= SMALL_VECTOR_BYTES and result.prompt_tokens <= SMALL_TOKENS
+    has_logprobs = any(choice.logprobs or choice.echoed for choice in result.output or ())
+    return not has_logprobs and result.prompt_tokens + result.completion_tokens <= SMALL_TOKENS

@@ -54,6 +54,7 @@ class Broker:
     def __init__(self) -> None:
         self.celery = make_celery()
         self.redis = Redis(**client_options())
+        self._producer = self.celery.amqp.Producer(self.celery.connection_for_write(), auto_declare=False)
         self._outbox: Outbox[Task | Publication] = Outbox(self._send)
 
     def is_up(self) -> bool:
@@ -107,7 +108,8 @@ class Broker:
         """Sends messages that are all of one type. Publications share a round trip."""
         if isinstance(messages[0], Task):
             for queue, pk, passes in messages:
-                self.celery.send_task(GENERATE, [pk, passes], task_id=pk, queue=queue, ignore_result=True)
+                # The least that Celery's message protocol asks for. `send_task` takes twice as long.
+                self._producer.publish([[pk, passes], {}, None], queue, headers={"task": GENERATE, "id": pk})
             return
         with self.redis.pipeline(transaction=False) as pipeline:
             for channel, payload in messages:

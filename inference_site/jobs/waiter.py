@@ -16,8 +16,9 @@ from django.utils import timezone
 from inference_site.common.calls import current_call
 from inference_site.common.errors import NO_SUCH_REQUEST, ApiError, Failure
 from inference_site.common.threads import on_database_thread
+from inference_site.db.compiled import compiled
 from inference_site.jobs import dispatch
-from inference_site.jobs.models import Request, Status
+from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
 
 MAX_BACKLOG = 4096  # tokens and logprobs that wait for a client, once it has been behind for BEHIND_SECONDS
@@ -149,7 +150,7 @@ class Waiter:
         return self._row
 
     def _fetch(self) -> Request | None:
-        result = Request.objects.filter(pk=self.request.pk).defer("body", "spec", "inputs").first()
+        result = _result(self.request.pk).first()
         if result:
             result.spec = self.request.spec
         if not self.request.store:
@@ -199,6 +200,11 @@ class ResumingWaiter(Waiter):
             self._asked_at = time.monotonic()
             await on_database_thread(dispatch.ask_for_stream, self.request)
         return []
+
+
+@compiled
+def _result(request_id: str) -> RequestQuerySet:
+    return Request.objects.filter(pk=request_id).defer("body", "spec", "inputs")
 
 
 def _size(update: Update) -> int:
