@@ -1,6 +1,6 @@
 """The inference engine, a library that knows nothing of Django, Celery or Redis.
 
-`LLM` and `Engine` are exported lazily, so that a process which only validates or relays requests never loads torch.
+`LLM` and the engines are exported lazily, so that a process which only validates or relays requests never loads torch.
 """
 
 from importlib import import_module
@@ -15,6 +15,8 @@ from engine.types.structured import StructuredOutputsParams
 if TYPE_CHECKING:
     from engine.core import Engine
     from engine.llm import LLM
+    from engine.opening import open_engine
+    from engine.pooling_core import PoolingEngine
 
 __all__ = [
     "LLM",
@@ -24,15 +26,22 @@ __all__ = [
     "InvalidConfig",
     "InvalidRequest",
     "LoadError",
+    "PoolingEngine",
     "PoolingParams",
     "SamplingParams",
     "StructuredOutputsParams",
     "UnsupportedModel",
+    "open_engine",
 ]
 
 GuidedDecodingParams = StructuredOutputsParams
 
-_LAZY = {"LLM": "engine.llm", "Engine": "engine.core"}
+_LAZY = {
+    "LLM": "engine.llm",
+    "Engine": "engine.core",
+    "PoolingEngine": "engine.pooling_core",
+    "open_engine": "engine.opening",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,13 +3,12 @@
 import logging
 import os
 import random
-import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from engine.chat.messages import Message
 from engine.chat.prompts import PromptBuilder
@@ -19,6 +18,8 @@ from engine.grammar.checker import GrammarChecker
 from engine.host.progress import ProgressBar
 from engine.multimodal.layout import PlannedPrompt
 from engine.multimodal.parts import offline_parts
+from engine.opening import open_engine
+from engine.pooling_llm import PoolingMethods
 from engine.types.checks import Validator
 from engine.types.config import EngineConfig, read_template
 from engine.types.errors import InvalidRequest
@@ -38,8 +39,8 @@ logger = logging.getLogger(__name__)
 _check = Validator(InvalidRequest)
 
 
-class LLM:
-    """A model for offline use, with vLLM's `generate` and `chat`."""
+class LLM(PoolingMethods):
+    """A model for offline use, with vLLM's `generate` and `chat`, or its `embed`, `classify` and `score`."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """Loads a model, with the fields of `EngineConfig` as `settings`.
@@ -50,14 +51,18 @@ class LLM:
         config = EngineConfig(model=os.fspath(model), **settings)
         for note in notes:
             logger.warning("%s", note)
-        self.engine = Engine(config)
+        self.engine = cast(Engine, open_engine(config))  # or a `PoolingEngine`, and then `generate` and `chat` refuse
+        super().__init__(self.engine, config.chat_template)
         if self.engine.info.shortened:
             logger.warning("%s", self.engine.info.shortened)
-        self._prompts = PromptBuilder(self.engine.info, config.chat_template)
+        self._chat_template = config.chat_template
         self._grammars = GrammarChecker()
         self._seeds = random.Random(config.seed)
-        self._ids = count()
-        self._turn = threading.Lock()
+
+    @cached_property
+    def _prompts(self) -> PromptBuilder:
+        self.engine.info.require("generate")
+        return PromptBuilder(self.engine.info, self._chat_template)
 
     def generate(
         self,
@@ -134,6 +139,7 @@ class LLM:
         self, prompts: list[PlannedPrompt], settings: Settings, priority: Priority, use_tqdm: bool
     ) -> list[RequestOutput]:
         """Checks all the requests, runs them to their end, and leaves the engine empty whatever happens."""
+        self.engine.info.require("generate")
         if not isinstance(settings, Sequence):
             usual = self.engine.info.sampling_defaults.get("max_tokens", SamplingParams.max_tokens)
             settings = [settings or SamplingParams(max_tokens=usual)] * len(prompts)

@@ -1,7 +1,6 @@
 """What a service needs to find, check and size a model before loading it. The hub's client makes it slow to import."""
 
-from engine.loader.estimate import ResolvedModel
-from engine.loader.preflight import preflight
+from engine.loader.preflight import preflight, resolve_model
 from engine.loader.sizing import MemoryEstimate
 
-__all__ = ["MemoryEstimate", "ResolvedModel", "preflight"]
+__all__ = ["MemoryEstimate", "preflight", "resolve_model"]

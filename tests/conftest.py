@@ -19,6 +19,7 @@ SLOW = [
     "engine/grammar/test_published_formats.py",
     "engine/kernels/test_triton.py",
     "engine/loader/test_gpu_memory.py",
+    "engine/pooling/test_against_sentence_transformers.py",
     "engine/test_bench.py",
     "engine/test_same_answer.py",
     "engine/transformers_backend",

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
 from engine.checkpoints.overrides import with_overrides
+from engine.checkpoints.wordpiece import CLASSES, VOCABULARY, load_wordpiece
 from engine.types.errors import InvalidRequest, UnsupportedModel
 from engine.types.info import ModelInfo
 from engine.types.overrides import read_generation_config
@@ -24,6 +25,7 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+WORDPIECE_FILES = [VOCABULARY, "added_tokens.json"]  # which stand in for a missing tokenizer.json
 SMALL_FILES = [
     "config.json",
     GENERATION_CONFIG,
@@ -52,13 +54,14 @@ class Checkpoint:
 
     def path(self, name: str) -> Path:
         """Returns where one of its files is."""
-        return (self.tokenizer_folder if self.tokenizer_folder and name in TOKENIZER_FILES else self.folder) / name
+        is_elsewhere = name in TOKENIZER_FILES or name in WORDPIECE_FILES
+        return (self.tokenizer_folder if self.tokenizer_folder and is_elsewhere else self.folder) / name
 
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
             raise UnsupportedModel("The checkpoint has no config.json. It must be in transformers' format, not GGUF.")
-        return with_overrides(self._read_json("config.json"), self.overrides or {})
+        return with_overrides(self.read_json("config.json"), self.overrides or {})
 
     @property
     def weight_files(self) -> list[str]:
@@ -66,14 +69,14 @@ class Checkpoint:
 
         Some repositories keep a second copy in another layout beside them.
         """
-        shards = self._read_json(WEIGHTS_INDEX).get("weight_map") or {}
+        shards = self.read_json(WEIGHTS_INDEX).get("weight_map") or {}
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise UnsupportedModel(f"The weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor.")
         return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        return self._read_json(GENERATION_CONFIG)
+        return self.read_json(GENERATION_CONFIG)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -96,23 +99,23 @@ class Checkpoint:
 
     @property
     def processor_config(self) -> dict[str, Any]:
-        return self._read_json("processor_config.json")
+        return self.read_json("processor_config.json")
 
     def preprocessing(self, modality: str) -> dict[str, Any]:
         """Returns the settings by which pictures or clips are prepared.
 
         Newer checkpoints keep both in one file, and the oldest have only the pictures'.
         """
-        own = self._read_json("video_preprocessor_config.json") if modality == "video" else None
+        own = self.read_json("video_preprocessor_config.json") if modality == "video" else None
         joint = self.processor_config
         given = joint.get(f"{modality}_processor") or own or joint.get("image_processor")
-        given = given or self._read_json("preprocessor_config.json")
+        given = given or self.read_json("preprocessor_config.json")
         return {name: value for name, value in given.items() if value is not None}
 
     @property
     def named_tokens(self) -> dict[str, str]:
         """The texts of `bos_token`, `eos_token` and the like, as chat templates use them."""
-        given = self._read_json("special_tokens_map.json") | self._tokenizer_config
+        given = self.read_json("special_tokens_map.json") | self._tokenizer_config
         named = {name: value.get("content") if isinstance(value, dict) else value for name, value in given.items()}
         return {name: text for name, text in named.items() if name.endswith("_token") and isinstance(text, str)}
 
@@ -121,7 +124,7 @@ class Checkpoint:
         """The source of the default chat template, from whichever of three files has it."""
         if (path := self.path("chat_template.jinja")).is_file():
             return path.read_text(encoding="utf-8-sig")
-        given = self._read_json("chat_template.json").get("chat_template", self._tokenizer_config.get("chat_template"))
+        given = self.read_json("chat_template.json").get("chat_template", self._tokenizer_config.get("chat_template"))
         if isinstance(given, list):
             return next((entry["template"] for entry in given if entry["name"] == "default"), None)
         return given
@@ -138,16 +141,21 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.path("tokenizer.json").is_file()
+        return self.path("tokenizer.json").is_file() or self._has_wordpiece
+
+    @property
+    def _has_wordpiece(self) -> bool:
+        """Whether it has BERT's vocab.txt. The oldest checkpoints name no class of tokenizer."""
+        if not self.path(VOCABULARY).is_file():
+            return False
+        named = self._tokenizer_config.get("tokenizer_class")
+        return named in CLASSES if named else self.read_json("config.json").get("model_type") == "bert"
 
     def load_tokenizer(self) -> Tokenizer:
         """Loads the tokenizer. A checkpoint without one gets an empty one, in which every token spells nothing."""
         if not self.has_tokenizer:
             return Tokenizer(models.BPE())
-        try:
-            tokenizer = Tokenizer.from_str(self.path("tokenizer.json").read_text(encoding="utf-8-sig"))
-        except Exception as error:  # the library raises nothing narrower
-            raise UnsupportedModel(f"tokenizer.json can't be read: {error}") from error
+        tokenizer = self._read_tokenizer()
         tokenizer.no_truncation()
         tokenizer.no_padding()
         listed = self._tokenizer_config.get("added_tokens_decoder", {})
@@ -156,6 +164,17 @@ class Checkpoint:
                 tokenizer.add_tokens([AddedToken(**listed[token_id])])
         self._mark_spaces_as_configured(tokenizer)
         return tokenizer
+
+    def _read_tokenizer(self) -> Tokenizer:
+        if not (path := self.path("tokenizer.json")).is_file():
+            tokenizer = load_wordpiece(self.path(VOCABULARY), self._tokenizer_config, self.named_tokens)
+            added = self.read_json("added_tokens.json")
+            tokenizer.add_tokens(sorted(added, key=added.__getitem__))
+            return tokenizer
+        try:
+            return Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise UnsupportedModel(f"tokenizer.json can't be read: {error}") from error
 
     def _mark_spaces_as_configured(self, tokenizer: Tokenizer) -> None:
         """Makes a SentencePiece tokenizer add leading spaces as its config says.
@@ -172,9 +191,9 @@ class Checkpoint:
 
     @cached_property
     def _tokenizer_config(self) -> dict[str, Any]:
-        return self._read_json("tokenizer_config.json")
+        return self.read_json("tokenizer_config.json")
 
-    def _read_json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         """Returns the object in a JSON file, and an empty one if there is no such file."""
         if not (path := self.path(name)).is_file():
             return {}

@@ -12,8 +12,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from engine.checkpoints.checkpoint import SMALL_FILES, Checkpoint
+from engine.checkpoints.checkpoint import SMALL_FILES, WORDPIECE_FILES, Checkpoint
+from engine.checkpoints.sentence_transformers import Pipeline
 from engine.types.config import EngineConfig
+from engine.types.errors import UnsupportedModel
 from engine.types.info import ModelInfo
 
 LENGTH = 32  # hexadecimal digits
@@ -30,10 +32,12 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
 
     The folder `cache` keeps the digests of large files until they change.
     """
-    files = _files(Checkpoint.of(info), weights=config.load_format != "dummy")
+    files = _files(Checkpoint.of(info), weights=config.load_format != "dummy", pooled=info.task != "generate")
     with ThreadPoolExecutor(THREADS) as pool:
         digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
     settings = config.answer_settings() | {"device": info.device.partition(":")[0], "route": info.route}
+    if info.task != "generate":
+        settings["pooling"] = [info.task, info.max_model_len]  # the window decides what truncation keeps
     if config.replaces_generation_config:  # by what it came to, since a folder's name says nothing
         settings["generation"] = [info.sampling_defaults, info.max_new_tokens]
     return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()[:LENGTH]
@@ -44,11 +48,19 @@ def stamps(folder: Path) -> dict[str, Stamp]:
 
     If two results are equal, no file was written or replaced between them.
     """
-    return {name: _stamp(path) for name, path in _files(Checkpoint(folder), weights=True).items()}
+    try:
+        files = _files(Checkpoint(folder), weights=True, pooled=True)
+    except UnsupportedModel:  # its sentence-transformers files, which a model that generates doesn't read
+        files = _files(Checkpoint(folder), weights=True, pooled=False)
+    return {name: _stamp(path) for name, path in files.items()}
 
 
-def _files(checkpoint: Checkpoint, *, weights: bool) -> dict[str, Path]:
+def _files(checkpoint: Checkpoint, *, weights: bool, pooled: bool) -> dict[str, Path]:
     names = [*SMALL_FILES, *(checkpoint.weight_files if weights else ())]
+    if pooled:
+        pipeline = Pipeline.read(checkpoint)
+        names += [*pipeline.small_files, *(pipeline.weight_files if weights else ())]
+        names += [] if checkpoint.path("tokenizer.json").is_file() else WORDPIECE_FILES
     return {name: path for name in names if (path := checkpoint.path(name)).is_file()}
 
 

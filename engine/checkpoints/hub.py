@@ -2,7 +2,7 @@
 
 import glob
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,19 @@ from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm import tqdm
 
-from engine.checkpoints.checkpoint import SMALL_FILES, TOKENIZER_FILES, Checkpoint
+from engine.checkpoints.checkpoint import SMALL_FILES, TOKENIZER_FILES, WORDPIECE_FILES, Checkpoint
+from engine.checkpoints.sentence_transformers import PIPELINE_FILES
 from engine.host.progress import ProgressBar
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, LoadError
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
+FIRST_FILES = [*SMALL_FILES, *WORDPIECE_FILES, *PIPELINE_FILES]
+
 
 def find_checkpoint(
-    model: str, revision: str | None = None, download_dir: str | None = None, files: list[str] = SMALL_FILES
+    model: str, revision: str | None = None, download_dir: str | None = None, files: list[str] = FIRST_FILES
 ) -> Checkpoint:
     """Returns the checkpoint in a folder, or fetches a hub model's small files. Raises `LoadError`.
 
@@ -39,17 +42,28 @@ def configured_checkpoint(config: EngineConfig) -> Checkpoint:
     )
     if (source := config.tokenizer or config.model) == config.model and not config.tokenizer_revision:
         return checkpoint
-    tokenizer = find_checkpoint(source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES)
+    tokenizer = find_checkpoint(
+        source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES + WORDPIECE_FILES
+    )
     if not tokenizer.has_tokenizer:
         raise InvalidConfig(f"tokenizer must name a place with a tokenizer.json, and {source} has none.", "tokenizer")
     return replace(checkpoint, tokenizer_folder=tokenizer.folder)
 
 
 def fetch_weights(
-    model: str, checkpoint: Checkpoint, on_progress: Progress | None = None, download_dir: str | None = None
+    model: str,
+    checkpoint: Checkpoint,
+    on_progress: Progress | None = None,
+    download_dir: str | None = None,
+    others: Sequence[str] = (),
 ) -> None:
-    """Downloads a hub checkpoint's missing weights. Without `on_progress`, a bar is drawn on standard error."""
-    missing = [glob.escape(name) for name in checkpoint.weight_files if not (checkpoint.folder / name).is_file()]
+    """Downloads a hub checkpoint's missing weights, and any `others` of its files.
+
+    Without `on_progress`, a bar is drawn on standard error.
+    """
+    missing = [
+        glob.escape(name) for name in (*checkpoint.weight_files, *others) if not (checkpoint.folder / name).is_file()
+    ]
     if not missing or checkpoint.revision is None:
         return
     hidden = bool(on_progress) or are_progress_bars_disabled()

@@ -46,14 +46,22 @@ class StoredWeights:
     """A checkpoint's safetensors files. Making one reads only their headers, and raises `LoadError` if it can't.
 
     `other_prefixes` are pairs: how some checkpoints begin a name, and how we do.
+    The tensors of `module_files` are named after their folders, as in 2_Dense/linear.weight.
     """
 
-    def __init__(self, checkpoint: Checkpoint, other_prefixes: Collection[tuple[str, str]] = ()) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        other_prefixes: Collection[tuple[str, str]] = (),
+        module_files: Collection[str] = (),
+    ) -> None:
         self._other_prefixes = other_prefixes
         self._entries: dict[str, StoredTensor] = {}
         self._counts: Counter[str] = Counter()  # of values, by dtype
         for file in checkpoint.weight_files:
             self._read_header(checkpoint.folder / file)
+        for file in module_files:
+            self._read_header(checkpoint.folder / file, f"{Path(file).parent}/")
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
 
     @property
@@ -68,7 +76,7 @@ class StoredWeights:
         """The mean size of a value, among the dtypes that are read."""
         return 2 + 2 * self._counts["F32"] / max(self._counts.total(), 1)
 
-    def expect(self, shapes: Shapes) -> None:
+    def expect(self, shapes: Shapes, harmless: re.Pattern[str] = HARMLESS) -> None:
         """Raises `UnsupportedModel` unless the files hold just these tensors, in dtypes that we read."""
         for name in sorted(self._entries.keys() & shapes.keys()):
             _, stored_name, shape, dtype = self._entries[name]
@@ -78,7 +86,7 @@ class StoredWeights:
                 raise UnsupportedModel(f"{stored_name} is stored as {dtype}. These are read: {', '.join(DTYPES)}.")
         if missing := shapes.keys() - self._entries.keys():
             raise UnsupportedModel(f"The checkpoint lacks tensors that its config calls for: {some_names(missing)}.")
-        if extra := [name for name in self._entries.keys() - shapes.keys() if not HARMLESS.fullmatch(name)]:
+        if extra := [name for name in self._entries.keys() - shapes.keys() if not harmless.fullmatch(name)]:
             raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {some_names(extra)}.")
 
     def read(self, name: str) -> "Tensor":
@@ -86,21 +94,22 @@ class StoredWeights:
         with safe_open(self._entries[name].path, "pt") as file:
             return file.get_tensor(self._entries[name].name)
 
-    def _read_header(self, path: Path) -> None:
+    def _read_header(self, path: Path, folder: str = "") -> None:
         if not path.is_file():
-            raise UnsupportedModel(f"The checkpoint has no {path.name}. Only safetensors weights are read.")
+            raise UnsupportedModel(f"The checkpoint has no {folder}{path.name}. Only safetensors weights are read.")
         try:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (not a mapping)
                     part = file.get_slice(name)
                     entry = StoredTensor(path, name, tuple(part.get_shape()), part.get_dtype())
-                    self._entries[self._respell(name)] = entry
+                    self._entries[folder + name if folder else self._respell(name)] = entry
                     self._counts[entry.dtype] += math.prod(entry.shape)
         except (SafetensorError, OSError) as error:
             raise LoadError(f"{path.name} is damaged or incomplete ({error}). Download it again.") from error
 
     def _respell(self, name: str) -> str:
-        """Returns a stored name with its prefix as we spell it."""
+        """Returns a stored name as we spell it."""
+        name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         respelled = (ours + name.removeprefix(other) for other, ours in self._other_prefixes if name.startswith(other))
         return next(respelled, name)
 

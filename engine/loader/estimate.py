@@ -18,6 +18,7 @@ from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec
 from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
+from engine.pooling.task import is_pooled
 from engine.types.config import DTYPES, EngineConfig
 from engine.types.errors import LoadError
 
@@ -47,12 +48,13 @@ class ResolvedModel:
     vision: "Vision | None"
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "ResolvedModel":
-        """Finds the checkpoint and chooses its backend. Raises `LoadError`.
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint | None = None) -> "ResolvedModel":
+        """Finds a generative model's checkpoint, unless it is given, and chooses its backend. Raises `LoadError`.
 
         A text model of our own decoder loads neither torch nor transformers.
         """
-        checkpoint = configured_checkpoint(config)
+        if is_pooled(config, checkpoint := checkpoint or configured_checkpoint(config)):
+            raise LoadError("This model makes embeddings or scores, and no text. Load it with LLM or open_engine.")
         try:
             model = ModelConfig.of(read_spec(checkpoint.config))
         except NeedsTransformers:

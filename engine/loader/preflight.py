@@ -5,21 +5,24 @@ from typing import Any
 
 from engine.chat.template_check import check_template
 from engine.checkpoints.checkpoint import GENERATION_CONFIG, Checkpoint
-from engine.checkpoints.hub import find_checkpoint
+from engine.checkpoints.hub import configured_checkpoint, find_checkpoint
 from engine.host import machine
 from engine.loader.estimate import ResolvedModel
+from engine.loader.pooling_model import PoolingModel
 from engine.loader.sizing import DeviceMemory
+from engine.pooling.task import is_pooled
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
 from engine.types.overrides import read_generation_config
 from engine.types.params import NEUTRAL
+from engine.types.pooling import Task
 
 
 class ModelFiles:
     """A checkpoint's configs and tokenizer, fetched and found servable. Raises `LoadError` or `InvalidConfig`."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self.model = model = ResolvedModel.of(config)
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint | None = None) -> None:
+        self.model = model = ResolvedModel.of(config, checkpoint)
         checkpoint, model_config, processor = model.checkpoint, model.model_config, model.processor
         model_config.context_for(config.max_model_len)  # refuses one that the model lacks
         if not checkpoint.has_tokenizer and config.load_format != "dummy":
@@ -75,6 +78,13 @@ class Preflight:
     total_bytes: int
     shortened: str  # how the default context or sequences were lowered to fit
     misfit: str  # why it can't start in this memory; the figures are then the least that it needs
+    task: Task = "generate"
+
+
+def resolve_model(config: EngineConfig) -> ResolvedModel | PoolingModel:
+    """Finds a model of any task, so that its memory can be estimated. Raises `LoadError` or `InvalidConfig`."""
+    checkpoint = configured_checkpoint(config)
+    return (PoolingModel if is_pooled(config, checkpoint) else ResolvedModel).of(config, checkpoint)
 
 
 def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Preflight:
@@ -84,19 +94,25 @@ def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Prefl
     needs its weights.
     """
     memory = memory or DeviceMemory(total_bytes=machine.total_memory(), free_bytes=machine.total_memory())
-    files = ModelFiles(config)
-    whole = files.model.estimate(memory)
+    model: ResolvedModel | PoolingModel
+    traits: dict[str, Any]
+    if is_pooled(config, checkpoint := configured_checkpoint(config)):
+        (model := PoolingModel.of(config, checkpoint)).check_inputs()
+        traits = {"family": checkpoint.config["model_type"], "route": "own", "task": model.spec.task}
+        traits |= {"media_limits": {}, "has_chat_template": False}
+    else:
+        model = (files := ModelFiles(config, checkpoint)).model
+        traits = {"family": model.model_config.family, "route": model.model_config.route}
+        traits |= {"media_limits": model.processor.limits, "has_chat_template": bool(files.template)}
+    whole = model.estimate(memory)
     try:
         needs, misfit = whole.fit(min(whole.full_share(memory), memory.free_bytes)), ""
     except LoadError as error:
         needs, misfit = whole.least, str(error)
     return Preflight(
-        family=files.model.model_config.family,
-        route=files.model.model_config.route,
-        media_limits=files.model.processor.limits,
+        **traits,
         context=needs.context,
         sequences=needs.sequences,
-        has_chat_template=bool(files.template),
         weight_bytes=needs.weight_bytes,
         cache_bytes=needs.cache_bytes,
         total_bytes=needs.total_bytes,

@@ -39,7 +39,7 @@ class MemoryEstimate:
     token_budget: int
     weight_bytes: int
     step_bytes: int  # the activations of a full step, and CUDA or the process itself
-    block_bytes: int  # of the KV cache
+    block_bytes: int  # of the KV cache; 0 for a pooled model, which has none
     logit_bytes: int  # for each row that samples
     state_bytes: int  # each sequence's recurrent state
     working_bytes: Callable[[int], int]  # by context: rope's table, the largest tile and bidirectional tokens
@@ -119,7 +119,7 @@ class MemoryEstimate:
         if left < 0:
             spare = spare if memory.is_gpu else max(spare - int(SPARED_RAM * memory.total_bytes), spare // 2)
             size = first + _even_part(spare, lacking, rivals)
-        elif self.config.kv_cache_memory_bytes:
+        elif self.config.kv_cache_memory_bytes or not self.block_bytes:
             size = self.total_bytes
         elif memory.is_gpu:
             size = self.total_bytes + min(SPARE_GPU_CACHE * self.weight_bytes, left)

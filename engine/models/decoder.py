@@ -44,7 +44,7 @@ class Decoder:
         own_head = None if spec.tied_head else load.linear(names.head, spec.vocab_size, first.width, bias=False)
         self._head = own_head.matrix if own_head else self._embedding
         self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.family, one) for i, one in enumerate(spec.layers)]
-        self._norm = body.rms_norm(names.norm, first.width, first.norm_eps)
+        self.norm = body.rms_norm(names.norm, first.width, first.norm_eps)
 
     @property
     def buffers(self) -> dict[str, int]:
@@ -69,7 +69,7 @@ class Decoder:
             layer.run(x, step, cache[index], is_first=index == 0)
             if index < len(extras):
                 self.kernels.add(extras[index], x.residual)
-        self._norm(x.residual, x.update, out=x.normed)
+        self.norm(x.residual, x.update, out=x.normed)
         if samples := len(step.sample_rows):
             self.kernels.gather(x.normed, step.sample_rows, x.update[:samples])
             self.project(x.update[:samples], logits[:samples])

@@ -9,6 +9,7 @@ from engine.types.errors import InvalidRequest
 Task = Literal["generate", "embed", "score", "classify"]
 
 MAX_POOLING_INPUTS = 2**14  # texts or pairs in one request
+MAX_POOLING_TOKENS = 2**23  # of them all
 MAX_DIMENSIONS = 2**20
 
 _check = Validator(InvalidRequest)

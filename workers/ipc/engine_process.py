@@ -18,7 +18,7 @@ from msgspec import msgpack
 
 import engine
 from engine.resources import stages
-from engine.types import Delta
+from engine.types import Delta, EngineRequest, PoolingRequest
 from workers.ipc.messages import (
     HOLD_SECONDS,
     Abort,
@@ -30,12 +30,12 @@ from workers.ipc.messages import (
     Loaded,
     LoadFailed,
     LoadProgress,
+    Pool,
     Report,
     RequestRejected,
     Stepped,
-    StepStats,
 )
-from workers.ipc.step_meter import StepMeter
+from workers.ipc.step_meter import PoolingMeter, StepMeter
 
 PROGRESS_SECONDS = 0.5
 
@@ -43,7 +43,7 @@ PROGRESS_SECONDS = 0.5
 class ReportBuffer:
     """Lets quick steps share a report, since each report wakes three processes on the cores that the engine is using.
 
-    A choice's first and last tokens are never held back.
+    A choice's first and last tokens are never held back, and neither is a pooled result.
     """
 
     def __init__(self, send: Callable[[Stepped], None]) -> None:
@@ -82,11 +82,15 @@ class EngineLoop:
             os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
         if (core := self._load(load.config)) is None:
             return
-        core.grammars.prepare()  # or the first structured request would hold up every other
+        meter: StepMeter | PoolingMeter
+        if isinstance(core, engine.PoolingEngine):
+            meter = PoolingMeter(core)
+        else:
+            meter = StepMeter(core)
+            core.grammars.prepare()  # or the first structured request would hold up every other
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
-        meter = StepMeter()
-        buffer = ReportBuffer(lambda report: self._send(_with_load(report, core, meter.take())))
+        buffer = ReportBuffer(lambda report: self._send(meter.report(report.deltas)))
         while True:
             while not core.has_work or self._connection.poll():
                 buffer.flush()  # what comes next is a sleep, or may be a long step
@@ -97,16 +101,16 @@ class EngineLoop:
             except Exception as error:  # such as a CUDA fault, from which only a new process recovers
                 self._send(Crashed(_describe(error)))
                 raise
-            meter.note(core, deltas, started, ended := time.monotonic())
+            meter.note(deltas, started, ended := time.monotonic())
             buffer.add(deltas, ended - started)
 
-    def _load(self, config: engine.EngineConfig) -> "engine.Engine | None":
+    def _load(self, config: engine.EngineConfig) -> "engine.Engine | engine.PoolingEngine | None":
         """Returns the loaded engine, or None once it has told the worker why loading failed."""
         stages.logger.addFilter(self._report_stage)
         stages.logger.setLevel(logging.INFO)
         stages.announce("starting the engine")
         try:
-            return engine.Engine(config, self._report_download)
+            return engine.open_engine(config, self._report_download)
         except (engine.LoadError, engine.InvalidConfig) as error:
             self._send(LoadFailed(_describe(error, expected=True)))
         except Exception as error:
@@ -114,16 +118,23 @@ class EngineLoop:
             self._send(LoadFailed(_describe(error)))
         return None
 
-    def _handle(self, core: "engine.Engine", command: Command) -> None:
+    def _handle(self, core: "engine.Engine | engine.PoolingEngine", command: Command) -> None:
         match command:
             case Add():
                 for request in command.requests():
-                    try:
-                        core.add(request)
-                    except engine.InvalidRequest as error:
-                        self._send(RequestRejected(request.id, error.message, error.param, error.code))
+                    self._add(core, request)
+            case Pool(pooling_request):
+                self._add(core, pooling_request)
             case Abort(request_id):
                 core.abort(request_id)
+
+    def _add(self, core: "engine.Engine | engine.PoolingEngine", request: EngineRequest | PoolingRequest) -> None:
+        try:
+            if isinstance(request, PoolingRequest) != isinstance(core, engine.PoolingEngine):
+                core.info.require("embed" if isinstance(request, PoolingRequest) else "generate")
+            core.add(request)  # type: ignore[arg-type]
+        except engine.InvalidRequest as error:
+            self._send(RequestRejected(request.id, error.message, error.param, error.code))
 
     def _report_stage(self, record: logging.LogRecord) -> bool:
         """Sends the worker a stage that the engine has logged. As a log filter, it keeps the line out of the log."""
@@ -138,13 +149,6 @@ class EngineLoop:
     def _send(self, report: Report) -> None:
         with self._sending:
             self._connection.send_bytes(msgpack.encode(report))
-
-
-def _with_load(report: Stepped, core: "engine.Engine", stats: StepStats) -> Stepped:
-    """Returns the report with its statistics, and the scheduler's present counts and KV cache use, filled in."""
-    scheduler, pool = core.scheduler, core.scheduler.pool
-    cache_use = 1 - pool.available / pool.count
-    return Stepped(report.deltas, len(scheduler.running), len(scheduler.waiting), cache_use, stats)
 
 
 def _describe(error: Exception, *, expected: bool = False) -> str:

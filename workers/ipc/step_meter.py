@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from engine.types import Delta
-from workers.ipc.messages import StepStats
+from workers.ipc.messages import Stepped, StepStats
 
 if TYPE_CHECKING:
     import engine
@@ -13,14 +13,15 @@ if TYPE_CHECKING:
 class StepMeter:
     """Gathers the statistics of the steps since the last report."""
 
-    def __init__(self) -> None:
+    def __init__(self, core: "engine.Engine") -> None:
+        self._core = core
         self._stats = StepStats()
         self._preemptions = 0
         self._token_at: dict[tuple[str, int], float | None] = {}  # of each scheduled choice's last token
 
-    def note(self, core: "engine.Engine", deltas: list[Delta], started: float, ended: float) -> None:
+    def note(self, deltas: list[Delta], started: float, ended: float) -> None:
         """Adds the step that the engine has just run. The times are `time.monotonic()`'s."""
-        if chunks := core.scheduler.last_chunks:
+        if chunks := self._core.scheduler.last_chunks:
             self._stats.step_tokens.append(sum(chunk.rows for chunk in chunks))
         for chunk in chunks:
             if (choice := (chunk.sequence.request_id, chunk.sequence.index)) not in self._token_at:
@@ -36,10 +37,28 @@ class StepMeter:
             if delta.finish_reason is None:
                 self._token_at[choice] = ended if delta.token_ids else last
         self._stats.token_gaps += [(ended - last, count) for last, count in earlier.items()]
-        self._stats.preemptions += core.scheduler.preemptions - self._preemptions
-        self._preemptions = core.scheduler.preemptions
+        self._stats.preemptions += self._core.scheduler.preemptions - self._preemptions
+        self._preemptions = self._core.scheduler.preemptions
 
-    def take(self) -> StepStats:
-        """Returns what it has gathered, and starts afresh."""
+    def report(self, deltas: list[Delta]) -> Stepped:
+        """Returns a report with what it has gathered and the scheduler's present load, and starts afresh."""
+        scheduler, pool = self._core.scheduler, self._core.scheduler.pool
         stats, self._stats = self._stats, StepStats()
-        return stats
+        return Stepped(deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count, stats)
+
+
+class PoolingMeter:
+    """A `StepMeter` for a pooled model, which has no KV cache and no gaps between tokens."""
+
+    def __init__(self, core: "engine.PoolingEngine") -> None:
+        self._core = core
+        self._stats = StepStats()
+
+    def note(self, deltas: list[Delta], started: float, ended: float) -> None:
+        if (step := self._core.last_step) and not (step.stages and step.stages.start):  # a long input counts once
+            self._stats.step_tokens.append(sum(piece.rows for piece in step.pieces))
+            self._stats.scheduled |= {piece.job.id: started for piece in step.pieces if piece.first == 0}
+
+    def report(self, deltas: list[Delta]) -> Stepped:
+        stats, self._stats = self._stats, StepStats()
+        return Stepped(deltas, *self._core.load, stats=stats)

@@ -55,12 +55,12 @@ class CandidateDevice(NamedTuple):
 
 def plan(replica: Replica, database: Database) -> Load:
     """Reserves memory for a replica, and returns what its engine is to load. Raises `LoadError` or `InvalidConfig`."""
-    from engine.preflight import ResolvedModel  # slow to import, and the node itself doesn't need it
+    from engine.preflight import resolve_model  # slow to import, and the node itself doesn't need it
 
     config = replica.config
     if not (devices := _devices(replica)):
         return Load(replace(config, device="cuda"))
-    model = ResolvedModel.of(config)
+    model = resolve_model(config)
     needs = {gpu: model.estimate(_memory(gpu, [])) for gpu in devices}
     gpu = database.run(claim, replica, needs)
     deadline = time.monotonic() + CLAIM_SECONDS

@@ -93,9 +93,10 @@ class Loader:
     def rms_norm(self, module: str, width: int, eps: float) -> NormLayer:
         return NormLayer(self.source.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))
 
-    def layer_norm(self, module: str, width: int, eps: float) -> NormLayer:
-        weight, bias = self.tensor(f"{module}.weight", width), self.tensor(f"{module}.bias", width)
-        return NormLayer(self.source.kernels, Norm(weight, float(eps), bias))
+    def layer_norm(self, module: str, width: int, eps: float, *, bias: bool = True) -> NormLayer:
+        weight = self.tensor(f"{module}.weight", width)
+        shift = self.tensor(f"{module}.bias", width) if bias else None if weight is None else weight.new_zeros(width)
+        return NormLayer(self.source.kernels, Norm(weight, float(eps), shift))
 
     def mlp(self, modules: str, sizes: tuple[int, int, int], activation: str, *, bias: bool = True) -> Mlp:
         """Loads a tower's MLP.

@@ -28,8 +28,8 @@ def edit_tensors(folder, changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "bert", "architectures": ["BertModel"]}, "bert"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]}, "mpnet"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "unheard of"}, "unheard of"),
         ({"model_type": "t5", "architectures": None}, "encoder-decoder"),

@@ -1,0 +1,146 @@
+"""A pooled model's checks and its memory estimate, which need neither torch nor its weights."""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights, count_values
+from engine.kernels.interface import BLOCK_SIZE
+from engine.kernels.quantization import SCHEMES
+from engine.loader.estimate import CPU_PANEL, CUDA_BYTES, LATER_BYTES, PROCESS_BYTES, SLACK_BYTES
+from engine.loader.sizing import DeviceMemory, MemoryEstimate
+from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.spec import stored_dtype
+from engine.pooling.builder import PoolingBuilder
+from engine.pooling.spec import PoolingSpec, read_pooling_spec
+from engine.types.config import DTYPES, EngineConfig
+from engine.types.errors import InvalidConfig, InvalidRequest, InvalidValue, LoadError, UnsupportedModel
+from engine.types.info import ModelInfo
+from engine.types.params import NEUTRAL
+
+CPU_STEP_PRODUCTS = 2**34  # multiplications in a step, which a short query may have to wait for
+CPU_TOKEN_BUDGETS = (256, 1024)  # fewer rows than the first are slow, and more than the second are no faster
+GPU_TOKEN_BUDGET = 16384
+CPU_INPUTS, GPU_INPUTS = 128, 512
+# The heads of other tasks, and buffers that older versions of transformers saved.
+UNUSED = re.compile(
+    rf"{HARMLESS.pattern}|embeddings\.(position|token_type)_ids|"
+    r"(pooler|cls|lm_head|head|decoder|classifier|qa_outputs)\..*|score\.weight"
+)
+
+
+@dataclass(frozen=True)
+class PoolingModel:
+    """An engine's settings, with the checkpoint that they name and how it is pooled."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    spec: PoolingSpec
+    shapes: Shapes
+    row_values: int  # the activations of one token
+
+    @classmethod
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "PoolingModel":
+        """Describes a model by building it without weights. Raises `LoadError` or `InvalidConfig`."""
+        spec, load = read_pooling_spec(config, checkpoint), Loader(source := ShapeSource())
+        try:
+            model = spec.encoder.build(load)
+        except InvalidValue as error:
+            raise UnsupportedModel(f"config.json: {error}") from error
+        for layer in spec.head:
+            layer.load(load)
+        if (asked := config.max_model_len or 0) > spec.encoder.context:
+            message = f"max_model_len is {asked}, and this model's context is only {spec.encoder.context} tokens."
+            raise InvalidConfig(message, "max_model_len")
+        return cls(config, checkpoint, spec, source.shapes, sum(model.buffers.values()))
+
+    @property
+    def gpu_dtype(self) -> str:
+        """What "auto" is on a GPU. An encoder's values are small, so float16 is safe, and finer than bfloat16."""
+        named = stored_dtype(self.checkpoint.config)
+        return named if self.spec.encoder.decoder or self._names_dtype("bfloat16") else "float16"
+
+    def open_weights(self) -> StoredWeights:
+        return StoredWeights(self.checkpoint, self.spec.encoder.other_prefixes, self.spec.pipeline.weight_files)
+
+    def check_inputs(self) -> None:
+        """Raises `LoadError` or `InvalidConfig` unless inputs can be built with its tokenizer and template."""
+        if not self.checkpoint.has_tokenizer and self.config.load_format != "dummy":
+            raise UnsupportedModel(
+                "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
+            )
+        try:
+            PoolingBuilder(self.info("", self.spec.window, 1), self.config.chat_template)
+        except InvalidRequest as error:
+            raise InvalidConfig(str(error), "chat_template") from error
+
+    def estimate(self, memory: DeviceMemory) -> MemoryEstimate:
+        """Returns what the model needs of this device, with its whole window. It has no KV cache."""
+        config = replace(self.config, device="cuda" if memory.is_gpu else "cpu", kv_cache_memory_bytes=None)
+        dtype, decoder, quantization = DTYPES[config.dtype], self.spec.encoder.decoder, SCHEMES[config.quantization]
+        tables = sum(math.prod(shape) for name, shape in self.shapes.items() if name.endswith("embeddings.weight"))
+        packed = count_values(self.shapes) - tables  # an encoder's tables are kept as its activations are
+        stored: float
+        if memory.is_gpu:
+            item = stored = 4 if dtype == "float32" else 2
+            budget, inputs, beside = GPU_TOKEN_BUDGET, GPU_INPUTS, CUDA_BYTES + LATER_BYTES
+        else:
+            item, stored = 4, 2 if dtype.endswith("16") else self._stored_bytes()
+            budget = min(max(CPU_STEP_PRODUCTS // packed, CPU_TOKEN_BUDGETS[0]), CPU_TOKEN_BUDGETS[1])
+            inputs, beside = CPU_INPUTS, PROCESS_BYTES
+        budget = config.max_num_batched_tokens or budget
+        inputs = min(config.max_num_seqs or inputs, budget)
+        # Attention copies one layer's keys and values.
+        scratch = decoder.layers[0].heads.block_values(1, CPU_PANEL) // BLOCK_SIZE if decoder else self.row_values // 4
+        row_bytes = (self.row_values + scratch) * item
+        return MemoryEstimate(
+            config=config,
+            context=config.max_model_len or self.spec.window,
+            sequences=inputs,
+            token_budget=budget,
+            weight_bytes=int(packed * (quantization.bytes_per_value if quantization else stored) + tables * item),
+            step_bytes=budget * row_bytes + inputs * BLOCK_SIZE * scratch * item + beside + SLACK_BYTES,
+            block_bytes=0,
+            logit_bytes=0,
+            state_bytes=0,
+            working_bytes=lambda window: window * row_bytes if window > budget else 0,
+        )
+
+    def info(self, device: str, window: int, inputs: int, shortened: str = "") -> ModelInfo:
+        """Returns what an engine reports of the model, once it has been fitted to a device."""
+        checkpoint, spec, embeds = self.checkpoint, self.spec, self.spec.task == "embed"
+        return ModelInfo(
+            folder=str(checkpoint.folder),
+            revision=checkpoint.revision,
+            tokenizer_folder=str(checkpoint.tokenizer_folder or ""),
+            hf_overrides=dict(checkpoint.overrides or {}),
+            family=checkpoint.config["model_type"],
+            device=device,
+            vocab_size=spec.encoder.vocab_size,
+            max_model_len=window,
+            max_num_seqs=inputs,
+            kv_cache_tokens=0,
+            shortened=shortened,
+            eos_token_ids=(),
+            sampling_defaults=dict(NEUTRAL),
+            chat_template_kwargs=dict(self.config.default_chat_template_kwargs or {}),
+            task=spec.task,
+            dimensions=(spec.overrides.dimensions or spec.pipeline.dimensions or spec.outputs) if embeds else None,
+            most_dimensions=spec.outputs if embeds else None,
+            labels=spec.labels,
+            prompts=spec.pipeline.prompts,
+            default_prompt=spec.pipeline.default_prompt,
+            truncates=getattr(self.config, "truncate_inputs", False),
+        )
+
+    def _stored_bytes(self) -> float:
+        """Returns the bytes of each stored value. Until the files are here, the config tells."""
+        if self.config.load_format != "dummy":
+            with suppress(LoadError):  # loading them will say what is wrong
+                return self.open_weights().bytes_per_value
+        return 2 if self._names_dtype("bfloat16", "float16") else 4
+
+    def _names_dtype(self, *dtypes: str) -> bool:
+        return (self.checkpoint.config.get("dtype") or self.checkpoint.config.get("torch_dtype")) in dtypes
