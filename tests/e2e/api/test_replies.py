@@ -15,29 +15,20 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.batch_files import CHAT as ROUTE
 from tests.batch_files import choices, ended, jsonl, results, submit
-from tests.checkpoints import EOS, make_checkpoint, make_tokenizer
+from tests.checkpoints import EOS
 from tests.e2e.asking import answer, fitting, stream
-from tests.e2e.service import CREDENTIALS, Service, events, frozen
-from tests.replies import DIGIT, SCHEMAS, TEMPLATES, record, tool
+from tests.e2e.service import events, frozen
+from tests.e2e.thinker import THINKING, favouring, thinker
+from tests.replies import DIGIT, SCHEMAS, record, tool
 
-TOKENIZER = make_tokenizer()
-TOKENIZER.add_tokens(["<think>", "</think>", "<tool_call>"])
-THINKS = "{% if add_generation_prompt %}{{ '<think>' if enable_thinking else '<think></think>' }}{% endif %}"
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = {"model": "tiny", "messages": HELLO, "max_tokens": 2000, "seed": 1}
 TOOLS = [tool("add", record(a=DIGIT, b=DIGIT), strict=True), tool("paint", SCHEMAS["enum"], strict=True)]
 ONE_CALL = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
 
 
-def favouring(token, bias=100):
-    return {"logit_bias": {str(TOKENIZER.token_to_id(token)): bias}}
-
-
 def following(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
-
-
-THINKING = {"chat_template_kwargs": {"enable_thinking": True}, "seed": 2, **favouring("</think>", 2)}
 
 
 class Pet(pydantic.BaseModel):
@@ -52,12 +43,7 @@ class Home(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def shared_service(tmp_path_factory):
-    """Its model thinks when it is asked to, and has a format of its own for calls."""
-    folder = tmp_path_factory.mktemp("thinker")
-    model = make_checkpoint(folder / "model", vocab_size=TOKENIZER.get_vocab_size(), max_position_embeddings=8192)
-    TOKENIZER.save(str(model / "tokenizer.json"))
-    (model / "chat_template.jinja").write_text(TEMPLATES["hermes"] + THINKS)
-    with Service(folder / "data", "--model", model, "--served-model-name", "tiny", **CREDENTIALS) as service:
+    with thinker(tmp_path_factory.mktemp("thinker")) as service:
         yield service
 
 

@@ -119,7 +119,9 @@ def test_a_key_for_metrics_reads_them_and_is_refused_on_every_other_route(metric
     for path in paths - {"/metrics", "/health", "/ready", "/docs", "/openapi.json"}:
         for method in ("GET", "POST", "PATCH", "DELETE"):
             response = scraper(method, path)
-            assert (response.status_code, response.json()["error"]["code"]) == (403, "metrics_only"), path
+            error = response.json()["error"]
+            code = error["details"]["error_code"] if path.startswith("/v1/messages") else error["code"]
+            assert (response.status_code, code) == (403, "metrics_only"), path
 
 
 def test_a_key_cannot_be_both_for_metrics_alone_and_an_operators(call, admin_client):
