@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,7 @@ def read_tools(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = N
         shown.setdefault(tool.name, {**_without_nulls(given), "function": _without_nulls(given["function"])})
         if first is not tool and first.identity != tool.identity:
             raise InvalidRequest(f"Two different tools are named {tool.name}.", f"{tool.field}.name")
-    mode, names = _read_choice(tool_choice, list(by_name))
+    mode, names = _read_choice(tool_choice, by_name.keys())
     if mode in ("required", "named") and not names:
         raise InvalidRequest("tool_choice asks for a call, and there is no tool to call.", "tool_choice")
     if mode == "none" or not names:
@@ -89,17 +89,17 @@ def _read_tool(field: str, given: Any) -> Tool:
     return Tool(field, name, parameters, bool(function.get("strict")), function.get("description") or "")
 
 
-def _read_choice(choice: Any, names: list[str]) -> tuple[str, list[str]]:
+def _read_choice(choice: Any, names: Collection[str]) -> tuple[str, list[str]]:
     """Returns the mode ("auto", "none", "required" or "named"), and the names that may be called."""
     match choice:
         case None | "auto" | "none" | "required":
-            return choice or "auto", names
+            return choice or "auto", list(names)
         case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
             return mode, [_chosen_name(one, names) for one in listed]
     return "named", [_chosen_name(choice, names)]
 
 
-def _chosen_name(choice: Any, names: Sequence[str]) -> str:
+def _chosen_name(choice: Any, names: Collection[str]) -> str:
     match choice:
         case {"function": {"name": str(name)}} if name in names:
             return name

@@ -196,7 +196,7 @@ class ResumingWaiter(Waiter):
         self._has_start |= is_start
         if self._has_start or isinstance(event, Ended | Failure):
             return await super()._handle(event)
-        if time.monotonic() - self._asked_at >= ASK_SECONDS:
+        if self.is_original and time.monotonic() - self._asked_at >= ASK_SECONDS:
             self._asked_at = time.monotonic()
             await on_database_thread(dispatch.ask_for_stream, self.request)
         return []

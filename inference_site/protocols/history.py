@@ -8,6 +8,7 @@ from engine.validation import MODALITIES
 from inference_site.accounts.models import digest
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request, Status
+from inference_site.jobs.values import ChoiceOutput
 
 
 class History:
@@ -18,10 +19,17 @@ class History:
 
     def find(self, request_id: str, kind: str, field: str) -> Request:
         """Returns a completed request of this protocol, or raises `ApiError`. `field` is where the body named it."""
+        return self._load(request_id, kind, field, "spec", "has_media")
+
+    def find_answer(self, request_id: str, kind: str, field: str) -> ChoiceOutput:
+        """Returns only the answer of such a request, whose spec may repeat a long conversation."""
+        return self._load(request_id, kind, field).output[0]
+
+    def _load(self, request_id: str, kind: str, field: str, *columns: str) -> Request:
         row = None
         if self._key_id is not None and request_id.isprintable():
             rows = Request.objects.filter(pk=request_id, key=self._key_id, kind=kind, store=True, erased=False)
-            row = rows.defer("body", "inputs").first()
+            row = rows.only("status", "output", *columns).first()
         if row is None:
             message = f"{field} names {request_id[:100]!a}, and this key has nothing stored under that id."
             raise ApiError(Failure(404, "request_not_found", message, field))

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from engine.types import InvalidRequest, Validator
-from engine.validation import MAX_MESSAGES, MAX_TOOLS
+from engine.validation import MAX_MESSAGES, MAX_NAME, MAX_TOOLS
 from inference_site.protocols.base import Json
 from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.fields import (
@@ -53,7 +53,7 @@ class Tool(Body):
     """A tool that the client runs. Hosted tools are refused."""
 
     type: Annotated[str, about("function, custom, namespace, or tool_search with the execution client.")]
-    name: str | None = None
+    name: Annotated[str, Meta(max_length=MAX_NAME)] | None = None
     description: str | None = None
     parameters: Annotated[Any, about("A JSON schema.", extra_json_schema={"type": ["object", "null"]})] = None
     strict: bool | None = None

@@ -32,20 +32,29 @@ class InputReader:
         self._toolbox = toolbox
         self._history = history
         self._turn: Json = {}  # the assistant's message that the next item may belong to
+        self._later_texts: list[tuple[Json, list[str]]] = []  # what each such message said after its first call
         self._referenced: dict[str, list[Segment]] = {}
         self._recalled_bytes = 0
 
     def add_previous(self, response_id: str) -> None:
-        """Adds a stored response's input and output, without its instructions."""
+        """Adds a stored response's input and output, with the tools that its items brought but not its instructions."""
         row = self._history.find(response_id, segments.KIND, PREVIOUS)
         messages = earlier_messages(row, segments.CALL_PREFIX)[bool(row.spec.reply_fields.get("instructions")) :]
         if segments.ends_inside_call(row.output[0]):
             messages[-1]["tool_calls"].pop()
-        self._count_recalled(len(msgspec.json.encode(messages)), PREVIOUS)
+        self._count_recalled(len(msgspec.json.encode([messages, row.spec.reply_fields.get("added_tools")])), PREVIOUS)
+        self._toolbox.inherit(row.spec.reply_fields, PREVIOUS)
         for message in messages:
             self._chat.add_message(message, PREVIOUS)
 
-    def add_item(self, given: Any, field: str) -> None:
+    def add_items(self, items: list[Any]) -> None:
+        """Adds all the items of the body's `input`."""
+        for index, item in enumerate(items):
+            self._add_item(item, f"input[{index}]")
+        for turn, texts in self._later_texts:
+            turn["content"] += "".join(texts)
+
+    def _add_item(self, given: Any, field: str) -> None:
         item = read_object(InputItem, given, field, "content", "summary", "output", "tools")
         self.continues = False
         match item.type or ("item_reference" if item.role is None and item.id else "message"):
@@ -65,7 +74,7 @@ class InputReader:
                 self._add_turn({"role": "tool", "tool_call_id": item.call_id}, item.output, field, "output")
             case "tool_search_output":
                 found = self._toolbox.add(item.tools, f"{field}.tools", load=True)
-                text = json.dumps({"loaded_tools": [function["name"] for function in found]})
+                text = json.dumps({"loaded_tools": found})
                 self._add_turn({"role": "tool", "tool_call_id": item.call_id}, text, field, "tools")
             case "additional_tools":
                 self._toolbox.add(item.tools, f"{field}.tools")
@@ -95,15 +104,20 @@ class InputReader:
         return self._turn
 
     def _add_reasoning(self, text: str, field: str) -> None:
-        self._assistant(field, anew="reasoning" in self._turn or bool(self._turn.get("content")))["reasoning"] = text
+        has_text = self._turn.get("content") or ("tool_calls" in self._turn and self._later_texts[-1][1])
+        self._assistant(field, anew="reasoning" in self._turn or bool(has_text))["reasoning"] = text
 
     def _add_text(self, text: str, field: str) -> None:
-        follows_text = bool(self._turn.get("content")) and "tool_calls" not in self._turn
-        self._assistant(field, anew=follows_text)["content"] += text
+        if "tool_calls" in self._turn:  # any number may follow, so they are joined once
+            self._later_texts[-1][1].append(text)
+        else:
+            self._assistant(field, anew=bool(self._turn.get("content")))["content"] = text
 
     def _add_call(self, given_id: str | None, name: str, arguments: Any, field: str) -> None:
         call = {"id": given_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._assistant(field).setdefault("tool_calls", []).append(call)
+        if "tool_calls" not in (turn := self._assistant(field)):
+            self._later_texts.append((turn, []))
+        turn.setdefault("tool_calls", []).append(call)
 
     def _add_referenced(self, item_id: str, field: str) -> None:
         response_id, segment = self._find_item(item_id, f"{field}.id")
@@ -120,7 +134,7 @@ class InputReader:
             if response_id not in self._referenced:
                 if len(self._referenced) == MAX_REFERENCED:
                     raise InvalidRequest(f"An input refers to at most {MAX_REFERENCED} stored responses.", field)
-                answer = self._history.find(response_id, segments.KIND, field).output[0]
+                answer = self._history.find_answer(response_id, segments.KIND, field)
                 self._count_recalled(len(answer.token_ids), field)
                 self._referenced[response_id] = segments.segments_of(msgspec.structs.replace(answer, logprobs=[]))
             known = self._referenced[response_id]

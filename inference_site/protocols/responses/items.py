@@ -1,6 +1,5 @@
 """The items that a response is made of, and how a segment of an answer becomes one."""
 
-import json
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -86,7 +85,7 @@ def call_item(request: Request, item_id: str, status: ItemStatus, own_id: str, n
     target = msgspec.convert(request.spec.reply_fields["targets"].get(name, ("function", name)), Target)
     if target.type == SEARCH:
         with suppress(ValueError, RecursionError):
-            return SearchCallItem(item_id, status, own_id, json.loads(arguments or "{}"))
+            return SearchCallItem(item_id, status, own_id, msgspec.json.decode(arguments or "{}"))
         return SearchCallItem(item_id, status, own_id, arguments)
     if target.type == "custom":
         return CustomCallItem(item_id, status, own_id, target.name, custom_input(arguments), target.namespace or UNSET)

@@ -25,12 +25,12 @@ def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
     if body.background and not body.store:
         raise InvalidRequest("A background response is fetched later, so it needs store to be true.", "background")
     chat, toolbox = Translation("input"), Toolbox()
-    toolbox.add(body.tools, "tools")
+    toolbox.declare(body.tools)
     reader = _read_input(body, chat, toolbox, history)
     toolbox.write(chat, body.tool_choice)
     _set_options(chat, body, values)
     ignored = [*ignored_fields(body, values), *toolbox.ignored, *reader.ignored]
-    reply = _repeated_fields(body, values) | {"targets": toolbox.targets}
+    reply = _repeated_fields(body, values) | toolbox.reply_fields
     parsed = chat.parse(values, ignored, keeps_steps=True, drops_turns=body.truncation == "auto", reply_fields=reply)
     return replace(parsed, background=body.background)
 
@@ -46,8 +46,7 @@ def _read_input(body: ResponseRequest, chat: Translation, toolbox: Toolbox, hist
     elif len(body.input or ()) > MAX_ITEMS:
         raise InvalidRequest(f"input must have at most {MAX_ITEMS} items.", "input")
     else:
-        for index, item in enumerate(body.input or ()):
-            reader.add_item(item, f"input[{index}]")
+        reader.add_items(body.input or [])
     if not chat.messages:
         raise InvalidRequest("input must be text, or a list of items with at least one message.", "input")
     chat.set("continue_final_message", reader.continues, "input")

@@ -7,9 +7,10 @@ from asgiref.sync import async_to_sync
 
 from inference_site.common.errors import ApiError
 from inference_site.jobs import waiter
+from inference_site.jobs.broker import broker, replica_channel
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
-from inference_site.jobs.waiter import Unfinished, Waiter
+from inference_site.jobs.waiter import ResumingWaiter, Unfinished, Waiter
 from tests.inference_site.conftest import claim
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("redis")]
@@ -117,3 +118,17 @@ def test_one_large_step_is_streamed_to_a_client_that_keeps_up(client, first, mon
         )
     client.reads()
     assert client.text == "ab" + "x" * 3 * waiter.MAX_BACKLOG
+
+
+def test_a_resumed_stream_that_has_been_taken_over_stops_asking_for_the_answer(client, first, redis, monkeypatch):
+    monkeypatch.setattr(waiter, "ASK_SECONDS", 0)
+    client.waiter = ResumingWaiter(client.waiter.request)
+    with redis.pubsub() as worker:
+        worker.subscribe(channel := replica_channel(first.replica_id))
+        worker.get_message(timeout=30)
+        client.hears(Unfinished())
+        client.waiter.step_aside()
+        client.hears(Unfinished())
+        broker().flush(30)
+        redis.publish(channel, "no more")
+        assert [worker.get_message(timeout=30)["data"] == b"no more" for _ in range(2)] == [False, True]

@@ -2,24 +2,32 @@
 
 import json
 import random
+import tracemalloc
 from copy import deepcopy
 
+import msgspec
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from engine.types import CallPiece, InvalidRequest
+from engine.validation import read_tools
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.relay import STOPPING
 from inference_site.jobs.steps import step_of
 from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Position
 from inference_site.protocols.history import History
+from inference_site.protocols.responses.input_items import input_items
 from inference_site.protocols.responses.protocol import PROTOCOL, parse
 from inference_site.protocols.responses.stream import ResponseStream
 
 HELLO = {"role": "user", "content": "Hello"}
 GET = {"type": "function", "name": "get", "parameters": {"type": "object"}}
 SEARCH = {"type": "tool_search", "execution": "client"}
+RUN = {"type": "custom", "name": "run"}
+FILES = {"type": "namespace", "name": "files", "tools": [GET, GET | {"name": "put"}]}
 
 
 def call(name="get", **fields):
@@ -47,6 +55,7 @@ def conversation(**body):
     [
         ([thought("Hm"), said("Look."), call(), call("put")], [("Hm", "Look.", [chat_call(), chat_call("put")])]),
         ([call(), said("Done.")], [(None, "Done.", [chat_call()])]),
+        ([said("a"), call(), said("b"), said("c")], [(None, "abc", [chat_call()])]),
         ([said("One"), said("Two")], [(None, "One", None), (None, "Two", None)]),
         ([said("One"), thought("Hm"), said("Two")], [(None, "One", None), ("Hm", "Two", None)]),
         ([{"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]}], [("Hm", "", None)]),
@@ -75,6 +84,61 @@ def test_a_deferred_tool_is_hidden_until_a_search_has_loaded_it():
     assert shown([SEARCH, deferred], {"type": "tool_search_output", "tools": [deferred]}) == ["tool_search", "get"]
 
 
+def test_a_tool_that_items_bring_again_is_one_tool_with_its_latest_definition():
+    found = [{"type": "tool_search_output", "tools": [GET | {"description": str(turn)}]} for turn in range(3000)]
+    (tool,) = conversation(tools=[GET], input=[HELLO, *found]).tools
+    assert tool["function"]["description"] == "2999"
+
+
+def test_the_tools_that_items_brought_carry_over_to_later_responses(app_key):
+    deferred, history = GET | {"defer_loading": True}, History(app_key.pk)
+    items = [HELLO, {"type": "tool_search_output", "tools": [deferred]}, {"type": "additional_tools", "tools": [RUN]}]
+    ask = {"tools": [SEARCH, deferred], "input": items}
+    first = spec = parse(ask).spec
+    for _ in range(2):
+        (row := finished(ChoiceOutput([1], "a", finish_reason="stop"), key=app_key, spec=spec)).save()
+        spec = parse(ask | {"input": "More", "previous_response_id": row.id}, history).spec
+        assert [tool["function"]["name"] for tool in spec.conversation.tools] == ["tool_search", "get", "run"]
+        assert spec.reply_fields["targets"] == first.reply_fields["targets"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "names"),
+    [
+        ({"type": "namespace", "name": "files"}, ["files__get", "files__put"]),
+        ({"type": "function", "name": "put"}, ["files__put"]),
+        ({"type": "function", "name": "get"}, ["get"]),
+        ({"type": "function", "name": "get", "namespace": "files"}, ["files__get"]),
+        ({"type": "allowed_tools", "mode": "required", "tools": [FILES, FILES]}, ["files__get", "files__put"]),
+    ],
+)
+def test_a_choice_allows_the_tools_that_it_names_even_deferred_ones(choice, names):
+    chat = conversation(tools=[SEARCH, GET | {"defer_loading": True}, FILES], tool_choice=choice)
+    toolset = read_tools(chat.tools, chat.tool_choice)
+    assert ([tool.name for tool in toolset.allowed], toolset.must_call) == (names, True)
+
+
+def test_a_choice_that_names_a_large_namespace_many_times_takes_little_memory():
+    large = FILES | {"tools": [GET | {"name": f"get{number}"} for number in range(200)]}
+    choice = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "files"}] * 200}
+    conversation(tools=[FILES])  # fills the caches of types
+    tracemalloc.start()
+    try:
+        conversation(tools=[large], tool_choice=choice)
+        assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["run", "tool_search"])
+def test_arguments_that_spell_half_a_character_are_given_as_they_were_written(name):
+    arguments = r'{"input": "\ud83d"}'
+    spec = parse({"tools": [RUN, SEARCH], "input": [HELLO, call(name, arguments=arguments)]}).spec
+    row = finished(ChoiceOutput([1], calls=[CallPiece(0, name, arguments)], finish_reason="stop"), spec=spec)
+    for items in (PROTOCOL.render(row).output, input_items(row)):
+        assert arguments in json.loads(msgspec.json.encode(items[-1])).values()
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -90,6 +154,9 @@ def test_a_deferred_tool_is_hidden_until_a_search_has_loaded_it():
         ({"tools": [{"type": "namespace", "name": "n", "tools": [GET | {"name": "a b"}]}]}, "tools[0].tools[0].name"),
         ({"tools": [GET], "tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"tools": [GET], "tool_choice": {"type": "function", "name": "put"}}, "tool_choice"),
+        ({"tools": [GET], "tool_choice": {"type": "allowed_tools", "tools": [GET] * 1025}}, "tool_choice.tools"),
+        ({"tools": [{"type": "namespace", "name": "n" * 129, "tools": [GET]}]}, "tools[0].name"),
+        ({"tools": [RUN | {"format": {"type": "grammar", "syntax": "regex"}}]}, "tools[0].format.definition"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema"),
         ({"reasoning": {"effort": "a lot"}}, "reasoning.effort"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
@@ -113,8 +180,15 @@ def test_references_cannot_bring_in_more_than_a_body_may_hold(app_key, settings)
         parse({"input": [reference] * 3}, history)
 
 
-def finished(answer, **fields):
-    spec, now = parse({"input": "Hello"}).spec, timezone.now()
+def test_a_reference_reads_the_answer_and_not_the_whole_conversation_behind_it(app_key):
+    (row := finished(ChoiceOutput([1], "a", finish_reason="stop"), key=app_key)).save()
+    with CaptureQueriesContext(connection) as queries:
+        parse({"input": [{"id": PROTOCOL.render(row).output[0].id}]}, History(app_key.pk))
+    assert ['"spec"' in query["sql"] for query in queries] == [False]
+
+
+def finished(answer, spec=None, **fields):
+    spec, now = spec or parse({"input": "Hello"}).spec, timezone.now()
     ended = {"status": Status.COMPLETED, "finished_at": now, "output": [answer], "finish_reason": answer.finish_reason}
     return Request(id=PROTOCOL.new_id(), kind=PROTOCOL.kind, spec=spec, stream=True, **ended, **fields)
 
