@@ -10,10 +10,10 @@ from typing import Any
 from engine.chat import generic_tools
 from engine.chat.messages import Message
 from engine.grammar.formats import FORMATS, GENERIC, REFLECTION, THINKING, with_name
-from engine.grammar.functions import as_function
+from engine.grammar.functions import as_functions
 from engine.grammar.tools import NO_PARAMETERS, Tool, Toolset
 from engine.types.errors import InvalidRequest
-from engine.types.messages import Function, ReplyFormat
+from engine.types.messages import ReplyFormat
 
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
 
@@ -96,16 +96,17 @@ class ToolFormatDetector:
                 thinking = None
         if not thinking and not tools.allowed:
             return None
-        functions = tuple(self._function(tool, must_call=tools.must_call) for tool in tools.allowed)
+        for tool in tools.allowed:
+            self._check_name(tool)
+        functions = as_functions(tools, FORMATS[self._format])
         return ReplyFormat(thinking, opened, self._format, functions, tools.must_call, tools.parallel)
 
-    def _function(self, tool: Tool, *, must_call: bool) -> Function:
-        """Returns what the grammar and the parser need of a tool, or refuses a name that the format reserves."""
+    def _check_name(self, tool: Tool) -> None:
+        """Refuses a tool with a name that the format reserves."""
         channels = FORMATS[self._format].channels
         headers = (channels.thinking, channels.preamble, *channels.answers) if channels else ()
         if channels and any(re.fullmatch(with_name(channels.call, tool.name), header) for header in headers):
             raise InvalidRequest(f"This model can't call a tool named {tool.name}. Rename it.", f"{tool.field}.name")
-        return as_function(tool, FORMATS[self._format], must_call=must_call)
 
 
 def _with_every_field(function: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -7,19 +7,27 @@ from engine.grammar.argument_types import classify_arguments
 from engine.grammar.builder import grammar_error
 from engine.grammar.formats import CallFormat
 from engine.grammar.rewriting.rewriter import SchemaError, rewrite
+from engine.grammar.rewriting.source import Budget
 from engine.grammar.schemas import Schema, arguments_schema, shape_of
-from engine.grammar.tools import Tool
+from engine.grammar.tools import Tool, Toolset
 from engine.types.messages import Function
 
 
-def as_function(tool: Tool, form: CallFormat, *, must_call: bool) -> Function:
-    """Returns what the grammar and the parser need of a tool. Raises `InvalidRequest` for a strict tool's schema."""
+def as_functions(tools: Toolset, form: CallFormat) -> tuple[Function, ...]:
+    """Returns what the grammar and the parser need of each tool. Raises `InvalidRequest` for a strict tool's schema.
+
+    Strict tools have a budget of their own, so that no other tool's schema gets one refused.
+    """
+    budgets = {strict: Budget(len(tools.allowed)) for strict in (True, False)}
+    return tuple(_as_function(tool, form, budgets[tool.strict], must_call=tools.must_call) for tool in tools.allowed)
+
+
+def _as_function(tool: Tool, form: CallFormat, budget: Budget, *, must_call: bool) -> Function:
     function = Function(tool.name, tool.field, None, strict=tool.strict)
     if tool.strict or must_call:
         try:
-            schema = arguments_schema(
-                rewrite({**tool.parameters, "type": "object", "nullable": None}, strict=tool.strict)
-            )
+            whole = {**tool.parameters, "type": "object", "nullable": None}
+            schema = arguments_schema(rewrite(whole, strict=tool.strict, budget=budget))
         except SchemaError as error:
             if tool.strict:
                 raise grammar_error(f"{tool.field}.parameters", str(error)) from None

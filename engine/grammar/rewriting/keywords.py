@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import chain, combinations, permutations
@@ -11,7 +10,7 @@ from typing import Any
 from engine.grammar.compiler import find_error
 from engine.grammar.rewriting import string_formats
 from engine.grammar.rewriting.logic import Outlines, negate
-from engine.grammar.rewriting.patterns import MAX_CHARACTERS, one_pattern, plain_patterns
+from engine.grammar.rewriting.patterns import MAX_CHARACTERS, count_automata, one_pattern, plain_patterns
 from engine.grammar.rewriting.regex_syntax import UnsupportedPattern
 from engine.grammar.rewriting.source import BOUNDS, UNIONS, Source, Unenforceable
 from engine.grammar.schemas import Schema
@@ -19,10 +18,9 @@ from engine.grammar.schemas import Schema
 LARGEST = 2**63 - 1024  # the compiler counts a number's whole part in 64 bits
 MAX_ORDERINGS = 400  # of a set's items: all those of five values
 MAX_SUBSETS = 256  # all those of eight values
-AUTOMATON_STEPS = 4000  # what a lookaround counts as
+AUTOMATON_STEPS = 4000  # what building an automaton counts as
 PROBE_STEPS = 20
 UNSATISFIABLE = "Unsatisfiable"
-LOOKAROUND, INNER_ANCHOR = re.compile(r"\(\?<?[=!]"), re.compile(r"\\[bB]|[^\[|]\^|[^\\]\$[^|]")
 
 Rule = Callable[[Schema, Any, Any], None]  # takes the part without the keyword, its value, and the part as it was
 
@@ -33,7 +31,6 @@ class KeywordRules:
     def __init__(self, source: Source, outlines: Outlines) -> None:
         self._source = source
         self._outlines = outlines
-        self._patterns: set[str] = set()
         self.by_keyword: dict[str, Rule] = {
             "not": lambda part, value, _: _also(part, negate(source, value)),
             "if": self._condition,
@@ -75,10 +72,9 @@ class KeywordRules:
         part["patternProperties"] = plain
 
     def _plain(self, pattern: str) -> tuple[str, ...]:
-        if pattern not in self._patterns:
-            self._patterns.add(pattern)
-            hard = len(LOOKAROUND.findall(pattern)) or bool(INNER_ANCHOR.search(pattern))
-            self._source.spend(AUTOMATON_STEPS * hard + len(pattern) // 16)
+        if pattern not in self._source.budget.patterns:
+            self._source.spend(AUTOMATON_STEPS * count_automata(pattern) + min(len(pattern), MAX_CHARACTERS) // 2)
+            self._source.budget.patterns.add(pattern)
         try:
             return plain_patterns(pattern)
         except UnsupportedPattern:
@@ -94,8 +90,8 @@ class KeywordRules:
 
     def _error(self, part: Schema) -> str:
         """Returns the compiler's error for a small part with no references. A long one is left to the checker."""
-        self._source.spend(PROBE_STEPS)
-        return _probe(text) if len(text := json.dumps(part)) <= MAX_CHARACTERS else ""
+        self._source.spend(PROBE_STEPS + len(text := json.dumps(part)) // 1024)
+        return _probe(text) if len(text) <= MAX_CHARACTERS else ""
 
     def _condition(self, part: Schema, condition: Any, _: Any) -> None:
         if "then" in part or "else" in part:
@@ -119,7 +115,7 @@ class KeywordRules:
                 (math.comb, combinations, MAX_SUBSETS),
             ):
                 if (total := sum(count(len(values), size) for size in sizes[:12])) <= limit and len(sizes) <= 12:
-                    self._source.spend(total * (1 + len(json.dumps(values)) // 256))
+                    self._source.spend((1 + total) * (1 + len(json.dumps(values)) // 256))
                     arrays = [list(items) for size in sizes for items in arrange(values, size)]
                     return _also(part, {"enum": arrays + [None] * ("null" in part.get("type", ""))})
         raise Unenforceable("can be enforced only for items from an enum of up to eight values. Use a list")

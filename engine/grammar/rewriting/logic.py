@@ -45,6 +45,7 @@ def negate(source: Source, part: Any, depth: int = 0) -> Any:
             source.spend_on(value)
             cases.append({"type": "string", "pattern": rf"^(?![\s\S]*(?:{value}))"})
         elif keyword == "required":
+            source.spend(len(value))
             cases += [{"type": "object", "properties": {key: False}} for key in value]
         elif keyword == "properties":
             others = {key: negate(source, inner, depth + 1) for key, inner in value.items()}
@@ -95,7 +96,13 @@ class Outline:
             values = {key: value for key, value in values.items() if key in other.values}
         keys = other.only_keys if self.only_keys is None else self.only_keys
         named = self.properties | other.properties
-        return Outline(self.types & other.types, values, self.required + other.required, named, keys)
+        required = tuple(dict.fromkeys(self.required + other.required))
+        return Outline(self.types & other.types, values, required, named, keys)
+
+    @property
+    def weight(self) -> int:
+        """The steps that reading it counts as."""
+        return 1 + (len(self.values or ()) + len(self.properties) + len(self.required)) // 16
 
     def excludes(self, other: "Outline") -> bool:
         """Returns whether their types or their listed values show that no value fits both."""
@@ -138,9 +145,11 @@ class Outlines:
         outlines = [self.of(case) for case in cases]
         if all(one.types == {"object"} for own in outlines for one in own):
             for key in next((one.properties for own in outlines for one in own), ()):
+                self._source.spend(sum(map(len, outlines)) // 16)
                 if self._are_distinct([[one.properties.get(key, True) for one in own] for own in outlines]):
                     return [{} if all(key in one.required for one in own) else {"required": [key]} for own in outlines]
         added: list[Schema] = [{} for _ in cases]
+        self._source.spend(len(cases) ** 2 // 4)
         for index, other in product(range(len(cases)), repeat=2):
             pairs = product(outlines[index], outlines[other]) if index != other else ()
             if not all(self._tell_apart(own, theirs, added[index]) for own, theirs in pairs):
@@ -166,22 +175,23 @@ class Outlines:
 
     def _tell_apart(self, own: Outline, theirs: Outline, added: Schema) -> bool:
         """Adds keywords by which a value of one outline can't fit another. Returns whether there are any."""
-        self._source.spend(1 + (len(own.properties) + len(theirs.required)) // 4)
+        self._source.spend(1 + (len(own.properties) + len(theirs.required)) // 4 + len(own.values or ()) // 64)
         if own.excludes(theirs):
             return True
         if own.types & theirs.types != {"object"}:
             if "object" not in own.types or not (own.required or own.properties):
                 return False
             added["type"] = "object"
-        required, forbidden = [*own.required, *added.get("required", ())], added.get("properties", {})
+        required, forbidden = dict.fromkeys([*own.required, *added.get("required", ())]), added.get("properties", {})
+        self._source.spend(len(required) // 16)
         if any(key in forbidden or key not in (own.only_keys or [key]) for key in theirs.required):
             return True
         absent = [key for key in theirs.required if key not in required]
         for key in [*required, *(key for key in own.properties if key not in forbidden)]:
-            pairs = list(product(*(self.of(one.properties.get(key, True)) for one in (own, theirs))))
-            self._source.spend(len(pairs) // 4)
+            sides = [self.of(one.properties.get(key, True)) for one in (own, theirs)]
+            self._source.spend(1 + sum(one.weight for one in sides[0]) * len(sides[1]) // 4)
             unknown = theirs.only_keys is not None and key not in theirs.only_keys and (key in required or not absent)
-            if unknown or all(mine.excludes(other) for mine, other in pairs):
+            if unknown or all(mine.excludes(other) for mine, other in product(*sides)):
                 added.setdefault("required", []).append(key)
                 return True
         if absent:
@@ -205,6 +215,7 @@ class Outlines:
         groups += [[self._source.resolve(keywords["$ref"], part)]] if "$ref" in keywords else []
         for group in groups:
             cases = [case for inner in group for case in self.of(inner, depth + 1)]
-            self._source.spend(sum(1 + len(case.values or case.properties) // 16 for case in cases) * len(found))
+            self._source.spend(sum(case.weight for case in cases) * len(found))
+            self._source.spend(sum(one.weight - 1 for one in found) * len(cases))
             found = [one.intersect(case) for one in found for case in cases]
         return found + [Outline(frozenset(["null"]))] * bool(keywords.get("nullable"))

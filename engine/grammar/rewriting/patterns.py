@@ -28,6 +28,16 @@ def plain_patterns(pattern: str) -> tuple[str, ...]:
     return found
 
 
+@lru_cache(maxsize=128)
+def count_automata(pattern: str) -> int:
+    """Returns how many automata `plain_patterns` would build, which is where its time goes."""
+    try:
+        trees = _conjuncts(parse(pattern)) if len(pattern) <= MAX_CHARACTERS else []
+    except UnsupportedPattern:
+        return 0
+    return sum(not _is_plain(_folded(tree)) for tree in trees)
+
+
 def one_pattern(patterns: list[str]) -> str:
     """Returns one plain pattern for the texts that match all of these. Raises `UnsupportedPattern`."""
     if len(patterns) == 1 and len(plain := plain_patterns(patterns[0])) == 1:

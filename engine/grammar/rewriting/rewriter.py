@@ -8,7 +8,7 @@ from typing import Any
 from engine.grammar.rewriting.keywords import KeywordRules
 from engine.grammar.rewriting.logic import Outlines
 from engine.grammar.rewriting.regex_syntax import UnsupportedPattern
-from engine.grammar.rewriting.source import MAX_DEPTH, Source, TooLarge, Unenforceable, read_keywords, weight
+from engine.grammar.rewriting.source import MAX_DEPTH, Budget, Source, TooLarge, Unenforceable, read_keywords, weight
 from engine.grammar.schemas import Schema
 
 
@@ -16,13 +16,14 @@ class SchemaError(ValueError):
     """Raised for a schema that can't be enforced. Its message names the keyword and its place."""
 
 
-def rewrite(schema: Schema, *, strict: bool = True) -> Schema:
+def rewrite(schema: Schema, *, strict: bool = True, budget: Budget | None = None) -> Schema:
     """Returns a schema that llguidance can enforce, or raises `SchemaError`.
 
     Without `strict`, a keyword that can't be enforced is left out, and only a schema past the limits raises.
+    The schemas of one request share a `budget`.
     """
     try:
-        return _Rewriter(schema, strict).write()
+        return _Rewriter(schema, strict, budget or Budget()).write()
     except TooLarge as error:
         raise SchemaError(str(error)) from None
     except RecursionError:
@@ -30,10 +31,10 @@ def rewrite(schema: Schema, *, strict: bool = True) -> Schema:
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, strict: bool) -> None:
+    def __init__(self, root: Schema, strict: bool, budget: Budget) -> None:
         self._root = root
         self._strict = strict
-        self._source = Source(root)
+        self._source = Source(root, budget)
         self._outlines = Outlines(self._source)
         self._rules = KeywordRules(self._source, self._outlines)
         self._names: dict[tuple[int, str], str] = {}  # in $defs, by the id of a part and the keywords added to it
@@ -130,6 +131,7 @@ class _Rewriter:
                 written["additionalProperties"] = others
 
     def _reference(self, target: Any, added: Schema) -> str:
+        self._source.spend_on(added)
         if (key := (id(target), json.dumps(added))) not in self._names:
             self._names[key] = f"#/$defs/{len(self._targets)}"
             self._targets.append((target, added))

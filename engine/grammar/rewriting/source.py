@@ -10,6 +10,7 @@ from engine.grammar.schemas import NOTES, VALUES, Schema
 
 MAX_DEPTH = 60  # of schemas inside schemas
 MAX_STEPS = 200_000
+STEPS_PER_SCHEMA = 200  # that each of several adds to their budget
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 TYPE_SPELLINGS = {
     "str": "string",
@@ -49,12 +50,20 @@ class TooLarge(ValueError):
     """Raised when rewriting a schema would pass a limit."""
 
 
+class Budget:
+    """The work that is left for rewriting some schemas. It is counted in steps, so that every attempt agrees."""
+
+    def __init__(self, schemas: int = 1) -> None:
+        self.steps = MAX_STEPS + STEPS_PER_SCHEMA * schemas
+        self.patterns: set[str] = set()  # those that have been paid for
+
+
 class Source:
     """One schema as its caller wrote it. It also counts the work that is spent on it."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, budget: Budget) -> None:
+        self.budget = budget
         self._root = root
-        self._steps = 0
         self._parents: dict[int, tuple[Any, str | int]] = {}  # by a part's id, what holds it and under which key
         self._named: dict[str, Schema] = {}  # by $id or $anchor
         pending: list[tuple[Any, bool]] = [(root, False)]
@@ -69,10 +78,10 @@ class Source:
 
     def spend(self, steps: int = 1, depth: int = 0) -> None:
         """Counts work, and raises `TooLarge` past the limits."""
-        self._steps += steps
+        self.budget.steps -= steps
         if depth > MAX_DEPTH:
             raise TooLarge(f"its parts are nested too deeply: the limit is {MAX_DEPTH}")
-        if self._steps > MAX_STEPS:
+        if self.budget.steps < 0:
             raise TooLarge("it has too many parts, or too many cases to tell apart")
 
     def spend_on(self, value: Any) -> None:
@@ -89,6 +98,7 @@ class Source:
 
     def resolve(self, reference: str, holder: Any = None) -> Any:
         """Returns the part that a `$ref` in `holder` points to, or raises `Unenforceable`."""
+        self.spend(len(reference) // 64)
         if reference in self._named:
             return self._named[reference]
         address, _, pointer = unquote(reference).partition("#")

@@ -12,7 +12,8 @@ import pydantic
 import pytest
 
 from engine import InvalidRequest, StructuredOutputsParams
-from engine.grammar.rewriting.source import KEYWORDS
+from engine.grammar.rewriting.rewriter import SchemaError, rewrite
+from engine.grammar.rewriting.source import KEYWORDS, Budget
 from tests.engine.reply_harness import ReplyHarness
 from tests.replies import DIGIT, TEMPLATES, WORD, record, tool
 from tests.templates import PUBLISHED
@@ -203,6 +204,52 @@ def test_a_schema_that_multiplies_as_it_is_rewritten_is_refused(harness):
         schema = {"contains": schema, "minContains": 5}
     with pytest.raises(InvalidRequest, match="too many parts"):
         harness.checker.check(StructuredOutputsParams(json=schema), None)
+
+
+def doubling(levels, last):
+    """Returns definitions in which "0" refers to `last` by 2 to the power of `levels` paths."""
+    return {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(levels)} | {str(levels): last}
+
+
+FIRST, KEYS = {"$ref": "#/$defs/0"}, [f"k{i}" for i in range(1000)]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        record(**{f"k{i}": {"pattern": f"x{i}(a|b$|c)d"} for i in range(5)}),
+        {"oneOf": [TEXT, *[{"anyOf": []}] * 300]},
+        {"$defs": {"0": {"const": KEYS * 10}}, "prefixItems": [SET | {"items": FIRST, "minItems": 2}] * 100},
+    ],
+    ids=["inner anchors", "empty cases", "large items"],
+)
+def test_rewriting_counts_all_its_work(schema):
+    budget = Budget()
+    budget.steps = 10_000
+    with pytest.raises(SchemaError, match="too many parts"):
+        rewrite(schema, strict=False, budget=budget)
+
+
+def test_keys_that_are_required_by_many_paths_are_listed_once():
+    schema = {"$defs": doubling(24, A), "anyOf": [FIRST, B], "unevaluatedProperties": False}
+    assert len(json.dumps(rewrite(schema))) < 5000
+
+
+def test_a_request_s_tools_share_the_limit_on_rewriting(harness):
+    costly = record(a={"contains": {"const": "x" * 10_000}, "minContains": 400})  # over half of the limit
+
+    def functions(*strict):
+        tools = [tool(f"f{i}", costly, strict=flag) for i, flag in enumerate(strict)]
+        return harness.reply(TEMPLATES["hermes"], tools=tools, tool_choice="required").functions
+
+    assert [bool(one.schema) for one in functions(False, False, True)] == [True, False, True]
+    with pytest.raises(InvalidRequest, match=r"tools\[1\].* too many parts"):
+        functions(True, True)
+
+
+def test_a_pattern_that_many_tools_have_is_counted_once(harness):
+    tools = [tool(f"f{i}", record(a=TEXT | {"pattern": r"^(?!.*\.\.)[a-z.]+$"}), strict=True) for i in range(100)]
+    assert all(one.schema for one in harness.reply(TEMPLATES["hermes"], tools=tools).functions)
 
 
 @pytest.mark.parametrize("template", ["qwen3_coder_v2", "diffusion_gemma", "lfm2_2_5"])
