@@ -15,7 +15,7 @@ from inference_site.api.stored import cancel_and_wait
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs import dispatch
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.values import ChoiceDelta, Ended
+from inference_site.jobs.values import Ended
 from inference_site.jobs.waiter import Waiter
 from inference_site.protocols.responses.input_items import ListedItem, input_items
 from inference_site.protocols.responses.output import render
@@ -37,9 +37,7 @@ class ResponseDetail(AsyncView):
         row = await sync_to_async(_find)(request, response_id)
         if not stream:
             return await large_json_response(render, row)
-        cut_off = row.output if row.status in (Status.FAILED, Status.CANCELLED) else None
-        deltas = [ChoiceDelta(0, 0, choice) for choice in cut_off or ()]
-        return event_response(follow_events(await self._follow(row), ResponseStream(row, after), deltas))
+        return event_response(follow_events(await self._follow(row), ResponseStream(row, after), []))
 
     async def delete(self, request: HttpRequest, response_id: str) -> HttpResponse:
         await sync_to_async(dispatch.delete)(await sync_to_async(_find)(request, response_id))

@@ -165,7 +165,7 @@ class Waiter:
         if result.status != Status.COMPLETED:
             abandoned = self._is_repeat and result.idempotency_key is None  # hanging up frees the key
             current_call().charged = True
-            raise ApiError(result.error or (ABANDONED if abandoned else CANCELLED))
+            return self._fail(result, result.error or (ABANDONED if abandoned else CANCELLED))
         deltas = []
         for index, choice in enumerate(result.output or ()):
             sent = self._sent[index]
@@ -175,6 +175,15 @@ class Waiter:
                 deltas.append(ChoiceDelta(index, len(sent.token_ids), rest))
         self.result, self.prompt_tokens = result, result.prompt_tokens
         return deltas
+
+    def _fail(self, result: Request, failure: Failure) -> list[ChoiceDelta]:
+        """Raises the failure. A stream whose events are numbered first gets the rest of what was generated."""
+        rest = result.output[0].after(self._sent[0]) if self.request.spec.keeps_steps and result.output else None
+        if rest is None or not rest.token_ids:
+            raise ApiError(failure)
+        self.events = asyncio.Queue()
+        self.events.put_nowait(failure)
+        return [ChoiceDelta(0, len(self._sent[0].token_ids), rest)]
 
 
 class ResumingWaiter(Waiter):

@@ -81,8 +81,10 @@ class ResponseStream:
 
         If the response is still running the error comes alone, and repeats a number, so that a resume skips nothing.
         """
-        self._count = max(self._count, self._starting_after + 1)
         is_final = failure.code not in STILL_RUNNING
+        may_have_had_it = is_final and self._request.finished and self._starting_after <= self._count + 1
+        if not may_have_had_it:  # the client may be further than what was stored, and must still hear of the end
+            self._count = max(self._count, self._starting_after + 1)
         detail, number = rendering.render_error(failure).error, max(self._count - (not is_final), 0)
         error = ResponseEvent(
             "error", number, code=detail.code, message=detail.message, param=detail.param, error=detail
@@ -90,10 +92,11 @@ class ResponseStream:
         if not is_final:
             return rendering.named_event("error", error)
         self._count += 1
+        first = rendering.named_event("error", error) if number > self._starting_after else b""
         response = output.bare_response(self._request, "cancelled" if failure == CANCELLED else "failed")
         response.output = output.output_items(self._request, self._shown, is_whole=False)
         response.error = None if failure == CANCELLED else output.response_error(failure)
-        return rendering.named_event("error", error) + self._event("failed", response=response)
+        return first + self._event("failed", response=response)
 
     def _leave_queue(self) -> bytes:
         if not self._is_queued:

@@ -132,3 +132,16 @@ def test_a_resumed_stream_that_has_been_taken_over_stops_asking_for_the_answer(c
         broker().flush(30)
         redis.publish(channel, "no more")
         assert [worker.get_message(timeout=30)["data"] == b"no more" for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize(("kind", "text"), [("response", "abcd"), ("completion", "ab")])
+def test_a_stream_with_numbered_events_gets_all_of_a_cancelled_answer_first(new_request, replica, kind, text):
+    client = Client(new_request(kind=kind, body={"input" if kind == "response" else "prompt": "a"}, stream=True))
+    client.hears_from(attempt := claim(client.id, replica), 0, "ab")
+    client.waiter.step_aside()
+    attempt.output = [spelling("abcd", "abort")]
+    attempt.finish(Status.CANCELLED)
+    client.waiter.hear(Ended(client.id))
+    with pytest.raises(ApiError, match="cancelled"):
+        client.hears(Ended(client.id))
+    assert client.text == text

@@ -190,7 +190,7 @@ def test_a_reference_reads_the_answer_and_not_the_whole_conversation_behind_it(a
 def finished(answer, spec=None, **fields):
     spec, now = spec or parse({"input": "Hello"}).spec, timezone.now()
     ended = {"status": Status.COMPLETED, "finished_at": now, "output": [answer], "finish_reason": answer.finish_reason}
-    return Request(id=PROTOCOL.new_id(), kind=PROTOCOL.kind, spec=spec, stream=True, **ended, **fields)
+    return Request(id=PROTOCOL.new_id(), kind=PROTOCOL.kind, spec=spec, stream=True, **ended | fields)
 
 
 def random_deltas(chooser):
@@ -250,3 +250,16 @@ def test_a_client_that_resumes_after_the_error_of_a_stopping_server_misses_no_ev
     *before, error = encoded(row, deltas[:2], failure=Failure(503, STOPPING, "The server is stopping."))
     assert error["type"] == "error"
     assert before + encoded(row, deltas, error["sequence_number"]) == encoded(row, deltas)
+
+
+def test_a_response_that_failed_resumes_from_any_event_and_always_tells_of_its_failure():
+    deltas, failure = random_deltas(random.Random(1))[:-1], Failure(500, "generation_failed", "It failed.")
+    row = finished(joined(deltas), status=Status.FAILED)
+    live = encoded(row, deltas, failure=failure)
+    for after in range(len(live)):
+        assert encoded(row, deltas, after, failure) == live[after + 1 :]
+    past_what_was_stored = encoded(row, [], 20, failure)
+    assert [(one["type"], one["sequence_number"]) for one in past_what_was_stored] == [
+        ("error", 21),
+        ("response.failed", 22),
+    ]
