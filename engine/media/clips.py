@@ -45,14 +45,14 @@ class Clip:
         with as_bad_media(DAMAGED), video_stream(source) as stream:
             if stream.width and stream.height:
                 check_size((stream.width, stream.height), limits.MAX_FRAME_PIXELS)
-            self._is_counted = stream.container.format.name in UNTIMED and bool(stream.codec_context.has_b_frames)
             ticks, lengths, is_keyframe, shown = _list_packets(stream, len(source))
             assert stream.time_base
+            check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
+            first, self._display, is_reordered = self._first_frame(int(is_keyframe.argmax()))
+            self._is_counted = stream.container.format.name in UNTIMED and is_reordered
             if self._is_counted:  # only the decoder knows the frames' order, so they are counted from the first
                 ticks.sort()
                 is_keyframe[is_keyframe.argmax() + 1 :] = False
-            check_duration((int(ticks[shown].max()) - int(ticks[shown].min())) * float(stream.time_base))
-            first, self._display = self._first_frame(int(is_keyframe.argmax()))
             # A clip that was cut out of another may begin with frames that depend on what is gone.
             shown &= (ticks >= ticks[first]) & (np.arange(len(ticks)) >= is_keyframe.argmax())
             self._index = FrameIndex(ticks, is_keyframe, shown)
@@ -78,13 +78,18 @@ class Clip:
                 for frame in _pick(frames, run.indices):
                     yield self._display.apply(frame)
 
-    def _first_frame(self, start: int) -> tuple[int, DisplayTransform]:
-        """Returns the packet position of the first frame that decodes from `start` on, and its display transform."""
+    def _first_frame(self, start: int) -> tuple[int, DisplayTransform, bool]:
+        """Decodes the first frame that can be, from `start` on.
+
+        Returns its packet's position, its display transform, and whether the decoder reorders frames.
+        """
         with video_stream(self._source) as stream:
-            positions = range(limits.MAX_CLIP_FRAMES)
+            positions, decoder = range(limits.MAX_CLIP_FRAMES), stream.codec_context
+            is_reordered = bool(decoder.has_b_frames)  # as far as probing has shown
             for frame in _PacketDecoder(stream, positions).decode(PacketRun(start, len(positions), [])):
                 assert frame.pts is not None
-                return frame.pts, DisplayTransform.for_frame(frame, stream.sample_aspect_ratio)
+                display = DisplayTransform.for_frame(frame, stream.sample_aspect_ratio or decoder.sample_aspect_ratio)
+                return frame.pts, display, is_reordered or bool(decoder.has_b_frames)
         raise BadMedia(DAMAGED)
 
 

@@ -44,6 +44,7 @@ DECODERS = (
 )
 STREAMED = ("mpegts", "mpeg")  # these may be cut or joined at any byte, and their clock may then jump
 UNTIMED = ("avi", "asf", "mpeg", "mpegvideo", "h264", "hevc")  # these may not say in which order frames are shown
+HEADERLESS = (*STREAMED, "flv")  # FFmpeg finds their tracks as it reads, and would probe those with no limit on pixels
 MAX_STREAMS = 32
 SAMPLE_COUNT = re.compile(rb"stsz(?=.{8}(.{4}))", re.DOTALL)
 COMPRESSED_TABLES = b"dcomzlib"
@@ -63,7 +64,8 @@ def video_stream(content: bytes, threads: int = 1) -> Iterator["VideoStream"]:
     if demuxer == "avi" and int.from_bytes(content[4:8], "little") in range(len(content) + 1, 2**32 - 1):
         raise BadMedia(DAMAGED)  # a live recording states no size, or the largest
     decoder = {"max_pixels": str(limits.MAX_FRAME_PIXELS * 9 // 8)}  # decoders count their padding
-    confined = {"protocol_whitelist": "none", "codec_whitelist": ",".join(DECODERS), "max_streams": str(MAX_STREAMS)}
+    probers = "none" if demuxer in HEADERLESS else ",".join(DECODERS)
+    confined = {"protocol_whitelist": "none", "codec_whitelist": probers, "max_streams": str(MAX_STREAMS)}
     confined["format_whitelist"] = demuxer  # an AVI file can hold subtitles in another format
     with av.open(io.BytesIO(content), "r", demuxer, decoder, confined, metadata_errors="ignore") as container:
         kinds = av.stream.Disposition

@@ -1,11 +1,13 @@
 import base64
 import io
 import random
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 from engine.media.clips import Clip
+from engine.media.containers import video_stream
 from engine.media.frame_lists import split_frames
 from engine.media.urls import read_url
 from engine.types.errors import BadMedia
@@ -76,6 +78,21 @@ def test_a_recording_that_begins_in_mid_stream_starts_at_a_keyframe():
     content = film("ts h264")
     clip = Clip(content[len(content) // 3 + 7 :])
     assert seen(clip, range(clip.frame_count)) == list(range(16, 30))
+
+
+@pytest.mark.parametrize("kind", ["ps h264", "ts h264", "flv h264", "flv"])
+def test_opening_a_stream_decodes_no_frame_since_no_limit_would_apply_to_it(kind):
+    with video_stream(film(kind)) as stream:
+        assert stream.codec_context.pix_fmt is None  # which only a decoder finds out
+
+
+@pytest.mark.parametrize("kind", ["vob", "ps h264", "mts", "ts mpeg2", "flv h264"])
+def test_a_stream_with_wide_pixels_is_stretched(kind):
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+
+    width, height = Clip(filmed(IMAGES[:4], 25, KINDS[kind][0], prepare=widen, **KINDS[kind][1])).size
+    assert width / height == pytest.approx(16 / 9, abs=0.02)
 
 
 def test_an_avi_file_that_is_cut_short_is_refused():
