@@ -31,6 +31,7 @@ SPEC_EXPANSION = 4  # about how many times a spec has been compressed
 STORED_SIZE = SPEC_EXPANSION * Coalesce(Length("spec"), 0) + Coalesce(Length("output"), 0)
 METADATA_FILTER = re.compile(r"metadata\[(.*)\]", re.DOTALL)
 NO_SUCH_CHAT = Failure(404, "request_not_found", "This key has no stored chat with that id.")
+DAMAGED = Failure(409, "not_stored", "This chat's request was damaged before an upgrade, so it can't have metadata.")
 
 _check = Validator(InvalidRequest)
 
@@ -51,7 +52,8 @@ class ChatDetail(APIView):
     def post(self, request: HttpRequest, completion_id: str) -> HttpResponse:
         if "metadata" not in (values := read_body(request.body)):
             raise InvalidRequest("metadata must be given, since nothing else of a chat can change.", "metadata")
-        row = _completed(request, completion_id)
+        if (row := _completed(request, completion_id)).spec is None:
+            raise ApiError(DAMAGED)
         row.set_metadata(read_fields(StoredChatUpdate, values).metadata or {})
         return json_response(stored_chat(row))
 

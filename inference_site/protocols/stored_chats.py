@@ -40,7 +40,8 @@ def stored_chat(request: Request) -> StoredChatCompletion:
 
 
 def stored_messages(request: Request) -> list[StoredMessage]:
-    return [_message(f"{request.id}-{index}", one) for index, one in enumerate(request.spec.conversation.messages)]
+    messages = request.spec.conversation.messages if request.spec else []
+    return [_message(f"{request.id}-{index}", one) for index, one in enumerate(messages)]
 
 
 def _message(message_id: str, message: Json) -> StoredMessage:

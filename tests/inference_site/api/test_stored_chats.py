@@ -130,3 +130,11 @@ def test_a_chats_messages_are_listed_in_pages(chats, store):
     assert [(one.role, one.content) for one in listed] == [("system", "Be brief"), ("user", "One\nTwo"), ("user", "Hi")]
     assert [part.text for part in listed[1].content_parts] == ["One", "Two"]
     assert ids(chats.messages.list(made, limit=1, order="desc")) == ids(listed)[::-1]
+
+
+def test_a_chat_that_an_upgrade_left_without_a_spec_has_only_its_answer(chats, store):
+    made = store()
+    Request.objects.update(spec=None)
+    assert (ids(chats.list()), ids(chats.messages.list(made))) == ([made], [])
+    with pytest.raises(openai.ConflictError, match="damaged"):
+        chats._client.with_options(max_retries=0).chat.completions.update(made, metadata={"app": "a"})
