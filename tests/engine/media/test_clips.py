@@ -310,7 +310,7 @@ def test_other_formats_are_refused(tmp_path):
     with pytest.raises(BadMedia, match="is a picture, not a clip"):
         Clip(encoded(IMAGES[0], "HEIC"))
     with pytest.raises(BadMedia, match="video codec that we don't read"):
-        Clip(filmed(IMAGES, format="matroska", codec="utvideo"))
+        Clip(filmed(IMAGES, format="avi", codec="utvideo"))
 
 
 @pytest.mark.parametrize("kind", ["h264", "fragmented", "vp8", "live"])
