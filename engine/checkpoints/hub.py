@@ -19,7 +19,7 @@ from engine.types.errors import InvalidConfig, LoadError
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all
 
-FIRST_FILES = [*SMALL_FILES, *WORDPIECE_FILES, *PIPELINE_FILES]
+FIRST_FILES = [*SMALL_FILES, *PIPELINE_FILES]
 
 
 def find_checkpoint(
@@ -32,6 +32,8 @@ def find_checkpoint(
     if (folder := Path(model).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
     folder = _download(model, revision, download_dir, files, lambda done, total: None)
+    if "tokenizer.json" in files and not (folder / "tokenizer.json").is_file():
+        _download(model, folder.name, download_dir, WORDPIECE_FILES, lambda done, total: None)
     return Checkpoint(folder, revision=folder.name)
 
 
@@ -42,9 +44,7 @@ def configured_checkpoint(config: EngineConfig) -> Checkpoint:
     )
     if (source := config.tokenizer or config.model) == config.model and not config.tokenizer_revision:
         return checkpoint
-    tokenizer = find_checkpoint(
-        source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES + WORDPIECE_FILES
-    )
+    tokenizer = find_checkpoint(source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES)
     if not tokenizer.has_tokenizer:
         raise InvalidConfig(f"tokenizer must name a place with a tokenizer.json, and {source} has none.", "tokenizer")
     return replace(checkpoint, tokenizer_folder=tokenizer.folder)

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from engine.chat.template_check import check_template
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights, count_values
 from engine.kernels.interface import BLOCK_SIZE
@@ -71,6 +72,8 @@ class PoolingModel:
             raise UnsupportedModel(
                 "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
             )
+        if template := self.config.chat_template or self.checkpoint.chat_template:
+            check_template(template, self.checkpoint.named_tokens, must_render=False)
         try:
             PoolingBuilder(self.info("", self.spec.window, 1), self.config.chat_template)
         except InvalidRequest as error:

@@ -19,6 +19,7 @@ from engine.types.params import MAX_COUNT
 from engine.types.pooling import MAX_POOLING_INPUTS, MAX_POOLING_TOKENS, PoolingInputs, Task
 
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # names for one thing
+MAX_INSTRUCTION = 4096  # characters, which are tokenized again with each query
 IDS_REFUSED = (
     "{field} holds token ids, which mean other words to this model unless its own tokenizer made them. Send text: in "
     "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this model's, set "
@@ -132,11 +133,13 @@ class PoolingBuilder:
         self._check_texts(queries, "query")
         self._check_texts(documents, field)
         check_texts([instruction or ""], "instruction")
+        if len(instruction or "") > MAX_INSTRUCTION:
+            _check.refuse("instruction", instruction, f"text of at most {MAX_INSTRUCTION} characters")
         if len(queries) not in (1, len(documents)):
             message = f"There are {len(queries)} queries and {len(documents)} documents. Give one, or one for each."
             raise InvalidRequest(message, field)
-        for name, most in (("max_tokens_per_query", max_tokens_per_query), ("max_tokens_per_doc", max_tokens_per_doc)):
-            _check.integer(name, most or 0, 0, MAX_COUNT)
+        for name, limit in (("max_tokens_per_query", max_tokens_per_query), ("max_tokens_per_doc", max_tokens_per_doc)):
+            _check.integer(name, limit or 0, 0, MAX_COUNT)
         limits, side = (max_tokens_per_query or None, max_tokens_per_doc or None), truncation_side or self._side
         if self._info.task == "embed":
             prompt = self._prompt("query") if instruction is None else instruction
@@ -147,7 +150,9 @@ class PoolingBuilder:
             return _with_cosines(first, second)
         prompt = self._prompt(None) if instruction is None else instruction
         if template := self._templates.get(2):
-            cut = template.cut_all(queries, limits[0], side), template.cut_all(documents, limits[1], side)
+            # A query is rendered with each document, so what can never be kept is dropped only once.
+            most = min(limits[0] or MAX_COUNT, truncation.tokens) if truncation else limits[0]
+            cut = template.cut_all(queries, most, side), template.cut_all(documents, limits[1], side)
             return self._pack(
                 (self._rendered(template, pair, prompt, truncation) for pair in _paired(*cut)), field, first_index
             )
