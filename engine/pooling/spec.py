@@ -131,7 +131,7 @@ def _module_layers(modules: tuple[Module, ...], width: int) -> list[HeadLayer]:
         if module.kind == "Dense":
             if config.get("use_residual"):
                 _check.refuse(f"{folder}/use_residual", True, "false")
-            _check.integer(f"{folder}/out_features", outputs := config.get("out_features"), 1, MAX_DIMENSIONS)
+            _check.integer(f"{folder}/out_features", outputs := config.get("out_features", 0), 1, MAX_DIMENSIONS)
             activation = _activation(config.get("activation_function", "torch.nn.Tanh"), "GELU")
             layers.append(DenseLayer(f"{folder}/linear", width, outputs, activation, bool(config.get("bias", True))))
         else:

@@ -26,7 +26,7 @@ class Frame:
         probes = [tokenizer.encode("a", add_special_tokens=False) for _ in range(texts)]
         for probe in probes:
             probe.truncate(1)
-        framed = tokenizer.post_process(*probes)
+        framed = tokenizer.post_process(probes[0], probes[1] if texts == 2 else None)
         places = [at for at, is_special in enumerate(framed.special_tokens_mask) if not is_special]
         if len(places) != texts:  # there is no tokenizer
             return cls.bare(texts)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.kernels.interface import BLOCK_SIZE, Span, Step
+from engine.kernels.interface import BLOCK_SIZE, LayerCache, Span, Step
 from engine.models.decoder import Decoder
 from engine.models.encoders.parts import PackedBatch, Stage
 from engine.models.layers.loader import Loader
@@ -38,7 +38,7 @@ class CausalEncoder:
 
         kernels = self._decoder.kernels
         self._rotations = rotation_table(self._decoder.spec.rope, self._heads.size, window).to(kernels.device)
-        (self._scratch,) = kernels.new_cache(1, self._heads, rows // BLOCK_SIZE + inputs)
+        self._scratch: LayerCache = kernels.new_cache(1, self._heads, rows // BLOCK_SIZE + inputs)[0]
 
     def describe(self, batch: PackedBatch) -> dict[str, np.ndarray]:
         blocks, most = -(-batch.lengths // BLOCK_SIZE), self._decoder.kernels.span_rows(self._heads)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -49,7 +49,7 @@ class PackedModel(Protocol):
     """
 
     buffers: dict[str, int]  # the width of each of `Activations`; a name that ends in "rotations" is float32
-    stages: Sequence[Stage]  # the embeddings, and then about a layer each. Other steps may run between two
+    stages: list[Stage]  # the embeddings, and then about a layer each. Other steps may run between two
 
     def prepare(self, window: int, rows: int, inputs: int) -> None:
         """Allocates what steps of at most so many rows and inputs need beside the buffers."""
