@@ -101,7 +101,8 @@ class FlagParser(CommandParser):
 
     def _file_flags(self, path: str) -> Iterator[str]:
         """Yields the arguments that a YAML file stands for."""
-        for key, value in self._load(path).items():
+        values, as_written = self._load(path)
+        for key, value in values.items():
             name, dot, keys = str(key).partition(".")
             if (name := self._flag(f"--{name}")) in ("--config", "--data-dir"):
                 self.error(f"give {name} on the command line, and not in {path}.")
@@ -110,14 +111,18 @@ class FlagParser(CommandParser):
                 if value or isinstance(action, BooleanOptionalAction):
                     yield name if value else f"--no-{name[2:]}".replace("--no-no-", "--")
             elif value is not None:
+                if action.type is None and not dot:  # it takes text, and YAML reads 0123 as 83, and 3.10 as 3.1
+                    value = as_written.get(key, value)
                 is_repeated = isinstance(value, list) and (action.nargs in ("+", "*") or name == "--model")
                 for item in value if is_repeated else [value]:
                     text = json.dumps(item, default=str) if isinstance(item, dict | list | bool) else item
                     yield f"{name}{dot}{keys}={text}"
 
-    def _load(self, path: str) -> dict[Any, Any]:
+    def _load(self, path: str) -> tuple[dict[Any, Any], dict[str, Any]]:
+        """Returns a YAML file's values, and the same with each scalar as the text that it was written as."""
         try:
-            content = yaml.safe_load(Path(path).expanduser().read_bytes())
+            content = yaml.safe_load(text := Path(path).expanduser().read_bytes())
+            as_written = yaml.load(text, yaml.BaseLoader)
         except OSError as error:
             self.error(f"--config: can't read {path}: {error.strerror}.")
         except (yaml.YAMLError, ValueError, RecursionError) as error:  # its own message quotes the line
@@ -125,7 +130,7 @@ class FlagParser(CommandParser):
             self.error(f"--config: {path} isn't valid YAML{f', at line {mark.line + 1}' if mark else ''}.")
         if not isinstance(content, dict | None):
             self.error(f"--config: {path} must have lines such as max-model-len: 4096.")
-        return content or {}
+        return (content, as_written) if content else ({}, {})
 
 
 def json_or_text(text: str) -> Any:
