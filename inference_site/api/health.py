@@ -3,13 +3,13 @@
 import asyncio
 from typing import Literal, cast
 
-from asgiref.sync import sync_to_async
 from django import db
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse
 
 from inference_site.api.http.json_responses import error_response, json_response
 from inference_site.common.errors import NO_DATABASE, Failure
+from inference_site.common.threads import on_database_thread
 from inference_site.jobs.broker import broker
 from inference_site.protocols.rendering import Response
 from inference_site.registry.models import ServedModel
@@ -29,7 +29,7 @@ async def ready(request: HttpRequest) -> HttpResponse:
     if problem := await flights.run("redis", lambda: asyncio.to_thread(broker().problem)):
         return error_response(Failure(503, "redis_unavailable", problem))
     try:
-        has_replicas = await sync_to_async(_has_replicas)(request.GET.get("model"))
+        has_replicas = await on_database_thread(_has_replicas, request.GET.get("model"))
     except db.Error:
         return error_response(NO_DATABASE)
     return json_response(Health("ready")) if has_replicas else error_response(NO_REPLICA)

@@ -110,11 +110,13 @@ class Broker:
             for queue, pk, passes in messages:
                 # The least that Celery's message protocol asks for. `send_task` takes twice as long.
                 self._producer.publish([[pk, passes], {}, None], queue, headers={"task": GENERATE, "id": pk})
-            return
-        with self.redis.pipeline(transaction=False) as pipeline:
-            for channel, payload in messages:
-                pipeline.publish(channel, payload)
-            pipeline.execute()
+        elif len(messages) == 1:
+            self.redis.publish(*messages[0])
+        else:
+            with self.redis.pipeline(transaction=False) as pipeline:
+                for channel, payload in messages:
+                    pipeline.publish(channel, payload)
+                pipeline.execute()
 
     def _probe_queues(self) -> None:
         self.redis.lpush(queue := queue_name(NOBODY), "probe")

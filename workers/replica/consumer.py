@@ -1,5 +1,6 @@
 """Receives a worker's messages from Redis: requests from its model's Celery queue, and those about its attempts."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +16,8 @@ from inference_site.common.celery import GENERATE
 from inference_site.jobs.broker import broker, queue_name, replica_channel
 from inference_site.jobs.values import AttemptId, Follow
 
+logger = logging.getLogger(__name__)
+
 RECONNECT_SECONDS = 0.2
 
 
@@ -26,15 +29,33 @@ class _Reconnecting(CeleryConsumer):
         return super().ensure_connected(connection)
 
 
+def _untraced(task: Any, app: Any, consumer: Any) -> Callable[..., None]:
+    """Returns a handler that runs the task on Celery's pool, and then acknowledges its message.
+
+    It replaces Celery's default strategy, which spends most of its time on results, retries and events. We use none.
+    """
+
+    def run(request_id: str, passes: int) -> None:
+        try:
+            task.run(request_id, passes)
+        except Exception:
+            logger.exception("The task of %s failed.", request_id)
+
+    def handle(message: Any, body: Any, acknowledge: Callable[..., None], *_: Any) -> None:
+        arguments, _kwargs, _workflow = message.decode()
+        consumer.pool.apply_async(run, arguments, callback=lambda _: acknowledge(logger, consumer.connection_errors))
+
+    return handle
+
+
 class Consumer:
     """Takes at most `concurrency` requests at once, each on a thread of Celery's pool."""
 
     def __init__(self, model_id: int, concurrency: int, generate: Callable[[str, int], None]) -> None:
         QoS.restore_at_shutdown = False  # putting messages back into a Redis that has died would end the worker
         app = broker().celery
-        app.set_default()  # where the pool's threads look their task up
 
-        @app.task(name=GENERATE, shared=False, lazy=False)
+        @app.task(name=GENERATE, shared=False, lazy=False, Strategy=staticmethod(_untraced))
         def task(request_id: str, passes: int) -> None:
             generate(request_id, passes)
 

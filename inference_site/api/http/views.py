@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from asgiref.sync import sync_to_async
 from rest_framework.exceptions import MethodNotAllowed
 from rest_framework.views import APIView
+
+from inference_site.common.threads import on_database_thread
 
 
 class AsyncView(APIView):
@@ -17,7 +18,7 @@ class AsyncView(APIView):
         self.request = request = self.initialize_request(request, *args, **kwargs)
         self.headers = self.default_response_headers
         try:
-            await sync_to_async(self.initial)(request, *args, **kwargs)
+            await on_database_thread(self.initial, request, *args, **kwargs)
             if request.method not in self.allowed_methods:
                 raise MethodNotAllowed(request.method)
             response = await getattr(self, request.method.lower())(request, *args, **kwargs)
