@@ -30,6 +30,7 @@ from engine.runner.runner import Runner
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, LoadError, PrecisionError
 from engine.types.info import ModelInfo
+from engine.types.params import USUAL_LOGPROBS
 
 logger = logging.getLogger(__name__)
 
@@ -184,6 +185,7 @@ class Startup:
             eos_token_ids=self._files.eos_token_ids,
             sampling_defaults=self._files.sampling_defaults,
             max_new_tokens=self._files.max_new_tokens,
+            max_logprobs=USUAL_LOGPROBS if self._config.max_logprobs is None else self._config.max_logprobs,
             chat_template_kwargs=dict(self._config.default_chat_template_kwargs or {}),
             mm_processor_kwargs=dict(self._config.mm_processor_kwargs or {}),
             media_limits=self._model.processor.limits,

@@ -14,7 +14,7 @@ from engine.runner.multimodal import MultimodalEmbeddings
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.types.messages import Grid, Media, Pixels, Prompt, Tile
-from engine.types.params import MAX_LOGPROBS, SamplingParams
+from engine.types.params import USUAL_LOGPROBS, SamplingParams
 
 
 def dummy_run(runner: Runner, chunks: list[Chunk]) -> None:
@@ -70,7 +70,7 @@ def _blank_picture(tokens: int, tower: Tower) -> MultimodalEmbeddings:
 
 def _chunk(length: int) -> Chunk:
     params = SamplingParams(
-        temperature=1, top_k=2, top_p=0.5, seed=0, repetition_penalty=2, logit_bias={0: 1}, logprobs=MAX_LOGPROBS
+        temperature=1, top_k=2, top_p=0.5, seed=0, repetition_penalty=2, logit_bias={0: 1}, logprobs=USUAL_LOGPROBS
     )
     sequence = Sequence("", 0, params, array("i", [0] * length), length, length + 1, computed=length, in_flight=1)
     sequence.blocks = [0] * -(-length // BLOCK_SIZE)

@@ -85,4 +85,4 @@ class Runner(ABC):
                 self.kernels.log_softmax(logprobs := logits.float(), logprobs)
                 tokens = upload(sequence.tokens[start + 1 : start + 1 + count], torch.int64, self.kernels.device)
                 sequence.unscored = sequence.unscored[count:]
-                yield sequence, Download(score(logprobs, tokens))
+                yield sequence, Download(score(logprobs, tokens, sequence.params.prompt_logprobs or 0))

@@ -14,6 +14,7 @@ from engine.kernels.transfer import Download, upload
 from engine.sampling.edits import Masks, Matchers, Penalties, apply_biases
 from engine.sampling.scores import read_scores, score, score_named
 from engine.scheduling.sequence import Scores, Sequence
+from engine.types.params import USUAL_LOGPROBS
 
 COLDEST = 1e-5  # a lower temperature is greedy
 
@@ -34,6 +35,7 @@ class Samples:
     scored_rows: list[int]
     download: Download
     named_scores: dict[int, Download]  # by row, of its `logprob_token_ids`
+    long_scores: dict[int, Download]  # by row, where more top logprobs than usual are wanted
     prompt_scores: tuple[tuple[Sequence, Download], ...] = ()
 
     def read_prompts(self) -> list[tuple[Sequence, Scores]]:
@@ -44,6 +46,8 @@ class Samples:
         """Waits for the device, and returns a sample for each row."""
         tokens, *columns = self.download.wait()
         scores = dict(zip(self.scored_rows, read_scores(columns), strict=True))
+        for row, own in self.long_scores.items():
+            (scores[row],) = read_scores(own.wait())
         for row, named in self.named_scores.items():
             scores[row] = scores[row]._replace(named=tuple(zip(*named.wait(), strict=True)))
         return [Sample(sequence, tokens[row], scores.get(row)) for row, sequence in enumerate(self.sequences)]
@@ -82,7 +86,12 @@ class Sampler:
             for place, row in enumerate(scored)
             if (ids := sequences[row].params.logprob_token_ids)
         }
-        return Samples(sequences, scored, Download([tokens, *scores]), named)
+        long = {
+            row: Download(score(logprobs[place : place + 1], tokens[row : row + 1], count))
+            for place, row in enumerate(scored)
+            if (count := sequences[row].params.logprobs or 0) > USUAL_LOGPROBS
+        }
+        return Samples(sequences, scored, Download([tokens, *scores]), named, long)
 
 
 def _draw(sequence: Sequence, vocab_size: int) -> Draw:

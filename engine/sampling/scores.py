@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from engine.scheduling.sequence import Scores
-from engine.types.params import MAX_LOGPROBS
+from engine.types.params import USUAL_LOGPROBS
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def score(logprobs: Tensor, tokens: Tensor) -> list[Tensor]:
+def score(logprobs: Tensor, tokens: Tensor, count: int = 0) -> list[Tensor]:
     """Returns the fields of `Scores` for these tokens, as a tensor each.
 
-    The top is always as long, or its order among ties would depend on the batch.
+    The top is never shorter than usual, or its order among ties would depend on the batch. So a `count` that is
+    larger must be that of one request, whose rows these all are.
     """
     width, tokens = logprobs.shape[1], tokens.long()[:, None]
     # A placeholder may have an embedding and no logit.
     chosen = logprobs.gather(1, tokens.clamp(0, width - 1)).masked_fill_(tokens >= width, LOWEST_LOGPROB)
-    top = logprobs.topk(min(MAX_LOGPROBS, width))
+    top = logprobs.topk(min(max(count, USUAL_LOGPROBS), width))
     ranks = (logprobs > chosen).sum(1) + 1
     return [_finite(chosen[:, 0]), ranks, top.indices, _finite(top.values)]
 

@@ -6,6 +6,7 @@ from engine.types.errors import BadMedia, InvalidConfig, InvalidRequest, Invalid
 from engine.types.info import ModelInfo
 from engine.types.messages import CallPiece, Delta, EngineRequest, Logprob, Prompt, TokenLogprobs
 from engine.types.params import (
+    ALL_LOGPROBS,
     MAX_ALLOWED_TOKEN_IDS,
     MAX_BAD_WORD_LENGTH,
     MAX_BAD_WORDS,
@@ -26,6 +27,7 @@ from engine.types.results import join_calls
 from engine.types.structured import FIELD, KINDS, StructuredOutputsParams
 
 __all__ = [
+    "ALL_LOGPROBS",
     "FIELD",
     "KINDS",
     "MAX_ALLOWED_TOKEN_IDS",

@@ -18,6 +18,7 @@ from typing import Any, get_args, get_origin
 from engine.types.checks import Validator
 from engine.types.errors import InvalidConfig
 from engine.types.overrides import check_generation_overrides, check_object, check_template_kwargs
+from engine.types.params import ALL_LOGPROBS, MAX_LOGPROBS
 
 DTYPES = {
     "auto": "auto",
@@ -106,6 +107,10 @@ def _check_media(limits: Any) -> None:
 
 def _check_seed(seed: Any) -> None:
     _check.integer("seed", seed, -(2**63), 2**63 - 1)
+
+
+def _check_max_logprobs(count: Any) -> None:
+    _check.integer("max_logprobs", count, ALL_LOGPROBS, MAX_LOGPROBS)
 
 
 def _check_one_device(size: Any) -> None:
@@ -229,6 +234,8 @@ class EngineConfig:
     """Defaults for a request's mm_processor_kwargs, as in {"max_pixels": 1003520}."""
     limit_mm_per_prompt: Mapping[str, int] | None = setting(None, OTHER, label="media per prompt", check=_check_media)
     """The most pictures and clips in a prompt, as in {"image": 1, "video": 0}. The default is the model's own."""
+    max_logprobs: int | None = setting(None, OTHER, label="most top logprobs", check=_check_max_logprobs)
+    """The most top logprobs that a request may ask for beside a token. The default is 20, and -1 allows all."""
     seed: int | None = setting(None, OTHER, check=_check_seed)
     """Requests with no seed get theirs from this one, in the order they come. By default they get random ones."""
     download_dir: str | None = setting(None, OTHER, label="download folder")

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Prompt
-from engine.types.params import SamplingParams
+from engine.types.params import ALL_LOGPROBS, USUAL_LOGPROBS, SamplingParams
 from engine.types.pooling import MAX_POOLING_INPUTS, PoolingInputs, PoolingParams, Task
 
 SERVED = {"embed": ("embed", "score"), "score": ("score", "classify")}  # by the models that serve more than one task
@@ -40,6 +40,7 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: dict[str, Any]  # for every key of `params.NEUTRAL`, and `max_tokens` if the checkpoint has one
     max_new_tokens: int | None = None  # the operator's limit on every answer
+    max_logprobs: int = USUAL_LOGPROBS
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for a request's own
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)  # likewise
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
@@ -90,7 +91,7 @@ class ModelInfo:
         unset = {name: value for name, value in self.sampling_defaults.items() if getattr(params, name) is None}
         if "max_tokens" in unset:
             unset["max_tokens"] = max(unset["max_tokens"], params.min_tokens)
-        params = replace(params, **unset)
+        params = replace(params, **unset, **self._logprob_counts(params))
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids"):
             if ids := getattr(params, name):
                 self.check_ids(name, [max(ids)])
@@ -105,6 +106,18 @@ class ModelInfo:
         seed = secrets.randbits(53) if params.seed is None else params.seed  # 53 bits survive any JSON reader
         asked = room if params.max_tokens is None else params.max_tokens
         return replace(params, seed=int(seed), max_tokens=min(asked, room, self.max_new_tokens or room))
+
+    def _logprob_counts(self, params: SamplingParams) -> dict[str, Any]:
+        """Returns how many top logprobs each of the two settings asks for, or raises `InvalidRequest`."""
+        counts = {"logprobs": params.logprobs, "prompt_logprobs": params.prompt_logprobs}
+        if params.logprob_token_ids and params.logprobs:
+            counts["logprobs"] = 0  # the named ids take the place of the likeliest
+        for name, asked in counts.items():
+            counts[name] = count = self.vocab_size if asked == ALL_LOGPROBS else asked
+            if count and self.max_logprobs != ALL_LOGPROBS and count > self.max_logprobs:
+                message = f"{name} asks for {count} tokens, and this model's max_logprobs is {self.max_logprobs}."
+                raise InvalidRequest(message, name)
+        return counts
 
     def room_after(self, prompt: Prompt, prompt_field: str, least: int = 1) -> int:
         """Returns how many tokens an answer can have. Raises `InvalidRequest` if that is fewer than `least`.

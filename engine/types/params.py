@@ -9,7 +9,9 @@ from engine.types.errors import InvalidRequest
 from engine.types.structured import StructuredOutputsParams
 
 MAX_CHOICES = 128
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 2**20  # beside one token. A model allows `USUAL_LOGPROBS`, unless its `max_logprobs` is set
+USUAL_LOGPROBS = 20
+ALL_LOGPROBS = -1  # as a count: the whole vocabulary
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
@@ -36,7 +38,8 @@ _OPTIONAL_NUMBERS: dict[str, tuple] = {  # the settings that may be None, each w
     "repetition_penalty": (_check.number, 0.01, 100),
     "max_tokens": (_check.integer, 0, 2**63 - 1),
     "thinking_token_budget": (_check.integer, -1, 2**63 - 1),
-    "prompt_logprobs": (_check.integer, 0, MAX_LOGPROBS),
+    "logprobs": (_check.integer, ALL_LOGPROBS, MAX_LOGPROBS),
+    "prompt_logprobs": (_check.integer, ALL_LOGPROBS, MAX_LOGPROBS),
 }
 
 
@@ -69,7 +72,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # False drops any space that the tokenizer's decoder puts there
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one; -1 is all
     prompt_logprobs: int | None = None  # the same for each token of the prompt
     logprob_token_ids: Sequence[int] | None = None  # an answer's logprobs list these in place of the likeliest
     structured_outputs: StructuredOutputsParams | None = None
@@ -82,7 +85,7 @@ class SamplingParams:
         self._check_sampling()
         self._check_ending()
         self._check_filters()
-        self._check_logprobs()
+        _check_ids("logprob_token_ids", self.logprob_token_ids, MAX_LOGPROB_TOKEN_IDS)
         if self.thinking_token_budget == -1:
             self.thinking_token_budget = None
         if self.structured_outputs and self.guided_decoding:
@@ -141,11 +144,6 @@ class SamplingParams:
                 _check.refuse("bad_words", word, f"texts of 1 to {MAX_BAD_WORD_LENGTH} characters")
         if len(text := "".join(words)) > MAX_BAD_WORDS_LENGTH or text.encode(errors="replace").decode() != text:
             _check.refuse("bad_words", words, f"texts of at most {MAX_BAD_WORDS_LENGTH} whole characters in all")
-
-    def _check_logprobs(self) -> None:
-        _check_ids("logprob_token_ids", self.logprob_token_ids, MAX_LOGPROB_TOKEN_IDS)
-        if self.logprobs is not None:  # vLLM's callers set it to the number of ids
-            _check.integer("logprobs", self.logprobs, 0, max(MAX_LOGPROBS, len(self.logprob_token_ids or ())))
 
 
 def _check_ids(name: str, ids: Sequence[int] | None, most: int) -> None:

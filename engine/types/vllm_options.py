@@ -151,7 +151,7 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
     ),
     **_needless(
         "the service has limits of its own",
-        "max-logprobs= max-tokenize-tokens= h11-max-incomplete-event-size= h11-max-header-count=",
+        "max-tokenize-tokens= h11-max-incomplete-event-size= h11-max-header-count=",
     ),
     **_needless("INFERENCE_MAX_QUEUE limits a model's queue", "max-num-queued-reqs= max-num-queued-tokens="),
     **_needless("INFERENCE_DRAIN_SECONDS is how long running requests get to finish", "shutdown-timeout="),

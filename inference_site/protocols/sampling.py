@@ -6,6 +6,7 @@ from django.conf import settings as site
 from msgspec import Meta
 
 from engine.types import (
+    ALL_LOGPROBS,
     MAX_ALLOWED_TOKEN_IDS,
     MAX_BAD_WORD_LENGTH,
     MAX_BAD_WORDS,
@@ -41,7 +42,7 @@ MAX_TOTAL_FILTER_ITEMS = 2**21  # prompts times allowed ids and bad words, since
 
 ModelName = Annotated[str, about("A name from /v1/models. It may be left out if the key can use only one.")]
 TokenId = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
-TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+TopCount = Annotated[int, Meta(ge=ALL_LOGPROBS, le=MAX_LOGPROBS)]  # a worker checks it against the model's limit
 TokenLimit = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -159,8 +160,10 @@ def parse_generation(
     settings["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
     settings |= _token_lists(body, len(sources), logprobs, settings["max_tokens"])
     counts = [count for count in (body.prompt_logprobs, spec_fields.get("echo_logprobs")) if count is not None]
-    settings["prompt_logprobs"] = max(counts, default=None)
+    settings["prompt_logprobs"] = ALL_LOGPROBS if ALL_LOGPROBS in counts else max(counts, default=None)
     settings["structured_outputs"], field_names = read_structure(values)
+    if logprobs and values.get("top_logprobs"):
+        field_names["logprobs"] = "top_logprobs"
     options = body.stream_options or StreamOptions()
     if body.stream and site.FORCE_INCLUDE_USAGE:
         options = StreamOptions(include_usage=True, continuous_usage_stats=True)

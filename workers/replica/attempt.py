@@ -9,7 +9,7 @@ from typing import Any
 from django.utils import timezone
 from msgspec import structs
 
-from engine.types import Delta, EngineRequest, InvalidRequest, Logprob, TokenLogprobs
+from engine.types import ALL_LOGPROBS, Delta, EngineRequest, InvalidRequest, Logprob, TokenLogprobs
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
@@ -137,8 +137,9 @@ def _echoed_prompt(echo: Echo, scored: Sequence[TokenLogprobs]) -> EchoedPrompt:
     return EchoedPrompt(echo.text, inline, apart)
 
 
-def _positions(scored: Sequence[TokenLogprobs], top: int | None = None) -> list[Position]:
-    return [Position(_candidate(one.chosen), tuple(map(_candidate, one.top[:top]))) for one in scored]
+def _positions(scored: Sequence[TokenLogprobs], top: int = ALL_LOGPROBS) -> list[Position]:
+    end = None if top == ALL_LOGPROBS else top
+    return [Position(_candidate(one.chosen), tuple(map(_candidate, one.top[:end]))) for one in scored]
 
 
 def _candidate(given: Logprob) -> Candidate:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from engine.types import InvalidRequest
+from engine.types import ALL_LOGPROBS, InvalidRequest
 from inference_site.common.errors import NO_QUOTA, ApiError, Failure
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import Input
@@ -24,8 +24,8 @@ def most_tokens(inputs: Sequence[Input]) -> int:
 
 def within_reply_limit(inputs: list[Input], spec: RequestSpec) -> list[Input]:
     """Returns the inputs with answers that fit in one reply, or raises `InvalidRequest`."""
-    _check_echoed(spec, _prompt_tokens(inputs))
-    top = spec.params.top_logprobs
+    _check_echoed(spec, _prompt_tokens(inputs), inputs[0].params.prompt_logprobs or 0)
+    top = inputs[0].params.top_logprobs
     most = MAX_TOKENS if top is None else MAX_LOGPROBS // (1 + top)
     if fitted := _within(most, inputs, spec):
         return fitted
@@ -61,13 +61,15 @@ def _within(tokens: int, inputs: list[Input], spec: RequestSpec) -> list[Input] 
     return [replace(item, params=own) for item, own in zip(inputs, params, strict=True)]
 
 
-def _check_echoed(spec: RequestSpec, prompt_tokens: int) -> None:
+def _check_echoed(spec: RequestSpec, prompt_tokens: int, scored: int) -> None:
+    """Refuses to give back too much of the prompts. The engine lists `scored` tokens beside each of theirs."""
     if spec.return_token_ids and not spec.conversation and (size := prompt_tokens * spec.params.n) > MAX_TOKENS:
         message = f"return_token_ids would give back {size} ids of prompts, and the limit is {MAX_TOKENS}."
         raise InvalidRequest(f"{message} Send fewer prompts, or ask for fewer choices.", "return_token_ids")
     if not spec.echo and spec.prompt_logprobs is None:
         return
-    counts = [1 + top for top in (spec.echo_logprobs, spec.prompt_logprobs) if top is not None]
+    asked = (top for top in (spec.echo_logprobs, spec.prompt_logprobs) if top is not None)
+    counts = [1 + (scored if top == ALL_LOGPROBS else top) for top in asked]
     if (size := prompt_tokens * spec.params.n * max(sum(counts), 1)) > MAX_ECHOED:
         field = "echo" if spec.prompt_logprobs is None else "prompt_logprobs"
         message = (

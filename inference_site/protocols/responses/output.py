@@ -51,7 +51,7 @@ class RepeatedFields(ApiObject, kw_only=True):
     text: Json = {}
     tool_choice: str | Json = "auto"
     tools: list[Json] = []
-    top_logprobs: Count = 0
+    top_logprobs: int = 0
     top_p: float | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     # These are only labels, so any value is repeated.

@@ -117,7 +117,7 @@ def test_the_generation_config_gives_defaults_and_more_eos_ids(llm, tiny, tmp_pa
         "max_tokens": [-1],
         "stop": ["", [1], ["x"] * 65, "x" * 1025, 5],
         "stop_token_ids": [[319], [-1], 5],
-        "logprobs": [21, -1, True],
+        "logprobs": [2**20 + 1, -2, True],
         "ignore_eos": ["yes"],
     }.items(),
 )

@@ -32,6 +32,30 @@ def test_they_are_the_same_in_a_crowd_under_preemption(tiny, llm, loop):
     assert crowded.engine.scheduler.preemptions
 
 
+@pytest.mark.parametrize("field", ["logprobs", "prompt_logprobs"])
+@pytest.mark.parametrize("count", [21, -1])
+def test_more_top_logprobs_than_the_model_allows_are_refused(llm, field, count):
+    with pytest.raises(InvalidRequest, match="max_logprobs is 20") as raised:
+        generate(llm, [[1, 2]], SamplingParams(**{field: count}))
+    assert raised.value.param == field
+
+
+def test_max_logprobs_allows_up_to_the_whole_vocabulary_whatever_the_neighbours_ask(tiny):
+    llm, (prompt,), counts = LLM(tiny, max_logprobs=-1), random_prompts([9]), [3, -1, None, 50]
+    params = [SamplingParams(logprobs=count, prompt_logprobs=count, max_tokens=2, temperature=0) for count in counts]
+    together = generate(llm, [prompt] * len(counts), params)
+    with torch.no_grad():
+        expected = load_reference(tiny)(torch.tensor([prompt])).logits[0].log_softmax(-1)
+    for count, own, result in zip(counts, params, together, strict=True):
+        (alone,) = generate(llm, [prompt], own)
+        assert (result.prompt_logprobs, result.outputs) == (alone.prompt_logprobs, alone.outputs)
+        if count:
+            reported = [*result.prompt_logprobs[1:], result.outputs[0].logprobs[0]]
+            for token, row, listed in zip([*prompt[1:], int(expected[-1].argmax())], expected, reported, strict=True):
+                assert listed.keys() == {token, *row.topk(len(row) if count < 0 else count).indices.tolist()}
+                assert all(abs(row[other] - entry.logprob) < 1e-4 for other, entry in listed.items())
+
+
 def test_every_fresh_choice_gets_them_and_only_one_computes_them(llm):
     params = SamplingParams(n=3, prompt_logprobs=0, max_tokens=2, ignore_eos=True)
     llm.engine.add(EngineRequest("r", Prompt(tuple(random_prompts([70], seed=5)[0])), params, resume=((7,), (), ())))
