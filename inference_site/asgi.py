@@ -15,9 +15,10 @@ from typing import IO, Any
 
 from asgiref.sync import ThreadSensitiveContext
 from django import db
+from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.exception import convert_exception_to_response
-from django.urls import get_resolver
+from django.urls import get_resolver, is_valid_path
 
 from inference_site.api.health import Health
 from inference_site.api.http.concurrency import SingleFlight
@@ -37,6 +38,7 @@ from inference_site.usage.tally import Tally
 
 THREADS = 4  # each for the API's reads, for its writes, which may wait for a lock or the disk, and for the admin
 ADMIN_PREFIXES = ("/admin/", "/static/")
+API_URLCONFS = ("inference_site.api.urls", "inference_site.automation.urls")
 
 
 class ApiHandler(ASGIHandler):
@@ -101,6 +103,7 @@ class Application:
             retention.sweep()
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        scope["path"] = _without_root_path(scope["path"])
         if scope["path"].startswith(ADMIN_PREFIXES):
             await self._serve(self._admin, self._admin_threads, scope, receive, send)
         elif (injector := HeaderInjector(scope, send)).is_preflight:
@@ -149,6 +152,15 @@ class Application:
                 return await on_database_thread(find, *credentials)
 
         return await self._flights.run((find, *credentials), query)
+
+
+def _without_root_path(path: str) -> str:
+    """Strips the prefix that a proxy has left before an API route. The console's links know no prefix."""
+    if not settings.ROOT_PATH or not path.startswith(f"{settings.ROOT_PATH}/"):
+        return path
+    rest = path.removeprefix(settings.ROOT_PATH)
+    is_route = rest == "/health" or any(is_valid_path(rest, urlconf) for urlconf in API_URLCONFS)
+    return rest if is_route else path  # the prefix may also be how a route begins, as /api is
 
 
 def _threads(name: str) -> Iterator[ThreadPoolExecutor]:

@@ -32,6 +32,13 @@ def switch(name: str) -> bool:
     return value == "1"
 
 
+def path_prefix(name: str) -> str:
+    """Reads an environment variable as the start of a URL's path, such as /llm, or as empty."""
+    if not re.fullmatch(r"(/[\w.~-]+)*", prefix := f"/{env.str(name, '').strip('/')}".rstrip("/"), re.ASCII):
+        raise ImproperlyConfigured(f"{name} must be a path such as /llm, not {prefix!r}.")
+    return prefix
+
+
 def days(name: str, default: int) -> timedelta:
     """Reads an environment variable as a number of days, which may have a fraction."""
     value = env.str(name, "") or str(default)
@@ -100,6 +107,8 @@ MEDIA_NETWORKS = networks("INFERENCE_MEDIA_NETWORKS")
 CORS_ORIGINS = origins("INFERENCE_CORS_ORIGINS")
 FORCE_INCLUDE_USAGE = switch("INFERENCE_FORCE_INCLUDE_USAGE")
 TOKENS_AS_IDS = switch("INFERENCE_TOKENS_AS_IDS")
+REQUEST_METRICS = switch("INFERENCE_REQUEST_METRICS")
+ROOT_PATH = path_prefix("INFERENCE_ROOT_PATH")
 MAX_QUEUE = positive("INFERENCE_MAX_QUEUE", 1000)
 REPLICA_WAIT_SECONDS = positive("INFERENCE_REPLICA_WAIT_SECONDS", 60)
 DRAIN_SECONDS = positive("INFERENCE_DRAIN_SECONDS", 30)

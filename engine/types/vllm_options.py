@@ -165,7 +165,7 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
         "ssl-keyfile= ssl-certfile= ssl-ca-certs= ssl-cert-reqs= ssl-ciphers= enable-ssl-refresh",
     ),
     **_refused("Listen on a port of 127.0.0.1, which needs a key too.", "uds="),
-    **_refused("Have the proxy strip the prefix.", "root-path=", unless=("/",)),
+    **_refused("Only serve has routes.", "root-path=", unless=("/",)),
     **_refused("Do that in a proxy in front.", "middleware= allowed-methods= allowed-headers=", unless=(["*"],)),
     **_refused("Use the HTTP API.", "grpc grpc-port= tokens-only"),
     **_refused(

@@ -161,8 +161,8 @@ def _prompt_texts(row: Request) -> Iterator[str]:
 def _messages(row: Request) -> list[dict[str, Any]]:
     if row.spec is None:
         return []
-    if chat := row.spec.conversation:
-        return chat.messages
+    if row.spec.conversation:
+        return [message for chat in row.spec.sources for message in chat.messages]
     prompts = (source.text if isinstance(source, RawText) else _as_text(source) for source in row.spec.sources)
     return [{"role": "prompt", "content": prompt} for prompt in prompts]
 

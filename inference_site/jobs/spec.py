@@ -50,7 +50,7 @@ Source = Conversation | RawText | list[int]  # what one prompt is made from
 class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="version", tag=1):
     """A request's prompts and sampling settings, which have passed every check that needs no model."""
 
-    sources: list[Source]  # one for each prompt. A conversation is always alone
+    sources: list[Source]  # one for each prompt. A conversation with tools or media is always alone
     params: SamplingParams  # as the client asked: a worker fills in the model's defaults
     echo: bool = False
     echo_logprobs: int | None = None  # `params.prompt_logprobs` is the larger of these two
@@ -66,6 +66,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
     cache_salt: str = ""
     include_usage: bool = False  # at the end of a stream
     continuous_usage: bool = False  # in each of its events
+    records_times: bool = False  # for the `metrics` of its answer
     prompt_field: str = "prompt"  # what an error calls the prompts
     field_names: dict[str, str] = {}  # the client's name for a setting or a message, by the engine's
     keeps_steps: bool = False  # its answer records what each token added, so that it can be streamed again
@@ -77,6 +78,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
 
     @property
     def conversation(self) -> Conversation | None:
+        """The first prompt's conversation, if the prompts are made from those."""
         return self.sources[0] if isinstance(self.sources[0], Conversation) else None
 
     @property

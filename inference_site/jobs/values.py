@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct, field
@@ -25,6 +26,7 @@ class Input(Struct, frozen=True):
     prompt: Prompt
     params: SamplingParams
     echo: Echo | None = None
+    is_capped: bool = False  # its `max_tokens` is the operator's limit on every answer
 
 
 class StoredInputs(Struct, frozen=True, kw_only=True):
@@ -88,6 +90,14 @@ class Step(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     tokens: int = 1
 
 
+class Times(Struct, frozen=True, array_like=True):
+    """The moments of an answer that its row has no column for."""
+
+    scheduled: datetime
+    first_content: datetime | None  # the first text or call, after any thinking
+    last_token: datetime
+
+
 class ChoiceOutput(Struct, omit_defaults=True):
     """One answer, or a delta of one."""
 
@@ -103,6 +113,9 @@ class ChoiceOutput(Struct, omit_defaults=True):
     echoed: EchoedPrompt | None = field(default=None, name="preface")  # only in the first delta
     steps: list[Step] = []  # only if the spec `keeps_steps`
     cacheable_tokens: int = 0  # of the prompt, which the prefix cache holds once it has been read
+    # These two are only in a whole answer.
+    is_capped: bool = False  # as its `Input` says
+    times: Times | None = None  # if the spec `records_times`
 
     @property
     def full_text(self) -> str:

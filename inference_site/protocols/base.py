@@ -66,6 +66,7 @@ class ApiProtocol:
     has_status: bool = False  # whether `render` can describe a request that hasn't ended
     # The rest is for the OpenAPI schema.
     summary: str
+    operation_id: str = ""  # needed only where two protocols have one type of response
     example: Json
     body_type: type[Struct]
     response_type: type[Struct]

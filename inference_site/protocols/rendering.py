@@ -14,6 +14,7 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.fields import about
+from inference_site.protocols.timing import Metrics, StreamMetrics, metrics
 
 END_MARKER = "[DONE]"  # the data of a stream's last event
 
@@ -55,6 +56,10 @@ class CachedTokens(Response):
     cached_tokens: Count
 
 
+class PromptTokens(CachedTokens):
+    created_cache_tokens: Annotated[Count, about("What the prompts added to the prefix cache.")]
+
+
 class ReasoningTokens(Response):
     reasoning_tokens: Count
 
@@ -65,7 +70,7 @@ class Usage(Response):
     prompt_tokens: Count
     completion_tokens: Count
     total_tokens: Count
-    prompt_tokens_details: CachedTokens | UnsetType = UNSET
+    prompt_tokens_details: PromptTokens | UnsetType = UNSET
     completion_tokens_details: ReasoningTokens | UnsetType = UNSET
 
 
@@ -85,20 +90,21 @@ class Answer(Envelope, kw_only=True):
     service_tier: None = None
     kv_transfer_params: None = None
     ec_transfer_params: None = None
-    metrics: None = None
+    metrics: Metrics | None = None
 
     @classmethod
     def of(cls, request: Request, choices: list[Any]) -> Self:
-        facts: dict[str, Any] = {"choices": choices, "usage": usage(request)}
+        facts: dict[str, Any] = {"choices": choices, "usage": usage(request), "metrics": metrics(request)}
         fingerprint = request.fingerprint or None
         return cls(request.id, created(request), request.model_name, system_fingerprint=fingerprint, **facts)
 
 
 class Chunk(Envelope, kw_only=True):
-    """The base of a stream's events. Only the one with the final usage has the fingerprint."""
+    """The base of a stream's events. Only the one with the final usage has the fingerprint and the metrics."""
 
     usage: Usage | UnsetType | None = UNSET
     system_fingerprint: str | UnsetType = UNSET
+    metrics: StreamMetrics | UnsetType = UNSET
 
 
 class ChoiceFields(Response):
@@ -131,6 +137,7 @@ class ChunkStream(ABC):
 
     def end(self, result: Request) -> bytes:
         last = self._new_chunk([], usage=usage(result), system_fingerprint=result.fingerprint or UNSET)
+        last.metrics = metrics(result, streamed=True) or UNSET
         return (event(last) if self._spec.include_usage else b"") + f"data: {END_MARKER}\n\n".encode()
 
     def fail(self, failure: Failure) -> bytes:
@@ -173,11 +180,13 @@ def token_ids(choice: ChoiceOutput, spec: RequestSpec) -> list[int] | None:
 
 
 def usage(request: Request) -> Usage:
+    firsts = request.output[:: request.spec.params.n] if request.output else ()  # a prompt's choices share its blocks
+    cacheable = sum(choice.cacheable_tokens for choice in firsts)
     return Usage(
         prompt_tokens=request.prompt_tokens,
         completion_tokens=request.completion_tokens,
         total_tokens=request.prompt_tokens + request.completion_tokens,
-        prompt_tokens_details=CachedTokens(request.cached_tokens),
+        prompt_tokens_details=PromptTokens(request.cached_tokens, max(cacheable - request.cached_tokens, 0)),
         completion_tokens_details=ReasoningTokens(request.reasoning_tokens),
     )
 

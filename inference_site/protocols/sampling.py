@@ -147,8 +147,7 @@ def parse_generation(
     """Makes the checks that span several fields, and builds the spec. `body` was read from `values`."""
     if body.best_of not in (None, body.n):
         raise unsupported("best_of", f"Leave it out, or send {body.n}.")
-    if len(sources) * body.n > MAX_TOTAL_CHOICES:
-        raise InvalidRequest(f"Prompts times n must be at most {MAX_TOTAL_CHOICES}. Split the request.", "n")
+    check_totals(len(sources), body)
     if body.truncate_prompt_tokens == 0:
         raise InvalidRequest("truncate_prompt_tokens must keep at least one token, or be -1.", "truncate_prompt_tokens")
     if body.background and (body.stream or not body.store):
@@ -158,7 +157,7 @@ def parse_generation(
     if body.max_completion_tokens is not None:
         settings["max_tokens"] = body.max_completion_tokens
     settings["logit_bias"] = {int(token): bias for token, bias in (body.logit_bias or {}).items()} or None
-    settings |= _token_lists(body, len(sources), logprobs, settings["max_tokens"])
+    settings |= _token_lists(body, logprobs, settings["max_tokens"])
     counts = [count for count in (body.prompt_logprobs, spec_fields.get("echo_logprobs")) if count is not None]
     settings["prompt_logprobs"] = ALL_LOGPROBS if ALL_LOGPROBS in counts else max(counts, default=None)
     settings["structured_outputs"], field_names = read_structure(values)
@@ -180,6 +179,7 @@ def parse_generation(
         cache_salt=body.cache_salt,
         include_usage=options.include_usage,
         continuous_usage=options.continuous_usage_stats,
+        records_times=site.REQUEST_METRICS,
         prompt_field=prompt_field,
         field_names=field_names,
         **spec_fields,
@@ -196,11 +196,17 @@ def parse_generation(
     )
 
 
-def _token_lists(body: GenerationBody, prompts: int, logprobs: int | None, max_tokens: int | None) -> Json:
-    """Checks the lists that filter and score tokens, and returns them as settings. An empty one asks for nothing."""
-    if prompts * (len(body.allowed_token_ids) + len(body.bad_words)) > MAX_TOTAL_FILTER_ITEMS:
+def check_totals(prompts: int, asked: GenerationBody | SamplingParams) -> None:
+    """Refuses settings that are too much work when they are repeated for so many prompts."""
+    if prompts * asked.n > MAX_TOTAL_CHOICES:
+        raise InvalidRequest(f"Prompts times n must be at most {MAX_TOTAL_CHOICES}. Split the request.", "n")
+    if prompts * (len(asked.allowed_token_ids or ()) + len(asked.bad_words or ())) > MAX_TOTAL_FILTER_ITEMS:
         message = f"Prompts times allowed_token_ids and bad_words must be at most {MAX_TOTAL_FILTER_ITEMS}."
         raise InvalidRequest(f"{message} Split the request.", "allowed_token_ids")
+
+
+def _token_lists(body: GenerationBody, logprobs: int | None, max_tokens: int | None) -> Json:
+    """Checks the lists that filter and score tokens, and returns them as settings. An empty one asks for nothing."""
     if body.logprob_token_ids and (logprobs is None or max_tokens == 0):
         message = "logprob_token_ids applies to an answer's logprobs, so it needs logprobs and a max_tokens above 0."
         raise InvalidRequest(message, "logprob_token_ids")

@@ -7,7 +7,7 @@ import random
 import schemathesis
 
 MOST = {"max_tokens": 4, "max_completion_tokens": 4, "n": 3}
-GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/messages")
+GENERATING = ("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/messages")
 KEPT = ("model", "messages", "prompt")
 
 
@@ -31,7 +31,7 @@ def before_call(context, case, kwargs):
         body["model"] = "tiny"
     if case.path in GENERATING:
         if chooser.random() < 0.75:
-            thin(body, chooser)
+            thin(body, chooser, is_several=case.path.endswith("/batch"))
         if body.get("max_tokens") is None:
             body["max_tokens"] = MOST["max_tokens"]
         for name, most in MOST.items():
@@ -39,10 +39,11 @@ def before_call(context, case, kwargs):
                 body[name] = min(body[name], most)
 
 
-def thin(body, chooser):
+def thin(body, chooser, is_several):
     """Of dozens of random fields some nearly always clash, and such a body never reaches the model."""
     for name in sorted(body.keys() - set(KEPT)):
         if chooser.random() < 0.8:
             del body[name]
     if "messages" in body and chooser.random() < 0.75:
-        body["messages"] = [{"role": "user", "content": json.dumps(body["messages"], ensure_ascii=True)[:200]}]
+        messages = [{"role": "user", "content": json.dumps(body["messages"], ensure_ascii=True)[:200]}]
+        body["messages"] = [messages, messages] if is_several else messages

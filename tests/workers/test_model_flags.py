@@ -146,7 +146,7 @@ def test_every_option_of_vllms_is_noted_or_refused_by_its_name():
     for name, option in VLLM_OPTIONS.items():
         flags = [flag(name), "7"] if option.takes else [flag(name)]
         if f"vllm:{name}" not in (options := parse("m", *flags)):
-            assert name in ("hf_token", "data_parallel_size", *SWITCHES)  # which serve honours
+            assert name in ("hf_token", "root_path", "data_parallel_size", *SWITCHES)  # which serve honours
         elif option.is_needless:
             assert read_model_flags(options).notes == [f"{flag(name)} is ignored: {option.reason}."]
         else:

@@ -14,7 +14,7 @@ from inference_site.common.errors import Failure
 from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
 from inference_site.jobs.steps import step_of
-from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position
+from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position, Times
 from workers.ipc.messages import HOLD_SECONDS
 
 QUARANTINE_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
@@ -59,6 +59,8 @@ class Attempt:
         sharing["priority"] = row.priority
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
+            for choice in choices:
+                choice.is_capped = item.is_capped
             resume = tuple(None if choice.finish_reason else tuple(choice.token_ids) for choice in choices)
             if any(ids is not None for ids in resume):
                 request_id = f"{row.id}/{row.attempt}/{position}"
@@ -97,7 +99,7 @@ class Attempt:
         if self.row.spec.keeps_steps:
             added.steps = [step_of(added)]
         self.row.output[index].extend(added)
-        self.row.first_token_at = self.row.first_token_at or timezone.now()
+        self._record_times(added)
         self._open -= delta.finish_reason is not None
         if self._open == 0:
             self.end(Status.COMPLETED)
@@ -115,6 +117,17 @@ class Attempt:
             for choice in self.row.output or ():
                 choice.finish_reason = choice.finish_reason or ("error" if error else "abort")
         self.ended.set()
+
+    def _record_times(self, added: ChoiceOutput) -> None:
+        row = self.row
+        if row.first_token_at and not row.spec.records_times:
+            return
+        now = timezone.now()
+        row.first_token_at = row.first_token_at or now
+        if row.spec.records_times and len(row.output) == 1:
+            times = row.output[0].times or Times(row.scheduled_at or row.started_at or now, None, now)
+            first_content = times.first_content or (now if added.text or added.calls else None)
+            row.output[0].times = Times(times.scheduled, first_content, now)
 
     def _failure(self, delta: Delta) -> Failure:
         if delta.error and delta.error_param:

@@ -67,9 +67,11 @@ class Prompts:
         """Returns each prompt with its settings in force. `read` gives a media part's bytes."""
         spec, inputs = row.spec, self._restore_or_build(row, read)
         self._note_ignored(row)
-        if not (spec.echo or spec.return_token_ids or spec.return_prompt_text) and spec.prompt_logprobs is None:
-            return inputs
-        return [Input(item.prompt, item.params, self._echo(spec, item.prompt)) for item in inputs]
+        cap = self._info.max_new_tokens
+        return [
+            Input(item.prompt, item.params, self._echo(spec, source, item.prompt), item.params.max_tokens == cap)
+            for source, item in zip(spec.sources, inputs, strict=True)
+        ]
 
     def answer(self, call: Call) -> TokenizeResponse | DetokenizeResponse | dict[str, Any]:
         """Returns the response to an RPC."""
@@ -107,10 +109,10 @@ class Prompts:
         ]
         inputs = within_reply_limit(inputs, spec)
         try:
-            reply = self._grammars.check(asked.structured_outputs, prompts[0].reply)  # a chat has one prompt
+            reply = self._grammars.check(asked.structured_outputs, prompts[0].reply)  # only a lone prompt has tools
         except CheckInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
-        return [Input(replace(item.prompt, reply=reply), item.params) for item in inputs]
+        return [Input(replace(prompts[0], reply=reply), inputs[0].params), *inputs[1:]]
 
     def _seed(self, asked: int | None) -> int:
         return self._seeds.getrandbits(53) if asked is None else asked  # 53 bits survive any JSON reader
@@ -123,10 +125,12 @@ class Prompts:
             others = [name for name in row.ignored_fields or () if name not in names.values()]
             row.ignored_fields = others + [names[name] for name in ignored]
 
-    def _echo(self, spec: RequestSpec, prompt: Prompt) -> Echo:
+    def _echo(self, spec: RequestSpec, source: Source, prompt: Prompt) -> Echo | None:
+        if not (spec.echo or spec.return_token_ids or spec.return_prompt_text) and spec.prompt_logprobs is None:
+            return None
         text = ""
-        if spec.echo and spec.conversation:
-            text = spec.conversation.prefilled_answer
+        if spec.echo and isinstance(source, Conversation):
+            text = source.prefilled_answer
         elif spec.echo:
             text = self._builder.to_text(prompt.token_ids, "prompt") if prompt.text is None else prompt.text
         ids = list(prompt.token_ids) if spec.return_token_ids else None

@@ -78,7 +78,8 @@ def _answer(protocol: ApiProtocol) -> Json:
 
 
 def _generation(protocol: ApiProtocol) -> Json:
-    name, takes = f"create{protocol.response_type.__name__}", _json(protocol.body_type, **protocol.example)
+    name = protocol.operation_id or f"create{protocol.response_type.__name__}"
+    takes = _json(protocol.body_type, **protocol.example)
     operation = _operation(name, protocol.summary, protocol.response_type, takes, error=protocol.error_type)
     once = Annotated[str, Meta(max_length=MAX_IDEMPOTENCY_KEY_LENGTH)]
     operation["parameters"] = [{"name": "Idempotency-Key", "in": "header", "schema": once}]

@@ -127,7 +127,7 @@ def ending(request: Request) -> tuple[StopReason | None, str | None]:
     """Returns why the answer ended, and at which stop sequence. A call that was cut short is not one to run."""
     choice = request.output[0]
     if choice.finish_reason == "length":
-        reached = len(choice.token_ids) >= (request.spec.params.max_tokens or 0)
+        reached = choice.is_capped or len(choice.token_ids) >= (request.spec.params.max_tokens or 0)
         return "max_tokens" if reached else "model_context_window_exceeded", None
     if choice.finish_reason != "stop":
         return None, None

@@ -10,6 +10,7 @@ from inference_site.protocols.base import Json
 from inference_site.protocols.rendering import ApiObject, Count, ReasoningTokens, Response, UnixTime
 from inference_site.protocols.responses.items import OutputItem, output_item
 from inference_site.protocols.responses.segments import Segment, ends_inside_call, segments_of
+from inference_site.protocols.timing import Metrics, metrics
 
 ResponseStatus = Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
 
@@ -74,6 +75,7 @@ class ResponseObject(RepeatedFields, tag="response", kw_only=True):
     incomplete_details: IncompleteDetails | None = None
     usage: ResponseUsage | None = None
     service_tier: Literal["default"] = "default"
+    metrics: Metrics | None = None
 
 
 def render(request: Request) -> ResponseObject:
@@ -109,6 +111,7 @@ def ended_response(request: Request, segments: list[Segment]) -> ResponseObject:
     read, written = request.prompt_tokens, request.completion_tokens
     cached, thought = InputTokens(request.cached_tokens), ReasoningTokens(request.reasoning_tokens)
     response.usage = ResponseUsage(read, cached, written, thought, read + written)
+    response.metrics = metrics(request)
     return response
 
 

@@ -14,7 +14,7 @@ from redis import RedisError
 
 from inference_site.jobs.broker import broker
 from inference_site.registry.models import Replica, ServedModel
-from inference_site.settings import origins
+from inference_site.settings import origins, path_prefix
 from workers.process.children import python
 from workers.serve import flag_parser
 from workers.serve.address import add_address_flags, listen, local_url
@@ -27,6 +27,7 @@ from workers.serve.supervisor import Program, Supervisor
 SWITCHES = {  # vLLM's flags, and our variables
     "enable_force_include_usage": "INFERENCE_FORCE_INCLUDE_USAGE",
     "return_tokens_as_token_ids": "INFERENCE_TOKENS_AS_IDS",
+    "enable_per_request_metrics": "INFERENCE_REQUEST_METRICS",
 }
 
 
@@ -36,6 +37,7 @@ class Command(flag_parser.Command):
     def add_arguments(self, parser: CommandParser) -> None:
         add_address_flags(parser)
         parser.add_argument("--allowed-origins", metavar="JSON", help="a list, in place of $INFERENCE_CORS_ORIGINS")
+        parser.add_argument("--root-path", metavar="PATH", help="in place of $INFERENCE_ROOT_PATH")
         parser.add_argument("--hf-token", nargs="?", const="", metavar="TOKEN", help="in place of $HF_TOKEN")
         for name, variable in SWITCHES.items():
             parser.add_argument(flag(name), action=BooleanOptionalAction, help=f"in place of ${variable}")
@@ -75,6 +77,12 @@ def _export_variables(options: dict[str, Any]) -> None:
             os.environ[variable] = str(int(options[name]))
     if options["hf_token"]:
         os.environ["HF_TOKEN"] = options["hf_token"]
+    if options["root_path"] is not None:
+        os.environ["INFERENCE_ROOT_PATH"] = options["root_path"]
+        try:
+            path_prefix("INFERENCE_ROOT_PATH")
+        except ImproperlyConfigured as error:
+            raise CommandError("--root-path must be a path such as /llm.") from error
     if options["allowed_origins"] is not None:
         try:
             os.environ["INFERENCE_CORS_ORIGINS"] = ",".join(
