@@ -66,6 +66,11 @@ class PromptBuilder:
         """Returns each token's string as the vocabulary writes it, or "" for an id that it lacks."""
         return [self._tokenizer.id_to_token(token) or "" for token in token_ids]
 
+    def text_span(self, prompt: Prompt, truncation: Truncation) -> range:
+        """Returns which tokens of a truncated text's prompt are the text's own, and not added by the tokenizer."""
+        head, tail = self._truncator.added(truncation)
+        return range(head, len(prompt.token_ids) - tail)
+
     def from_ids(self, token_ids: Iterable[int], truncation: Truncation | None = None) -> Prompt:
         ids = tuple(token_ids)
         if not all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, ids))):

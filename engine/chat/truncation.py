@@ -99,9 +99,7 @@ class Truncator:
         ids = planned.prompt.token_ids
         if len(ids) <= truncation.tokens:
             return planned
-        head, tail = self._added() if add_special else (0, 0)
-        if head + tail > truncation.tokens:
-            head = tail = 0
+        head, tail = self.added(truncation) if add_special else (0, 0)
         span = truncation.span(head, len(ids) - tail, head + tail)
         media: list[Media] = []
         makers: list[Callable] = []
@@ -132,10 +130,11 @@ class Truncator:
                 return window, count
             size *= 4
 
-    def _added(self) -> tuple[int, int]:
-        """Returns how many tokens the tokenizer adds before a text, and how many after it."""
+    def added(self, truncation: Truncation) -> tuple[int, int]:
+        """Returns how many tokens the tokenizer adds before a text, and how many after it, if there is room."""
         is_text = [one is not None for one in self._tokenizer.encode("a").sequence_ids]
-        return (is_text.index(True), is_text[::-1].index(True)) if any(is_text) else (len(is_text), 0)
+        head, tail = (is_text.index(True), is_text[::-1].index(True)) if any(is_text) else (len(is_text), 0)
+        return (head, tail) if head + tail <= truncation.tokens else (0, 0)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from io import BytesIO
 from typing import Annotated, Any
 
 import msgspec
@@ -13,6 +15,8 @@ from rest_framework.request import Request
 from engine.types import InvalidRequest
 from engine.validation import media_parts
 from inference_site.accounts.models import ApiKey
+from inference_site.api.generation import Generation
+from inference_site.api.http.async_intake import AsyncIntake
 from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
@@ -20,10 +24,12 @@ from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, DescribeTokenizer, Detokenize, Tokenize
 from inference_site.jobs.spec import Conversation, RawText
-from inference_site.protocols.base import Json
+from inference_site.protocols import chat as chats
+from inference_site.protocols.base import Json, ParsedRequest
 from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.conversation import read_conversation
 from inference_site.protocols.fields import Body, Unsupported, read_fields
+from inference_site.protocols.history import History
 from inference_site.protocols.reading.body import read_body
 from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
@@ -68,9 +74,6 @@ def parse_tokenize(values: Json) -> Tokenize:
     if values.get("prompt") is not None:
         raise InvalidRequest("Send either prompt or messages, not both.", "prompt")
     body, chat = read_conversation(TokenizeChatRequest, values)
-    if part := next(media_parts(chat.messages), None):
-        advice = "Send the chat with max_tokens 0, and read usage.prompt_tokens."
-        raise InvalidRequest(f"{part.field} isn't text. {advice}", part.field, "unsupported_parameter")
     return Tokenize(chat, body.return_token_strs)
 
 
@@ -78,19 +81,52 @@ def parse_detokenize(values: Json) -> Detokenize:
     return Detokenize(read_fields(DetokenizeRequest, values).tokens)
 
 
-class TokenizerView(AsyncView):
-    """Parses a body, and returns a worker's reply to it."""
+def _parse_as_chat(values: Json, history: History) -> ParsedRequest:
+    """Parses a /tokenize body as a chat that only reads its prompt, gives its ids, and keeps nothing."""
+    given = {name: values.get(name) for name in ("model", *AS_IN_A_CHAT)}
+    parsed = chats.parse(given | {"max_tokens": 0, "store": False, "return_token_ids": True}, history)
+    return msgspec.structs.replace(parsed, body=values)
 
+
+class TokenizerView(Generation):
+    """Parses a body, and returns a worker's reply to it. A chat with media runs first, since they may need fetching."""
+
+    protocol = replace(chats.PROTOCOL, parse=_parse_as_chat)
     parse: Any = None  # one of the two functions above, given to `as_view`
 
     async def post(self, request: Request) -> HttpResponse:
         async with tokenizer_turn(request):
-            model, call = await sync_to_async(self._read)(request)
-            return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, call)))
+            model, call = await sync_to_async(self._read_call)(request)
+            if not _has_media(call):
+                return await self._ask(model, call)
+        assert isinstance(call, Tokenize)
+        ids = await self._run_prompt(request)
+        async with tokenizer_turn(request):
+            return await self._ask(model, Tokenize(ids, call.return_token_strs))
 
-    def _read(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
+    async def _ask(self, model: ServedModel, call: Tokenize | Detokenize) -> HttpResponse:
+        return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, call)))
+
+    async def _run_prompt(self, request: Request) -> list[int]:
+        """Returns the ids of the body's prompt, as a worker has built it."""
+        upload = self.request.scope["upload"]
+        intake = AsyncIntake(caller(request).pk, upload.threads, self._precheck)
+        await self.request.scope["cleanup"].enter_async_context(intake)
+        async with upload.slow_work_permit:
+            parsed = await intake.read_file(BytesIO(request.body), self.protocol)
+        waiter = await self._submit(self._new_request(request, parsed), intake.links)
+        while waiter.result is None:
+            await waiter.advance()
+        return waiter.result.output[0].echoed.token_ids
+
+    def _read_call(self, request: Request) -> tuple[ServedModel, Tokenize | Detokenize]:
         call = self.parse(values := read_body(request.body))
         return working_model(values.get("model"), caller(request)), call
+
+
+def _has_media(call: Tokenize | Detokenize) -> bool:
+    chat = call.source if isinstance(call, Tokenize) else None
+    return isinstance(chat, Conversation) and any(media_parts(chat.messages))
 
 
 class TokenizerInfoView(AsyncView):

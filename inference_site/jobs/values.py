@@ -18,6 +18,7 @@ class Echo(Struct, frozen=True):
     prompt_logprobs: int | None = None  # apart from them
     token_ids: list[int] | None = None
     prompt_text: str | None = None  # as the template wrote it
+    span: range | None = None  # the tokens that `logprobs` are for, if not all
 
 
 class Input(Struct, frozen=True):

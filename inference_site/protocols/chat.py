@@ -194,7 +194,7 @@ class ChatStream(rendering.ChunkStream):
             return b""
         if added.logprobs and index not in self._begun:
             # The stream helper of OpenAI's Node SDK counts twice the logprobs in a choice's first chunk.
-            opening = self._chunk(index, ChoiceOutput(echoed=added.echoed))
+            opening = self._chunk(index, ChoiceOutput(echoed=added.echoed), unsent=len(added.token_ids))
             added = replace(added, echoed=None)
         if added.finish_reason and (added.calls or index not in self._begun):
             # The Python SDK's helper misses an ending that shares a chunk with the start of a choice or a call.
@@ -202,7 +202,7 @@ class ChatStream(rendering.ChunkStream):
             added = ChoiceOutput(finish_reason=added.finish_reason, stop_reason=added.stop_reason)
         return opening + self._chunk(index, added)
 
-    def _chunk(self, index: int, added: ChoiceOutput) -> bytes:
+    def _chunk(self, index: int, added: ChoiceOutput, unsent: int = 0) -> bytes:
         delta = MessageDelta(role=UNSET if index in self._begun else "assistant")
         is_first = not self._begun
         self._begun.add(index)
@@ -219,7 +219,7 @@ class ChatStream(rendering.ChunkStream):
         choice = ChatChunkChoice(
             index, reason, added.stop_reason, rendering.token_ids(added, self._spec), delta, scores
         )
-        chunk = self._new_chunk([choice], usage=self._usage())
+        chunk = self._new_chunk([choice], usage=self._usage(unsent))
         if added.echoed and index == 0:
             chunk.prompt_logprobs = prompt_logprobs(added) or UNSET
             chunk.prompt_token_ids, chunk.prompt_text = added.echoed.token_ids, added.echoed.prompt_text

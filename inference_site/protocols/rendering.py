@@ -152,10 +152,11 @@ class ChunkStream(ABC):
         parts = added.text, added.logprobs, added.finish_reason, added.reasoning, added.calls, added.echoed
         return any(parts) or bool(token_ids(added, self._spec))
 
-    def _usage(self) -> Usage | UnsetType | None:
-        """Returns the `usage` of a chunk that isn't the last."""
+    def _usage(self, unsent: int = 0) -> Usage | UnsetType | None:
+        """Returns the `usage` of a chunk that isn't the last. `unsent` tokens are for the chunk after it."""
         if self._spec.continuous_usage:
-            return Usage(self._prompt_tokens, self._completion_tokens, self._prompt_tokens + self._completion_tokens)
+            sent = self._completion_tokens - unsent
+            return Usage(self._prompt_tokens, sent, self._prompt_tokens + sent)
         return None if self._spec.include_usage else UNSET
 
 

@@ -53,7 +53,7 @@ Biases = dict[Annotated[str, Meta(pattern="^[0-9]{1,10}$")], Annotated[float, Me
 
 
 class StreamOptions(Body):
-    include_usage: bool = False
+    include_usage: bool | None = None
     continuous_usage_stats: bool = False
 
 
@@ -177,8 +177,8 @@ def parse_generation(
         return_token_ids=body.return_token_ids,
         return_tokens_as_token_ids=site.TOKENS_AS_IDS if as_ids_unset else body.return_tokens_as_token_ids,
         cache_salt=body.cache_salt,
-        include_usage=options.include_usage,
-        continuous_usage=options.continuous_usage_stats,
+        include_usage=bool(options.include_usage),
+        continuous_usage=options.continuous_usage_stats and options.include_usage is not False,
         records_times=site.REQUEST_METRICS,
         prompt_field=prompt_field,
         field_names=field_names,

@@ -147,7 +147,7 @@ class Attempt:
 
 def _echoed_prompt(echo: Echo, scored: Sequence[TokenLogprobs]) -> EchoedPrompt:
     inline, apart = ([] if top is None else _positions(scored, top) for top in (echo.logprobs, echo.prompt_logprobs))
-    return EchoedPrompt(echo.text, inline, apart)
+    return EchoedPrompt(echo.text, inline if echo.span is None else inline[echo.span.start : echo.span.stop], apart)
 
 
 def _positions(scored: Sequence[TokenLogprobs], top: int = ALL_LOGPROBS) -> list[Position]:

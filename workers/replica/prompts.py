@@ -134,16 +134,21 @@ class Prompts:
         elif spec.echo:
             text = self._builder.to_text(prompt.token_ids, "prompt") if prompt.text is None else prompt.text
         ids = list(prompt.token_ids) if spec.return_token_ids else None
-        return Echo(
-            text, spec.echo_logprobs, spec.prompt_logprobs, ids, prompt.text if spec.return_prompt_text else None
-        )
+        span, truncation = None, self._truncation(spec)
+        if truncation and isinstance(source, RawText) and source.add_special_tokens:
+            span = self._builder.text_span(prompt, truncation)
+        rendered = prompt.text if spec.return_prompt_text else None
+        return Echo(text, spec.echo_logprobs, spec.prompt_logprobs, ids, rendered, span)
+
+    def _truncation(self, spec: RequestSpec) -> Truncation | None:
+        answers, context = spec.params.max_tokens != 0, self._info.max_model_len
+        return Truncation.asked(spec.truncate_prompt_tokens, spec.truncation_side, context, answers=answers)
 
     def _build(self, row: Request, read: Read) -> list[Prompt]:
-        spec, context = row.spec, self._info.max_model_len
+        spec = row.spec
         if spec.drops_turns and spec.conversation:
             return [self._from_latest_turns(spec.conversation, spec.params.max_tokens, read, cache_salt(row))]
-        answers = spec.params.max_tokens != 0
-        truncation = Truncation.asked(spec.truncate_prompt_tokens, spec.truncation_side, context, answers=answers)
+        truncation = self._truncation(spec)
         return [self._prompt(source, read, cache_salt(row), truncation) for source in spec.sources]
 
     def _from_latest_turns(self, chat: Conversation, max_tokens: int | None, read: Read, salt: str) -> Prompt:

@@ -81,6 +81,14 @@ def test_three_streamed_choices_of_different_lengths_match_the_unstreamed_call(s
         assert last["usage"][count] == whole["usage"][count]
 
 
+def test_continuous_usage_counts_no_token_before_it_is_sent_and_can_be_turned_off(service):
+    body = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "logprobs": True}
+    opening, first, *_ = stream(service, body, continuous_usage_stats=True)
+    assert opening["usage"]["completion_tokens"] == 0
+    assert first["usage"]["completion_tokens"] == len(first["choices"][0]["logprobs"]["content"])
+    assert not any("usage" in one for one in stream(service, body, include_usage=False, continuous_usage_stats=True))
+
+
 def test_continuous_usage_counts_up_in_every_chunk(service):
     chunks = stream(service, TEXT | {"logprobs": 0}, include_usage=True, continuous_usage_stats=True)
     counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]

@@ -152,6 +152,16 @@ def test_anthropics_pictures_are_a_chats_and_are_counted_and_kept_for_a_thread(s
         assert create(whole | {"messages": more, "thread": thread}).content == create(whole).content
 
 
+def test_tokenize_gives_the_ids_that_a_chat_with_a_picture_runs(service):
+    body = chat_body(image(png(91)))
+    expected = service.http.post(ROUTE, json=body | {"return_token_ids": True}).json()["prompt_token_ids"]
+    got = service.http.post("/tokenize", json=body | {"return_token_strs": True}).json()
+    assert (got["tokens"], got["count"], got["max_model_len"]) == (expected, len(expected), 4096)
+    assert len(got["token_strs"]) == len(expected)
+    refused = service.http.post("/tokenize", json=chat_body(image(b"no picture")))
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, PART)
+
+
 def test_a_responses_pictures_are_a_chats_and_are_fetched_once_for_all_its_turns(service):
     def respond(content, **fields):
         body = {"model": ASK["model"], "temperature": 0, "max_output_tokens": 12, **fields}

@@ -42,6 +42,8 @@ def test_the_tokens_that_the_tokenizer_adds_are_kept(llm, tiny, tmp_path):
     for side in ("left", "right"):
         tokenizer.enable_truncation(5, direction=side)
         assert list(builder.from_text(text, truncation=Truncation(5, side)).token_ids) == tokenizer.encode(text).ids
+    for kept, own in ((Truncation(5), range(1, 4)), (Truncation(1), range(1))):
+        assert builder.text_span(builder.from_text(text, truncation=kept), kept) == own
     chat = [{"role": "user", "content": "?"}]
     assert builder.from_chat(chat, add_special_tokens=True).token_ids == (1, *builder.from_chat(chat).token_ids, 2)
 
