@@ -14,13 +14,13 @@ from inference_site.api.files import ExpiresAfter
 from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.pages import after_cursor, page_limit, page_response
-from inference_site.batches.lines import Problem, full_path
+from inference_site.batches.lines import Problem, find_endpoint
 from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.fields import Body, about, read_fields
 from inference_site.protocols.reading.body import read_body
 from inference_site.protocols.rendering import ApiObject, CachedTokens, Count, ReasoningTokens, Response, UnixTime
-from inference_site.protocols.table import ENDPOINTS
+from inference_site.protocols.table import ENDPOINTS, POST_ROUTES
 
 WINDOW = re.compile(r"([1-9][0-9]{0,6})([smhd])")
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -29,7 +29,7 @@ A_WINDOW = f'a time such as "90m", "24h" or "7d", up to {LONGEST_WINDOW.days} da
 ENDINGS = (BatchStatus.COMPLETED, BatchStatus.FAILED, BatchStatus.CANCELLED, BatchStatus.EXPIRED)
 NO_SUCH_BATCH = Failure(404, "batch_not_found", "This key has no batch with that id.")
 
-SPELLINGS = (*ENDPOINTS, *(path.removeprefix("/v1") for path in ENDPOINTS))  # Azure's have no /v1
+SPELLINGS = tuple(sorted({*POST_ROUTES, *(path.removeprefix("/v1") for path in ENDPOINTS)}))  # Azure's have no /v1
 
 Window = Annotated[str, about(f"It is {A_WINDOW}.", extra_json_schema={"pattern": f"^{WINDOW.pattern}$"})]
 Labels = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
@@ -103,7 +103,7 @@ class BatchList(APIView):
         batch = Batch(
             key=caller(request),
             input_file_id=body.input_file_id,
-            endpoint=full_path(body.endpoint),
+            endpoint=find_endpoint(body.endpoint, ENDPOINTS) or body.endpoint,
             completion_window=body.completion_window,
             metadata=body.metadata or None,
             output_life_seconds=body.output_expires_after.seconds if body.output_expires_after else None,

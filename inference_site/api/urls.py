@@ -16,7 +16,7 @@ from inference_site.api import (
 )
 from inference_site.api.schema import views as schema
 from inference_site.protocols.messages.protocol import COUNT_TOKENS
-from inference_site.protocols.table import ENDPOINTS
+from inference_site.protocols.table import POST_ROUTES
 
 REQUEST = r"^v1/requests/(?P<request_id>[\w-]+)"
 RESPONSE = r"^v1/responses/(?P<response_id>[\w-]+)"
@@ -28,7 +28,7 @@ VIEWS = {"chat": stored_chats.Chats}  # of the protocols whose route has more th
 urlpatterns = [
     *(
         path(route[1:], VIEWS.get(protocol.kind, generation.Generation).as_view(protocol=protocol))
-        for route, protocol in ENDPOINTS.items()
+        for route, protocol in POST_ROUTES.items()
     ),
     path(COUNT_TOKENS.path[1:], count_tokens.CountTokens.as_view(protocol=COUNT_TOKENS)),
     path("v1/models", catalog.ModelList.as_view()),

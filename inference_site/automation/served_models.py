@@ -32,6 +32,7 @@ class ReplicaSerializer(serializers.ModelSerializer):
 
     state = serializers.CharField(source="shown_state")
     device = serializers.CharField(source="info.device", allow_null=True)
+    task = serializers.CharField(source="info.task", allow_null=True)
     route = serializers.CharField(source="info.route", allow_null=True)
     commit = serializers.CharField(source="info.revision", allow_null=True)
     fingerprint = serializers.CharField(source="info.fingerprint", allow_null=True)

@@ -7,7 +7,7 @@ import hashlib
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ MAX_CUSTOM_ID = 512  # characters
 ENVELOPE = 2**16  # characters that a line may have beside its body
 PADDING = " \t\n\ufeff"  # files that were joined end to end have a byte-order mark where each begins
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+VERSION = re.compile(r"^/?(v1/|v2/(?=rerank))?")
 ONE_A_LINE = "Each line must be one whole JSON object, with custom_id, method, url and body."
 
 
@@ -93,9 +94,10 @@ def read_lines(stream: IO[bytes], endpoints: tuple[str, ...]) -> Iterator[Line |
         yield Problem("empty_file", f"The file has no requests. {ONE_A_LINE}")
 
 
-def full_path(url: str) -> str:
-    """Returns an endpoint's path with the `/v1` that Azure's clients leave out."""
-    return "/v1/" + url.removeprefix("/").removeprefix("v1/")
+def find_endpoint(url: str, endpoints: Iterable[str]) -> str | None:
+    """Returns the endpoint that a URL names. Azure's clients leave out the version, and Cohere's have another."""
+    name = VERSION.sub("", url)
+    return next((path for path in endpoints if VERSION.sub("", path) == name), None)
 
 
 def _read(given: str, number: int, endpoints: tuple[str, ...]) -> Line:
@@ -109,9 +111,9 @@ def _read(given: str, number: int, endpoints: tuple[str, ...]) -> Line:
         raise _Refused("invalid_custom_id", complaint, "custom_id")
     if method.upper() != "POST":
         raise _Refused("invalid_method", 'must have the method "POST".', "method")
-    if full_path(url) not in endpoints:
+    if (endpoint := find_endpoint(url, endpoints)) is None:
         raise _Refused("mismatched_url", f"must have the url {' or '.join(endpoints)}, not {url[:100]!a}.", "url")
-    return Line(number, custom_id, full_path(url), fields["body"])
+    return Line(number, custom_id, endpoint, fields["body"])
 
 
 def _split(given: str) -> dict[str, bytes]:

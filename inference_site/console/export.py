@@ -12,6 +12,7 @@ from inference_site.protocols.rendering import json_line
 from inference_site.protocols.stored import request_object
 
 ROWS = 100
+CHUNK_BYTES = 2**24  # a page ends early at this size, since one request's vectors can pass it
 
 
 async def lines(form: RequestFilter) -> AsyncIterator[bytes]:
@@ -28,12 +29,17 @@ def _chunk(form: RequestFilter, after: RequestCursor | None) -> tuple[bytes, Req
     """Returns the lines of one page, and the cursor of the next."""
     rows, cursor = form.find(after, ROWS)
     unread = [] if form.may_read else CONTENT
-    return b"".join(_line(row, form.may_read) for row in rows.defer(*unread).iterator(10)), cursor
+    chunk = bytearray()
+    for row in rows.defer(*unread).iterator(10):
+        chunk += _line(row, form.may_read)
+        if len(chunk) > CHUNK_BYTES:
+            return bytes(chunk), RequestCursor(row.created_at, row.pk)
+    return bytes(chunk), cursor
 
 
 def _line(row: Request, readable: bool) -> bytes:
     if not readable:
-        row.body = row.inputs = row.output = row.ignored_fields = None
+        row.body = row.inputs = row.output = row.pooled = row.ignored_fields = None
         row.error = row.error and msgspec.structs.replace(row.error, message="", param=None)
     more = {
         "key": row.key.name,

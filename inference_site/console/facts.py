@@ -10,10 +10,13 @@ from django.utils import timezone
 
 from engine.types import SamplingParams
 from inference_site.jobs.models import Request
+from inference_site.jobs.pooling import PoolingRequestSpec
+from inference_site.jobs.spec import RequestSpec
 from inference_site.protocols.table import PROTOCOLS
 
 ALWAYS_SHOWN = ("seed", "temperature", "top_p", "max_tokens")
 QUOTING = ("stop", "structured_outputs")  # settings that hold the caller's own text
+POOLING_SETTINGS = ("prompt_name", "add_special_tokens", "max_tokens_per_query", "max_tokens_per_doc")
 LONGEST_SETTING = 2000
 
 
@@ -41,6 +44,8 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
 
     A setting in which the prompts differ gives each of its values.
     """
+    if row.spec and row.spec.pooling:
+        return _pooling_settings(row.spec, row.spec.pooling)
     usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
     inputs = row.inputs.restore(row.spec.params) if row.inputs and row.spec else []
     first = msgspec.to_builtins(inputs[0].params) if inputs else {}
@@ -52,6 +57,12 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
             clipped = text[:LONGEST_SETTING] + "…" * (len(text) > LONGEST_SETTING)
             shown[name] = clipped if readable or name not in QUOTING else "hidden"
     return shown
+
+
+def _pooling_settings(spec: RequestSpec, pooling: PoolingRequestSpec) -> dict[str, str]:
+    given = vars(pooling.params) | {name: getattr(pooling, name) for name in POOLING_SETTINGS}
+    given |= {"truncate_prompt_tokens": spec.truncate_prompt_tokens, "truncation_side": spec.truncation_side}
+    return {name: json.dumps(value, ensure_ascii=False) for name, value in given.items() if value is not None}
 
 
 def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
@@ -73,7 +84,7 @@ def agreement(first: Request, second: Request) -> int | None:
         [(c.text, c.reasoning, [(f.name, f.arguments) for f in c.calls]) for c in row.output or ()]
         for row in (first, second)
     ]
-    if said[0] == said[1]:
+    if said[0] == said[1] and first.pooled == second.pooled:
         return None
     ours, theirs = (answers[0][0] if answers else "" for answers in said)
     shared = min(len(ours), len(theirs))

@@ -1,4 +1,4 @@
-"""The playground. Its script calls `/v1/chat/completions` as any app would, with a token from here."""
+"""The playground. Its scripts call the API as any app would, with a token from here."""
 
 from typing import Any
 
@@ -17,11 +17,17 @@ MOST_BYTES = settings.MAX_BODY_BYTES * 3 // 4  # of a file, once it is base64
 
 
 def playground(request: HttpRequest) -> HttpResponse:
-    """Renders the playground, filled in from a stored request if the query names one."""
+    """Renders the page for chats or the one for ranking, filled in from a stored request if the query names one."""
     ready = (
         Replica.objects.ready().filter(model__enabled=True).order_by("model__name").values_list("model__name", "info")
     )
-    models = {name: {"media": info.media_limits, "defaults": info.sampling_defaults} for name, info in ready}
+    tasks = {name: info.task for name, info in ready if info.task != "generate"}
+    models = {
+        name: {"media": info.media_limits, "defaults": info.sampling_defaults}
+        for name, info in ready
+        if name not in tasks
+    }
+    ranks = "rank" in request.GET or request.GET.get("model") in tasks or not models
     start: dict[str, Any] = {"body": {"model": request.GET.get("model")}, "media": []}
     if (request_id := request.GET.get("request", "")) and request_id.isprintable():
         row = get_readable(request, Request, request_id)
@@ -29,8 +35,12 @@ def playground(request: HttpRequest) -> HttpResponse:
         body = repeatable_body(row)
         if body.get("seed") is not None:
             body["seed"] = str(body["seed"])  # it may have more digits than JavaScript keeps
+        if ranks := row.kind == "rerank":
+            body |= {"query": row.spec.pooling.queries[0], "documents": row.spec.pooling.inputs}
         start = {"body": body, "media": [media.get(digest(part.source)) for part in row.spec.media]}
-    return page(request, "playground", "Playground", setup={"models": models, "most_bytes": MOST_BYTES, **start})
+    setup = {"models": tasks if ranks else models, "most_bytes": MOST_BYTES, **start}
+    template = "ranking" if ranks and tasks else "playground"
+    return page(request, template, "Playground", setup=setup, ranks=ranks, has_both=bool(models and tasks))
 
 
 def token(request: HttpRequest) -> HttpResponse:

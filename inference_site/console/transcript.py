@@ -153,6 +153,9 @@ def excerpt(row: Request, wanted: str = "") -> tuple[str, str, str]:
 
 
 def _prompt_texts(row: Request) -> Iterator[str]:
+    if pooling := row.spec and row.spec.pooling:
+        yield from map(_as_text, reversed(pooling.inputs))  # the list shows the last of these
+        yield from reversed(pooling.queries)
     for message in _messages(row):
         yield from (f"{call.get('name')} {call.get('arguments')}" for call in _calls(message))
         yield from (_as_text(part.get(part["type"], "")) for part in _parts(message) if part["type"] not in MODALITIES)
@@ -161,6 +164,9 @@ def _prompt_texts(row: Request) -> Iterator[str]:
 def _messages(row: Request) -> list[dict[str, Any]]:
     if row.spec is None:
         return []
+    if pooling := row.spec.pooling:  # only what its inputs share, since they have a table of their own
+        shared = {"instruction": pooling.instruction, "query": len(pooling.queries) == 1 and pooling.queries[0]}
+        return [{"role": role, "content": text} for role, text in shared.items() if text]
     if row.spec.conversation:
         return [message for chat in row.spec.sources for message in chat.messages]
     prompts = (source.text if isinstance(source, RawText) else _as_text(source) for source in row.spec.sources)

@@ -12,7 +12,7 @@ FLOAT_BYTES = 4
 JSON_GROWTH = 5  # how many times larger vectors are as JSON numbers than as they are stored
 
 
-class PoolingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class PoolingRequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The texts of an embedding, scoring or classifying request, and the settings that they share."""
 
     task: Literal["embed", "score", "classify"]

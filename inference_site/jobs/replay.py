@@ -23,6 +23,7 @@ def repeatable_body(request: Request) -> dict:
 def replay(request: Request, new_id: str, model_name: str, key: ApiKey) -> Request:
     """Submits the same spec as a background request, and returns that. Raises `ApiError`."""
     body, asked = repeatable_body(request) | {"model": model_name}, request.spec.params
+    seeded = asked.for_prompt(_seed(request), asked.max_tokens)
     again = Request(
         id=new_id,
         kind=request.kind,
@@ -32,7 +33,7 @@ def replay(request: Request, new_id: str, model_name: str, key: ApiKey) -> Reque
         has_media=request.has_media,
         ignored_fields=request.ignored_fields,
         body=body,
-        spec=replace(request.spec, params=asked.for_prompt(_seed(request), asked.max_tokens)),
+        spec=request.spec if request.spec.pooling else replace(request.spec, params=seeded),
     )
     links = [lent for link in request.links if (lent := link.lend(key.pk))]
     try:

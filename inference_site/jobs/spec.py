@@ -1,4 +1,4 @@
-"""The request spec: what a request asks a model to generate, whichever protocol it came by.
+"""The request spec: what a request asks of a model, whichever protocol it came by.
 
 A protocol's parser makes the spec once and it is stored with the row, so workers and the console never parse a body.
 A change that old rows can't be decoded under needs a new version number and a data migration.
@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from engine.types import InvalidRequest, SamplingParams
 from engine.validation import MediaPart, media_parts
+from inference_site.jobs.pooling import PoolingRequestSpec
 
 
 class Conversation(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="conversation"):
@@ -48,10 +49,11 @@ Source = Conversation | RawText | list[int]  # what one prompt is made from
 
 
 class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="version", tag=1):
-    """A request's prompts and sampling settings, which have passed every check that needs no model."""
+    """A request's prompts, and its sampling or pooling settings. They have passed all checks that need no model."""
 
-    sources: list[Source]  # one for each prompt. A conversation with tools or media is always alone
-    params: SamplingParams  # as the client asked: a worker fills in the model's defaults
+    sources: list[Source] = []  # one for each prompt. A conversation with tools or media is always alone
+    params: SamplingParams = SamplingParams()  # as the client asked: a worker fills in the model's defaults
+    pooling: PoolingRequestSpec | None = None  # in place of those two, if it asks for vectors or scores
     echo: bool = False
     echo_logprobs: int | None = None  # `params.prompt_logprobs` is the larger of these two
     prompt_logprobs: int | None = None
@@ -79,7 +81,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
     @property
     def conversation(self) -> Conversation | None:
         """The first prompt's conversation, if the prompts are made from those."""
-        return self.sources[0] if isinstance(self.sources[0], Conversation) else None
+        return self.sources[0] if self.sources and isinstance(self.sources[0], Conversation) else None
 
     @property
     def media(self) -> list[MediaPart]:

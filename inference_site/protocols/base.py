@@ -57,10 +57,11 @@ class ApiProtocol:
 
     kind: str  # stored as `Request.kind`, so at most 16 characters
     path: str
+    other_paths: tuple[str, ...] = ()
     id_prefix: str  # at most 16 letters, digits, "-" and "_"
     parse: Callable[[Json, History], ParsedRequest]  # raises `InvalidRequest`, naming the field as the client did
     render: Callable[[Request], Struct]
-    stream: Callable[[Request], EventStream]
+    stream: Callable[[Request], EventStream] | None = None  # None if `parse` accepts no stream
     error: Callable[[Failure], Struct]
     media: MediaFields | None = None  # None if a body can't have any
     has_status: bool = False  # whether `render` can describe a request that hasn't ended
@@ -70,7 +71,7 @@ class ApiProtocol:
     example: Json
     body_type: type[Struct]
     response_type: type[Struct]
-    event_type: type[Struct] | UnionType
+    event_type: type[Struct] | UnionType | None = None
     error_type: type[Struct]
     end_marker: str = ""  # the data of a stream's last event, if that is no JSON
 

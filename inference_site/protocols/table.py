@@ -2,8 +2,12 @@
 
 from inference_site.protocols import batch_chat, chat, completions
 from inference_site.protocols.messages import protocol as messages
+from inference_site.protocols.pooling import classify, embeddings, scoring
 from inference_site.protocols.responses import protocol as responses
 
-PROTOCOLS = {module.PROTOCOL.kind: module.PROTOCOL for module in (chat, completions, responses, messages, batch_chat)}
+GENERATION = [module.PROTOCOL for module in (chat, completions, responses, messages, batch_chat)]
+POOLING = [embeddings.PROTOCOL, scoring.RERANK, scoring.SCORE, classify.PROTOCOL]
+PROTOCOLS = {protocol.kind: protocol for protocol in GENERATION + POOLING}
 ENDPOINTS = {protocol.path: protocol for protocol in PROTOCOLS.values()}
-PARSED_ROUTES = ENDPOINTS | {messages.COUNT_TOKENS.path: messages.COUNT_TOKENS}  # all whose body a protocol reads
+POST_ROUTES = {path: protocol for protocol in PROTOCOLS.values() for path in (protocol.path, *protocol.other_paths)}
+PARSED_ROUTES = POST_ROUTES | {messages.COUNT_TOKENS.path: messages.COUNT_TOKENS}  # all whose body a protocol reads

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, console, cost, fairness, generate, streams
+from tests.benchmarks import batches, console, cost, embeddings, fairness, generate, streams
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -35,6 +35,14 @@ command.add_argument("--rounds", type=int, default=3)
 command.add_argument("--against", type=Path, help="another checkout, whose service takes turns with this one's")
 command.add_argument("--postgres", action="store_true", help="a PostgreSQL server of its own, in place of SQLite")
 command.set_defaults(run=cost.per_request)
+
+command = commands.add_parser("embeddings", help="passages as a batch beside the offline engine, and their memory")
+command.add_argument("--model", default=embeddings.MINILM)
+command.add_argument("--sizes", type=int, nargs="+", default=[5000, 50_000])
+command.add_argument("--per-row", type=int, nargs="+", default=[1, 1000], help="how many passages a row has")
+command.add_argument("--words", type=int, nargs=2, default=[20, 200], help="the least and the most in a passage")
+command.add_argument("--encoding", choices=["float", "base64"], default="float")
+command.set_defaults(run=embeddings.throughput)
 
 command = commands.add_parser("streams", help="many open streams, on a tiny model")
 command.add_argument("--count", type=int, default=500)

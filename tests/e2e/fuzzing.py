@@ -8,7 +8,7 @@ import schemathesis
 
 MOST = {"max_tokens": 4, "max_completion_tokens": 4, "n": 3}
 GENERATING = ("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/messages")
-KEPT = ("model", "messages", "prompt")
+KEPT = ("model", "messages", "prompt", "input", "query", "queries", "documents")
 
 
 @schemathesis.hook
@@ -29,6 +29,10 @@ def before_call(context, case, kwargs):
         return
     if isinstance(body.get("model"), str):
         body["model"] = "tiny"
+    if model := json.loads(os.environ.get("FUZZ_MODELS", "{}")).get(case.path):
+        body["model"] = model
+        if chooser.random() < 0.75:
+            thin(body, chooser)
     if case.path in GENERATING:
         if chooser.random() < 0.75:
             thin(body, chooser, is_several=case.path.endswith("/batch"))

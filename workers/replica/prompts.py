@@ -65,6 +65,8 @@ class Prompts:
 
     def inputs(self, row: Request, read: Read = _unread) -> list[Input]:
         """Returns each prompt with its settings in force. `read` gives a media part's bytes."""
+        if row.spec.pooling:
+            self._info.require(row.spec.pooling.task)
         spec, inputs = row.spec, self._restore_or_build(row, read)
         self._note_ignored(row)
         cap = self._info.max_new_tokens

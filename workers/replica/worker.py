@@ -27,6 +27,7 @@ from workers.replica.database import Database
 from workers.replica.feeder import Feeder
 from workers.replica.load_meter import LoadMeter, step_statistics
 from workers.replica.placement import plan
+from workers.replica.pooling import PoolingFeeder, PoolingTasks
 from workers.replica.rpc import serve_rpcs
 from workers.replica.tasks import Tasks
 
@@ -149,18 +150,20 @@ class Worker:
             fingerprint=fingerprint(self._replica.config, info, settings.DATA_DIR.path / "digests"),
             sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults,
         )
-        tasks = Tasks(self._replica, info, self._engine, self._database)
+        pools = info.task != "generate"
+        tasks = (PoolingTasks if pools else Tasks)(self._replica, info, self._engine, self._database)
         if info.revision is None and stamps(Path(info.folder)) != self._stamps:  # it may hold parts of two models
             self._fail("Its files changed while they were being loaded.")
             return
         self._tasks = tasks
+        feeder = (PoolingFeeder if pools else Feeder)(tasks, self._database)
         self._consumer = Consumer(self._replica.model_id, tasks.claims.most_held + 1, tasks.generate)
         self._spawn(listen, self._replica.pk, tasks.on_message)
         self._spawn(serve_rpcs, self._replica.model_id, tasks.prompts)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)
-        self._spawn(Feeder(tasks, self._database).run)
+        self._spawn(feeder.run)
         self._spawn(self._write_statistics)
         logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
         if info.shortened:

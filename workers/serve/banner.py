@@ -4,13 +4,26 @@ import json
 import os
 import shlex
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from django.conf import settings
 
+from engine.resources import find_task
 from inference_site.accounts.credentials import ADMIN, is_admin_password
 from inference_site.accounts.models import ApiKey
+from inference_site.registry.models import ServedModel
+
+HUB_SECONDS = 10  # that the banner may wait for a model's small files
+EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "score": ("/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats sleep a lot.", "Paris is in France."]}),
+    "classify": ("/classify", {"input": "What a fine day."}),
+}
 
 
 def banner(
@@ -47,16 +60,32 @@ def banner(
         "",
     ]
     if model is None:
-        lines += ["No model is enabled. Add one in the admin, or start with --model.", _curl(url, "models", bearer)]
+        lines += ["No model is enabled. Add one in the admin, or start with --model.", _curl(url, "/v1/models", bearer)]
     else:
-        body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
-        curl = f"{_curl(url, 'chat/completions', bearer)} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+        route, fields = EXAMPLES[_task(model)]
+        body = json.dumps({"model": model, **fields})
+        curl = f"{_curl(url, route, bearer)} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
         lines += ["Once the model is ready, try:", curl]
     return "\n".join(["", *(f"  {line}".rstrip() for line in lines), ""])
 
 
+def _task(name: str) -> str:
+    """Returns a model's task. One whose files can't be read in time is taken to generate, and its worker says more."""
+    if (model := ServedModel.named(name)) is None:
+        return "generate"
+    config, found = model.engine_config(), ["generate"]
+
+    def find() -> None:
+        with suppress(Exception):
+            found.append(find_task(config))
+
+    (thread := threading.Thread(target=find, daemon=True)).start()
+    thread.join(None if Path(config.model).is_dir() and not config.tokenizer else HUB_SECONDS)
+    return found[-1]
+
+
 def _curl(url: str, route: str, bearer: str) -> str:
-    return f'curl {shlex.quote(f"{url}/v1/{route}")} -H "Authorization: Bearer {bearer}"'
+    return f'curl {shlex.quote(url + route)} -H "Authorization: Bearer {bearer}"'
 
 
 def _command(*arguments: str) -> str:

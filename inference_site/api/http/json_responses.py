@@ -17,7 +17,7 @@ from inference_site.common.calls import current_call
 from inference_site.common.errors import INTERNAL, NO_DATABASE, NO_QUOTA, ApiError, Failure
 from inference_site.jobs.models import CRASHED
 from inference_site.protocols.rendering import render_error
-from inference_site.protocols.table import ENDPOINTS
+from inference_site.protocols.table import POST_ROUTES
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,8 @@ async def large_json_response(build: Callable[[T], Any], source: T) -> HttpRespo
 
 def error_response(failure: Failure, path: str = "") -> HttpResponse:
     """Returns the error in the format of the protocol at or above `path`, or in OpenAI's on any other route."""
-    render = next((one.error for route, one in ENDPOINTS.items() if f"{path}/".startswith(f"{route}/")), render_error)
+    renders = (one.error for route, one in POST_ROUTES.items() if f"{path}/".startswith(f"{route}/"))
+    render = next(renders, render_error)
     headers = NO_RETRY if failure == CRASHED or failure.code == NO_QUOTA else HEADERS.get(failure.status)
     return json_response(render(failure), failure.status, headers)
 

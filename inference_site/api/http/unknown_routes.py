@@ -15,7 +15,8 @@ OLLAMA = {  # its routes, each with ours for the same job
     "/api/ps": "/v1/models",
     "/api/version": "/health",
     **dict.fromkeys(("/api/pull", "/api/create", "/api/copy", "/api/delete"), "/api/models"),
-    **dict.fromkeys(("/api/embed", "/api/embeddings", "/api/push"), ""),
+    **dict.fromkeys(("/api/embed", "/api/embeddings"), "/v1/embeddings"),
+    "/api/push": "",
 }
 MAX_SHOWN = 200  # characters of the path
 

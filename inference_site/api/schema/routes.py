@@ -20,7 +20,7 @@ from inference_site.protocols.messages.protocol import COUNT_TOKENS as COUNT
 from inference_site.protocols.rendering import Error
 from inference_site.protocols.stored import RequestObject
 from inference_site.protocols.stored_chats import StoredChatCompletion, StoredChatUpdate, StoredMessage
-from inference_site.protocols.table import ENDPOINTS
+from inference_site.protocols.table import ENDPOINTS, GENERATION, POOLING
 
 JSON = "application/json"
 HEADERS = {"X-Request-Id": {"required": True, "schema": str, "description": "A completion's is its own id."}}
@@ -67,6 +67,8 @@ def _operation(
 
 def _answer(protocol: ApiProtocol) -> Json:
     """Returns the content of a protocol's answer, whole or as a stream."""
+    if protocol.stream is None:
+        return _json(protocol.response_type)
     data = {
         "type": "string",
         "contentMediaType": JSON,
@@ -85,7 +87,7 @@ def _generation(protocol: ApiProtocol) -> Json:
     operation["parameters"] = [{"name": "Idempotency-Key", "in": "header", "schema": once}]
     events = "The whole answer, or a stream of events. One that fails ends with an error."
     operation["responses"] |= {
-        "200": _response(events, _answer(protocol), RATE_LIMITS),
+        "200": _response(events if protocol.stream else "The answer.", _answer(protocol), RATE_LIMITS),
         "429": _response("A limit of the key's, or a full queue.", _json(protocol.error_type), RATE_LIMITS | WAITS),
     }
     if "background" in protocol.body_type.__struct_fields__ and not protocol.has_status:
@@ -93,6 +95,17 @@ def _generation(protocol: ApiProtocol) -> Json:
             "With `background`: the stored request, to be polled.", _json(RequestObject), RATE_LIMITS
         )
     return operation
+
+
+def _routes(protocols: list[ApiProtocol]) -> Json:
+    """Describes the POST of each protocol, at each of its paths."""
+    routes = {}
+    for protocol in protocols:
+        routes[f"POST {protocol.path}"] = operation = _generation(protocol)
+        for path in protocol.other_paths:
+            name = f"{operation['operationId']}At{path.title().replace('/', '')}"
+            routes[f"POST {path}"] = operation | {"operationId": name, "summary": f"The same as {protocol.path}"}
+    return routes
 
 
 A_MODEL = "a name from /v1/models"
@@ -109,7 +122,8 @@ LIST_CHATS = _operation(
 NO_KEY: Json = {"security": []}
 
 ROUTES = {  # by tag
-    "Generation": {f"POST {path}": _generation(protocol) for path, protocol in ENDPOINTS.items()},
+    "Generation": _routes(GENERATION),
+    "Embeddings and reranking": _routes(POOLING),
     "Responses": {
         f"GET {RESPONSE}": _operation("retrieveResponse", "Get a response", _answer(RESPONSES), query=RESUME),
         f"DELETE {RESPONSE}": _operation("deleteResponse", "Stop and remove a response", Deleted),

@@ -14,7 +14,7 @@ from django.urls import URLPattern
 from inference_site.accounts.console_keys import own_key
 from inference_site.batches.retry import written_lines
 from inference_site.common.errors import ApiError
-from inference_site.console import export, facts
+from inference_site.console import export, facts, pooled
 from inference_site.console.admin.base import ReadOnlyAdmin
 from inference_site.console.pages import (
     READ_CONTENT,
@@ -99,7 +99,8 @@ class RequestAdmin(ReadOnlyAdmin):
         agreement, done = facts.agreement(first, second), first.finished and second.finished
         for side in sides if done and agreement is not None else ():
             side["divergence"] = divergence(side["answers"], agreement or 0)
-        context = {"sides": sides, "agreement": agreement, "done": done}
+        context: dict[str, Any] = {"sides": sides, "agreement": agreement, "done": done}
+        context["difference"] = pooled.largest_difference(first.pooled, second.pooled)
         conversation = sides[0]["transcript"].conversation()
         return page(request, "compare", "Replay", opts=self.opts, original=first, conversation=conversation, **context)
 
@@ -143,6 +144,7 @@ class RequestAdmin(ReadOnlyAdmin):
             "readable": readable,
             "transcript": transcript,
             "answers": transcript.answers() if readable else [],
+            "inputs": pooled.input_table(row) if readable else None,
             "timeline": facts.timeline(row),
             "in_force": facts.settings_in_force(row, readable=readable),
         }
@@ -150,7 +152,7 @@ class RequestAdmin(ReadOnlyAdmin):
 
 def _listed(rows: Any, *, whole: bool) -> QuerySet[Any]:
     """Leaves out the columns that the list doesn't read. Unless it reads `whole` specs, it adds `short_spec`."""
-    return rows.defer("body", "inputs") if whole else rows.defer(*CONTENT).annotate(short_spec=SHORT_SPEC)
+    return rows.defer("body", "inputs", "pooled") if whole else rows.defer(*CONTENT).annotate(short_spec=SHORT_SPEC)
 
 
 def _files_with_its_text(row: Request) -> list[tuple[str, File]]:

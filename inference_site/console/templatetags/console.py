@@ -8,6 +8,7 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from inference_site.accounts.models import ApiKey
+from inference_site.protocols.table import POOLING
 
 register = template.Library()
 
@@ -18,6 +19,7 @@ TONES = {
     "busy": ("downloading", "loading", "running", "in_progress", "validating", "finalizing", "checking", "searching"),
     "warn": ("draining", "cancelling", "expired", "waiting"),
 }
+TASKS = {"generate": "Generation", "embed": "Embedding", "score": "Reranking", "classify": "Classification"}
 BACKENDS = {"own": "Our own decoder", "general": "Transformers backend"}
 
 
@@ -93,6 +95,18 @@ def badge(state: str) -> str:
 def backend(name: str) -> str:
     """Names the backend that a model's `route` stands for."""
     return BACKENDS.get(name, name)
+
+
+@register.filter
+def task(name: str) -> str:
+    """Names what a model is for."""
+    return TASKS.get(name, name)
+
+
+@register.filter
+def pools(kind: str) -> bool:
+    """Tells whether requests of this kind are answered with vectors or scores."""
+    return any(protocol.kind == kind for protocol in POOLING)
 
 
 @register.filter

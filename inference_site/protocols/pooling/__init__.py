@@ -1,0 +1,1 @@
+"""The routes whose answer is vectors: embeddings, reranking, scoring and classifying."""
