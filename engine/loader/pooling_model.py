@@ -135,7 +135,7 @@ class PoolingModel:
             labels=spec.labels,
             prompts=spec.pipeline.prompts,
             default_prompt=spec.pipeline.default_prompt,
-            truncates=getattr(self.config, "truncate_inputs", False),
+            truncates=self.config.truncate_inputs,
         )
 
     def _stored_bytes(self) -> float:

@@ -67,7 +67,7 @@ def read_pooling_spec(config: EngineConfig, checkpoint: Checkpoint) -> PoolingSp
 
 
 def _read(config: EngineConfig, checkpoint: Checkpoint, encoder: EncoderSpec) -> PoolingSpec:
-    pipeline, overrides = Pipeline.read(checkpoint), PoolerConfig.read(getattr(config, "pooler_config", None) or {})
+    pipeline, overrides = Pipeline.read(checkpoint), PoolerConfig.read(config.pooler_config or {})
     asked, pooling = asked_task(config), pipeline.find("Pooling")
     has_logits = architecture(checkpoint).endswith(CLASSIFIER) or pipeline.find("LogitScore")
     classifies = asked != "embed" and (asked == "classify" or pipeline.is_cross_encoder or (has_logits and not pooling))

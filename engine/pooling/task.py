@@ -23,11 +23,11 @@ def architecture(checkpoint: Checkpoint) -> str:
 
 def asked_task(config: EngineConfig) -> Literal["generate", "embed", "classify", "pooling"] | None:
     """Returns what the settings ask for. "pooling" leaves the kind to the checkpoint. Raises `InvalidConfig`."""
-    pooler = PoolerConfig.read(getattr(config, "pooler_config", None) or {})
+    pooler = PoolerConfig.read(config.pooler_config or {})
     given = {
-        "runner": getattr(config, "runner", None),
-        "convert": getattr(config, "convert", None),
-        "task": getattr(config, "task", None),
+        "runner": config.runner,
+        "convert": config.convert,
+        "task": config.task,
         "pooler_config": pooler.task,
     }
     asked = {
@@ -57,6 +57,6 @@ def is_pooled(config: EngineConfig, checkpoint: Checkpoint) -> bool:
     if pooled := found if asked is None else asked != "generate":
         return pooled
     for name in ("pooler_config", "truncate_inputs"):
-        if getattr(config, name, None):
+        if getattr(config, name):
             raise InvalidConfig(f"{name} is for pooling, and this model generates text. Set runner to pooling.", name)
     return False

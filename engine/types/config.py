@@ -19,6 +19,7 @@ from engine.types.checks import Validator
 from engine.types.errors import InvalidConfig
 from engine.types.overrides import check_generation_overrides, check_object, check_template_kwargs
 from engine.types.params import ALL_LOGPROBS, MAX_LOGPROBS
+from engine.types.pooler_config import PoolerConfig
 
 DTYPES = {
     "auto": "auto",
@@ -31,6 +32,7 @@ DTYPES = {
 DEVICES = ("auto", "cpu", "cuda")
 KV_CACHE_DTYPES = ("auto", "float16")
 QUANTIZATIONS = ("int8",)
+TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
 MAX_SEQUENCES = 1024
 MAX_DRAFT_TOKENS = 32
 
@@ -124,11 +126,12 @@ class FormSection(StrEnum):
     MAIN = ""
     MEMORY = "Memory"
     SPEED = "Speed"
+    POOLING = "Embeddings and reranking"
     FILES = "In place of the checkpoint's own"
     OTHER = "Prompts and troubleshooting"
 
 
-MAIN, MEMORY, SPEED, FILES, OTHER = FormSection
+MAIN, MEMORY, SPEED, POOLING, FILES, OTHER = FormSection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -208,6 +211,19 @@ class EngineConfig:
     """Reuse the computed start of a key's earlier prompts. On by default."""
     speculative_config: Mapping[str, Any] | None = setting(None, SPEED, label="speculation", check=Speculation.read)
     """Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}."""
+
+    truncate_inputs: bool = setting(False, POOLING, changes_answers_if_set=True)
+    """Cut an input that is over the window, as if its request had asked. By default it is refused."""
+    runner: str | None = setting(None, POOLING, choices=("auto", "generate", "pooling"))
+    """Whether it generates text, or is pooled into vectors or scores. By default the checkpoint tells."""
+    convert: str | None = setting(None, POOLING, choices=("auto", "none", "embed", "classify"))
+    """Use a checkpoint that was saved for another task as an embedder, or as a reranker or classifier."""
+    task: str | None = setting(None, POOLING, choices=TASKS)
+    """An older spelling of runner and convert together."""
+    pooler_config: Mapping[str, Any] | None = setting(
+        None, POOLING, label="pooler", check=PoolerConfig.read, changes_answers_if_set=True
+    )
+    """In place of the checkpoint's own pooling, as in {"pooling_type": "CLS", "use_activation": true}."""
 
     tokenizer: str | None = setting(None, FILES)
     """A hub id or a folder, whose tokenizer and chat template are used."""

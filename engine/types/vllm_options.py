@@ -190,11 +190,7 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
         "kv-transfer-config= kv-events-config= ec-transfer-config= ec-events-config= mm-encoder-only",
     ),
     **_refused("Merge the adapter into the weights, and serve those.", "enable-lora lora-modules=* default-mm-loras="),
-    **_refused(
-        "Only models that generate text are served.",
-        "runner= convert= task= pooler-config= diffusion-config=",
-        unless=("auto", "generate", "none"),
-    ),
+    **_refused("Diffusion models are not served.", "diffusion-config="),
     **_refused(
         "Checkpoints are read in transformers' format. Leave it out if this one has config.json and tokenizer.json.",
         "tokenizer-mode= config-format=",

@@ -74,7 +74,7 @@ def test_a_chat_template_is_inline_or_a_file(tmp_path):
         ("m --logits-processors my.Processor", "--logits-processors"),
         ("m --logprobs-mode processed_logprobs", "--logprobs-mode"),
         ("m --tokenizer_mode mistral", "--tokenizer-mode"),
-        ("m --runner pooling", "--runner"),
+        ("m --runner draft", "--runner"),
         ("m --structured-outputs-config.disable_any_whitespace true", "--structured-outputs-config"),
         ("m --override-generation-config.presence_penalty 1.5", "presence_penalty"),
         ("m --override-generation-config.top_p 2", "top_p"),
@@ -132,12 +132,15 @@ def test_folders_are_found_from_anywhere(tmp_path, monkeypatch):
 
 
 def test_a_flag_that_has_no_effect_gets_one_line():
-    flags = (
-        "--tool-call-parser hermes -O3 -pp 1 --no-enable-lora --runner generate --structured-outputs-config.backend x"
-    )
+    flags = "--tool-call-parser hermes -O3 -pp 1 --no-enable-lora --structured-outputs-config.backend x"
     notes = read_model_flags(parse("m", *flags.split(), "--load-format", "fastsafetensors")).notes
     assert sorted(note.partition(" is ignored: ")[0] for note in notes) == [
-        *("--load-format", "--no-enable-lora", "--optimization-level", "--pipeline-parallel-size", "--runner"),
+        *(
+            "--load-format",
+            "--no-enable-lora",
+            "--optimization-level",
+            "--pipeline-parallel-size",
+        ),
         *("--structured-outputs-config", "--tool-call-parser"),
     ]
 
