@@ -14,7 +14,6 @@ from engine.kernels.cpu.vectors import (
     floats,
     fma,
     from_bits,
-    if_less,
     inlined,
     load_until,
     maximum,
@@ -52,15 +51,10 @@ def apply_gelu(values: Pointer, stride: int, rows: int, width: int, slope: int, 
 def _gelu(x: Vector, slope: int, bend: int) -> Vector:
     if slope:
         return x / (splat(1.0) + exp(splat(0.0) - x * fma(x * x, splat(from_bits(bend)), splat(from_bits(slope)))))
-    return x * _normal_below(x)
-
-
-@inlined
-def _normal_below(x: Vector) -> Vector:
-    """Returns the normal distribution function to 1e-7, by formula 26.2.17 of Abramowitz and Stegun."""
-    t = splat(1.0) / fma(maximum(x, splat(0.0) - x), splat(0.2316419), splat(1.0))
-    series = splat(1.330274429)
-    for coefficient in (-1.821255978, 1.781477937, -0.356563782, 0.319381530):
-        series = fma(series, t, splat(coefficient))
-    tail = series * t * exp(x * x * splat(-0.5)) * splat(0.3989422804014327)
-    return if_less(x, splat(0.0), tail, splat(1.0) - tail)
+    # The normal distribution's tail is 1 / (2 * series¹⁶), to 2e-7: formula 26.2.19 of Abramowitz and Stegun.
+    size, series = maximum(x, splat(0.0) - x), splat(0.0000053830)
+    for coefficient in (0.0000488906, 0.0000380036, 0.0032776263, 0.0211410061, 0.0498673470, 1.0):
+        series = fma(series, size, splat(coefficient))
+    for _ in range(4):
+        series = series * series
+    return fma(size / series, splat(-0.5), maximum(x, splat(0.0)))

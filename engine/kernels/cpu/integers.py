@@ -44,7 +44,7 @@ I8, I16 = ir.IntType(8), ir.IntType(16)
 
 
 @instruction(types.void, pointer, integer, vector)
-def _store_low_halves(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, value: ir.Value) -> None:
+def store_low_halves(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, value: ir.Value) -> None:
     halves = builder.trunc(builder.bitcast(value, INTS), ir.VectorType(I16, LANES))
     builder.store(halves, emit_address(builder, base, index, halves.type), align=4)
 
@@ -65,7 +65,7 @@ def round_inputs(row: int, op: Pointer) -> None:
         out[PAIRS] = peak / np.float32(LARGEST) + lane_sum(poison)  # NaN if any input isn't finite
         factor = splat(np.float32(LARGEST) / max(peak, np.float32(1e-30)))
         for i in range(0, GROUP, LANES):  # the addend leaves the nearest integer in the low bits
-            _store_low_halves(out, i // 2, fma(load_until(x, first + i, width, 0.0), factor, splat(1.5 * 2**23)))
+            store_low_halves(out, i // 2, fma(load_until(x, first + i, width, 0.0), factor, splat(1.5 * 2**23)))
 
 
 def _multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -73,6 +73,22 @@ def _multiply_pairs(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value
     wide = ir.VectorType(I32, 2 * LANES)
     products = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
     return builder.add(*(builder.shuffle_vector(products, products, INTS([*range(i, 2 * LANES, 2)])) for i in (0, 1)))
+
+
+def add_pairs(
+    builder: ir.IRBuilder,
+    sums: dict[tuple[int, int], ir.Value],
+    rows: list[ir.Value],
+    pair: ir.Value,
+    columns: list[ir.Value],
+) -> None:
+    """Emits one step of a tile's sums: a pair of each row's inputs, times each vector of weights."""
+    for row, inputs in enumerate(rows):
+        address = emit_address(builder, inputs, pair, I32)
+        both = builder.bitcast(emit_splat(builder, builder.load(address)), ir.VectorType(I16, 2 * LANES))
+        for column, integers in enumerate(columns):
+            total = sums[row, column]
+            builder.store(builder.add(builder.load(total), _multiply_pairs(builder, both, integers)), total)
 
 
 def _emit_group(tile: RegisterTile, rows: list[Cursor], panels: list[Cursor]) -> dict[tuple[int, int], ir.Value]:
@@ -87,12 +103,7 @@ def _emit_group(tile: RegisterTile, rows: list[Cursor], panels: list[Cursor]) ->
             first = panels[column // 2].word((PANEL + column % 2 * LANES) // 2)
             address = emit_address(builder, first, offset, ir.VectorType(I8, 2 * LANES))
             columns.append(builder.load(address, align=1))
-        for row, inputs in enumerate(rows):
-            address = emit_address(builder, inputs.word(0), pair.index, I32)
-            both = builder.bitcast(emit_splat(builder, builder.load(address)), ir.VectorType(I16, 2 * LANES))
-            for column, integers in enumerate(columns):
-                total = sums[row, column]
-                builder.store(builder.add(builder.load(total), _multiply_pairs(builder, both, integers)), total)
+        add_pairs(builder, sums, [row.word(0) for row in rows], pair.index, columns)
     return {place: builder.sitofp(builder.load(total), FLOATS) for place, total in sums.items()}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, integers, linear, sampling, varlen
+from engine.kernels.cpu import attention, expanded, integers, linear, sampling, varlen
 from engine.kernels.cpu.activations import GELU_SHAPES
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
@@ -59,10 +59,11 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: int, cache_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, threads: int, cache_dtype: torch.dtype = torch.float32, *, decodes: bool = True) -> None:
+        """Starts the threads. Unless the model `decodes`, its 8-bit products are of the kind that suits many rows."""
         if cache_dtype == torch.float16 and not CONVERTS_FLOAT16:
             raise LoadError("This CPU has no float16 instructions, so kv_cache_dtype must be auto.")
-        self.cache_dtype = cache_dtype
+        self.cache_dtype, self._decodes = cache_dtype, decodes
         self._pool = Pool(threads)
         self._arena = Arena()
         self._rounded = torch.from_numpy(zeros(0, np.float32))
@@ -84,7 +85,11 @@ class CpuKernels:
         starts = self._arena.take((attention.padded(outputs),), torch.float32)  # every sum starts from its bias
         if bias is not None:
             starts[:outputs] = bias
-        return Matrix(panels, starts)
+        if self._decodes or not isinstance(weight, GroupedWeight):
+            return Matrix(panels, starts)
+        units = self._arena.take(starts.shape, torch.float32)
+        units[:outputs] = expanded.weight_units(weight)
+        return Matrix(panels, starts, units.clamp_(min=1e-30))
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
         return heads.block_values(layers, PANEL) * self.cache_dtype.itemsize
@@ -119,11 +124,24 @@ class CpuKernels:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
         (rows, inputs), outputs = x.shape, out.shape[1]
         form, panels = linear.FORMATS.index(matrix.weight.dtype), linear.task_panels(rows)
-        across, block = -(-outputs // (panels * PANEL)), linear.block_rows(rows)
-        x = self._round(x) if form == linear.INT8 else x
-        arguments = (x, matrix.weight, matrix.bias, out, rows, inputs, outputs, form, panels, across, block)
-        epilogue = (True, *GELU_SHAPES[gelu]) if gelu else ()
-        self._emit(Op.LINEAR, across * -(-rows // block), block, (*arguments, *epilogue), block * panels * PANEL)
+        across, block = -(-outputs // (panels * PANEL)), linear.block_rows(rows, matrix.weight.nbytes)
+        x = self._round(x, Op.ROUND_INPUTS if self._decodes else Op.ROUND_CHUNKS) if form == linear.INT8 else x
+        arguments: tuple[Argument, ...] = (
+            x,
+            matrix.weight,
+            matrix.bias,
+            out,
+            rows,
+            inputs,
+            outputs,
+            form,
+            panels,
+            across,
+            block,
+        )
+        arguments += (gelu is not None, *GELU_SHAPES[gelu or "exact"], matrix.scales)
+        scratch = panels * (block * PANEL + expanded.PANEL_WORDS)
+        self._emit(Op.LINEAR, across * -(-rows // block), block, arguments, scratch)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])
@@ -200,11 +218,11 @@ class CpuKernels:
         rows, scratch = min(out.shape[0], varlen.TASK_QUERIES), varlen.scratch_floats(heads.size)
         self._emit(Op.ATTEND, tiles * heads.queries, rows, (*strided, out, *shape, *sequences, *reach), scratch)
 
-    def _round(self, x: Tensor) -> Tensor:
-        """Rounds inputs for an int8 product, into a buffer that lasts until the next one."""
+    def _round(self, x: Tensor, kind: Op) -> Tensor:
+        """Rounds inputs for an int8 product, into a buffer that lasts until the next one. Groups take most room."""
         if len(self._rounded) < (words := len(x) * -(-x.shape[1] // GROUP) * integers.ROUNDED_WORDS):
             self._rounded = torch.from_numpy(zeros(max(words, 2 * len(self._rounded)), np.float32))
-        self._by_rows(Op.ROUND_INPUTS, x, x, self._rounded, x.shape[1])
+        self._by_rows(kind, x, x, self._rounded, x.shape[1])
         return self._rounded
 
     def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument) -> None:

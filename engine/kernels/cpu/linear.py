@@ -5,9 +5,11 @@ from llvmlite import ir
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.cpu import expanded
 from engine.kernels.cpu.activations import apply_gelu
 from engine.kernels.cpu.integers import GROUP_WORDS, ROUNDED_WORDS, product_int8
 from engine.kernels.cpu.tiles import (
+    CHUNK,
     MOST_ROWS,
     PANEL,
     STREAMS,
@@ -41,7 +43,7 @@ FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(len(FORMATS))
 NEAR_WORDS = 1024 if WIDE_ZEN else 256
 BLOCK_ROWS = 128
-CHUNK = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
+CACHED_BYTES = 10 * 2**20  # of weights that a last-level cache can be expected to keep
 
 
 def pack_panels(weight: Tensor, panels: Tensor) -> None:
@@ -72,9 +74,12 @@ def task_panels(rows: int) -> int:
     return 1 if WIDE_ZEN and rows <= 2 * MOST_ROWS else 2
 
 
-def block_rows(rows: int) -> int:
-    """Returns how many rows one task of a product takes: few enough that they stay cached from one task to the next."""
-    blocks = rows // BLOCK_ROWS + 1
+def block_rows(rows: int, weight_bytes: int) -> int:
+    """Returns how many rows one task of a product takes: few enough that they stay cached from one task to the next.
+
+    Every block reads all the weights, so blocks are taller where those would come from memory each time.
+    """
+    blocks = max(1, -(-rows // (BLOCK_ROWS if weight_bytes <= CACHED_BYTES else 4 * BLOCK_ROWS)))
     return max(1, min(rows, -(-rows // (blocks * MOST_ROWS)) * MOST_ROWS))
 
 
@@ -98,22 +103,24 @@ def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
     """Multiplies a block of rows by one task's panel or two. A sum that pauses between chunks keeps its order.
 
     `op` holds x, the weights, the bias, out, the rows, inputs and outputs, the weights' encoding, the panels in a task,
-    the tasks and the rows in a block, and whether GELU follows and of what kind. `following` is the weights that this
-    thread will probably read next.
+    the tasks and the rows in a block, whether GELU follows and of what kind, and the units of any expanded weights.
+    `following` is the weights that this thread will probably read next.
     """
-    (weight, panel_words), bias = weights_of(task, op), floats(op[2])
+    (weight, panel_words), bias, units = weights_of(task, op), floats(op[2]), op[14]
     inputs, outputs, encoding, task_width = op[5], op[6], op[7], op[8] * PANEL
     top, first = task // op[9] * op[10], task % op[9] * task_width
     row_words = (inputs + GROUP - 1) // GROUP * ROUNDED_WORDS if encoding == INT8 else inputs
+    if units:
+        row_words = expanded.row_words(inputs)
     x, out, rows = at(floats(op[0]), top * row_words), at(floats(op[3]), top * outputs), min(op[10], op[4] - top)
     width = min(task_width, outputs - first)
     ragged = width % PANEL != 0  # tiles write whole panels, which would run into the next row
     start, target = (at(bias, first), 0), (scratch, task_width) if ragged else (at(out, first), outputs)
-    panels, chunk = (width + PANEL - 1) // PANEL, CHUNK if rows > MOST_ROWS else inputs
+    panels, chunk = (width + PANEL - 1) // PANEL, CHUNK if rows > MOST_ROWS or units else inputs
     for done in range(0, inputs, chunk):
         depth, left = min(chunk, inputs - done), (at(x, done), inputs)
-        right = at(weight, _words(encoding, done))
-        if rows <= WIDE_ROWS and STREAMS == 1:  # only memory limits these, and it is quickest just ahead of the reads
+        right, groups = at(weight, _words(encoding, done)), (depth + GROUP - 1) // GROUP
+        if rows <= WIDE_ROWS and STREAMS == 1 and not units:  # only memory limits these: it is quickest just ahead
             prefetch, words = (at(right, NEAR_WORDS), panel_words), panel_words
         elif done + depth < inputs:
             prefetch = (at(right, _words(encoding, depth)), panel_words)
@@ -125,8 +132,11 @@ def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
             product_bfloat16(*given)
         elif encoding == FLOAT32:
             product_float32(*given)
+        elif units:
+            space, rounded = at(scratch, op[10] * task_width), (at(x, done // CHUNK * expanded.CHUNK_WORDS), row_words)
+            wide = expanded.expand((right, panel_words), at(floats(units), first), panels, groups, space)
+            expanded.product(rows, panels, groups, rounded, wide, start, target, prefetch, words)
         elif encoding == INT8:
-            groups = (depth + GROUP - 1) // GROUP
             rounded = (at(x, done // GROUP * ROUNDED_WORDS), row_words)
             product_int8(rows, panels, groups, rounded, (right, panel_words), start, target, prefetch, words)
         elif CONVERTS_FLOAT16:

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import njit, types
 
 from engine.kernels import interface, quantization
-from engine.kernels.cpu import activations, attention, integers, linear, rowwise, sampling, varlen, yielding
+from engine.kernels.cpu import activations, attention, expanded, integers, linear, rowwise, sampling, varlen, yielding
 from engine.kernels.cpu.tiles import Lines
 from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
 
@@ -45,6 +45,7 @@ class Op(IntEnum):
     MASK = 14
     ROUND_INPUTS = 15
     GATED_GELU = 16
+    ROUND_CHUNKS = 17
 
 
 _words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
@@ -92,6 +93,8 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
                 rowwise.rope_and_store(row, op)
             elif kind == Op.ROUND_INPUTS:
                 integers.round_inputs(row, op)
+            elif kind == Op.ROUND_CHUNKS:
+                expanded.round_inputs(row, op)
             elif kind == Op.ADD:
                 rowwise.add(row, op)
             elif kind == Op.GELU:

@@ -27,6 +27,7 @@ from engine.kernels.cpu.vectors import (
     emit_address,
     emit_fma,
     emit_splat,
+    inlined,
     instruction,
     integer,
     pointer,
@@ -34,6 +35,7 @@ from engine.kernels.cpu.vectors import (
 
 PANEL = 2 * LANES
 LINE_WORDS = 16
+CHUNK = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 MOST_ROWS = 12 if LANES == 16 else 6  # two sums a row, two weights, a factor and a mask must fit the registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
 UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so loop overhead has to be rare
@@ -109,6 +111,20 @@ def _stream_lines(words: int) -> int:
     return -(-words // (LINE_WORDS * STREAMS))
 
 
+@instruction(types.void, pointer, integer)
+def _prefetch_line(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> None:
+    address = emit_address(builder, base, index, ir.IntType(8))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
+@inlined
+def prefetch_rows(lines: Lines, first: int, end: int, words: int) -> None:
+    """Prefetches the first words of some rows, which lie too far apart for the processor to foresee."""
+    for row in range(first, end):
+        for word in range(0, words, LINE_WORDS):
+            _prefetch_line(lines[0], row * lines[1] + word)
+
+
 def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_depth: int = 1) -> Any:
     """Returns a compiled matrix product, built from the tiles that `emit` writes.
 
@@ -143,6 +159,8 @@ def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_dep
                 a, b = at(left[0], row * left[1]), at(right[0], panel * right[1])
                 c, d = at(start[0], row * start[1] + panel * PANEL), at(out[0], row * out[1] + panel * PANEL)
                 e = at(soon[0], panel * soon[1] + index * lines * pace // 4)
+                if words and index + 1 < tiles:  # the next tile's outputs, which it would otherwise wait for
+                    prefetch_rows((d, out[1]), height, min(height + MOST_ROWS, rows - row), PANEL)
                 tile(height, width, a, left[1], b, right[1], c, start[1], d, out[1], e, soon[1], pace, turns, depth)
                 panel += width
             row += height

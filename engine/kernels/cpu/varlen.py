@@ -2,14 +2,14 @@
 
 Everything is computed transposed, with a query in each lane, so the softmax never adds across lanes. It is carried from
 segment to segment, segments start at fixed positions of their sequence, and a key that a query can't see adds an exact
-zero. So a query's result doesn't depend on the other queries, or on where its sequence lies.
+zero. So a query's result doesn't depend on the other queries, or on where its sequence lies. Scores are in base 2.
 """
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from engine.kernels.cpu.tiles import PANEL, Lines, product_float32
+from engine.kernels.cpu.tiles import PANEL, Lines, prefetch_rows, product_float32
 from engine.kernels.cpu.vectors import (
     I64,
     INTS,
@@ -18,7 +18,7 @@ from engine.kernels.cpu.vectors import (
     at,
     compiled,
     emit_address,
-    exp,
+    exp2,
     floats,
     if_bit,
     instruction,
@@ -88,7 +88,7 @@ def attend(task: int, op: Pointer, scratch: Pointer) -> None:
         _fill(queries, lines, 0.0)
         _fill(at(queries, 2 * size * PANEL), 1, -1e30)  # finite even while a query has seen nothing
         _transpose((at(given_queries, row * op[1]), op[1]), (queries, PANEL), min(PANEL, rows - row), size)
-        scale(queries, 1 / np.sqrt(size), queries, size * PANEL)
+        scale(queries, np.log2(np.e) / np.sqrt(size), queries, size * PANEL)
 
     begin, end = max(0, start + 1 - behind), min(count, start + rows - 1 + ahead)
     for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
@@ -96,26 +96,36 @@ def attend(task: int, op: Pointer, scratch: Pointer) -> None:
         for key in range(low, high):
             scale(at(given_keys, key * op[3]), 1.0, at(keys, (key - low) * size), size)
         _transpose((at(given_values, low * op[5]), op[5]), (values, VALUE_STRIDE), high - low, size)
+        # Each panel prefetches a share of what is read next: the next segment, or else the next head's first.
+        coming, shift = (high, 0) if high < end else (begin, size)
+        ready = min(SEGMENT, end - coming)
         for row in range(0, rows, PANEL):
+            below = min(row + PANEL, rows)
+            share = (coming + ready * row // rows, coming + ready * below // rows, size)
             position, queries = start + row, (at(state, row * lines), 0)
             first = max(low, position + 1 - behind)
             depth = min(high, position + PANEL - 1 + ahead) - first
             if depth <= 0:
                 continue
             left, sums = (at(keys, (first - low) * size), size), (at(queries[0], size * PANEL), PANEL)
+            prefetch_rows((at(given_keys, shift), op[3]), *share)
             product_float32(depth, 1, size, left, queries, (zeros, 0), (scores, PANEL), queries, 0)
             if min(behind, ahead) < count:
                 _hide(scores, depth, first - position + 1 - ahead, first - position + behind)
+            prefetch_rows((at(given_values, shift), op[5]), *share)
             _weigh(scores, depth, sums[0], size)
             left = (at(values, first - low), VALUE_STRIDE)
+            if high == end:
+                prefetch_rows((at(given_queries, size), op[1]), row, below, size)
+                prefetch_rows((out, heads * size), row, below, size)
             product_float32(size, 1, depth, left, (scores, 0), sums, sums, queries, 0)
 
     for row in range(0, rows, PANEL):
         results = at(state, row * lines + size * PANEL)
         for lane in range(0, PANEL, LANES):
-            share = splat(1.0) / load(results, (size + 1) * PANEL + lane)
+            factor = splat(1.0) / load(results, (size + 1) * PANEL + lane)
             for i in range(lane, size * PANEL, PANEL):
-                store(results, i, load(results, i) * share)
+                store(results, i, load(results, i) * factor)
         _transpose((results, PANEL), (at(out, row * heads * size), heads * size), size, min(PANEL, rows - row))
 
 
@@ -136,10 +146,10 @@ def _weigh(scores: Pointer, keys: int, sums: Pointer, size: int) -> None:
         highest = load(peaks, lane)
         for i in range(lane, keys * PANEL, PANEL):
             highest = maximum(load(scores, i), highest)
-        shrink = exp(load(peaks, lane) - highest)
+        shrink = exp2(load(peaks, lane) - highest)
         total = load(totals, lane) * shrink
         for i in range(lane, keys * PANEL, PANEL):
-            weight = exp(load(scores, i) - highest)
+            weight = exp2(load(scores, i) - highest)
             store(scores, i, weight)
             total = total + weight
         for i in range(lane, size * PANEL, PANEL):
@@ -158,14 +168,19 @@ def _fill(panel: Pointer, lines: int, value: float) -> None:
 def _transpose_square(
     builder: ir.IRBuilder, source: ir.Value, source_stride: ir.Value, target: ir.Value, target_stride: ir.Value
 ) -> None:
-    """Transposes LANES rows of LANES values. Interleaving the upper rows with the lower, log2(LANES) times, does it."""
-    rows = [
-        builder.load(emit_address(builder, source, builder.mul(source_stride, I64(i))), align=4) for i in range(LANES)
-    ]
-    half = LANES // 2
-    weaves = [INTS([first + i // 2 + i % 2 * LANES for i in range(LANES)]) for first in (0, half)]
-    for _ in range(half.bit_length()):
-        rows = [builder.shuffle_vector(rows[i], rows[i + half], weave) for i in range(half) for weave in weaves]
+    """Transposes LANES rows of LANES values: first as squares of four by four, and then within each of those.
+
+    Shuffles are cheapest when they move whole groups of four lanes, or stay within them.
+    """
+    lanes = range(LANES)
+    rows = [builder.load(emit_address(builder, source, builder.mul(source_stride, I64(i))), align=4) for i in lanes]
+    for side in (4, 8)[: LANES // 8]:
+        trades = [INTS([j & ~side | own | (LANES if j & side else 0) for j in lanes]) for own in (0, side)]
+        rows = [builder.shuffle_vector(rows[i & ~side], rows[i | side], trades[bool(i & side)]) for i in lanes]
+    weaves = [INTS([j // 4 * 4 + half + j % 4 // 2 + j % 2 * LANES for j in lanes]) for half in (0, 2)]
+    for _ in range(2):
+        uppers = [i // 4 * 4 + i % 4 // 2 for i in lanes]
+        rows = [builder.shuffle_vector(rows[upper], rows[upper + 2], weaves[i % 2]) for i, upper in enumerate(uppers)]
     for i, row in enumerate(rows):
         builder.store(row, emit_address(builder, target, builder.mul(target_stride, I64(i))), align=4)
 

@@ -206,3 +206,14 @@ def exp(x: Vector) -> Vector:
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, rest, splat(coefficient))
     return if_less(x, splat(-60.0), splat(0.0), series * _shift_into_exponent(biased))
+
+
+@inlined
+def exp2(x: Vector) -> Vector:
+    """Returns 2 to the power of each lane, which must not be positive, within 3e-7. Below -86 it is exactly 0."""
+    rounder = splat(1.5 * 2**23 + 127)
+    biased = x + rounder
+    rest, series = x - (biased - rounder), splat(0.00132647273)
+    for coefficient in (0.00967151305, 0.0555073375, 0.240222421, 0.693146978, 1.0):
+        series = fma(series, rest, splat(coefficient))
+    return if_less(x, splat(-86.0), splat(0.0), series * _shift_into_exponent(biased))

@@ -18,7 +18,7 @@ each_gelu = pytest.mark.parametrize("kind", ["exact", "tanh", "quick"])
 
 @pytest.fixture(scope="module")
 def cpu():
-    return CpuKernels(threads=3)
+    return CpuKernels(threads=3, decodes=False)
 
 
 @pytest.mark.parametrize("heads", [Heads(3, 3, 32), Heads(4, 2, 6), Heads(3, 1, 72)], ids=str)
@@ -54,18 +54,42 @@ def test_a_captured_step_follows_its_bounds_and_a_sequence_of_nan_spoils_no_othe
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 64, 32), (13, 75, 50), (500, 83, 1100)])
 def test_a_product_with_gelu_matches_the_reference(cpu, kind, quantization, rows, outputs, inputs):
     got, expected = (linear_gelu(kernels, rows, outputs, inputs, kind, quantization) for kernels in (cpu, REFERENCE))
-    assert_close(got, expected, atol=3e-4 if quantization else 2e-5, rtol=1e-5)
+    assert_close(got, expected, atol=3e-3 if quantization else 2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("quantization", [None, INT8], ids=str)
 @pytest.mark.parametrize("gelu", [None, "exact"])
-def test_a_rows_product_is_the_same_in_any_block_of_rows(cpu, quantization, gelu):
+@pytest.mark.parametrize("decodes", [False, True])
+def test_a_rows_product_is_the_same_in_any_block_of_rows(quantization, gelu, decodes):
+    cpu = CpuKernels(threads=3, decodes=decodes)
     matrix = cpu.pack(linear_weight(noise(75, 1100) / 30, quantization, cpu.device), noise(75))
     x = noise(700, 1100, seed=1)
     cpu.linear(x, matrix, whole := empty(cpu, 700, 75), gelu)
     for rows in (slice(0, 1), slice(170, 183), slice(3, 300), slice(650, 700)):
         cpu.linear(x[rows], matrix, part := torch.empty_like(whole[rows]), gelu)
         assert torch.equal(part, whole[rows])
+
+
+@pytest.mark.parametrize("inputs", [1, 33, 1024, 2100])
+@pytest.mark.parametrize("size", [1e-6, 1, 1e9])
+def test_an_8_bit_product_cannot_overflow_and_errs_far_less_than_its_weights(cpu, inputs, size):
+    """Each row is parallel to an output's weights, which gives the largest sum that their norms allow."""
+    spike = torch.eye(1, inputs)[0]
+    values = torch.stack([torch.ones(inputs), -torch.ones(inputs), spike, noise(inputs) + 300 * spike, 0 * spike])
+    values = torch.cat([values, noise(14, inputs) * noise(14, inputs, seed=1).exp()])
+    weight, x = linear_weight(values, INT8, cpu.device), values * size
+    got, expected = empty(cpu, 19, 19), empty(cpu, 19, 19)
+    cpu.linear(x, cpu.pack(weight), got)
+    REFERENCE.linear(x, REFERENCE.pack(weight), expected)
+    assert ((got - expected).abs() <= 5e-4 * x.norm(dim=1)[:, None] * values.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_an_8_bit_product_keeps_a_row_that_is_not_finite_so(cpu, poison):
+    x, out = noise(3, 70), empty(cpu, 3, 20)
+    x[1, 69] = poison
+    cpu.linear(x, cpu.pack(linear_weight(noise(20, 70), INT8, cpu.device)), out)
+    assert out[::2].isfinite().all() and not out[1].isfinite().any()
 
 
 @each_gelu
