@@ -15,7 +15,6 @@ from inference_site.jobs.spec import RequestSpec
 from inference_site.protocols.table import PROTOCOLS
 
 ALWAYS_SHOWN = ("seed", "temperature", "top_p", "max_tokens")
-QUOTING = ("stop", "structured_outputs")  # settings that hold the caller's own text
 POOLING_SETTINGS = ("prompt_name", "add_special_tokens", "max_tokens_per_query", "max_tokens_per_doc")
 LONGEST_SETTING = 2000
 
@@ -55,7 +54,8 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
             values = [getattr(item.params, name) for item in inputs] if name in ALWAYS_SHOWN else [first[name]]
             text = ", ".join(dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in values))
             clipped = text[:LONGEST_SETTING] + "…" * (len(text) > LONGEST_SETTING)
-            shown[name] = clipped if readable or name not in QUOTING else "hidden"
+            is_content = not isinstance(first[name], int | float | None)  # the caller's words, or their token ids
+            shown[name] = "hidden" if is_content and not readable else clipped
     return shown
 
 

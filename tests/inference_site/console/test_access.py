@@ -88,6 +88,22 @@ def test_a_viewer_sees_every_page_and_nothing_private_and_changes_nothing(site, 
     assert "needs the permission" in viewer.get(REQUESTS, {"q": "priv"}).text
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"bad_words": ["mark-987654"]},
+        {"logit_bias": {987654: 1}},
+        *({name: [987654]} for name in ("allowed_token_ids", "logprob_token_ids", "stop_token_ids")),
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_a_setting_that_has_words_or_their_ids_is_content(setting, new_request, replica, member):
+    row = new_request(spec=RequestSpec(sources=[[1]], params=SamplingParams(min_tokens=7, **setting)))
+    answered(claim(row.pk, replica), min_tokens=7, **setting)
+    hidden, shown = (member(role).get(f"{REQUESTS}{row.pk}/change/").text for role in ("Viewer", "Prompt reader"))
+    assert "987654" in shown and "987654" not in hidden and "<code>7</code>" in hidden
+
+
 @pytest.mark.django_db(transaction=True)
 def test_an_export_has_content_only_for_those_who_may_read_it(site, member):
     hidden, shown = exported(member("Viewer")), exported(member("Prompt reader"))
