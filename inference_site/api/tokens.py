@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from io import BytesIO
-from typing import Annotated, Any
+from typing import IO, Annotated, Any
 
 import msgspec
 from asgiref.sync import sync_to_async
@@ -103,6 +103,9 @@ class TokenizerView(Generation):
         ids = await self._run_prompt(request)
         async with tokenizer_turn(request):
             return await self._ask(model, Tokenize(ids, call.return_token_strs))
+
+    def _read_plain(self, file: IO[bytes]) -> None:
+        """Leaves the body unread until this key's turn at a tokenizer, since it may be no chat."""
 
     async def _ask(self, model: ServedModel, call: Tokenize | Detokenize) -> HttpResponse:
         return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, call)))
