@@ -48,7 +48,7 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
     body = {"messages": messages, "tools": [call]}
     spec = RequestSpec(sources=[Conversation(**body)], params=SamplingParams(stop=[SECRET]))
     good = new_request(kind="chat", model_name=NAME, body=body, spec=spec, ignored_fields=[SECRET])
-    answered(claim(good.pk, replica), SECRET, prompt=SECRET, stop=[SECRET])
+    answered(claim(good.pk, replica), SECRET, prompt=SECRET, stop=[SECRET], bad_words=[SECRET])
     bad = new_request(status="failed", error=Failure(400, "invalid_value", SECRET), body={"prompt": SECRET})
     rows = [good, bad, *batch.requests]
     return {
