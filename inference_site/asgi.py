@@ -11,52 +11,35 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import cycle
-from typing import IO, Any
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext
 from django import db
 from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
-from django.core.handlers.exception import convert_exception_to_response
 from django.urls import get_resolver, is_valid_path
 
 from inference_site.api.health import Health
 from inference_site.api.http.concurrency import SingleFlight
+from inference_site.api.http.handler import ApiHandler
 from inference_site.api.http.headers import HeaderInjector
 from inference_site.api.http.json_responses import error_response, explain, json_response
-from inference_site.api.http.uploaders import Uploader, api_uploader, console_uploader
-from inference_site.api.http.uploads import Upload, Uploads
+from inference_site.api.http.uploaders import RecentUploaders, Uploader, api_uploader, console_uploader
+from inference_site.api.http.uploads import SMALL_BYTES, Upload, Uploads
 from inference_site.batches import processor
-from inference_site.common.errors import NO_STORAGE, ApiError
+from inference_site.common.errors import ApiError
 from inference_site.common.periodic import periodic_task
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs.relay import Relay
 from inference_site.jobs.rpc import RpcClient
 from inference_site.monitoring import reaper, retention
 from inference_site.monitoring.api_errors import counting_errors
+from inference_site.protocols.table import PARSED_ROUTES
 from inference_site.usage.tally import Tally
 
 THREADS = 4  # each for the API's reads, for its writes, which may wait for a lock or the disk, and for the admin
 ADMIN_PREFIXES = ("/admin/", "/static/")
 API_URLCONFS = ("inference_site.api.urls", "inference_site.automation.urls")
-
-
-class ApiHandler(ASGIHandler):
-    """Django's ASGI handler without middleware, each of which would cost a request two changes of thread."""
-
-    def load_middleware(self, is_async: bool = False) -> None:
-        self._view_middleware = self._template_response_middleware = self._exception_middleware = ()
-        self._middleware_chain = convert_exception_to_response(self._get_response_async)  # type: ignore[attr-defined]
-
-    async def read_body(self, receive: Any) -> IO[bytes]:
-        try:
-            return await super().read_body(receive)
-        except OSError as error:  # a large body waits in a temporary file
-            raise ApiError(NO_STORAGE) from error
-
-    def create_request(self, scope: Any, body_file: IO[bytes]) -> Any:
-        scope["upload"].file = body_file
-        return super().create_request(scope, body_file)
 
 
 class Application:
@@ -70,6 +53,7 @@ class Application:
         self.relay = Relay()
         self._rpc = RpcClient()
         self._uploads = Uploads()
+        self._recent = RecentUploaders()
         self._flights = SingleFlight()
         self._tally = Tally()
         self._api, self._admin = ApiHandler(), ASGIHandler()
@@ -140,9 +124,17 @@ class Application:
             cookies = "; ".join(value.decode("latin1") for name, value in scope["headers"] if name == b"cookie")
             uploader = await self._look_up(console_uploader, cookies, scope["client"][0] if scope["client"] else "")
         else:
-            given = (headers.get(name, "") for name in (b"authorization", b"x-api-key"))
-            uploader = await self._look_up(api_uploader, *given)
+            is_small = scope["path"] in PARSED_ROUTES and b"transfer-encoding" not in headers and size <= SMALL_BYTES
+            given = [headers.get(name, "") for name in (b"authorization", b"x-api-key")]
+            uploader = await self._api_uploader(given, is_small=is_small)
         upload.begin(uploader, size)
+
+    async def _api_uploader(self, credentials: list[str], *, is_small: bool) -> Uploader:
+        """Looks a key up, unless it is recent and sends a small generation, which the server has buffered anyway."""
+        if not (is_small and (uploader := self._recent.get(credentials))):
+            uploader = await self._look_up(api_uploader, *credentials)
+            self._recent.add(credentials, uploader)
+        return uploader
 
     async def _look_up(self, find: Callable[..., Uploader], *credentials: str) -> Uploader:
         """Calls `find` on a reader thread, once for all concurrent requests that have the same credentials."""
