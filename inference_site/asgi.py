@@ -30,8 +30,8 @@ from inference_site.batches import processor
 from inference_site.common.errors import ApiError
 from inference_site.common.periodic import periodic_task
 from inference_site.common.threads import on_database_thread
-from inference_site.jobs.relay import Relay
-from inference_site.jobs.rpc import RpcClient
+from inference_site.jobs.delivery.relay import Relay
+from inference_site.jobs.messaging.rpc import RpcClient
 from inference_site.monitoring import reaper, retention
 from inference_site.monitoring.api_errors import counting_errors
 from inference_site.protocols.table import PARSED_ROUTES

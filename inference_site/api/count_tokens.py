@@ -11,7 +11,7 @@ from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.tokens import tokenizer_turn, working_model
 from inference_site.common.errors import ApiError, Failure
-from inference_site.jobs.rpc import Tokenize
+from inference_site.jobs.messaging.rpc import Tokenize
 from inference_site.jobs.spec import as_sent
 from inference_site.protocols.base import ParsedRequest
 from inference_site.protocols.messages.answers import MessageTokensCount

@@ -19,10 +19,10 @@ from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
 from inference_site.common.logs import current_request
 from inference_site.jobs import dispatch
+from inference_site.jobs.delivery.waiter import Waiter
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceDelta, Ended
-from inference_site.jobs.waiter import Waiter
 from inference_site.media.models import Link
 from inference_site.protocols.base import ApiProtocol, ParsedRequest
 from inference_site.protocols.reading.body import read_body

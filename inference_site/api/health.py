@@ -10,7 +10,7 @@ from django.http import HttpRequest, HttpResponse
 from inference_site.api.http.json_responses import error_response, json_response
 from inference_site.common.errors import NO_DATABASE, Failure
 from inference_site.common.threads import on_database_thread
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from inference_site.protocols.rendering import Response
 from inference_site.registry.models import ServedModel
 

@@ -14,9 +14,9 @@ from inference_site.api.http.views import AsyncView
 from inference_site.api.stored import cancel_and_wait
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs import dispatch
+from inference_site.jobs.delivery.waiter import Waiter
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Ended
-from inference_site.jobs.waiter import Waiter
 from inference_site.protocols.responses.input_items import ListedItem, input_items
 from inference_site.protocols.responses.output import render
 from inference_site.protocols.responses.segments import KIND

@@ -22,8 +22,8 @@ from inference_site.jobs import dispatch
 from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.models import LISTED_CHATS, Request, Status
 from inference_site.protocols.fields import read_fields
+from inference_site.protocols.openai.stored_chats import StoredChatUpdate, stored_chat, stored_messages
 from inference_site.protocols.reading.body import read_body
-from inference_site.protocols.stored_chats import StoredChatUpdate, stored_chat, stored_messages
 from inference_site.registry.models import ServedModel
 
 MAX_SEARCHED = 10_000  # requests with one pair of metadata that a page checks against the other filters

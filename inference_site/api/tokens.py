@@ -22,16 +22,16 @@ from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
 from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
-from inference_site.jobs.rpc import BUSY, WAIT_SECONDS, DescribeTokenizer, Detokenize, Tokenize
+from inference_site.jobs.messaging.rpc import BUSY, WAIT_SECONDS, DescribeTokenizer, Detokenize, Tokenize
 from inference_site.jobs.spec import Conversation, RawText
-from inference_site.protocols import chat as chats
 from inference_site.protocols.base import Json, ParsedRequest
-from inference_site.protocols.chat import ChatRequest
-from inference_site.protocols.conversation import read_conversation
 from inference_site.protocols.fields import Body, Unsupported, read_fields
 from inference_site.protocols.history import History
+from inference_site.protocols.openai import chat as chats
+from inference_site.protocols.openai.chat import ChatRequest
+from inference_site.protocols.openai.conversation import read_conversation
+from inference_site.protocols.openai.sampling import ModelName, TokenId
 from inference_site.protocols.reading.body import read_body
-from inference_site.protocols.sampling import ModelName, TokenId
 from inference_site.registry.models import ServedModel
 
 MAX_DETOKENIZED = 2**20

@@ -14,8 +14,8 @@ from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.common.calls import current_call
 from inference_site.common.errors import ApiError, Failure
 from inference_site.db.compiled import compiled
-from inference_site.jobs.broker import broker
 from inference_site.jobs.limits import Admission
+from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
 from inference_site.jobs.shares import has_slot

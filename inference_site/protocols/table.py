@@ -1,7 +1,7 @@
 """Every protocol that the service speaks. A line here gives one its route, its batches and its OpenAPI schema."""
 
-from inference_site.protocols import batch_chat, chat, completions
 from inference_site.protocols.messages import protocol as messages
+from inference_site.protocols.openai import batch_chat, chat, completions
 from inference_site.protocols.pooling import classify, embeddings, scoring
 from inference_site.protocols.responses import protocol as responses
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from engine.types import InvalidRequest
 from inference_site.jobs.spec import as_sent, sent_name
-from inference_site.protocols import chat
 from inference_site.protocols.base import Json, ParsedRequest
+from inference_site.protocols.openai import chat
 
 
 class Translation:

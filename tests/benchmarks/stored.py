@@ -15,7 +15,7 @@ from inference_site.batches.models import Batch, BatchStatus
 from inference_site.common.errors import INTERNAL
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs
-from inference_site.protocols import chat
+from inference_site.protocols.openai import chat
 from inference_site.registry.models import ServedModel
 from inference_site.usage import ledger
 from inference_site.usage.models import DailyUsage, UsageBucket

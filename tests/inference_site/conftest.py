@@ -13,7 +13,7 @@ from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
 from inference_site.batches.processor import BatchProcessor
 from inference_site.files import store
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import ChoiceOutput, Input
 from inference_site.protocols.table import PROTOCOLS

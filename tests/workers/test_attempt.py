@@ -2,7 +2,7 @@ from engine.types.messages import Delta, Prompt
 from inference_site.common.errors import Failure
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput, Input
-from inference_site.protocols import completions
+from inference_site.protocols.openai import completions
 from workers.replica.attempt import Attempt
 
 

@@ -8,7 +8,7 @@ from engine.types import InvalidRequest
 from inference_site.protocols.table import PROTOCOLS
 from tests.inference_site.conftest import INFO
 from tests.pooling import make_embedder
-from workers.replica.pooling_inputs import InputBuilder
+from workers.replica.inputs.pooling_inputs import InputBuilder
 
 
 def test_a_reply_has_room_for_openais_largest_request_and_says_how_to_split_a_larger_one(tmp_path):

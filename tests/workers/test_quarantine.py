@@ -70,8 +70,8 @@ class Life:
 
 
 def test_only_the_request_that_kills_engines_fails_and_the_others_lose_nothing(new_batch, model, monkeypatch):
-    monkeypatch.setattr("workers.replica.prompts.Prompts._prompt", lambda *_: Prompt((1, 2)))
-    monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: None)
+    monkeypatch.setattr("workers.replica.inputs.prompts.Prompts._prompt", lambda *_: Prompt((1, 2)))
+    monkeypatch.setattr("workers.replica.inputs.prompts.PromptBuilder", lambda *_: None)
     monkeypatch.setattr("workers.replica.feeder.INTERVAL_SECONDS", 0.05)
     batch = new_batch(
         jsonl([{"model": "m", "prompt": "a", "max_tokens": LENGTH, "seed": seed} for seed in (1, POISON, 2, 3)])

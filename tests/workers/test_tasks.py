@@ -82,7 +82,7 @@ class Bench:
 def bench(new_request, replica, monkeypatch):
     with ThreadPoolExecutor(32) as threads:
         bench = Bench(new_request, threads)
-        monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: bench)
+        monkeypatch.setattr("workers.replica.inputs.prompts.PromptBuilder", lambda *_: bench)
         monkeypatch.setattr(tasks_module, "Backlog", lambda *_: Backlog(limit=1))
         bench.tasks = Tasks(replica, replace(INFO, sampling_defaults=NEUTRAL), bench, bench.database)
         bench.tasks.not_quarantining.set()

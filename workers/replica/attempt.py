@@ -11,9 +11,9 @@ from msgspec import structs
 
 from engine.types import ALL_LOGPROBS, Delta, EngineRequest, InvalidRequest, Logprob, TokenLogprobs
 from inference_site.common.errors import Failure
+from inference_site.jobs.delivery.steps import step_of
 from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
-from inference_site.jobs.steps import step_of
 from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position, Times
 from workers.ipc.messages import HOLD_SECONDS
 

@@ -7,8 +7,8 @@ from inference_site.common.errors import NO_QUOTA, ApiError, Failure
 from inference_site.jobs.limits import reserve_tokens, tokens_left
 from inference_site.jobs.values import Input
 from workers.replica.attempt import Attempt
-from workers.replica.bounds import most_tokens, within_budget
 from workers.replica.database import Database
+from workers.replica.inputs.bounds import most_tokens, within_budget
 
 POLL_SECONDS = 0.1
 

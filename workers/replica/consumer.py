@@ -13,7 +13,7 @@ from msgspec import msgpack
 from redis import RedisError
 
 from inference_site.common.celery import GENERATE
-from inference_site.jobs.broker import broker, queue_name, replica_channel
+from inference_site.jobs.messaging.broker import broker, queue_name, replica_channel
 from inference_site.jobs.values import AttemptId, Follow
 
 logger = logging.getLogger(__name__)

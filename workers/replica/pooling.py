@@ -25,7 +25,7 @@ from workers.replica.attempt import Attempt
 from workers.replica.budget import await_tokens
 from workers.replica.database import Database
 from workers.replica.feeder import Feeder
-from workers.replica.pooling_inputs import InputBuilder
+from workers.replica.inputs.pooling_inputs import InputBuilder
 from workers.replica.tasks import KeyPools, Tasks
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from redis import RedisError
 
 from engine.types import InvalidRequest
 from inference_site.common.errors import INTERNAL, Failure
-from inference_site.jobs.rpc import Call, RpcReply, serve_one
+from inference_site.jobs.messaging.rpc import Call, RpcReply, serve_one
 from workers.replica.consumer import RECONNECT_SECONDS
-from workers.replica.prompts import Prompts
+from workers.replica.inputs.prompts import Prompts
 
 logger = logging.getLogger(__name__)
 

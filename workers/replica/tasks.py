@@ -22,7 +22,7 @@ from msgspec import msgpack
 
 from engine.types import Delta, InvalidRequest, ModelInfo
 from inference_site.common.errors import INTERNAL, NO_STORAGE, ApiError, Failure
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.models import Status
 from inference_site.jobs.spec import as_sent
 from inference_site.jobs.values import AttemptId, ChoiceDelta, Ended, Follow, Input, Update, count_tokens
@@ -34,8 +34,8 @@ from workers.replica.backlog import Backlog
 from workers.replica.budget import await_budget
 from workers.replica.claims import MAX_PASSES, Claims
 from workers.replica.database import Database
-from workers.replica.media import AttemptMedia
-from workers.replica.prompts import Prompts, cache_salt
+from workers.replica.inputs.media import AttemptMedia
+from workers.replica.inputs.prompts import Prompts, cache_salt
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import uvloop
 from django.conf import settings
 
 from inference_site.asgi import Application
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from workers.serve.address import BACKLOG
 from workers.serve.connection import KEEP_ALIVE_SECONDS, Connection
 

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from django.http import StreamingHttpResponse
 
 from inference_site.api.http.json_responses import explain
+from inference_site.jobs.delivery.waiter import Waiter
 from inference_site.jobs.values import ChoiceDelta
-from inference_site.jobs.waiter import Waiter
 from inference_site.protocols.base import EventStream
 
 KEEP_ALIVE_SECONDS = 5

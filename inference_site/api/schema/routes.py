@@ -14,12 +14,12 @@ from inference_site.api.health import Health
 from inference_site.api.http.pages import Deleted, Page
 from inference_site.api.responses import ItemPage
 from inference_site.files.models import Purpose
-from inference_site.jobs.rpc import DetokenizeResponse, TokenizeResponse, TokenizerInfo
+from inference_site.jobs.messaging.rpc import DetokenizeResponse, TokenizeResponse, TokenizerInfo
 from inference_site.protocols.base import ApiProtocol, Json
 from inference_site.protocols.messages.protocol import COUNT_TOKENS as COUNT
+from inference_site.protocols.openai.stored_chats import StoredChatCompletion, StoredChatUpdate, StoredMessage
 from inference_site.protocols.rendering import Error
 from inference_site.protocols.stored import RequestObject
-from inference_site.protocols.stored_chats import StoredChatCompletion, StoredChatUpdate, StoredMessage
 from inference_site.protocols.table import ENDPOINTS, GENERATION, POOLING
 
 JSON = "application/json"

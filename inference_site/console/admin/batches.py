@@ -21,7 +21,7 @@ from inference_site.console.admin.base import ReadOnlyAdmin
 from inference_site.console.pages import attachment, get_readable, may_read, page, paged, record
 from inference_site.files.models import File
 from inference_site.jobs.models import Status
-from inference_site.protocols import chat
+from inference_site.protocols.openai import chat
 from inference_site.protocols.table import ENDPOINTS
 from inference_site.registry.models import ServedModel
 

@@ -11,11 +11,11 @@ from msgspec.structs import fields, replace
 from engine.types import MAX_COUNT, MAX_STOPS, InvalidRequest
 from engine.validation import MAX_MESSAGES, MAX_TOOLS
 from inference_site.protocols.base import Json
-from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.fields import Body, Unsupported, UnsupportedList, about, only, read_fields
 from inference_site.protocols.lax import coerce
 from inference_site.protocols.messages.blocks import Effort, TextBlockParam, ToolParam, Turn
-from inference_site.protocols.sampling import StopString, TokenLimit
+from inference_site.protocols.openai.chat import ChatRequest
+from inference_site.protocols.openai.sampling import StopString, TokenLimit
 
 # Fields that mean what they do in a chat, and are passed on as they were sent. The first shape the prompt.
 PROMPT_FIELDS = ("model", "chat_template_kwargs", "mm_processor_kwargs")

@@ -17,8 +17,8 @@ from inference_site.protocols.fields import (
     ignored_fields,
     only,
 )
+from inference_site.protocols.openai.sampling import KeptTokens, ModelName, TokenId
 from inference_site.protocols.rendering import ApiObject, Count, Response, UnixTime
-from inference_site.protocols.sampling import KeptTokens, ModelName, TokenId
 
 MAX_CHARACTERS = 2**25  # of a request, where a query counts once for each of its documents
 A_MODEL = "a name from /v1/models"

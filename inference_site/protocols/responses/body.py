@@ -8,7 +8,6 @@ from msgspec import Meta
 from engine.types import InvalidRequest, Validator
 from engine.validation import MAX_MESSAGES, MAX_NAME, MAX_TOOLS
 from inference_site.protocols.base import Json
-from inference_site.protocols.chat import ChatRequest
 from inference_site.protocols.fields import (
     B,
     Body,
@@ -19,7 +18,8 @@ from inference_site.protocols.fields import (
     only,
     read_fields,
 )
-from inference_site.protocols.sampling import TokenLimit
+from inference_site.protocols.openai.chat import ChatRequest
+from inference_site.protocols.openai.sampling import TokenLimit
 
 MAX_ITEMS = 3 * MAX_MESSAGES  # thinking, text and a call make one message
 AS_IN_A_CHAT = (

@@ -8,7 +8,7 @@ from msgspec import UNSET, UnsetType
 
 from inference_site.jobs.models import Request
 from inference_site.protocols.history import call_id
-from inference_site.protocols.logprobs import ChosenLogprob
+from inference_site.protocols.openai.logprobs import ChosenLogprob
 from inference_site.protocols.rendering import Response
 from inference_site.protocols.responses.segments import CALL_PREFIX, Segment
 from inference_site.protocols.responses.tools import SEARCH, Target, custom_input

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.types import CallPiece
-from inference_site.jobs.steps import split_steps
+from inference_site.jobs.delivery.steps import split_steps
 from inference_site.jobs.values import ChoiceOutput, Position
-from inference_site.protocols.logprobs import chat_logprobs
+from inference_site.protocols.openai.logprobs import chat_logprobs
 
 KIND = "response"
 ID_PREFIX = "resp_"

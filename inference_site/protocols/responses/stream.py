@@ -6,12 +6,12 @@ from typing import Any
 from msgspec import UNSET, UnsetType
 
 from inference_site.common.errors import NO_DATABASE, Failure
+from inference_site.jobs.delivery.relay import STOPPING
+from inference_site.jobs.delivery.waiter import CANCELLED
 from inference_site.jobs.models import Request
-from inference_site.jobs.relay import STOPPING
 from inference_site.jobs.values import ChoiceDelta
-from inference_site.jobs.waiter import CANCELLED
 from inference_site.protocols import rendering
-from inference_site.protocols.logprobs import ChosenLogprob
+from inference_site.protocols.openai.logprobs import ChosenLogprob
 from inference_site.protocols.rendering import Count, ErrorDetail, Response
 from inference_site.protocols.responses import items, output
 from inference_site.protocols.responses.items import ItemStatus, OutputItem, OutputText, ReasoningText, output_item

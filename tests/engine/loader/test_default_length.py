@@ -6,7 +6,7 @@ import pytest
 
 from engine import LLM, LoadError, SamplingParams
 from engine.types.messages import Prompt
-from inference_site.protocols import chat, completions
+from inference_site.protocols.openai import chat, completions
 from tests.checkpoints import edit_json
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}

@@ -9,8 +9,9 @@ import pytest
 
 from inference_site.api.http.concurrency import PERMITS
 from inference_site.common.errors import NO_DATABASE, ApiError
-from inference_site.jobs import dispatch, waiter
-from inference_site.jobs.broker import broker, listener_channel, queue_name
+from inference_site.jobs import dispatch
+from inference_site.jobs.delivery import waiter
+from inference_site.jobs.messaging.broker import broker, listener_channel, queue_name
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
 from tests.e2e.service import PATIENCE, wait_for
@@ -92,7 +93,7 @@ def test_a_client_that_never_reads_is_taken_to_have_hung_up(web, replica, redis,
 
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 SLOW_WORK = {
-    "/tokenize": ("inference_site.jobs.rpc.RpcClient.call", {"model": "m", "prompt": "a"}),
+    "/tokenize": ("inference_site.jobs.messaging.rpc.RpcClient.call", {"model": "m", "prompt": "a"}),
     "/v1/chat/completions": (
         "inference_site.api.http.async_intake.AsyncIntake.read_file",
         {"model": "m", "messages": [{"role": "user", "content": [PICTURE]}]},

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletionChunk
 from engine.types.messages import CallPiece
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
-from inference_site.protocols.chat import ChatStream
+from inference_site.protocols.openai.chat import ChatStream
 from tests.inference_site.api.test_parsing import CHAT, parsed
 
 ONE, TWO = CallPiece(0, "adopt", '{"legs": 4}'), CallPiece(1, "adopt", '{"legs": 2}')

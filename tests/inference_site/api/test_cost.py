@@ -17,7 +17,7 @@ from engine.types.params import NEUTRAL
 from inference_site.accounts.models import ApiKey
 from inference_site.api.http import uploaders
 from inference_site.api.http.uploads import SMALL_BYTES
-from inference_site.jobs.broker import listener_channel, queue_name
+from inference_site.jobs.messaging.broker import listener_channel, queue_name
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import INFO
 from tests.web_server import bearer, response_on, web  # noqa: F401
@@ -57,7 +57,7 @@ def ask(web, replica, redis, monkeypatch):
         ).start()
 
     builder = Mock(**{f"from_{source}.return_value": Prompt((1, 2)) for source in ("chat", "text")})
-    monkeypatch.setattr("workers.replica.prompts.PromptBuilder", lambda *_: builder)
+    monkeypatch.setattr("workers.replica.inputs.prompts.PromptBuilder", lambda *_: builder)
     monkeypatch.setattr(uploaders, "RECENT_SECONDS", 3600)
     engine, database = Mock(send_encoded=send_encoded), Database()
     tasks = Tasks(replica, replace(INFO, sampling_defaults=NEUTRAL), engine, database)

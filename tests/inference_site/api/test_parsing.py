@@ -9,9 +9,9 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from engine import InvalidRequest, SamplingParams
 from inference_site.common.errors import ApiError
 from inference_site.jobs.spec import RequestSpec
+from inference_site.protocols.openai.sampling import GenerationBody
 from inference_site.protocols.reading.body import MAX_DEPTH, read_body
 from inference_site.protocols.rendering import event
-from inference_site.protocols.sampling import GenerationBody
 from inference_site.protocols.table import PROTOCOLS
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}

@@ -12,7 +12,7 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.jobs.labels import Label
 from inference_site.jobs.models import Request
-from inference_site.protocols import chat
+from inference_site.protocols.openai import chat
 from inference_site.registry.models import ServedModel
 from tests.inference_site.conftest import answered, claim
 

@@ -14,7 +14,7 @@ from engine import InvalidRequest
 from inference_site.api.http.async_intake import AsyncIntake
 from inference_site.common.errors import ApiError
 from inference_site.media import store
-from inference_site.protocols.chat import PROTOCOL
+from inference_site.protocols.openai.chat import PROTOCOL
 from inference_site.protocols.reading.data_urls import CHUNK, DataUrlReader
 from tests.media import data_url, encoded, picture
 

@@ -18,7 +18,7 @@ from inference_site.batches.results import write_results
 from inference_site.files import store
 from inference_site.files.models import File
 from inference_site.jobs import dispatch
-from inference_site.jobs.broker import broker, queue_name
+from inference_site.jobs.messaging.broker import broker, queue_name
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.media import store as media

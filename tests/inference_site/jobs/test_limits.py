@@ -12,7 +12,7 @@ from inference_site.common.errors import ApiError
 from inference_site.jobs import dispatch
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.models import Request
-from inference_site.protocols.completions import PROTOCOL
+from inference_site.protocols.openai.completions import PROTOCOL
 from inference_site.usage import ledger
 from inference_site.usage.models import Charge, next_month_start
 from tests.batch_files import jsonl

@@ -11,8 +11,8 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 from redis import Redis
 
-from inference_site.jobs import outbox
-from inference_site.jobs.broker import Broker, broker, listener_channel, queue_name, replica_channel
+from inference_site.jobs.messaging import outbox
+from inference_site.jobs.messaging.broker import Broker, broker, listener_channel, queue_name, replica_channel
 from inference_site.jobs.values import AttemptId, Ended
 from tests.e2e.service import PATIENCE, free_port, frozen, is_listening, wait_for
 from tests.web_server import bearer, web_server
@@ -138,7 +138,7 @@ def test_a_url_that_cannot_work_is_refused_by_name(settings, ending, said):
 
 def test_senders_never_wait_for_a_frozen_redis_and_what_waits_is_bounded_and_in_order(server, admin, monkeypatch):
     monkeypatch.setattr(outbox, "MAX_BYTES", 50_000)
-    monkeypatch.setattr("inference_site.jobs.broker.client_options", lambda: options)
+    monkeypatch.setattr("inference_site.jobs.messaging.broker.client_options", lambda: options)
     options = {"port": server["port"], "host": "127.0.0.1", "socket_timeout": PATIENCE, "protocol": 2}
     with admin.pubsub(ignore_subscribe_messages=True) as subscription:
         subscription.subscribe(listener_channel("a"), replica_channel(1))

@@ -6,11 +6,11 @@ import pytest
 from asgiref.sync import async_to_sync
 
 from inference_site.common.errors import ApiError
-from inference_site.jobs import waiter
-from inference_site.jobs.broker import broker, replica_channel
+from inference_site.jobs.delivery import waiter
+from inference_site.jobs.delivery.waiter import ResumingWaiter, Unfinished, Waiter
+from inference_site.jobs.messaging.broker import broker, replica_channel
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput, Ended, Update
-from inference_site.jobs.waiter import ResumingWaiter, Unfinished, Waiter
 from tests.inference_site.conftest import claim
 
 pytestmark = [pytest.mark.django_db(transaction=True), pytest.mark.usefixtures("redis")]

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from inference_site.api.schema.views import document
-from inference_site.jobs.broker import broker, listener_channel, queue_name
+from inference_site.jobs.messaging.broker import broker, listener_channel, queue_name
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import Ended
 from inference_site.protocols.table import PROTOCOLS

@@ -12,11 +12,11 @@ from inference_site.common.errors import ApiError
 from inference_site.jobs.models import Status
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.media.models import Link
-from inference_site.protocols import chat
 from inference_site.protocols.history import History
 from inference_site.protocols.messages.parsing import parse, parse_count
 from inference_site.protocols.messages.protocol import PROTOCOL
 from inference_site.protocols.messages.signatures import sign
+from inference_site.protocols.openai import chat
 from inference_site.protocols.reading.intake import Intake
 from tests.e2e.asking import fitting
 from tests.inference_site.conftest import upload

@@ -14,9 +14,9 @@ from django.utils import timezone
 from engine.types import CallPiece, InvalidRequest
 from engine.validation import read_tools
 from inference_site.common.errors import Failure
+from inference_site.jobs.delivery.relay import STOPPING
+from inference_site.jobs.delivery.steps import step_of
 from inference_site.jobs.models import Request, Status
-from inference_site.jobs.relay import STOPPING
-from inference_site.jobs.steps import step_of
 from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Position
 from inference_site.protocols.history import History
 from inference_site.protocols.responses.input_items import input_items

@@ -7,7 +7,7 @@ from django.core.management import CommandParser
 from django.db import connection
 
 from inference_site import cli
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from inference_site.registry.models import Replica
 from workers.replica.worker import Worker
 

@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, CommandParser
 from redis import RedisError
 
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.settings import origins, path_prefix
 from workers.process.children import python

@@ -15,12 +15,12 @@ from engine.prompts import CheckInterrupted, GrammarChecker, PromptBuilder, Trun
 from engine.types import InvalidRequest, ModelInfo, Prompt
 from engine.validation import MediaPart
 from inference_site.common.errors import ApiError, Failure
+from inference_site.jobs.messaging.rpc import Call, DescribeTokenizer, Detokenize, DetokenizeResponse, TokenizeResponse
 from inference_site.jobs.models import Request
-from inference_site.jobs.rpc import Call, DescribeTokenizer, Detokenize, DetokenizeResponse, TokenizeResponse
 from inference_site.jobs.spec import Conversation, RawText, RequestSpec, Source, sent_name
 from inference_site.jobs.values import Echo, Input
 from inference_site.registry.models import Replica
-from workers.replica.bounds import within_reply_limit
+from workers.replica.inputs.bounds import within_reply_limit
 
 REPLACED = Failure(503, "model_replaced", "The model was replaced in the middle of this answer.", "model")
 ANSWER_SHARE = 8  # when turns are dropped, an answer of no stated length gets one part in this many of the context

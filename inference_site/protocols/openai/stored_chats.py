@@ -3,9 +3,9 @@
 from typing import Annotated, Any
 
 from inference_site.jobs.models import Request
-from inference_site.protocols import chat
 from inference_site.protocols.base import Json
 from inference_site.protocols.fields import Body, about
+from inference_site.protocols.openai import chat
 from inference_site.protocols.rendering import Response, spec_of
 
 

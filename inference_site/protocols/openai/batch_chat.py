@@ -11,12 +11,12 @@ from engine.types import InvalidRequest, Validator
 from engine.validation import MAX_MESSAGES, media_parts
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import as_sent
-from inference_site.protocols import chat
 from inference_site.protocols.base import Json, ParsedRequest
-from inference_site.protocols.conversation import Message, read_conversation
 from inference_site.protocols.fields import Body, Unsupported, UnsupportedFlag, UnsupportedList, read_fields
 from inference_site.protocols.history import NO_HISTORY, History
-from inference_site.protocols.sampling import MAX_TOTAL_CHOICES, check_totals
+from inference_site.protocols.openai import chat
+from inference_site.protocols.openai.conversation import Message, read_conversation
+from inference_site.protocols.openai.sampling import MAX_TOTAL_CHOICES, check_totals
 
 MAX_REPEATED_BYTES = 2**23  # conversations times the template's settings, which are stored with each
 

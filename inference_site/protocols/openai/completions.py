@@ -10,13 +10,14 @@ from engine.types import InvalidRequest
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RawText, RequestSpec, Source
 from inference_site.jobs.values import ChoiceOutput
-from inference_site.protocols import logprobs, rendering
+from inference_site.protocols import rendering
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
 from inference_site.protocols.fields import UnsupportedFlag, UnsupportedObject, about, only, read_fields
 from inference_site.protocols.history import NO_HISTORY, History
-from inference_site.protocols.logprobs import CompletionLogprobs, PromptLogprobs
+from inference_site.protocols.openai import logprobs
+from inference_site.protocols.openai.logprobs import CompletionLogprobs, PromptLogprobs
+from inference_site.protocols.openai.sampling import GenerationBody, TokenId, TokenLimit, TopCount, parse_generation
 from inference_site.protocols.rendering import Answer, ChoiceFields, Chunk, Count, Reason
-from inference_site.protocols.sampling import GenerationBody, TokenId, TokenLimit, TopCount, parse_generation
 
 MAX_PROMPTS = 1024
 

@@ -10,7 +10,7 @@ from redis import Redis, RedisError, exceptions
 
 from inference_site.common.celery import GENERATE, make_celery
 from inference_site.common.redis_url import REDIS_TIMEOUT_SECONDS, client_options
-from inference_site.jobs.outbox import Outbox
+from inference_site.jobs.messaging.outbox import Outbox
 from inference_site.jobs.values import AttemptId, Ended, Follow, Update
 
 MESSAGE_BYTES = 256  # what one takes in the outbox, beside its payload

@@ -12,14 +12,15 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.media.limits import MAX_PARTS
-from inference_site.protocols import conversation, rendering
+from inference_site.protocols import rendering
 from inference_site.protocols.base import ApiProtocol, Json, MediaFields, ParsedRequest
-from inference_site.protocols.conversation import Message, ToolChoice, ToolDefinition
 from inference_site.protocols.fields import about
 from inference_site.protocols.history import NO_HISTORY, History, call_id
-from inference_site.protocols.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
+from inference_site.protocols.openai import conversation
+from inference_site.protocols.openai.conversation import Message, ToolChoice, ToolDefinition
+from inference_site.protocols.openai.logprobs import ChatLogprobs, PromptLogprobs, chat_logprobs, prompt_logprobs
+from inference_site.protocols.openai.sampling import GenerationBody, TopCount, parse_generation
 from inference_site.protocols.rendering import Answer, ChoiceFields, Chunk, Count, Reason, Response
-from inference_site.protocols.sampling import GenerationBody, TopCount, parse_generation
 
 MAX_LABELS, LONGEST_NAME, LONGEST_VALUE = 16, 64, 512  # of metadata, as at OpenAI
 

@@ -16,7 +16,7 @@ from redis.asyncio import Redis
 
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.redis_url import REDIS_TIMEOUT_SECONDS, client_options
-from inference_site.jobs.broker import broker
+from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.spec import Source
 
 WAIT_SECONDS = 20

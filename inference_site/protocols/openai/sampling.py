@@ -35,7 +35,7 @@ from inference_site.protocols.fields import (
     only,
     unsupported,
 )
-from inference_site.protocols.structure import JsonSchema, ResponseFormat, StructuredOutputs, read_structure
+from inference_site.protocols.openai.structure import JsonSchema, ResponseFormat, StructuredOutputs, read_structure
 
 MAX_TOTAL_CHOICES = 1024  # prompts times n
 MAX_TOTAL_FILTER_ITEMS = 2**21  # prompts times allowed ids and bad words, since each prompt's are checked

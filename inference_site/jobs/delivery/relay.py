@@ -16,10 +16,10 @@ from inference_site.common.errors import NO_DATABASE, Failure
 from inference_site.common.redis_url import client_options
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
-from inference_site.jobs.broker import listener_channel
+from inference_site.jobs.delivery.waiter import Event, ResumingWaiter, Unfinished, Waiter
+from inference_site.jobs.messaging.broker import listener_channel
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.values import Ended, Update
-from inference_site.jobs.waiter import Event, ResumingWaiter, Unfinished, Waiter
 
 STOPPING = "server_stopping"  # the code of an error
 WATCH_SECONDS = 1

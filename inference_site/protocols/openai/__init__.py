@@ -1,0 +1,1 @@
+"""OpenAI's chats and completions. The other protocols for conversations are translated into its chat."""
