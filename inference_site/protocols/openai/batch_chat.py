@@ -48,6 +48,7 @@ def parse(values: Json, history: History = NO_HISTORY) -> ParsedRequest:
         raise InvalidRequest(f"{message} Split the request, or send it to /v1/batches.", "messages")
     first = chat.parse(values | {"messages": [{"role": "user", "content": ""}]})
     shared = first.spec.conversation
+    assert shared is not None
     check_totals(len(given), first.spec.params)
     if len(given) * len(msgspec.json.encode(shared)) > MAX_REPEATED_BYTES:
         message = f"Conversations times the size of chat_template_kwargs must be at most {MAX_REPEATED_BYTES} bytes."
