@@ -47,7 +47,7 @@ def verdict(name: str, error: float, tolerance: float) -> Result:
 def kernels(plan: BenchPlan) -> Iterator[Result]:
     """Checks each Triton kernel against the reference kernels."""
     lengths = [plan.sized(length) for length in (1, 31, 32, 33, 257, 700)]
-    product = {"rows": 9, "outputs": 200, "inputs": 96}
+    product = partial(cases.linear_gelu, rows=9, outputs=200, inputs=96)
     for dtype in plan.dtypes:
         ours = triton_kernels(plan, dtype)
         reference = ReferenceKernels(ours.device, ours.dtype)
@@ -59,8 +59,8 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             "int8, many rows": partial(cases.linear_int8, rows=130, outputs=200, inputs=300, biased=False),
             "post_norm": partial(cases.post_norm, rows=9, width=384),
             "gated_gelu": partial(cases.gated_gelu, rows=9, width=1152, kind="exact"),
-            "product with gelu": partial(cases.linear_gelu, **product, kind="tanh", quantization=None),
-            "int8 with gelu": partial(cases.linear_gelu, **product, kind="exact", quantization=cases.INT8),
+            "product with gelu": partial(product, kind="tanh", quantization=None),
+            "int8 with gelu": partial(product, kind="exact", quantization=cases.INT8),
             "mean pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="mean"),
             "max pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="max"),
         }

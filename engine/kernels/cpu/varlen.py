@@ -57,7 +57,7 @@ def _locate(tile: int, op: Pointer) -> tuple[int, int, int, int, int]:
         middle = (low + high) // 2
         low, high = (middle, high) if bounds[middle] // TASK_QUERIES + middle <= tile else (low, middle)
     first, count = np.int64(bounds[low]), np.int64(bounds[low + 1] - bounds[low])
-    return (tile - first // TASK_QUERIES - low) * TASK_QUERIES, first, count, first, count
+    return (tile - first // TASK_QUERIES - low) * TASK_QUERIES, first, count, first, count  # type: ignore[return-value]
 
 
 @compiled
