@@ -8,10 +8,11 @@ BIN := .venv/bin
 run: install
 	@exec $(BIN)/python manage.py serve --model "$(MODEL)" $(ARGS)
 
+# In the order of their folders, tests share the services that their packages start.
 # The tests start hundreds of Python processes, which would each compile our sources without a bytecode cache.
 test: install-dev
 	$(if $(filter --fast,$(ARGS)),,@scripts/require postgresql pgbouncer chromium curl promtool)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -41,8 +41,8 @@ class ReplicaSerializer(serializers.ModelSerializer):
     class Meta:
         model = Replica
         fields = [
-            *("id", "node", "state", "stage", "device", "route", "commit", "fingerprint", "shortened", "gpu"),
-            *("downloaded_bytes", "download_bytes", "error", "log"),
+            *("id", "node", "state", "stage", "device", "task", "route", "commit", "fingerprint", "shortened"),
+            *("gpu", "downloaded_bytes", "download_bytes", "error", "log"),
         ]
 
 

@@ -181,7 +181,7 @@ def token_ids(choice: ChoiceOutput, spec: RequestSpec) -> list[int] | None:
 
 
 def usage(request: Request) -> Usage:
-    firsts = request.output[:: request.spec.params.n] if request.output else ()  # a prompt's choices share its blocks
+    firsts = request.output[:: spec_of(request).params.n] if request.output else ()  # a prompt's choices share blocks
     cacheable = sum(choice.cacheable_tokens for choice in firsts)
     return Usage(
         prompt_tokens=request.prompt_tokens,

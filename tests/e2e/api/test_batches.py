@@ -50,7 +50,7 @@ def test_a_bad_upload_or_batch_names_its_field(service, stranger):
     changes = [
         {"input_file_id": others},
         {"input_file_id": "a\0"},
-        {"endpoint": "/v1/embeddings"},
+        {"endpoint": "/v1/moderations"},
         {"completion_window": "31d"},
         {"metadata": {"a": 1}},
     ]

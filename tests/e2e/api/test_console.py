@@ -55,7 +55,7 @@ def test_a_newcomer_registers_a_model_tries_it_hands_out_a_key_and_finds_why_an_
         found = "It can be served.*llama.*Our own decoder.*65,536 tokens.*Memory needed"
         expect(page.locator("#check")).to_contain_text(re.compile(found, re.S))
         assert [process for process in service.status() if process["model"]] == []
-        page.get_by_text("Default sampling").click()
+        page.get_by_text("Default sampling", exact=True).click()
         page.get_by_label("Temperature").fill("0.5")
         press(page, "Save")
         expect(page.locator("#state")).to_have_text("ready")

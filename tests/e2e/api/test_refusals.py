@@ -101,9 +101,9 @@ def test_the_probes_need_no_key(service):
 @pytest.mark.parametrize(
     ("call", "status", "param"),
     [
-        ("POST /v1/embeddings", 404, None),
+        ("POST /v1/moderations", 404, None),
         ("POST /chat/completions", 404, None),
-        ("GET /v1/chat/completions", 405, None),
+        ("GET /v1/completions", 405, None),
         ("DELETE /v1/models", 405, None),
         ("GET /v1/models/absent", 404, "model"),
         pytest.param("GET /v1/requests?" + "a=1&" * 1100, 400, None, id="too many parameters"),

@@ -17,6 +17,11 @@ def test_every_route_answers_as_the_schema_says(service):
     batch, broken = (ended(service.sdk, submit(service.sdk, content)) for content in (jsonl([TEXT]), b"{"))
     request = fitting("RequestObject", service.http.post("/v1/completions", json=TEXT | {"background": True}).json())
     known = {"name": "tiny", "request_id": request["id"], "file_id": batch.output_file_id, "batch_id": batch.id}
+    short = {"model": "tiny", "max_tokens": 2}
+    known["response_id"] = service.http.post("/v1/responses", json=short | {"input": "Hello"}).json()["id"]
+    known["completion_id"] = service.sdk.chat.completions.create(
+        **short, messages=[{"role": "user", "content": "Hi"}]
+    ).id
     paths = service.client().get("/openapi.json").json()["paths"]
     assert paths == document()["paths"]
     fitting("BatchObject", service.http.get(f"/v1/batches/{broken.id}").json())
@@ -33,9 +38,9 @@ def test_the_page_loads_nothing_from_elsewhere_and_can_try_a_call(service):
     with browsing(service) as context, watched_page(context, service) as page:
         page.goto("/docs")
         page.get_by_role("button", name="Authorize").first.click()
-        page.locator(".modal-ux input").fill(KEY)
-        page.locator(".modal-ux .authorize").click()
-        page.locator(".modal-ux .btn-done").click()
+        page.get_by_label("auth-bearer-value").fill(KEY)
+        page.locator(".modal-ux .authorize").first.click()
+        page.locator(".modal-ux .btn-done").first.click()
         page.get_by_text("List the models").click()
         page.get_by_role("button", name="Execute").click()
         assert '"tiny"' in page.locator(".live-responses-table").inner_text()

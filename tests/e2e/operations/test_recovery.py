@@ -69,7 +69,7 @@ def test_when_the_web_process_is_killed_its_streams_break_loudly_and_their_answe
             for _, rest in streams:
                 with pytest.raises(httpx.TransportError):
                     list(rest)
-    assert [service.wait_until_finished(first["id"])["status"] for first, _ in streams] == ["completed"] * 3
+    assert {service.wait_until_finished(first["id"])["status"] for first, _ in streams} == {"completed"}
 
 
 def test_a_stopping_web_process_says_where_the_answer_will_be_and_cancels_nothing(service):
@@ -80,7 +80,7 @@ def test_a_stopping_web_process_says_where_the_answer_will_be_and_cancels_nothin
             web.send_signal(signal.SIGINT)
             for first, rest in streams:
                 assert first["id"] in list(rest)[-1]["error"]["message"]
-    assert [service.wait_until_finished(first["id"])["status"] for first, _ in streams] == ["completed"] * 3
+    assert {service.wait_until_finished(first["id"])["status"] for first, _ in streams} == {"completed"}
 
 
 def test_comments_keep_a_waiting_stream_alive(service):

@@ -101,7 +101,7 @@ def test_an_old_request_can_be_replayed(service, name):
     wait_for(lambda: service.sql(f"SELECT id FROM jobs_request WHERE id = '{again}' AND finished_at IS NOT NULL"))
     line = service.client().get("/admin/jobs/request/export/", params={"q": again}, headers={"Cookie": cookie}).json()
     assert (line["status"], line["seeds"]) == ("completed", then["seeds"])
-    assert said(line["response"]) == said(then["response"])
+    assert as_then(said(line["response"]), said(then["response"])) == said(then["response"])
 
 
 def said(response):

@@ -81,7 +81,10 @@ def migrated():
 
 
 def parsed_today(kind, body):
-    return body and PROTOCOLS[kind].parse(json.loads(body)).spec
+    spec = body and PROTOCOLS[kind].parse(json.loads(body)).spec
+    if spec:
+        spec.field_names.pop("logprobs", None)  # for an error that no request of the release can get
+    return spec
 
 
 def test_the_releases_rows_keep_their_prompts_and_settings_in_force(store_as_released, released_rows):

@@ -14,9 +14,9 @@ def test_a_protocol_that_is_listed_in_the_table_works_everywhere(tmp_path):
     """The table is read as modules are imported, so the checks run in a process that imports an edited copy."""
     protocols = shutil.copytree(ROOT / "inference_site", tmp_path / "inference_site") / "protocols"
     shutil.copy(HERE / "notes.py", protocols)
-    before, after = (protocols / "table.py").read_text().split("\nENDPOINTS = ")
-    entry = "from inference_site.protocols import notes\nPROTOCOLS[notes.PROTOCOL.kind] = notes.PROTOCOL"
-    (protocols / "table.py").write_text(f"{before}\n{entry}\nENDPOINTS = {after}")
+    before, after = (protocols / "table.py").read_text().split("\nPROTOCOLS = ")
+    entry = "from inference_site.protocols import notes\nGENERATION.append(notes.PROTOCOL)"
+    (protocols / "table.py").write_text(f"{before}\n{entry}\nPROTOCOLS = {after}")
     script = "import inference_site, pytest; exit(pytest.main())"  # imports the copy before pytest changes sys.path
     command = [sys.executable, "-c", script, "-q", "-x", HERE / "notes_checks.py"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
