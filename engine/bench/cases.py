@@ -26,7 +26,7 @@ from engine.kernels.interface import (
     Step,
 )
 from engine.kernels.quantization import Quantization
-from engine.kernels.weights import linear_weight
+from engine.kernels.rounding import linear_weight
 
 PLAIN, INT8 = AttentionOptions(), Quantization(bits=8)
 

@@ -18,6 +18,8 @@ from engine.types.errors import LoadError, UnsupportedModel
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from engine.kernels.weights import QuantizedWeight
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 HARMLESS = re.compile(r".*\.rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)|(llm\.)?lm_head\.weight")
@@ -38,8 +40,8 @@ class Weights(Protocol):
 
     shapes: Shapes
 
-    def read(self, name: str) -> "Tensor":
-        """Returns one tensor. It may be backed by the file, so keep only a copy."""
+    def read(self, name: str) -> "Tensor | QuantizedWeight":
+        """Returns one tensor, or a quantized matrix. It may be backed by the file, so keep only a copy."""
 
 
 class StoredWeights:

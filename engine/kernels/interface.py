@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
     import torch
@@ -99,9 +99,9 @@ class AttentionMask:
 class Matrix:
     """A linear layer in the layout of the kernels that packed it."""
 
-    weight: Tensor
+    weight: Any  # only those kernels read it
     bias: Tensor | None
-    scales: Tensor | None = None  # of 8-bit weights, unless they lie among them
+    outputs: int
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,10 @@ class Kernels(Protocol):
         """Copies these rows of `table` to `out`."""
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
-        """Multiplies `x` by a packed matrix, adds its bias, and applies any GELU."""
+        """Multiplies `x` by a packed matrix, adds its bias, and applies any GELU.
+
+        `out` may be some columns of a wider buffer.
+        """
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
         """Adds `addend` into `residual`."""

@@ -2,18 +2,21 @@
 
 from dataclasses import dataclass
 
-GROUP = 32  # inputs whose integer weights share a scale
+GROUP = 32  # inputs that share an integer multiplier
+BLOCK = 256  # inputs that share a float scale
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """Rounds to integers of so many bits, with a 16-bit scale for each group."""
+    """Rounds to integers of so many bits. With `offsets`, a group's range needn't be centred on zero."""
 
     bits: int
+    offsets: bool = False
 
     @property
     def bytes_per_value(self) -> float:
-        return self.bits / 8 + 2 / GROUP
+        return self.bits / 8 + (1 + self.offsets) * (1 / GROUP + 4 / BLOCK)
 
 
-SCHEMES = {None: None, "int8": Quantization(bits=8)}  # by the value of the `quantization` setting
+# By the value of the `quantization` setting.
+SCHEMES = {None: None, "int8": Quantization(bits=8), "int4": Quantization(bits=4, offsets=True)}

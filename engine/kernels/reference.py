@@ -23,7 +23,7 @@ from engine.kernels.interface import (
     Span,
     Step,
 )
-from engine.kernels.weights import DenseWeight, LinearWeight, dequantize
+from engine.kernels.weights import DenseWeight, LinearWeight
 
 
 class ReferenceKernels:
@@ -40,8 +40,8 @@ class ReferenceKernels:
     def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         if isinstance(weight, DenseWeight):
-            return Matrix(weight.values.to(self.device, self.dtype, copy=True), bias)
-        return Matrix(weight.integers.to(self.device, copy=True), bias, weight.scales.to(self.device, copy=True))
+            return Matrix(weight.values.to(self.device, self.dtype, copy=True), bias, weight.shape[0])
+        return Matrix(weight.to(self.device), bias, weight.shape[0])
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
         return heads.block_values(layers) * self.cache_dtype.itemsize
@@ -55,19 +55,16 @@ class ReferenceKernels:
         return work
 
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if matrix.scales is None:
+        if isinstance(matrix.weight, Tensor):
             self.gather(matrix.weight, token_ids, out)
         else:
-            rows = (table.index_select(0, token_ids) for table in (matrix.weight, matrix.scales))
-            out.copy_(dequantize(next(rows), next(rows), out.shape[1]))
+            out.copy_(matrix.weight.rows(token_ids).dequantize())
 
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(table, 0, rows, out=out)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
-        weight = matrix.weight
-        if matrix.scales is not None:
-            weight = dequantize(weight, matrix.scales, x.shape[1]).to(self.dtype)
+        weight = matrix.weight if isinstance(matrix.weight, Tensor) else matrix.weight.dequantize().to(self.dtype)
         if matrix.bias is None:
             torch.mm(x, weight.T, out=out)
         else:

@@ -1,64 +1,141 @@
-"""The types of linear weights that `Kernels.pack` takes. A reader of another file format converts into one of them."""
+"""The types of linear weights that `Kernels.pack` takes. A reader of a file format converts into one of them.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+The first axis of each tensor is the outputs, so all types are joined and split along it in one way, with no rounding.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from engine.kernels.quantization import GROUP, Quantization
-
-CHUNK = 512  # rows rounded at a time, so that their float32 copy stays small
+SMALLEST_GROUP = 16  # every group and block is a multiple of this
+LARGEST_INTEGER = 4096  # that a code's value times its multiplier may be, in size
 
 
-class DenseWeight(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Weight:
+    """What the types share. The first field is [outputs, inputs]."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The outputs and the inputs."""
+        outputs, inputs = getattr(self, fields(self)[0].name).shape
+        return outputs, inputs
+
+    def by_output(self) -> dict[str, Tensor]:
+        """Returns the fields that have a row for each output."""
+        return {name: one for name, one in vars(self).items() if isinstance(one, Tensor) and one.dim() == 2}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Returns a weight in which each field that has a row for each output is changed."""
+        return replace(self, **{name: change(one) for name, one in self.by_output().items()})
+
+    def rows(self, chosen: slice | list[int] | Tensor) -> Self:
+        """Returns the weights of some outputs."""
+        return self.map(lambda one: one[chosen])
+
+    def to(self, device: torch.device) -> Self:
+        """Returns a copy on a device."""
+        tensors = {name: one for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **{name: one.to(device, copy=True) for name, one in tensors.items()})
+
+
+@dataclass(frozen=True, eq=False)
+class DenseWeight(_Weight):
     """A linear layer's weights as floats."""
 
     values: Tensor  # [outputs, inputs]
 
+    def dequantize(self) -> Tensor:
+        return self.values.float()
 
-class GroupedWeight(NamedTuple):
-    """A linear layer's weights as integers, with one scale for each group of consecutive inputs.
 
-    A scale is a bfloat16, so its product with an integer is exact in float32: every kernel uses the same weights.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GroupedWeight(_Weight):
+    """A linear layer's weights as small integers, with scales that runs of consecutive inputs share.
+
+    A weight is scale * multiplier * value - offset * offset multiplier. Its value is `table[code]`, or else
+    `code - zero`. Scales and offsets are floats, one for each `block` of inputs. Multipliers are integers, one for each
+    `group`, which divides the block. Missing multipliers are 1, and the last block and group may be short.
     """
 
-    integers: Tensor  # int8 [outputs, groups, GROUP], padded with zeros
-    scales: Tensor  # bfloat16 [outputs, groups]
+    codes: Tensor  # uint8 [outputs, inputs], one to a byte until the kernels pack them
+    bits: int  # 2, 3, 4, 5, 6 or 8
+    zero: int = 0
+    table: tuple[int, ...] | None = None  # 16 values that fit int8, for 4-bit codes
+    block: int
+    scales: Tensor  # float16, bfloat16 or float32 [outputs, blocks]
+    offsets: Tensor | None = None  # like the scales, and of their dtype
+    group: int
+    multipliers: Tensor | None = None  # int8 [outputs, groups]
+    offset_multipliers: Tensor | None = None  # int8 [outputs, groups]
+    input_order: Tensor | None = None  # int32 [inputs]: the input that each column of the codes multiplies
+
+    def dequantize(self) -> Tensor:
+        """Returns the float32 [outputs, inputs] matrix that this stands for."""
+        inputs = self.shape[1]
+
+        def spread(factors: Tensor, multipliers: Tensor | None) -> Tensor:
+            wide = _repeat(factors, self.block, inputs)
+            return wide if multipliers is None else wide * _repeat(multipliers, self.group, inputs)
+
+        if self.table:
+            values = torch.tensor(self.table, dtype=torch.float32, device=self.codes.device)[self.codes.int()]
+        else:
+            values = self.codes.float() - self.zero
+        values *= spread(self.scales, self.multipliers)
+        if self.offsets is not None:
+            values -= spread(self.offsets, self.offset_multipliers)
+        return values if self.input_order is None else values[:, self.input_order.argsort()]
 
 
-# Each type is a tuple of tensors whose first axis is the outputs, so all can be joined or split along it in one way.
-LinearWeight = DenseWeight | GroupedWeight
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fp8Weight(_Weight):
+    """A linear layer's weights as 8-bit floats, with a scale for each `block` of inputs. The last may be short."""
+
+    values: Tensor  # uint8 [outputs, inputs], which are the bits of float8_e4m3fn
+    block: int  # a multiple of `SMALLEST_GROUP`, unless it is all the inputs
+    scales: Tensor  # float32 [outputs, blocks]
+
+    def dequantize(self) -> Tensor:
+        """Returns the float32 [outputs, inputs] matrix that this stands for."""
+        return self.values.view(torch.float8_e4m3fn).float() * _repeat(self.scales, self.block, self.shape[1])
 
 
-def linear_weight(values: Tensor, quantization: Quantization | None, device: torch.device) -> LinearWeight:
-    """Returns an [outputs, inputs] matrix as a typed weight: as it is, or rounded on `device`."""
-    if quantization is None:
-        return DenseWeight(values)
-    largest = 2 ** (quantization.bits - 1) - 1
-    scales = torch.empty(len(values), -(-values.shape[1] // GROUP), dtype=torch.bfloat16, device=device)
-    integers = torch.empty(*scales.shape, GROUP, dtype=torch.int8, device=device)
-    for start in range(0, len(values), CHUNK):
-        rows, padding = slice(start, start + CHUNK), (0, -values.shape[1] % GROUP)
-        groups = functional.pad(values[rows].to(device).float(), padding).unflatten(1, (-1, GROUP))
-        scales[rows] = groups.abs().amax(2) / largest
-        divisors = scales[rows].float().clamp(min=torch.finfo(torch.float32).tiny)[:, :, None]
-        integers[rows] = (groups / divisors).round_().clamp_(-largest, largest)
-    return GroupedWeight(integers, scales)
+QuantizedWeight = GroupedWeight | Fp8Weight
+LinearWeight = DenseWeight | QuantizedWeight
 
 
-def dequantize(integers: Tensor, scales: Tensor, inputs: int) -> Tensor:
-    """Returns the float32 [outputs, inputs] matrix that a `GroupedWeight` stands for."""
-    return (integers.float() * scales.float()[:, :, None]).flatten(1)[:, :inputs]
-
-
-def concatenate(parts: Sequence[LinearWeight], order: list[int] | None = None) -> LinearWeight:
-    """Joins weights of one type along their outputs, and puts those in `order`. No value is rounded again."""
-    return type(parts[0])._make(join_rows(tensors, order) for tensors in zip(*parts, strict=True))
+def join(parts: Sequence[LinearWeight], order: list[int] | None = None) -> list[LinearWeight]:
+    """Puts weights end to end along their outputs, and those in `order`, as few weights as their layouts allow."""
+    joined = [_concatenate(list(run)) for _, run in itertools.groupby(parts, _layout)]
+    if order is None:
+        return joined
+    places = [(index, row) for index, part in enumerate(joined) for row in range(part.shape[0])]
+    runs = itertools.groupby((places[output] for output in order), lambda place: place[0])
+    return [joined[index].rows([row for _, row in run]) for index, run in runs]
 
 
 def join_rows(tensors: Sequence[Tensor], order: list[int] | None = None) -> Tensor:
     """Joins tensors along their first axis, and puts the rows in `order`. A single one is copied only to reorder it."""
     joined = torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
     return joined if order is None else joined[order]
+
+
+def _layout(weight: LinearWeight) -> list[Any]:
+    """Returns all that weights must have in common to be joined."""
+    dtypes = {name: one.dtype for name, one in weight.by_output().items()}
+    shared = (dtypes.get(name, one) for name, one in vars(weight).items())
+    return [type(weight), *(one.tolist() if isinstance(one, Tensor) else one for one in shared)]
+
+
+def _concatenate(parts: list[LinearWeight]) -> LinearWeight:
+    tensors: dict[str, Any] = {name: join_rows([getattr(one, name) for one in parts]) for name in parts[0].by_output()}
+    return replace(parts[0], **tensors)
+
+
+def _repeat(factors: Tensor, times: int, inputs: int) -> Tensor:
+    return factors.float().repeat_interleave(times, dim=1)[:, :inputs]

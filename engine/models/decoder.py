@@ -40,9 +40,9 @@ class Decoder:
         names, first, body = spec.family.names, spec.layers[0], load.under(spec.family.names.body)
         self.spec, self.kernels = spec, load.source.kernels
         tables = {names.embedding: spec.vocab_size, names.added_embedding: spec.added_tokens}
-        self._embedding = load.source.pack([body.read(name, n, first.width) for name, n in tables.items() if name])
+        self._embedding = body.embedding({name: rows for name, rows in tables.items() if name}, first.width)
         own_head = None if spec.tied_head else load.linear(names.head, spec.vocab_size, first.width, bias=False)
-        self._head = own_head.matrix if own_head else self._embedding
+        self._head = own_head or self._embedding
         self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.family, one) for i, one in enumerate(spec.layers)]
         self.norm = body.rms_norm(names.norm, first.width, first.norm_eps)
 
@@ -56,7 +56,7 @@ class Decoder:
 
     def embed(self, step: Step, x: Activations) -> None:
         """Writes the embeddings of a step's tokens to the residual."""
-        self.kernels.embed(step.token_ids, self._embedding, x.residual)
+        self.kernels.embed(step.token_ids, self._embedding.matrices[0], x.residual)
 
     def run_layers(
         self, step: Step, cache: Sequence[LayerCache], x: Activations, logits: Tensor, extras: Sequence[Tensor] = ()
@@ -76,4 +76,4 @@ class Decoder:
 
     def project(self, normed: Tensor, logits: Tensor) -> None:
         """Writes the logits of rows that have been through the last norm."""
-        self.kernels.linear(normed, self._head, logits)
+        self._head(normed, out=logits)

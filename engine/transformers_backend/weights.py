@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.quantization import Quantization
-from engine.kernels.weights import linear_weight
+from engine.kernels.rounding import linear_weight
 
 METADATA = {"dtype", "device", "shape", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point", "__len__"}
 ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose experts, and isn't quantized

@@ -73,7 +73,7 @@ class CpuKernels:
         return attention.SPAN_ROWS
 
     def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
-        outputs, columns = weight[0].shape[:2]  # the columns are inputs, or groups of them
+        outputs, columns = weight.shape
         count = attention.padded(outputs) // PANEL
         if isinstance(weight, GroupedWeight):
             shape = (count, columns, 1 + integers.PAIRS, 2 * PANEL)
@@ -86,7 +86,7 @@ class CpuKernels:
         if bias is not None:
             starts[:outputs] = bias
         if self._decodes or not isinstance(weight, GroupedWeight):
-            return Matrix(panels, starts)
+            return Matrix(panels, starts, outputs)
         units = self._arena.take(starts.shape, torch.float32)
         units[:outputs] = expanded.weight_units(weight)
         return Matrix(panels, starts, units.clamp_(min=1e-30))
@@ -125,7 +125,7 @@ class CpuKernels:
         (rows, inputs), outputs = x.shape, out.shape[1]
         form, panels = linear.FORMATS.index(matrix.weight.dtype), linear.task_panels(rows)
         across, block = -(-outputs // (panels * PANEL)), linear.block_rows(rows, matrix.weight.nbytes)
-        x = self._round(x, Op.ROUND_INPUTS if self._decodes else Op.ROUND_CHUNKS) if form == linear.INT8 else x
+        x = x
         arguments: tuple[Argument, ...] = (
             x,
             matrix.weight,
@@ -139,7 +139,7 @@ class CpuKernels:
             across,
             block,
         )
-        arguments += (gelu is not None, *GELU_SHAPES[gelu or "exact"], matrix.scales)
+        arguments += (gelu is not None, *GELU_SHAPES[gelu or "exact"], None)
         scratch = panels * (block * PANEL + expanded.PANEL_WORDS)
         self._emit(Op.LINEAR, across * -(-rows // block), block, arguments, scratch)
 

@@ -38,7 +38,7 @@ class BertLayer:
     def run(self, step: Mapping[str, Tensor], x: Activations) -> None:
         self._attention.run(x, step["bounds"])
         self._after_attention(x.normed, x.update, out=x.normed)
-        self._mlp.up.kernels.linear(x.normed, self._mlp.up.matrix, x.hidden, self._mlp.gelu)
+        self._mlp.up(x.normed, x.hidden, self._mlp.gelu)
         self._mlp.down(x.hidden, out=x.update)
         self._after_mlp(x.normed, x.update, out=x.normed)
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from engine.checkpoints.weights import Shapes, Weights
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.quantization import Quantization
-from engine.kernels.weights import concatenate, join_rows, linear_weight
+from engine.kernels.rounding import linear_weight
+from engine.kernels.weights import LinearWeight, QuantizedWeight, join, join_rows
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,27 @@ class DeviceSource:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns a tensor on the host. Its shape was checked with all the others, before any was read."""
-        return self.weights.read(name).to(dtype=self.narrow_to)
+        stored = self.read_weight(name, shape)
+        return stored if isinstance(stored, Tensor) else stored.dequantize()
+
+    def read_weight(self, name: str, shape: tuple[int, ...]) -> Tensor | QuantizedWeight:
+        """Returns a linear layer's weights as `read` does, but leaves quantized ones as they are."""
+        stored = self.weights.read(name)
+        return stored.to(dtype=self.narrow_to) if isinstance(stored, Tensor) else stored
 
     def place(self, tensor: Tensor) -> Tensor:
         """Returns a copy on the device, in the activations' dtype."""
         return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)
 
-    def pack(self, weights: list[Tensor], biases: Sequence[Tensor] = (), order: list[int] | None = None) -> Matrix:
-        """Turns each matrix into a typed weight, joins them, and packs the result for the kernels."""
-        parts = [linear_weight(one.flatten(1).contiguous(), self.quantization, self.kernels.device) for one in weights]
-        return self.kernels.pack(concatenate(parts, order), join_rows(biases, order) if biases else None)
+    def pack(
+        self, weights: Sequence[Tensor | QuantizedWeight], biases: Sequence[Tensor] = (), order: list[int] | None = None
+    ) -> list[Matrix]:
+        """Joins weights along their outputs, and packs them for the kernels. Only floats are rounded."""
+        floats = [one.dtype for one in weights if isinstance(one, Tensor)]
+        dtype = floats[0] if len(set(floats)) == 1 else torch.float32
+        parts = join([self._typed(one.to(dtype)) if isinstance(one, Tensor) else one for one in weights], order)
+        shares = join_rows(biases, order).split([part.shape[0] for part in parts]) if biases else [None] * len(parts)
+        return [self.kernels.pack(part, bias) for part, bias in zip(parts, shares, strict=True)]
+
+    def _typed(self, values: Tensor) -> LinearWeight:
+        return linear_weight(values.flatten(1).contiguous(), self.quantization, self.kernels.device)

@@ -38,6 +38,8 @@ class ShapeSource:
     def read(self, name: str, shape: tuple[int, ...]) -> Any:
         self.shapes[name] = shape
 
+    read_weight = read
+
     def place(self, tensor: Any) -> Any:
         return tensor
 
@@ -61,7 +63,7 @@ class Loader:
         return self.source.stored.get(self.prefix + name)
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """Returns a tensor as it is stored. It may be backed by the file, so keep only a copy."""
+        """Returns a tensor as floats. It may be backed by the file, so keep only a copy."""
         return self.source.read(self.prefix + name, shape)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
@@ -70,8 +72,8 @@ class Loader:
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Makes a linear layer of tensors that the caller has read and rearranged."""
-        matrix = self.source.pack([weight], () if bias is None else [bias])
-        return Linear(self.source.kernels, matrix, len(weight), math.prod(weight.shape[1:]))
+        matrices = self.source.pack([weight], () if bias is None else [bias])
+        return Linear(self.source.kernels, matrices, len(weight), math.prod(weight.shape[1:]))
 
     def fused(
         self, modules: str, outputs: list[int], *inputs: int, bias: bool, order: list[int] | None = None
@@ -82,13 +84,19 @@ class Loader:
         rearranges the outputs, where a family's order is not the one that the kernels know.
         """
         sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
-        weights = [self.read(f"{module}.weight", size, *inputs) for module, size in sizes.items()]
+        weights = [self.source.read_weight(f"{self.prefix}{module}.weight", (n, *inputs)) for module, n in sizes.items()]
         biases = [self.read(f"{module}.bias", size) for module, size in sizes.items() if bias]
         return Linear(self.source.kernels, self.source.pack(weights, biases, order), sum(outputs), math.prod(inputs))
 
     def linear(self, modules: str, outputs: int, *inputs: int, bias: bool = True) -> Linear:
         """Loads one linear layer, or several of one shape as `fused` does."""
         return self.fused(modules, [outputs] * len(modules.split()), *inputs, bias=bias)
+
+    def embedding(self, tables: dict[str, int], width: int) -> Linear:
+        """Loads tables of embeddings, given by name and length, end to end as one matrix."""
+        read = self.source.read_weight if len(tables) == 1 else self.source.read
+        weights = [read(self.prefix + name, (rows, width)) for name, rows in tables.items()]
+        return Linear(self.source.kernels, self.source.pack(weights), sum(tables.values()), width)
 
     def rms_norm(self, module: str, width: int, eps: float) -> NormLayer:
         return NormLayer(self.source.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,10 +14,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Linear:
-    """A linear layer, packed for its kernels."""
+    """A linear layer, packed for its kernels. Fused projections whose layouts differ stay separate matrices."""
 
     kernels: Kernels
-    matrix: Matrix
+    matrices: Sequence[Matrix]
     outputs: int
     inputs: int
 
@@ -25,9 +26,12 @@ class Linear:
         """The arithmetic for one row."""
         return 2 * self.outputs * self.inputs
 
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        out = x.new_empty(len(x), self.outputs) if out is None else out
-        self.kernels.linear(x.contiguous(), self.matrix, out)
+    def __call__(self, x: Tensor, out: Tensor | None = None, gelu: Gelu | None = None) -> Tensor:
+        out, first = x.new_empty(len(x), self.outputs) if out is None else out, 0
+        for matrix in self.matrices:
+            own = out if len(self.matrices) == 1 else out[:, first : first + matrix.outputs]
+            self.kernels.linear(x.contiguous(), matrix, own, gelu)
+            first += matrix.outputs
         return out
 
 

@@ -21,7 +21,8 @@ from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import NO_TOKEN, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.weights import DenseWeight, linear_weight
+from engine.kernels.rounding import linear_weight
+from engine.kernels.weights import DenseWeight
 from engine.types.errors import LoadError
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)

@@ -9,7 +9,7 @@ from engine.bench.cases import INT8, empty, gated_gelu, ints, linear_gelu, noise
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.interface import AttentionMask, Heads
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.weights import linear_weight
+from engine.kernels.rounding import linear_weight
 
 REFERENCE = ReferenceKernels(torch.device("cpu"), torch.float32)
 MASKS = [AttentionMask(causal, window) for causal in (False, True) for window in (None, 1, 9, 150)]
