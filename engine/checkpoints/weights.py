@@ -65,6 +65,7 @@ class StoredWeights:
         for file in module_files:
             self._read_header(checkpoint.folder / file, f"{Path(file).parent}/")
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
+        self.packed_bytes: Mapping[str, int] = {}  # of each quantized matrix, in memory
 
     @property
     def main_dtype(self) -> str:

@@ -5,15 +5,15 @@ answer. The engine calls it again when it knows more: once the weights are here,
 """
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.hub import configured_checkpoint
-from engine.checkpoints.weights import Shapes, StoredWeights, count_values
+from engine.checkpoints.weights import Shapes, StoredWeights
 from engine.kernels.quantization import SCHEMES
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
+from engine.loader.weight_sizes import WeightSizes
 from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec
 from engine.models.vision import open_vision
@@ -67,6 +67,11 @@ class ResolvedModel:
     def processor(self) -> Processor:
         return self.vision.processor if self.vision else Processor(self.checkpoint, {})
 
+    def open_weights(self) -> StoredWeights:
+        """Reads the headers of its weights. Raises `LoadError` if they are missing or damaged."""
+        spec = self.model_config.spec
+        return StoredWeights(self.checkpoint, spec.family.names.other_prefixes if spec else ())
+
     def measure_tower(self, stored: Shapes) -> tuple[Shapes, float]:
         """Returns what `Vision.measure` does, and nothing for a text model."""
         return self.vision.measure(self.model_config.width, stored) if self.vision else ({}, 0)
@@ -74,18 +79,18 @@ class ResolvedModel:
     def estimate(self, memory: DeviceMemory) -> MemoryEstimate:
         """Returns what the model needs of this device, with its whole context and the usual number of sequences."""
         config, model = replace(self.config, device="cuda" if memory.is_gpu else "cpu"), self.model_config
-        dtype, processor, (stored_shapes, stored) = DTYPES[config.dtype], self.processor, self._stored()
+        dtype, processor = DTYPES[config.dtype], self.processor
+        sizes = WeightSizes.of(config, self.checkpoint, self.open_weights)
+        stored: float
         if memory.is_gpu:
             item = stored = 4 if dtype == "float32" else 2
             budget = GPU_TOKEN_BUDGET // (1 if memory.total_bytes > SMALL_CARD_BYTES else 4)
             sequences, beside = GPU_SEQUENCES, CUDA_BYTES + LATER_BYTES
         else:
-            item, stored = 4, 2 if dtype.endswith("16") else stored
+            item, stored = 4, 2 if dtype.endswith("16") else sizes.bytes_per_value
             budget, sequences, beside = CPU_TOKEN_BUDGET, CPU_SEQUENCES, PROCESS_BYTES
         budget = config.max_num_batched_tokens or max(budget, config.max_num_seqs or 0)
-        tower, pixel_values = self.measure_tower(stored_shapes) if processor.limits else ({}, 0)
-        quantization = SCHEMES[config.quantization]
-        decoder_bytes = count_values(model.shapes) * (quantization.bytes_per_value if quantization else stored)
+        tower, pixel_values = self.measure_tower(sizes.shapes) if processor.limits else ({}, 0)
         cached = item if config.kv_cache_dtype == "auto" else 2
         # A cache size that was asked for is checked by the engine, which knows how much its own kernels pad.
         panel = 0 if memory.is_gpu or config.kv_cache_memory_bytes else CPU_PANEL
@@ -102,24 +107,10 @@ class ResolvedModel:
             context=model.context_for(config.max_model_len),
             sequences=min(config.max_num_seqs or sequences, budget),
             token_budget=budget,
-            weight_bytes=int(decoder_bytes + count_values(tower) * stored),
+            weight_bytes=sizes.total(model.shapes, stored, SCHEMES[config.quantization]) + sizes.total(tower, stored),
             step_bytes=budget * row_bytes + beside + SLACK_BYTES,
             block_bytes=model.cache.block_bytes(lambda layers, heads: heads.block_values(layers, panel) * cached),
             logit_bytes=model.vocab_size * SAMPLING_BYTES,
             state_bytes=model.state_bytes,
             working_bytes=working_bytes,
         )
-
-    def _stored(self) -> tuple[Shapes, float]:
-        """Returns the stored tensors' shapes and their bytes for each value.
-
-        Until the files are here, there are no shapes, and the config tells the size. It can be wrong, and one that
-        names no dtype is from float32's days.
-        """
-        if self.config.load_format != "dummy":
-            with suppress(LoadError):  # loading them will say what is wrong
-                weights = StoredWeights(self.checkpoint)
-                return weights.shapes, weights.bytes_per_value
-        configs = self.checkpoint.config, self.checkpoint.config.get("text_config") or {}
-        named = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
-        return {}, 2 if next(filter(None, named), None) in ("bfloat16", "float16") else 4

@@ -1,8 +1,6 @@
 """A pooled model's checks and its memory estimate, which need neither torch nor its weights."""
 
-import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from engine.chat.template_check import check_template
@@ -12,12 +10,13 @@ from engine.kernels.interface import BLOCK_SIZE
 from engine.kernels.quantization import SCHEMES
 from engine.loader.estimate import CPU_PANEL, CUDA_BYTES, LATER_BYTES, PROCESS_BYTES, SLACK_BYTES
 from engine.loader.sizing import DeviceMemory, MemoryEstimate
+from engine.loader.weight_sizes import WeightSizes
 from engine.models.layers.loader import Loader, ShapeSource
 from engine.models.spec import stored_dtype
 from engine.pooling.builder import PoolingBuilder
 from engine.pooling.spec import PoolingSpec, read_pooling_spec
 from engine.types.config import DTYPES, EngineConfig
-from engine.types.errors import InvalidConfig, InvalidRequest, InvalidValue, LoadError, UnsupportedModel
+from engine.types.errors import InvalidConfig, InvalidRequest, InvalidValue, UnsupportedModel
 from engine.types.info import ModelInfo
 from engine.types.params import NEUTRAL
 
@@ -83,14 +82,16 @@ class PoolingModel:
         """Returns what the model needs of this device, with its whole window. It has no KV cache."""
         config = replace(self.config, device="cuda" if memory.is_gpu else "cpu", kv_cache_memory_bytes=None)
         dtype, decoder, quantization = DTYPES[config.dtype], self.spec.encoder.decoder, SCHEMES[config.quantization]
-        tables = sum(math.prod(shape) for name, shape in self.shapes.items() if name.endswith("embeddings.weight"))
-        packed = count_values(self.shapes) - tables  # an encoder's tables are kept as its activations are
+        sizes = WeightSizes.of(config, self.checkpoint, self.open_weights)
+        matrices = {name: shape for name, shape in self.shapes.items() if not name.endswith("embeddings.weight")}
+        packed = count_values(matrices)
+        tables = count_values(self.shapes) - packed  # an encoder's tables are kept as its activations are
         stored: float
         if memory.is_gpu:
             item = stored = 4 if dtype == "float32" else 2
             budget, inputs, beside = GPU_TOKEN_BUDGET, GPU_INPUTS, CUDA_BYTES + LATER_BYTES
         else:
-            item, stored = 4, 2 if dtype.endswith("16") else self._stored_bytes()
+            item, stored = 4, 2 if dtype.endswith("16") else sizes.bytes_per_value
             budget = min(max(CPU_STEP_PRODUCTS // packed, CPU_TOKEN_BUDGETS[0]), CPU_TOKEN_BUDGETS[1])
             inputs, beside = CPU_INPUTS, PROCESS_BYTES
         budget = config.max_num_batched_tokens or budget
@@ -103,7 +104,7 @@ class PoolingModel:
             context=config.max_model_len or self.spec.window,
             sequences=inputs,
             token_budget=budget,
-            weight_bytes=int(packed * (quantization.bytes_per_value if quantization else stored) + tables * item),
+            weight_bytes=sizes.total(matrices, stored, quantization) + tables * item,
             step_bytes=budget * row_bytes + inputs * BLOCK_SIZE * scratch * item + beside + SLACK_BYTES,
             block_bytes=0,
             logit_bytes=0,
@@ -137,13 +138,6 @@ class PoolingModel:
             default_prompt=spec.pipeline.default_prompt,
             truncates=self.config.truncate_inputs,
         )
-
-    def _stored_bytes(self) -> float:
-        """Returns the bytes of each stored value. Until the files are here, the config tells."""
-        if self.config.load_format != "dummy":
-            with suppress(LoadError):  # loading them will say what is wrong
-                return self.open_weights().bytes_per_value
-        return 2 if self._names_dtype("bfloat16", "float16") else 4
 
     def _names_dtype(self, *dtypes: str) -> bool:
         return (self.checkpoint.config.get("dtype") or self.checkpoint.config.get("torch_dtype")) in dtypes
