@@ -15,14 +15,17 @@ from engine.outputs.thinking_budget import ThinkingBudget, plan_thinking
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import GrammarMatchers
 from engine.sampling.sampler import Sample, Samples
-from engine.sampling.speculation import Speculator
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Chunk, Scores, Sequence
-from engine.types.config import EngineConfig, Speculation
+from engine.speculation.draft_model import DraftModelProposer
+from engine.speculation.ngram import NgramProposer
+from engine.speculation.speculator import Proposer, Speculator
+from engine.types.config import EngineConfig
 from engine.types.errors import InvalidRequest
 from engine.types.messages import Delta, EngineRequest, TokenLogprobs
 from engine.types.params import SamplingParams
+from engine.types.speculation import Speculation
 
 IDLE_SECONDS = 0.005  # that a step with nothing to run waits for a grammar
 
@@ -55,7 +58,7 @@ class Engine:
         pool = BlockPool(runner.blocks, BLOCK_SIZE, caching=caching)
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self.encoder = Encoder(self._model.tower, runner.step_flops)
-        self.speculator = Speculator(Speculation.read(settings), pool, self._model.cheap_rows) if settings else None
+        self.speculator = self._speculator(Speculation.read(settings), pool) if settings else None
         # Sequences that wait for their grammar to compile, or for a sibling to score the prompt.
         self._held: dict[Sequence, ChoiceStream] = {}
         self._deltas: list[Delta] = []
@@ -98,6 +101,13 @@ class Engine:
         chunks = self._schedule()
         samples = self._run(chunks) if chunks else None
         return self._update(samples)
+
+    def _speculator(self, settings: Speculation, pool: BlockPool) -> Speculator:
+        proposer: Proposer = NgramProposer(settings)
+        if draft := self._model.draft:
+            caching = self._config.enable_prefix_caching
+            proposer = DraftModelProposer(draft, self._runner, self.info.eos_token_ids, caching=caching)
+        return Speculator(settings, proposer, pool, self._model.cheap_rows)
 
     def _schedule(self) -> list[Chunk]:
         """Hands the scheduler the sequences that are ready, and returns its step, with any draft tokens."""

@@ -12,6 +12,7 @@ from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.hub import configured_checkpoint
 from engine.checkpoints.weights import Shapes, StoredWeights
 from engine.kernels.quantization import SCHEMES
+from engine.loader.draft_checks import blaming_the_draft, check_architecture
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
 from engine.loader.weight_sizes import WeightSizes
 from engine.models.model_config import ModelConfig
@@ -34,6 +35,8 @@ CPU_TOKEN_BUDGET = 256  # running streams pause for a whole step
 CPU_PANEL = 32  # the most channels that the CPU's kernels pad a head to a multiple of
 GPU_SEQUENCES = 256
 GPU_TOKEN_BUDGET = 8192  # and a quarter of that on a small card
+CPU_DRAFT_STEP = 64, 16  # a draft model's token budget and rows that decode. Streams wait while it catches up
+GPU_DRAFT_STEP = 1024, 64
 SMALL_CARD_BYTES = 32 * GIB
 SAMPLING_BYTES = 28  # for each logit: itself, its float32 copy, a count, a logprob, and temporaries of the ranking
 
@@ -46,6 +49,7 @@ class ResolvedModel:
     checkpoint: Checkpoint
     model_config: ModelConfig
     vision: "Vision | None"
+    draft: "ResolvedModel | None" = None
 
     @classmethod
     def of(cls, config: EngineConfig, checkpoint: Checkpoint | None = None) -> "ResolvedModel":
@@ -61,7 +65,16 @@ class ResolvedModel:
             from engine.transformers_backend.meta_model import MetaModel  # transformers takes seconds to import
 
             model = MetaModel(checkpoint).model_config
-        return cls(config, checkpoint, model, open_vision(checkpoint, model.family, config.limit_mm_per_prompt))
+        vision, draft = open_vision(checkpoint, model.family, config.limit_mm_per_prompt), config.draft_config()
+        return cls(config, checkpoint, model, vision, cls._of_draft(draft) if draft else None)
+
+    @classmethod
+    def _of_draft(cls, config: EngineConfig) -> "ResolvedModel":
+        with blaming_the_draft(config):
+            check_architecture(checkpoint := configured_checkpoint(config))
+            draft = cls.of(config, checkpoint)
+            draft.model_config.context_for(config.max_model_len)  # refuses one that it lacks
+            return draft
 
     @property
     def processor(self) -> Processor:
@@ -102,7 +115,7 @@ class ResolvedModel:
             tile_bytes = int(frames * math.prod(size) * pixel_values) * item
             return context * model.heads.size * 4 + tile_bytes + processor.most_unsplit(context) * row_bytes
 
-        return MemoryEstimate(
+        needs = MemoryEstimate(
             config=config,
             context=model.context_for(config.max_model_len),
             sequences=min(config.max_num_seqs or sequences, budget),
@@ -114,3 +127,10 @@ class ResolvedModel:
             state_bytes=model.state_bytes,
             working_bytes=working_bytes,
         )
+        return needs.with_draft(self.draft.estimate_as_draft(memory), beside + SLACK_BYTES) if self.draft else needs
+
+    def estimate_as_draft(self, memory: DeviceMemory) -> MemoryEstimate:
+        """Returns what the model needs with the small steps of a draft model."""
+        budget, rows = GPU_DRAFT_STEP if memory.is_gpu else CPU_DRAFT_STEP
+        config = replace(self.config, max_num_batched_tokens=budget, max_num_seqs=rows)
+        return replace(self, config=config).estimate(memory)

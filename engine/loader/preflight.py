@@ -7,6 +7,7 @@ from engine.chat.template_check import check_template
 from engine.checkpoints.checkpoint import GENERATION_CONFIG, Checkpoint
 from engine.checkpoints.hub import configured_checkpoint, find_checkpoint
 from engine.host import machine
+from engine.loader.draft_checks import blaming_the_draft, check_vocabulary
 from engine.loader.estimate import ResolvedModel
 from engine.loader.pooling_model import PoolingModel
 from engine.loader.sizing import DeviceMemory
@@ -37,6 +38,9 @@ class ModelFiles:
             check_template(self.template, variables, must_render=bool(config.chat_template))
         if checkpoint.has_tokenizer:
             processor.check_tokenizer(self.tokenizer)
+        if model.draft and config.load_format != "dummy":
+            with blaming_the_draft(model.draft.config):
+                check_vocabulary(model.draft.checkpoint, self.tokenizer)
         try:
             if processor.options:  # a text model takes no media, so it may ignore them
                 processor.read_options(config.mm_processor_kwargs)

@@ -60,6 +60,17 @@ class MemoryEstimate:
         """The estimate for the shortest context and fewest sequences with which the model starts."""
         return self.lowered(SHORTEST_CONTEXT, 1)
 
+    def with_draft(self, draft: "MemoryEstimate", shared_bytes: int) -> "MemoryEstimate":
+        """Adds a draft model, whose KV cache has as many blocks. `shared_bytes` are counted in both models' steps."""
+        draft_step_bytes = draft.step_bytes - shared_bytes + logit_rows(draft.sequences) * draft.logit_bytes
+        return replace(
+            self,
+            weight_bytes=self.weight_bytes + draft.weight_bytes,
+            step_bytes=self.step_bytes + draft_step_bytes,
+            block_bytes=self.block_bytes + draft.block_bytes,
+            working_bytes=lambda length: self.working_bytes(length) + draft.working_bytes(min(length, draft.context)),
+        )
+
     def lowered(self, context: int, sequences: int) -> "MemoryEstimate":
         """Returns the estimate with at most this context and these sequences, unless the config sets them."""
         context = self.config.max_model_len or min(context, self.context)

@@ -8,12 +8,13 @@ import torch
 
 from engine.checkpoints.hub import Progress, fetch_weights
 from engine.checkpoints.random_weights import RandomWeights
-from engine.checkpoints.weights import StoredWeights, Weights
+from engine.checkpoints.weights import Weights
 from engine.grammar.vocabulary import Vocabulary
 from engine.kernels.interface import BLOCK_SIZE
 from engine.kernels.quantization import SCHEMES
 from engine.loader.device import open_device
-from engine.loader.estimate import SLACK_BYTES
+from engine.loader.draft_checks import blaming_the_draft
+from engine.loader.estimate import SLACK_BYTES, ResolvedModel
 from engine.loader.preflight import ModelFiles
 from engine.loader.sizing import MemoryEstimate
 from engine.loader.stages import announce
@@ -41,6 +42,7 @@ class LoadedModel:
 
     info: ModelInfo
     runner: Runner
+    draft: Runner | None  # of the draft model
     tower: Tower | None
     vocabulary: Vocabulary
     overlaps: bool  # whether a step is launched before the last one has been read
@@ -55,7 +57,7 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     announce("reading its config and tokenizer")
     start, dtype = Startup(files := ModelFiles(config)), None
     if config.load_format != "dummy":
-        fetch_weights(config.model, files.model.checkpoint, on_progress, config.download_dir)
+        _fetch(files.model, on_progress)
     while True:
         try:
             return start.load()
@@ -71,6 +73,23 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
             start = Startup(files, dtype)
         except LoadError as error:
             raise LoadError(f"{reason} In {dtype} it doesn't fit. {error}") from error
+
+
+def _fetch(model: ResolvedModel, on_progress: Progress | None) -> None:
+    """Downloads a model's weights and then its draft model's, which add to the same count of bytes."""
+    earlier = latest = 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal latest
+        latest = total
+        if on_progress:
+            on_progress(earlier + done, earlier + total)
+
+    fetch_weights(model.config.model, model.checkpoint, on_progress and report, model.config.download_dir)
+    if draft := model.draft:
+        earlier = latest
+        with blaming_the_draft(draft.config):
+            fetch_weights(draft.config.model, draft.checkpoint, on_progress and report, draft.config.download_dir)
 
 
 class Startup:
@@ -90,22 +109,28 @@ class Startup:
         """Loads the weights, gives the KV cache what is left, and warms the kernels up."""
         announce("loading weights")
         config, device, vision, model = self._config, self._device, self._model.vision, self._model.model_config
-        runner, weights = self._load_own(model.spec) if model.spec else self._load_with_transformers()
+        runner, weights = self._load_own() if model.spec else self._load_with_transformers()
         load = Loader(DeviceSource(weights, device.kernels, device.narrow_to))
         tower = vision.load(model.width, load) if vision else None
+        draft = self._load_draft(self._model.draft) if self._model.draft else None
         announce("warming up, and compiling GPU kernels" if device.memory.is_gpu else "setting up the KV cache")
         encode = partial(encode_beside_a_step, runner, tower, self._model.processor.largest_tile(self._needs.context))
         cache = device.cache_bytes(runner, self._needs, self._share, encode)
         self._needs = self._needs.fit_cache(cache)  # a GPU has now measured what was only estimated
         runner.limits = self._limits
-        runner.allocate_cache(cache // runner.block_bytes)
+        runner.allocate_cache(cache // self._needs.block_bytes)
         if isinstance(runner, DecoderRunner):
-            runner.capture(self._capture_sizes())
+            runner.capture(self._capture_sizes(self._needs.sequences))
         device.warm_up(runner, encode)
+        if draft:
+            draft.allocate_cache(runner.blocks)
+            draft.capture(self._capture_sizes(draft.limits.max_sequences))
+            device.warm_up(draft, lambda: None)
         overlaps = device.overlaps if config.async_scheduling is None else config.async_scheduling
         return LoadedModel(
             info=self._info(runner),
             runner=runner,
+            draft=draft,
             tower=tower,
             vocabulary=Vocabulary(self._files.tokenizer),
             overlaps=overlaps and config.speculative_config is None,
@@ -114,7 +139,8 @@ class Startup:
 
     def _estimate(self) -> MemoryEstimate:
         """Returns the estimate, with KV blocks as large as this machine's kernels make them."""
-        block_bytes = self._model.model_config.cache.block_bytes(self._device.kernels.block_bytes)
+        models = filter(None, (self._model, self._model.draft))
+        block_bytes = sum(one.model_config.cache.block_bytes(self._device.kernels.block_bytes) for one in models)
         return replace(self._model.estimate(self._device.memory), block_bytes=block_bytes)
 
     def _refit(self, model_config: ModelConfig) -> None:
@@ -124,20 +150,39 @@ class Startup:
         self._share = self._config.memory_bytes or max(self._share, self._device.share(needs))
         self._needs = needs.fit(self._share + SLACK_BYTES)
 
-    def _load_own(self, spec: DecoderSpec) -> tuple[Runner, Weights]:
+    def _load_own(self) -> tuple[Runner, Weights]:
         """Loads our own decoder. The weights that it returns also hold the tower's."""
-        device, model = self._device, self._model.model_config
-        if self._config.load_format == "dummy":
-            shapes = {**model.shapes, **self._model.measure_tower({})[0]}
-            weights: Weights = RandomWeights(shapes, getattr(torch, spec.dtype), device.kernels.device)
-        else:
-            weights = stored = StoredWeights(self._model.checkpoint, spec.family.names.other_prefixes)
-            if spec.tied_head and _has_own_head(spec, stored):
-                model = ModelConfig.of(spec := replace(spec, tied_head=False))
-            stored.expect({**model.shapes, **self._model.measure_tower(stored.shapes)[0]})
+        weights, model = self._open_weights(self._model)
         self._refit(model)
-        source = DeviceSource(weights, device.kernels, device.narrow_to, SCHEMES[self._config.quantization])
-        return DecoderRunner(Decoder(Loader(source), spec), model, self._limits, self._files.eos_token_ids), weights
+        decoder = self._decoder(weights, model, self._config)
+        return DecoderRunner(decoder, model, self._limits, self._files.eos_token_ids), weights
+
+    def _load_draft(self, draft: ResolvedModel) -> DecoderRunner:
+        announce("loading the draft model's weights")
+        needs = draft.estimate_as_draft(self._device.memory)
+        context = min(needs.context, self._needs.context)
+        limits = StepLimits(token_budget=needs.token_budget, max_sequences=needs.sequences, context=context)
+        with blaming_the_draft(draft.config):
+            weights, model = self._open_weights(draft)
+            return DecoderRunner(self._decoder(weights, model, draft.config), model, limits, ())
+
+    def _open_weights(self, resolved: ResolvedModel) -> tuple[Weights, ModelConfig]:
+        """Opens and checks the weights of a model of our own decoder. Also returns its config, as they show it."""
+        model, spec = resolved.model_config, resolved.model_config.spec
+        assert spec is not None
+        if resolved.config.load_format == "dummy":
+            shapes = {**model.shapes, **resolved.measure_tower({})[0]}
+            return RandomWeights(shapes, getattr(torch, spec.dtype), self._device.kernels.device), model
+        stored = resolved.open_weights()
+        if spec.tied_head and _has_own_head(spec, stored):
+            model = ModelConfig.of(replace(spec, tied_head=False))
+        stored.expect({**model.shapes, **resolved.measure_tower(stored.shapes)[0]})
+        return stored, model
+
+    def _decoder(self, weights: Weights, model: ModelConfig, config: EngineConfig) -> Decoder:
+        assert model.spec is not None
+        source = DeviceSource(weights, self._device.kernels, self._device.narrow_to, SCHEMES[config.quantization])
+        return Decoder(Loader(source), model.spec)
 
     def _load_with_transformers(self) -> tuple[Runner, Weights]:
         """Loads the decoder with the Transformers backend. The weights that it returns are the tower's."""
@@ -161,8 +206,8 @@ class Startup:
             token_budget=needs.token_budget, max_sequences=needs.sequences, context=needs.context, unsplit=unsplit
         )
 
-    def _capture_sizes(self) -> list[int]:
-        config, most = self._config, self._needs.sequences
+    def _capture_sizes(self, most: int) -> list[int]:
+        config = self._config
         if config.enforce_eager or config.kernels == "reference":  # the reference waits for the device, as no graph can
             return []
         return [size for size in config.cudagraph_capture_sizes or self._device.capture_sizes(most) if size <= most]

@@ -73,7 +73,7 @@ class DecoderRunner(Runner):
 
     def _forward(self, shape: StepShape) -> None:
         step, x = self._embed(shape)
-        self._decoder.run_layers(step, self._cache, x, self._logits)
+        self._decoder.run_layers(step, self._cache, x, self.logits)
 
     def _forward_with_media(self, shape: StepShape, media: list[MediaChunk]) -> None:
         """Runs a step whose media replace some embeddings, and may have positions on three axes."""
@@ -83,7 +83,7 @@ class DecoderRunner(Runner):
                 positions = upload(embeddings.positions(chunk.start, chunk.end), torch.int64, self.kernels.device)
                 torch.gather(self._rotations, 0, positions[:, self._axes], out=x.rotations[row : row + chunk.rows])
         extras = merge_embeddings(media, x.residual)
-        work = partial(self._decoder.run_layers, step, self._cache, x, self._logits, extras)
+        work = partial(self._decoder.run_layers, step, self._cache, x, self.logits, extras)
         (self.kernels.capture(work) if self._captures_any_shape else work)()
 
     def _captured(self, shape: StepShape) -> Callable[[], None]:

@@ -44,7 +44,7 @@ class Runner(ABC):
             max_blocks=limits.max_sequences * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
-        self._logits = torch.empty(self.logit_rows, model_config.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        self.logits = torch.empty(self.logit_rows, model_config.vocab_size, dtype=kernels.dtype, device=kernels.device)
 
     def allocate_cache(self, blocks: int) -> None:
         """Replaces the KV cache with an empty one of so many blocks."""
@@ -67,7 +67,7 @@ class Runner(ABC):
     def sample(self, chunks: list[Chunk]) -> Samples:
         """Starts to sample from the last forward pass, and to score the prompts that want it."""
         sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.drafts)]
-        samples = self.sampler.launch(self._logits[: len(sampling)].float(), sampling)
+        samples = self.sampler.launch(self.logits[: len(sampling)].float(), sampling)
         return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
 
     @abstractmethod
@@ -79,8 +79,8 @@ class Runner(ABC):
         for row, chunk in with_first_rows(chunks):
             sequence = chunk.sequence
             while sequence.unscored and (start := sequence.unscored.start) < chunk.end:
-                count = min(len(sequence.unscored), chunk.end - start, len(self._logits))
-                first, logits = row + start - chunk.start, self._logits[:count]
+                count = min(len(sequence.unscored), chunk.end - start, len(self.logits))
+                first, logits = row + start - chunk.start, self.logits[:count]
                 self._project(slice(first, first + count), logits)
                 self.kernels.log_softmax(logprobs := logits.float(), logprobs)
                 tokens = upload(sequence.tokens[start + 1 : start + 1 + count], torch.int64, self.kernels.device)

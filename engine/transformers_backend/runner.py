@@ -32,7 +32,7 @@ class TransformersRunner(Runner):
             merge_embeddings(media, embedded := self._model.embed(step.token_ids))
         self._hidden = self._model.run(step, chunks, self._cache, embedded)
         if shape.samples:
-            self._logits[: shape.samples] = self._model.project(self._hidden.index_select(0, step.sample_rows))
+            self.logits[: shape.samples] = self._model.project(self._hidden.index_select(0, step.sample_rows))
 
     def free(self, sequence: Sequence) -> None:
         super().free(sequence)

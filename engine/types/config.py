@@ -20,6 +20,7 @@ from engine.types.errors import InvalidConfig
 from engine.types.overrides import check_generation_overrides, check_object, check_template_kwargs
 from engine.types.params import ALL_LOGPROBS, MAX_LOGPROBS
 from engine.types.pooler_config import PoolerConfig
+from engine.types.speculation import MAX_SEQUENCES, Speculation
 
 DTYPES = {
     "auto": "auto",
@@ -33,8 +34,7 @@ DEVICES = ("auto", "cpu", "cuda")
 KV_CACHE_DTYPES = ("auto", "float16")
 QUANTIZATIONS = ("int8",)
 TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
-MAX_SEQUENCES = 1024
-MAX_DRAFT_TOKENS = 32
+SHARED_WITH_A_DRAFT = ("dtype", "device", "kv_cache_dtype", "kv_cache_memory_bytes", "download_dir", "kernels")
 
 _check = Validator(InvalidConfig)
 
@@ -51,39 +51,6 @@ def read_template(given: str | os.PathLike[str]) -> str:
         return Path(given).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise InvalidConfig(f"chat_template is neither Jinja nor a UTF-8 file: {error}", "chat_template") from error
-
-
-@dataclass(frozen=True)
-class Speculation:
-    """The settings of n-gram speculative decoding."""
-
-    tokens: int  # the most draft tokens for one sequence in one step
-    shortest_match: int
-    longest_match: int
-    most_sequences: int  # a larger batch gets no draft tokens
-
-    @classmethod
-    def read(cls, given: Any) -> "Speculation":
-        """Parses vLLM's `speculative_config`, and refuses what it can't honour."""
-        param = "speculative_config"
-        if not isinstance(given, Mapping):
-            _check.refuse(param, given, 'an object such as {"method": "ngram", "num_speculative_tokens": 5}')
-        rest = {name: value for name, value in given.items() if value is not None}
-        if {str(rest.pop(name)).strip("[]") for name in ("method", "model") if name in rest} != {"ngram"}:
-            _check.refuse(param, given, 'an object with "method": "ngram", the only kind of speculation here')
-
-        def take(name: str, default: int, low: int, high: int) -> int:
-            if type(value := rest.pop(name, default)) is not int or not low <= value <= high:
-                raise InvalidConfig(f"{param}'s {name} must be an integer from {low} to {high}, not {value!r}.", param)
-            return value
-
-        shortest = take("prompt_lookup_min", 1 if rest.get("prompt_lookup_max") == 1 else 2, 1, MAX_DRAFT_TOKENS)
-        longest = take("prompt_lookup_max", max(shortest, 5), shortest, MAX_DRAFT_TOKENS)
-        tokens = take("num_speculative_tokens", 5, 1, MAX_DRAFT_TOKENS)
-        most_sequences = take("disable_by_batch_size", MAX_SEQUENCES, 1, MAX_SEQUENCES)
-        if rest:
-            raise InvalidConfig(f"{param}'s {min(map(str, rest))} is not supported.", param)
-        return cls(tokens, shortest, longest, most_sequences)
 
 
 def _check_jinja(template: Any) -> None:
@@ -210,7 +177,7 @@ class EngineConfig:
     enable_prefix_caching: bool = setting(True, SPEED, label="prefix caching")
     """Reuse the computed start of a key's earlier prompts. On by default."""
     speculative_config: Mapping[str, Any] | None = setting(None, SPEED, label="speculation", check=Speculation.read)
-    """Faster when answers quote their prompts. As in {"method": "ngram", "num_speculative_tokens": 5}."""
+    """Speeds up a few callers: {"model": "a small draft model"}, or for answers that quote, {"method": "ngram"}."""
 
     truncate_inputs: bool = setting(False, POOLING, changes_answers_if_set=True)
     """Cut an input that is over the window, as if its request had asked. By default it is refused."""
@@ -281,6 +248,18 @@ class EngineConfig:
             declared.validate(getattr(self, declared.name))
         if self.speculative_config is not None and self.async_scheduling:
             _check.refuse("async_scheduling", True, "off with speculative_config, whose drafts need the last token")
+        self.draft_config()
+
+    def draft_config(self) -> "EngineConfig | None":
+        """Returns the settings of its draft model, if it has one. Raises `InvalidConfig` if they are wrong."""
+        if self.speculative_config is None or not (own := Speculation.read(self.speculative_config).draft):
+            return None
+        shared = {name: getattr(self, name) for name in SHARED_WITH_A_DRAFT}
+        load_format = "dummy" if self.load_format == "dummy" else "auto"
+        try:
+            return EngineConfig(**own, **shared, load_format=load_format, limit_mm_per_prompt={"image": 0, "video": 0})
+        except InvalidConfig as error:
+            raise InvalidConfig(f"speculative_config's {error}", "speculative_config") from error
 
     def answer_settings(self) -> dict[str, Any]:
         """Returns the settings that change a model's answers, for its fingerprint."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from engine import LLM, InvalidConfig, SamplingParams, StructuredOutputsParams
-from engine.sampling import speculation
+from engine.speculation import ngram
 from engine.types.config import EngineConfig
 from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import PADDED, answers, cramped, drain, generate, random_prompts
@@ -32,9 +32,7 @@ def foresight(monkeypatch):
     """Makes the drafts from a known answer."""
 
     def know(tokens):
-        monkeypatch.setattr(
-            speculation, "look_up", lambda seen, *lengths: array("i", tokens[len(seen) :][: lengths[-1]])
-        )
+        monkeypatch.setattr(ngram, "look_up", lambda seen, *lengths: array("i", tokens[len(seen) :][: lengths[-1]]))
 
     return know
 
@@ -96,7 +94,7 @@ def test_the_lookup_finds_the_latest_of_the_longest_matches(seed):
         tokens = chooser.choices([0, 1, 256, 65536, 257], k=chooser.randint(1, 12))
         matches = [(n, end) for n in (2, 3) for end in range(n, len(tokens)) if tokens[end - n : end] == tokens[-n:]]
         expected = (tokens[max(matches)[1] :] * 4)[:4] if matches else []
-        assert list(speculation.look_up(array("i", tokens), 2, 3, 4)) == expected
+        assert list(ngram.look_up(array("i", tokens), 2, 3, 4)) == expected
 
 
 @pytest.mark.parametrize(
