@@ -19,7 +19,7 @@ class Cpu:
     cheap_rows = 12
     overlaps = False  # the host is the device
 
-    def __init__(self, config: EngineConfig, *, decodes: bool = True) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         total = machine.total_memory()
         free = machine.available_memory() + PROCESS_BYTES  # this process has taken its part already
         self.memory = DeviceMemory(total_bytes=total, free_bytes=min(free, total))
@@ -37,7 +37,7 @@ class Cpu:
         else:
             from engine.kernels.cpu.kernels import CpuKernels  # Numba takes a second to import
 
-            self.kernels = CpuKernels(cores, cache_dtype, decodes=decodes)
+            self.kernels = CpuKernels(cores, cache_dtype)
 
     def capture_sizes(self, max_sequences: int) -> list[int]:
         return []  # a padding row costs as much as a real one

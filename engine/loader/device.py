@@ -13,10 +13,10 @@ from engine.types.errors import InvalidConfig
 logger = logging.getLogger(__name__)
 
 
-def open_device(config: EngineConfig, stored_dtype: str, *, decodes: bool = True) -> Cpu | Gpu:
+def open_device(config: EngineConfig, stored_dtype: str) -> Cpu | Gpu:
     """Returns the device that the config asks for. "auto" takes the CPU if no GPU can be used."""
     if config.device == "cpu":
-        return Cpu(config, decodes=decodes)
+        return Cpu(config)
     try:
         _check_gpu()
     except driver.NoGpu as reason:
@@ -24,7 +24,7 @@ def open_device(config: EngineConfig, stored_dtype: str, *, decodes: bool = True
             raise InvalidConfig(reason.refusal, "device") from None
         if driver.is_installed() or torch.cuda.is_available():
             logger.warning("The model runs on the CPU, because %s.", reason)
-        return Cpu(config, decodes=decodes)
+        return Cpu(config)
     return Gpu(config, stored_dtype)
 
 

@@ -26,7 +26,7 @@ def load_pooling_model(model: PoolingModel, on_progress: Progress | None = None)
     config = model.config
     model.check_inputs()
     announce("compiling kernels, which is slow only the first time")
-    device = open_device(replace(config, kv_cache_dtype="auto"), model.gpu_dtype, decodes=False)
+    device = open_device(replace(config, kv_cache_dtype="auto"), model.gpu_dtype)
     kernels, whole = device.kernels, model.estimate(device.memory)
     needs = whole.fit(config.memory_bytes or device.share(whole))
     weights: Weights

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, expanded, integers, linear, sampling, varlen
+from engine.kernels.cpu import attention, sampling, varlen
 from engine.kernels.cpu.activations import GELU_SHAPES
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
+from engine.kernels.cpu.products import linear, packing
+from engine.kernels.cpu.products.layout import CHUNK, FP8, GROUPED
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
@@ -27,8 +29,7 @@ from engine.kernels.interface import (
     Reduction,
     Step,
 )
-from engine.kernels.quantization import GROUP
-from engine.kernels.weights import GroupedWeight, LinearWeight
+from engine.kernels.weights import LinearWeight
 from engine.types.errors import LoadError
 
 Argument = Tensor | int | float | None
@@ -59,37 +60,24 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: int, cache_dtype: torch.dtype = torch.float32, *, decodes: bool = True) -> None:
-        """Starts the threads. Unless the model `decodes`, its 8-bit products are of the kind that suits many rows."""
+    def __init__(self, threads: int, cache_dtype: torch.dtype = torch.float32) -> None:
         if cache_dtype == torch.float16 and not CONVERTS_FLOAT16:
             raise LoadError("This CPU has no float16 instructions, so kv_cache_dtype must be auto.")
-        self.cache_dtype, self._decodes = cache_dtype, decodes
+        self.cache_dtype = cache_dtype
         self._pool = Pool(threads)
         self._arena = Arena()
-        self._rounded = torch.from_numpy(zeros(0, np.float32))
+        self._arranged = torch.from_numpy(zeros(0, np.float32))
         self._recording: Recording | None = None
 
     def span_rows(self, heads: Heads) -> int:
         return attention.SPAN_ROWS
 
     def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
-        outputs, columns = weight.shape
-        count = attention.padded(outputs) // PANEL
-        if isinstance(weight, GroupedWeight):
-            shape = (count, columns, 1 + integers.PAIRS, 2 * PANEL)
-            linear.pack_groups(weight, panels := self._arena.take(shape, torch.int8))
-        else:
-            values = weight.values
-            stored = torch.float32 if values.dtype == torch.float16 and not CONVERTS_FLOAT16 else values.dtype
-            linear.pack_panels(values, panels := self._arena.take((count, columns, PANEL), stored))
+        outputs = weight.shape[0]
         starts = self._arena.take((attention.padded(outputs),), torch.float32)  # every sum starts from its bias
         if bias is not None:
             starts[:outputs] = bias
-        if self._decodes or not isinstance(weight, GroupedWeight):
-            return Matrix(panels, starts, outputs)
-        units = self._arena.take(starts.shape, torch.float32)
-        units[:outputs] = expanded.weight_units(weight)
-        return Matrix(panels, starts, units.clamp_(min=1e-30))
+        return Matrix(packing.pack(weight, self._arena), starts, outputs)
 
     def block_bytes(self, layers: int, heads: Heads) -> int:
         return heads.block_values(layers, PANEL) * self.cache_dtype.itemsize
@@ -115,32 +103,20 @@ class CpuKernels:
         return lambda: pool.run(ops, recording.scratch_floats)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
-        form = linear.FORMATS.index(matrix.weight.dtype)
-        self._by_rows(Op.EMBED, out, token_ids, matrix.weight, out, out.shape[1], form)
+        arguments = (token_ids, matrix.weight.values, out, out.shape[1], matrix.weight.described)
+        self._by_rows(Op.EMBED, out, *arguments, scratch_floats=linear.EXPANDED_WORDS)
 
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
         self._by_rows(Op.GATHER, out, table, rows, out, out.shape[1])
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
-        (rows, inputs), outputs = x.shape, out.shape[1]
-        form, panels = linear.FORMATS.index(matrix.weight.dtype), linear.task_panels(rows)
-        across, block = -(-outputs // (panels * PANEL)), linear.block_rows(rows, matrix.weight.nbytes)
-        x = x
-        arguments: tuple[Argument, ...] = (
-            x,
-            matrix.weight,
-            matrix.bias,
-            out,
-            rows,
-            inputs,
-            outputs,
-            form,
-            panels,
-            across,
-            block,
-        )
-        arguments += (gelu is not None, *GELU_SHAPES[gelu or "exact"], None)
-        scratch = panels * (block * PANEL + expanded.PANEL_WORDS)
+        (rows, width), packed = x.shape, matrix.weight
+        panels, block = linear.task_panels(rows, packed.layout), linear.block_rows(rows)
+        across = -(-matrix.outputs // (panels * PANEL))
+        tensors = (self._arrange(x, packed), packed.values, matrix.bias, out)
+        sizes = (rows, width, matrix.outputs, packed.described, panels, across, block)
+        arguments = (*tensors, *sizes, gelu is not None, *GELU_SHAPES[gelu or "exact"], out.stride(0))
+        scratch = linear.EXPANDED_WORDS + 2 * panels * block * PANEL
         self._emit(Op.LINEAR, across * -(-rows // block), block, arguments, scratch)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
@@ -218,17 +194,21 @@ class CpuKernels:
         rows, scratch = min(out.shape[0], varlen.TASK_QUERIES), varlen.scratch_floats(heads.size)
         self._emit(Op.ATTEND, tiles * heads.queries, rows, (*strided, out, *shape, *sequences, *reach), scratch)
 
-    def _round(self, x: Tensor, kind: Op) -> Tensor:
-        """Rounds inputs for an int8 product, into a buffer that lasts until the next one. Groups take most room."""
-        if len(self._rounded) < (words := len(x) * -(-x.shape[1] // GROUP) * integers.ROUNDED_WORDS):
-            self._rounded = torch.from_numpy(zeros(max(words, 2 * len(self._rounded)), np.float32))
-        self._by_rows(kind, x, x, self._rounded, x.shape[1])
-        return self._rounded
+    def _arrange(self, x: Tensor, packed: packing.Panels) -> Tensor:
+        """Returns inputs as the product with these weights reads them. A copy lasts until the next product."""
+        (rows, width), encoding = x.shape, packed.layout.encoding
+        if encoding < FP8 and rows <= linear.FEW_ROWS:
+            return x
+        if len(self._arranged) < (words := rows * -(-width // CHUNK) * linear.FLOAT_ROW_WORDS):
+            self._arranged = torch.from_numpy(zeros(max(words, 2 * len(self._arranged)), np.float32))
+        kind = Op.ROUND_INPUTS if encoding == GROUPED else Op.COPY_INPUTS
+        self._by_rows(kind, x, x, self._arranged, rows, width, packed.described, scratch_floats=CHUNK)
+        return self._arranged
 
-    def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument) -> None:
+    def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument, scratch_floats: int = 0) -> None:
         """Emits an operation that treats each row of `shaped` on its own."""
         rows = shaped.shape[0]
-        self._emit(kind, -(-rows // TASK_ROWS), rows, arguments, 0)
+        self._emit(kind, -(-rows // TASK_ROWS), rows, arguments, scratch_floats)
 
     def _emit(self, kind: Op, tasks: int, rows: int, arguments: tuple[Argument, ...], scratch_floats: int) -> None:
         """Adds an operation to the capture in progress, or runs it at once if there is none."""

@@ -11,13 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import njit, types
 
-from engine.kernels import interface, quantization
-from engine.kernels.cpu import activations, attention, expanded, integers, linear, rowwise, sampling, varlen, yielding
+from engine.kernels import interface
+from engine.kernels.cpu import activations, attention, rowwise, sampling, varlen, yielding
+from engine.kernels.cpu.products import inputs, linear
 from engine.kernels.cpu.tiles import Lines
-from engine.kernels.cpu.vectors import FEATURES, I32, I64, Pointer, call_llvm, compiled, floats, instruction, integer
+from engine.kernels.cpu.vectors import (
+    FEATURES,
+    I32,
+    I64,
+    Pointer,
+    call_llvm,
+    compiled,
+    floats,
+    instruction,
+    integer,
+    merged,
+    words,
+)
 
 OP_WORDS = 19  # the kind, the number of tasks, the rows, and then the kernel's own arguments
 HEADER_BYTES = 24  # before the arguments
@@ -45,10 +58,9 @@ class Op(IntEnum):
     MASK = 14
     ROUND_INPUTS = 15
     GATED_GELU = 16
-    ROUND_CHUNKS = 17
+    COPY_INPUTS = 17
 
 
-_words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
 _nap = instruction(types.void)(lambda b: call_llvm(b, "usleep", I32, I32(1)))
 
 
@@ -68,7 +80,7 @@ def _pause(builder: ir.IRBuilder) -> None:
         call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-@compiled
+@merged
 def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) -> None:
     """Runs one task of any operation but a matrix product."""
     if kind == Op.ATTENTION:
@@ -82,7 +94,7 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
     else:
         for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, rows)):
             if kind == Op.EMBED:
-                linear.embed(row, op)
+                linear.embed(row, op, scratch)
             elif kind == Op.GATHER:
                 rowwise.gather(row, op)
             elif kind == Op.ADD_NORM:
@@ -92,9 +104,9 @@ def _run_task(kind: int, task: int, rows: int, op: Pointer, scratch: Pointer) ->
             elif kind == Op.ROPE_AND_STORE:
                 rowwise.rope_and_store(row, op)
             elif kind == Op.ROUND_INPUTS:
-                integers.round_inputs(row, op)
-            elif kind == Op.ROUND_CHUNKS:
-                expanded.round_inputs(row, op)
+                inputs.round_inputs(row, op, scratch)
+            elif kind == Op.COPY_INPUTS:
+                linear.copy_inputs(row, op)
             elif kind == Op.ADD:
                 rowwise.add(row, op)
             elif kind == Op.GELU:
@@ -116,20 +128,20 @@ def _next_weights(address: int, end: int, thread: int, threads: int) -> Lines:
     If the product at `address` is the last, they are that product's own.
     """
     for later in range(address + 8 * OP_WORDS, end, 8 * OP_WORDS):
-        if _words(later)[0] == Op.LINEAR:
+        if words(later)[0] == Op.LINEAR:
             address = later
             break
-    return linear.weights_of(_words(address)[1] * thread // threads, _words(address + HEADER_BYTES))
+    return linear.weights_of(words(address)[1] * thread // threads, words(address + HEADER_BYTES))
 
 
-@compiled
+@merged
 def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads: int, scratch: int) -> None:
     """Runs one thread's part of a program: for each operation, its own tasks and then any that others have left."""
     start, work, given = yielding.nanoseconds(), 0, 0
     for index in range(count):
         address = ops + 8 * OP_WORDS * index
-        kind, tasks, rows = _words(address)[0], _words(address)[1], _words(address)[2]
-        op, done, finished = _words(address + HEADER_BYTES), counters + threads * stride + 8 * index, 0
+        kind, tasks, rows = words(address)[0], words(address)[1], words(address)[2]
+        op, done, finished = words(address + HEADER_BYTES), counters + threads * stride + 8 * index, 0
         for distance in range(threads):
             home = (thread + distance) % threads
             first, end = tasks * home // threads, tasks * (home + 1) // threads
@@ -139,10 +151,11 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
                 if task < end:
                     if kind != Op.LINEAR:
                         _run_task(kind, task, rows, op, floats(scratch))
-                    elif task + 1 < end:
-                        linear.linear(task, op, linear.weights_of(task + 1, op), floats(scratch))
                     else:
-                        following = _next_weights(address, ops + 8 * OP_WORDS * count, thread, threads)
+                        if task + 1 < end:
+                            following = linear.weights_of(task + 1, op)
+                        else:
+                            following = _next_weights(address, ops + 8 * OP_WORDS * count, thread, threads)
                         linear.linear(task, op, following, floats(scratch))
                     finished += 1
                     work += yielding.TASK_WORK + (rows if kind < Op.EMBED else 0)
@@ -165,11 +178,12 @@ def compile_interpreter() -> Callable[..., int]:
 
     The threads share `counters`, which is zeroed and [threads + 1, ops].
     """
-    sources = [Path(interface.__file__), Path(quantization.__file__), *sorted(Path(__file__).parent.glob("*.py"))]
+    binding.initialize_native_asmparser()  # for the one instruction that is written in assembly
+    sources = [Path(interface.__file__), *sorted(Path(__file__).parent.rglob("*.py"))]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:15]
     version = int(digest, 16)
 
-    @njit("int64(int64[:, ::1], int64[:, ::1], int64, float32[::1])", nogil=True, cache=True)
+    @njit("int64(int64[:, ::1], int64[:, ::1], int64, float32[::1])", nogil=True, error_model="numpy", cache=True)
     def interpret(ops: Any, counters: Any, thread: int, scratch: Any) -> int:
         program, shared, own = np.int64(ops.ctypes.data), np.int64(counters.ctypes.data), np.int64(scratch.ctypes.data)
         _run(program, len(ops), shared, counters.strides[0], thread, len(counters) - 1, own)

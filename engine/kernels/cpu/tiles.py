@@ -112,7 +112,7 @@ def _stream_lines(words: int) -> int:
 
 
 @instruction(types.void, pointer, integer)
-def _prefetch_line(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> None:
+def prefetch_line(builder: ir.IRBuilder, base: ir.Value, index: ir.Value) -> None:
     address = emit_address(builder, base, index, ir.IntType(8))
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
@@ -122,10 +122,12 @@ def prefetch_rows(lines: Lines, first: int, end: int, words: int) -> None:
     """Prefetches the first words of some rows, which lie too far apart for the processor to foresee."""
     for row in range(first, end):
         for word in range(0, words, LINE_WORDS):
-            _prefetch_line(lines[0], row * lines[1] + word)
+            prefetch_line(lines[0], row * lines[1] + word)
 
 
-def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_depth: int = 1) -> Any:
+def make_product(
+    emit: Callable[[RegisterTile], None], turn_words: int, turn_depth: int = 1, wide_rows: int = WIDE_ROWS
+) -> Any:
     """Returns a compiled matrix product, built from the tiles that `emit` writes.
 
     `emit` writes a loop, each iteration of which covers `turn_depth` of the depth and reads `turn_words` of a panel.
@@ -136,7 +138,7 @@ def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_dep
     def tile(builder: ir.IRBuilder, height: ir.Value, width: ir.Value, *values: ir.Value) -> None:
         end, given = builder.append_basic_block(), (*zip(values[:10:2], values[1:10:2], strict=True), *values[10:])
         shapes = builder.switch(builder.add(builder.mul(width, I64(MOST_ROWS)), height), end)
-        for panels, tallest in ((1, MOST_ROWS), (2, WIDE_ROWS)):
+        for panels, tallest in ((1, MOST_ROWS), (2, wide_rows)):
             for rows in range(1, tallest + 1):
                 shapes.add_case(panels * MOST_ROWS + rows, block := builder.append_basic_block())
                 builder.position_at_end(block)
@@ -155,7 +157,7 @@ def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_dep
         for index in range(tiles):
             height, panel = (rows - row + tiles - index - 1) // (tiles - index), 0
             while panel < panels:
-                width = 2 if height <= WIDE_ROWS and panel + 2 <= panels else 1
+                width = 2 if height <= wide_rows and panel + 2 <= panels else 1
                 a, b = at(left[0], row * left[1]), at(right[0], panel * right[1])
                 c, d = at(start[0], row * start[1] + panel * PANEL), at(out[0], row * out[1] + panel * PANEL)
                 e = at(soon[0], panel * soon[1] + index * lines * pace // 4)
@@ -168,11 +170,11 @@ def make_product(emit: Callable[[RegisterTile], None], turn_words: int, turn_dep
     return product
 
 
-def _widen_float32(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
+def widen_float32(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
     return [builder.load(emit_address(builder, row, I64(start)), align=4) for start in (0, LANES)]
 
 
-def _widen_float16(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
+def widen_float16(builder: ir.IRBuilder, row: ir.Value) -> list[ir.Value]:
     halves = ir.VectorType(ir.HalfType(), LANES)
     addresses = [emit_address(builder, row, I64(start), halves) for start in (0, LANES // 2)]
     return [builder.fpext(builder.load(address, align=2), FLOATS) for address in addresses]
@@ -220,6 +222,6 @@ def _float_product(widen: Widen, row_words: int) -> Any:
     return make_product(emit, UNROLL * row_words, UNROLL)
 
 
-product_float32 = _float_product(_widen_float32, PANEL)
-product_float16 = _float_product(_widen_float16, PANEL // 2)
+product_float32 = _float_product(widen_float32, PANEL)
+product_float16 = _float_product(widen_float16, PANEL // 2)
 product_bfloat16 = _float_product(widen_bfloat16, PANEL // 2)

@@ -20,6 +20,8 @@ FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 
 compiled = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 inlined = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+# Numba optimises all that a function calls once more for each caller above it. Merging a caller skips one such round.
+merged = njit(nogil=True, error_model="numpy", inline="always")
 
 
 class VectorType(types.Type):
@@ -103,6 +105,7 @@ def _emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 floats = instruction(pointer, integer)(lambda b, address: b.inttoptr(address, ir.FloatType().as_pointer()))
 ints = instruction(types.CPointer(types.int32), integer)(lambda b, address: b.inttoptr(address, I32.as_pointer()))
+words = instruction(types.CPointer(integer), integer)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
 at = instruction(pointer, pointer, integer)(lambda b, base, index: b.gep(base, [index]))
 from_bits = instruction(real, integer)(lambda b, bits: b.bitcast(b.trunc(bits, I32), ir.FloatType()))
 

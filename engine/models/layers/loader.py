@@ -84,7 +84,9 @@ class Loader:
         rearranges the outputs, where a family's order is not the one that the kernels know.
         """
         sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
-        weights = [self.source.read_weight(f"{self.prefix}{module}.weight", (n, *inputs)) for module, n in sizes.items()]
+        weights = [
+            self.source.read_weight(f"{self.prefix}{module}.weight", (n, *inputs)) for module, n in sizes.items()
+        ]
         biases = [self.read(f"{module}.bias", size) for module, size in sizes.items() if bias]
         return Linear(self.source.kernels, self.source.pack(weights, biases, order), sum(outputs), math.prod(inputs))
 

@@ -5,12 +5,10 @@ import torch
 from torch.testing import assert_close
 
 from engine.bench.cases import (
-    INT8,
     add_rms_norm,
     empty,
     gated_silu,
     ints,
-    linear_int8,
     mask,
     noise,
     paged_attention,
@@ -21,7 +19,6 @@ from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import NO_TOKEN, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.rounding import linear_weight
 from engine.kernels.weights import DenseWeight
 from engine.types.errors import LoadError
 
@@ -177,24 +174,3 @@ def test_a_captured_program_reads_its_buffers_anew_each_time(cpu):
 @pytest.mark.parametrize("width", [1, 31, 32, 75, 319])
 def test_a_mask_forbids_exactly_the_tokens_whose_bits_are_clear(cpu, width):
     assert torch.equal(*mask(cpu, 11, width)) and torch.equal(*mask(REFERENCE, 11, width))
-
-
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 32), (33, 70), (530, 64), (40, 2100)])
-def test_int8_products_and_embeddings_match_the_reference_and_are_the_same_in_any_batch(cpu, outputs, inputs):
-    whole = linear_int8(cpu, 37, outputs, inputs)
-    assert_close(whole, linear_int8(REFERENCE, 37, outputs, inputs), atol=5e-4, rtol=1e-4)
-    matrix, x = cpu.pack(linear_weight(noise(outputs, inputs), INT8, cpu.device)), noise(37, inputs, seed=1)
-    cpu.linear(x, matrix, together := empty(cpu, 37, outputs))
-    for rows in range(1, 15):
-        cpu.linear(x[:rows], matrix, few := empty(cpu, rows, outputs))
-        assert torch.equal(few, together[:rows])
-
-
-def test_an_int8_product_keeps_each_group_of_inputs_to_its_own_scale_and_passes_on_what_is_not_finite(cpu):
-    weight, x = noise(20, 96) * torch.tensor([1e-6] * 32 + [1] * 64), noise(5, 96, seed=1)
-    x[:, :32], x[:, 64:], x[1], x[2, 40], x[3, 95] = x[:, :32] * 1e6, 0, 0, torch.nan, -torch.inf
-    got, expected = empty(cpu, 5, 20), empty(REFERENCE, 5, 20)
-    cpu.linear(x, cpu.pack(linear_weight(weight, INT8, cpu.device)), got)
-    REFERENCE.linear(x, REFERENCE.pack(linear_weight(weight, INT8, cpu.device)), expected)
-    assert_close(got[[0, 1, 4]], expected[[0, 1, 4]], atol=1e-3, rtol=0)
-    assert got[2:4].isnan().all()

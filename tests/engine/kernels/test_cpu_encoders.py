@@ -18,7 +18,7 @@ each_gelu = pytest.mark.parametrize("kind", ["exact", "tanh", "quick"])
 
 @pytest.fixture(scope="module")
 def cpu():
-    return CpuKernels(threads=3, decodes=False)
+    return CpuKernels(threads=3)
 
 
 @pytest.mark.parametrize("heads", [Heads(3, 3, 32), Heads(4, 2, 6), Heads(3, 1, 72)], ids=str)
@@ -59,9 +59,8 @@ def test_a_product_with_gelu_matches_the_reference(cpu, kind, quantization, rows
 
 @pytest.mark.parametrize("quantization", [None, INT8], ids=str)
 @pytest.mark.parametrize("gelu", [None, "exact"])
-@pytest.mark.parametrize("decodes", [False, True])
-def test_a_rows_product_is_the_same_in_any_block_of_rows(quantization, gelu, decodes):
-    cpu = CpuKernels(threads=3, decodes=decodes)
+def test_a_rows_product_is_the_same_in_any_block_of_rows(quantization, gelu):
+    cpu = CpuKernels(threads=3)
     matrix = cpu.pack(linear_weight(noise(75, 1100) / 30, quantization, cpu.device), noise(75))
     x = noise(700, 1100, seed=1)
     cpu.linear(x, matrix, whole := empty(cpu, 700, 75), gelu)
@@ -82,14 +81,6 @@ def test_an_8_bit_product_cannot_overflow_and_errs_far_less_than_its_weights(cpu
     cpu.linear(x, cpu.pack(weight), got)
     REFERENCE.linear(x, REFERENCE.pack(weight), expected)
     assert ((got - expected).abs() <= 5e-4 * x.norm(dim=1)[:, None] * values.norm(dim=1)).all()
-
-
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_an_8_bit_product_keeps_a_row_that_is_not_finite_so(cpu, poison):
-    x, out = noise(3, 70), empty(cpu, 3, 20)
-    x[1, 69] = poison
-    cpu.linear(x, cpu.pack(linear_weight(noise(20, 70), INT8, cpu.device)), out)
-    assert out[::2].isfinite().all() and not out[1].isfinite().any()
 
 
 @each_gelu

@@ -4,7 +4,9 @@ import torch
 from engine import LLM, SamplingParams
 from engine.bench.cases import INT8, noise
 from engine.bench.options import perplexity
-from engine.kernels.weights import concatenate, dequantize, linear_weight
+from engine.kernels.quantization import SCHEMES
+from engine.kernels.rounding import linear_weight
+from engine.kernels.weights import join
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import answers, cramped, generate, load_reference, random_prompts, worst_logprob_error
 
@@ -18,20 +20,36 @@ ADDRESS = (
 )
 
 
-def rounded(weight):
-    return dequantize(*linear_weight(weight, INT8, weight.device), weight.shape[1])
+def rounded(weight, quantization=INT8):
+    return linear_weight(weight, quantization, weight.device).dequantize()
 
 
 def test_joining_and_reordering_rounded_weights_rounds_nothing_again():
     parts, order = [noise(5, 70), noise(600, 70, seed=1)], list(reversed(range(605)))
-    joined = concatenate([linear_weight(part, INT8, part.device) for part in parts], order)
-    assert torch.equal(dequantize(*joined, 70), rounded(torch.cat(parts).flip(0)))
+    (joined,) = join([linear_weight(part, INT8, part.device) for part in parts], order)
+    assert torch.equal(joined.dequantize(), rounded(torch.cat(parts).flip(0)))
 
 
-def test_each_weight_is_within_half_a_step_of_its_own_group():
-    weight = noise(600, 70) * torch.tensor([1e-20] * 32 + [0] * 32 + [1e4] * 6)
-    for got, given in zip(rounded(weight).split(32, 1), weight.split(32, 1), strict=True):
-        assert ((got - given).abs() <= given.abs().amax(1, keepdim=True) / 252).all()
+def test_each_8_bit_weight_is_within_half_a_step_of_its_own_group():
+    """A group's step is rounded up to a 32nd of the largest in its block."""
+    weight = noise(600, 300) * torch.tensor([0.1] * 32 + [0] * 32 + [1] * 192 + [1e-20] * 44)
+    for got, block in zip(rounded(weight).split(256, 1), weight.split(256, 1), strict=True):
+        for errors, given in zip((got - block).abs().split(32, 1), block.split(32, 1), strict=True):
+            assert (errors.amax(1) <= (given.abs().amax(1) + block.abs().amax(1) / 32) / 253).all()
+
+
+@pytest.mark.parametrize("shift", [0, 5, -5])
+def test_4_bit_weights_err_less_than_16_even_steps_over_each_groups_range(shift):
+    weight = noise(100, 512) + shift
+    groups = weight.view(100, 16, 32)
+    lows, steps = groups.amin(2, keepdim=True), (groups.amax(2, keepdim=True) - groups.amin(2, keepdim=True)) / 15
+    plain = ((groups - lows) / steps).round() * steps + lows
+    assert (rounded(weight, SCHEMES["int4"]) - weight).norm() < (plain - groups).norm()
+
+
+@pytest.mark.parametrize("value", [0.0, 3.0, -1e-3])
+def test_4_bit_weights_keep_a_constant(value):
+    assert torch.allclose(rounded(torch.full((2, 64), value), SCHEMES["int4"]), torch.tensor(value))
 
 
 @pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False)])
@@ -42,7 +60,7 @@ def test_a_model_is_transformers_with_rounded_weights_and_gives_the_same_answer_
     llm, prompts = LLM(tmp_path, quantization="int8"), random_prompts([1, 40, 70, 90])
     params = SamplingParams(seed=1, max_tokens=30, logprobs=5, ignore_eos=True)
     alone = [generate(llm, [prompt], params)[0] for prompt in prompts]
-    assert worst_logprob_error(reference, alone) < 2e-3  # the products round their inputs to 16 bits
+    assert worst_logprob_error(reference, alone) < 5e-3  # the products round their inputs to about 13 bits
     crowded = cramped(tmp_path, tokens=160, quantization="int8", max_num_batched_tokens=9)
     assert answers(generate(crowded, prompts, params)) == answers(alone)
 

@@ -34,7 +34,7 @@ def test_every_large_matrix_runs_through_our_kernels_as_it_is_stored(tmp_path, f
     for name, weight in whole.named_parameters():
         if weight.numel() > 2000:
             assert isinstance(weight, Weight), name
-            assert all(one.matrix.weight.dtype == torch.bfloat16 for one in weight.experts or [weight]), name
+            assert all(one.matrix.weight.values.dtype == torch.bfloat16 for one in weight.experts or [weight]), name
 
 
 @pytest.mark.parametrize(("family", "cached"), [("gemma2", 64), ("qwen3_5_text", 0)])

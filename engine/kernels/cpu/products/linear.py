@@ -1,0 +1,176 @@
+"""The tasks of a matrix product, and reading embeddings back out of a packed matrix."""
+
+from engine.kernels.cpu.activations import apply_gelu
+from engine.kernels.cpu.products import codes, fp8, integers
+from engine.kernels.cpu.products.inputs import ROW_WORDS
+from engine.kernels.cpu.products.layout import BFLOAT16, CHUNK, FLOAT32, FP8, GROUPED, SLICE, Layout, layout_at
+from engine.kernels.cpu.tiles import (
+    MOST_ROWS,
+    PANEL,
+    STREAMS,
+    WIDE_ROWS,
+    WIDE_ZEN,
+    Lines,
+    product_bfloat16,
+    product_float16,
+    product_float32,
+)
+from engine.kernels.cpu.vectors import (
+    CONVERTS_FLOAT16,
+    LANES,
+    Pointer,
+    at,
+    compiled,
+    floats,
+    ints,
+    merged,
+    scale,
+    store,
+)
+
+NEAR_WORDS = 1024 if WIDE_ZEN else 256
+EXPANDED_WORDS = max(integers.EXPANDED_WORDS, CHUNK * PANEL)  # at the start of a task's scratch memory
+FLOAT_ROW_WORDS = CHUNK + 16  # of a chunk of a row of copied inputs. An odd number of lines spreads over the cache.
+BLOCK_ROWS = 256
+FEW_ROWS = MOST_ROWS
+
+
+def task_panels(rows: int, layout: Layout) -> int:
+    """Returns how many panels one task of a product takes.
+
+    They share each read of the inputs. But with few rows the time goes into reading weights, which AMD's Zen does
+    fastest in one long run.
+    """
+    if rows > 2 * MOST_ROWS:
+        return 4
+    return 1 if WIDE_ZEN or layout.encoding >= FP8 else 2
+
+
+def block_rows(rows: int) -> int:
+    """Returns how many rows one task of a product takes: few enough that a chunk of them stays cached."""
+    blocks = max(1, -(-rows // BLOCK_ROWS))
+    return max(1, min(rows, -(-rows // (blocks * MOST_ROWS)) * MOST_ROWS))
+
+
+@compiled
+def copy_inputs(row: int, op: Pointer) -> None:
+    """Copies one row into [chunks, rows, FLOAT_ROW_WORDS]. `op` holds x, the result, the rows and the inputs."""
+    rows, inputs = op[2], op[3]
+    for first in range(0, inputs, CHUNK):
+        target = at(floats(op[1]), (first // CHUNK * rows + row) * FLOAT_ROW_WORDS)
+        scale(at(floats(op[0]), row * inputs + first), 1.0, target, min(CHUNK, inputs - first))
+
+
+@compiled
+def weights_of(task: int, op: Pointer) -> Lines:
+    """Returns where a task's weights begin, and the words from one panel to the next."""
+    panel_words = layout_at(op[7]).panel_words
+    return at(floats(op[1]), task % op[9] * op[8] * panel_words), panel_words
+
+
+@merged
+def _multiply_floats(
+    encoding: int,
+    rows: int,
+    panels: int,
+    depth: int,
+    x: Lines,
+    right: Lines,
+    start: Lines,
+    out: Lines,
+    soon: Lines,
+    count: int,
+) -> None:
+    if encoding == BFLOAT16:
+        product_bfloat16(rows, panels, depth, x, right, start, out, soon, count)
+    elif encoding in (FLOAT32, FP8):
+        product_float32(rows, panels, depth, x, right, start, out, soon, count)
+    elif CONVERTS_FLOAT16:
+        product_float16(rows, panels, depth, x, right, start, out, soon, count)
+
+
+@merged
+def linear(task: int, op: Pointer, following: Lines, scratch: Pointer) -> None:
+    """Multiplies a block of rows by one task's panels. A sum that pauses between chunks keeps its order.
+
+    `op` holds x, the weights, the bias, out, the rows, inputs and outputs, the weights' layout, the panels in a task,
+    the tasks and the rows in a block, whether GELU follows and of what kind, and the words between rows of out.
+    `following` is the weights that this thread will probably read next.
+    """
+    (weight, panel_words), layout, inputs = weights_of(task, op), layout_at(op[7]), op[5]
+    top, first = task // op[9] * op[10], task % op[9] * op[8] * PANEL
+    rows, width = min(op[10], op[4] - top), min(op[8] * PANEL, op[6] - first)
+    bias, out, panels = at(floats(op[2]), first), at(floats(op[3]), top * op[14] + first), (width + PANEL - 1) // PANEL
+    ragged = width % PANEL != 0  # tiles write whole panels, which would run past the outputs
+    sums = at(scratch, EXPANDED_WORDS)
+    target = (at(sums, panels * rows * PANEL), panels * PANEL) if ragged else (out, op[14])
+    if layout.encoding == GROUPED and op[4] == 1:
+        for panel in range(panels):
+            own, slices = at(weight, panel * panel_words), (inputs + SLICE - 1) // SLICE
+            soon = at(own, panel_words) if panel + 1 < panels else following[0]
+            integers.multiply_row(
+                layout, own, slices, floats(op[0]), at(bias, panel * PANEL), at(target[0], panel * PANEL), soon
+            )
+    elif layout.encoding < FP8 and op[4] <= FEW_ROWS:
+        if rows <= WIDE_ROWS and STREAMS == 1:  # only memory limits these: it is quickest just ahead
+            following = (at(weight, NEAR_WORDS), panel_words)
+        x, right, count = (floats(op[0]), inputs), (weight, panel_words), min(following[1], panel_words)
+        _multiply_floats(layout.encoding, rows, panels, inputs, x, right, (bias, 0), target, following, count)
+    else:
+        row_words = ROW_WORDS if layout.encoding == GROUPED else FLOAT_ROW_WORDS
+        for chunk in range((inputs + CHUNK - 1) // CHUNK):
+            depth, is_last = min(CHUNK, inputs - chunk * CHUNK), (chunk + 1) * CHUNK >= inputs
+            x = (at(floats(op[0]), (chunk * op[4] + top) * row_words), row_words)
+            for panel in range(panels):
+                own, partial = (
+                    at(weight, panel * panel_words + chunk * layout.chunk_words),
+                    (at(sums, panel * rows * PANEL), PANEL),
+                )
+                start = partial if chunk else (at(bias, panel * PANEL), 0)
+                end = (at(target[0], panel * PANEL), target[1]) if is_last else partial
+                if panel + 1 < panels:
+                    soon = at(own, panel_words)
+                else:
+                    soon = following[0] if is_last else at(weight, (chunk + 1) * layout.chunk_words)
+                if layout.encoding == GROUPED:
+                    slices = (depth + SLICE - 1) // SLICE
+                    integers.expand(layout, own, slices, scratch)
+                    integers.product(
+                        rows, 1, slices * integers.TURNS, x, (scratch, 0), start, end, (soon, 0), layout.chunk_words
+                    )
+                    continue
+                if layout.encoding == FP8:
+                    fp8.expand(layout, own, depth, scratch)
+                    own = scratch
+                _multiply_floats(
+                    layout.encoding, rows, 1, depth, x, (own, 0), start, end, (soon, 0), layout.chunk_words
+                )
+    if op[11]:
+        apply_gelu(target[0], target[1], rows, width, op[12], op[13])
+    if ragged:
+        for row in range(rows):
+            scale(at(target[0], row * target[1]), 1.0, at(out, row * op[14]), width)
+
+
+@compiled
+def embed(row: int, op: Pointer, scratch: Pointer) -> None:
+    """Reads one token's embedding out of a packed matrix, so that a tied head needs no second copy."""
+    token, width, layout = ints(op[0])[row], op[3], layout_at(op[4])
+    out, column = at(floats(op[2]), row * width), token % PANEL
+    for first in range(0, width, CHUNK):
+        chunk = at(floats(op[1]), token // PANEL * layout.panel_words + first // CHUNK * layout.chunk_words)
+        depth = min(CHUNK, width - first)
+        if layout.encoding == GROUPED:
+            integers.expand(layout, chunk, (depth + SLICE - 1) // SLICE, scratch)
+        elif layout.encoding == FP8:
+            fp8.expand(layout, chunk, depth, scratch)
+        else:
+            for i in range(depth):
+                low, high = codes.read_floats(at(chunk, i * (layout.chunk_words // CHUNK)), layout.encoding)
+                store(scratch, i * PANEL + column // LANES * LANES, low if column < LANES else high)
+        for i in range(depth):
+            place = ints(layout.input_order)[first + i] if layout.input_order else first + i
+            is_grouped = layout.encoding == GROUPED
+            out[place] = (
+                integers.expanded_weight(layout, scratch, i, column) if is_grouped else scratch[i * PANEL + column]
+            )
