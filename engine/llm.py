@@ -13,6 +13,7 @@ from typing import Any, cast
 from engine.chat.messages import Message
 from engine.chat.prompts import PromptBuilder
 from engine.chat.truncation import Truncation
+from engine.checkpoints.local import checkpoint_of
 from engine.core import Engine
 from engine.grammar.checker import GrammarChecker
 from engine.host.progress import ProgressBar
@@ -111,9 +112,12 @@ class LLM(PoolingMethods):
 
     def get_tokenizer(self) -> Any:
         """Returns transformers' tokenizer for this checkpoint, for the script's own use."""
-        from transformers import AutoTokenizer  # slow to import, and the engine has no use for it
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast  # slow, and the engine has no use for them
 
-        info = self.engine.info
+        if (info := self.engine.info).gguf_file and not info.tokenizer_folder:
+            checkpoint = checkpoint_of(info)
+            parts = {"tokenizer_object": checkpoint.load_tokenizer(), "chat_template": checkpoint.chat_template}
+            return PreTrainedTokenizerFast(**parts, **checkpoint.named_tokens)
         return AutoTokenizer.from_pretrained(info.tokenizer_folder or info.folder, trust_remote_code=False)
 
     def _build(self, prompt: Any, truncation: Truncation | None = None) -> PlannedPrompt:

@@ -1,7 +1,7 @@
 """What a service needs to place a model on a machine: its task, its files' identity, and the devices' memory."""
 
 from engine.checkpoints.fingerprint import Stamp, fingerprint, stamps
-from engine.checkpoints.weights import check_weights
+from engine.checkpoints.local import check_weights
 from engine.host import driver, machine
 from engine.host.progress import ProgressBar
 from engine.loader import stages

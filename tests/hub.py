@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 REPOSITORY = "owner/tiny"
 
@@ -13,6 +15,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, cache):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.main, self.asked = {}, None, []
+        self.has_ranges, self.downloaded = True, []  # the files that were sent whole
         self.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
             "HF_HOME": str(cache),
@@ -38,8 +41,13 @@ class Handler(BaseHTTPRequestHandler):
         if REPOSITORY not in path:
             self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif "/resolve/" in path:
-            content = files[path.rsplit("/", 1)[1]]
-            self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
+            content = files[name := unquote(path.partition("/resolve/")[2].partition("/")[2])]
+            headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}
+            if self.server.has_ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+                self.answer(206, content[int(wanted[1]) : int(wanted[2]) + 1], headers)
+            else:
+                self.server.downloaded += [name] if self.command == "GET" else []
+                self.answer(200, content, headers)
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}

@@ -14,7 +14,7 @@ from engine.chat.renderer import ChatRenderer
 from engine.chat.spellings import respell_messages
 from engine.chat.tool_format import ToolFormatDetector
 from engine.chat.truncation import Truncation, Truncator
-from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.local import checkpoint_of
 from engine.grammar.tools import read_tools
 from engine.models.vision import open_vision
 from engine.multimodal.escaping import SpecialTokenEscaper
@@ -35,7 +35,7 @@ class PromptBuilder:
     """Builds one model's prompts with its tokenizer, template and media processor. Safe to share between threads."""
 
     def __init__(self, info: ModelInfo, chat_template: str | None = None) -> None:
-        checkpoint = Checkpoint.of(info)
+        checkpoint = checkpoint_of(info)
         tokenizer = checkpoint.load_tokenizer()
         vision = open_vision(checkpoint, info.family, {"image": 0, "video": 0} | info.media_limits)
         self._info = info

@@ -12,7 +12,6 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from engine.checkpoints.overrides import with_overrides
 from engine.checkpoints.wordpiece import CLASSES, VOCABULARY, load_wordpiece
 from engine.types.errors import InvalidRequest, UnsupportedModel
-from engine.types.info import ModelInfo
 from engine.types.overrides import read_generation_config
 
 WEIGHTS = "model.safetensors"
@@ -46,12 +45,6 @@ class Checkpoint:
     tokenizer_folder: Path | None = None  # where its `TOKENIZER_FILES` are read instead
     overrides: Mapping[str, Any] | None = None  # of config.json
 
-    @classmethod
-    def of(cls, info: ModelInfo) -> "Checkpoint":
-        """Returns a loaded model's checkpoint, as its engine read it."""
-        tokenizer_folder = Path(info.tokenizer_folder) if info.tokenizer_folder else None
-        return cls(Path(info.folder), info.revision, tokenizer_folder, info.hf_overrides)
-
     def path(self, name: str) -> Path:
         """Returns where one of its files is."""
         is_elsewhere = name in TOKENIZER_FILES or name in WORDPIECE_FILES
@@ -60,7 +53,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise UnsupportedModel("The checkpoint has no config.json. It must be in transformers' format, not GGUF.")
+            raise UnsupportedModel("The checkpoint has no config.json. It must be in transformers' format, or GGUF.")
         return with_overrides(self.read_json("config.json"), self.overrides or {})
 
     @property

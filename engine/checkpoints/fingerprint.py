@@ -13,9 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from engine.checkpoints.checkpoint import SMALL_FILES, WORDPIECE_FILES, Checkpoint
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
+from engine.checkpoints.local import checkpoint_of, local_checkpoint
 from engine.checkpoints.sentence_transformers import Pipeline
 from engine.types.config import EngineConfig
-from engine.types.errors import UnsupportedModel
+from engine.types.errors import LoadError, UnsupportedModel
 from engine.types.info import ModelInfo
 
 LENGTH = 32  # hexadecimal digits
@@ -32,7 +34,7 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
 
     The folder `cache` keeps the digests of large files until they change.
     """
-    files = _files(Checkpoint.of(info), weights=config.load_format != "dummy", pooled=info.task != "generate")
+    files = _files(checkpoint_of(info), weights=config.load_format != "dummy", pooled=info.task != "generate")
     with ThreadPoolExecutor(THREADS) as pool:
         digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
     settings = config.answer_settings() | {"device": info.device.partition(":")[0], "route": info.route}
@@ -43,15 +45,21 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
     return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()[:LENGTH]
 
 
-def stamps(folder: Path) -> dict[str, Stamp]:
-    """Returns a cheap stamp of each of a checkpoint's files.
+def stamps(model: str) -> dict[str, Stamp]:
+    """Returns a cheap stamp of each of a model's files, and none for a model that isn't found on this machine.
 
     If two results are equal, no file was written or replaced between them.
     """
     try:
-        files = _files(Checkpoint(folder), weights=True, pooled=True)
+        checkpoint = local_checkpoint(model)
+    except LoadError:  # loading it will say what is wrong
+        checkpoint = None
+    if checkpoint is None:
+        return {}
+    try:
+        files = _files(checkpoint, weights=True, pooled=True)
     except UnsupportedModel:  # its sentence-transformers files, which a model that generates doesn't read
-        files = _files(Checkpoint(folder), weights=True, pooled=False)
+        files = _files(checkpoint, weights=True, pooled=False)
     return {name: _stamp(path) for name, path in files.items()}
 
 
@@ -61,7 +69,10 @@ def _files(checkpoint: Checkpoint, *, weights: bool, pooled: bool) -> dict[str, 
         pipeline = Pipeline.read(checkpoint)
         names += [*pipeline.small_files, *(pipeline.weight_files if weights else ())]
         names += [] if checkpoint.path("tokenizer.json").is_file() else WORDPIECE_FILES
-    return {name: path for name in names if (path := checkpoint.path(name)).is_file()}
+    paths = {name: checkpoint.path(name) for name in names}
+    if isinstance(checkpoint, GgufCheckpoint):  # by their numbers, since anyone may rename them
+        paths |= {f"{number}.gguf": checkpoint.folder / name for number, name in enumerate(checkpoint.weight_files)}
+    return {name: path for name, path in paths.items() if path.is_file()}
 
 
 def _stamp(path: Path) -> Stamp:

@@ -1,40 +1,61 @@
-"""Finds a checkpoint in a folder or on the Hugging Face hub. The small files come first, the weights on request."""
+"""Finds a checkpoint on this machine or on the Hugging Face hub. The small files come first, the weights on request."""
 
 import glob
-import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
-from tqdm import tqdm
 
-from engine.checkpoints.checkpoint import SMALL_FILES, TOKENIZER_FILES, WORDPIECE_FILES, Checkpoint
+from engine.checkpoints.checkpoint import (
+    SMALL_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    WORDPIECE_FILES,
+    Checkpoint,
+)
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
+from engine.checkpoints.hub_files import Progress, Snapshot, download
+from engine.checkpoints.local import choose_gguf, local_checkpoint
 from engine.checkpoints.sentence_transformers import PIPELINE_FILES
 from engine.host.progress import ProgressBar
 from engine.types.config import EngineConfig
-from engine.types.errors import InvalidConfig, LoadError
-
-Progress = Callable[[int, int], None]  # bytes done, bytes in all
+from engine.types.errors import InvalidConfig
 
 FIRST_FILES = [*SMALL_FILES, *PIPELINE_FILES]
 
 
-def find_checkpoint(
-    model: str, revision: str | None = None, download_dir: str | None = None, files: list[str] = FIRST_FILES
-) -> Checkpoint:
-    """Returns the checkpoint in a folder, or fetches a hub model's small files. Raises `LoadError`.
+def find_checkpoint(model: str, revision: str | None = None, download_dir: str | None = None) -> Checkpoint:
+    """Returns the checkpoint on this machine, or fetches a hub model's small files. Raises `LoadError`.
 
     A `revision` that is a commit needs no network once its files have been fetched.
     """
-    if (folder := Path(model).expanduser()).is_dir():
+    if checkpoint := local_checkpoint(model):
+        return checkpoint
+    repository, _, wanted = model.partition(":")
+    snapshot = download(repository, revision, download_dir, [] if wanted else FIRST_FILES)
+    is_ordinary = not wanted and any((snapshot.folder / name).is_file() for name in (WEIGHTS, WEIGHTS_INDEX))
+    if not is_ordinary and (file := choose_gguf(repository, snapshot.sizes, wanted)):
+        return GgufCheckpoint(snapshot.folder, snapshot.folder.name, file=file, remote=snapshot)
+    return _with_vocabulary(snapshot)
+
+
+def find_files(source: str, revision: str | None, download_dir: str | None, files: list[str]) -> Checkpoint:
+    """Returns a folder, or fetches just these files of a hub repository. Raises `LoadError`."""
+    if (folder := Path(source).expanduser()).is_dir():
         return Checkpoint(folder.resolve())
-    folder = _download(model, revision, download_dir, files, lambda done, total: None)
-    if "tokenizer.json" in files and not (folder / "tokenizer.json").is_file():
-        _download(model, folder.name, download_dir, WORDPIECE_FILES, lambda done, total: None)
-    return Checkpoint(folder, revision=folder.name)
+    snapshot = download(source, revision, download_dir, files)
+    return (
+        _with_vocabulary(snapshot) if "tokenizer.json" in files else Checkpoint(snapshot.folder, snapshot.folder.name)
+    )
+
+
+def _with_vocabulary(snapshot: Snapshot) -> Checkpoint:
+    """Returns a snapshot's checkpoint, having fetched what stands in for a missing tokenizer.json."""
+    if not (snapshot.folder / "tokenizer.json").is_file():
+        download(snapshot.repository, snapshot.folder.name, snapshot.cache, WORDPIECE_FILES)
+    return Checkpoint(snapshot.folder, snapshot.folder.name)
 
 
 def configured_checkpoint(config: EngineConfig) -> Checkpoint:
@@ -44,7 +65,7 @@ def configured_checkpoint(config: EngineConfig) -> Checkpoint:
     )
     if (source := config.tokenizer or config.model) == config.model and not config.tokenizer_revision:
         return checkpoint
-    tokenizer = find_checkpoint(source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES)
+    tokenizer = find_files(source, config.tokenizer_revision, config.download_dir, TOKENIZER_FILES)
     if not tokenizer.has_tokenizer:
         raise InvalidConfig(f"tokenizer must name a place with a tokenizer.json, and {source} has none.", "tokenizer")
     return replace(checkpoint, tokenizer_folder=tokenizer.folder)
@@ -73,42 +94,4 @@ def fetch_weights(
             bar.total = total
             bar.update(done - bar.n)
 
-        _download(model, checkpoint.revision, download_dir, missing, on_progress or draw)
-
-
-def _download(model: str, revision: str | None, cache: str | None, files: list[str], on_progress: Progress) -> Path:
-    """Downloads these files and returns their folder. The hub's errors become a `LoadError` that says what to do."""
-    bar = _reporting_bar(on_progress)
-    try:
-        return Path(snapshot_download(model, revision=revision, cache_dir=cache, allow_patterns=files, tqdm_class=bar))
-    except errors.HFValidationError as error:
-        raise LoadError(f"{model} is neither a folder nor a hub id such as organisation/name.") from error
-    except errors.GatedRepoError as error:
-        raise LoadError(f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN to your token.") from error
-    except errors.RevisionNotFoundError as error:
-        raise LoadError(f"{model} has no revision {revision}.") from error
-    except errors.RepositoryNotFoundError as error:
-        message = f"{model} is not a folder, and isn't on the hub. Check the name; a private model needs HF_TOKEN."
-        raise LoadError(message) from error
-    except (OSError, errors.HTTPError) as error:
-        reason = " ".join(str(error.__cause__ or error).split())
-        raise LoadError(f"{model} is not a folder, and can't be downloaded: {reason}") from error
-
-
-def _reporting_bar(on_progress: Progress) -> type[tqdm]:
-    """Returns a tqdm class that draws nothing, and passes its progress on."""
-
-    class ReportingBar(tqdm):
-        """The hub counts bytes received and bytes written on separate bars; progress is the further of the two."""
-
-        furthest = 0
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
-
-        def display(self, *args: Any, **options: Any) -> None:
-            if self.unit == "B" and self.total:
-                ReportingBar.furthest = max(ReportingBar.furthest, min(self.n, self.total))
-                on_progress(int(ReportingBar.furthest), int(self.total))
-
-    return ReportingBar
+        download(model.partition(":")[0], checkpoint.revision, download_dir, missing, on_progress or draw)

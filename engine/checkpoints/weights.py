@@ -117,11 +117,6 @@ class StoredWeights:
         return next(respelled, name)
 
 
-def check_weights(folder: Path) -> None:
-    """Raises `LoadError` if a checkpoint's file of weights is missing or cut short."""
-    StoredWeights(Checkpoint(folder))
-
-
 def count_values(shapes: Shapes) -> int:
     """Returns how many values these tensors hold in all."""
     return sum(map(math.prod, shapes.values()))

@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub import configured_checkpoint
-from engine.checkpoints.weights import Shapes, StoredWeights
+from engine.checkpoints.local import FileWeights, open_weights
+from engine.checkpoints.weights import Shapes
 from engine.kernels.quantization import SCHEMES
 from engine.loader.draft_checks import blaming_the_draft, check_architecture
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
@@ -21,7 +23,7 @@ from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
 from engine.pooling.task import is_pooled
 from engine.types.config import DTYPES, EngineConfig
-from engine.types.errors import LoadError
+from engine.types.errors import LoadError, UnsupportedModel
 
 if TYPE_CHECKING:
     from engine.models.vision.adapter import Vision
@@ -61,7 +63,9 @@ class ResolvedModel:
             raise LoadError("This model makes embeddings or scores, and no text. Load it with LLM or open_engine.")
         try:
             model = ModelConfig.of(read_spec(checkpoint.config))
-        except NeedsTransformers:
+        except NeedsTransformers as error:
+            if isinstance(checkpoint, GgufCheckpoint):
+                raise UnsupportedModel(f"{error} The Transformers backend can't read a GGUF file.") from error
             from engine.transformers_backend.meta_model import MetaModel  # transformers takes seconds to import
 
             model = MetaModel(checkpoint).model_config
@@ -80,10 +84,10 @@ class ResolvedModel:
     def processor(self) -> Processor:
         return self.vision.processor if self.vision else Processor(self.checkpoint, {})
 
-    def open_weights(self) -> StoredWeights:
+    def open_weights(self) -> FileWeights:
         """Reads the headers of its weights. Raises `LoadError` if they are missing or damaged."""
         spec = self.model_config.spec
-        return StoredWeights(self.checkpoint, spec.family.names.other_prefixes if spec else ())
+        return open_weights(self.checkpoint, spec.family.names.other_prefixes if spec else ())
 
     def measure_tower(self, stored: Shapes) -> tuple[Shapes, float]:
         """Returns what `Vision.measure` does, and nothing for a text model."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from engine.chat.template_check import check_template
 from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.local import weight_format
 from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights, count_values
 from engine.kernels.interface import BLOCK_SIZE
 from engine.kernels.quantization import SCHEMES
@@ -118,6 +119,7 @@ class PoolingModel:
         return ModelInfo(
             folder=str(checkpoint.folder),
             revision=checkpoint.revision,
+            weight_format=weight_format(checkpoint),
             tokenizer_folder=str(checkpoint.tokenizer_folder or ""),
             hf_overrides=dict(checkpoint.overrides or {}),
             family=checkpoint.config["model_type"],

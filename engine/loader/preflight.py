@@ -5,7 +5,9 @@ from typing import Any
 
 from engine.chat.template_check import check_template
 from engine.checkpoints.checkpoint import GENERATION_CONFIG, Checkpoint
-from engine.checkpoints.hub import configured_checkpoint, find_checkpoint
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
+from engine.checkpoints.hub import configured_checkpoint, find_files
+from engine.checkpoints.local import weight_format
 from engine.host import machine
 from engine.loader.draft_checks import blaming_the_draft, check_vocabulary
 from engine.loader.estimate import ResolvedModel
@@ -26,6 +28,8 @@ class ModelFiles:
         self.model = model = ResolvedModel.of(config, checkpoint)
         checkpoint, model_config, processor = model.checkpoint, model.model_config, model.processor
         model_config.context_for(config.max_model_len)  # refuses one that the model lacks
+        if isinstance(checkpoint, GgufCheckpoint):  # whose tensors are known before the download
+            model.open_weights().expect(model_config.shapes)
         if not checkpoint.has_tokenizer and config.load_format != "dummy":
             raise UnsupportedModel(
                 "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."
@@ -57,7 +61,7 @@ def _read_generation(config: EngineConfig, checkpoint: Checkpoint) -> tuple[dict
     """
     source, given = config.generation_config or "auto", {}
     if source not in ("auto", "vllm"):
-        other = find_checkpoint(source, None, config.download_dir, [GENERATION_CONFIG])
+        other = find_files(source, None, config.download_dir, [GENERATION_CONFIG])
         if not other.path(GENERATION_CONFIG).is_file():
             raise InvalidConfig(
                 f"generation_config names {source}, which has no {GENERATION_CONFIG}.", "generation_config"
@@ -72,6 +76,7 @@ class Preflight:
     """How a model would run on a device, as the model check shows it."""
 
     family: str
+    weight_format: str
     route: str
     media_limits: dict[str, int]
     context: int
@@ -115,6 +120,7 @@ def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Prefl
         needs, misfit = whole.least, str(error)
     return Preflight(
         **traits,
+        weight_format=weight_format(checkpoint),
         context=needs.context,
         sequences=needs.sequences,
         weight_bytes=needs.weight_bytes,

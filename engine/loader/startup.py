@@ -6,7 +6,9 @@ from functools import partial
 
 import torch
 
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub import Progress, fetch_weights
+from engine.checkpoints.local import weight_format
 from engine.checkpoints.random_weights import RandomWeights
 from engine.checkpoints.weights import Weights
 from engine.grammar.vocabulary import Vocabulary
@@ -217,6 +219,8 @@ class Startup:
         return ModelInfo(
             folder=str(checkpoint.folder),
             revision=checkpoint.revision,
+            gguf_file=checkpoint.file if isinstance(checkpoint, GgufCheckpoint) else "",
+            weight_format=weight_format(checkpoint),
             tokenizer_folder=str(checkpoint.tokenizer_folder or ""),
             hf_overrides=dict(checkpoint.overrides or {}),
             family=model.family,

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.weights import Shapes, StoredWeights
+from engine.checkpoints.local import FileWeights
+from engine.checkpoints.weights import Shapes
 from engine.kernels.quantization import Quantization
 from engine.types.config import EngineConfig
 from engine.types.errors import LoadError
@@ -22,7 +23,7 @@ class WeightSizes:
     packed_bytes: Mapping[str, int]  # of each matrix that is stored quantized, in memory
 
     @classmethod
-    def of(cls, config: EngineConfig, checkpoint: Checkpoint, open_weights: Callable[[], StoredWeights]) -> Self:
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint, open_weights: Callable[[], FileWeights]) -> Self:
         """Reads the headers, or until the files are here, the config.
 
         A config can be wrong, and one that names no dtype is from float32's days.

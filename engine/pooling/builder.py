@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from engine.chat.truncation import FIELD, Truncation
-from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.local import checkpoint_of
 from engine.checkpoints.sentence_transformers import Pipeline
 from engine.pooling.template import InputTemplate, names_pair_roles
 from engine.pooling.tokenizing import BatchTokenizer, Frame, check_texts, keep, share_room
@@ -47,7 +47,7 @@ class PoolingBuilder:
     """
 
     def __init__(self, info: ModelInfo, chat_template: str | None = None) -> None:
-        self._info, checkpoint = info, Checkpoint.of(info)
+        self._info, checkpoint = info, checkpoint_of(info)
         if info.task == "generate":  # every method refuses
             return
         pipeline, tokenizer = Pipeline.read(checkpoint), checkpoint.load_tokenizer()

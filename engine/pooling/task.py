@@ -3,6 +3,7 @@
 from typing import Literal
 
 from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.sentence_transformers import MODULES
 from engine.models.encoders.families import ENCODERS
 from engine.models.families import FAMILIES
@@ -55,6 +56,8 @@ def is_pooled(config: EngineConfig, checkpoint: Checkpoint) -> bool:
         is_encoder or is_headless or named.endswith((CLASSIFIER, *OTHER_HEADS)) or checkpoint.path(MODULES).is_file()
     )
     if pooled := found if asked is None else asked != "generate":
+        if isinstance(checkpoint, GgufCheckpoint):
+            raise InvalidConfig("A GGUF file can only generate text. Unset runner, convert and task.", "runner")
         return pooled
     for name in ("pooler_config", "truncate_inputs"):
         if getattr(config, name):

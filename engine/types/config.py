@@ -151,7 +151,7 @@ def setting(default: Any, section: FormSection | None, **options: Any) -> Any:
 class EngineConfig:
     """Which model an engine loads, and how. None leaves a setting to the engine, which picks by model and device."""
 
-    model: str  # a hub id or a folder
+    model: str  # a hub id, a folder or a GGUF file. REPO:Q4_K_M chooses among the GGUF files of the first two
     revision: str | None = setting(None, MAIN)
     """A branch, tag or commit on the hub. The default is main."""
 
@@ -225,8 +225,8 @@ class EngineConfig:
     """Where the hub's files are kept. The default is the hub's own cache, under HF_HOME."""
     enforce_eager: bool = setting(False, OTHER)
     """Never use CUDA graphs."""
-    load_format: str = setting("auto", OTHER, choices=("auto", "safetensors", "dummy"))
-    """“dummy” gives random weights, for measuring speed without a download."""
+    load_format: str = setting("auto", OTHER, choices=("auto", "safetensors", "gguf", "dummy"))
+    """“dummy” gives random weights, for measuring speed without a download. The others are all as “auto”."""
     kernels: str = setting("auto", OTHER, choices=("auto", "reference"), changes_answers=True)
     """“reference” is plain torch: slow, for ruling our kernels out."""
 
@@ -243,7 +243,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str) or not self.model:
-            _check.refuse("model", self.model, "a hub id or a folder")
+            _check.refuse("model", self.model, "a hub id, a folder or a GGUF file")
         for declared in SETTINGS:
             declared.validate(getattr(self, declared.name))
         if self.speculative_config is not None and self.async_scheduling:

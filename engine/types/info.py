@@ -25,6 +25,8 @@ class ModelInfo:
 
     folder: str  # where the checkpoint's files are on this machine
     revision: str | None  # the hub commit; None for a folder
+    gguf_file: str = ""  # in that folder, if the model is a GGUF file
+    weight_format: str = ""  # as the model check shows it, such as "GGUF Q4_K_M"
     tokenizer_folder: str = ""  # where its tokenizer's files are, if elsewhere
     hf_overrides: dict[str, Any] = field(default_factory=dict)
     fingerprint: str = ""  # of its files, and of the settings that change answers; a worker fills it in

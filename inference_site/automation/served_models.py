@@ -34,6 +34,7 @@ class ReplicaSerializer(serializers.ModelSerializer):
     device = serializers.CharField(source="info.device", allow_null=True)
     task = serializers.CharField(source="info.task", allow_null=True)
     route = serializers.CharField(source="info.route", allow_null=True)
+    weight_format = serializers.CharField(source="info.weight_format", allow_null=True)
     commit = serializers.CharField(source="info.revision", allow_null=True)
     fingerprint = serializers.CharField(source="info.fingerprint", allow_null=True)
     shortened = serializers.CharField(source="info.shortened", allow_null=True)
@@ -42,7 +43,7 @@ class ReplicaSerializer(serializers.ModelSerializer):
         model = Replica
         fields = [
             *("id", "node", "state", "stage", "device", "task", "route", "commit", "fingerprint", "shortened"),
-            *("gpu", "downloaded_bytes", "download_bytes", "error", "log"),
+            *("weight_format", "gpu", "downloaded_bytes", "download_bytes", "error", "log"),
         ]
 
 

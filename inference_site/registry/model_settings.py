@@ -45,7 +45,8 @@ class ModelSettings(models.Model):
     source = models.CharField(
         "hub id or folder",
         max_length=1024,
-        help_text="A Hugging Face id, as in Qwen/Qwen3-0.6B, or a folder on the nodes.",
+        help_text="A Hugging Face id, as in Qwen/Qwen3-0.6B or Qwen/Qwen3-4B-GGUF:Q4_K_M, "
+        "or a folder or a GGUF file on the nodes.",
     )
     engine_settings = JSONText(dict[str, Any], default=dict)  # by name. One that is missing has its default
     temperature = _sampling_default("From 0, which always takes the likeliest token, to 2.")

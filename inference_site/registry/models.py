@@ -61,16 +61,14 @@ class ServedModel(ModelSettings):
         self.replicas.ended().delete()
 
     def clean(self) -> None:
-        """Fills in the default name, makes a folder's path absolute, and checks the settings."""
+        """Fills in the default name, makes a local path absolute, and checks the settings."""
         if not self.source:
             return
         self.name = self.name or self.source
         for field in ("source", "name", "revision"):
             if not getattr(self, field).isprintable():
                 raise ValidationError({field: f"{field} must be printable text."})
-        with suppress(OSError, RuntimeError):  # then it is no folder, and the engine will say so
-            if (folder := Path(self.source).expanduser()).is_dir():
-                self.source = str(folder.absolute())  # workers may run from elsewhere
+        self.source = _absolute(self.source)  # workers may run from elsewhere
         self._check_names()
         super().clean()
 
@@ -206,6 +204,15 @@ class ServedModel(ModelSettings):
 
 
 add_setting_fields(ServedModel)
+
+
+def _absolute(source: str) -> str:
+    """Returns a source with its path absolute, if it is a folder, a file or FOLDER:QUANT on this machine."""
+    for place in filter(None, (source, source.rpartition(":")[0])):
+        with suppress(OSError, RuntimeError):  # then it is no path, and the engine will say so
+            if (path := Path(place).expanduser()).exists():
+                return f"{path.absolute()}{source.removeprefix(place)}"
+    return source
 
 
 @compiled

@@ -35,6 +35,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     """What a check learned of a model: what it is, and the memory that it would need."""
 
     family: str
+    weight_format: str = ""
     task: str = "generate"
     route: str
     media_limits: dict[str, int]

@@ -35,7 +35,7 @@ def test_validating_requests_building_prompts_and_sizing_a_model_need_no_torch(t
     script = (
         "import pathlib, sys, engine.preflight, engine.prompts, engine.resources, engine.validation; "
         "engine.preflight.preflight(engine.EngineConfig(model=sys.argv[1], quantization='int8')); "
-        "engine.resources.check_weights(pathlib.Path(sys.argv[1])); "
+        "engine.resources.check_weights(sys.argv[1]); "
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, tiny]).returncode == 0

@@ -1,7 +1,6 @@
 """Answers checks of models, one at a time, each in a process of its own, so that none waits behind an engine's work."""
 
 import subprocess
-from pathlib import Path
 
 import msgspec
 
@@ -18,8 +17,8 @@ def answer_check(node: str) -> bool:
     if (check := Check.claim(node)) is None:
         return False
     try:
-        if check.with_weights and (folder := Path(check.config.model).expanduser()).is_dir():
-            check_weights(folder)
+        if check.with_weights:
+            check_weights(check.config.model)
         findings = _examine(check.config, node)
     except LoadError as error:
         check.answer(None, str(error))

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -55,7 +54,7 @@ class Worker:
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None
         self._next_progress_bytes = 0
-        self._stamps: dict[str, Stamp] | None = None  # of a folder's files, before the engine read any
+        self._stamps: dict[str, Stamp] | None = None  # of a local model's files, before the engine read any
         self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
 
     def run(self) -> None:
@@ -108,8 +107,7 @@ class Worker:
 
     def _read_engine(self) -> None:
         """Has the engine load the model, and then handles its reports until it ends."""
-        if (folder := Path(self._replica.config.model).expanduser()).is_dir():
-            self._stamps = stamps(folder)
+        self._stamps = stamps(self._replica.config.model)
         self._engine.send(plan(self._replica, self._database))
         for report in self._engine.reports():
             match report:
@@ -152,7 +150,7 @@ class Worker:
         )
         pools = info.task != "generate"
         tasks = (PoolingTasks if pools else Tasks)(self._replica, info, self._engine, self._database)
-        if info.revision is None and stamps(Path(info.folder)) != self._stamps:  # it may hold parts of two models
+        if info.revision is None and stamps(self._replica.config.model) != self._stamps:  # it may be half another model
             self._fail("Its files changed while they were being loaded.")
             return
         self._tasks = tasks

@@ -80,7 +80,7 @@ def _task(name: str) -> str:
             found.append(find_task(config))
 
     (thread := threading.Thread(target=find, daemon=True)).start()
-    thread.join(None if Path(config.model).is_dir() and not config.tokenizer else HUB_SECONDS)
+    thread.join(None if Path(config.model).exists() and not config.tokenizer else HUB_SECONDS)
     return found[-1]
 
 

@@ -41,7 +41,7 @@ def add_model_flags(parser: CommandParser) -> None:
     add = parser.add_argument_group(
         "models", "Settings apply to every model. 32k is 32,000, and 32K 32,768."
     ).add_argument
-    add("model_tag", nargs="?", metavar="MODEL", help="A hub id or a folder.")
+    add("model_tag", nargs="?", metavar="MODEL", help="A hub id, a folder, a GGUF file or REPO:QUANT.")
     add("--model", action="append", default=[], metavar="ID", help="The same. May be repeated, for several models.")
     names = "What clients call it: any number of names for one model, or one name for each of several."
     add("--served-model-name", action="extend", nargs="+", default=[], metavar="NAME", help=names)

@@ -35,12 +35,12 @@ def test_a_copy_and_a_touch_keep_the_fingerprint(take, folder, tiny):
 
 
 def test_one_bit_of_the_weights_changes_it_though_size_and_time_are_kept(take, folder):
-    weights, before, stamps = folder / "model.safetensors", take(), fingerprint.stamps(folder)
+    weights, before, stamps = folder / "model.safetensors", take(), fingerprint.stamps(str(folder))
     status, content = weights.stat(), bytearray(weights.read_bytes())
     content[len(content) // 3] ^= 1
     weights.write_bytes(content)
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert take() != before and fingerprint.stamps(folder) != stamps
+    assert take() != before and fingerprint.stamps(str(folder)) != stamps
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])

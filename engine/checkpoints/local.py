@@ -1,0 +1,74 @@
+"""Opens a checkpoint on this machine, and its weights, whether it is in transformers' format or GGUF."""
+
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from engine.checkpoints.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint
+from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
+from engine.checkpoints.gguf.names import choose, models_among, parts_of
+from engine.checkpoints.gguf.weights import GgufWeights
+from engine.checkpoints.weights import StoredWeights
+from engine.types.info import ModelInfo
+
+FileWeights = StoredWeights | GgufWeights
+
+
+def local_checkpoint(model: str) -> Checkpoint | None:
+    """Returns the checkpoint that a folder, a GGUF file or FOLDER:QUANT names, and None if there is no such path.
+
+    Raises `LoadError` if that leaves a choice among GGUF files open.
+    """
+    if os.path.isfile(path := _expanded(model)):  # noqa: PTH113 (`Path` raises for a name that is too long)
+        folder = path.parent.resolve()  # the file may be a link, and only its own name tells of the other parts
+        return GgufCheckpoint(folder, file=parts_of(path.name)[0])
+    for place, wanted in ((model, ""), model.rpartition(":")[::2]):
+        if place and os.path.isdir(folder := _expanded(place)):  # noqa: PTH112
+            folder = folder.resolve()
+            file = choose_gguf(place, files_in(folder), wanted)
+            return GgufCheckpoint(folder, file=file) if file else Checkpoint(folder)
+    return None
+
+
+def files_in(folder: Path) -> list[str]:
+    """Returns the names of the files in a folder, and of the GGUF files one level down."""
+    paths = (*folder.glob("*"), *folder.glob("[!.]*/*.gguf"))
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]  # noqa: PTH113
+
+
+def choose_gguf(place: str, names: Iterable[str], wanted: str) -> str | None:
+    """Returns the GGUF file to load among these. With nothing `wanted`, safetensors come first, and it is None."""
+    names = list(names)
+    if wanted or (WEIGHTS not in names and WEIGHTS_INDEX not in names and models_among(names)):
+        return choose(place, names, wanted)
+    return None
+
+
+def checkpoint_of(info: ModelInfo) -> Checkpoint:
+    """Returns a loaded model's checkpoint, as its engine read it."""
+    folder, tokenizer_folder = Path(info.folder), Path(info.tokenizer_folder) if info.tokenizer_folder else None
+    if info.gguf_file:
+        return GgufCheckpoint(folder, info.revision, tokenizer_folder, info.hf_overrides, file=info.gguf_file)
+    return Checkpoint(folder, info.revision, tokenizer_folder, info.hf_overrides)
+
+
+def weight_format(checkpoint: Checkpoint) -> str:
+    """Returns how a checkpoint's weights are stored, as operators see it."""
+    return f"GGUF {checkpoint.quant}" if isinstance(checkpoint, GgufCheckpoint) else "safetensors"
+
+
+def open_weights(checkpoint: Checkpoint, other_prefixes: Collection[tuple[str, str]] = ()) -> FileWeights:
+    """Reads the headers of a checkpoint's weights. Raises `LoadError` if they are missing or damaged."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return GgufWeights(checkpoint)
+    return StoredWeights(checkpoint, other_prefixes)
+
+
+def check_weights(model: str) -> None:
+    """Raises `LoadError` if a model is on this machine, and a file of its weights is missing or cut short."""
+    if checkpoint := local_checkpoint(model):
+        open_weights(checkpoint)
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (`Path` raises for an unknown user)
