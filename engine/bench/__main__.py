@@ -43,6 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     cpu.add_argument("--prompts", nargs="*", type=int, choices=range(1, 8192), default=[512, 8000], metavar="TOKENS")
     perplexity = commands.add_parser("perplexity", help="of a text, with and without int8 weights or a float16 cache")
     speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
+    speculation.add_argument(
+        "--draft", metavar="MODEL", help="measure this draft model on eight chat questions instead"
+    )
+    speculation.add_argument("--draft-tokens", type=int, default=4, metavar="N", help="the most in a step (default: 4)")
+    speculation.add_argument("--draft-quantization", choices=QUANTIZATIONS)
     structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
     for command in (http, offline, vision, perplexity, speculation, structure):
         command.add_argument("model")
@@ -79,6 +84,11 @@ def _run(given: argparse.Namespace) -> Iterator[object]:
         case "gpu":  # its parts print their own results
             if not run_parts(given.only, given.output, rehearse=given.rehearse):
                 raise BenchmarkError(f"A check or a part failed: see {given.output}.")
+        case "speculation" if given.draft:
+            from engine.bench.options import draft_model
+
+            config = {"model": given.draft, "num_speculative_tokens": given.draft_tokens}
+            yield from draft_model(given.model, given.device, config | {"quantization": given.draft_quantization})
         case command:
             from engine.bench import options
 

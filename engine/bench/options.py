@@ -32,6 +32,17 @@ QUESTIONS = {
     "copying": [f"```python\n{CODE}```\nRename the function to `report`, and show the whole code."],
     "not copying": ["Why is the sky blue?", "Write a story about a lighthouse.", "How do I bake bread?"],
 }
+CHAT_QUESTIONS = [
+    "Why is the sky blue?",
+    "How do I bake bread?",
+    "Write a story about a lighthouse.",
+    "What should I see on a weekend in Rome?",
+    "Explain the difference between a virus and a bacterium.",
+    "Write a Python function that tells whether a number is prime.",
+    "Help me write an email that asks my manager for a day off.",
+    "What caused the First World War?",
+]
+CHAT_TOKENS = 100
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}
 PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": PERSON, "required": list(PERSON), "type": "object"}}
 
@@ -66,6 +77,39 @@ def speculation(model: str, device: str) -> Iterator[Result]:
             return [llm.chat(_chat(question), params, use_tqdm=False)[0] for question in questions]
 
         yield {"speculation": name} | _compare(lambda: answer(plain), lambda: answer(speculating))
+
+
+def draft_model(model: str, device: str, config: dict[str, Any]) -> Iterator[Result]:
+    """Yields the time to answer each chat question alone, with and without a draft model, and then the totals.
+
+    Each is asked once of either engine, in turns, so the times include its prompt. On a CPU the texts must be equal.
+    """
+    engines = {"without": _llm(model, device), "with": _llm(model, device, speculative_config=config)}
+    for llm in engines.values():
+        llm.chat(_chat("Hello! Who are you?"), SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)
+    speculator, params = engines["with"].engine.speculator, SamplingParams(temperature=0, max_tokens=CHAT_TOKENS)
+    assert speculator is not None
+    speculator.drafted = speculator.accepted = 0
+    totals, tokens, all_same = dict.fromkeys(engines, 0.0), 0, True
+    for number, question in enumerate(CHAT_QUESTIONS):
+        seconds, answers = {}, {}
+        for name in sorted(engines, reverse=number % 2 == 0):
+            start = time.perf_counter()
+            (answers[name],) = engines[name].chat(_chat(question), params, use_tqdm=False)[0].outputs
+            seconds[name] = time.perf_counter() - start
+            totals[name] += seconds[name]
+        same, count = answers["with"] == answers["without"], len(answers["without"].token_ids)
+        tokens, all_same = tokens + count, all_same and same
+        yield {"question": question, "tokens": count, "same_text": same} | _times(seconds)
+    counts = {"drafted": speculator.drafted, "accepted": speculator.accepted}
+    yield {"speculation": config, "tokens": tokens, "same_text": all_same} | counts | _times(totals)
+    if not all_same and engines["with"].engine.info.device == "cpu":
+        raise BenchmarkError("The draft model changed an answer.")
+
+
+def _times(seconds: dict[str, float]) -> Result:
+    without, with_it = seconds["without"], seconds["with"]
+    return {"seconds_without": round(without, 2), "with": round(with_it, 2), "ratio": round(without / with_it, 3)}
 
 
 def structure(model: str, device: str) -> Iterator[Result]:

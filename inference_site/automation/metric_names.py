@@ -19,6 +19,13 @@ COUNTERS = (
     ),
     Name("completion_tokens", "completion_tokens", "Tokens generated.", ("generation_tokens",)),
     Name("preemptions", "details.preemptions", "Sequences that had to give up their KV cache.", ("num_preemptions",)),
+    Name("draft_tokens", "details.draft_tokens", "Draft tokens verified.", ("spec_decode_num_draft_tokens",)),
+    Name(
+        "accepted_draft_tokens",
+        "details.accepted_draft_tokens",
+        "Draft tokens that were right.",
+        ("spec_decode_num_accepted_tokens",),
+    ),
 )
 CHOICES = Name("choices", "details.finish_reasons", "Answers that have ended, by the reason.", ("request_success",))
 HISTOGRAMS = (

@@ -75,6 +75,8 @@ class Details(Struct):
     finish_reasons: dict[str, int] = {}  # of choices
     api_errors: dict[str, int] = {}  # by status and code, as in "429 queue_full"
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     request: LongHistogram = field(default_factory=LongHistogram)
     queue: LongHistogram = field(default_factory=LongHistogram)
     prefill: LongHistogram = field(default_factory=LongHistogram)
@@ -89,6 +91,8 @@ class Details(Struct):
         self.finish_reasons = _sum(self.finish_reasons, other.finish_reasons)
         self.api_errors = _sum(self.api_errors, other.api_errors)
         self.preemptions += other.preemptions
+        self.draft_tokens += other.draft_tokens
+        self.accepted_draft_tokens += other.accepted_draft_tokens
         for name in self.__struct_fields__:
             if isinstance(more := getattr(other, name), Histogram) and more.counts:
                 getattr(self, name).add(more)

@@ -108,6 +108,8 @@ class StepStats(Struct):
     token_gaps: list[tuple[float, int]] = []  # seconds between two tokens of a choice, and how many choices had that
     scheduled: dict[str, float] = {}  # requests with a choice that ran for the first time, and when: `time.monotonic()`
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 class Stepped(Struct, frozen=True, tag=True):

@@ -16,7 +16,7 @@ class StepMeter:
     def __init__(self, core: "engine.Engine") -> None:
         self._core = core
         self._stats = StepStats()
-        self._preemptions = 0
+        self._preemptions = self._drafted = self._accepted = 0  # the engine's totals, as last noted
         self._token_at: dict[tuple[str, int], float | None] = {}  # of each scheduled choice's last token
 
     def note(self, deltas: list[Delta], started: float, ended: float) -> None:
@@ -39,6 +39,10 @@ class StepMeter:
         self._stats.token_gaps += [(ended - last, count) for last, count in earlier.items()]
         self._stats.preemptions += self._core.scheduler.preemptions - self._preemptions
         self._preemptions = self._core.scheduler.preemptions
+        if speculator := self._core.speculator:
+            self._stats.draft_tokens += speculator.drafted - self._drafted
+            self._stats.accepted_draft_tokens += speculator.accepted - self._accepted
+            self._drafted, self._accepted = speculator.drafted, speculator.accepted
 
     def report(self, deltas: list[Delta]) -> Stepped:
         """Returns a report with what it has gathered and the scheduler's present load, and starts afresh."""

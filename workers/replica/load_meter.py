@@ -31,7 +31,11 @@ class LoadMeter:
 
 def step_statistics(steps: StepStats) -> TrafficStats:
     """Returns what an engine measured of its steps, as histograms."""
-    details = Details(preemptions=steps.preemptions)
+    details = Details(
+        preemptions=steps.preemptions,
+        draft_tokens=steps.draft_tokens,
+        accepted_draft_tokens=steps.accepted_draft_tokens,
+    )
     details.step_length.observe_all(steps.step_tokens)
     for seconds, choices in steps.token_gaps:
         details.inter_token.observe(seconds, choices)

@@ -191,7 +191,8 @@ def test_it_drafts_as_much_as_pays(tiny, altered, drafted_by, clock):
     clock.target_seconds = lambda rows: rows  # as when arithmetic is the limit
     assert speedup(drafted_by(altered())) > 0.9
     clock.target_seconds, clock.draft_seconds = lambda rows: 1, 2
-    assert speedup(llm := drafted_by(tiny)) > 0.9
+    llm = drafted_by(tiny)
+    assert speedup(llm) > 0.9
     clock.draft_seconds = 0.05
     add(llm, "", params=replace(GREEDY, max_tokens=STALE_STEPS))
     drain(llm.engine)
