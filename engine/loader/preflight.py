@@ -88,6 +88,7 @@ class Preflight:
     shortened: str  # how the default context or sequences were lowered to fit
     misfit: str  # why it can't start in this memory; the figures are then the least that it needs
     task: Task = "generate"
+    draft: str = ""  # the draft model's family and format. The sizes include it
 
 
 def resolve_model(config: EngineConfig) -> ResolvedModel | PoolingModel:
@@ -113,6 +114,8 @@ def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Prefl
         model = (files := ModelFiles(config, checkpoint)).model
         traits = {"family": model.model_config.family, "route": model.model_config.route}
         traits |= {"media_limits": model.processor.limits, "has_chat_template": bool(files.template)}
+        if draft := model.draft:
+            traits["draft"] = f"{draft.model_config.family}, {weight_format(draft.checkpoint)}"
     whole = model.estimate(memory)
     try:
         needs, misfit = whole.fit(min(whole.full_share(memory), memory.free_bytes)), ""

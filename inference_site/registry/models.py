@@ -61,7 +61,7 @@ class ServedModel(ModelSettings):
         self.replicas.ended().delete()
 
     def clean(self) -> None:
-        """Fills in the default name, makes a local path absolute, and checks the settings."""
+        """Fills in the default name, makes local paths absolute, and checks the settings."""
         if not self.source:
             return
         self.name = self.name or self.source
@@ -71,6 +71,8 @@ class ServedModel(ModelSettings):
         self.source = _absolute(self.source)  # workers may run from elsewhere
         self._check_names()
         super().clean()
+        if draft := self.engine_config().draft_config():
+            self.assign({"speculative_config": self.settings["speculative_config"] | {"model": _absolute(draft.model)}})
 
     def _check_names(self) -> None:
         """Raises `ValidationError` unless each of its names is well formed, and would lead to no other model."""

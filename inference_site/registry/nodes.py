@@ -36,6 +36,7 @@ class Findings(Struct, frozen=True, kw_only=True):
 
     family: str
     weight_format: str = ""
+    draft: str = ""  # its draft model's family and format, if it has one
     task: str = "generate"
     route: str
     media_limits: dict[str, int]

@@ -47,6 +47,17 @@ def test_the_offline_benchmark_generates_every_token_of_a_workload_and_times_it(
     assert (results[0]["tokens_per_s"], results[0]["first_token_ms"]) == (97.0, 50)  # 128 tokens in 1.32 s
 
 
+def test_a_draft_model_is_timed_on_each_question_in_turns(tiny, capsys, monkeypatch, clock, timed_steps):
+    monkeypatch.setattr("engine.bench.options.time", clock)
+    monkeypatch.setattr("engine.bench.options.CHAT_TOKENS", 6)
+    monkeypatch.setattr("engine.speculation.policy.StepPlan.worth_drafting", lambda plan, chances: len(chances))
+    monkeypatch.setattr("engine.speculation.policy.StepTimes.least", lambda times, rows: 1)
+    main(["speculation", str(tiny), "--draft", str(tiny)])
+    *each, total = lines(capsys.readouterr().out)
+    assert len(each) == 8 and total["same_text"] and total["accepted"] == total["drafted"] == 32
+    assert (total["seconds_without"], total["with"]) == (0.8, 0.48)  # six steps for an answer, and two
+
+
 def serve(monkeypatch, clock, missing=0):
     """Pretends a server that takes 200 ms to its first chunk and 25 ms to each later one, of two tokens each."""
 

@@ -34,6 +34,15 @@ def test_a_relative_folder_keeps_its_name_and_is_found_from_anywhere(tmp_path, m
     assert (model.name, model.source) == ("./folder", str(tmp_path / "folder"))
 
 
+@pytest.mark.parametrize("named", ["./folder", "owner/draft"])
+def test_a_draft_models_folder_is_found_from_anywhere_too(tmp_path, monkeypatch, named):
+    (tmp_path / "folder").mkdir()
+    monkeypatch.chdir(tmp_path)
+    model = ServedModel(source="owner/a", speculative_config={"model": named, "num_speculative_tokens": 3})
+    model.full_clean()
+    assert model.speculative_config == {"model": named.replace(".", str(tmp_path)), "num_speculative_tokens": 3}
+
+
 @pytest.mark.parametrize(
     "bad", [{"max_num_seqs": 0}, {"limit_mm_per_prompt": [1]}, {"chat_template": "{% if"}, {"name": "two\nlines"}]
 )

@@ -23,3 +23,15 @@ def test_a_model_whose_context_does_not_fit_passes_with_the_one_that_it_would_ge
     checker.answer_check("a node")
     page = render_to_string("console/check.html", {"check": check.poll()})
     assert "It can be served" in page and f"{check.findings.context} tokens instead of {2**22}" in page
+
+
+def test_the_check_covers_a_draft_model_and_its_weights(db, tmp_path):
+    target, draft = (make_checkpoint(tmp_path / name) for name in ("target", "draft"))
+    config = EngineConfig(model=str(target), speculative_config={"model": str(draft)})
+    check = Check.ask(config, with_weights=True)
+    checker.answer_check("a node")
+    assert "llama, safetensors, counted" in render_to_string("console/check.html", {"check": check.poll()})
+    (draft / "model.safetensors").write_bytes(b"cut short")
+    check = Check.ask(config, with_weights=True)
+    checker.answer_check("a node")
+    assert f"draft model {draft} can't be used. model.safetensors is damaged" in check.poll().problem

@@ -18,7 +18,7 @@ def answer_check(node: str) -> bool:
         return False
     try:
         if check.with_weights:
-            check_weights(check.config.model)
+            _check_weights(check.config)
         findings = _examine(check.config, node)
     except LoadError as error:
         check.answer(None, str(error))
@@ -27,6 +27,16 @@ def answer_check(node: str) -> bool:
             findings, findings.misfit and f"It is too large for the node's {findings.room.device}. {findings.misfit}"
         )
     return True
+
+
+def _check_weights(config: EngineConfig) -> None:
+    """Raises `LoadError` if the model or its draft model is on this node, with weights that aren't whole."""
+    check_weights(config.model)
+    if draft := config.draft_config():
+        try:
+            check_weights(draft.model)
+        except LoadError as error:
+            raise LoadError(f"speculative_config's draft model {draft.model} can't be used. {error}") from error
 
 
 def _examine(config: EngineConfig, node: str) -> Findings:

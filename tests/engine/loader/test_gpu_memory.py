@@ -83,6 +83,15 @@ def test_the_cache_takes_what_the_share_leaves_after_a_worst_case_step(tiny, car
     assert generate(llm, "one", SamplingParams(ignore_eos=True))[0].outputs[0].finish_reason == "length"
 
 
+def test_a_draft_model_shares_the_cache_and_is_warmed_up_too(tiny, card):
+    llm = start(tiny, gpu_memory_utilization=0.75, speculative_config={"model": tiny})
+    model = llm.engine._model
+    assert cache_bytes(llm) == 412 * MIB // 2 and model.draft.blocks == model.runner.blocks
+    assert card.steps[-1] == (1024, 64)
+    assert generate(llm, "one", SamplingParams(ignore_eos=True))[0].outputs[0].finish_reason == "length"
+    assert llm.engine.speculator.accepted
+
+
 def test_the_cache_takes_no_memory_that_others_hold(tiny, card):
     card.step_bytes, card.free = 300 * MIB, 813 * MIB  # of which 512 stay free for the graphs
     llm = start(tiny)

@@ -13,7 +13,7 @@ from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import PADDED, answers, drain, generate, random_prompts
 from tests.engine.speculation.test_ngram import GREEDY, KINDS
 from tests.media import picture
-from tests.vision import make_vision_checkpoint, part, user
+from tests.vision import FIXTURES, make_vision_checkpoint, part, user
 
 SEEDED = replace(GREEDY, temperature=0.8, top_p=0.9, seed=5)
 EVERY_KIND = [*KINDS, replace(SEEDED, n=2, presence_penalty=1, bad_words=["one two"], logprob_token_ids=[5, 6])]
@@ -201,6 +201,14 @@ def test_it_drafts_as_much_as_pays(tiny, altered, drafted_by, clock):
     speedup(llm)
     clock.target_seconds = lambda rows: 1
     assert speedup(llm) > 3.3
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+def test_a_gguf_file_drafts_for_the_checkpoint_that_it_was_made_from(drafted_by, family):
+    folder = FIXTURES / "gguf" / family
+    drafting = drafted_by(min(folder.glob("*.gguf")), folder)
+    assert answers(generate(drafting, [[5]], GREEDY)) == answers(generate(LLM(folder), [[5]], GREEDY))
+    assert counts(drafting)[0] > 10
 
 
 def test_a_quantized_draft_and_random_weights_load(llm, tiny, drafted_by):
