@@ -13,7 +13,7 @@ from engine.kernels.cpu.activations import GELU_SHAPES
 from engine.kernels.cpu.memory import Arena, zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.products import linear, packing
-from engine.kernels.cpu.products.layout import CHUNK, FP8, GROUPED
+from engine.kernels.cpu.products.layout import CHUNK, GROUPED
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
@@ -197,7 +197,7 @@ class CpuKernels:
     def _arrange(self, x: Tensor, packed: packing.Panels) -> Tensor:
         """Returns inputs as the product with these weights reads them. A copy lasts until the next product."""
         (rows, width), encoding = x.shape, packed.layout.encoding
-        if encoding < FP8 and rows <= linear.FEW_ROWS:
+        if encoding != GROUPED and rows <= linear.FEW_ROWS[encoding]:
             return x
         if len(self._arranged) < (words := rows * -(-width // CHUNK) * linear.FLOAT_ROW_WORDS):
             self._arranged = torch.from_numpy(zeros(max(words, 2 * len(self._arranged)), np.float32))

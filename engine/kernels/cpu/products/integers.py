@@ -112,11 +112,11 @@ def _store_row(target: Pointer, index: int, row: Halves) -> None:
 
 
 @compiled
-def expand(layout: Layout, chunk: Pointer, slices: int, target: Pointer) -> None:
-    """Expands the first slices of one chunk of a panel, as `product` reads them."""
+def expand(layout: Layout, chunk: Pointer, slices: int, target: Pointer, soon: Pointer, count: int) -> None:
+    """Expands the first slices of one chunk of a panel, as `product` reads them, and prefetches words of `soon`."""
     coding, groups = codes.LOOKED_UP if layout.table else layout.bits, layout.block_slices // layout.group_slices
     as_ints(target)[BLOCK_SLICES], as_ints(target)[BLOCK_OFFSETS] = layout.block_slices, groups if layout.offsets else 0
-    done, block = 0, 0
+    done, block, pace, fetched = 0, 0, count // SLICES + 1, 0
     while done < slices:
         header, chunk = chunk, at(chunk, layout.header_words)
         _store_row(target, SCALES + block * PANEL, codes.read_floats(header, layout.scale_encoding))
@@ -129,6 +129,9 @@ def expand(layout: Layout, chunk: Pointer, slices: int, target: Pointer) -> None
             if layout.multipliers:
                 multipliers = codes.read_multipliers(at(header, layout.multipliers + index * MULTIPLIER_WORDS))
             for own in range(done, min(done + layout.group_slices, slices)):
+                while fetched < (own + 1) * pace:
+                    prefetch_line(soon, fetched)
+                    fetched += LINE_WORDS
                 values = at(target, VALUES + own * PAIRS * PANEL)
                 codes.expand_slice(coding, layout.table, chunk, layout.zero, multipliers, values)
                 chunk = at(chunk, layout.bits * LANES)
