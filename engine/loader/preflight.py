@@ -30,6 +30,8 @@ class ModelFiles:
         model_config.context_for(config.max_model_len)  # refuses one that the model lacks
         if isinstance(checkpoint, GgufCheckpoint):  # whose tensors are known before the download
             model.open_weights().expect(model_config.shapes)
+            if config.load_format == "dummy":
+                raise InvalidConfig("load_format can't be dummy for a GGUF file. Unset it.", "load_format")
         if not checkpoint.has_tokenizer and config.load_format != "dummy":
             raise UnsupportedModel(
                 "The checkpoint has no tokenizer.json. Save its tokenizer with transformers to get one."

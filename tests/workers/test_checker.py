@@ -4,8 +4,10 @@ from django.template.loader import render_to_string
 
 from engine import EngineConfig
 from engine.loader.sizing import GIB
+from inference_site.registry.models import ServedModel
 from inference_site.registry.nodes import Check
 from tests.checkpoints import make_checkpoint
+from tests.gguf_files import FIXTURES
 from workers.node import checker
 
 
@@ -35,3 +37,14 @@ def test_the_check_covers_a_draft_model_and_its_weights(db, tmp_path):
     check = Check.ask(config, with_weights=True)
     checker.answer_check("a node")
     assert f"draft model {draft} can't be used. model.safetensors is damaged" in check.poll().problem
+
+
+def test_a_gguf_file_gets_an_absolute_path_and_the_check_shows_its_format(db, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.chdir(FIXTURES)
+        for source in ("owner/repository:Q4_K_M", "qwen3/qwen3-Q4_0.gguf", "llama:bf16"):
+            (model := ServedModel(source=source)).clean()
+            assert (model.name, model.source) == (source, source if "owner" in source else f"{FIXTURES}/{source}")
+    check = Check.ask(model.engine_config(), with_weights=True)
+    checker.answer_check("a node")
+    assert "<dt>Format</dt><dd>GGUF BF16</dd>" in render_to_string("console/check.html", {"check": check.poll()})

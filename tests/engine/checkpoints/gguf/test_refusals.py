@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType, GGUFReader
 from engine import LLM, EngineConfig
 from engine.checkpoints.fingerprint import fingerprint, stamps
 from engine.loader import preflight as checks
-from engine.preflight import preflight
+from engine.preflight import preflight, resolve_model
 from engine.types import InvalidConfig, LoadError
 from tests.gguf_files import FILES, FIXTURES, edited
 
@@ -80,8 +80,17 @@ def test_another_type_of_tensor(small, tmp_path):
 def test_settings_that_a_file_cannot_serve():
     with pytest.raises(InvalidConfig, match="only generate"):
         check(SOURCE, runner="pooling")
+    with pytest.raises(InvalidConfig, match="dummy"):
+        check(SOURCE, load_format="dummy")
     with pytest.raises(LoadError, match=r"hidden_act.* Transformers backend"):
         check(SOURCE, hf_overrides={"hidden_act": "gelu"})
+
+
+def test_a_sliding_window_comes_from_the_file_or_from_overrides(tmp_path):
+    path = edited(FILES["llama"], tmp_path / "m.gguf", {"llama.attention.sliding_window": 40})
+    window = {"model_type": "mistral", "sliding_window": 40}
+    for config in (EngineConfig(model=str(path)), EngineConfig(model=str(FILES["mistral"]), hf_overrides=window)):
+        assert {layer.window for layer in resolve_model(config).model_config.spec.layers} == {40}
 
 
 def test_counts_and_lengths_past_the_limits(small, tmp_path):
