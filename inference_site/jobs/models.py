@@ -18,17 +18,15 @@ from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import Failure
 from inference_site.db.compiled import compiled, insert
 from inference_site.fields import JSONText
+from inference_site.jobs.charges import charge_for, count_cached
 from inference_site.jobs.columns import CompressedJSON, Packed, compress
 from inference_site.jobs.labels import Label, label_digests
-from inference_site.jobs.measures import Timeline, measure_latencies, measure_lengths
 from inference_site.jobs.pooling import Pooled
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
-from inference_site.usage.models import Charge
-from inference_site.usage.stats import REFUSED
 
 QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and quarantine pauses all
 MAX_CRASHES = 3  # of engines that it had to itself
@@ -206,11 +204,11 @@ class Request(models.Model):
             "finish_reason": (choices[0].finish_reason or "") if choices else "",
             "completion_tokens": count_tokens(choices),
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
-            "cached_tokens": self._count_cached(),
+            "cached_tokens": count_cached(self),
         }
         ended = bool(_claimed(self.pk, self.attempt).update(**ending(status, error), **results))
         if ended or not self._row().exists():  # deleting a request that is running doesn't make it free
-            self._charge(outcome(status, error), results)
+            insert(charge_for(self, outcome(status, error)))
         if ended and self.has_media and error and not error.is_ours:
             self.links.release()  # a refused request keeps no media
         return ended
@@ -271,36 +269,6 @@ class Request(models.Model):
     def remove(self) -> None:
         self._row().update(cancel_requested=True)  # locks the row before its links, as every other change does
         self._row().only("pk").delete()
-
-    def _charge(self, counted_as: str, results: dict[str, Any]) -> None:
-        charge = Charge(
-            key_id=self.key_id,
-            model_name=self.model_name,
-            status=counted_as,
-            batched=self.batch_id is not None,
-            requests=1,
-            prompt_tokens=self.prompt_tokens,
-            cached_tokens=results["cached_tokens"],
-            completion_tokens=results["completion_tokens"],
-        )
-        if self.output and charge.status != REFUSED:
-            prompts = [len(prompt.token_ids) for prompt in self.inputs.prompts] if self.inputs else []
-            charge.stats = measure_lengths(prompts, self.output)
-            if self.first_token_at and not charge.batched:  # a batch's rows are meant to wait
-                scheduled_at = self.scheduled_at or self.started_at or self.created_at
-                times = Timeline(self.created_at, scheduled_at, self.first_token_at, charge.at)
-                charge.stats.add(measure_latencies(times, self.output))
-        insert(charge)
-
-    def _count_cached(self) -> int:
-        """Counts the cached prompt tokens. A prompt's choices share blocks, so the one that found fewest tells."""
-        if not self.inputs or not self.output:
-            return 0
-        n = self.spec.params.n
-        return sum(
-            min(len(prompt.token_ids), *(choice.cached_tokens for choice in self.output[i * n : i * n + n]))
-            for i, prompt in enumerate(self.inputs.prompts)
-        )
 
     def _add_labels(self) -> None:
         if self.store and self.spec and (digests := label_digests(self.spec.metadata)):
