@@ -85,6 +85,12 @@ def _modernbert(given: Config) -> EncoderSpec:
     )
 
 
+def _has_own_class(config: Config) -> bool:
+    """Tells whether a checkpoint brings code for the class that makes its vectors or scores."""
+    classes = config.get("auto_map")
+    return isinstance(classes, Mapping) and bool(classes.keys() & {"AutoModel", "AutoModelForSequenceClassification"})
+
+
 def _causal(given: Config) -> EncoderSpec:
     family = FAMILIES[given["model_type"]]
     stem, named = family.architecture.removesuffix("ForCausalLM"), given.get("architectures")
@@ -92,6 +98,12 @@ def _causal(given: Config) -> EncoderSpec:
         _check.refuse("architectures", named, f"{stem}Model, or its form for causal LM or sequence classification")
     if given.get("use_bidirectional_attention"):
         _check.refuse("use_bidirectional_attention", True, "false")
+    if _has_own_class(given) and "is_causal" not in given:
+        raise InvalidValue(
+            "auto_map names a model class of its own, which is never run here, and such classes often let each token "
+            'see later ones. If this one is causal, say so with hf_overrides {"is_causal": true}.',
+            "auto_map",
+        )
     spec, names = read_spec({**given, "architectures": None}), family.names
     width, parts = spec.layers[0].width, (names.embedding, f"{names.layers}.", f"{names.norm}.")
     return EncoderSpec(

@@ -52,6 +52,9 @@ class PoolingBody(Body, kw_only=True):
 
     messages: Annotated[Any, only(instead="This route takes text. Chats go to /v1/chat/completions.")] = None
     normalize: Annotated[Any, only(instead="Use use_activation instead.")] = None
+    normalized: Annotated[Any, only(instead="Use use_activation instead.")] = None
+    raw_scores: Annotated[Any, only(False, instead="For logits, set use_activation to false.")] = None
+    truncation_direction: Annotated[Any, only("right", "Right", instead="Use truncation_side instead.")] = None
     padding: Annotated[Any, only("do_not_pad")] = None
     stream: UnsupportedFlag = None
     chat_template: Unsupported = None

@@ -12,7 +12,7 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.pooling import Pooled
 from inference_site.protocols import rendering
 from inference_site.protocols.base import ApiProtocol, Json, ParsedRequest
-from inference_site.protocols.fields import UnsupportedFlag, about, read_fields
+from inference_site.protocols.fields import UnsupportedFlag, about, only, read_fields
 from inference_site.protocols.history import NO_HISTORY, History
 from inference_site.protocols.pooling.body import (
     A_MODEL,
@@ -35,6 +35,9 @@ class EmbeddingRequest(InputBody, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Annotated[Literal["float32", "float16", "bfloat16"], about("Of base64.")] = "float32"
     endianness: Annotated[Literal["native", "little", "big"], about("Of base64. Native is little.")] = "native"
+    output_dimension: Annotated[Any, only(instead="Use dimensions instead.")] = None
+    output_dtype: Annotated[Any, only("float")] = None
+    embedding_type: Annotated[Any, only("float", ["float"], instead="For base64, use encoding_format.")] = None
     late_chunking: UnsupportedFlag = None
 
 

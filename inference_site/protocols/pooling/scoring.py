@@ -53,6 +53,7 @@ class RerankRequest(ScoringBody, kw_only=True):
     documents: Texts
     top_n: Annotated[int, about("How many of the best to give. 0 gives all.", ge=0, le=2**63 - 1)] = 0
     return_documents: bool = True
+    top_k: Annotated[Any, only(instead="Use top_n instead.")] = None
     rank_fields: Annotated[Any, only(["text"], [], instead="Join the fields into one text.")] = None
     max_chunks_per_doc: Annotated[Any, only(1, instead="Split long documents, or truncate them.")] = None
 

@@ -87,6 +87,13 @@ def test_a_module_that_cannot_be_honoured_is_refused_by_name(folder, modules, na
         load(folder)
 
 
+def test_a_decoder_with_a_class_of_its_own_must_be_said_to_be_causal(tmp_path):
+    edit_json(make_embedder(tmp_path, "qwen2") / "config.json", auto_map={"AutoModel": "modeling_qwen.Qwen2Model"})
+    with pytest.raises(LoadError, match=r"auto_map.*is_causal"):
+        check(tmp_path)
+    assert check(tmp_path, hf_overrides={"is_causal": True}).task == "embed"
+
+
 def test_a_score_template_must_write_both_texts(tmp_path):
     with pytest.raises(InvalidConfig, match="query or document"):
         check(make_reranker(tmp_path), chat_template="{{ messages[0].content }}")
