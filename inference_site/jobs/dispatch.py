@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 
 from django.conf import settings
@@ -14,6 +14,7 @@ from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.common.calls import current_call
 from inference_site.common.errors import ApiError, Failure
 from inference_site.db.compiled import compiled
+from inference_site.db.syncing import deferred_sync
 from inference_site.jobs.limits import Admission
 from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.models import Request
@@ -29,19 +30,25 @@ IN_A_BATCH = Failure(409, "batch_unfinished", "This request is a row of an unfin
 
 
 def submit(request: Request, links: Collection[Link] = (), admission: Admission | None = None) -> Request:
-    """Stores and queues a new request with the held links to its media, or returns the earlier one that it repeats."""
+    """Stores and queues a new request with the held links to its media, or returns the earlier one that it repeats.
+
+    The row is on the disk when this returns. A worker starts during the wait for the disk, unless the request
+    outlives its connection: one in the background could run though a failed sync refused it, and a repeat could be
+    told of the row too soon.
+    """
     if earlier := _repeated(request):
         return earlier
     model = request.model = _open_model(request.key, request.model_name)
     request.model_name = model.name  # which it may have called by another
     try:
-        request.insert(links, (admission or Admission(request.key)).admit)
+        with nullcontext() if request.idempotency_key or request.background else deferred_sync():
+            request.insert(links, (admission or Admission(request.key)).admit)
+            broker().enqueue(request.id, model.pk)
     except IntegrityError:  # a twin got in first, or the model was just deleted
         if earlier := _repeated(request):
             return earlier
         find_model(request.model_name)
         raise
-    broker().enqueue(request.id, model.pk)
     return request
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from engine.types import CallPiece, Prompt, SamplingParams, join_calls
+from inference_site.jobs.pooling import Pooled
 
 
 class Echo(Struct, frozen=True):
@@ -195,9 +196,11 @@ class Update(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Ended(Struct, frozen=True, array_like=True, tag=True):
-    """Tells a web process that the row holds the result."""
+    """Tells a web process that the row holds the result. Small vectors come along, which saves reading the row."""
 
     request_id: str
+    pooled: Pooled | None = None
+    prompt_tokens: int = 0
 
 
 class AttemptId(Struct, frozen=True, array_like=True, tag=True):

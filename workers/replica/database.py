@@ -9,14 +9,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, InterfaceError, InternalError, OperationalError, connections
 
-from inference_site.common.disk import sync
-from inference_site.db.maintenance import drop_failed_writes, sqlite_file, wal_of
+from inference_site.db.maintenance import drop_failed_writes, sqlite_file
+from inference_site.db.syncing import sync_commits
 
 logger = logging.getLogger(__name__)
 
@@ -96,16 +96,12 @@ class Database:
             connections[DEFAULT_DB_ALIAS] = own
 
     def _sync(self, write: int) -> None:
-        """Syncs the WAL, unless this write is on the disk already.
-
-        A commit is in the WAL, or else a checkpoint has moved it to the database's file and synced that.
-        """
+        """Syncs the WAL, unless this write is on the disk already."""
         assert self._file
         with self._syncing:
             if write > self._synced:
                 writes = self._writes
-                with suppress(FileNotFoundError):
-                    sync(wal_of(self._file))
+                sync_commits(self._file)
                 self._synced = writes
 
     def _pause(self, error: Exception) -> None:

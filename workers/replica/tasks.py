@@ -44,6 +44,7 @@ FETCHING_THREADS = 8
 PREPARING_THREADS = 2
 BATCH_BACKLOG_BYTES = 2**26
 STORAGE_RETRY_SECONDS = 5
+PUBLISHED_VECTOR_BYTES = 2**15
 
 
 class KeyPools:
@@ -103,7 +104,7 @@ class Tasks:
             broker().enqueue(row.id, self._model_id)
         elif committed:
             if row.listener:
-                broker().tell_listener(row.listener, [Ended(row.id)])
+                broker().tell_listener(row.listener, [_ended(attempt)])
             tokens = count_tokens(row.output)
             logger.info("%s %s: %d tokens in, %d out", row.id, attempt.status, row.prompt_tokens, tokens)
 
@@ -287,3 +288,11 @@ class Tasks:
                 if self._in_engine.pop(request_id, None) and attempt.status != Status.COMPLETED:
                     self._engine.send(Abort(request_id))
         self._backlogs[attempt.low_priority].leave(attempt)
+
+
+def _ended(attempt: Attempt) -> Ended:
+    """Returns the message for an attempt that has been committed."""
+    row = attempt.row
+    if attempt.status == Status.COMPLETED and row.pooled and len(row.pooled.data) <= PUBLISHED_VECTOR_BYTES:
+        return Ended(row.id, row.pooled, row.prompt_tokens)
+    return Ended(row.id)

@@ -1,13 +1,14 @@
 """Follows one request for one client, so that what it is sent has no gap, no repeat and no mix of two answers.
 
 Only the waiter knows what the client has. When deltas are lost, or come from an attempt that didn't start from
-there, it stores what was sent and has a new attempt resume. The end always comes from the committed row, and so
-does all the rest for a client that has fallen too far behind.
+there, it stores what was sent and has a new attempt resume. The end is always what was committed. It is read from
+the row, unless it is a few vectors, and so is all the rest for a client that has fallen too far behind.
 """
 
 import asyncio
 import time
 from collections import defaultdict
+from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -112,6 +113,10 @@ class Waiter:
                 self.accepted |= event.accepted
                 if event.queued and self.is_original and not self._row_matches_client:
                     await self._rewind()
+            case Ended() if event.pooled and self.request.store:  # otherwise its row must be erased
+                result = copy(self.request)
+                result.status, result.pooled, result.prompt_tokens = Status.COMPLETED, event.pooled, event.prompt_tokens
+                return self._conclude(result)
             case Ended():
                 return self._conclude(await self._fetch_once())
             case Failure():

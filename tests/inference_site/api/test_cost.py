@@ -17,13 +17,17 @@ from engine.types.params import NEUTRAL
 from inference_site.accounts.models import ApiKey
 from inference_site.api.http import uploaders
 from inference_site.api.http.uploads import SMALL_BYTES
+from inference_site.jobs.delivery import relay, waiter
 from inference_site.jobs.messaging.broker import listener_channel, queue_name
+from inference_site.jobs.models import Request
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import INFO
+from tests.pooling import make_embedder
 from tests.web_server import bearer, response_on, web  # noqa: F401
-from workers.ipc.messages import Add
+from workers.ipc.messages import Add, Pool
 from workers.replica.database import Database
-from workers.replica.tasks import Tasks
+from workers.replica.pooling import PoolingTasks
+from workers.replica.tasks import PUBLISHED_VECTOR_BYTES, Tasks
 
 # ruff: noqa: F811
 
@@ -94,6 +98,31 @@ def test_the_queries_of_a_request(ask, monkeypatch, route):
     made = record_queries(monkeypatch)
     assert ask(route, key) == 200
     assert made == ADMIT + STORE + CLAIM + ANSWER
+
+
+@pytest.mark.parametrize(
+    ("width", "store", "reads"), [(2, True, False), (PUBLISHED_VECTOR_BYTES, True, True), (2, False, True)]
+)
+def test_small_vectors_need_no_reading_of_their_row(web, replica, redis, monkeypatch, tmp_path, width, store, reads):
+    def send_encoded(command):
+        delta = Delta(msgpack.decode(command, type=Pool).request.id, 0, 0, (), "", finish_reason="stop", pooled=vector)
+        threading.Thread(target=tasks.on_step, args=[[delta]]).start()
+
+    vector, database = b"\0\0\0\x3f" * width, Database()
+    info = replace(INFO, folder=str(make_embedder(tmp_path)), task="embed", dimensions=width)
+    tasks = PoolingTasks(replica, info, Mock(send_encoded=send_encoded), database)
+    tasks.not_quarantining.set()
+    wait_for(lambda: redis.pubsub_numsub(listener_channel(web.application.relay.listener))[0][1], "the relay")
+    monkeypatch.setattr(waiter, "_result", reading := Mock(wraps=waiter._result))
+    monkeypatch.setattr(relay, "_look_up", lambda ids: dict.fromkeys(ids, waiter.Unfinished()))  # no poll comes first
+    sent = web.post("/v1/embeddings", json.dumps({"model": "m", "input": "a", "store": store}).encode(), **bearer())
+    tasks.generate(json.loads(wait_for(lambda: redis.rpop(queue_name(replica.model_id))))["headers"]["id"])
+    answer, row = json.loads(response_on(sent).read()), Request.objects.get()
+    database.run(connections.close_all)
+    assert (answer["id"], answer["usage"]["total_tokens"]) == (row.id, 3)
+    assert answer["data"][0]["embedding"] == [0.5] * width
+    assert (reading.called, row.status) == (reads, "completed")
+    assert (row.pooled and row.pooled.data) == (vector if store else None)
 
 
 def test_a_keys_limits_add_four_queries(ask, monkeypatch):
