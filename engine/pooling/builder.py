@@ -82,9 +82,8 @@ class PoolingBuilder:
         self._info.require(task)
         truncation = self._truncation(truncate_prompt_tokens, truncation_side)
         self._check_texts(texts, field)
-        return self._pack(
-            self._singles(texts, self._prompt(prompt_name), truncation, add_special_tokens), field, first_index
-        )
+        prompt, side = self._prompt(prompt_name), truncation_side or self._side
+        return self._pack(self._singles(texts, prompt, truncation, side, add_special_tokens), field, first_index)
 
     def from_ids(
         self,
@@ -143,21 +142,19 @@ class PoolingBuilder:
         limits, side = (max_tokens_per_query or None, max_tokens_per_doc or None), truncation_side or self._side
         if self._info.task == "embed":
             prompt = self._prompt("query") if instruction is None else instruction
-            first = self._pack(self._singles(queries, prompt, truncation, most=limits[0]), "query", first_index)
-            second = self._pack(
-                self._singles(documents, self._prompt("document"), truncation, most=limits[1]), field, first_index
-            )
-            return _with_cosines(first, second)
+            first = self._singles(queries, prompt, truncation, side, most=limits[0])
+            second = self._singles(documents, self._prompt("document"), truncation, side, most=limits[1])
+            return _with_cosines(self._pack(first, "query", first_index), self._pack(second, field, first_index))
         prompt = self._prompt(None) if instruction is None else instruction
         if template := self._templates.get(2):
             # A query is rendered with each document, so what can never be kept is dropped only once.
             most = min(limits[0] or MAX_COUNT, truncation.tokens) if truncation else limits[0]
-            cut = template.cut_all(queries, most, side), template.cut_all(documents, limits[1], side)
+            cut = self._texts.cut_all(queries, most, side), self._texts.cut_all(documents, limits[1], side)
             return self._pack(
                 (self._rendered(template, pair, prompt, truncation) for pair in _paired(*cut)), field, first_index
             )
-        asked = [keep(ids, limits[0], side) for ids in self._texts.encode([prompt + one for one in queries], side)]
-        given = (keep(ids, limits[1], side) for ids in self._texts.encode(documents, side))
+        asked = list(self._texts.encode_after(prompt, queries, limits[0], side))
+        given = self._texts.encode_after("", documents, limits[1], side)
         framed = (_framed(pair, self._pair, truncation) for pair in _paired(asked, given))
         huge = (any(map(self._texts.is_huge, pair)) for pair in _paired(queries, documents))
         return self._pack(
@@ -169,20 +166,20 @@ class PoolingBuilder:
         texts: Sequence[str],
         prompt: str,
         truncation: Truncation | None,
+        side: str,
         special: bool = True,
         most: int | None = None,
     ) -> Iterator[Tokenized]:
-        """Tokenizes texts after a prompt. Each keeps at `most` so many tokens, not counting special ones."""
-        side = truncation.side if truncation else self._side
+        """Tokenizes texts after a prompt. Each keeps at `most` so many tokens, beside the prompt's and special ones."""
         if template := self._templates.get(1):
-            cut = template.cut_all(texts, most, side)
+            cut = self._texts.cut_all(texts, most, side)
             yield from (self._rendered(template, [text], prompt, truncation) for text in cut)
             return
         frame, skipped = self._single if special else Frame.bare(1), 0
         if prompt and not self._pools_prompt:
             skipped = len(frame.around[0]) + len(next(self._texts.encode([prompt], side)))
-        for text, ids in zip(texts, self._texts.encode([prompt + text for text in texts], side), strict=True):
-            one = _framed([keep(ids, most, side)], frame, truncation)
+        for text, ids in zip(texts, self._texts.encode_after(prompt, texts, most, side), strict=True):
+            one = _framed([ids], frame, truncation)
             yield Tokenized(one.ids, one.types, min(skipped, len(one.ids) - 1), one.is_cut, self._texts.is_huge(text))
 
     def _rendered(

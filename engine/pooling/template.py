@@ -36,22 +36,13 @@ class InputTemplate:
     def encode(self, texts: Sequence[str], instruction: str | None) -> list[int]:
         return self._escaper.encode([self._render(texts, instruction)])[0]
 
-    def cut_all(self, texts: Sequence[str], count: int | None, side: str) -> list[str]:
-        """Returns each text with at most `count` tokens, and of a huge one only enough to overfill the window."""
-        return [self._cut(self._texts.shorten(text, side), count, side) for text in texts]
-
-    def _cut(self, text: str, count: int | None, side: str) -> str:
-        """Returns as much of a text as has `count` tokens, having dropped the rest from this side."""
-        if count is None or count >= len(offsets := self._texts.offsets(text)):
-            return text
-        return text[offsets[len(offsets) - count - 1][1] :] if side == "left" else text[: offsets[count][0]]
-
     def fit(self, texts: Sequence[str], instruction: str | None, limit: int, side: str) -> list[int]:
         """Cuts the texts, and never the template's own words, until the ids are within a limit or no text is left."""
         lengths = [len(ids) for ids in self._texts.encode(texts, side)]
         room = limit - len(ids := self.encode([""] * len(texts), instruction))
         while room > 0:
-            kept = [self._cut(text, count, side) for text, count in zip(texts, share_room(lengths, room), strict=True)]
+            counts = share_room(lengths, room)
+            kept = [self._texts.cut(text, count, side) for text, count in zip(texts, counts, strict=True)]
             if (over := len(ids := self.encode(kept, instruction)) - limit) <= 0:
                 break
             room = min(room, sum(lengths)) - over  # tokens merge differently beside the template's words

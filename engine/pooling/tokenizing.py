@@ -78,6 +78,12 @@ class BatchTokenizer:
                 yield from (one.ids for one in self._tokenizer.encode_batch_fast(batch, add_special_tokens=False))
                 batch, size = [], 0
 
+    def encode_after(self, prompt: str, texts: Sequence[str], most: int | None, side: str) -> Iterator[list[int]]:
+        """Yields the ids of each text after a prompt. Each keeps at `most` so many tokens of its own."""
+        if prompt and most:
+            texts, most = self.cut_all(texts, most, side), None
+        return (keep(ids, most, side) for ids in self.encode([prompt + text for text in texts], side))
+
     def shorten(self, text: str, side: str) -> str:
         """Returns the text, or of a huge one, enough to overfill the window."""
         size = self.read_characters
@@ -88,9 +94,17 @@ class BatchTokenizer:
             size *= 4
         return text
 
-    def offsets(self, text: str) -> list[tuple[int, int]]:
-        """Returns where each of a text's tokens starts and ends."""
-        return self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets
+    def cut_all(self, texts: Sequence[str], count: int | None, side: str) -> list[str]:
+        """Returns each text with at most `count` tokens, and of a huge one only enough to overfill the window."""
+        return [self.cut(self.shorten(text, side), count, side) for text in texts]
+
+    def cut(self, text: str, count: int | None, side: str) -> str:
+        """Returns as much of a text as has `count` tokens, having dropped the rest from this side."""
+        if count is None:
+            return text
+        if count >= len(offsets := self._tokenizer.encode_batch([text], add_special_tokens=False)[0].offsets):
+            return text
+        return text[offsets[len(offsets) - count - 1][1] :] if side == "left" else text[: offsets[count][0]]
 
 
 def check_texts(texts: Sequence[str], field: str) -> None:

@@ -1,6 +1,7 @@
 """Tokenizing, the window and truncation."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,6 +61,14 @@ def test_pairs_are_framed_and_cut_as_the_tokenizer_would(tmp_path, family):
         assert (ids_of(inputs), list(inputs.type_ids or bytes(inputs.tokens))) == (expected.ids, expected.type_ids)
     limited = builder.from_pairs(["a b c"], ["d e f", "g"], max_tokens_per_query=1, max_tokens_per_doc=2)
     assert ids_of(limited) == ids_of(builder.from_pairs(["a"], ["d e", "g"]))
+
+
+@pytest.mark.parametrize("make", [make_embedder, make_reranker])
+@pytest.mark.parametrize(("side", "query", "document"), [("right", "a b", "d"), ("left", "b c", "f")])
+def test_a_querys_limit_neither_counts_nor_cuts_its_instruction(tmp_path, make, side, query, document):
+    build = partial(builder_of(make(tmp_path)).from_pairs, instruction="one two three ")
+    limited = build(["a b c"], ["d e f"], max_tokens_per_query=2, max_tokens_per_doc=1, truncation_side=side)
+    assert ids_of(limited) == ids_of(build([query], [document]))
 
 
 def test_token_ids_must_say_whether_they_need_special_tokens(builder):
