@@ -80,6 +80,7 @@ def test_a_stopping_web_process_says_where_the_answer_will_be_and_cancels_nothin
             web.send_signal(signal.SIGINT)
             for first, rest in streams:
                 assert first["id"] in list(rest)[-1]["error"]["message"]
+    web.wait(60)  # until then it may take a connection only to close it
     assert {service.wait_until_finished(first["id"])["status"] for first, _ in streams} == {"completed"}
 
 
