@@ -10,7 +10,7 @@ from pathlib import Path
 from engine.bench.gpu.command import PARTS, run_parts
 from engine.bench.remote import RemoteServer
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
-from engine.types.config import DEVICES, KV_CACHE_DTYPES, QUANTIZATIONS, EngineConfig
+from engine.types.config import DEVICES, KV_CACHE_DTYPES, ROUNDINGS, EngineConfig
 from engine.types.errors import InvalidValue, LoadError
 
 NAMES = ("single", "mixed", "prefix")
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     http.add_argument("url")
     http.add_argument("--key", default="none")
     offline = commands.add_parser("offline", help="the same workloads on the engine alone")
-    offline.add_argument("--quantization", choices=QUANTIZATIONS)
+    offline.add_argument("--quantization", choices=ROUNDINGS)
     offline.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
     for command in (http, offline):
         command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
@@ -41,13 +41,15 @@ def _parser() -> argparse.ArgumentParser:
     vision.add_argument("--rounds", type=int, choices=range(1, 10), default=3)
     cpu = commands.add_parser("cpu", help="Llama-3.2-1B's shape, as a share of this machine's measured limits")
     cpu.add_argument("--prompts", nargs="*", type=int, choices=range(1, 8192), default=[512, 8000], metavar="TOKENS")
-    perplexity = commands.add_parser("perplexity", help="of a text, with and without int8 weights or a float16 cache")
+    perplexity = commands.add_parser(
+        "perplexity", help="of a text, with and without rounded weights or a float16 cache"
+    )
     speculation = commands.add_parser("speculation", help="answers that copy and that don't, with and without it")
     speculation.add_argument(
         "--draft", metavar="MODEL", help="measure this draft model on eight chat questions instead"
     )
     speculation.add_argument("--draft-tokens", type=int, default=4, metavar="N", help="the most in a step (default: 4)")
-    speculation.add_argument("--draft-quantization", choices=QUANTIZATIONS)
+    speculation.add_argument("--draft-quantization", choices=ROUNDINGS)
     structure = commands.add_parser("structure", help="a batch held to a JSON schema, beside a free one")
     for command in (http, offline, vision, perplexity, speculation, structure):
         command.add_argument("model")
@@ -55,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--device", choices=DEVICES, default="auto")
     perplexity.add_argument("text", type=argparse.FileType(encoding="utf-8-sig"))
     perplexity.add_argument("--tokens", type=int, default=8192, help="how much of the text to score")
-    perplexity.add_argument("--narrow", choices=("weights", "cache"), default="weights")
+    perplexity.add_argument("--narrow", choices=(*ROUNDINGS, "cache"), default="int8")
     gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under nine minutes")
     gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))

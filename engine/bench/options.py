@@ -16,7 +16,11 @@ Result = dict[str, Any]
 
 ROUNDS = 3
 WINDOW = 512
-NARROWINGS: dict[str, dict[str, Any]] = {"weights": {"quantization": "int8"}, "cache": {"kv_cache_dtype": "float16"}}
+NARROWINGS: dict[str, dict[str, Any]] = {
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "cache": {"kv_cache_dtype": "float16"},
+}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 5}
 CODE = """def summarise(orders):
     totals = {}
@@ -47,8 +51,8 @@ PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type"
 PEOPLE = {"type": "array", "minItems": 50, "items": {"properties": PERSON, "required": list(PERSON), "type": "object"}}
 
 
-def perplexity(model: str, device: str, text: str, max_tokens: int, narrowed: str = "weights") -> Iterator[Result]:
-    """Yields a text's perplexity with and without int8 weights, or a float16 KV cache."""
+def perplexity(model: str, device: str, text: str, max_tokens: int, narrowed: str = "int8") -> Iterator[Result]:
+    """Yields a text's perplexity with and without int8 or int4 weights, or a float16 KV cache."""
     figures = {}
     for name, settings in (("without", {}), ("with", NARROWINGS[narrowed])):
         llm = LLM(model, device=device, **settings)

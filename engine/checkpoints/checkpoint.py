@@ -1,6 +1,7 @@
 """A checkpoint's folder and its small files: configs, generation defaults, tokenizer and chat template."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,8 +26,12 @@ TOKENIZER_FILES = [
     "chat_template.json",
 ]
 WORDPIECE_FILES = [VOCABULARY, "added_tokens.json"]  # which stand in for a missing tokenizer.json
+QUANTIZER_CONFIGS = ["quantize_config.json", "quant_config.json"]  # where GPTQ's and AWQ's tools keep their settings
+MODELOPT_CONFIG = "hf_quant_config.json"
 SMALL_FILES = [
     "config.json",
+    *QUANTIZER_CONFIGS,
+    MODELOPT_CONFIG,
     GENERATION_CONFIG,
     *TOKENIZER_FILES,
     "processor_config.json",
@@ -65,7 +70,16 @@ class Checkpoint:
         shards = self.read_json(WEIGHTS_INDEX).get("weight_map") or {}
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise UnsupportedModel(f"The weight_map of {WEIGHTS_INDEX} must give a file's name for each tensor.")
-        return sorted(set(shards.values())) if shards and not (self.folder / WEIGHTS).is_file() else [WEIGHTS]
+        if (self.folder / WEIGHTS).is_file():
+            return [WEIGHTS]
+        named = [name for name in self.other_weight_files if (self.folder / name).is_file()]
+        return sorted(set(shards.values())) or named or [WEIGHTS]
+
+    @property
+    def other_weight_files(self) -> list[str]:
+        """The name that AutoGPTQ gave its file of weights, if it is said. Many were renamed since."""
+        stem = self.read_json(QUANTIZER_CONFIGS[0]).get("model_file_base_name")
+        return [f"{stem}.safetensors"] if isinstance(stem, str) and re.fullmatch(r"[\w.-]{1,100}", stem) else []
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -87,6 +87,7 @@ def fetch_weights(
     ]
     if not missing or checkpoint.revision is None:
         return
+    missing += checkpoint.other_weight_files if WEIGHTS in missing else []
     hidden = bool(on_progress) or are_progress_bars_disabled()
     with ProgressBar(desc=f"Downloading {model}", unit="B", unit_scale=True, disable=hidden) as bar:
 

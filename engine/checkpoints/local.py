@@ -8,6 +8,8 @@ from engine.checkpoints.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.gguf.names import choose, models_among, parts_of
 from engine.checkpoints.gguf.weights import GgufWeights
+from engine.checkpoints.quantized.config import read_quantization
+from engine.checkpoints.quantized.weights import QuantizedWeights
 from engine.checkpoints.weights import StoredWeights
 from engine.types.info import ModelInfo
 
@@ -54,20 +56,33 @@ def checkpoint_of(info: ModelInfo) -> Checkpoint:
 
 def weight_format(checkpoint: Checkpoint) -> str:
     """Returns how a checkpoint's weights are stored, as operators see it."""
-    return f"GGUF {checkpoint.quant}" if isinstance(checkpoint, GgufCheckpoint) else "safetensors"
+    if isinstance(checkpoint, GgufCheckpoint):
+        return f"GGUF {checkpoint.quant}"
+    return str(read_quantization(checkpoint) or "safetensors")
 
 
 def open_weights(checkpoint: Checkpoint, other_prefixes: Collection[tuple[str, str]] = ()) -> FileWeights:
     """Reads the headers of a checkpoint's weights. Raises `LoadError` if they are missing or damaged."""
     if isinstance(checkpoint, GgufCheckpoint):
         return GgufWeights(checkpoint)
-    return StoredWeights(checkpoint, other_prefixes)
+    return open_safetensors(checkpoint, other_prefixes)
+
+
+def open_safetensors(
+    checkpoint: Checkpoint, other_prefixes: Collection[tuple[str, str]] = (), module_files: Collection[str] = ()
+) -> StoredWeights:
+    """Reads the headers of safetensors files, quantized or not. `StoredWeights` explains the arguments."""
+    if quantization := read_quantization(checkpoint):
+        return QuantizedWeights(checkpoint, quantization, other_prefixes, module_files)
+    return StoredWeights(checkpoint, other_prefixes, module_files)
 
 
 def check_weights(model: str) -> None:
     """Raises `LoadError` if a model is on this machine, and a file of its weights is missing or cut short."""
-    if checkpoint := local_checkpoint(model):
-        open_weights(checkpoint)
+    if isinstance(checkpoint := local_checkpoint(model), GgufCheckpoint):
+        GgufWeights(checkpoint)
+    elif checkpoint:
+        StoredWeights(checkpoint)  # which reads no config, since the model's overrides aren't known here
 
 
 def _expanded(path: str) -> Path:

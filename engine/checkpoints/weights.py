@@ -92,10 +92,8 @@ class StoredWeights:
         if extra := [name for name in self._entries.keys() - shapes.keys() if not harmless.fullmatch(name)]:
             raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {some_names(extra)}.")
 
-    def read(self, name: str) -> "Tensor":
-        # Opened anew for each tensor, so the file's pages leave our memory as soon as they are copied.
-        with safe_open(self._entries[name].path, "pt") as file:
-            return file.get_tensor(self._entries[name].name)
+    def read(self, name: str) -> "Tensor | QuantizedWeight":
+        return read_tensor(self._entries[name])
 
     def _read_header(self, path: Path, folder: str = "") -> None:
         if not path.is_file():
@@ -115,6 +113,12 @@ class StoredWeights:
         name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
         respelled = (ours + name.removeprefix(other) for other, ours in self._other_prefixes if name.startswith(other))
         return next(respelled, name)
+
+
+def read_tensor(stored: StoredTensor) -> "Tensor":
+    """Returns a tensor. Its file is opened anew, so that the pages leave our memory as soon as they are copied."""
+    with safe_open(stored.path, "pt") as file:
+        return file.get_tensor(stored.name)
 
 
 def count_values(shapes: Shapes) -> int:

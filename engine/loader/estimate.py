@@ -12,10 +12,11 @@ from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub import configured_checkpoint
 from engine.checkpoints.local import FileWeights, open_weights
+from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.weights import Shapes
-from engine.kernels.quantization import SCHEMES
 from engine.loader.draft_checks import blaming_the_draft, check_architecture
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
+from engine.loader.weight_format import check_format
 from engine.loader.weight_sizes import WeightSizes
 from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec
@@ -23,7 +24,7 @@ from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
 from engine.pooling.task import is_pooled
 from engine.types.config import DTYPES, EngineConfig
-from engine.types.errors import LoadError, UnsupportedModel
+from engine.types.errors import InvalidConfig, LoadError, UnsupportedModel
 
 if TYPE_CHECKING:
     from engine.models.vision.adapter import Vision
@@ -61,6 +62,7 @@ class ResolvedModel:
         """
         if is_pooled(config, checkpoint := checkpoint or configured_checkpoint(config)):
             raise LoadError("This model makes embeddings or scores, and no text. Load it with LLM or open_engine.")
+        check_format(config, checkpoint)
         try:
             model = ModelConfig.of(read_spec(checkpoint.config))
         except NeedsTransformers as error:
@@ -69,6 +71,9 @@ class ResolvedModel:
             from engine.transformers_backend.meta_model import MetaModel  # transformers takes seconds to import
 
             model = MetaModel(checkpoint).model_config
+            if config.load_format == "dummy" and read_quantization(checkpoint):
+                message = "load_format can't be dummy for a quantized checkpoint on the Transformers backend."
+                raise InvalidConfig(message, "load_format") from None
         vision, draft = open_vision(checkpoint, model.family, config.limit_mm_per_prompt), config.draft_config()
         return cls(config, checkpoint, model, vision, cls._of_draft(draft) if draft else None)
 
@@ -96,8 +101,8 @@ class ResolvedModel:
     def estimate(self, memory: DeviceMemory) -> MemoryEstimate:
         """Returns what the model needs of this device, with its whole context and the usual number of sequences."""
         config, model = replace(self.config, device="cuda" if memory.is_gpu else "cpu"), self.model_config
-        dtype, processor = DTYPES[config.dtype], self.processor
-        sizes = WeightSizes.of(config, self.checkpoint, self.open_weights)
+        dtype, processor, rounding = DTYPES[config.dtype], self.processor, model.rounding(config.rounding)
+        sizes = WeightSizes.of(config, self.checkpoint, model.shapes, self.open_weights)
         stored: float
         if memory.is_gpu:
             item = stored = 4 if dtype == "float32" else 2
@@ -124,12 +129,13 @@ class ResolvedModel:
             context=model.context_for(config.max_model_len),
             sequences=min(config.max_num_seqs or sequences, budget),
             token_budget=budget,
-            weight_bytes=sizes.total(model.shapes, stored, SCHEMES[config.quantization]) + sizes.total(tower, stored),
+            weight_bytes=sizes.total(model.shapes, stored, rounding) + sizes.total(tower, stored),
             step_bytes=budget * row_bytes + beside + SLACK_BYTES,
             block_bytes=model.cache.block_bytes(lambda layers, heads: heads.block_values(layers, panel) * cached),
             logit_bytes=model.vocab_size * SAMPLING_BYTES,
             state_bytes=model.state_bytes,
             working_bytes=working_bytes,
+            savings=sizes.savings(model.shapes, stored, rounding),
         )
         return needs.with_draft(self.draft.estimate_as_draft(memory), beside + SLACK_BYTES) if self.draft else needs
 

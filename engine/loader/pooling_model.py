@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 from engine.chat.template_check import check_template
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.local import weight_format
+from engine.checkpoints.local import open_safetensors, weight_format
 from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights, count_values
 from engine.kernels.interface import BLOCK_SIZE
-from engine.kernels.quantization import SCHEMES
 from engine.loader.estimate import CPU_PANEL, CUDA_BYTES, LATER_BYTES, PROCESS_BYTES, SLACK_BYTES
 from engine.loader.sizing import DeviceMemory, MemoryEstimate
+from engine.loader.weight_format import check_format
 from engine.loader.weight_sizes import WeightSizes
 from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.rounding import Rounding
 from engine.models.spec import stored_dtype
 from engine.pooling.builder import PoolingBuilder
 from engine.pooling.spec import PoolingSpec, read_pooling_spec
@@ -45,6 +46,7 @@ class PoolingModel:
     @classmethod
     def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "PoolingModel":
         """Describes a model by building it without weights. Raises `LoadError` or `InvalidConfig`."""
+        check_format(config, checkpoint)
         spec, load = read_pooling_spec(config, checkpoint), Loader(source := ShapeSource())
         try:
             model = spec.encoder.build(load)
@@ -63,8 +65,12 @@ class PoolingModel:
         named = stored_dtype(self.checkpoint.config)
         return named if self.spec.encoder.decoder or self._names_dtype("bfloat16") else "float16"
 
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(self.config.rounding, self.spec.encoder.vocab_size)
+
     def open_weights(self) -> StoredWeights:
-        return StoredWeights(self.checkpoint, self.spec.encoder.other_prefixes, self.spec.pipeline.weight_files)
+        return open_safetensors(self.checkpoint, self.spec.encoder.other_prefixes, self.spec.pipeline.weight_files)
 
     def check_inputs(self) -> None:
         """Raises `LoadError` or `InvalidConfig` unless inputs can be built with its tokenizer and template."""
@@ -82,8 +88,8 @@ class PoolingModel:
     def estimate(self, memory: DeviceMemory) -> MemoryEstimate:
         """Returns what the model needs of this device, with its whole window. It has no KV cache."""
         config = replace(self.config, device="cuda" if memory.is_gpu else "cpu", kv_cache_memory_bytes=None)
-        dtype, decoder, quantization = DTYPES[config.dtype], self.spec.encoder.decoder, SCHEMES[config.quantization]
-        sizes = WeightSizes.of(config, self.checkpoint, self.open_weights)
+        dtype, decoder = DTYPES[config.dtype], self.spec.encoder.decoder
+        sizes = WeightSizes.of(config, self.checkpoint, self.shapes, self.open_weights)
         matrices = {name: shape for name, shape in self.shapes.items() if not name.endswith("embeddings.weight")}
         packed = count_values(matrices)
         tables = count_values(self.shapes) - packed  # an encoder's tables are kept as its activations are
@@ -105,12 +111,13 @@ class PoolingModel:
             context=config.max_model_len or self.spec.window,
             sequences=inputs,
             token_budget=budget,
-            weight_bytes=sizes.total(matrices, stored, quantization) + tables * item,
+            weight_bytes=sizes.total(matrices, stored, self.rounding) + tables * item,
             step_bytes=budget * row_bytes + inputs * BLOCK_SIZE * scratch * item + beside + SLACK_BYTES,
             block_bytes=0,
             logit_bytes=0,
             state_bytes=0,
             working_bytes=lambda window: window * row_bytes if window > budget else 0,
+            savings=sizes.savings(matrices, stored, self.rounding),
         )
 
     def info(self, device: str, window: int, inputs: int, shortened: str = "") -> ModelInfo:

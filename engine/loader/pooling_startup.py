@@ -6,12 +6,13 @@ import numpy as np
 import torch
 
 from engine.checkpoints.hub import Progress, fetch_weights
+from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.random_weights import RandomWeights
 from engine.checkpoints.weights import Weights
-from engine.kernels.quantization import SCHEMES
 from engine.loader.device import open_device
 from engine.loader.pooling_model import UNUSED, PoolingModel
 from engine.loader.stages import announce
+from engine.loader.weight_format import log_departures
 from engine.models.encoders.parts import PackedBatch
 from engine.models.layers.device_source import DeviceSource
 from engine.models.layers.loader import Loader
@@ -25,13 +26,16 @@ def load_pooling_model(model: PoolingModel, on_progress: Progress | None = None)
     """Checks, downloads and loads a model. Raises `LoadError` or `InvalidConfig`."""
     config = model.config
     model.check_inputs()
+    log_departures(config, model.checkpoint)
     announce("compiling kernels, which is slow only the first time")
     device = open_device(replace(config, kv_cache_dtype="auto"), model.gpu_dtype)
     kernels, whole = device.kernels, model.estimate(device.memory)
     needs = whole.fit(config.memory_bytes or device.share(whole))
     weights: Weights
     if config.load_format == "dummy":
-        weights = RandomWeights(model.shapes, torch.float32, kernels.device)
+        quantization = read_quantization(model.checkpoint)
+        layouts = quantization.predict(model.shapes) if quantization else {}
+        weights = RandomWeights(model.shapes, torch.float32, kernels.device, layouts)
     else:
         fetch_weights(
             config.model, model.checkpoint, on_progress, config.download_dir, model.spec.pipeline.weight_files
@@ -41,7 +45,7 @@ def load_pooling_model(model: PoolingModel, on_progress: Progress | None = None)
     announce("loading weights")
     source = DeviceSource(weights, kernels, device.narrow_to)
     try:
-        encoder = model.spec.encoder.build(Loader(replace(source, quantization=SCHEMES[config.quantization])))
+        encoder = model.spec.encoder.build(Loader(replace(source, rounding=model.rounding)))
         pooler = Pooler(Loader(source), model.spec)  # its few weights are not worth rounding
         limits = {"window": needs.context, "token_budget": needs.token_budget, "max_inputs": needs.sequences}
         runner = PoolingRunner(kernels, encoder, pooler, **limits)

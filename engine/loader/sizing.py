@@ -1,8 +1,8 @@
 """Arithmetic on a memory estimate: how much of a device a model takes, and the context and sequences that fit in it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from engine.kernels.interface import BLOCK_SIZE
 from engine.runner.limits import logit_rows
@@ -43,6 +43,7 @@ class MemoryEstimate:
     logit_bytes: int  # for each row that samples
     state_bytes: int  # each sequence's recurrent state
     working_bytes: Callable[[int], int]  # by context: rope's table, the largest tile and bidirectional tokens
+    savings: Mapping[str, int] = field(default_factory=dict)  # of weight bytes, by a value of `quantization`
 
     @property
     def cache_bytes(self) -> int:
@@ -148,8 +149,8 @@ class MemoryEstimate:
                 return f"Set {name} to {most} or less, or {self._more_memory}."
         settings = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
         ways = [f"lower {name}" for name in settings if getattr(self.config, name)]
-        int8_fits = not self.config.quantization and self.least.total_bytes - 0.45 * self.weight_bytes <= size
-        ways.append("set quantization to int8" if int8_fits else "choose a smaller model")
+        fitting = [name for name, saved in self.savings.items() if self.least.total_bytes - saved <= size]
+        ways.append(f"set quantization to {fitting[0]}" if fitting else "choose a smaller model")
         return f"To run it, {', '.join(ways)}, or {self._more_memory}."
 
     def shortfall(self, whole: "MemoryEstimate") -> str:

@@ -9,17 +9,18 @@ import torch
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub import Progress, fetch_weights
 from engine.checkpoints.local import weight_format
+from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.random_weights import RandomWeights
 from engine.checkpoints.weights import Weights
 from engine.grammar.vocabulary import Vocabulary
 from engine.kernels.interface import BLOCK_SIZE
-from engine.kernels.quantization import SCHEMES
 from engine.loader.device import open_device
 from engine.loader.draft_checks import blaming_the_draft
 from engine.loader.estimate import SLACK_BYTES, ResolvedModel
 from engine.loader.preflight import ModelFiles
 from engine.loader.sizing import MemoryEstimate
 from engine.loader.stages import announce
+from engine.loader.weight_format import log_departures
 from engine.models.decoder import Decoder
 from engine.models.layers.device_source import DeviceSource
 from engine.models.layers.loader import Loader
@@ -58,6 +59,8 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
     """
     announce("reading its config and tokenizer")
     start, dtype = Startup(files := ModelFiles(config)), None
+    for model in filter(None, (files.model, files.model.draft)):
+        log_departures(model.config, model.checkpoint)
     if config.load_format != "dummy":
         _fetch(files.model, on_progress)
     while True:
@@ -174,7 +177,9 @@ class Startup:
         assert spec is not None
         if resolved.config.load_format == "dummy":
             shapes = {**model.shapes, **resolved.measure_tower({})[0]}
-            return RandomWeights(shapes, getattr(torch, spec.dtype), self._device.kernels.device), model
+            quantization = read_quantization(resolved.checkpoint)
+            layouts = quantization.predict(model.shapes) if quantization else {}
+            return RandomWeights(shapes, getattr(torch, spec.dtype), self._device.kernels.device, layouts), model
         stored = resolved.open_weights()
         if spec.tied_head and _has_own_head(spec, stored):
             model = ModelConfig.of(replace(spec, tied_head=False))
@@ -183,7 +188,7 @@ class Startup:
 
     def _decoder(self, weights: Weights, model: ModelConfig, config: EngineConfig) -> Decoder:
         assert model.spec is not None
-        source = DeviceSource(weights, self._device.kernels, self._device.narrow_to, SCHEMES[config.quantization])
+        source = DeviceSource(weights, self._device.kernels, self._device.narrow_to, model.rounding(config.rounding))
         return Decoder(Loader(source), model.spec)
 
     def _load_with_transformers(self) -> tuple[Runner, Weights]:
@@ -249,4 +254,7 @@ def _has_own_head(spec: DecoderSpec, weights: Weights) -> bool:
     """
     names = spec.family.names
     head, embedding = f"{names.head}.weight", f"{names.body}.{names.embedding}"
-    return {head, embedding} <= weights.shapes.keys() and not torch.equal(weights.read(head), weights.read(embedding))
+    if not {head, embedding} <= weights.shapes.keys():
+        return False
+    first, second = weights.read(head), weights.read(embedding)
+    return not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and torch.equal(first, second))

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.local import FileWeights
+from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.weights import Shapes
-from engine.kernels.quantization import Quantization
-from engine.types.config import EngineConfig
+from engine.models.layers.rounding import NO_ROUNDING, Rounding
+from engine.types.config import ROUNDINGS, EngineConfig
 from engine.types.errors import LoadError
 
 
@@ -23,20 +24,36 @@ class WeightSizes:
     packed_bytes: Mapping[str, int]  # of each matrix that is stored quantized, in memory
 
     @classmethod
-    def of(cls, config: EngineConfig, checkpoint: Checkpoint, open_weights: Callable[[], FileWeights]) -> Self:
-        """Reads the headers, or until the files are here, the config.
+    def of(
+        cls, config: EngineConfig, checkpoint: Checkpoint, expected: Shapes, open_weights: Callable[[], FileWeights]
+    ) -> Self:
+        """Reads the headers. The config tells of those `expected` tensors that aren't here, or have other names.
 
         A config can be wrong, and one that names no dtype is from float32's days.
         """
+        configs = checkpoint.config, checkpoint.config.get("text_config") or {}
+        named = next(filter(None, (one.get(key) for one in configs for key in ("dtype", "torch_dtype"))), None)
+        sizes = cls(shapes={}, bytes_per_value=2 if named in ("bfloat16", "float16") else 4, packed_bytes={})
         if config.load_format != "dummy":
             with suppress(LoadError):  # loading them will say what is wrong
                 found = open_weights()
-                return cls(shapes=found.shapes, bytes_per_value=found.bytes_per_value, packed_bytes=found.packed_bytes)
-        configs = checkpoint.config, checkpoint.config.get("text_config") or {}
-        named = next(filter(None, (one.get(key) for one in configs for key in ("dtype", "torch_dtype"))), None)
-        return cls(shapes={}, bytes_per_value=2 if named in ("bfloat16", "float16") else 4, packed_bytes={})
+                sizes = cls(shapes=found.shapes, bytes_per_value=found.bytes_per_value, packed_bytes=found.packed_bytes)
+        if not (quantization := read_quantization(checkpoint)):
+            return sizes
+        layouts = quantization.predict({name: shape for name, shape in expected.items() if name not in sizes.shapes})
+        predicted = {name: layout.packed_bytes(*expected[name]) for name, layout in layouts.items()}
+        return replace(sizes, packed_bytes={**predicted, **sizes.packed_bytes})
 
-    def total(self, shapes: Shapes, float_bytes: float, quantization: Quantization | None = None) -> int:
+    def total(self, shapes: Shapes, float_bytes: float, rounding: Rounding = NO_ROUNDING) -> int:
         """Returns the bytes of these tensors. Those stored as floats are rounded, or take `float_bytes` a value."""
-        each = quantization.bytes_per_value if quantization else float_bytes
-        return int(sum(self.packed_bytes.get(name, math.prod(shape) * each) for name, shape in shapes.items()))
+
+        def as_floats(shape: tuple[int, ...]) -> float:
+            scheme = rounding.scheme(shape[0]) if shape else None
+            return math.prod(shape) * (scheme.bytes_per_value if scheme else float_bytes)
+
+        return int(sum(self.packed_bytes.get(name) or as_floats(shape) for name, shape in shapes.items()))
+
+    def savings(self, shapes: Shapes, float_bytes: float, rounding: Rounding) -> dict[str, int]:
+        """Returns how many bytes each value of the `quantization` setting would take off `total`."""
+        now = self.total(shapes, float_bytes, rounding)
+        return {name: now - self.total(shapes, float_bytes, replace(rounding, name=name)) for name in ROUNDINGS}

@@ -9,6 +9,7 @@ from engine.checkpoints.weights import Shapes
 from engine.kernels.interface import Heads, Kernels, LayerCache
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.rounding import Rounding
 from engine.models.spec import DecoderSpec
 from engine.types.errors import InvalidConfig
 
@@ -70,6 +71,10 @@ class ModelConfig:
     def route(self) -> Literal["own", "general"]:
         """Its backend, as the API names it: "general" is the Transformers backend."""
         return "own" if self.spec else "general"
+
+    def rounding(self, name: str | None) -> Rounding:
+        """Returns how int8 or int4 rounds this model's matrices."""
+        return Rounding(name, self.vocab_size, self.added_tokens)
 
     def context_for(self, max_model_len: int | None) -> int:
         """Returns the context that a setting asks for. Raises `InvalidConfig` if the model's own is shorter."""

@@ -92,8 +92,6 @@ def _refuse_variants(family: Family, config: Mapping[str, Any]) -> None:
     named = config.get("architectures")
     if named and family.architecture.lower() not in str(named).lower():
         _check.refuse("architectures", named, family.architecture)
-    if config.get("quantization_config"):
-        _check.refuse("quantization_config", config["quantization_config"], "absent (use the unquantized checkpoint)")
     if config.get("is_causal") is False:
         _check.refuse("is_causal", False, "true")
     if config.get("dual_chunk_attention_config"):

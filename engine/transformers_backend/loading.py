@@ -10,16 +10,19 @@ from torch import Tensor, nn
 from transformers.utils.logging import set_tqdm_hook
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.checkpoints.weights import Shapes, StoredWeights, some_names
+from engine.checkpoints.local import open_safetensors
+from engine.checkpoints.quantized.weights import QuantizedWeights
+from engine.checkpoints.weights import Shapes, some_names
 from engine.kernels.interface import Kernels
-from engine.kernels.quantization import SCHEMES
 from engine.kernels.reference import ReferenceKernels
+from engine.kernels.weights import QuantizedWeight
 from engine.models.model_config import ModelConfig
 from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.meta_model import MetaModel, as_unsupported_model
 from engine.transformers_backend.model import TransformersModel
 from engine.transformers_backend.precision import Reference
 from engine.transformers_backend.probe import probe, probe_prompts
+from engine.transformers_backend.quantized import StandIns
 from engine.transformers_backend.weights import Storage, finalize_parameters, transient_weights, wrap_parameters
 from engine.types.config import EngineConfig
 from engine.types.errors import UnsupportedModel
@@ -31,7 +34,8 @@ HARMLESS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq")
 class TowerWeights:
     """Takes a vision model's tensors outside its decoder and head away from it, and holds them by their names."""
 
-    def __init__(self, whole: Any, *, has_tower: bool) -> None:
+    def __init__(self, whole: Any, storage: Storage, *, has_tower: bool) -> None:
+        self._storage = storage
         self._tensors: dict[str, Tensor] = {}
         if has_tower:
             kept = {id(one) for part in (whole.get_decoder(), whole.lm_head) for one in part.parameters()}
@@ -45,16 +49,16 @@ class TowerWeights:
         if differing := {name for name, _ in self.shapes.items() ^ shapes.items()}:
             raise UnsupportedModel(f"This vision tower is a variant that we don't implement: {some_names(differing)}.")
 
-    def read(self, name: str) -> Tensor:
-        return self._tensors[name]
+    def read(self, name: str) -> Tensor | QuantizedWeight:
+        return self._storage.quantized(self._tensors[name]) or self._tensors[name]
 
 
 def load_with_transformers(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
 ) -> tuple[TransformersModel, TowerWeights, ModelConfig]:
     """Returns the probed model, its tower's tensors, and its config with the cache and state that it really keeps."""
-    meta, quantization = MetaModel(checkpoint), SCHEMES[config.quantization]
-    packs = kernels.device.type == "cpu" or quantization is not None
+    meta, stand_ins = MetaModel(checkpoint), None
+    packs = kernels.device.type == "cpu" or config.rounding is not None
     # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
     options = {"attn_implementation": "eager", "trust_remote_code": False}
     options |= {"experts_implementation": "eager"} if packs else {}
@@ -62,9 +66,9 @@ def load_with_transformers(
         if config.load_format == "dummy":
             whole = meta.auto.from_config(meta.config, dtype=getattr(torch, meta.model_config.dtype), **options)
         else:
-            whole = _read(meta, checkpoint, options)
-    tower = TowerWeights(whole.eval(), has_tower=meta.family in VISION_FAMILIES)
-    storage = Storage(kernels, packs, quantization)
+            whole, stand_ins = _read(meta, checkpoint, options)
+    storage = Storage(kernels, packs, meta.model_config.rounding(config.rounding), stand_ins)
+    tower = TowerWeights(whole.eval(), storage, has_tower=meta.family in VISION_FAMILIES)
     with as_unsupported_model(meta.family, "to run"):
         reference = _reference(config, whole, meta, storage, narrow_to, context)
         _place_buffers(whole, meta, kernels)
@@ -81,7 +85,7 @@ def _reference(
 ) -> Reference | None:
     """Returns the probe's logits in float32, or None if nothing is rounded to 16 bits or the weights are random.
 
-    It is one pass, before any weights are on the device. Int8 is the user's choice, so it is part of the reference.
+    It is one pass, before any weights are on the device. Rounding is the user's choice, so it is part of the reference.
     """
     stored, dtype = whole.get_input_embeddings().weight.dtype, storage.kernels.dtype
     if dtype == torch.float32 and narrow_to not in (None, stored):
@@ -103,15 +107,20 @@ def _reference(
     return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
 
 
-def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> tuple[Any, StandIns | None]:
     """Loads the model with transformers, and raises `UnsupportedModel` unless its tensors match its config."""
-    dtype = getattr(torch, StoredWeights(checkpoint).main_dtype)  # which also names a missing or damaged file
-    reading = {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
+    stored = open_safetensors(checkpoint)  # which also names a missing or damaged file
+    stand_ins = StandIns(stored) if isinstance(stored, QuantizedWeights) else None
+    options = options | {"dtype": getattr(torch, stored.main_dtype), "output_loading_info": True}
+    options |= {"use_safetensors": True, "local_files_only": True, "ignore_mismatched_sizes": True}
     with _short_progress():
-        whole, found = meta.auto.from_pretrained(
-            checkpoint.folder, config=meta.config, dtype=dtype, output_loading_info=True, **reading, **options
-        )
+        if stand_ins:
+            tensors = stand_ins.state_dict()
+            whole, found = meta.model_class.from_pretrained(None, config=meta.own_config, state_dict=tensors, **options)
+        else:
+            whole, found = meta.auto.from_pretrained(checkpoint.folder, config=meta.config, **options)
     extra = [name for name in found["unexpected_keys"] if not name.endswith(HARMLESS)]
+    extra = stand_ins.without_empty_biases(extra) if stand_ins else extra
     complaints: dict[str, Collection[str]] = {
         "has tensors of other shapes than its config calls for": [key[0] for key in found["mismatched_keys"]],
         "lacks tensors that its config calls for": found["missing_keys"],
@@ -120,7 +129,9 @@ def _read(meta: MetaModel, checkpoint: Checkpoint, options: dict[str, Any]) -> A
     for complaint, names in complaints.items():
         if names:
             raise UnsupportedModel(f"The checkpoint {complaint}: {some_names(names)}.")
-    return whole
+    if stand_ins:
+        stand_ins.check(whole)
+    return whole, stand_ins
 
 
 @contextmanager

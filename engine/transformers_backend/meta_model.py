@@ -12,10 +12,12 @@ from transformers import AutoConfig, PreTrainedModel
 from transformers.models.auto import configuration_auto, modeling_auto
 
 from engine.checkpoints.checkpoint import Checkpoint
+from engine.checkpoints.quantized.config import read_quantization
 from engine.kernels.interface import Heads
 from engine.models.model_config import CacheSpec, ModelConfig
 from engine.models.spec import stored_dtype
 from engine.models.vision.families import VISION_FAMILIES
+from engine.transformers_backend.quantized import check_quantizable
 from engine.transformers_backend.states import estimate_state_bytes
 from engine.types.errors import InvalidValue, LoadError, UnsupportedModel
 
@@ -52,6 +54,8 @@ class MetaModel:
                 if checkpoint.overrides
                 else AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
             )
+            for config in (self.config, self.config.get_text_config()):
+                vars(config).pop("quantization_config", None)  # we read its matrices, and transformers needn't know
             if self.config.is_encoder_decoder:
                 raise UnsupportedModel(f"This {family} model is an encoder-decoder. Only decoders are served.")
             if getattr(self.config.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:
@@ -63,10 +67,13 @@ class MetaModel:
             with torch.device("meta"):
                 model = self.auto.from_config(self.config, attn_implementation="eager", trust_remote_code=False)
             self._check_layers(model.get_decoder())
+            if read_quantization(checkpoint):
+                check_quantizable(model, family)
+            self.model_class, self.own_config = type(model), model.config  # the text model's, if only that is served
             self.model_config = self._describe(model, stored_dtype(checkpoint.config))
 
     def _check_kind(self, config: Mapping[str, Any]) -> None:
-        """Raises `UnsupportedModel` unless the config is of an unquantized decoder that transformers knows."""
+        """Raises `UnsupportedModel` unless the config is of a decoder that transformers knows."""
         family, named = self.family, config.get("architectures")
         causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
         if family not in configuration_auto.CONFIG_MAPPING_NAMES:
@@ -85,8 +92,6 @@ class MetaModel:
             raise UnsupportedModel(
                 f"The architectures of a {family} model must be {min(map(str, generators))}, not {named}."
             )
-        if config.get("quantization_config"):
-            raise UnsupportedModel("config.json: quantization_config must be absent (use the unquantized checkpoint).")
 
     def _check_layers(self, body: nn.Module) -> None:
         """Refuses a model whose layers read their positions from transformers' cache.

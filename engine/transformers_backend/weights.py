@@ -14,8 +14,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from engine.kernels.interface import Kernels, Matrix
-from engine.kernels.quantization import Quantization
 from engine.kernels.rounding import linear_weight
+from engine.kernels.weights import QuantizedWeight
+from engine.models.layers.rounding import Rounding
+from engine.transformers_backend.quantized import StandIns
 
 METADATA = {"dtype", "device", "shape", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point", "__len__"}
 ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose experts, and isn't quantized
@@ -26,7 +28,12 @@ class Storage(NamedTuple):
 
     kernels: Kernels
     packs: bool  # otherwise torch's own products are the fastest
-    quantization: Quantization | None
+    rounding: Rounding
+    stand_ins: StandIns | None  # if the checkpoint is quantized
+
+    def quantized(self, stored: Tensor) -> QuantizedWeight | None:
+        """Returns the quantized matrix that a stored tensor stands in for, if it does."""
+        return self.stand_ins.read(stored) if self.stand_ins and stored in self.stand_ins else None
 
 
 class Weight(Tensor):
@@ -88,7 +95,10 @@ class Weight(Tensor):
                 rows = self._rows(torch.arange(self.shape[self.transposed], device=kernels.device))
                 self.plain = rows.T.contiguous() if self.transposed else rows
             elif self.stored is not None:
-                self.plain = self.stored.to(kernels.device, kernels.dtype, copy=True)
+                quantized = self.storage_rule.quantized(self.stored)
+                self.plain = (quantized.dequantize() if quantized else self.stored).to(
+                    kernels.device, kernels.dtype, copy=True
+                )
             self.stored = self.matrix = self.experts = None
         assert self.plain is not None
         return self.plain
@@ -96,9 +106,13 @@ class Weight(Tensor):
     def pack(self, transposed: bool) -> Matrix | None:
         """Returns the matrix packed for our kernels, or None if it is, or must be, kept in another way."""
         rule = self.storage_rule
-        if self.stored is not None and self.stored.ndim == 2 and rule.packs:
+        if self.stored is not None and (quantized := rule.quantized(self.stored)):
+            if transposed:
+                return None
+            self.matrix, self.stored = rule.kernels.pack(quantized), None
+        elif self.stored is not None and self.stored.ndim == 2 and rule.packs:
             weight, self.stored, self.transposed = self.stored.T if transposed else self.stored, None, transposed
-            quantization = None if ROUTER_RATIO * len(weight) < weight.shape[1] else rule.quantization
+            quantization = None if ROUTER_RATIO * len(weight) < weight.shape[1] else rule.rounding.scheme(len(weight))
             self.matrix = rule.kernels.pack(linear_weight(weight, quantization, rule.kernels.device))
         return self.matrix if self.transposed == transposed else None
 
@@ -163,7 +177,8 @@ def wrap_parameters(
     wrapped: dict[Tensor, Weight] = {}
     for module, name, parameter in _parameters(model):
         if parameter.is_floating_point() and parameter not in wrapped:
-            wrapped[parameter] = kind.of(parameter.data.to(dtype=narrow_to), rule)
+            stands_in = rule.stand_ins and parameter in rule.stand_ins
+            wrapped[parameter] = kind.of(parameter.data.to(dtype=None if stands_in else narrow_to), rule)
         module._parameters[name] = wrapped.get(parameter, parameter.data.to(rule.kernels.device))
 
 

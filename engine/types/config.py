@@ -32,7 +32,8 @@ DTYPES = {
 }
 DEVICES = ("auto", "cpu", "cuda")
 KV_CACHE_DTYPES = ("auto", "float16")
-QUANTIZATIONS = ("int8",)
+ROUNDINGS = ("int8", "int4")
+QUANTIZATIONS = (*ROUNDINGS, "awq", "gptq", "compressed-tensors", "fp8", "gguf")  # the rest name what a checkpoint is
 TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
 SHARED_WITH_A_DRAFT = ("dtype", "device", "kv_cache_dtype", "kv_cache_memory_bytes", "download_dir", "kernels")
 
@@ -160,7 +161,7 @@ class EngineConfig:
     dtype: str = setting("auto", MEMORY, choices=DTYPES, changes_answers=True)
     """How weights are kept. “auto” is as the checkpoint has them."""
     quantization: str | None = setting(None, MEMORY, choices=QUANTIZATIONS, changes_answers=True)
-    """“int8” takes less memory and gives faster tokens, with slightly different logprobs."""
+    """“int8” and “int4” round the weights: less memory, faster tokens, other logprobs. The rest only name a format."""
     device: str = setting("auto", MEMORY, choices=DEVICES)
     """“auto” is a GPU when there is one."""
     kv_cache_memory_bytes: int | None = setting(None, MEMORY, label="KV cache bytes", most=2**42)
@@ -266,7 +267,13 @@ class EngineConfig:
         counted = (
             one for one in SETTINGS if one.changes_answers or (one.changes_answers_if_set and getattr(self, one.name))
         )
-        return {one.name: one.usual_spelling(getattr(self, one.name)) for one in counted}
+        settings = {one.name: one.usual_spelling(getattr(self, one.name)) for one in counted}
+        return settings | {"quantization": self.rounding}
+
+    @property
+    def rounding(self) -> str | None:
+        """The `quantization` setting if it rounds weights as they load, and not if it only names their format."""
+        return self.quantization if self.quantization in ROUNDINGS else None
 
     @property
     def replaces_generation_config(self) -> bool:

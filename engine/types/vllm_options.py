@@ -197,7 +197,9 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
         unless=("auto", "hf", "slow"),
     ),
     **_refused("Give the changes in hf_overrides.", "hf-config-path= rope-scaling= rope-theta="),
-    **_refused("The only quantization is int8, of the decoder.", "quantization-config= mm-encoder-attn-dtype="),
+    **_refused(
+        "Use quantization, which rounds the decoder to int8 or int4.", "quantization-config= mm-encoder-attn-dtype="
+    ),
     **_refused(
         "No plug-in is run. Leave it out.",
         """logits-processors=* io-processor-plugin= model-class-overrides= worker-cls= worker-extension-cls=

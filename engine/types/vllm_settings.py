@@ -17,6 +17,11 @@ SHORTHANDS = dict.fromkeys((*SPECULATION, "device_memory_utilization"), "=") | {
     "language_model_only": ""
 }  # and what each takes
 OTHER_READERS = ("hf", "fastsafetensors", "instanttensor", "runai_streamer")  # load formats, of the same files
+QUANTIZATION_SPELLINGS = {  # vLLM also names a format by its kernels, or by the tool that wrote it
+    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    **dict.fromkeys(("fbgemm_fp8", "modelopt"), "fp8"),
+}
 NO_VALUE = ("", "None")
 
 
@@ -79,6 +84,8 @@ def _usual_value(name: str, value: Any) -> Any:
             return None
         case "dtype", _:
             return str(value).removeprefix("torch.")
+        case "quantization", str():
+            return QUANTIZATION_SPELLINGS.get(value, value)
         case "chat_template", str() | os.PathLike():
             return read_template(value)
         case "limit_mm_per_prompt", Mapping():  # beside a count, vLLM takes sizes that only its profile run uses

@@ -79,8 +79,6 @@ class EncoderShape:
         width, heads = config["hidden_size"], config["num_attention_heads"]
         if width % heads:
             _check.refuse("num_attention_heads", heads, f"a divisor of hidden_size ({width})")
-        if config.get("quantization_config"):
-            _check.refuse("quantization_config", config["quantization_config"], "absent (use the unquantized model)")
         return cls(
             vocab_size=config["vocab_size"],
             width=width,

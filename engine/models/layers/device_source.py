@@ -8,19 +8,19 @@ from torch import Tensor
 
 from engine.checkpoints.weights import Shapes, Weights
 from engine.kernels.interface import Kernels, Matrix
-from engine.kernels.quantization import Quantization
 from engine.kernels.rounding import linear_weight
 from engine.kernels.weights import LinearWeight, QuantizedWeight, join, join_rows
+from engine.models.layers.rounding import NO_ROUNDING, Rounding
 
 
 @dataclass(frozen=True)
 class DeviceSource:
-    """Reads real tensors, converts them to `narrow_to`, and rounds the matrices as `quantization` says."""
+    """Reads real tensors, converts them to `narrow_to`, and rounds the matrices as `rounding` says."""
 
     weights: Weights
     kernels: Kernels
     narrow_to: torch.dtype | None
-    quantization: Quantization | None = None
+    rounding: Rounding = NO_ROUNDING
 
     @property
     def stored(self) -> Shapes:
@@ -51,4 +51,4 @@ class DeviceSource:
         return [self.kernels.pack(part, bias) for part, bias in zip(parts, shares, strict=True)]
 
     def _typed(self, values: Tensor) -> LinearWeight:
-        return linear_weight(values.flatten(1).contiguous(), self.quantization, self.kernels.device)
+        return linear_weight(values.flatten(1).contiguous(), self.rounding.scheme(len(values)), self.kernels.device)

@@ -115,7 +115,7 @@ def test_a_busy_port_gets_one_line(tmp_path):
         ([], {"DATABASE_URL": "mysql://db"}, "DATABASE_URL must start with"),
         ([], {"INFERENCE_MAX_QUEUE": "many"}, "INFERENCE_MAX_QUEUE must be"),
         ([], {"INFERENCE_API_KEY": "two words"}, "INFERENCE_API_KEY must be"),
-        (["--model", "m", "--quantization", "awq"], {}, "--quantization"),
+        (["--model", "m", "--quantization", "bitsandbytes"], {}, "--quantization"),
         (["--model", "m", "--chat-template", "{% if %}"], {}, "--chat-template"),
     ],
 )

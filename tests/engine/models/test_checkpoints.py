@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from engine import LLM, InvalidConfig, LoadError, SamplingParams, UnsupportedModel
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.driving import answers, generate, load_reference, random_prompts, worst_logprob_error
+from tests.quantized import edit_tensors
 
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True)
 PROMPTS = random_prompts([70])
@@ -20,17 +20,12 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "a model")
 
 
-def edit_tensors(folder, changes):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
         ({"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]}, "mpnet"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_act": "unheard of"}, "unheard of"),
         ({"model_type": "t5", "architectures": None}, "encoder-decoder"),
         ({"model_type": "next_months"}, "next_months"),
@@ -152,7 +147,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, ch
         {"max_model_len": 513},
         {"gpu_memory_utilization": 1.5},
         {"dtype": "int4"},
-        {"quantization": "awq"},
+        {"quantization": "int3"},
         {"enable_lora": True},
         {"chat_template": "{% for %}"},
         {"chat_template": "absent.jinja"},

@@ -82,8 +82,8 @@ def test_the_check_before_loading_needs_no_weights(olmo, tiny):
     assert found.cache_bytes == 128 * 9 * 32 * 4  # whole blocks, of 8 heads and a spare, padded to 32 channels
     assert 0.98 * weights < found.weight_bytes < weights
     assert preflight(EngineConfig(model=str(tiny))).route == "own"
-    edit_json(olmo / "config.json", quantization_config={"quant_method": "awq"})
-    with pytest.raises(UnsupportedModel, match="quantization_config"):
+    edit_json(olmo / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(UnsupportedModel, match="hqq"):
         preflight(EngineConfig(model=str(olmo)))
 
 
