@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 from engine.kernels.quantization import SCHEMES, Quantization
 
-# A few percent of a model's weights, on which every logit depends directly.
-VOCABULARY_SCHEMES = SCHEMES | {"int4": Quantization(bits=6)}
-
 
 @dataclass(frozen=True)
 class Rounding:
@@ -17,9 +14,12 @@ class Rounding:
     added_tokens: int = 0
 
     def scheme(self, outputs: int) -> Quantization | None:
-        """Returns how to round a matrix. One with a row for each token, the embedding or the head, keeps more bits."""
+        """Returns how to round a matrix.
+
+        The embedding and the head, which have a row for each token, keep 8 bits: they lose the most at 4.
+        """
         is_vocabulary = outputs in (self.vocab_size, self.vocab_size + self.added_tokens)
-        return (VOCABULARY_SCHEMES if is_vocabulary else SCHEMES)[self.name]
+        return SCHEMES["int8" if self.name and is_vocabulary else self.name]
 
 
 NO_ROUNDING = Rounding()
