@@ -107,7 +107,7 @@ def _choice(kind: Any, index: int, choice: ChoiceOutput, text_offset: int, spec:
     """Renders a whole choice or a delta of one, as a `kind`."""
     ids = rendering.token_ids(choice, spec)
     rendered = kind(index, choice.finish_reason, choice.stop_reason, ids, choice.full_text, logprobs=None)
-    if choice.logprobs or choice.echoed:
+    if choice.logprobs or spec.params.logprobs is not None:
         rendered.logprobs = logprobs.completion_logprobs(choice, text_offset, as_ids=spec.return_tokens_as_token_ids)
     if choice.echoed:
         rendered.prompt_logprobs, rendered.prompt_token_ids = logprobs.prompt_logprobs(choice), choice.echoed.token_ids

@@ -55,11 +55,11 @@ def chat_logprobs(choice: ChoiceOutput, *, as_ids: bool = False) -> ChatLogprobs
     return ChatLogprobs(list(map(entry, choice.logprobs))) if choice.logprobs else None
 
 
-def completion_logprobs(choice: ChoiceOutput, text_offset: int, *, as_ids: bool = False) -> CompletionLogprobs | None:
+def completion_logprobs(choice: ChoiceOutput, text_offset: int, *, as_ids: bool = False) -> CompletionLogprobs:
     """Returns those of an echoed prompt, whose first token has none, and then those of the answer."""
     prompt, text = (choice.echoed.logprobs, choice.echoed.text) if choice.echoed else ([], "")
     if not (positions := prompt + choice.logprobs):
-        return None
+        return CompletionLogprobs([], [], [], [])
     # Counted back from the prompt's end, since its tokens may begin with a BOS or a space that its text doesn't have.
     start = text_offset + len(text) - sum(map(_characters, prompt))
     offsets = accumulate(map(_characters, positions[:-1]), initial=start)

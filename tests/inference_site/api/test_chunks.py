@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import openai
 import pydantic
 import pytest
@@ -13,7 +14,8 @@ from engine.types.messages import CallPiece
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceDelta, ChoiceOutput
 from inference_site.protocols.openai.chat import ChatStream
-from tests.inference_site.api.test_parsing import CHAT, parsed
+from inference_site.protocols.openai.completions import CompletionStream, render
+from tests.inference_site.api.test_parsing import CHAT, TEXT, parsed
 
 ONE, TWO = CallPiece(0, "adopt", '{"legs": 4}'), CallPiece(1, "adopt", '{"legs": 2}')
 
@@ -47,3 +49,13 @@ def test_the_sdk_hears_every_call_end(deltas):
 def test_the_sdk_hears_that_an_answer_in_one_delta_was_cut_short():
     with pytest.raises(openai.LengthFinishReasonError):
         heard(ChoiceOutput(text="Once upon", finish_reason="length"))
+
+
+@pytest.mark.parametrize("top", [None, 0, 2])
+def test_logprobs_that_were_asked_for_are_lists_even_with_no_token(top):
+    spec, empty = parsed(TEXT | {"max_tokens": 0, "logprobs": top}).spec, ChoiceOutput(finish_reason="length")
+    request = Request(id="cmpl-1", kind="completion", created_at=timezone.now(), spec=spec, output=[empty])
+    chunk = CompletionStream(request).add(ChoiceDelta(0, 0, empty), prompt_tokens=1).removeprefix(b"data: ")
+    lists = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+    for sent in (chunk, msgspec.json.encode(render(request))):
+        assert json.loads(sent)["choices"][0]["logprobs"] == (None if top is None else lists)
