@@ -23,9 +23,10 @@ def main(name, assembly):
     triple, cpu, features = TARGETS[name]
     cpu_target.target_context.codegen()  # made now, so that it keeps the features that this machine really has
     with mock.patch("numba.config.CPU_FEATURES", features):
-        import engine.kernels.cpu.vectors  # noqa: F401
+        from engine.kernels.cpu.vectors import compiled
     from engine.kernels.cpu import program
 
+    program._run = compiled(program._run.py_func)  # kept apart from its caller, whose code only x86 takes
     program.compile_interpreter()
     (code,) = program._run.inspect_llvm().values()
     binding.initialize_all_targets()

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from engine.bench.cases import noise
 from engine.bench.layouts import LAYOUTS, random_weight
 from engine.kernels.cpu.kernels import CpuKernels
+from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.weights import Fp8Weight, GroupedWeight
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
@@ -80,6 +81,7 @@ def test_a_row_that_is_not_finite_stays_so_and_spoils_no_other(cpu, layout, pois
     assert not out[1].isfinite().any() and not product(cpu, x[1:2], weight).isfinite().any()
 
 
+@pytest.mark.skipif(not CONVERTS_FLOAT16, reason="float16 scales are then stored as float32")
 @pytest.mark.parametrize(("layout", "bits"), [("q4_0", 4.5), ("q4_k", 4.63), ("q6_k", 6.57), ("fp8_block", 8.25)])
 def test_weights_stay_packed(cpu, layout, bits):
     assert 8 * cpu.pack(random_weight(layout, 64, 512)).weight.values.nbytes <= bits * 64 * 512
