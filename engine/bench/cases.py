@@ -27,6 +27,7 @@ from engine.kernels.interface import (
 )
 from engine.kernels.quantization import Quantization
 from engine.kernels.rounding import linear_weight
+from engine.kernels.weights import LinearWeight
 
 PLAIN, INT8 = AttentionOptions(), Quantization(bits=8)
 
@@ -49,23 +50,31 @@ def empty(kernels: Kernels, *shape: int) -> Tensor:
     return placed(kernels, torch.full(shape, torch.nan))
 
 
-def linear_int8(kernels: Kernels, rows: int, outputs: int, inputs: int, *, biased: bool = True) -> Tensor:
-    """Returns an int8 product, side by side with as many embeddings from the same matrix."""
-    weight = noise(outputs, inputs) * noise(outputs, inputs, seed=3).exp() / inputs**0.5
-    matrix = kernels.pack(linear_weight(weight, INT8, kernels.device), noise(outputs, seed=1) if biased else None)
-    product, embedded = empty(kernels, rows, outputs), empty(kernels, rows, inputs)
-    kernels.linear(placed(kernels, noise(rows, inputs, seed=2)), matrix, product)
-    kernels.embed(ints(kernels, [-7 * row % outputs for row in range(rows)]), matrix, embedded)
-    return torch.cat([product, embedded], dim=1).float().cpu()
+def linear(
+    kernels: Kernels, weight: LinearWeight, rows: int, *, biased: bool = True, gelu: Gelu | None = None, margin: int = 0
+) -> Tensor:
+    """Returns a product between margins of so many columns, which stay 0."""
+    outputs, inputs = weight.shape
+    matrix = kernels.pack(weight, noise(outputs, seed=1) if biased else None)
+    wider = placed(kernels, torch.zeros(rows, outputs + 2 * margin))
+    out = wider[:, margin : margin + outputs].fill_(torch.nan)
+    kernels.linear(placed(kernels, noise(rows, inputs, seed=2)), matrix, out, gelu)
+    return wider.float().cpu()
+
+
+def embed(kernels: Kernels, weight: LinearWeight, rows: int) -> Tensor:
+    """Returns the embeddings of scattered tokens."""
+    outputs, inputs = weight.shape
+    out = empty(kernels, rows, inputs)
+    kernels.embed(ints(kernels, [-7 * row % outputs for row in range(rows)]), kernels.pack(weight), out)
+    return out.float().cpu()
 
 
 def linear_gelu(
     kernels: Kernels, rows: int, outputs: int, inputs: int, kind: Gelu, quantization: Quantization | None
 ) -> Tensor:
     weight = linear_weight(noise(outputs, inputs) / inputs**0.5, quantization, kernels.device)
-    matrix, out = kernels.pack(weight, noise(outputs, seed=1)), empty(kernels, rows, outputs)
-    kernels.linear(placed(kernels, noise(rows, inputs, seed=2)), matrix, out, kind)
-    return out.float().cpu()
+    return linear(kernels, weight, rows, gelu=kind)
 
 
 def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:

@@ -15,12 +15,13 @@ from engine.bench.gpu.card import triton_kernels
 from engine.bench.gpu.plan import BenchPlan, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, AttentionMask, AttentionOptions, Heads, Kernels
 from engine.kernels.reference import ReferenceKernels
+from engine.kernels.weights import DenseWeight
 from engine.llm import LLM
 from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
 KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
-LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "int8": 0.35}
+LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
 ATTENTION_CASES = [
     (Heads(32, 8, 128), AttentionOptions()),
     (Heads(9, 3, 64), AttentionOptions()),
@@ -44,10 +45,15 @@ def verdict(name: str, error: float, tolerance: float) -> Result:
     return {"check": name, "error": float(f"{error:.3g}"), "tolerance": tolerance, "passed": error <= tolerance}
 
 
+def worst_row_error(got: torch.Tensor, expected: torch.Tensor) -> float:
+    """Returns the largest error of a row, relative to that row's norm."""
+    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
 def kernels(plan: BenchPlan) -> Iterator[Result]:
     """Checks each Triton kernel against the reference kernels."""
     lengths = [plan.sized(length) for length in (1, 31, 32, 33, 257, 700)]
-    product = partial(cases.linear_gelu, rows=9, outputs=200, inputs=96)
+    dense = DenseWeight(cases.noise(200, 96) / 10)
     for dtype in plan.dtypes:
         ours = triton_kernels(plan, dtype)
         reference = ReferenceKernels(ours.device, ours.dtype)
@@ -55,12 +61,12 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             "add_rms_norm": partial(cases.add_rms_norm, rows=9, width=4096, adding=True),
             "rms_norm": partial(cases.add_rms_norm, rows=9, width=576, adding=False),
             "gated_silu": partial(cases.gated_silu, rows=9, width=1408),
-            "int8, few rows": partial(cases.linear_int8, rows=3, outputs=plan.sized(4099), inputs=plan.sized(4096)),
-            "int8, many rows": partial(cases.linear_int8, rows=130, outputs=200, inputs=300, biased=False),
             "post_norm": partial(cases.post_norm, rows=9, width=384),
             "gated_gelu": partial(cases.gated_gelu, rows=9, width=1152, kind="exact"),
-            "product with gelu": partial(product, kind="tanh", quantization=None),
-            "int8 with gelu": partial(product, kind="exact", quantization=cases.INT8),
+            "product with gelu": partial(cases.linear, weight=dense, rows=9, gelu="tanh", margin=8),
+            "int8 with gelu": partial(
+                cases.linear_gelu, rows=7, outputs=201, inputs=99, kind="exact", quantization=cases.INT8
+            ),
             "mean pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="mean"),
             "max pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="max"),
         }
@@ -77,9 +83,7 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             cases.paged_attention, heads=Heads(9, 3, 64), lengths=[plan.sized(70)], cuts=[-1], first_block=far
         )
         for name, run in runs.items():
-            got, expected = run(ours), run(reference)
-            error = float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-            yield verdict(f"{name}, {dtype}", error, KERNEL_TOLERANCE[dtype])
+            yield verdict(f"{name}, {dtype}", worst_row_error(run(ours), run(reference)), KERNEL_TOLERANCE[dtype])
     yield from _sampling(plan, ours, reference)
 
 
@@ -103,11 +107,11 @@ def model(plan: BenchPlan) -> Iterator[Result]:
         runs: list[dict[str, Any]] = [{"dtype": dtype} for dtype in ("float32", *plan.dtypes)]
         runs += [{"dtype": plan.dtypes[0], "kernels": "reference"}]
         runs += [{"dtype": "float32", "speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}]
-        runs += [{"dtype": plan.dtypes[0], "quantization": "int8"}]
         for settings in runs:
-            tolerance = LOGPROB_TOLERANCE[settings.get("quantization", settings["dtype"])]
             error = _worst_error(reference, _generate(plan, folder, **settings))
-            yield verdict(f"logprobs against transformers, {settings}", error, tolerance)
+            yield verdict(f"logprobs against transformers, {settings}", error, LOGPROB_TOLERANCE[settings["dtype"]])
+        error = _worst_rounded_error(plan, folder, "int4")
+        yield verdict("int4's logprobs against the reference kernels", error, LOGPROB_TOLERANCE[plan.dtypes[0]])
 
 
 def transformers_backend(plan: BenchPlan) -> Iterator[Result]:
@@ -164,6 +168,26 @@ def _generate(plan: BenchPlan, folder: Path, *, may_wait: bool = False, **settin
     params = [SamplingParams(seed=i, max_tokens=8 + 4 * i, logprobs=0, **kinds[i % 4]) for i in range(len(prompts))]
     with no_accidental_waits(plan.device == "cuda" and not may_wait and settings.get("kernels") != "reference"):
         return llm.generate(prompts, params, use_tqdm=False)
+
+
+def _worst_rounded_error(plan: BenchPlan, folder: Path, quantization: str) -> float:
+    """Returns the largest difference from the logprobs of the reference kernels, in float32 on the same rounding."""
+    results = _generate(plan, folder, dtype=plan.dtypes[0], quantization=quantization)
+    settings: dict[str, Any] = {"dtype": "float32", "kernels": "reference", "quantization": quantization}
+    scorer = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
+    texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+    scores = scorer.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    errors = [
+        one.logprob - (expected or {})[token].logprob
+        for result, scored in zip(results, scores, strict=True)
+        for row, expected in zip(
+            result.outputs[0].logprobs or (),
+            (scored.prompt_logprobs or [])[len(result.prompt_token_ids) :],
+            strict=True,
+        )
+        for token, one in row.items()
+    ]
+    return float(torch.tensor(errors).abs().max())
 
 
 @contextmanager

@@ -13,15 +13,18 @@ from engine.bench.gpu.plan import FULL, REHEARSAL, Result
 
 # A part's function, and its seconds. Time that one leaves unused goes to the next, and all end within nine minutes.
 PARTS = {
-    "card": ("card.describe", 30),
-    "kernels": ("checks.kernels", 90),
-    "graphs": ("checks.graphs", 45),
-    "model": ("checks.model", 60),
-    "general": ("checks.transformers_backend", 45),
-    "vision": ("vision.families", 60),
-    "attention": ("speeds.attention", 25),
-    "large": ("speeds.large_model", 75),
-    "throughput": ("speeds.throughput", 105),
+    "card": ("card.describe", 25),
+    "kernels": ("checks.kernels", 70),
+    "quantized": ("quantized.checks", 60),
+    "graphs": ("checks.graphs", 35),
+    "model": ("checks.model", 55),
+    "general": ("checks.transformers_backend", 40),
+    "vision": ("vision.families", 50),
+    "attention": ("speeds.attention", 15),
+    "products": ("quantized.speeds", 20),
+    "large": ("speeds.large_model", 50),
+    "int4": ("speeds.rounded_model", 35),
+    "throughput": ("speeds.throughput", 80),
 }
 
 

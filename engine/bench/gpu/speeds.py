@@ -11,6 +11,7 @@ from engine.bench.cases import PLAIN, ints
 from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
 from engine.bench.gpu.plan import BenchPlan, Costs, Job, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, Span, Step
+from engine.kernels.quantization import SCHEMES
 from engine.llm import LLM
 from engine.types.params import SamplingParams
 
@@ -18,14 +19,19 @@ from engine.types.params import SamplingParams
 def large_model(plan: BenchPlan) -> Iterator[Result]:
     """Times one sequence's decoding and a long prefill, on the large model."""
     ceilings, costs, llm = Ceilings(plan), Costs(plan.large), _load(plan, plan.large)
-    job = [(_prompt(plan.large, plan.sized(128)), plan.sized(256))]
-    elapsed = _median_seconds(plan, llm, job)
-    achieved = costs.bytes_moved(job) / elapsed / ceilings.bytes_per_second
-    yield share("Llama-3.1-8B, one sequence decoding", achieved, 0.75, tokens_per_s=job[0][1] / elapsed)
+    yield _decoding(plan, llm, "Llama-3.1-8B", costs, ceilings, 0.75)
     tokens = plan.sized(8192)
     elapsed = _median_seconds(plan, llm, [(_prompt(plan.large, tokens), 1)])
     achieved = costs.prefill_flops(tokens) / elapsed / ceilings.flops
     yield share("Llama-3.1-8B, prefill of 8,192 tokens", achieved, 0.6, tokens_per_s=tokens / elapsed)
+
+
+def rounded_model(plan: BenchPlan) -> Iterator[Result]:
+    """Times one sequence's decoding on the large model, rounded to 4 bits."""
+    scheme = SCHEMES["int4"]
+    assert scheme is not None
+    ceilings, llm = Ceilings(plan), _load(plan, plan.large, quantization="int4", max_num_seqs=8)
+    yield _decoding(plan, llm, "Llama-3.1-8B in int4", Costs(plan.large, scheme.bytes_per_value), ceilings, 0.55)
 
 
 def attention(plan: BenchPlan) -> Iterator[Result]:
@@ -64,6 +70,13 @@ def throughput(plan: BenchPlan) -> Iterator[Result]:
     baseline = _transformers_rate(plan, jobs[: plan.sized(64)])
     name = "transformers' generate, on one batch of the first 64"
     yield {"speed": name, "tokens_per_s": round(baseline, 1), "ours_is_times": round(rate / baseline, 1)}
+
+
+def _decoding(plan: BenchPlan, llm: LLM, name: str, costs: Costs, ceilings: Ceilings, target: float) -> Result:
+    job = [(_prompt(plan.large, plan.sized(128)), plan.sized(256))]
+    elapsed = _median_seconds(plan, llm, job)
+    achieved = costs.bytes_moved(job) / elapsed / ceilings.bytes_per_second
+    return share(f"{name}, one sequence decoding", achieved, target, tokens_per_s=job[0][1] / elapsed)
 
 
 def _load(plan: BenchPlan, config: Mapping[str, Any], **settings: Any) -> LLM:

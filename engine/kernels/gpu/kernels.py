@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.gpu import attention, linear, rowwise, sampling, varlen
+from engine.kernels.gpu import attention, rowwise, sampling, varlen
 from engine.kernels.gpu.graphs import Graphs
+from engine.kernels.gpu.quantized import MOST_FUSED_ROWS, QuantizedMatrix
 from engine.kernels.interface import (
     BLOCK_SIZE,
     NO_TOKEN,
@@ -22,8 +23,8 @@ from engine.kernels.interface import (
     Reduction,
     Step,
 )
-from engine.kernels.quantization import GROUP
 from engine.kernels.reference import ReferenceKernels
+from engine.kernels.weights import DenseWeight, LinearWeight
 
 MAX_SHARES = 32
 VARLEN_ROWS = 64  # texts to embed are short, and would leave much of a taller tile empty
@@ -57,7 +58,7 @@ class Tiling(NamedTuple):
 class GpuKernels(ReferenceKernels):
     """Implements `Kernels` with our Triton kernels, and with the reference's where torch is as good.
 
-    16-bit products, look-ups, log-softmax, `rotate` and `dense_attention` are torch's, as is the cache's layout. On a
+    Dense products and look-ups, log-softmax, `rotate` and `dense_attention` are torch's, as is the cache's layout. On a
     CPU device this runs only under Triton's interpreter.
     """
 
@@ -72,19 +73,28 @@ class GpuKernels(ReferenceKernels):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(work) if self._graphs else work
 
+    def pack(self, weight: LinearWeight, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, DenseWeight):
+            return super().pack(weight, bias)
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        packed = QuantizedMatrix(weight, self.device, self._card.processors, self._card.generation)
+        return Matrix(packed, bias, packed.outputs)
+
+    def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if isinstance(matrix.weight, QuantizedMatrix):
+            matrix.weight.embed(token_ids, out)
+        else:
+            super().embed(token_ids, matrix, out)
+
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
-        if matrix.scales is None:
+        if not isinstance(matrix.weight, QuantizedMatrix):
             super().linear(x, matrix, out, gelu)
-            return
-        (rows, inputs), outputs = x.shape, out.shape[1]
-        # Few rows only stream the weights, which takes many programs with deep tiles.
-        tile = (SMALLEST_TILE, 32, 8) if rows <= 4 * SMALLEST_TILE else (128, 128, 2)
-        tile = (SMALLEST_TILE, 32, 1) if self.dtype == torch.float32 else tile
-        linear.linear_int8[cdiv(rows, tile[0]), cdiv(outputs, tile[1])](
-            *(x, matrix.weight, matrix.scales, matrix.bias, out, rows, inputs, outputs, gelu, GROUP, *tile),
-            num_warps=4 if tile[0] == SMALLEST_TILE else 8,
-            num_stages=3,
-        )
+        elif 0 < len(x) <= MOST_FUSED_ROWS and self.dtype != torch.float32:
+            matrix.weight.fused_product(x, matrix.bias, out, gelu)
+        else:
+            matrix.weight.dense_product(x, matrix.bias, out)
+            if gelu:
+                self.gelu(out, gelu)
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         rows, width = out.shape
@@ -103,7 +113,7 @@ class GpuKernels(ReferenceKernels):
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
         rows, width = x.shape
-        rowwise.activate[rows, cdiv(width, 1024)](x, kind, width, 1024, num_warps=4)
+        rowwise.activate[rows, cdiv(width, 1024)](x, x.stride(0), kind, width, 1024, num_warps=4)
 
     def rope_and_store(
         self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache

@@ -46,9 +46,9 @@ def activated(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def activate(x: tl.tensor, stride: int, KIND: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    places, real = x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    places, real = x + tl.program_id(0).to(tl.int64) * stride + columns, columns < WIDTH
     tl.store(places, activated(tl.load(places, real, 0.0).to(tl.float32), KIND), real)
 
 

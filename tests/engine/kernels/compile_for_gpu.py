@@ -4,6 +4,7 @@ The arguments are the card's compute capability and the name of a set of launche
 """
 
 import json
+import re
 import sys
 from itertools import product
 
@@ -13,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from engine.bench import cases
+from engine.bench.layouts import LAYOUTS, random_weight
 from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
 from engine.kernels.interface import AttentionMask, AttentionOptions, Heads, Step
 
@@ -36,15 +38,14 @@ def usual(make):
     cases.paged_attention(large, Heads(8, 4, 256), [3], [-1], options=AttentionOptions(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)
-    cases.linear_int8(large, 1, 64, 4096)
-    cases.linear_int8(large, 200, 256, 4096, biased=False)
+    cases.linear(large, random_weight("q4_k", 64, 1024), 1, biased=False)
+    cases.embed(large, random_weight("fp8_block", 64, 1024), 1)
     cases.gated_silu(large, 2, 14336)
     cases.varlen_attention(large, Heads(12, 12, 32), [3], AttentionMask())
     cases.varlen_attention(large, Heads(16, 8, 128), [3], AttentionMask(causal=True, window=65))
     cases.post_norm(large, 2, 384)
     cases.gated_gelu(large, 2, 1152, "tanh")
-    for quantization in (None, cases.INT8):
-        cases.linear_gelu(large, 2, 64, 384, "exact", quantization)
+    cases.linear_gelu(large, 2, 64, 384, "exact", None)
     for reduction in ("mean", "max"):
         cases.pool(large, [(0, 2)], 384, reduction)
     cases.sample(large, *cases.varied_draws(2, 151936))
@@ -75,9 +76,16 @@ def every_size(make):
         cases.gated_silu(kernels, 2, 1001)
         cases.linear_gelu(kernels, 2, 1001, 32, "quick", None)
         cases.pool(kernels, [(0, 2)], 1001, "mean")
-        for rows, inputs in product((1, 200), (4096, 300)):
-            cases.linear_int8(kernels, rows, 256, inputs)
+        cases.linear_gelu(kernels, 200, 201, 301, "exact", cases.INT8)
+        cases.embed(kernels, random_weight("iq4_xs", 201, 301), 1)
     cases.sample(kernels, *cases.varied_draws(2, 262144))
+
+
+def every_layout(make):
+    """Each layout's product for few rows, and the other tilings for those that need the most memory."""
+    kernels = make(torch.bfloat16, 132)
+    for layout, rows in [*product(LAYOUTS, [1]), *product(("q4_k", "q6_k", "int8"), (32, 64))]:
+        cases.linear(kernels, random_weight(layout, 128, 1024), rows, biased=False)
 
 
 def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
@@ -86,6 +94,12 @@ def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
     for rows in (1, 2) if prompt else (1,):
         qkv, out = (cases.empty(kernels, rows, width) for width in (heads.qkv_width, heads.queries * heads.size))
         kernels.paged_attention(qkv, Step(*[ints] * 6), cache, options, out)
+
+
+def unpacks_in_registers(program):
+    """Returns whether a product's loop loads ahead, and moves nothing between threads on the way to its `dot`."""
+    loop = re.search(r"scf\.for.*?(tt\.dot|warp_group_dot) ", program, re.DOTALL)[0]
+    return not any(operation in loop for operation in ("convert_layout", "local_alloc", "tt.load"))
 
 
 def main():
@@ -100,7 +114,7 @@ def main():
 
     triton.runtime.driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_instead
-    launches = {"usual": usual, "wide_heads": wide_heads, "every_size": every_size}[sys.argv[2]]
+    launches = {one.__name__: one for one in (usual, wide_heads, every_size, every_layout)}[sys.argv[2]]
     launches(
         lambda dtype, processors: GpuKernels(
             torch.device("cpu"), dtype, GpuProperties(processors, int(sys.argv[1]) // 10)
@@ -109,6 +123,8 @@ def main():
     for binary in compiled.values():
         sizes = {"cubin_bytes": len(binary.asm["cubin"]), "shared_bytes": binary.metadata.shared}
         facts = {"name": binary.name, "constants": str([*binary.src.constants.values()])}
+        if binary.name == "fused_product":
+            facts["unpacks_in_registers"] = unpacks_in_registers(binary.asm["ttgir"])
         print(json.dumps({**facts, "uses_tensor_cores": "mma" in binary.asm["ptx"], **sizes}))
     return list(compiled.values())
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from engine import LLM, SamplingParams
 from engine.bench import cases
-from engine.bench.cases import add_rms_norm, gated_silu, linear_int8, noise, paged_attention, sample, varied_draws
+from engine.bench.cases import add_rms_norm, gated_silu, noise, paged_attention, sample, varied_draws
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionMask, AttentionOptions, Draw, Heads
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.cpu import Cpu
@@ -29,8 +29,8 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWar
 CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: {"atol": 2e-5, "rtol": 1e-4}, torch.float16: {"atol": 4e-3, "rtol": 4e-3}}
 SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227}  # an A100 has 163, but gets the tiles of its generation's smaller cards
-PRODUCTS = {"attend", "attend_varlen", "linear_int8"}
-KERNELS = PRODUCTS | {"merge_shares", "rope_and_store", "add_norm", "gated", "activate", "pool", "sample"}
+PRODUCTS = {"attend", "attend_varlen", "fused_product"}
+KERNELS = PRODUCTS | {"merge_shares", "rope_and_store", "add_norm", "gated", "activate", "pool", "sample", "dequantize"}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 
 
@@ -121,13 +121,6 @@ def test_wide_heads_and_groups_that_are_larger_than_a_tile_match_the_reference(d
     )
 
 
-@each_dtype
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 33, 300), (17, 64, 256), (131, 130, 70)])
-def test_an_int8_product_matches_the_reference(dtype, rows, outputs, inputs):
-    products = (linear_int8(kernels, rows, outputs, inputs, biased=rows != 17) for kernels in both(dtype))
-    assert_close(*products, **TOLERANCES[dtype])
-
-
 def test_a_full_decode_batch_is_not_shared_out_and_padding_rows_write_nowhere():
     case, (ours, reference) = (Heads(4, 2, 64), [5, 64, 66], [-1]), both(torch.float16)
     assert_close(
@@ -210,6 +203,13 @@ def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capabi
     assert {kernel["name"] for kernel in compiled} == KERNELS
     for kernel in compiled:
         assert kernel["uses_tensor_cores"] == (kernel["name"] in PRODUCTS), kernel
+        assert kernel.get("unpacks_in_registers", True), kernel
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_layout_is_unpacked_in_registers(capability):
+    assert all(kernel["unpacks_in_registers"] for kernel in compiled_within_shared_memory(capability, "every_layout"))
 
 
 @pytest.mark.parametrize("capability", [89, 90])
