@@ -42,14 +42,16 @@ TOY = shape("qwen3", 2, 64, 4, 2, 64, 96, 300)
 
 
 class Costs:
-    """The least that a model of this shape must read and compute."""
+    """The least that a model of this shape must read and compute, with so many bytes to a weight."""
 
-    def __init__(self, config: Mapping[str, Any], weight_bytes: float = ITEM_BYTES) -> None:
+    def __init__(
+        self, config: Mapping[str, Any], layer_bytes: float = ITEM_BYTES, head_bytes: float = ITEM_BYTES
+    ) -> None:
         model = ModelConfig.of(read_spec(config))
         self.shapes, self.heads, self._layers = model.shapes, model.heads, len(model.cache.layers)
         self._layer_weights = sum(math.prod(shape) for name, shape in model.shapes.items() if ".layers." in name)
         self._head_weights = model.vocab_size * model.width
-        self.step_bytes = (self._layer_weights + self._head_weights) * weight_bytes
+        self.step_bytes = self._layer_weights * layer_bytes + self._head_weights * head_bytes
         width, middle, attended = model.width, config["intermediate_size"], model.heads.queries * model.heads.size
         self.layer_matrices = [(model.heads.qkv_width, width), (width, attended), (2 * middle, width), (width, middle)]
         self.token_bytes = self._layers * 2 * model.heads.kv * model.heads.size * ITEM_BYTES

@@ -28,10 +28,11 @@ def large_model(plan: BenchPlan) -> Iterator[Result]:
 
 def rounded_model(plan: BenchPlan) -> Iterator[Result]:
     """Times one sequence's decoding on the large model, rounded to 4 bits."""
-    scheme = SCHEMES["int4"]
-    assert scheme is not None
+    layers, head = SCHEMES["int4"], SCHEMES["int8"]
+    assert layers and head
+    costs = Costs(plan.large, layers.bytes_per_value, head.bytes_per_value)
     ceilings, llm = Ceilings(plan), _load(plan, plan.large, quantization="int4", max_num_seqs=8)
-    yield _decoding(plan, llm, "Llama-3.1-8B in int4", Costs(plan.large, scheme.bytes_per_value), ceilings, 0.55)
+    yield _decoding(plan, llm, "Llama-3.1-8B in int4", costs, ceilings, 0.55)
 
 
 def attention(plan: BenchPlan) -> Iterator[Result]:

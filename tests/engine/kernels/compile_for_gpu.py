@@ -4,7 +4,6 @@ The arguments are the card's compute capability and the name of a set of launche
 """
 
 import json
-import re
 import sys
 from itertools import product
 
@@ -96,10 +95,10 @@ def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
         kernels.paged_attention(qkv, Step(*[ints] * 6), cache, options, out)
 
 
-def unpacks_in_registers(program):
-    """Returns whether a product's loop loads ahead, and moves nothing between threads on the way to its `dot`."""
-    loop = re.search(r"scf\.for.*?(tt\.dot|warp_group_dot) ", program, re.DOTALL)[0]
-    return not any(operation in loop for operation in ("convert_layout", "local_alloc", "tt.load"))
+def unpacks_in_registers(ptx):
+    """Returns whether, from the arrival of a product's loads to its tensor cores, nothing is loaded or exchanged."""
+    unpacking = ptx[ptx.index("cp.async.wait_group") : max(ptx.rfind("mma.sync"), ptx.rfind("wgmma.mma_async"))]
+    return not any(instruction in unpacking for instruction in ("st.shared", "stmatrix", "shfl", "ld.global"))
 
 
 def main():
@@ -124,7 +123,7 @@ def main():
         sizes = {"cubin_bytes": len(binary.asm["cubin"]), "shared_bytes": binary.metadata.shared}
         facts = {"name": binary.name, "constants": str([*binary.src.constants.values()])}
         if binary.name == "fused_product":
-            facts["unpacks_in_registers"] = unpacks_in_registers(binary.asm["ttgir"])
+            facts["unpacks_in_registers"] = unpacks_in_registers(binary.asm["ptx"])
         print(json.dumps({**facts, "uses_tensor_cores": "mma" in binary.asm["ptx"], **sizes}))
     return list(compiled.values())
 

@@ -162,6 +162,18 @@ def test_a_whole_model_generates_with_transformers_logprobs(tmp_path, monkeypatc
     assert worst_logprob_error(reference, generate(llm, random_prompts([1, 30, 40]), params)) < tolerance
 
 
+@pytest.mark.long
+def test_a_rounded_model_has_the_logprobs_that_the_reference_kernels_give_it(tiny, monkeypatch):
+    def logprobs():
+        llm = LLM(tiny, kernels="reference", quantization="int4", max_num_seqs=1, max_model_len=16)
+        (result,) = generate(llm, random_prompts([12]), SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return [one.logprob for row in result.prompt_logprobs[1:] for one in row.values()]
+
+    expected = logprobs()
+    monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float16))
+    assert logprobs() == pytest.approx(expected, abs=3e-2)
+
+
 def test_filters_and_a_thinking_budget_hold_in_overlapped_steps(tiny, monkeypatch):
     monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
     llm = LLM(tiny, max_num_batched_tokens=48, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])

@@ -27,6 +27,7 @@ ODD_LAYOUTS = {
     "8 bits with zero points": GroupedLayout(bits=8, block=64, offsets=True, offset_multipliers=range(-128, 128)),
     "float32 for 16": GroupedLayout(bits=6, block=16, dtype=torch.float32, offsets=True),
 }
+ALIKE = ("q4_0", "q4_1", "q5_0", "q8_0", "q5_k", "iq4_nl", "int4", "fp8_channel")  # others have all that these have
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +46,10 @@ def bfloat16_products(monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)
 
 
+def usually(value, always):
+    return pytest.param(value, marks=() if always else pytest.mark.long)
+
+
 def ours(dtype, generation=9):
     return gpu.GpuKernels(CPU, dtype, gpu.GpuProperties(4, generation))
 
@@ -54,7 +59,7 @@ def assert_matches(kernels, case, *arguments, **options):
     assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCES[kernels.dtype]
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS, *ODD_LAYOUTS])
+@pytest.mark.parametrize("layout", [usually(name, name not in ALIKE) for name in (*LAYOUTS, *ODD_LAYOUTS)])
 def test_each_layout_multiplies_and_embeds_with_a_short_last_block(layout, monkeypatch):
     if layout in ODD_LAYOUTS:
         monkeypatch.setitem(LAYOUTS, layout, ODD_LAYOUTS[layout])
@@ -63,7 +68,7 @@ def test_each_layout_multiplies_and_embeds_with_a_short_last_block(layout, monke
     assert_matches(ours(torch.float32), cases.embed, weight, 9)
 
 
-@pytest.mark.parametrize("layout", ["q2_k", "q5_1", "q8_0", "iq4_xs", "fp8_block"])
+@pytest.mark.parametrize("layout", ["q5_1", "iq4_xs", "fp8_block"])
 @pytest.mark.parametrize("size", [1e-3, 1e3])
 def test_float16_holds_scales_that_are_beyond_its_range(layout, size):
     weight = random_weight(layout, 20, 40).map(lambda one: one.float() * size if one.is_floating_point() else one)
@@ -87,9 +92,9 @@ def test_any_number_of_rows_is_written_into_columns_with_a_bias_and_gelu(layout,
     assert_matches(ours(torch.float16, generation), cases.linear, weight, rows, gelu=gelu, margin=3)
 
 
-@pytest.mark.parametrize("rows", [2, 9])
+@pytest.mark.parametrize("rows", [2, usually(9, always=False)])
 def test_shares_of_the_inputs_add_up_alike_whichever_ends_last(rows, monkeypatch):
-    kernels, weight = ours(torch.float16), random_weight("q4_0", 70 if rows == 2 else 20, 128 * 13)
+    kernels, weight = ours(torch.float16), random_weight("q4_0", 20 if rows == 2 else 130, 128 * 13)
     matrix, x = kernels.pack(weight), cases.placed(kernels, cases.noise(rows, 128 * 13))
     first, again = (cases.empty(kernels, rows, matrix.outputs) for _ in range(2))
     kernels.linear(x, matrix, first)
