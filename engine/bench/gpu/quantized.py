@@ -51,7 +51,7 @@ def speeds(plan: BenchPlan) -> Iterator[Result]:
         packed_bytes = sum(matrix.weight.nbytes for matrix in matrices)
         for rows in (1, 32, MOST_FUSED_ROWS, MOST_FUSED_ROWS + 8, 4096) if layout == "q4_k" else (1,):
             elapsed = _product_seconds(plan, kernels, matrices, plan.sized(rows) if rows > 1 else 1)
-            name, each = f"{layout} products, {rows} rows", 1e6 * elapsed / plan.sized(TIMED_LAYERS)
+            name, each = f"{layout} products, batch of {rows}", 1e6 * elapsed / plan.sized(TIMED_LAYERS)
             if rows < MOST_FUSED_ROWS:
                 achieved, target = packed_bytes / elapsed / ceilings.bytes_per_second, 0.7 if rows == 1 else 0.45
             else:
