@@ -34,7 +34,7 @@ class BlockType:
         has_offsets = "offset:" in self.parts or "least:" in self.parts
         return int(values * (self.bits / 8 + (1 + has_offsets) * each_factor))
 
-    def read(self, data: bytes) -> Fields:
+    def read(self, data: bytes | bytearray) -> Fields:
         """Unpacks whole blocks. Scales and offsets come as their bits, in int16."""
         sizes = (part.split(":") for part in self.parts.split())
         blocks = np.frombuffer(data, [(name, f"V{size}") for name, size in sizes])

@@ -45,7 +45,7 @@ class GgufCheckpoint(Checkpoint):
         return parts_of(self.file)
 
     @cached_property
-    def generation_config(self) -> dict[str, Any]:  # type: ignore[override]
+    def generation_config(self) -> dict[str, Any]:
         return read_sampling(self.contents) | {"eos_token_id": read_end_ids(self.contents)}
 
     @property
