@@ -1,5 +1,6 @@
 """Finds the cores and memory that this process may use, which in a container are less than the machine's."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -70,3 +71,9 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 
 def _words(path: Path) -> list[str]:
     return path.read_text().split() if path.is_file() else []
+
+
+def release_freed_memory() -> None:
+    """Gives the system back the memory that glibc's allocator keeps after it is freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoints.weights import Shapes, Weights
+from engine.host.machine import release_freed_memory
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.rounding import linear_weight
 from engine.kernels.weights import LinearWeight, QuantizedWeight, join, join_rows
@@ -44,6 +45,7 @@ class DeviceSource:
         self, weights: Sequence[Tensor | QuantizedWeight], biases: Sequence[Tensor] = (), order: list[int] | None = None
     ) -> list[Matrix]:
         """Joins weights along their outputs, and packs them for the kernels. Only floats are rounded."""
+        release_freed_memory()  # or what reading earlier weights left behind would add to the peak
         floats = [one.dtype for one in weights if isinstance(one, Tensor)]
         dtype = floats[0] if len(set(floats)) == 1 else torch.float32
         parts = join([self._typed(one.to(dtype)) if isinstance(one, Tensor) else one for one in weights], order)
