@@ -3,14 +3,28 @@
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-from inference_site.jobs.values import ChoiceOutput, count_tokens
+from inference_site.jobs.spec import RequestSpec
+from inference_site.jobs.values import ChoiceOutput, StoredInputs, count_tokens
 from inference_site.usage.models import Charge
 from inference_site.usage.stats import REFUSED, Details, TrafficStats
 
-if TYPE_CHECKING:
-    from inference_site.jobs.models import Request
+
+class Answered(Protocol):
+    """What is read of a `Request`, whose module imports this one."""
+
+    key_id: int
+    batch_id: str | None
+    model_name: str
+    prompt_tokens: int
+    spec: RequestSpec
+    inputs: StoredInputs | None
+    output: list[ChoiceOutput] | None
+    created_at: datetime
+    started_at: datetime | None
+    scheduled_at: datetime | None
+    first_token_at: datetime | None
 
 
 class Timeline(NamedTuple):
@@ -22,7 +36,7 @@ class Timeline(NamedTuple):
     ended: datetime
 
 
-def charge_for(request: "Request", counted_as: str) -> Charge:
+def charge_for(request: Answered, counted_as: str) -> Charge:
     """Returns the unsaved charge for a request's prompts and its `output`."""
     charge = Charge(
         key_id=request.key_id,
@@ -44,7 +58,7 @@ def charge_for(request: "Request", counted_as: str) -> Charge:
     return charge
 
 
-def count_cached(request: "Request") -> int:
+def count_cached(request: Answered) -> int:
     """Counts the cached prompt tokens. A prompt's choices share blocks, so the one that found fewest tells."""
     if not request.inputs or not request.output:
         return 0
