@@ -15,7 +15,7 @@ EXACT_ROWS = 16  # larger steps are timed together with others of about their si
 QUICKER = 0.8  # a step that takes less than this share of its usual time shows that the other timings are outdated
 
 USUAL_ACCEPTANCE = 0.7
-LEAST_CHANCE = 0.3  # of a token that the draft model gave no probability; one that it was sure of has 1
+LEAST_CHANCE = 0.2  # of a token that the draft model gave no probability; one that it was sure of has 1
 PRIOR_TOKENS = 4  # the weight of those assumptions against what a sequence has shown
 MEMORY = 0.97  # what is left of that after each step
 

@@ -4,13 +4,14 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from engine import LLM, SamplingParams
 from engine.kernels.interface import BLOCK_SIZE
 from engine.speculation import draft_model, speculator
 from engine.speculation.policy import STALE_STEPS
 from engine.types.messages import EngineRequest, Prompt
-from tests.engine.driving import PADDED, answers, drain, generate, random_prompts
+from tests.engine.driving import PADDED, answers, drain, generate, load_reference, random_prompts, worst_logprob_error
 from tests.engine.speculation.test_ngram import GREEDY, KINDS
 from tests.media import picture
 from tests.vision import FIXTURES, make_vision_checkpoint, part, user
@@ -209,6 +210,17 @@ def test_a_gguf_file_drafts_for_the_checkpoint_that_it_was_made_from(drafted_by,
     drafting = drafted_by(min(folder.glob("*.gguf")), folder)
     assert answers(generate(drafting, [[5]], GREEDY)) == answers(generate(LLM(folder), [[5]], GREEDY))
     assert counts(drafting)[0] > 10
+
+
+@pytest.mark.long
+@pytest.mark.triton
+def test_it_drafts_through_the_gpus_kernels_in_the_interpreter(tiny, altered, drafted_by, monkeypatch):
+    from tests.engine.kernels.test_triton import interpreted  # Triton is installed only on Linux
+
+    monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
+    llm = drafted_by(altered(0, padding=8), kv_cache_memory_bytes=2**20, **PADDED)
+    results = generate(llm, random_prompts([9, 3]), replace(SEEDED, max_tokens=12))
+    assert worst_logprob_error(load_reference(tiny), results) < 1e-4 and counts(llm)[0] > 8
 
 
 def test_a_quantized_draft_and_random_weights_load(llm, tiny, drafted_by):
