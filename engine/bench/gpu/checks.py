@@ -107,6 +107,7 @@ def model(plan: BenchPlan) -> Iterator[Result]:
         runs: list[dict[str, Any]] = [{"dtype": dtype} for dtype in ("float32", *plan.dtypes)]
         runs += [{"dtype": plan.dtypes[0], "kernels": "reference"}]
         runs += [{"dtype": "float32", "speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}]
+        runs += [{"dtype": "float32", "speculative_config": {"model": str(folder)}}]  # it drafts until it is timed
         for settings in runs:
             error = _worst_error(reference, _generate(plan, folder, **settings))
             yield verdict(f"logprobs against transformers, {settings}", error, LOGPROB_TOLERANCE[settings["dtype"]])

@@ -20,5 +20,7 @@ def test_a_draft_model_is_served_and_counted_and_a_bad_one_changes_nothing(servi
             wait_for(lambda: Scrape(operator.get("/metrics"))(counted), "accepted draft tokens")
             (model,) = operator.get("/api/models").json()["data"]
             assert model["speculative_config"] == {"model": str(checkpoint)}
-            refusal = operator.patch(f"/api/models/{model['id']}", json={"speculative_config": {"model": str(tmp_path)}})
+            refusal = operator.patch(
+                f"/api/models/{model['id']}", json={"speculative_config": {"model": str(tmp_path)}}
+            )
             assert refusal.status_code == 400 and refusal.json()["error"]["param"] == "speculative_config"
