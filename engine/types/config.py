@@ -227,7 +227,7 @@ class EngineConfig:
     enforce_eager: bool = setting(False, OTHER)
     """Never use CUDA graphs."""
     load_format: str = setting("auto", OTHER, choices=("auto", "safetensors", "gguf", "dummy"))
-    """“dummy” gives random weights, for measuring speed without a download. The others are all as “auto”."""
+    """“dummy” gives random weights, for measuring speed without a download. The others only name a format."""
     kernels: str = setting("auto", OTHER, choices=("auto", "reference"), changes_answers=True)
     """“reference” is plain torch: slow, for ruling our kernels out."""
 

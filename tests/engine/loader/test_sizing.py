@@ -34,6 +34,15 @@ def checked(config, memory, **settings):
         return preflight(EngineConfig(model=str(folder), load_format="dummy", **settings), memory)
 
 
+def test_quantized_weights_are_sized_from_the_config_and_advice_names_a_rounding_that_would_fit():
+    plain = shape("qwen3", 64, 5120, 64, 8, 128, 25600, 151936) | {"tie_word_embeddings": False}  # Qwen3-32B
+    awq = plain | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+    assert checked(awq, H100).weight_bytes == pytest.approx(19.9e9, rel=0.01)  # 31.2e9 at 4.3 bits, and 1.56e9 at 16
+    for config, gigabytes, advice in ((plain, 48, "to int8"), (plain, 28, "to int4"), (awq, 16, "a smaller model")):
+        memory = DeviceMemory(total_bytes=gigabytes * 10**9, free_bytes=gigabytes * 10**9, is_gpu=True)
+        assert advice in checked(config, memory).misfit
+
+
 @pytest.mark.parametrize(
     ("config", "memory", "at_least"),
     [

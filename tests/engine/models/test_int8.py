@@ -52,16 +52,19 @@ def test_4_bit_weights_keep_a_constant(value):
     assert torch.allclose(rounded(torch.full((2, 64), value), SCHEMES["int4"]), torch.tensor(value))
 
 
-@pytest.mark.parametrize(("family", "tied"), [("llama", True), ("qwen2", False)])
-def test_a_model_is_transformers_with_rounded_weights_and_gives_the_same_answer_twice(tmp_path, family, tied):
+@pytest.mark.parametrize(
+    ("family", "tied", "name"), [("llama", True, "int8"), ("qwen2", False, "int8"), ("qwen2", False, "int4")]
+)
+def test_a_model_is_transformers_with_rounded_weights_and_gives_the_same_answer_twice(tmp_path, family, tied, name):
     reference = load_reference(make_checkpoint(tmp_path, family, dtype="bfloat16", tie_word_embeddings=tied))
-    for parameter in reference.parameters():
-        parameter.data = rounded(parameter.data) if parameter.ndim == 2 else parameter.data
-    llm, prompts = LLM(tmp_path, quantization="int8"), random_prompts([1, 40, 70, 90])
+    for path, parameter in reference.named_parameters():
+        scheme = SCHEMES[name] if ".layers." in path else INT8
+        parameter.data = rounded(parameter.data, scheme) if parameter.ndim == 2 else parameter.data
+    llm, prompts = LLM(tmp_path, quantization=name), random_prompts([1, 40, 70, 90])
     params = SamplingParams(seed=1, max_tokens=30, logprobs=5, ignore_eos=True)
     alone = [generate(llm, [prompt], params)[0] for prompt in prompts]
     assert worst_logprob_error(reference, alone) < 5e-3  # the products round their inputs to about 13 bits
-    crowded = cramped(tmp_path, tokens=160, quantization="int8", max_num_batched_tokens=9)
+    crowded = cramped(tmp_path, tokens=160, quantization=name, max_num_batched_tokens=9)
     assert answers(generate(crowded, prompts, params)) == answers(alone)
 
 
