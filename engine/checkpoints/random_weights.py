@@ -24,9 +24,12 @@ class RandomWeights:
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # of the matrices that are quantized
 
     def read(self, name: str) -> Tensor | QuantizedWeight:
+        layout = self.layouts.get(name)
+        return _random_matrix(name, layout, *self.shapes[name]) if layout else self.floats(name)
+
+    def floats(self, name: str) -> Tensor:
+        """Returns a tensor as floats, whatever its layout."""
         shape = self.shapes[name]
-        if name in self.layouts:
-            return _random_matrix(name, self.layouts[name], *shape)
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
         middle, spread = float("norm" in name), shape[-1] ** -0.5
         values = torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -61,7 +61,7 @@ def _step_seconds(llm: LLM, length: int, new_tokens: int) -> list[float]:
 def _write(folder: Path, shapes: Shapes) -> Path:
     """Writes random weights and an empty tokenizer to a checkpoint's folder, and returns the folder."""
     weights = RandomWeights(shapes, torch.bfloat16, torch.device("cpu"))
-    save_file({name: weights.read(name) for name in weights.shapes}, folder / "model.safetensors")
+    save_file({name: weights.floats(name) for name in weights.shapes}, folder / "model.safetensors")
     Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
     return folder
 

@@ -17,7 +17,7 @@ from engine.preflight import preflight
 from tests.checkpoints import edit_json
 from tests.engine.driving import answers, generate, load_reference, random_prompts, worst_logprob_error
 from tests.hub import REPOSITORY, hub_server
-from tests.quantized import NAMES, apply_fixture, digest, edit_tensors
+from tests.quantized import FIXTURES, NAMES, apply_fixture, digest, edit_tensors
 
 PROMPTS, PARAMS = random_prompts([1, 40, 70]), SamplingParams(seed=1, max_tokens=8, logprobs=5, ignore_eos=True)
 DOWN = "model.layers.0.mlp.down_proj"
@@ -109,13 +109,15 @@ def test_a_quantized_head_is_used_though_the_config_says_tied(checkpoint_in):
 
 
 def test_the_setting_may_name_the_format_and_no_other(base, checkpoint_in):
-    folder = checkpoint_in("awq")
+    folder, gguf = checkpoint_in("awq"), FIXTURES.parent / "gguf/llama/llama-bf16.gguf"
+    assert checked(gguf, quantization="gguf", load_format="gguf") == checked(gguf)
     assert LLM(folder, device="cpu", quantization="awq_marlin").engine.info.weight_format == "AWQ 4-bit"
     assert EngineConfig(model="m", quantization="awq").answer_settings() == EngineConfig(model="m").answer_settings()
     for model, settings, said in (
         (folder, {"quantization": "gptq"}, "quantization is gptq, and this checkpoint is AWQ 4-bit"),
         (folder, {"quantization": "gguf"}, "quantization is gguf"),
         (folder, {"load_format": "gguf"}, "load_format is gguf"),
+        (gguf, {"load_format": "safetensors"}, "load_format is safetensors, and this checkpoint is GGUF"),
         (base, {"quantization": "fp8"}, "not quantized.*int8 or int4"),
     ):
         with pytest.raises(InvalidConfig, match=said):
