@@ -36,7 +36,7 @@ def _round(values: Tensor, quantization: Quantization) -> GroupedWeight:
     else:
         zero = 2 ** (quantization.bits - 1)
         steps = groups.abs().amax(2, keepdim=True) / (zero - 1)
-        scales, multipliers, steps = _share_scales(steps, LARGEST_INTEGER // zero, upwards=True)
+        scales, multipliers, steps = _share_scales(steps, min(127, LARGEST_INTEGER // zero), upwards=True)
         codes = (groups / steps.clamp_(min=TINY)).add_(zero)
     return GroupedWeight(
         codes=codes.round_().clamp_(0, largest).flatten(1)[:, :inputs].to(torch.uint8),
