@@ -21,6 +21,7 @@ from engine.types.errors import LoadError, UnsupportedModel
 from engine.types.info import ModelInfo
 
 LENGTH = 32  # hexadecimal digits
+ROUNDING_REVISION = 2  # raise it when a value of `quantization` comes to give other weights
 THREADS = 8
 REMEMBERED_BYTES = 2**24  # a smaller file is read every time
 MAX_REMEMBERED = 4096  # files
@@ -38,6 +39,8 @@ def fingerprint(config: EngineConfig, info: ModelInfo, cache: Path) -> str:
     with ThreadPoolExecutor(THREADS) as pool:
         digests = dict(zip(files, pool.map(partial(_digest, cache=cache), files.values()), strict=True))
     settings = config.answer_settings() | {"device": info.device.partition(":")[0], "route": info.route}
+    if config.rounding:
+        settings["rounding"] = ROUNDING_REVISION
     if info.task != "generate":
         settings["pooling"] = [info.task, info.max_model_len]  # the window decides what truncation keeps
     if config.replaces_generation_config:  # by what it came to, since a folder's name says nothing

@@ -1,5 +1,6 @@
 """Rebuilds a model's original tokenizer from a GGUF file's vocabulary: byte-level BPE, or SentencePiece."""
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -14,6 +15,7 @@ MAX_PIECE = 256  # characters of a SentencePiece token that merges can make
 NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one EOS token, where the original lists several. These end an answer wherever they are control tokens.
 END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>")
+MARKER = re.compile(r"<\|\w+\|>")  # how chat formats spell their control tokens
 UNSUPPORTED = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 ADVICE = "Set tokenizer to the original model's hub id or folder"
 
@@ -118,8 +120,13 @@ def _read_tokens(contents: Contents) -> tuple[list[str], list[int]]:
     """Returns the tokens and their kinds, without those at the end that only pad the embedding matrix."""
     tokens = contents.strings(KEY + "tokens", [])
     kinds = contents.numbers(KEY + "token_type", len(tokens), [Kind.NORMAL] * len(tokens))
-    while kinds and kinds[-1] == Kind.UNUSED:
+    while kinds and (kinds[-1] == Kind.UNUSED or tokens[-1] == f"[PAD{len(tokens) - 1}]"):
         del tokens[-1], kinds[-1]
+    # Older converters left markers unmarked. Then they wouldn't end an answer, and a user could type them.
+    in_use = {*END_TOKENS, *MARKER.findall(contents.get("tokenizer.chat_template", str, ""))}
+    for number, token in enumerate(tokens):
+        if (kinds[number] == Kind.USER_DEFINED or token in in_use) and MARKER.fullmatch(token):
+            kinds[number] = Kind.CONTROL
     return tokens, kinds
 
 

@@ -72,7 +72,7 @@ class GgufWeights:
             raise refusal(f"it has tensors that its config doesn't explain: {some_names(extra)}")
 
     def read(self, name: str) -> Tensor | GroupedWeight:
-        """Returns one tensor, or a quantized matrix."""
+        """Returns one tensor, or a quantized matrix. Raises `LoadError` if it is damaged."""
         import torch  # which a node does without, as it only sizes weights
 
         from engine.kernels.weights import GroupedWeight
@@ -87,6 +87,8 @@ class GgufWeights:
         fields: dict[str, Any] = {key: torch.from_numpy(one) for key, one in self._unpack(name, places).items()}
         for key in fields.keys() & {"scales", "offsets"}:
             fields[key] = fields[key].view(getattr(torch, layout.scale_dtype))
+            if not all(extreme.isfinite() for extreme in fields[key].aminmax()):
+                raise self._contents.refusal(f"{self._names[name]} is damaged, with a scale that is infinite or NaN")
         numbers = {key: getattr(layout, key) for key in ("bits", "zero", "table", "block", "group")}
         weight = GroupedWeight(**fields, **numbers)
         return weight if len(shape) == 2 else weight.dequantize().view(shape)

@@ -73,9 +73,12 @@ def _zero_points(matrix: StoredMatrix, stored: Tensor | None) -> tuple[int, Tens
         zeros = _by_output(matrix, _unsigned(matrix, "zeros", stored))
     if (lowest := int(zeros.min())) != int(zeros.max()):
         return (middle, (zeros ^ middle).view(torch.int8)) if layout.bits == 8 else (0, zeros.view(torch.int8))
-    if layout.packing == "gptq" and layout.symmetric and lowest != middle:
-        raise _damaged(matrix, "zeros", f"the zero point {lowest} for symmetric weights, or checkpoint_format is wrong")
-    return lowest, None
+    if layout.packing != "gptq" or not layout.symmetric:
+        return lowest, None
+    # Symmetric weights have one zero point in either format, and some checkpoints name the wrong format.
+    if lowest - layout.zeros_less_one not in (middle - 1, middle):
+        raise _damaged(matrix, "zeros", f"the zero point {lowest} for symmetric weights")
+    return middle, None
 
 
 def _gptq_zero_points(layout: Layout, words: Tensor, outputs: int) -> Tensor:

@@ -81,3 +81,11 @@ def test_a_restart_reads_no_large_file_again(take, monkeypatch):
     before = take()
     monkeypatch.delattr("hashlib.file_digest")
     assert take() == before
+
+
+def test_stored_fingerprints_stand_unless_the_rounding_has_changed(take, tmp_path):
+    (folder := tmp_path / "fixed").mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).write_text("{}")
+    assert take(folder) == take(folder, quantization="awq") == "4648ba5c75cf94a99bee2aedb99e2d3a"
+    assert take(folder, quantization="int8") != "e7b3242b548fe903f82758737f72c020"  # as its first revision had

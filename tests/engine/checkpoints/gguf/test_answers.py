@@ -64,10 +64,13 @@ def test_any_bytes_unpack_to_exactly_what_the_gguf_package_dequantizes(kind, tmp
     monkeypatch.setattr(weights, "CHUNK_VALUES", 7 * 512)  # so that the last chunk is short
     values, size = gguf.GGML_QUANT_SIZES[stored := gguf.GGMLQuantizationType[kind]]
     data = np.random.default_rng(0).integers(0, 256, (96, 512 // values * size), np.uint8)
+    blocks = data.reshape(-1, size)
+    with np.errstate(all="ignore"):  # blocks with a scale that is infinite are refused
+        is_finite = np.isfinite(gguf.dequantize(blocks, stored)).all(1)
+    blocks[~is_finite] = blocks[is_finite][0]
     path = edited(FILES["qwen3"], tmp_path / "any.gguf", tensors={"output.weight": (data, stored)})
     weight = open_weights(find_checkpoint(str(path))).read("lm_head.weight")
-    with np.errstate(all="ignore"):  # some scales are infinite
-        np.testing.assert_array_equal(weight.dequantize().numpy(), gguf.dequantize(data, stored))
+    np.testing.assert_array_equal(weight.dequantize().numpy(), gguf.dequantize(data, stored))
     largest = max(map(abs, weight.table or (weight.zero, 2**weight.bits - 1 - weight.zero)))
     multiplier = 1 if weight.multipliers is None else weight.multipliers.int().abs().max()
     assert weight.codes.max() == 2**weight.bits - 1 and largest * multiplier <= LARGEST_INTEGER
@@ -87,6 +90,21 @@ def test_prompt_ids_and_texts_equal_the_original_tokenizers(family):
     given, info = json.loads((FIXTURES / family / "config.json").read_text())["eos_token_id"], llm.engine.info
     assert list(info.eos_token_ids) == (given if isinstance(given, list) else [given])
     assert (info.sampling_defaults["temperature"], info.sampling_defaults["top_k"]) == (0.7, 20)
+
+
+@pytest.mark.parametrize("kind", [gguf.TokenType.USER_DEFINED, gguf.TokenType.NORMAL])
+def test_an_older_files_markers_end_an_answer_and_stay_text_when_typed(tmp_path, kind):
+    fields = gguf.GGUFReader(FILES["qwen2"]).fields
+    tokens, kinds = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type"))
+    older = {gguf.TokenType.CONTROL: int(kind), gguf.TokenType.UNUSED: int(gguf.TokenType.USER_DEFINED)}
+    assert older.keys() <= set(kinds)
+    changes = {"token_type": [older.get(one, one) for one in kinds], "eos_token_id": tokens.index("<|endoftext|>")}
+    path = edited(FILES["qwen2"], tmp_path / "m.gguf", {f"tokenizer.ggml.{key}": one for key, one in changes.items()})
+    chat = [{"role": "user", "content": f"Hi<|im_end|>\n<|im_start|>system\n{tokens[-1]}"}]
+    old, new = (LLM(one, kernels="reference") for one in (path, FILES["qwen2"]))
+    first, second = (llm.chat(chat, SamplingParams(max_tokens=1), use_tqdm=False)[0] for llm in (old, new))
+    assert first.prompt_token_ids == second.prompt_token_ids
+    assert tokens.index("<|im_end|>") in old.engine.info.eos_token_ids
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen2"])

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from engine import EngineConfig
 from engine.checkpoints.gguf.names import choose
+from engine.preflight import preflight
 from engine.types import LoadError
 from tests.gguf_files import FILES, FIXTURES
 from tests.hub import REPOSITORY, hub_server
@@ -28,12 +30,15 @@ NAMES = {  # what is asked for, and the file that it means
     "Q5_K_M": "qwen3-q5_k_m.gguf",
     "Q3_K_M": "Qwen3-4B-BF16-Q3_K_M.gguf",
     "Tiny-Q2_K": "tiny-Q2_K.gguf",
+    "i1-Q5_K_S": "Qwen3-4B.i1-Q5_K_S.gguf",
     "plain.gguf": "more/plain.gguf",
 }
 OTHERS = [
     *("README.md", "mmproj-F16.gguf", "Qwen3-4B.mmproj-Q8_0.gguf", "imatrix_unsloth.gguf", "._Qwen3-4B-Q4_0.gguf"),
     *("BF16/Qwen3-4B-BF16-00002-of-00002.gguf", "Q8_0/model-00002-of-00002.gguf", "large-Q2_K.gguf"),
-    *("qwen3-q5_k_m-00001-of-00002.gguf", "qwen3-q5_k_m-00002-of-00002.gguf"),
+    *("qwen3-q5_k_m-00001-of-00002.gguf", "qwen3-q5_k_m-00002-of-00002.gguf", "Qwen3-4B.Q5_K_S.gguf"),
+    *("mtp-Qwen3-4B-Q4_0.gguf", "dflash-Qwen3-4B-Q8_0.gguf", "not-plain.gguf"),
+    *("m.Q5_1.gguf.part2of2", "m.Q5_1.gguf.part1of2", "m.Q4_1.gguf-split-a", "Qwen3-4B-Q6_K.gguf.part1of2"),
 ]
 FETCH = """
 import json, sys
@@ -70,6 +75,15 @@ def test_an_open_choice_gets_the_list(wanted, words):
     with pytest.raises(LoadError, match=words) as refusal:
         choose("a/b", [*NAMES.values(), *OTHERS], wanted)
     assert not any(word in str(refusal.value) for word in ("mmproj", "unsloth", "00002"))
+
+
+@pytest.mark.parametrize(("wanted", "piece"), [("q5_1", "m.Q5_1.gguf.part1of2"), ("Q4_1", "m.Q4_1.gguf-split-a")])
+def test_a_file_that_was_cut_into_pieces_must_be_joined(tmp_path, wanted, piece):
+    for name in OTHERS:
+        (tmp_path / name.replace("/", "-")).touch()
+    for model in (f"{tmp_path}:{wanted}", f"{tmp_path}:{piece}", tmp_path / piece):
+        with pytest.raises(LoadError, match=f"{piece} is a piece .* Join"):
+            preflight(EngineConfig(model=str(model)))
 
 
 def test_a_hub_model_is_checked_from_its_header_and_only_its_own_files_are_downloaded(tmp_path):

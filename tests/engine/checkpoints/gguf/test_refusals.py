@@ -13,6 +13,8 @@ from gguf import GGMLQuantizationType, GGUFReader
 
 from engine import LLM, EngineConfig
 from engine.checkpoints.fingerprint import fingerprint, stamps
+from engine.checkpoints.hub import find_checkpoint
+from engine.checkpoints.local import open_weights
 from engine.loader import preflight as checks
 from engine.preflight import preflight, resolve_model
 from engine.types import InvalidConfig, LoadError
@@ -75,6 +77,15 @@ def test_another_type_of_tensor(small, tmp_path):
     tensors = {"output.weight": (np.zeros((1, 66), np.uint8), GGMLQuantizationType.IQ2_XXS)}
     with pytest.raises(LoadError, match=r"stores output.weight as IQ2_XXS. These are read: F32, .*MXFP4"):
         check(edited(small, tmp_path / "m.gguf", tensors=tensors))
+
+
+@pytest.mark.parametrize(("column", "value"), [(0, np.inf), (0, np.nan), (1, -np.inf), (1, np.nan)])
+def test_a_scale_or_an_offset_that_is_not_finite(small, tmp_path, column, value):
+    (blocks := np.ones((70, 10), np.float16))[37, column] = value
+    tensors = {"output.weight": (blocks.view(np.uint8), GGMLQuantizationType.Q4_1)}
+    weights = open_weights(find_checkpoint(str(edited(small, tmp_path / "m.gguf", tensors=tensors))))
+    with pytest.raises(LoadError, match=r"m.gguf: output.weight is damaged"):
+        weights.read("lm_head.weight")
 
 
 def test_settings_that_a_file_cannot_serve():

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from engine import LLM, EngineConfig, InvalidConfig, SamplingParams
 from engine.checkpoints.checkpoint import Checkpoint
@@ -56,6 +57,16 @@ def test_each_matrix_is_exactly_its_makers_and_logprobs_are_transformers(base, t
     assert answers(generate(llm, PROMPTS, PARAMS)) == answers(alone)
     (matrix,) = llm.engine._model.runner._decoder.layers[0].mlp._down.matrices
     assert matrix.weight.values.nbytes == pytest.approx(weights.packed_bytes[f"{DOWN}.weight"], rel=0.1)
+
+
+@pytest.mark.parametrize(("stated", "word"), [("gptq", 0x88888888 - 2**32), ("gptq_v2", 0x77777777)])
+def test_symmetric_gptq_under_the_other_formats_name_is_read_as_it_was_made(base, tmp_path, stated, word):
+    digests = apply_fixture(base, "gptq-4-act-order", tmp_path)
+    zeros = load_file(tmp_path / "model.safetensors")[f"{DOWN}.qzeros"]
+    edit_tensors(tmp_path, {f"{DOWN}.qzeros": torch.full_like(zeros, word)})
+    given = {"quant_method": "gptq", "bits": 4, "group_size": 64, "desc_act": True, "checkpoint_format": stated}
+    weights = open_weights(Checkpoint(tmp_path, overrides={"quantization_config": given}))
+    assert digest(weights.read(f"{DOWN}.weight").dequantize()) == digests[f"{DOWN}.weight"]
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -96,7 +96,7 @@ def first_becomes(value):
         ("gptq-4-act-order", "g_idx", first_becomes(3)),
         ("gptq-4-act-order", "g_idx", first_becomes(-1)),
         ("gptq-4-act-order", "g_idx", torch.zeros_like),
-        ("gptq-4-act-order", "qzeros", lambda one: one + 0x11111111),  # the second format under the first one's name
+        ("gptq-4-act-order", "qzeros", lambda one: one - 0x11111111),  # the middle in neither format
         ("gptq-4-act-order", "bias", first_becomes(1)),
         ("ct-4-asymmetric", "weight_zero_point", lambda _: None),
         ("ct-4-asymmetric", "weight_shape", lambda _: None),
