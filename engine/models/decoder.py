@@ -56,7 +56,8 @@ class Decoder:
 
     def embed(self, step: Step, x: Activations) -> None:
         """Writes the embeddings of a step's tokens to the residual."""
-        self.kernels.embed(step.token_ids, self._embedding.matrices[0], x.residual)
+        (table,) = self._embedding.matrices
+        self.kernels.embed(step.token_ids, table, x.residual)
 
     def run_layers(
         self, step: Step, cache: Sequence[LayerCache], x: Activations, logits: Tensor, extras: Sequence[Tensor] = ()

@@ -37,6 +37,12 @@ class DeviceSource:
         stored = self.weights.read(name)
         return stored.to(dtype=self.narrow_to) if isinstance(stored, Tensor) else stored
 
+    def read_joined(self, shapes: Shapes) -> Tensor | QuantizedWeight:
+        """Returns weights end to end, as one that is rounded in one way. Several are joined as floats."""
+        if len(shapes) == 1:
+            return self.read_weight(*next(iter(shapes.items())))
+        return torch.cat([self.read(name, shape) for name, shape in shapes.items()])
+
     def place(self, tensor: Tensor) -> Tensor:
         """Returns a copy on the device, in the activations' dtype."""
         return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)

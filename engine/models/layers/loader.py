@@ -40,6 +40,9 @@ class ShapeSource:
 
     read_weight = read
 
+    def read_joined(self, shapes: Shapes) -> Any:
+        self.shapes |= shapes
+
     def place(self, tensor: Any) -> Any:
         return tensor
 
@@ -96,9 +99,8 @@ class Loader:
 
     def embedding(self, tables: dict[str, int], width: int) -> Linear:
         """Loads tables of embeddings, given by name and length, end to end as one matrix."""
-        read = self.source.read_weight if len(tables) == 1 else self.source.read
-        weights = [read(self.prefix + name, (rows, width)) for name, rows in tables.items()]
-        return Linear(self.source.kernels, self.source.pack(weights), sum(tables.values()), width)
+        weight = self.source.read_joined({self.prefix + name: (rows, width) for name, rows in tables.items()})
+        return Linear(self.source.kernels, self.source.pack([weight]), sum(tables.values()), width)
 
     def rms_norm(self, module: str, width: int, eps: float) -> NormLayer:
         return NormLayer(self.source.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))

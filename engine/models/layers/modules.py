@@ -28,9 +28,11 @@ class Linear:
 
     def __call__(self, x: Tensor, out: Tensor | None = None, gelu: Gelu | None = None) -> Tensor:
         out, first = x.new_empty(len(x), self.outputs) if out is None else out, 0
+        assert x.shape[1:] == (self.inputs,) and out.shape == (len(x), self.outputs)  # the kernels check nothing
+        x = x.contiguous()
         for matrix in self.matrices:
             own = out if len(self.matrices) == 1 else out[:, first : first + matrix.outputs]
-            self.kernels.linear(x.contiguous(), matrix, own, gelu)
+            self.kernels.linear(x, matrix, own, gelu)
             first += matrix.outputs
         return out
 

@@ -30,6 +30,14 @@ def test_molmo_answers_text_alone_and_beside_pictures(folder_of):
     assert max(alone.prompt_token_ids + alone.outputs[0].token_ids) < vocabulary <= max(seen.prompt_token_ids)
 
 
+def test_molmos_two_embedding_tables_are_rounded_alike_under_int4(folder_of):
+    """A token is looked up in one matrix, and a picture's features are added to the embeddings of the second table."""
+    llm = LLM(folder_of("molmo-7b-d"), quantization="int4", mm_processor_kwargs={"max_crops": 1})
+    (table,), info = llm.engine._model.runner._decoder._embedding.matrices, llm.engine.info
+    assert table.outputs == info.vocab_size + info.added_tokens
+    assert len(ask(llm, "Why?", SMALL).outputs[0].token_ids) == 4
+
+
 @pytest.mark.parametrize("start", ["", "<|endoftext|>", "<|image|>", "<|endoftext|><|image|>"])
 def test_molmo_has_one_bos_and_then_the_picture_however_a_raw_prompt_starts(llm_of, start):
     llm = llm_of("molmo-7b-d")
