@@ -105,7 +105,9 @@ class PoolingModel:
         inputs = min(config.max_num_seqs or inputs, budget)
         # Attention copies one layer's keys and values.
         scratch = decoder.layers[0].heads.block_values(1, CPU_PANEL) // BLOCK_SIZE if decoder else self.row_values // 4
-        row_bytes = (self.row_values + scratch) * item
+        # A CPU's products copy their inputs, and earlier steps' captures keep the smaller copies that they had.
+        copied = 0 if memory.is_gpu else 2 * max(shape[-1] for shape in matrices.values() if len(shape) == 2)
+        row_bytes = (self.row_values + scratch + copied) * item
         return MemoryEstimate(
             config=config,
             context=config.max_model_len or self.spec.window,

@@ -118,6 +118,16 @@ def test_the_estimate_needs_no_torch_and_reserves_no_cache(embedder):
     assert 0.85 * stored < check(embedder).weight_bytes < stored
 
 
+def test_the_estimate_of_a_long_input_covers_the_copies_that_products_make(tmp_path):
+    def row_bytes(mlp_width):
+        folder = make_embedder(tmp_path / str(mlp_width), "qwen3", intermediate_size=mlp_width)
+        model = resolve_model(EngineConfig(model=str(folder), max_num_batched_tokens=8))
+        return model.estimate(DeviceMemory(total_bytes=2**36, free_bytes=2**36)).working_bytes(WINDOW) // WINDOW
+
+    buffers, copies = 3, 2  # the gate, up and their product; the latest copy of that, and the earlier ones
+    assert row_bytes(512) - row_bytes(256) == 256 * (buffers + copies) * 4
+
+
 def test_a_fingerprint_holds_the_pooling_files_only_if_they_are_used(folder, tiny, tmp_path):
     def of(model, **settings):
         config = EngineConfig(model=str(model), **settings)
