@@ -1,6 +1,7 @@
 """A working model stays what it is, and stays up, whatever happens on the hub or is saved by an operator."""
 
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +9,12 @@ from contextlib import contextmanager
 
 import pytest
 
+from engine.bench.__main__ import main as benchmark
 from tests.checkpoints import make_checkpoint
 from tests.e2e.conftest import ENDLESS
-from tests.e2e.service import CREDENTIALS, Service, events, frozen, wait_for
+from tests.e2e.service import CREDENTIALS, KEY, Service, events, frozen, wait_for
 from tests.hub import REPOSITORY, hub_server
+from tests.workers.nvidia import pretend_tool
 
 MODEL = "/api/models/1"
 DAMAGED = {"model.safetensors": b"cut short"}
@@ -75,8 +78,29 @@ def steady_traffic(service):
             client.result()
 
 
-def test_two_replicas_reload_one_at_a_time_under_traffic_and_no_request_fails(checkpoint, tmp_path):
-    with serve(tmp_path, checkpoint, "--replicas", "2", "--max-model-len", "256") as service:
+class TestTwoReplicas:
+    """They share a service, since engines are slow to start. The second test changes its settings."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def shared_service(tmp_path_factory):
+        folder = tmp_path_factory.mktemp("replicas")
+        checkpoint = make_checkpoint(folder / "tiny", max_position_embeddings=2**22)
+        env = pretend_tool(folder, "echo 'No driver is loaded.'; exit 9") | {"INFERENCE_NODE_MEMORY_BYTES": str(2**31)}
+        with serve(folder, checkpoint, "--replicas", "2", **env) as service:
+            wait_for(lambda: service.log.count(f"tokens instead of {2**22}") == 2, "both replicas")
+            yield service
+
+    def test_they_divide_the_ram_when_nvidia_smi_fails_and_the_benchmark_runs_against_them(self, service, capsys):
+        assert service.log.count("runs on the CPU, because nvidia-smi failed with status 9 (No driver is loaded)") == 2
+        first, second = re.findall(r"tiny is ready on cpu, with a context of (\d+) tokens", service.log)
+        assert service.http.get("/v1/models").json()["data"][0]["max_model_len"] == int(first) == int(second)
+        assert 2**16 < int(first) < 2**29 // 512  # the bytes of a token
+        assert [process["role"] for process in service.processes()].count("engine") == 2
+        benchmark(["http", f"{service.url}/v1", "tiny", "--key", KEY, "--only", "mixed"])
+        assert '"output_tokens": 2575' in capsys.readouterr().out
+
+    def test_they_reload_one_at_a_time_under_traffic_and_no_request_fails(self, service):
         operator = as_operator(service)
 
         def ready():
@@ -84,6 +108,7 @@ def test_two_replicas_reload_one_at_a_time_under_traffic_and_no_request_fails(ch
 
         wait_for(lambda: len(ready()) == 2, "both replicas")
         old, answered_alone = ready(), {}
+        [(earlier,)] = service.sql("SELECT COUNT(*) FROM jobs_request")
 
         def replaced():
             now = ready()
@@ -103,7 +128,7 @@ def test_two_replicas_reload_one_at_a_time_under_traffic_and_no_request_fails(ch
         loaded = service.sql("SELECT info FROM registry_replica WHERE state = 'ready'")
         assert [json.loads(info)["max_model_len"] for (info,) in loaded] == [128, 128]
         endings = service.sql("SELECT status, COUNT(*) FROM jobs_request GROUP BY status")
-        assert endings == [("completed", len(answered))]
+        assert endings == [("completed", earlier + len(answered))]
         assert operator.get(MODEL).json()["reverted"] is None and "Traceback" not in service.log
 
 
@@ -152,20 +177,35 @@ def test_serve_keeps_the_commit_through_a_restart_with_bad_flags_until_an_update
         assert after["fingerprint"] != before["fingerprint"] and answer(service) != expected
 
 
-def test_a_stream_whose_weights_are_replaced_ends_in_an_error_and_not_in_the_new_models_words(
-    checkpoint, fine_tune, tmp_path
-):
-    folder = shutil.copytree(checkpoint, tmp_path / "folder")
-    with serve(tmp_path, folder) as service:
-        body = ENDLESS | {"stream": True}
-        with service.wait_until_ready().http.stream("POST", "/v1/completions", json=body) as response:
+class TestInterruptedStreams:
+    """They share a service too. The second test disables its model."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def shared_service(checkpoint, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("streams")
+        with serve(folder, shutil.copytree(checkpoint, folder / "model"), INFERENCE_DRAIN_SECONDS="1") as service:
+            yield service
+
+    def test_one_whose_weights_are_replaced_ends_in_an_error_and_not_in_the_new_models_words(self, service, fine_tune):
+        with service.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
             next(chunks := events(response))
             with frozen(engine := service.find("engine")):
-                shutil.copy(fine_tune / "model.safetensors", folder)
+                shutil.copy(fine_tune / "model.safetensors", service.data_dir.with_name("model"))
                 engine.kill()
             *_, last = chunks
         assert last != "[DONE]" and last["error"]["code"] == "model_replaced"
         assert answer(service)
+
+    def test_one_that_outlasts_its_disabled_model_is_stored_with_its_usage(self, service):
+        with service.http.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True}) as response:
+            first = next(chunks := events(response))
+            service.sql("UPDATE registry_servedmodel SET enabled = 0")
+            *rest, last = chunks
+        stored, sent = service.stored(first["id"]), "".join(chunk["choices"][0]["text"] for chunk in [first, *rest])
+        assert (stored["status"], last["error"]["code"]) == ("failed", "model_unavailable")
+        assert stored["response"]["choices"][0]["text"].startswith(sent)
+        assert stored["usage"]["completion_tokens"] > len(rest)
 
 
 @pytest.mark.long

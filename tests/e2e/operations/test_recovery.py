@@ -29,7 +29,8 @@ def calm_answer(service, body, request_id):
     return service.http.post("/v1/completions", json={"seed": service.stored(request_id)["seeds"][0]} | body).json()
 
 
-@pytest.mark.parametrize("role", ["engine", "worker", "node", "redis"])
+# A node takes its worker along, and the cluster's chaos test kills a worker alone under streams.
+@pytest.mark.parametrize("role", ["engine", pytest.param("worker", marks=pytest.mark.long), "node", "redis"])
 def test_streams_carry_on_with_the_very_same_text_when_a_process_is_killed(service, role):
     engine, victim = (
         service.find("engine", "tiny"),
