@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from engine.checkpoints.gguf.blocks import FP4_VALUES, IQ4_VALUES
 from engine.kernels.weights import Fp8Weight, GroupedWeight, QuantizedWeight
 
-IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-FP4_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled, which makes them integers
 SAMPLED_ROWS = 16  # by which a weight's size is judged
 
 
