@@ -32,7 +32,7 @@ from engine.kernels.interface import (
 from engine.kernels.weights import LinearWeight
 from engine.types.errors import LoadError
 
-Argument = Tensor | int | float | None
+Argument = packing.Panels | Tensor | int | float | None
 NO_WINDOW = 2**31
 
 
@@ -42,16 +42,16 @@ class Recording:
 
     ops: list[list[int]] = field(default_factory=list)
     scratch_floats: int = 0
-    tensors: list[Tensor] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
+    held: list[Argument] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
 
     def word(self, argument: Argument) -> int:
-        """Encodes an argument as one integer: a tensor's address, a float's bits, or 0 for None."""
+        """Encodes an argument as one integer: a tensor's or a layout's address, a float's bits, or 0 for None."""
         if isinstance(argument, int | None):
             return argument or 0
         if isinstance(argument, float):
             return struct.unpack("i", struct.pack("f", argument))[0]
-        self.tensors.append(argument)
-        return argument.data_ptr()
+        self.held.append(argument)
+        return (argument if isinstance(argument, Tensor) else argument.described).data_ptr()
 
 
 class CpuKernels:
@@ -103,7 +103,7 @@ class CpuKernels:
         return lambda: pool.run(ops, recording.scratch_floats)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
-        arguments = (token_ids, matrix.weight.values, out, out.shape[1], matrix.weight.described)
+        arguments = (token_ids, matrix.weight.values, out, out.shape[1], matrix.weight)
         self._by_rows(Op.EMBED, out, *arguments, scratch_floats=linear.EXPANDED_WORDS)
 
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
@@ -114,7 +114,7 @@ class CpuKernels:
         panels, block = linear.task_panels(rows, packed.layout), linear.block_rows(rows)
         across = -(-matrix.outputs // (panels * PANEL))
         tensors = (self._arrange(x, packed), packed.values, matrix.bias, out)
-        sizes = (rows, width, matrix.outputs, packed.described, panels, across, block)
+        sizes = (rows, width, matrix.outputs, packed, panels, across, block)
         arguments = (*tensors, *sizes, gelu is not None, *GELU_SHAPES[gelu or "exact"], out.stride(0))
         scratch = linear.EXPANDED_WORDS + 2 * panels * block * PANEL
         self._emit(Op.LINEAR, across * -(-rows // block), block, arguments, scratch)
@@ -202,7 +202,7 @@ class CpuKernels:
         if len(self._arranged) < (words := rows * -(-width // CHUNK) * linear.FLOAT_ROW_WORDS):
             self._arranged = torch.from_numpy(zeros(max(words, 2 * len(self._arranged)), np.float32))
         kind = Op.ROUND_INPUTS if encoding == GROUPED else Op.COPY_INPUTS
-        self._by_rows(kind, x, x, self._arranged, rows, width, packed.described, scratch_floats=CHUNK)
+        self._by_rows(kind, x, x, self._arranged, rows, width, packed, scratch_floats=CHUNK)
         return self._arranged
 
     def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument, scratch_floats: int = 0) -> None:

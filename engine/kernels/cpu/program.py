@@ -4,6 +4,7 @@ An operation is cut into tasks. Each thread takes its own share first and then h
 every task is done. No thread waits for another to arrive, so one that wakes late or loses its core costs little.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable
 from enum import IntEnum
@@ -173,6 +174,7 @@ def _run(ops: int, count: int, counters: int, stride: int, thread: int, threads:
                 _nap()  # the thread that we wait for has probably lost its core: offer it ours
 
 
+@functools.cache
 def compile_interpreter() -> Callable[..., int]:
     """Returns `interpret(ops, counters, thread, scratch)`, compiled or read from Numba's cache.
 

@@ -35,7 +35,6 @@ from engine.kernels.cpu.vectors import (
 
 PANEL = 2 * LANES
 LINE_WORDS = 16
-CHUNK = 1024  # inputs whose weights stay in the second-level cache, beside the next ones, while all rows pass them
 MOST_ROWS = 12 if LANES == 16 else 6  # two sums a row, two weights, a factor and a mask must fit the registers
 WIDE_ROWS = 2  # so few rows give too few sums to hide a multiply-add's latency, so they take two panels side by side
 UNROLL = 48 // MOST_ROWS  # two threads on a core get half its instructions each, so loop overhead has to be rare
