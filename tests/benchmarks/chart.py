@@ -5,7 +5,7 @@ import re
 from tests.e2e.service import ROOT
 
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "performance.svg"
-ROW = re.compile(r"^\| (16-bit|int8) \| `(\w+)` \| ([\d.]+) \| ([\d.]+) \| \**([\d.]+)", re.MULTILINE)
+ROW = re.compile(r"^\| (Q4_K_M|16-bit) \| `(\w+)` \| ([\d.]+) \| ([\d.]+) \| \**([\d.]+)", re.MULTILINE)
 WIDTH, LEFT, LONGEST, TOP, PITCH, BAR = 680, 130, 460, 52, 42, 15
 OURS, PEER = "#2563eb", "#9ca3af"
 
@@ -17,7 +17,7 @@ def draw():
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" font-size="13"'
         ' font-family="sans-serif" fill="#111827">',
         f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
-        '<text x="16" y="28" font-weight="bold">Output tokens a second, over HTTP on two cores</text>',
+        '<text x="16" y="28" font-weight="bold">SmolLM2-1.7B: tokens a second, over HTTP on two cores</text>',
         *_bar(430, 16, BAR, OURS, "ours"),
         *_bar(500, 16, BAR, PEER, "llama.cpp"),
     ]
