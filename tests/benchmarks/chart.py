@@ -18,8 +18,8 @@ def draw():
         ' font-family="sans-serif" fill="#111827">',
         f'<rect width="{WIDTH}" height="{height}" fill="white"/>',
         '<text x="16" y="28" font-weight="bold">SmolLM2-1.7B: tokens a second, over HTTP on two cores</text>',
-        *_bar(430, 16, BAR, OURS, "ours"),
-        *_bar(500, 16, BAR, PEER, "llama.cpp"),
+        *_bar(490, 16, BAR, OURS, "ours"),
+        *_bar(560, 16, BAR, PEER, "llama.cpp"),
     ]
     for index, (weights, workload, ours, peer, ratio) in enumerate(rows):
         y = TOP + PITCH * index
