@@ -1,4 +1,4 @@
-"""API keys. Only a digest is stored, so a key can be shown once and never again."""
+"""API keys and their teams. Only a digest of a secret is stored, so it can be shown once and never again."""
 
 import hashlib
 import secrets
@@ -31,6 +31,31 @@ def _limit(name: str, most: int, help_text: str) -> "models.BigIntegerField[int 
     return models.BigIntegerField(name, null=True, blank=True, validators=validators, help_text=help_text)
 
 
+class TeamQuerySet(models.QuerySet["Team"]):
+    """Finds teams by their state."""
+
+    def current(self) -> "TeamQuerySet":
+        return self.filter(deleted=False)
+
+
+class Team(models.Model):
+    """Keys that share a budget, and one turn at the models."""
+
+    name = models.CharField(max_length=100)
+    monthly_tokens = _limit("tokens a month", 10**15, "One budget for all its keys, for each calendar month in UTC.")
+    deleted = models.BooleanField(default=False, editable=False)  # the row stays, since its usage names it
+    created_at = models.DateTimeField("created", auto_now_add=True)
+
+    objects = TeamQuerySet.as_manager()
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [models.UniqueConstraint(name="team_name_once", fields=["name"], condition=Q(deleted=False))]
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
     """Finds keys by their state."""
 
@@ -44,6 +69,15 @@ class ApiKey(models.Model):
     """A client's credential, with what it may do and its limits. Requests, files and batches belong to one."""
 
     name = models.CharField(max_length=100, help_text="Who or what uses it.")
+    team = models.ForeignKey(
+        Team,
+        models.PROTECT,
+        null=True,
+        blank=True,
+        related_name="keys",
+        limit_choices_to={"deleted": False},
+        help_text="A team's keys share its budget, and one turn at the models.",
+    )
     operator = models.BooleanField(default=False, help_text="It may also manage models and keys, and read /metrics.")
     metrics_only = models.BooleanField(default=False, help_text="It may read /metrics, and do nothing else.")
     revoked = models.BooleanField(default=False, help_text="A revoked key is refused. Its requests are kept.")
@@ -79,6 +113,13 @@ class ApiKey(models.Model):
     def find(cls, secret: str) -> "ApiKey | None":
         """Returns the active key that has this secret, if there is one."""
         return _usable_key(digest(secret), timezone.now()).first()
+
+    @classmethod
+    def rename_allowed(cls, old: str, new: str) -> None:
+        """Gives the keys that are restricted to a model or an alias its new name."""
+        for pk, names in cls.objects.exclude(allowed_models=[]).select_for_update().values_list("pk", "allowed_models"):
+            if old in names:
+                cls.objects.filter(pk=pk).update(allowed_models=sorted({*names} - {old} | {new}))
 
     @property
     def state(self) -> str:

@@ -12,14 +12,14 @@ from engine.types import Task
 from inference_site.api.http.auth import caller
 from inference_site.api.http.clients import is_anthropics
 from inference_site.api.http.json_responses import json_response
-from inference_site.jobs.dispatch import find_model
+from inference_site.jobs.dispatch import find_name
 from inference_site.protocols.fields import about
 from inference_site.protocols.rendering import ApiObject, Count, UnixTime
-from inference_site.registry.models import ServedModel
+from inference_site.registry.names import ServedName, served_names
 
 
 class ModelObject(ApiObject, tag="model"):
-    """A served model. What it reads is known only while it is ready.
+    """A served model, or an alias with the facts of the model that answers for it now. Most are known only when ready.
 
     The fields from `type` on are Anthropic's, and come only to a client that sends the header `anthropic-version`.
     """
@@ -46,12 +46,11 @@ class ModelPage(ApiObject, tag="list"):
 
 
 class ModelList(APIView):
-    """Lists the enabled models that the caller may use, once for each of their names."""
+    """Lists the enabled models that the caller may use, once for each of their names, and then its aliases."""
 
     def get(self, request: Request) -> HttpResponse:
-        key, models = caller(request), ServedModel.objects.filter(enabled=True).order_by("pk")
-        usable = (model for model in models if key.may_use(model.name))
-        data = [_model_object(request, model, name) for model in usable for name in model.names]
+        key, names = caller(request), served_names()
+        data = [_model_object(request, served, name) for name, served in names.items() if key.may_use(served.name)]
         return json_response(ModelPage(data))
 
 
@@ -59,25 +58,28 @@ class ModelDetail(APIView):
     """Returns one model."""
 
     def get(self, request: Request, name: str) -> HttpResponse:
-        return json_response(_model_object(request, find_model(name, caller(request)), name))
+        return json_response(_model_object(request, find_name(name, caller(request)), name))
 
 
-def _model_object(request: Request, model: ServedModel, name: str) -> ModelObject:
-    replica = model.replicas.ready().first()
+def _model_object(request: Request, served: ServedName, name: str) -> ModelObject:
+    model = target.model if (target := served.choose()) else None
+    replica = model.replicas.ready().first() if model else None
+    named = served.alias or model
+    assert named is not None
     limits: dict[Any, int] = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
     shown = ModelObject(
         id=name,
-        created=int(model.created_at.timestamp()),
+        created=int(named.created_at.timestamp()),
         owned_by="inference-site",
         ready=replica is not None,
         task=replica.info.task if replica else None,
         dimensions=replica.info.dimensions if replica else None,
         prompt_names=list(replica.info.prompts) if replica else None,
-        max_model_len=replica.info.max_model_len if replica else model.max_model_len,
+        max_model_len=replica.info.max_model_len if replica else model.max_model_len if model else None,
         input_modalities=["text", *limits] if replica else None,
         media_limits=limits if replica else None,
     )
     if is_anthropics(request):
         shown.type, shown.display_name, shown.lifecycle = "model", name, "active"
-        shown.created_at, shown.max_input_tokens = model.created_at, shown.max_model_len
+        shown.created_at, shown.max_input_tokens = named.created_at, shown.max_model_len
     return shown

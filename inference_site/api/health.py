@@ -13,6 +13,7 @@ from inference_site.common.threads import on_database_thread
 from inference_site.jobs.messaging.broker import broker
 from inference_site.protocols.rendering import Response
 from inference_site.registry.models import ServedModel
+from inference_site.registry.names import look_up
 
 NO_REPLICA = Failure(503, "model_unavailable", "A model has no ready replica.", "model")
 
@@ -38,4 +39,4 @@ async def ready(request: HttpRequest) -> HttpResponse:
 def _has_replicas(name: str | None) -> bool:
     if name is None:
         return all(model.is_ready() for model in ServedModel.objects.filter(enabled=True, serve_flags__isnull=False))
-    return bool((model := ServedModel.named(name)) and model.is_ready())
+    return bool((served := look_up(name)) and (target := served.choose()) and target.is_up)

@@ -156,6 +156,6 @@ async def tokenizer_turn(request: Any) -> AsyncIterator[None]:
 
 def working_model(name: str | None, key: ApiKey) -> ServedModel:
     """Returns the named model, or else the key's only one. Raises `ApiError` if it can't be used."""
-    if (model := dispatch.find_model(name or dispatch.only_model_name(key.pk), key)).is_broken():
+    if (target := dispatch.choose_target(dispatch.find_name(name or dispatch.only_model_name(key.pk), key))).is_broken:
         raise ApiError(dispatch.BROKEN)
-    return model
+    return target.model

@@ -22,9 +22,10 @@ from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check
+from inference_site.registry.prices import PRICES
 
 POLL_SECONDS = 0.5
-SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAMPLING_SETTINGS)
+SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAMPLING_SETTINGS, *PRICES)
 
 
 class ReplicaSerializer(serializers.ModelSerializer):

@@ -16,7 +16,7 @@ from inference_site.batches.lines import Line, Problem, read_lines
 from inference_site.batches.models import Batch
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files.models import File
-from inference_site.jobs.dispatch import find_model
+from inference_site.jobs.dispatch import choose_target, find_name
 from inference_site.jobs.models import Request, Status
 from inference_site.media.models import Link
 from inference_site.protocols.base import ParsedRequest
@@ -79,7 +79,7 @@ class _Loader:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._protocol = ENDPOINTS[batch.endpoint]
-        self._find_model = lru_cache(MODEL_NAMES)(find_model)
+        self._find_name = lru_cache(MODEL_NAMES)(find_name)
 
     def run(self) -> Iterator[None]:
         lines = islice(_lines(self._batch), self._batch.total, None)
@@ -101,7 +101,7 @@ class _Loader:
         for line in islice(lines, STEP_ROWS):
             if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
                 raise ApiError(_source(self._batch).lost)
-            intake, row = Intake(self._batch.key_id, self._find_model), self._new_row(line)
+            intake, row = Intake(self._batch.key_id, self._find_name), self._new_row(line)
             links[row.id] = intake.links
             self._fill(row, line, intake)
             rows.append(row)
@@ -115,6 +115,7 @@ class _Loader:
             id=self._protocol.new_id(),
             kind=self._protocol.kind,
             key_id=batch.key_id,
+            team_id=batch.key.team_id,
             batch_id=batch.pk,
             line=line.number,
             custom_id=line.custom_id,
@@ -140,5 +141,6 @@ class _Loader:
         row.ignored_fields, row.priority = parsed.ignored_fields, parsed.priority
         if parsed.stream:
             raise InvalidRequest("A row of a batch can't be streamed. Leave stream out.", "stream")
-        row.model = self._find_model(parsed.model_name)
-        row.model_name, row.has_media = row.model.name, bool(parsed.spec.media)
+        served = self._find_name(parsed.model_name)
+        row.route(served, choose_target(served, parsed.spec))
+        row.has_media = bool(parsed.spec.media)

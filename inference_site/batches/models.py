@@ -195,12 +195,12 @@ class Batch(models.Model):
 
         Returns False if another batch processor stored them first.
         """
-        name = self.model_name or next((row.model_name for row in rows if row.model_id), "")
+        name = self.model_name or next((row.alias or row.model_name for row in rows if row.model_id), "")
         unchanged = self._row().filter(source__isnull=False, total=self.total)
         if not unchanged.update(total=self.total + len(rows), model_name=name):
             return False
         for row in rows:
-            if row.model_id and not self.key.may_use(row.model_name):
+            if row.model_id and not self.key.may_use(row.alias or row.model_name):
                 row.status, row.error, row.finished_at = Status.FAILED, NOT_ALLOWED, timezone.now()
         Request.objects.bulk_create(rows)
         charge(Status.FAILED, (vars(row) for row in rows if row.error))

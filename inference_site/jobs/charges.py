@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, StoredInputs, count_tokens
+from inference_site.registry.prices import Prices
 from inference_site.usage.models import Charge
 from inference_site.usage.stats import REFUSED, Details, TrafficStats
 
@@ -15,8 +16,11 @@ class Answered(Protocol):
     """What is read of a `Request`, whose module imports this one."""
 
     key_id: int
+    team_id: int | None
     batch_id: str | None
+    model_id: int | None
     model_name: str
+    prices: Prices | None
     prompt_tokens: int
     spec: RequestSpec
     inputs: StoredInputs | None
@@ -40,6 +44,8 @@ def charge_for(request: Answered, counted_as: str) -> Charge:
     """Returns the unsaved charge for a request's prompts and its `output`."""
     charge = Charge(
         key_id=request.key_id,
+        team_id=request.team_id,
+        model_id=request.model_id,
         model_name=request.model_name,
         status=counted_as,
         batched=request.batch_id is not None,
@@ -48,6 +54,8 @@ def charge_for(request: Answered, counted_as: str) -> Charge:
         cached_tokens=count_cached(request),
         completion_tokens=count_tokens(request.output),
     )
+    if request.prices:
+        charge.cost = request.prices.cost(charge.prompt_tokens, charge.cached_tokens, charge.completion_tokens)
     if request.output and counted_as != REFUSED:
         prompts = [len(prompt.token_ids) for prompt in request.inputs.prompts] if request.inputs else []
         charge.stats = _lengths(prompts, request.output)

@@ -20,12 +20,14 @@ from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
 from inference_site.jobs.shares import has_slot
+from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import AttemptId, ChoiceOutput, Follow
 from inference_site.media import store
 from inference_site.media.models import Link
-from inference_site.registry.models import ServedModel
+from inference_site.registry.names import ServedName, Target, look_up, served_names
 
 BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin shows an operator why.", "model")
+ALL_STOPPED = Failure(503, "model_unavailable", "The models that this alias leads to are stopped.", "model")
 IN_A_BATCH = Failure(409, "batch_unfinished", "This request is a row of an unfinished batch. Cancel the batch first.")
 
 
@@ -38,40 +40,57 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
     """
     if earlier := _repeated(request):
         return earlier
-    model = request.model = _open_model(request.key, request.model_name)
-    request.model_name = model.name  # which it may have called by another
+    served = find_name(request.model_name, request.key)
+    request.route(served, target := choose_target(served, request.spec))
+    request.team_id = request.key.team_id
+    _require_room(target, request.key)
     try:
         with nullcontext() if request.idempotency_key or request.background else deferred_sync():
             request.insert(links, (admission or Admission(request.key)).admit)
-            broker().enqueue(request.id, model.pk)
+            broker().enqueue(request.id, target.model.pk)
     except IntegrityError:  # a twin got in first, or the model was just deleted
         if earlier := _repeated(request):
             return earlier
-        find_model(request.model_name)
+        find_name(request.model_name)
         raise
     return request
 
 
 def precheck(model_name: str, admission: Admission) -> None:
     """Raises the `ApiError` that `submit` would raise now, and uses up none of the key's allowance."""
-    _open_model(admission.key, model_name)
+    _require_room(choose_target(find_name(model_name, admission.key)), admission.key)
     admission.check()
 
 
-def find_model(name: str, key: ApiKey | None = None) -> ServedModel:
-    """Returns the enabled model of this name, if `key` may use it. Raises `ApiError`."""
-    if model := ServedModel.named(name):
-        current_call().model_name = model.name
-        if key and not key.may_use(model.name):
+def find_name(name: str, key: ApiKey | None = None) -> ServedName:
+    """Returns what a name stands for, if `key` may use it. Raises `ApiError`."""
+    if served := look_up(name):
+        current_call().model_name = served.target.name if served.target else ""
+        if key and not key.may_use(served.name):
             raise ApiError(NOT_ALLOWED)
-        return model
+        return served
     message = f"The model {name[:200]!r} isn't served here. GET /v1/models lists those that are."
     raise ApiError(Failure(404, "model_not_found", message, "model"))
 
 
+def choose_target(served: ServedName, spec: RequestSpec | None = None) -> Target:
+    """Returns what is to answer under a name. Raises `ApiError`.
+
+    A candidate gets no call without a spec, such as a tokenizer's, and so no request with token ids either.
+    """
+    may_try_candidate = bool(served.candidate and spec and not spec.names_token_ids)
+    if (target := served.choose(may_try_candidate=may_try_candidate)) is None:
+        raise ApiError(ALL_STOPPED)
+    current_call().model_name = target.name
+    return target
+
+
 def only_model_name(key_id: int) -> str:
     """Returns the name of the one model that a key can use. Clients of vLLM, which serves one, may leave it out."""
-    names = list(filter(ApiKey.objects.get(pk=key_id).may_use, ServedModel.enabled_names()))
+    key = ApiKey.objects.get(pk=key_id)
+    usable = [served for served in served_names().values() if key.may_use(served.name)]
+    models = {served.name for served in usable if not served.alias}
+    names = list(models or {served.name for served in usable})  # a new alias doesn't take a key's only model from it
     if len(names) != 1:
         raise InvalidRequest(f"model must be given, since this key can use {len(names)}. See /v1/models.", "model")
     return names[0]
@@ -114,17 +133,17 @@ def ask_for_stream(request: Request) -> None:
         broker().tell_replica(replica_id, Follow(AttemptId(request.id, attempt), request.listener))
 
 
-def _open_model(key: ApiKey, name: str) -> ServedModel:
-    """Returns the named model, provided that it can answer and that its queue has a slot for this key."""
-    if (model := find_model(name, key)).is_broken():
+def _require_room(target: Target, key: ApiKey) -> None:
+    """Raises `ApiError` unless the target can answer, and its queue has a slot for this key."""
+    if target.is_broken:
         raise ApiError(BROKEN)
+    model = target.model
     if (_queue_length(model.pk).first() or 0) >= settings.MAX_QUEUE:
         waiting = Request.objects.single().queued().filter(model=model)
         held = Counter(dict(waiting.values_list(Unindexed("key")).annotate(count=Count("*"))))
         if not has_slot(held, key.pk, settings.MAX_QUEUE):
             message = f"The model's queue is full, with {held[key.pk]} requests of this key. Try again shortly."
             raise ApiError(Failure(429, "queue_full", message))
-    return model
 
 
 @compiled

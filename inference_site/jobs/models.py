@@ -14,7 +14,7 @@ from django.db.models import Q
 from django.utils import timezone
 from msgspec.structs import replace
 
-from inference_site.accounts.models import ApiKey
+from inference_site.accounts.models import ApiKey, Team
 from inference_site.common.errors import Failure
 from inference_site.db.compiled import compiled, insert
 from inference_site.fields import JSONText
@@ -22,11 +22,13 @@ from inference_site.jobs.charges import charge_for, count_cached
 from inference_site.jobs.columns import CompressedJSON, Packed, compress
 from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.pooling import Pooled
-from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome
+from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome, routed_to
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.registry.names import ServedName, Target
+from inference_site.registry.prices import Prices
 
 QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's fault, and quarantine pauses all
 MAX_CRASHES = 3  # of engines that it had to itself
@@ -43,7 +45,10 @@ class Request(models.Model):
     status = models.CharField(max_length=16, choices=Status, default=Status.QUEUED)
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="requests", db_index=False)
     model = models.ForeignKey(ServedModel, models.SET_NULL, null=True, related_name="requests", db_index=False)
-    model_name = models.CharField("model", max_length=1024)
+    model_name = models.CharField("model", max_length=1024)  # the one that answers, once it has been routed
+    alias = models.CharField(max_length=1024, null=True)  # that it came by
+    prices = JSONText(Prices)  # its model's, when it was accepted
+    team = models.ForeignKey(Team, models.DO_NOTHING, null=True, related_name="+", db_constraint=False, db_index=False)
     batch = models.ForeignKey("batches.Batch", models.PROTECT, null=True, related_name="rows", db_index=False)
     line = models.IntegerField(null=True)  # in the batch's file, as an editor counts
     custom_id = JSONText(str)
@@ -137,6 +142,17 @@ class Request(models.Model):
     @property
     def links(self) -> LinkQuerySet:
         return Link.objects.filter(request=self.pk)
+
+    @property
+    def cost(self) -> float | None:
+        """What its tokens have cost, or None if its model had no prices."""
+        return self.prices and self.prices.cost(self.prompt_tokens, self.cached_tokens, self.completion_tokens)
+
+    def route(self, served: ServedName, target: Target) -> None:
+        """Records, before it is stored, what the name that it asked for has led to."""
+        self.alias = served.alias.name if served.alias else None
+        for name, value in routed_to(target).items():
+            setattr(self, name, value)
 
     def insert(self, links: Collection[Link], admit: Callable[[], None]) -> None:
         """Stores the new request, which takes over the held links to its media. `admit` may refuse it first."""

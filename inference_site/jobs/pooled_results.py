@@ -5,12 +5,13 @@ This is the only write of an attempt after its claim. There is nothing to resume
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from django.db import transaction
 
 from inference_site.db.compiled import compiled, insert
 from inference_site.jobs.models import Request
-from inference_site.jobs.queries import RequestQuerySet, Status, ending
+from inference_site.jobs.queries import PAYER, RequestQuerySet, Status, ending
 from inference_site.usage.models import Charge
 from inference_site.usage.stats import Details, TrafficStats
 
@@ -21,17 +22,14 @@ RESULTS = ("pooled", "prompt_tokens", "started_at", "checkpoint", "fingerprint")
 def complete_pooling(rows: Sequence[tuple[Request, Sequence[int]]]) -> int:
     """Completes and charges for rows, each given with its inputs' lengths. Returns how many still had their claims."""
     changes, completed = ending(Status.COMPLETED, None), 0
-    charges: dict[tuple[int, str, bool], Charge] = {}
+    charges: dict[tuple[Any, ...], Charge] = {}
     for row, lengths in rows:
         ended = _claimed(row.pk, row.attempt).update(**changes, **{name: getattr(row, name) for name in RESULTS})
         completed += ended
         if ended or not Request.objects.filter(pk=row.pk).exists():  # deleting a running request doesn't make it free
-            key_id, name, batched = group = row.key_id, row.model_name, row.batch_id is not None
-            if group not in charges:
-                stats = TrafficStats(details=Details())
-                charges[group] = Charge(
-                    key_id=key_id, model_name=name, batched=batched, status=Status.COMPLETED.value, stats=stats
-                )
+            shared = {name: getattr(row, name) for name in PAYER} | {"batched": row.batch_id is not None}
+            if (group := tuple(shared.values())) not in charges:
+                charges[group] = Charge(**shared, status=Status.COMPLETED.value, stats=TrafficStats(details=Details()))
             _add(charges[group], row, lengths, changes["finished_at"])
     for charge in charges.values():
         insert(charge)
@@ -41,6 +39,7 @@ def complete_pooling(rows: Sequence[tuple[Request, Sequence[int]]]) -> int:
 def _add(charge: Charge, row: Request, lengths: Sequence[int], now: datetime) -> None:
     charge.requests += 1
     charge.prompt_tokens += row.prompt_tokens
+    charge.cost += row.cost or 0
     details = charge.stats.details
     details.prompt_length.observe_all(lengths)
     if not charge.batched:  # a batch's rows are meant to wait

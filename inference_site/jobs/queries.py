@@ -14,6 +14,7 @@ from django.utils import timezone
 from inference_site.common.errors import INTERNAL, Failure
 from inference_site.media.models import Link
 from inference_site.registry.models import Replica
+from inference_site.registry.names import Target
 from inference_site.usage.models import Charge
 from inference_site.usage.stats import REFUSED
 
@@ -22,7 +23,8 @@ logger = logging.getLogger(__name__)
 UNDECODABLE = (msgspec.DecodeError, zlib.error, RecursionError)
 CONTENT = ("body", "spec", "inputs", "output", "pooled", "ignored_fields")  # the columns that tell of a client's text
 END_ROWS = 900  # in one statement
-CHARGED = ("key_id", "model_name", "batch_id", "prompt_tokens", "completion_tokens")
+PAYER = ("key_id", "team_id", "model_id", "model_name")  # what a charge copies from its requests
+CHARGED = (*PAYER, "prices", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go
 UNDELIVERED_LIFE = timedelta(minutes=1)  # of content that wasn't to be stored, if its web process died
 
@@ -50,6 +52,11 @@ class Unindexed(Func):
         return self.as_sql(compiler, connection, template="+%(expressions)s", **context)
 
 
+def routed_to(target: Target) -> dict[str, Any]:
+    """Returns the columns of a request that say what is to answer it."""
+    return {"model_id": target.model.pk, "model_name": target.name, "prices": target.model.prices}
+
+
 def outcome(status: Status, error: Failure | None) -> str:
     """Returns how a request's end is counted: as its status, unless it failed by its caller's fault."""
     return REFUSED if error and not error.is_ours else status.value
@@ -63,15 +70,17 @@ def ending(status: Status, error: Failure | None) -> dict[str, Any]:
 
 def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
     """Records the usage of requests that end with no worker. Each row has its `error` and the fields in `CHARGED`."""
-    charges: dict[tuple[int, str, bool, str], Charge] = {}
+    charges: dict[tuple[Any, ...], Charge] = {}
     for row in rows:
-        key_id, name, batched = row["key_id"], row["model_name"], row["batch_id"] is not None
-        group = key_id, name, batched, (counted_as := outcome(status, row["error"]))
-        if group not in charges:
-            charges[group] = Charge(key_id=key_id, model_name=name, batched=batched, status=counted_as)
+        shared = {name: row[name] for name in PAYER}
+        shared |= {"batched": row["batch_id"] is not None, "status": outcome(status, row["error"])}
+        if (group := tuple(shared.values())) not in charges:
+            charges[group] = Charge(**shared)
         charges[group].requests += 1
         charges[group].prompt_tokens += row["prompt_tokens"]
         charges[group].completion_tokens += row["completion_tokens"]
+        if row["prices"]:
+            charges[group].cost += row["prices"].cost(row["prompt_tokens"], 0, row["completion_tokens"])
     Charge.objects.bulk_create(charges.values())
 
 

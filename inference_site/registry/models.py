@@ -14,16 +14,18 @@ from django.utils import timezone
 from inference_site.db.compiled import compiled
 from inference_site.fields import JSONText
 from inference_site.registry import nodes  # noqa: F401 (Django finds an app's tables through this module)
+from inference_site.registry.aliases import MAX_NAME_LENGTH, Alias
 from inference_site.registry.model_settings import SAMPLING_SETTINGS, ModelSettings, RevertedChange
+from inference_site.registry.prices import ModelPrices
+from inference_site.registry.renames import follow_rename
 from inference_site.registry.replicas import STARTING_TIMEOUT, Replica, ReplicaQuerySet
 from inference_site.registry.setting_fields import add_setting_fields
 
 MAX_REPLICAS = 64
 MAX_NAMES = 64
-MAX_NAME_LENGTH = 1024
 
 
-class ServedModel(ModelSettings):
+class ServedModel(ModelSettings, ModelPrices):
     """A model that the service knows: its name, its settings, and how many replicas of it each node is to run."""
 
     name = models.CharField(
@@ -51,12 +53,16 @@ class ServedModel(ModelSettings):
     def __str__(self) -> str:
         return self.name
 
+    @transaction.atomic
     def save(self, **options: Any) -> None:
         """Saves it, and forgets its replicas that have ended: saving is also how an operator says "try again"."""
         if not self._state.adding and "update_fields" not in options:
             self.reverted = None
             kept = ("id", "working", "wants_newest")  # a worker may have written these since the row was read
             options["update_fields"] = [field.name for field in self._meta.concrete_fields if field.name not in kept]
+        if "name" in (options.get("update_fields") or ()):
+            for old in self.row().select_for_update().exclude(name=self.name).values_list("name", flat=True):
+                follow_rename(self.pk, old, self.name)
         super().save(**options)
         self.replicas.ended().delete()
 
@@ -84,6 +90,8 @@ class ServedModel(ModelSettings):
         for name in self.names:
             if (other := self.named(name)) and other.pk != self.pk and not name == self.name == other.name:
                 raise ValidationError({"name": f"{name} is already a name of the model {other.name}."})
+        if alias := Alias.objects.filter(name__in=self.names).first():
+            raise ValidationError({"name": f"{alias.name} is already the name of an alias."})
 
     @property
     def names(self) -> list[str]:
@@ -190,6 +198,10 @@ class ServedModel(ModelSettings):
 
     def is_ready(self) -> bool:
         return self.replicas.ready().exists()
+
+    def is_up(self) -> bool:
+        """Tells whether an alias should send it requests, and not to its fallback."""
+        return self.is_ready()
 
     def is_broken(self) -> bool:
         """Tells whether waiting is pointless: it fails to load wherever it is tried, and has nothing to revert to."""

@@ -14,33 +14,37 @@ from django.db.models import F, Q
 from django.utils import timezone
 from msgspec.structs import replace
 
+from inference_site.registry.renames import Rename
 from inference_site.usage.models import ALL_TIME, BUCKETS_KEPT, SPANS, Charge, DailyUsage, UsageBucket
 from inference_site.usage.stats import FAILED, TrafficStats
 
 SETTLED_AT_ONCE = 900  # charges, in one transaction
-SUMMED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens")
+SUMMED = ("requests", "prompt_tokens", "cached_tokens", "completion_tokens", "cost")
 MINUTE = timedelta(minutes=1)
 
+Days = Mapping[tuple[int, date, str, int], Mapping[str, float]]  # by key, day, model and team, which is 0 for none
 Minutes = Mapping[tuple[datetime, str], TrafficStats]  # by when, and by model
 
 
 def settle() -> bool:
     """Adds the oldest unsettled charges to the sums, and marks them as settled. Returns True if there may be more."""
-    waiting = Charge.objects.filter(settled=False)
-    if not waiting.exists():
+    waiting, renames = Charge.objects.filter(settled=False), Rename.objects.filter(settled=False)
+    if not (waiting.exists() or renames.exists()):
         return False
     with transaction.atomic():
         charges = list(waiting.order_by("pk").select_for_update()[:SETTLED_AT_ONCE])
-        days: defaultdict[tuple[int, date, str], Counter[str]] = defaultdict(Counter)
+        for rename in renames.order_by("pk").select_for_update():  # after the charges' lock, so no one adds meanwhile
+            _move_usage(rename)
+        names = _present_names({charge.model_id for charge in charges})
+        days: defaultdict[tuple[int, date, str, int], Counter[str]] = defaultdict(Counter)
         minutes: defaultdict[tuple[datetime, str], TrafficStats] = defaultdict(TrafficStats)
         for charge in charges:
-            sums = days[charge.key_id, charge.at.date(), charge.model_name]
+            model_name = names.get((charge.model_id, charge.model_name), charge.model_name)
+            sums = days[charge.key_id, charge.at.date(), model_name, charge.team_id or 0]
             sums.update({name: getattr(charge, name) for name in SUMMED})
             sums["failed"] += charge.requests * (charge.status == FAILED)
-            _count(minutes[charge.at.replace(second=0, microsecond=0), charge.model_name], charge)
-        for (key_id, day, name), sums in sorted(days.items()):  # one order of locks, so no two can deadlock
-            row, _ = DailyUsage.objects.get_or_create(key_id=key_id, day=day, model_name=name)
-            DailyUsage.objects.filter(pk=row.pk).update(**{field: F(field) + n for field, n in sums.items()})
+            _count(minutes[charge.at.replace(second=0, microsecond=0), model_name], charge)
+        _add_to_days(days)
         record(minutes)
         Charge.objects.filter(pk__in=[charge.pk for charge in charges]).update(settled=True)
     return len(charges) == SETTLED_AT_ONCE
@@ -55,11 +59,7 @@ def record(minutes: Minutes) -> None:
         if (charted := replace(stats, details=None)) != TrafficStats():
             for span in SPANS:
                 buckets[span, UsageBucket.start_of(span, moment), name].add(charted)
-    for (span, start, name), stats in sorted(buckets.items()):
-        rows = UsageBucket.objects.select_for_update()
-        row, _ = rows.get_or_create(span=span, start=start, model_name=name, defaults={"stats": TrafficStats()})
-        row.stats.add(stats)
-        row.save(update_fields=["stats"])
+    _add_to_buckets(buckets)
 
 
 def prune() -> None:
@@ -69,6 +69,44 @@ def prune() -> None:
     for old in (Charge.objects.filter(settled=True, at__lt=now - MINUTE), UsageBucket.objects.filter(expired)):
         if old.exists():
             old.delete()
+
+
+def _add_to_days(days: Days) -> None:
+    for (key_id, day, name, team_id), sums in sorted(days.items()):  # one order of locks, so no two can deadlock
+        row, _ = DailyUsage.objects.get_or_create(key_id=key_id, day=day, model_name=name, team_id=team_id or None)
+        DailyUsage.objects.filter(pk=row.pk).update(**{field: F(field) + n for field, n in sums.items()})
+
+
+def _add_to_buckets(buckets: Mapping[tuple[int, datetime, str], TrafficStats]) -> None:
+    for (span, start, name), stats in sorted(buckets.items()):
+        rows = UsageBucket.objects.select_for_update()
+        row, _ = rows.get_or_create(span=span, start=start, model_name=name, defaults={"stats": TrafficStats()})
+        row.stats.add(stats)
+        row.save(update_fields=["stats"])
+
+
+def _move_usage(rename: Rename) -> None:
+    """Files a model's usage under its new name. It joins any that a deleted model has left under that name."""
+    days, buckets = (table.objects.filter(model_name=rename.old) for table in (DailyUsage, UsageBucket))
+    if DailyUsage.objects.filter(model_name=rename.new).exists():
+        sums = {
+            (row.key_id, row.day, rename.new, row.team_id or 0): {one: getattr(row, one) for one in (*SUMMED, "failed")}
+            for row in days
+        }
+        _add_to_days(sums)
+        days.delete()
+    else:
+        days.update(model_name=rename.new)
+    _add_to_buckets({(row.span, row.start, rename.new): row.stats for row in buckets.select_for_update()})
+    buckets.delete()
+    Rename.objects.filter(pk=rename.pk).update(settled=True)
+
+
+def _present_names(model_ids: set[int | None]) -> dict[tuple[int | None, str], str]:
+    """Returns what these models are called now, by their ids and the names that they have had."""
+    renames = list(Rename.objects.filter(model_id__in=model_ids - {None}, settled=True).order_by("pk"))
+    last = {rename.model_id: rename.new for rename in renames}
+    return {(rename.model_id, rename.old): last[rename.model_id] for rename in renames}
 
 
 def _count(stats: TrafficStats, charge: Charge) -> None:

@@ -11,7 +11,7 @@ from django.db.models import F, OuterRef, Subquery, Sum
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
-from inference_site.accounts.models import ApiKey
+from inference_site.accounts.models import ApiKey, Team
 from inference_site.fields import JSONText
 from inference_site.usage.stats import TrafficStats
 
@@ -25,11 +25,13 @@ class Counts(models.Model):
     """The requests and tokens of one key on one model."""
 
     key = models.ForeignKey(ApiKey, models.PROTECT, related_name="+", db_index=False)
+    team = models.ForeignKey(Team, models.PROTECT, null=True, related_name="+", db_index=False)  # the key's, back then
     model_name = models.CharField("model", max_length=1024)
     requests = models.BigIntegerField(default=0)
     prompt_tokens = models.BigIntegerField(default=0)
     cached_tokens = models.BigIntegerField(default=0)
     completion_tokens = models.BigIntegerField(default=0)
+    cost = models.FloatField(default=0)  # at the prices that each request was accepted at
 
     class Meta:
         abstract = True
@@ -39,6 +41,7 @@ class Charge(Counts):
     """What one request used, or several that ended together. Kept for a minute, since limits look that far back."""
 
     at = models.DateTimeField(default=timezone.now)
+    model_id = models.BigIntegerField(null=True)  # in case the model is renamed while the request runs
     status = models.CharField(max_length=16)  # one of `OUTCOMES`
     batched = models.BooleanField(default=False)
     stats = JSONText(TrafficStats)  # its latencies and lengths, if a worker ended it
@@ -58,7 +61,8 @@ class DailyUsage(Counts):
     class Meta:
         verbose_name = verbose_name_plural = "usage"
         default_permissions = ("view",)
-        constraints = [models.UniqueConstraint(name="usage_once", fields=["key", "day", "model_name"])]
+        constraints = [models.UniqueConstraint("key", "day", "model_name", Coalesce("team", 0), name="usage_once")]
+        indexes = [models.Index(name="usage_by_team", fields=["team", "day"])]
 
 
 class UsageBucket(models.Model):

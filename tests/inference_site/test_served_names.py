@@ -6,7 +6,7 @@ from django.test import Client
 
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import ApiError
-from inference_site.jobs.dispatch import find_model
+from inference_site.jobs.dispatch import find_name
 from inference_site.registry.models import ServedModel
 from tests.batch_files import jsonl
 
@@ -45,18 +45,18 @@ def test_a_batch_keeps_to_its_keys_limit_under_any_name(new_batch, app_key, allo
 
 def test_names_last_as_long_as_the_command_line_gives_them(served):
     ServedModel.apply_command_line({"b": "owner/a"}, {"other_names": ["a"]})
-    assert find_model("a") == find_model("b") != served
+    assert find_name("a").target.model == find_name("b").target.model != served
     ServedModel.apply_command_line({"b": "owner/a"}, {})
     for name in "ac":
         with pytest.raises(ApiError):
-            find_model(name)
+            find_name(name)
 
 
 @pytest.mark.parametrize("names", [["m"], [""], ["two\nlines"], list(map(str, range(64)))])
 def test_a_bad_name_or_another_models_is_refused(served, names):
     with pytest.raises(ValidationError, match="name"):
         ServedModel.apply_command_line({"a": "owner/a"}, {"other_names": names})
-    assert find_model("b") == served
+    assert find_name("b").target.model == served
 
 
 def test_a_new_model_cant_take_one_of_them():

@@ -18,9 +18,11 @@ from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import MAX_REPLICAS, ServedModel
 from inference_site.registry.nodes import Check, Node
+from inference_site.registry.prices import PRICES
 
 FOLDED = {"classes": ["collapse"]}
 SAMPLING_HELP = "Used when a request leaves them out. Empty is the checkpoint's own."
+PRICES_HELP = "In the currency that you bill in. A change applies to the requests that come after it."
 ACTION_HISTORY = {
     "start": "Started.",
     "stop": "Stopped.",
@@ -84,6 +86,7 @@ class ServedModelAdmin(ConsoleAdmin):
         main = ["source", "name", *names.pop(FormSection.MAIN), *(() if obj else ["replica_count"])]
         folded: list[Any] = [(str(title), {"fields": fields, **FOLDED}) for title, fields in names.items()]
         folded.insert(-1, ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": SAMPLING_HELP, **FOLDED}))
+        folded.insert(-1, ("Prices", {"fields": PRICES, "description": PRICES_HELP, **FOLDED}))
         return [(None, {"fields": main}), *folded]
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
