@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+from engine.kernels.operands import DeltaHeads, DeltaRule, Experts, Gelu, LayerStates, LoraUpdate
 
 if TYPE_CHECKING:  # sizing a model needs these shapes, and no torch
     import torch
@@ -16,7 +18,6 @@ BLOCK_SIZE = 32  # tokens in a KV block
 NO_SLOT = -1  # a padding row, which is stored nowhere
 NO_TOKEN = -1  # sampled from logits that hold no finite candidate
 
-Gelu = Literal["exact", "tanh", "quick"]
 Reduction = Literal["mean", "max"]
 
 
@@ -49,6 +50,11 @@ class Step:
     sample_rows: Tensor  # [samples], the rows whose logits are wanted
     spans: Tensor  # [spans, len(Span)]
     block_tables: Tensor  # every sequence's blocks, end to end
+    states: Tensor | None = None  # [sequences, len(StateSpan)], for a model with recurrent layers
+    adapters: Tensor | None = None  # [rows]: each row's LoRA slot or NO_ADAPTER, if any row has one
+    # [rows], if any token sees later ones: the last row of each row's group, which for text is the row itself.
+    # A row also sees the later rows of its group, which are all in its own sequence's chunk.
+    group_ends: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,7 @@ class Matrix:
 class Norm:
     """The parameters of an RMS norm or a layer norm."""
 
-    weight: Tensor
+    weight: Tensor  # in the activations' dtype, or float32 for an RMS norm
     eps: float
     bias: Tensor | None = None  # a layer norm has one, and an RMS norm none
 
@@ -175,17 +181,80 @@ class Kernels(Protocol):
         """Writes gelu(gate) * up, where those are the two halves of each row of `gate_up`."""
 
     def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: Sequence[Norm] | None,
+        step: Step,
+        cache: LayerCache,
+        store: bool = True,
     ) -> None:
         """Normalises and rotates each query and key head. Queries stay in `qkv`; keys and values go to their slots.
 
+        `norms` are of the queries, the keys and, if there are three, the values, all with one epsilon. A layer that
+        attends to another's cache doesn't `store`, and its keys and values may be anything.
         `rotations` is float32 [rows, head size]: the cosines, then the sines.
         """
 
     def paged_attention(
         self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
     ) -> None:
-        """Runs causal attention over the paged KV cache. What a padding row gets is undefined."""
+        """Runs causal attention over the paged KV cache. What a padding row gets is undefined.
+
+        With a window, the table's blocks that lie wholly before all that a span sees may hold anything, even NaN.
+        """
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        """Multiplies `x` by a number, in place."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Makes each value cap * tanh(value / cap), in place."""
+
+    def multiply(self, x: Tensor, factors: Tensor, *, sigmoid: bool = False) -> None:
+        """Multiplies `x` in place by `factors`, or by their sigmoid.
+
+        `factors` has the shape of `x`, or one column, and may be some columns of a wider buffer.
+        """
+
+    def pack_experts(self, experts: Iterable[tuple[LinearWeight, Tensor | None]], count: int) -> Any:
+        """Copies one projection of `count` experts to the device, given each one's weight and bias in turn.
+
+        They have one shape and one layout, but for their `input_order`, and all or none have a bias.
+        """
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor) -> None:
+        """Routes each row by its `logits`, which are [rows, experts], and writes its experts' weighted sum.
+
+        It never waits for the host, and a row that isn't finite spoils no other. Its own buffers take up to
+        top_k * (3 * middle + 2 * width) values for each row.
+        """
+
+    def state_bytes(self, heads: DeltaHeads) -> int:
+        """Returns the memory that `new_states` takes for each layer and slot."""
+
+    def new_states(self, layers: int, heads: DeltaHeads, slots: int) -> Sequence[LayerStates]:
+        """Allocates so many slots for recurrent states, for each of these layers."""
+
+    def gated_delta(self, projected: Tensor, rule: DeltaRule, step: Step, states: LayerStates, out: Tensor) -> None:
+        """Runs a gated delta rule on each span of `step.states`. What a padding row gets is undefined.
+
+        `projected` is [rows, projected width], and `out` is [rows, value heads * value size].
+        """
+
+    def new_lora(self, slots: int, inputs: int, sections: Sequence[int], rank: int) -> Any:
+        """Returns empty slots for adapters of one linear layer, whose outputs are sections of these widths.
+
+        No update will have a higher `rank`.
+        """
+
+    def set_lora(self, lora: Any, slot: int, updates: Sequence[LoraUpdate | None]) -> None:
+        """Puts an adapter in a slot, with an update or None for each section. Captured steps stay valid.
+
+        Steps that were launched earlier still get what the slot held.
+        """
+
+    def add_lora(self, x: Tensor, lora: Any, adapters: Tensor, out: Tensor) -> None:
+        """Adds the updates of each row's adapter to `out`, which may be some columns of a wider buffer."""
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
         """Applies GELU in place."""

@@ -1,12 +1,14 @@
 """The kernels in plain torch: slow, short, and the oracle that the others are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels import reference_parts
 from engine.kernels.interface import (
     BLOCK_SIZE,
     NO_SLOT,
@@ -23,6 +25,7 @@ from engine.kernels.interface import (
     Span,
     Step,
 )
+from engine.kernels.operands import DeltaHeads, DeltaRule, Experts, LayerStates, LoraUpdate, StateSpan
 from engine.kernels.weights import DenseWeight, LinearWeight
 
 
@@ -81,20 +84,27 @@ class ReferenceKernels:
         out.copy_(_normalised(residual, norm))
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        gate, up = gate_up.float().chunk(2, dim=-1)
-        out.copy_(functional.silu(gate) * up)
+        out.copy_(reference_parts.gated(gate_up.float(), "silu"))
 
     def gated_gelu(self, gate_up: Tensor, kind: Gelu, out: Tensor) -> None:
-        gate, up = gate_up.float().chunk(2, dim=-1)
-        out.copy_(_gelu(gate, kind) * up)
+        out.copy_(reference_parts.gated(gate_up.float(), kind))
 
     def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: Sequence[Norm] | None,
+        step: Step,
+        cache: LayerCache,
+        store: bool = True,
     ) -> None:
         queries, keys, values = _split_heads(qkv, cache.heads)
-        for heads, norm in zip((queries, keys), norms or (None, None), strict=True):
+        query_norm, key_norm, value_norm, *_ = (*(norms or ()), None, None, None)
+        for heads, norm in ((queries, query_norm), (keys, key_norm)):
             heads.copy_(_rotated(_normalised(heads, norm) if norm else heads, rotations))
-        stored = step.slots != NO_SLOT
+        if value_norm:
+            values.copy_(_normalised(values, value_norm))
+        stored = (step.slots != NO_SLOT) & store
         blocks, offsets = step.slots[stored] // BLOCK_SIZE, step.slots[stored] % BLOCK_SIZE
         cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
         cache.values[blocks, :, offsets] = values[stored].to(self.cache_dtype)
@@ -106,22 +116,84 @@ class ReferenceKernels:
         queries = _split_heads(qkv, heads)[0]
         for span in map(Span._make, step.spans.tolist()):
             rows = slice(span.first_row, span.first_row + span.rows)
-            seen = torch.arange(span.first_position + span.rows, device=self.device)
+            own, shift = torch.arange(rows.start, rows.stop, device=self.device), span.first_position - span.first_row
+            last = own if step.group_ends is None else step.group_ends[rows]
+            begin = max(span.first_position + 1 - options.window, 0) if options.window else 0
+            seen = torch.arange(begin, max(last.tolist(), default=begin - shift - 1) + shift + 1, device=self.device)
             blocks, offsets = step.block_tables[span.table_start + seen // BLOCK_SIZE], seen % BLOCK_SIZE
             keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
             grouped = queries[rows].float().unflatten(1, (heads.kv, heads.group))
             scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * heads.size**-0.5
             if options.soft_cap:
                 scores = options.soft_cap * (scores / options.soft_cap).tanh()
-            age = seen[span.first_position :, None] - seen
-            scores.masked_fill_((age < 0) | (age >= (options.window or len(seen))), -torch.inf)
+            age = own[:, None] + shift - seen
+            hidden = age < 0
+            if step.group_ends is not None:
+                hidden &= step.group_ends[(seen - shift).clamp(min=0)] != last[:, None]
+            scores.masked_fill_(hidden | (age >= (options.window or len(seen))), -torch.inf)
             if options.sinks is not None:
                 sinks = options.sinks.to(self.device).view(heads.kv, heads.group, 1, 1).expand(-1, -1, span.rows, 1)
                 scores = torch.cat([scores, sinks], dim=-1)
             out[rows] = torch.einsum("hgrp,phd->rhgd", scores.softmax(-1)[..., : len(seen)], values).flatten(1)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_(cap * (x.float() / cap).tanh())
+
+    def multiply(self, x: Tensor, factors: Tensor, *, sigmoid: bool = False) -> None:
+        x.mul_(factors.float().sigmoid() if sigmoid else factors)
+
+    def pack_experts(self, experts: Iterable[tuple[LinearWeight, Tensor | None]], count: int) -> Any:
+        return [self.pack(weight, bias) for weight, bias in experts]
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor) -> None:
+        def project(rows: Tensor, matrix: Matrix) -> Tensor:
+            self.linear(rows.to(self.dtype), matrix, result := x.new_empty(len(rows), matrix.outputs))
+            return result.float()
+
+        (chosen, weights), total = reference_parts.route(logits, experts), torch.zeros_like(out, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            gated = reference_parts.gated(project(x[rows], experts.gate_up[expert]), experts.gate)
+            total[rows] += weights[rows, places, None] * project(gated, experts.down[expert])
+        out.copy_(total)
+
+    def state_bytes(self, heads: DeltaHeads) -> int:
+        return 4 * heads.state_values()
+
+    def new_states(self, layers: int, heads: DeltaHeads, slots: int) -> list[LayerStates]:
+        matrices = torch.empty(layers, slots, heads.values, heads.key_size, heads.value_size, device=self.device)
+        recent = torch.empty(layers, slots, heads.taps - 1, heads.channels, device=self.device)
+        return [LayerStates(*both, heads) for both in zip(matrices, recent, strict=True)]
+
+    def gated_delta(self, projected: Tensor, rule: DeltaRule, step: Step, states: LayerStates, out: Tensor) -> None:
+        assert step.states is not None
+        for span in map(StateSpan._make, step.states.tolist()):
+            if span.rows:
+                rows = slice(span.first_row, span.first_row + span.rows)
+                out[rows] = reference_parts.gated_delta(projected[rows].float(), rule, span, states)
+
+    def new_lora(self, slots: int, inputs: int, sections: Sequence[int], rank: int) -> Any:
+        return reference_parts.LoraSlots(list(sections), [[None] * len(sections) for _ in range(slots)])
+
+    def set_lora(self, lora: Any, slot: int, updates: Sequence[LoraUpdate | None]) -> None:
+        def placed(matrix: Tensor) -> Tensor:
+            return matrix.to(self.device, torch.float32, copy=True)
+
+        lora.updates[slot] = [one and LoraUpdate(placed(one.a), placed(one.b), one.scale) for one in updates]
+
+    def add_lora(self, x: Tensor, lora: Any, adapters: Tensor, out: Tensor) -> None:
+        for slot, updates in enumerate(lora.updates):
+            rows = adapters == slot
+            for section, update in zip(out.split(lora.sections, dim=1), updates, strict=True):
+                if update:
+                    added = update.scale * (x[rows].float() @ update.a.T) @ update.b.T
+                    section[rows] = (section[rows] + added).to(self.dtype)
+
     def gelu(self, x: Tensor, kind: Gelu) -> None:
-        x.copy_(_gelu(x, kind))
+        x.copy_(reference_parts.gelu(x, kind))
 
     def rotate(self, heads: Tensor, rotations: Tensor) -> None:
         heads.copy_(_rotated(heads.unflatten(1, (-1, rotations.shape[1])), rotations).flatten(1))
@@ -159,12 +231,6 @@ class ReferenceKernels:
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         for row, draw in enumerate(map(Draw._make, draws.tolist())):
             out[row] = _sample(logits[row].double(), draw)
-
-
-def _gelu(x: Tensor, kind: Gelu) -> Tensor:
-    if kind == "quick":
-        return x * (1.702 * x).sigmoid()
-    return functional.gelu(x, approximate="tanh" if kind == "tanh" else "none")
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

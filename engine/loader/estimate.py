@@ -116,13 +116,12 @@ class ResolvedModel:
         cached = item if config.kv_cache_dtype == "auto" else 2
         # A cache size that was asked for is checked by the engine, which knows how much its own kernels pad.
         panel = 0 if memory.is_gpu or config.kv_cache_memory_bytes else CPU_PANEL
-        row_values = 3 * model.width + 2 * model.heads.qkv_width + 3 * model.mlp_width  # the activations of one token
-        row_bytes = row_values * item * (1 if model.spec else 2)  # transformers' layers also keep temporaries
+        row_bytes = model.row_values * item
 
         def working_bytes(context: int) -> int:
             frames, size = processor.largest_tile(context)[:2]
             tile_bytes = int(frames * math.prod(size) * pixel_values) * item
-            return context * model.heads.size * 4 + tile_bytes + processor.most_unsplit(context) * row_bytes
+            return context * model.rope_values * 4 + tile_bytes + processor.most_unsplit(context) * row_bytes
 
         needs = MemoryEstimate(
             config=config,

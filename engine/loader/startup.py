@@ -183,7 +183,7 @@ class Startup:
         stored = resolved.open_weights()
         if spec.tied_head and _has_own_head(spec, stored):
             model = ModelConfig.of(replace(spec, tied_head=False))
-        stored.expect({**model.shapes, **resolved.measure_tower(stored.shapes)[0]})
+        stored.expect({**model.shapes, **resolved.measure_tower(stored.shapes)[0]}, spec.family.names.harmless)
         return stored, model
 
     def _decoder(self, weights: Weights, model: ModelConfig, config: EngineConfig) -> Decoder:

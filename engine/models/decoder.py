@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from engine.kernels.interface import LayerCache, Step
-from engine.models.families import Family
+from engine.kernels.operands import LayerStates
+from engine.models.families.family import Family
 from engine.models.layers.loader import Loader
-from engine.models.layers.parts import Activations, LayerSpec
+from engine.models.layers.parts import Activations
+from engine.models.layers.spec import LayerSpec, OwnCache, SharedKv
 from engine.models.spec import DecoderSpec
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class Layer:
     def __init__(self, load: Loader, family: Family, spec: LayerSpec) -> None:
         self.norms, self.mixer, self.mlp = family.norms(load, spec), family.mixer(load, spec), family.mlp(load, spec)
 
-    def run(self, x: Activations, step: Step, cache: LayerCache, *, is_first: bool) -> None:
+    def run(self, x: Activations, step: Step, cache: LayerCache | LayerStates, *, is_first: bool) -> None:
         """Runs the layer. The MLP's output is left in `x.update`, for the next norm to add to the residual."""
         self.norms.before_mixer(x, is_first_layer=is_first)
         self.mixer.run(x, step, cache)
@@ -44,30 +46,52 @@ class Decoder:
         own_head = None if spec.tied_head else load.linear(names.head, spec.vocab_size, first.width, bias=False)
         self._head = own_head or self._embedding
         self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.family, one) for i, one in enumerate(spec.layers)]
-        self.norm = body.rms_norm(names.norm, first.width, first.norm_eps)
+        self.norm = first.norm(body, names.norm)
+        self._inputs = spec.family.inputs(body, first) if spec.family.inputs else None
+        self.caches: list[OwnCache] = []  # what the layers that have a cache of their own keep in it
+        self._cache_of: list[int] = []  # each layer's place among those
+        for wanted in (layer.mixer.cache for layer in self.layers):
+            if isinstance(wanted, SharedKv):
+                self._cache_of.append(self._cache_of[wanted.layer])
+            else:
+                self._cache_of.append(len(self.caches))
+                self.caches.append(wanted)
 
     @property
     def buffers(self) -> dict[str, int]:
         """The width of each buffer of `Activations` that has the kernels' dtype."""
         widths = dict.fromkeys(("residual", "normed", "update"), self.spec.layers[0].width)
         for layer in self.layers:
-            widths |= layer.mixer.buffers | layer.mlp.buffers
-        return widths
+            widths |= layer.mixer.buffers | layer.mlp.buffers | layer.norms.buffers
+        return widths | (self._inputs.buffers if self._inputs else {})
+
+    @property
+    def row_values(self) -> int:
+        """The values that a step takes for each of its rows, with a copy of the widest input of a product."""
+        widths = self.buffers.values()
+        return sum(widths) + max(widths) // 2 + max(layer.mlp.scratch for layer in self.layers)
 
     def embed(self, step: Step, x: Activations) -> None:
         """Writes the embeddings of a step's tokens to the residual."""
         (table,) = self._embedding.matrices
         self.kernels.embed(step.token_ids, table, x.residual)
+        if self._inputs:
+            self._inputs.run(x, step)
 
     def run_layers(
-        self, step: Step, cache: Sequence[LayerCache], x: Activations, logits: Tensor, extras: Sequence[Tensor] = ()
+        self,
+        step: Step,
+        caches: Sequence[LayerCache | LayerStates],
+        x: Activations,
+        logits: Tensor,
+        extras: Sequence[Tensor] = (),
     ) -> None:
         """Runs an embedded step, which fills the cache, and writes the logits of the rows that sample.
 
-        Each of `extras` is added to the output of one of the first layers.
+        There is a cache for each of `self.caches`. Each of `extras` is added to the output of one of the first layers.
         """
         for index, layer in enumerate(self.layers):
-            layer.run(x, step, cache[index], is_first=index == 0)
+            layer.run(x, step, caches[self._cache_of[index]], is_first=index == 0)
             if index < len(extras):
                 self.kernels.add(extras[index], x.residual)
         self.norm(x.residual, x.update, out=x.normed)
@@ -78,3 +102,5 @@ class Decoder:
     def project(self, normed: Tensor, logits: Tensor) -> None:
         """Writes the logits of rows that have been through the last norm."""
         self._head(normed, out=logits)
+        if self.spec.logit_cap:
+            self.kernels.soft_cap(logits, self.spec.logit_cap)

@@ -10,7 +10,8 @@ from engine.kernels.interface import Heads, Kernels, LayerCache
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
 from engine.models.layers.rounding import Rounding
-from engine.models.spec import DecoderSpec
+from engine.models.layers.spec import KvSpec
+from engine.models.spec import DecoderSpec, blaming_the_config
 from engine.types.errors import InvalidConfig
 
 
@@ -42,8 +43,8 @@ class ModelConfig:
     vocab_size: int
     added_tokens: int  # ids past the vocabulary, which a prompt may hold
     width: int
-    mlp_width: int
-    heads: Heads
+    row_values: int  # of the activations, for each row of a step
+    rope_values: int  # of rope's float32 tables, for each position
     cache: CacheSpec  # on the Transformers backend, an estimate until the model has run
     state_bytes: int = 0  # of each sequence's recurrent state, likewise
     context: int
@@ -54,15 +55,18 @@ class ModelConfig:
     @classmethod
     def of(cls, spec: DecoderSpec) -> "ModelConfig":
         """Describes a model of our own decoder, by building it without weights."""
-        decoder = Decoder(Loader(source := ShapeSource()), spec)
+        with blaming_the_config(spec.model_type):
+            decoder = Decoder(Loader(source := ShapeSource()), spec)
         return cls(
             family=spec.model_type,
             vocab_size=spec.vocab_size,
             added_tokens=spec.added_tokens,
             dtype=spec.dtype,
-            **{name: getattr(spec.layers[0], name) for name in ("width", "mlp_width", "heads")},
-            cache=CacheSpec(tuple(layer.mixer.cache for layer in decoder.layers)),
-            context=spec.rope.context,
+            width=spec.layers[0].width,
+            row_values=decoder.row_values,
+            rope_values=sum(rope.head_size for rope in spec.ropes.values()),
+            cache=CacheSpec(tuple(one.heads for one in decoder.caches if isinstance(one, KvSpec))),
+            context=spec.context,
             shapes=source.shapes,
             spec=spec,
         )

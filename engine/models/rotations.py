@@ -13,18 +13,19 @@ from engine.models.rope import Rope
 Scaled = tuple[Tensor, float]  # each pair of channels' radians per position, and the length that rotation gives a pair
 
 
-def rotation_axes(rope: Rope, head_size: int) -> Tensor:
+def rotation_axes(rope: Rope) -> Tensor:
     """Returns which of a token's time, row and column each column of the rotation table follows."""
-    return torch.tensor(2 * [*rope.axes, *[0] * (head_size // 2 - len(rope.axes))])
+    return torch.tensor(2 * [*rope.axes, *[0] * (rope.head_size // 2 - len(rope.axes))])
 
 
-def rotation_table(rope: Rope, head_size: int, length: int) -> Tensor:
+def rotation_table(rope: Rope, length: int) -> Tensor:
     """Returns [length, head size]: each position's cosines, then its sines. Pairs that don't turn come last."""
     turning = 2 * len(rope.axes)
-    periods = rope.settings["rope_theta"] ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
+    spread = rope.head_size if rope.scaling == "proportional" else turning
+    periods = rope.settings["rope_theta"] ** (torch.arange(0, turning, 2, dtype=torch.float32) / spread)
     frequencies, magnitude = _SCALINGS[rope.scaling](periods, rope)
     angles = torch.arange(length, dtype=torch.float32)[:, None] * frequencies
-    still = torch.zeros(length, (head_size - turning) // 2)
+    still = torch.zeros(length, (rope.head_size - turning) // 2)
     return torch.cat([angles.cos() * magnitude, still + 1, angles.sin() * magnitude, still], dim=1)
 
 
@@ -81,4 +82,5 @@ _SCALINGS = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _linear,
 }

@@ -28,11 +28,13 @@ class DecoderRunner(Runner):
     def __init__(self, decoder: Decoder, model: ModelConfig, limits: StepLimits, eos_ids: Collection[int]) -> None:
         super().__init__(kernels := decoder.kernels, model, limits, eos_ids)
         self._decoder = decoder
-        self._rotations = rotation_table(decoder.spec.rope, model.heads.size, limits.context).to(kernels.device)
-        self._axes = rotation_axes(decoder.spec.rope, model.heads.size).to(kernels.device)
+        ropes = decoder.spec.ropes
+        self._rotations = {name: rotation_table(one, limits.context).to(kernels.device) for name, one in ropes.items()}
+        self._axes = {name: rotation_axes(one).to(kernels.device) for name, one in ropes.items()}
         zeros = partial(torch.zeros, limits.token_budget, device=kernels.device)
         buffers = {name: zeros(width, dtype=kernels.dtype) for name, width in decoder.buffers.items()}
-        self._activations = Activations(**buffers, rotations=zeros(model.heads.size, dtype=torch.float32))
+        buffers |= {name: zeros(rope.head_size, dtype=torch.float32) for name, rope in ropes.items()}
+        self._activations = Activations(**buffers)
         self._captures_any_shape = kernels.device.type == "cpu"  # where a capture is only a list of operations
         self._captures: dict[int, Callable[[], None]] = {}  # of decode steps, by batch size
         self._recent: OrderedDict[StepShape, Callable[[], None]] = OrderedDict()
@@ -68,7 +70,8 @@ class DecoderRunner(Runner):
         """Looks up the embeddings and rotations of the step that is in the buffer."""
         step, x = self._buffer.view(shape), self._activations.first(shape.rows)
         self._decoder.embed(step, x)
-        self.kernels.gather(self._rotations, step.positions, x.rotations)
+        for name, table in self._rotations.items():
+            self.kernels.gather(table, step.positions, x[name])
         return step, x
 
     def _forward(self, shape: StepShape) -> None:
@@ -81,7 +84,8 @@ class DecoderRunner(Runner):
         for row, chunk, embeddings in media:
             if embeddings.grids:
                 positions = upload(embeddings.positions(chunk.start, chunk.end), torch.int64, self.kernels.device)
-                torch.gather(self._rotations, 0, positions[:, self._axes], out=x.rotations[row : row + chunk.rows])
+                for name, table in self._rotations.items():
+                    torch.gather(table, 0, positions[:, self._axes[name]], out=x[name][row : row + chunk.rows])
         extras = merge_embeddings(media, x.residual)
         work = partial(self._decoder.run_layers, step, self._cache, x, self.logits, extras)
         (self.kernels.capture(work) if self._captures_any_shape else work)()

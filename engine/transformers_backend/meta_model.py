@@ -122,8 +122,9 @@ class MetaModel:
             vocab_size=len(head.weight),
             added_tokens=max(len(model.get_input_embeddings().weight) - len(head.weight), 0),
             width=width,
-            mlp_width=size("intermediate_size", 4 * width),
-            heads=heads,
+            row_values=2
+            * (3 * width + 2 * heads.qkv_width + 3 * size("intermediate_size", 4 * width)),  # with temporaries
+            rope_values=heads.size,
             cache=CacheSpec(tuple(_stated_heads(model.get_decoder(), queries)) or (heads,) * attending),
             state_bytes=estimate_state_bytes(model.get_decoder(), width),
             context=_context(text, next(filter(None, (size(key, 0) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT)),

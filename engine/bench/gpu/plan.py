@@ -47,14 +47,14 @@ class Costs:
     def __init__(
         self, config: Mapping[str, Any], layer_bytes: float = ITEM_BYTES, head_bytes: float = ITEM_BYTES
     ) -> None:
-        model = ModelConfig.of(read_spec(config))
-        self.shapes, self.heads, self._layers = model.shapes, model.heads, len(model.cache.layers)
+        model = ModelConfig.of(spec := read_spec(config))
+        self.shapes, self.heads, self._layers = model.shapes, spec.layers[0].heads, len(spec.layers)
         self._layer_weights = sum(math.prod(shape) for name, shape in model.shapes.items() if ".layers." in name)
         self._head_weights = model.vocab_size * model.width
         self.step_bytes = self._layer_weights * layer_bytes + self._head_weights * head_bytes
-        width, middle, attended = model.width, config["intermediate_size"], model.heads.queries * model.heads.size
-        self.layer_matrices = [(model.heads.qkv_width, width), (width, attended), (2 * middle, width), (width, middle)]
-        self.token_bytes = self._layers * 2 * model.heads.kv * model.heads.size * ITEM_BYTES
+        width, middle, attended = model.width, config["intermediate_size"], self.heads.queries * self.heads.size
+        self.layer_matrices = [(self.heads.qkv_width, width), (width, attended), (2 * middle, width), (width, middle)]
+        self.token_bytes = self._layers * 2 * self.heads.kv * self.heads.size * ITEM_BYTES
 
     def prefill_flops(self, tokens: int) -> float:
         """Returns the arithmetic of reading a prompt of this length."""

@@ -11,7 +11,7 @@ import numpy as np
 from engine.checkpoints.gguf.blocks import FLOATS, QUANTIZED
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.gguf.config import ROPE_DIVISORS, read_config
-from engine.checkpoints.weights import Shapes, some_names
+from engine.checkpoints.weights import HARMLESS, Shapes, some_names
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -60,15 +60,17 @@ class GgufWeights:
         floats = [entry for entry in self._entries.values() if entry.kind in FLOATS]
         return sum(entry.size for entry in floats) / max(sum(math.prod(entry.shape) for entry in floats), 1)
 
-    def expect(self, shapes: Shapes) -> None:
-        """Raises `UnsupportedModel` unless the files hold just these tensors."""
+    def expect(self, shapes: Shapes, harmless: re.Pattern[str] = HARMLESS) -> None:
+        """Raises `UnsupportedModel` unless the files hold just these tensors, and `harmless` ones."""
         refusal = self._contents.refusal
         for name in sorted(self.shapes.keys() & shapes.keys()):
             if (shape := self.shapes[name]) != shapes[name]:
                 raise refusal(f"{self._names[name]} has the shape {shape}, and the config calls for {shapes[name]}")
         if missing := shapes.keys() - self.shapes.keys():
             raise refusal(f"it lacks tensors that its config calls for: {some_names(missing)}")
-        if extra := [self._names[name][:100] for name in self.shapes.keys() - shapes.keys()]:
+        if extra := [
+            self._names[name][:100] for name in self.shapes.keys() - shapes.keys() if not harmless.fullmatch(name)
+        ]:
             raise refusal(f"it has tensors that its config doesn't explain: {some_names(extra)}")
 
     def read(self, name: str) -> Tensor | GroupedWeight:

@@ -29,15 +29,15 @@ class CausalEncoder:
 
     def __init__(self, load: Loader, spec: DecoderSpec) -> None:
         self._decoder = decoder = Decoder(load, replace(spec, tied_head=True))  # which loads no head
-        self._heads = spec.layers[0].heads
+        self._heads, self._rope, self._angles = spec.layers[0].heads, spec.layers[0].rope, spec.layers[0].rotations
         self.stages: list[Stage] = [self._embed, *(partial(self._layer, i) for i in range(len(spec.layers)))]
-        self.buffers = decoder.buffers | {"rotations": self._heads.size}
+        self.buffers = decoder.buffers | {self._angles: self._heads.size}
 
     def prepare(self, window: int, rows: int, inputs: int) -> None:
         from engine.models.rotations import rotation_table  # a model is sized without torch
 
         kernels = self._decoder.kernels
-        self._rotations = rotation_table(self._decoder.spec.rope, self._heads.size, window).to(kernels.device)
+        self._rotations = rotation_table(self._rope, window).to(kernels.device)
         self._scratch: LayerCache = kernels.new_cache(1, self._heads, rows // BLOCK_SIZE + inputs)[0]
 
     def describe(self, batch: PackedBatch) -> dict[str, np.ndarray]:
@@ -56,7 +56,7 @@ class CausalEncoder:
 
     def _embed(self, given: Mapping[str, Tensor], x: Activations) -> None:
         self._decoder.embed(_step(given), x)
-        self._decoder.kernels.gather(self._rotations, given["positions"], x.rotations)
+        self._decoder.kernels.gather(self._rotations, given["positions"], x[self._angles])
 
     def _layer(self, index: int, given: Mapping[str, Tensor], x: Activations) -> None:
         self._decoder.layers[index].run(x, _step(given), self._scratch, is_first=index == 0)

@@ -110,7 +110,7 @@ def _causal(given: Config) -> EncoderSpec:
         build=partial(CausalEncoder, spec=spec),
         vocab_size=spec.vocab_size,
         width=width,
-        context=spec.rope.context,
+        context=spec.context,
         other_prefixes=tuple((part, f"{names.body}.{part}") for part in parts),
         classifier=lambda labels: [DenseLayer("score", width, labels, bias=False)],
         classifier_mode="lasttoken",
@@ -124,4 +124,4 @@ ENCODERS: dict[str, Callable[[Config], EncoderSpec]] = {  # by model_type
     "xlm-roberta": _roberta,
     "modernbert": _modernbert,
 }
-POOLED_FAMILIES = ENCODERS | dict.fromkeys(FAMILIES, _causal)
+POOLED_FAMILIES = ENCODERS | dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3"), _causal)  # of like layers

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engine.models.encoders.parts import EncoderAttention, EncoderShape, PackedBatch, Stage
-from engine.models.families import Family
 from engine.models.layers.loader import GELUS, Loader
 from engine.models.layers.parts import Activations
-from engine.models.rope import Rope, read_rope
+from engine.models.rope import Rope, RopeStyle, read_rope
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
@@ -85,7 +84,7 @@ class ModernBert:
         from engine.models.rotations import rotation_table  # a model is sized without torch
 
         for kind, rope in self._ropes.items():
-            self._rotations[kind] = rotation_table(rope, self._shape.heads.size, window).to(self._kernels.device)
+            self._rotations[kind] = rotation_table(rope, window).to(self._kernels.device)
 
     def describe(self, batch: PackedBatch) -> dict[str, np.ndarray]:
         return {"token_ids": batch.token_ids, "positions": batch.positions(), "bounds": batch.bounds}
@@ -113,4 +112,4 @@ def _rope(config: Mapping[str, Any], kind: str, shape: EncoderShape) -> Rope:
         given = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(config.get("rope_scaling") or {})}
     except (AttributeError, TypeError):
         _check.refuse("rope_parameters", config.get("rope_parameters"), "an object for each kind of layer")
-    return read_rope({"rope_theta": theta, "rope_parameters": given}, Family("", {}), shape.heads.size, shape.positions)
+    return read_rope({"rope_theta": theta, "rope_parameters": given}, RopeStyle(), shape.heads.size, shape.positions)

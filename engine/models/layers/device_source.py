@@ -1,6 +1,6 @@
 """Carries a checkpoint's tensors to a device, for a `Loader`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,6 +46,10 @@ class DeviceSource:
     def place(self, tensor: Tensor) -> Tensor:
         """Returns a copy on the device, in the activations' dtype."""
         return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)
+
+    def place_float32(self, make: Callable[[], Tensor | list[float]]) -> Tensor:
+        """Returns a contiguous float32 copy on the device, of values that a `ShapeSource` would never make."""
+        return torch.as_tensor(make()).to(self.kernels.device, torch.float32, copy=True).contiguous()
 
     def pack(
         self, weights: Sequence[Tensor | QuantizedWeight], biases: Sequence[Tensor] = (), order: list[int] | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,9 @@ class ShapeSource:
     def place(self, tensor: Any) -> Any:
         return tensor
 
+    def place_float32(self, make: Callable[[], Any]) -> Any:
+        return None
+
     def pack(self, weights: list[Any], biases: Sequence[Any] = (), order: list[int] | None = None) -> Any:
         return None
 
@@ -73,6 +76,15 @@ class Loader:
         """Returns a copy of a tensor on the device, in the activations' dtype."""
         return self.source.place(self.read(name, *shape))
 
+    def floats(self, name: str, *shape: int, change: Callable[[Tensor], Tensor] = lambda same: same) -> Tensor:
+        """Returns a tensor on the device in float32, as `change` makes it."""
+        stored = self.read(name, *shape)
+        return self.source.place_float32(lambda: change(stored.float()))
+
+    def ones(self, width: int) -> Tensor:
+        """Returns the weight of a norm that has none."""
+        return self.source.place_float32(lambda: [1.0] * width)
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Makes a linear layer of tensors that the caller has read and rearranged."""
         matrices = self.source.pack([weight], () if bias is None else [bias])
@@ -84,14 +96,15 @@ class Loader:
         """Loads projections that share an input as one linear layer. A convolution is flattened.
 
         `modules` has a name for each of `outputs`, with spaces between, or one name if they are stored as one. `order`
-        rearranges the outputs, where a family's order is not the one that the kernels know.
+        lists the stored outputs that are wanted, where a family's order is not the one that the kernels know.
         """
         sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
         weights = [
             self.source.read_weight(f"{self.prefix}{module}.weight", (n, *inputs)) for module, n in sizes.items()
         ]
         biases = [self.read(f"{module}.bias", size) for module, size in sizes.items() if bias]
-        return Linear(self.source.kernels, self.source.pack(weights, biases, order), sum(outputs), math.prod(inputs))
+        matrices = self.source.pack(weights, biases, order)
+        return Linear(self.source.kernels, matrices, len(order) if order else sum(outputs), math.prod(inputs))
 
     def linear(self, modules: str, outputs: int, *inputs: int, bias: bool = True) -> Linear:
         """Loads one linear layer, or several of one shape as `fused` does."""
@@ -102,8 +115,11 @@ class Loader:
         weight = self.source.read_joined({self.prefix + name: (rows, width) for name, rows in tables.items()})
         return Linear(self.source.kernels, self.source.pack([weight]), sum(tables.values()), width)
 
-    def rms_norm(self, module: str, width: int, eps: float) -> NormLayer:
-        return NormLayer(self.source.kernels, Norm(self.tensor(f"{module}.weight", width), float(eps)))
+    def rms_norm(self, module: str, width: int, eps: float, *, offset: float = 0) -> NormLayer:
+        """Loads an RMS norm. Some families store its weight less an `offset`, and the sum is kept in float32."""
+        name = f"{module}.weight"
+        weight = self.floats(name, width, change=lambda stored: stored + offset) if offset else self.tensor(name, width)
+        return NormLayer(self.source.kernels, Norm(weight, float(eps)))
 
     def layer_norm(self, module: str, width: int, eps: float, *, bias: bool = True) -> NormLayer:
         weight = self.tensor(f"{module}.weight", width)

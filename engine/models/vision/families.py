@@ -1,20 +1,19 @@
 """The vision families: where each keeps its decoder's config and tensors, and the module of its adapter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
-from engine.models.families import ATTENTION, FAMILIES, Family, Names
-from engine.models.layers.parts import Attention, GatedMlp, PreNorms, SandwichNorms
+from engine.models.families import FAMILIES
+from engine.models.families.family import ATTENTION, Config, Family, Names, text_config
+from engine.models.families.qwen3_5 import NESTED
+from engine.models.layers.attention import Attention
+from engine.models.layers.parts import GatedMlp, PreNorms, SandwichNorms
+from engine.models.rope import RopeStyle
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
-Config = Mapping[str, Any]
-
 MINICPM_DECODERS = {"2.5": "llama", "2.6": "qwen2", "4.0": "llama", "4.5": "qwen3"}
-NESTED = (("model.language_model.", "model."), ("model.visual.", "visual."))
-FROM_THE_TOP = ("architectures", "quantization_config", "dtype", "torch_dtype")
 
 _check = Validator(InvalidValue)
 
@@ -34,19 +33,8 @@ def minicpm_version(config: Config) -> str:
     return version
 
 
-def _text(config: Config) -> dict[str, Any]:
-    """Returns the decoder's config, whether flat or nested.
-
-    Some nested ones still say at the top how the weights are stored.
-    """
-    if not isinstance(text := config.get("text_config") or config, Mapping):
-        _check.refuse("text_config", text, "an object")
-    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-    return {**text, **{name: config.get(name) for name in FROM_THE_TOP}, "tie_word_embeddings": tied}
-
-
 def _smolvlm(config: Config) -> tuple[Family, Config]:
-    text = _text(config)
+    text = text_config(config)
     _check.choice("text_config.model_type", text.get("model_type", "llama"), ("llama",))
     family = replace(FAMILIES["llama"], architecture="ForConditionalGeneration", names=Names(body="model.text_model"))
     return family, text
@@ -77,18 +65,21 @@ def _molmo(config: Config) -> tuple[Family, Config]:
     return MOLMO, {**config, **translated}
 
 
-def _qwen(base: str, architecture: str, defaults: Config, **rope: Any) -> Family:
+def _qwen(base: str, architecture: str, defaults: Config, rope: RopeStyle) -> Family:
     """Returns a text family as it is inside a Qwen-VL model."""
     family = FAMILIES[base]
     defaults = {**family.defaults, **defaults}
-    return replace(family, architecture=architecture, defaults=defaults, names=Names(other_prefixes=NESTED), **rope)
+    return replace(family, architecture=architecture, defaults=defaults, names=Names(other_prefixes=NESTED), rope=rope)
 
 
 QWEN2_VL = _qwen(
-    "qwen2", "Qwen2_5_VLForConditionalGeneration", {"rope_theta": 1e6, "rms_norm_eps": 1e-5}, rope_sections=(16, 24, 24)
+    "qwen2",
+    "Qwen2_5_VLForConditionalGeneration",
+    {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
+    RopeStyle(sections=(16, 24, 24)),
 )
 QWEN3_VL = _qwen(
-    "qwen3", "Qwen3VLForConditionalGeneration", {"rope_theta": 5e5}, rope_sections=(24, 20, 20), interleaved_rope=True
+    "qwen3", "Qwen3VLForConditionalGeneration", {"rope_theta": 5e5}, RopeStyle(sections=(24, 20, 20), interleaved=True)
 )
 
 MOLMO = Family(
@@ -111,13 +102,11 @@ MOLMO = Family(
 GLM = Family(
     "Glm4vForConditionalGeneration",
     {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5},
-    mixer=partial(Attention, pairs_adjacent=True),
     mlp=partial(GatedMlp, gate_up="mlp.gate_up_proj"),
     norms=partial(SandwichNorms, after=("post_self_attn_layernorm", "post_mlp_layernorm")),
     names=Names(other_prefixes=NESTED),
     biased=ATTENTION[:3],
-    half_rotary=True,
-    rope_sections=(8, 12, 12),
+    rope=RopeStyle(partial=True, pairs_adjacent=True, sections=(8, 12, 12)),
 )
 
 VISION_FAMILIES = {
@@ -127,7 +116,7 @@ VISION_FAMILIES = {
     "minicpmv": VisionFamily("minicpm", _minicpm),
     "molmo2": VisionFamily("molmo2"),
     "minicpmv4_6": VisionFamily("minicpm46"),
-    "glm4v": VisionFamily("glm", lambda config: (GLM, _text(config))),
-    "qwen2_5_vl": VisionFamily("qwen2", lambda config: (QWEN2_VL, _text(config))),
-    "qwen3_vl": VisionFamily("qwen3", lambda config: (QWEN3_VL, _text(config))),
+    "glm4v": VisionFamily("glm", lambda config: (GLM, text_config(config))),
+    "qwen2_5_vl": VisionFamily("qwen2", lambda config: (QWEN2_VL, text_config(config))),
+    "qwen3_vl": VisionFamily("qwen3", lambda config: (QWEN3_VL, text_config(config))),
 }

@@ -3,6 +3,7 @@ import pytest
 from engine import LLM, SamplingParams
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate, load_reference, random_prompts, worst_logprob_error
+from tests.engine.models.families import FAMILIES
 
 SCORED = SamplingParams(seed=1, max_tokens=12, logprobs=20, ignore_eos=True)
 
@@ -41,6 +42,7 @@ VARIANTS = {
         rope("yarn", factor=4.0, beta_fast=8, beta_slow=2, mscale=2.0, mscale_all_dim=1.0, truncate=False, **TRAINED),
     ),
     "longrope": ("llama", rope("longrope", short_factor=FACTORS, long_factor=FACTORS, **TRAINED)),
+    **FAMILIES,
 }
 
 

@@ -1,0 +1,92 @@
+"""The mixers that attend: rope, and causal attention over the paged KV cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from engine.kernels.interface import AttentionOptions, LayerCache, Norm, Step
+from engine.models.layers.loader import Loader
+from engine.models.layers.modules import Linear
+from engine.models.layers.parts import Activations
+from engine.models.layers.spec import KvSpec, LayerSpec, OwnCache, SharedKv
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+
+
+class Attention:
+    """The mixer of a transformer.
+
+    `scale` replaces 1 / sqrt(head size), and is folded into the queries' norm. `sinks` names a tensor.
+    """
+
+    def __init__(
+        self,
+        load: Loader,
+        spec: LayerSpec,
+        *,
+        qkv: str = QKV,
+        out: str = "self_attn.o_proj",
+        qk_norms: Sequence[str] = (),
+        scale: float | None = None,
+        sinks: str | None = None,
+    ) -> None:
+        assert qk_norms or scale is None
+        self._kernels, self._spec, heads = load.source.kernels, spec, spec.heads
+        self.cache: OwnCache | SharedKv = KvSpec(heads, spec.window)
+        self._sizes = sizes = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
+        self._qkv_buffer, self._attended_buffer = f"qkv_{sum(sizes)}", f"attended_{sizes[0]}"
+        self.buffers = {self._qkv_buffer: sum(sizes), self._attended_buffer: sizes[0]}
+        self._qkv = self._load_qkv(load, qkv)
+        factors = (scale * heads.size**0.5 if scale else 1, 1)
+        self._norms = [self._load_norm(load, *both) for both in zip(qk_norms, factors, strict=False)]
+        self._options = AttentionOptions(spec.window, sinks=load.floats(sinks, heads.queries) if sinks else None)
+        self._out = load.linear(out, spec.width, sizes[0], bias=spec.has_bias(out))
+
+    def run(self, x: Activations, step: Step, cache: LayerCache) -> None:
+        self._out(self._attend(x, step, cache), out=x.update)
+
+    def _attend(self, x: Activations, step: Step, cache: LayerCache) -> Tensor:
+        qkv, attended, store = x[self._qkv_buffer], x[self._attended_buffer], not isinstance(self.cache, SharedKv)
+        self._qkv(x.normed, out=qkv[:, : self._qkv.outputs])
+        self._kernels.rope_and_store(qkv, x[self._spec.rotations], self._norms, step, cache, store)
+        self._kernels.paged_attention(qkv, step, cache, self._options, attended)
+        return attended
+
+    def _load_qkv(self, load: Loader, modules: str) -> Linear:
+        spec, turned = self._spec, sum(self._sizes[:2])
+        order = [*self._turned(0, turned), *range(turned, sum(self._sizes))] if spec.rope.channel_order else None
+        return load.fused(modules, self._sizes, spec.width, bias=spec.has_bias(modules), order=order)
+
+    def _turned(self, first: int, end: int, stride: int | None = None) -> list[int]:
+        """Returns the outputs of some query or key heads, with each head's channels in the kernels' order."""
+        rope = self._spec.rope
+        channels = rope.channel_order or range(rope.head_size)
+        return [head + channel for head in range(first, end, stride or rope.head_size) for channel in channels]
+
+    def _load_norm(self, load: Loader, module: str, factor: float) -> Norm:
+        spec, size, channels = self._spec, self._spec.heads.size, self._turned(0, 1)
+        weight = load.floats(f"{module}.weight", size, change=lambda one: (one[channels] + spec.norm_offset) * factor)
+        return Norm(weight, spec.norm_eps)
+
+
+class GatedAttention(Attention):
+    """Attention whose result is multiplied by a sigmoid gate. Each head of the query projection ends with its gate."""
+
+    def _load_qkv(self, load: Loader, modules: str) -> Linear:
+        spec, size, (queries, keys, values) = self._spec, self._spec.heads.size, self._sizes
+        bias, end = spec.has_bias(modules), 2 * queries + keys
+        gates = [head + channel for head in range(size, 2 * queries, 2 * size) for channel in range(size)]
+        self._gates = load.fused(modules.split()[0], [2 * queries], spec.width, bias=bias, order=gates)
+        self.buffers["attention_gates"] = queries
+        order = [*self._turned(0, 2 * queries, 2 * size), *self._turned(2 * queries, end), *range(end, end + values)]
+        return load.fused(modules, [2 * queries, keys, values], spec.width, bias=bias, order=order)
+
+    def _attend(self, x: Activations, step: Step, cache: LayerCache) -> Tensor:
+        attended = super()._attend(x, step, cache)
+        self._kernels.multiply(attended, self._gates(x.normed, out=x.attention_gates), sigmoid=True)
+        return attended
