@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from engine.checkpoints.weights import Shapes
-from engine.kernels.interface import Heads, Kernels, LayerCache
+from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels
+from engine.kernels.operands import DeltaHeads
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
 from engine.models.layers.rounding import Rounding
@@ -17,21 +18,34 @@ from engine.types.errors import InvalidConfig
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What a model keeps in the KV cache: the heads of each attention layer, in order."""
+    """What a model keeps in the KV cache: the heads of each attention layer or recurrent layer, in order."""
 
-    layers: tuple[Heads, ...]
+    layers: tuple[Heads | DeltaHeads, ...]
+
+    @property
+    def states(self) -> list[DeltaHeads]:
+        return [one for one in self.layers if isinstance(one, DeltaHeads)]
+
+    @property
+    def _attending(self) -> list[Heads]:
+        return [one for one in self.layers if isinstance(one, Heads)]
 
     def block_bytes(self, of_layers: Callable[[int, Heads], int]) -> int:
         """Adds up one KV block, given what so many layers of one kind take."""
-        return sum(of_layers(count, heads) for heads, count in Counter(self.layers).items())
+        return sum(of_layers(count, heads) for heads, count in Counter(self._attending).items())
 
     def span_rows(self, kernels: Kernels) -> int:
         """Returns the most rows that a span may have in every layer."""
-        return min(map(kernels.span_rows, self.layers))
+        return min(map(kernels.span_rows, self._attending), default=BLOCK_SIZE)
 
-    def allocate(self, kernels: Kernels, blocks: int) -> list[LayerCache]:
+    def allocate(self, kernels: Kernels, blocks: int, states: int = 0) -> list[Any]:
         """Returns a new cache for each layer. Layers of one kind share an allocation."""
-        made = {heads: iter(kernels.new_cache(count, heads, blocks)) for heads, count in Counter(self.layers).items()}
+        made: dict[Any, Any] = {}
+        for heads, count in Counter(self.layers).items():
+            if isinstance(heads, Heads):
+                made[heads] = iter(kernels.new_cache(count, heads, blocks))
+            else:
+                made[heads] = iter(kernels.new_states(count, heads, states))
         return [next(made[heads]) for heads in self.layers]
 
 
@@ -65,7 +79,8 @@ class ModelConfig:
             width=spec.layers[0].width,
             row_values=decoder.row_values,
             rope_values=sum(rope.head_size for rope in spec.ropes.values()),
-            cache=CacheSpec(tuple(one.heads for one in decoder.caches if isinstance(one, KvSpec))),
+            cache=CacheSpec(tuple(one.heads if isinstance(one, KvSpec) else one for one in decoder.caches)),
+            state_bytes=sum(4 * one.state_values(32) for one in decoder.caches if isinstance(one, DeltaHeads)),
             context=spec.context,
             shapes=source.shapes,
             spec=spec,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, Span, Step
+from engine.kernels.operands import StateSpan
 from engine.kernels.transfer import stage
 from engine.scheduling.sequence import Chunk, Sequence
 
@@ -25,11 +26,12 @@ class StepShape(NamedTuple):
     rows: int
     samples: int
     spans: int
+    states: int = 0
 
     @property
     def sizes(self) -> list[int]:
-        """The lengths of the token ids, their sources, the positions, the slots, the sample rows and the spans."""
-        return [self.rows] * 4 + [self.samples, self.spans * len(Span._fields)]
+        """The lengths of the token ids, their sources, the positions, the slots, sample rows, spans and states."""
+        return [self.rows] * 4 + [self.samples, self.spans * len(Span._fields), self.states * len(StateSpan._fields)]
 
     @property
     def starts(self) -> list[int]:
@@ -42,18 +44,27 @@ class StepBuffer:
 
     def __init__(self, device: torch.device, *, largest: StepShape, max_blocks: int, span_rows: int) -> None:
         self._span_rows = span_rows
+        self._has_states = bool(largest.states)
+        self._state_slots: dict[Sequence, int] = {}
+        self._most_states = largest.states
         self._values = torch.zeros(largest.starts[-1] + max_blocks, dtype=torch.int32, device=device)
 
     def shape_of(self, chunks: list[Chunk]) -> StepShape:
         lengths = [chunk.rows for chunk in chunks]
         spans = sum(-(-length // self._span_rows) for length in lengths)
-        return StepShape(sum(lengths), sum(chunk.samples + len(chunk.drafts) for chunk in chunks), spans)
+        samples = sum(chunk.samples + len(chunk.drafts) for chunk in chunks)
+        return StepShape(sum(lengths), samples, spans, len(chunks) * self._has_states)
+
+    def decode_shape(self, size: int) -> StepShape:
+        """Returns the shape of a step in which so many sequences have one row each."""
+        return StepShape(size, size, size, size * self._has_states)
 
     def view(self, shape: StepShape) -> Step:
         """Returns the inputs of a step of this shape, as views that `fill` writes through."""
-        token_ids, _, positions, slots, sample_rows, spans = self._sections(shape)
+        token_ids, _, positions, slots, sample_rows, spans, states = self._sections(shape)
         tables = self._values[shape.starts[-1] :]
-        return Step(token_ids, positions, slots, sample_rows, spans.view(-1, len(Span._fields)), tables)
+        spans, states = spans.view(-1, len(Span._fields)), states.view(-1, len(StateSpan._fields))
+        return Step(token_ids, positions, slots, sample_rows, spans, tables, states if shape.states else None)
 
     def fill(
         self, chunks: list[Chunk], shape: StepShape, sampled: Tensor, sampled_rows: Mapping[Sequence, int]
@@ -62,7 +73,9 @@ class StepBuffer:
 
         A token still in flight is taken from `sampled`, without leaving the device.
         """
-        token_ids, sources, positions, slots, sample_rows, spans, tables = sections = [array("i") for _ in range(7)]
+        token_ids, sources, positions, slots, sample_rows, spans, states, tables = sections = [
+            array("i") for _ in range(8)
+        ]
         in_flight = False
         for chunk in chunks:
             sequence, start, end, row = chunk.sequence, chunk.start, chunk.end, len(token_ids)
@@ -81,9 +94,12 @@ class StepBuffer:
             for first in range(start, end, self._span_rows):
                 spans.extend(Span(row + first - start, min(self._span_rows, end - first), first, len(tables)))
             tables.fromlist(sequence.blocks)
+            if self._has_states:
+                slot = self._state_slot(sequence)
+                states.extend(StateSpan(row, end - start, slot if start else NO_SLOT, slot, NO_SLOT, 0))
 
         packed = array("i")
-        for section, end, filler in zip(sections, shape.starts[1:], (0, KNOWN, 0, NO_SLOT, 0, 0), strict=False):
+        for section, end, filler in zip(sections, shape.starts[1:], (0, KNOWN, 0, NO_SLOT, 0, 0, 0), strict=False):
             packed += section
             packed.extend([filler] * (end - len(packed)))
         packed += tables
@@ -92,6 +108,16 @@ class StepBuffer:
             ids, origins = self._sections(shape)[:2]
             fed = sampled.index_select(0, origins.clamp(min=0)).clamp_(min=0)  # a failed sample is no valid id
             torch.where(origins == KNOWN, ids, fed, out=ids)
+
+    def free(self, sequence: Sequence) -> None:
+        self._state_slots.pop(sequence, None)
+
+    def _state_slot(self, sequence: Sequence) -> int:
+        """Returns the slot of a sequence's recurrent state. Those of preempted sequences are given away."""
+        if sequence not in self._state_slots:
+            slots = self._state_slots = {one: slot for one, slot in self._state_slots.items() if one.blocks}
+            slots[sequence] = min(set(range(self._most_states)) - set(slots.values()))
+        return self._state_slots[sequence]
 
     def _sections(self, shape: StepShape) -> list[Tensor]:
         return [self._values[start : start + size] for start, size in zip(shape.starts, shape.sizes, strict=False)]

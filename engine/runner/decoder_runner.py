@@ -47,7 +47,7 @@ class DecoderRunner(Runner):
     def capture(self, sizes: Collection[int]) -> None:
         """Captures a decode step at each batch size. Later ones are padded to the next of these sizes, and replayed."""
         for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
-            shape = StepShape(size, size, size)
+            shape = self._buffer.decode_shape(size)
             self._buffer.fill([], shape, self.sampler.tokens, {})
             self._captures[size] = self.kernels.capture(partial(self._forward, shape))
 
@@ -57,7 +57,7 @@ class DecoderRunner(Runner):
         if media := media_chunks(chunks, self.embeddings):
             work: Callable[[], None] = partial(self._forward_with_media, shape, media)
         elif size:
-            shape, work = StepShape(size, size, size), self._captures[size]
+            shape, work = self._buffer.decode_shape(size), self._captures[size]
         else:
             work = self._captured(shape) if self._captures_any_shape else partial(self._forward, shape)
         self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.checkpoints.weights import count_values
-from engine.kernels.interface import BLOCK_SIZE, Kernels, LayerCache
+from engine.kernels.interface import BLOCK_SIZE, Kernels
 from engine.kernels.transfer import Download, upload
 from engine.models.model_config import ModelConfig
 from engine.runner.buffers import StepBuffer, StepShape
@@ -37,10 +38,12 @@ class Runner(ABC):
         self.embeddings: dict[Sequence, MultimodalEmbeddings] = {}  # from before each is first scheduled until it ends
         self.sampler = Sampler(kernels, self.logit_rows, model_config.vocab_size, eos_token_ids)
         self._cache_spec = model_config.cache
-        self._cache: list[LayerCache] = []
+        self._cache: list[Any] = []
+        states = limits.max_sequences if model_config.cache.states else 0
+        self.is_recurrent = bool(states)
         self._buffer = StepBuffer(
             kernels.device,
-            largest=StepShape(rows, self.logit_rows, limits.max_sequences + rows // span_rows),
+            largest=StepShape(rows, self.logit_rows, limits.max_sequences + rows // span_rows, states),
             max_blocks=limits.max_sequences * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
         )
@@ -48,11 +51,12 @@ class Runner(ABC):
 
     def allocate_cache(self, blocks: int) -> None:
         """Replaces the KV cache with an empty one of so many blocks."""
-        self._cache, self.blocks = self._cache_spec.allocate(self.kernels, blocks), blocks
+        self._cache, self.blocks = self._cache_spec.allocate(self.kernels, blocks, self.limits.max_sequences), blocks
 
     def free(self, sequence: Sequence) -> None:
         """Drops all that is kept for a sequence that has ended."""
         self.embeddings.pop(sequence, None)
+        self._buffer.free(sequence)
         self.sampler.matchers.pop(sequence, None)
 
     def launch(self, chunks: list[Chunk]) -> Samples:
