@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from django.contrib.auth.hashers import check_password, make_password
 from django.contrib.auth.models import User
 from django.db import transaction
+from django.utils import timezone
 
-from inference_site.accounts.models import ApiKey, AppliedPassword, digest
+from inference_site.accounts.models import ApiKey, AppliedPassword
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +24,12 @@ def ensure_first_key(given: str | None) -> str | None:
     key = ApiKey.objects.filter(first=True).first() or ApiKey(name="First key", first=True)
     if not given:
         return None if key.pk else key.issue()
-    if not ApiKey.objects.filter(digest=digest(given)).exists():  # so a restart doesn't undo a revocation
+    if not ApiKey.objects.given(given).exists():  # so a restart undoes neither a revocation nor a rotation
         key.revoked, key.listed = False, None
         if key.state == "expired":
             key.expires_at = None
         key.issue(given)
+        key.retired_secrets.update(works_until=timezone.now())
     return None
 
 
@@ -37,16 +39,15 @@ def ensure_listed_keys(given: Sequence[str]) -> None:
 
     A key that comes back to the list is restored, unless it was an operator who revoked it.
     """
-    digests = [digest(secret) for secret in given]
-    if not ApiKey.objects.filter(first=True, digest__in=digests).exists():
+    listed = ApiKey.objects.given(*given)
+    if not listed.filter(first=True).exists():
         ensure_first_key(given[0])
     for number, secret in enumerate(given, 1):
-        if not ApiKey.objects.filter(digest=digest(secret)).exists():
+        if not ApiKey.objects.given(secret).exists():
             ApiKey(name=f"Key {number} of --api-key", listed=True).issue(secret)
-    listed = ApiKey.objects.filter(digest__in=digests)
     listed.filter(listed=False).update(listed=True, revoked=False)
     listed.filter(first=True).update(listed=True)
-    ApiKey.objects.filter(listed=True, revoked=False).exclude(digest__in=digests).update(listed=False, revoked=True)
+    ApiKey.objects.filter(listed=True, revoked=False).exclude(pk__in=listed).update(listed=False, revoked=True)
 
 
 def ensure_admin(given: str | None) -> str | None:

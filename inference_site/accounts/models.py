@@ -8,7 +8,7 @@ from typing import Any
 from django.conf import settings
 from django.core.exceptions import ValidationError
 from django.core.validators import MaxValueValidator, MinValueValidator
-from django.db import models
+from django.db import models, transaction
 from django.db.models import Q
 from django.utils import timezone
 
@@ -50,10 +50,26 @@ class Team(models.Model):
 
     class Meta:
         ordering = ["name"]
+        default_permissions = ()  # those for keys cover it
         constraints = [models.UniqueConstraint(name="team_name_once", fields=["name"], condition=Q(deleted=False))]
 
     def __str__(self) -> str:
         return self.name
+
+    def clean(self) -> None:
+        if not self.name.isprintable():
+            raise ValidationError({"name": "name must be printable text."})
+        if Team.objects.current().filter(name=self.name).exclude(pk=self.pk).exists():
+            raise ValidationError({"name": f"There is already a team named {self.name}."})
+
+    @transaction.atomic
+    def remove(self) -> None:
+        """Deletes it, and keeps its usage. Raises `ApiError` while that would free a key from its budget."""
+        if count := self.keys.filter(revoked=False).count():
+            message = f"The team {self.name} still has keys ({count}). Move or revoke them first."
+            raise ApiError(Failure(409, "team_in_use", message))
+        self.keys.update(team=None)
+        Team.objects.filter(pk=self.pk).update(deleted=True)
 
 
 class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
@@ -63,6 +79,17 @@ class ApiKeyQuerySet(models.QuerySet["ApiKey"]):
         """Returns the keys whose `state` is "active"."""
         unexpired = Q(expires_at=None) | Q(expires_at__gt=now or timezone.now())
         return self.filter(unexpired, Q(owner=None) | Q(owner__is_active=True), revoked=False)
+
+    def budgeted(self) -> "ApiKeyQuerySet":
+        """Returns the keys that have a budget, of their own or of their team."""
+        return self.filter(Q(monthly_tokens__isnull=False) | Q(team__monthly_tokens__isnull=False))
+
+    def given(self, *secrets: str) -> "ApiKeyQuerySet":
+        """Returns the keys that have one of these secrets, or had it until they were rotated."""
+        digests = [digest(secret) for secret in secrets]
+        return self.filter(
+            Q(digest__in=digests) | Q(pk__in=RetiredSecret.objects.filter(digest__in=digests).values("key"))
+        )
 
 
 class ApiKey(models.Model):
@@ -80,6 +107,9 @@ class ApiKey(models.Model):
     )
     operator = models.BooleanField(default=False, help_text="It may also manage models and keys, and read /metrics.")
     metrics_only = models.BooleanField(default=False, help_text="It may read /metrics, and do nothing else.")
+    store_no_content = models.BooleanField(
+        default=False, help_text="From now on, its prompts, answers and files are erased once they are delivered."
+    )
     revoked = models.BooleanField(default=False, help_text="A revoked key is refused. Its requests are kept.")
     expires_at = models.DateTimeField("expires", null=True, blank=True, help_text="In UTC. Empty is never.")
     allowed_models = models.JSONField(default=list, blank=True, help_text="The names of its models. None means all.")
@@ -111,8 +141,9 @@ class ApiKey(models.Model):
 
     @classmethod
     def find(cls, secret: str) -> "ApiKey | None":
-        """Returns the active key that has this secret, if there is one."""
-        return _usable_key(digest(secret), timezone.now()).first()
+        """Returns the active key that has this secret, or whose rotation has left it working."""
+        arguments = digest(secret), timezone.now()
+        return _usable_key(*arguments).first() or _rotated_key(*arguments).first()
 
     @classmethod
     def rename_allowed(cls, old: str, new: str) -> None:
@@ -130,6 +161,16 @@ class ApiKey(models.Model):
             return "expired"
         return "deactivated" if self.owner and not self.owner.is_active else "active"
 
+    @property
+    def stores_content(self) -> bool:
+        return not (self.store_no_content or settings.STORE_NO_CONTENT)
+
+    @property
+    def old_secret_works_until(self) -> datetime | None:
+        """When the overlap of its last rotation ends, or None if it has ended."""
+        now = timezone.now()
+        return max((old.works_until for old in self.retired_secrets.all() if old.works_until > now), default=None)
+
     def require_inference(self) -> None:
         """Raises `ApiError` unless requests may run under this key. The console starts some without calling `/v1`."""
         if (state := "for metrics alone" if self.metrics_only else self.state) != "active":
@@ -145,6 +186,24 @@ class ApiKey(models.Model):
         self.digest = digest(secret)
         self.save()
         return secret
+
+
+class RetiredSecret(models.Model):
+    """A secret that a rotation has replaced. It is remembered, so that a variable or a flag can't bring it back."""
+
+    key = models.ForeignKey(ApiKey, models.CASCADE, related_name="retired_secrets")
+    digest = models.CharField(max_length=64, unique=True)
+    works_until = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+
+@compiled
+def _rotated_key(secret_digest: str, now: datetime) -> ApiKeyQuerySet:
+    return ApiKey.objects.usable(now).filter(
+        retired_secrets__digest=secret_digest, retired_secrets__works_until__gt=now
+    )
 
 
 @compiled

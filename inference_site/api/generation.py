@@ -18,6 +18,7 @@ from inference_site.api.http.json_responses import json_response, large_json_res
 from inference_site.api.http.uploads import Upload
 from inference_site.api.http.views import AsyncView
 from inference_site.common.logs import current_request
+from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
 from inference_site.jobs.delivery.waiter import Waiter
 from inference_site.jobs.limits import Admission
@@ -69,6 +70,8 @@ class Generation(AsyncView):
         while waiter.result is None and not (parsed.stream and (waiter.accepted or parsed.background)):
             deltas = await waiter.advance()
         if parsed.stream and self.protocol.stream:
+            if waiter.request.alias:  # it may have gone to a fallback while it waited
+                await on_database_thread(waiter.request.read_route)
             return event_response(follow_events(waiter, self.protocol.stream(waiter.request), deltas))
         assert waiter.result is not None
         if _is_small(waiter.result):

@@ -9,6 +9,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from inference_site.backups.manifest import BackupError, Manifest, check_integrity, live_database
+from inference_site.backups.withheld import remove_withheld
 from inference_site.common.datadir import DATABASE, SECRET_KEY, STORAGE
 from inference_site.common.disk import copy, digest_of, sync
 from inference_site.db.maintenance import connect
@@ -56,6 +57,7 @@ def _fill(backup: Path, database: Path) -> Manifest:
         (backup / DATABASE).touch(mode=0o600)
         with connect(database) as live:  # one read transaction, which writers neither wait for nor restart
             live.execute("VACUUM INTO ?", [str(backup / DATABASE)])
+        remove_withheld(backup / DATABASE)
         if has_storage:
             digests |= _copy_stored_files(backup)
     check_integrity(backup / DATABASE, "The database")

@@ -115,7 +115,6 @@ class _Loader:
             id=self._protocol.new_id(),
             kind=self._protocol.kind,
             key_id=batch.key_id,
-            team_id=batch.key.team_id,
             batch_id=batch.pk,
             line=line.number,
             custom_id=line.custom_id,

@@ -93,6 +93,7 @@ class Batch(models.Model):
     error_file_id = models.CharField(max_length=48, null=True)
     source = models.ForeignKey(File, models.PROTECT, null=True, related_name="readers")
     output_life_seconds = models.IntegerField(null=True)
+    store = models.BooleanField(default=True)  # False if its key stored no content when it was submitted
 
     total = models.IntegerField("rows", default=0)  # how many are stored so far
     # These are written when it ends. Until then, `tally` counts the rows.
@@ -150,6 +151,9 @@ class Batch(models.Model):
             raise ApiError(TOO_MANY)
         check_budget(self.key)
         self.source, self.expires_at = source, self.created_at + window
+        self.store = self.key.stores_content and source.store
+        if not self.store:
+            File.objects.filter(pk=source.pk).update(store=False)
         self.save(force_insert=True)
 
     @staticmethod
@@ -183,6 +187,7 @@ class Batch(models.Model):
             .filter(source__isnull=False, total=0)
             .update(status=BatchStatus.FAILED, errors=problems, source=None, finished_at=now)
         ):
+            self._drop_input()
             return
         # Its file was lost after some rows were stored. They never run.
         self._row().filter(source__isnull=False).update(
@@ -200,6 +205,8 @@ class Batch(models.Model):
         if not unchanged.update(total=self.total + len(rows), model_name=name):
             return False
         for row in rows:
+            row.store &= self.store
+            row.team_id = self.key.team_id
             if row.model_id and not self.key.may_use(row.alias or row.model_name):
                 row.status, row.error, row.finished_at = Status.FAILED, NOT_ALLOWED, timezone.now()
         Request.objects.bulk_create(rows)
@@ -214,6 +221,8 @@ class Batch(models.Model):
         """Lets go of its file, and lets workers claim its rows unless it was cancelled meanwhile."""
         now = timezone.now()
         self._row().update(source=None, due_at=now)
+        if (team_id := ApiKey.objects.get(pk=self.key_id).team_id) != self.key.team_id:  # while the file was read
+            self.requests.unfinished().update(team=team_id)
         self._row().filter(status=BatchStatus.VALIDATING).update(status=BatchStatus.IN_PROGRESS, in_progress_at=now)
 
     def finalize(self) -> None:
@@ -255,10 +264,17 @@ class Batch(models.Model):
             if not self._row().filter(finished_at=None).update(status=outcome, finished_at=timezone.now(), **results):
                 return False
             for file in filter(None, (output, errors)):
+                file.store = self.store
                 file.publish(self.output_life_seconds)
+            self._drop_input()
             while self.requests.filter(store=False, erased=False).erase():  # the files have delivered them
                 pass
         return True
+
+    def _drop_input(self) -> None:
+        """Deletes the input of a batch that has ended and stores no content, unless another batch still needs it."""
+        if not (self.store or Batch.objects.filter(finished_at=None, input_file_id=self.input_file_id).exists()):
+            File.objects.filter(pk=self.input_file_id).discard()
 
     def _row(self) -> BatchQuerySet:
         return Batch.objects.filter(pk=self.pk)

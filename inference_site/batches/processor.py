@@ -15,12 +15,14 @@ from django import db
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from inference_site.accounts.models import ApiKey
 from inference_site.batches.loading import load
 from inference_site.batches.models import LEASE, Batch, BatchStatus
 from inference_site.batches.results import stop_rows, write_results
 from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.common.errors import ApiError, Failure
 from inference_site.db.compiled import compiled
+from inference_site.jobs.failover import follow_aliases
 from inference_site.jobs.models import Status
 from inference_site.jobs.shares import has_slot
 
@@ -68,7 +70,8 @@ class BatchProcessor:
             return
         cancel_revoked_work()
         for batch in _without_model().all():
-            batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
+            if not follow_aliases():
+                batch.requests.queued().filter(model=None).end(Status.FAILED, REMOVED)
         for batch in _budgeted().all():
             batch.enforce_budget()
         for batch in _over(timezone.now()).all():
@@ -118,7 +121,7 @@ def _without_model() -> QuerySet[Batch]:
 
 @compiled
 def _budgeted() -> QuerySet[Batch]:
-    return Batch.objects.in_progress().filter(key__monthly_tokens__isnull=False)
+    return Batch.objects.in_progress().filter(key__in=ApiKey.objects.budgeted())
 
 
 @compiled

@@ -1,16 +1,24 @@
 """The files of the Files API. A key sees one of its files only while it is listed and hasn't expired."""
 
 import secrets
+from collections.abc import AsyncIterator
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.conf import settings
 from django.db import models
 from django.db.models import Q
+from django.http import StreamingHttpResponse
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
+from inference_site.common.threads import on_database_thread
 from inference_site.storage.blobs import RETRY, Blob
+
+# For a key that stores no content:
+UPLOAD_SECONDS = 3600  # the life of an upload, unless a batch ends it sooner
+AFTER_DELIVERY = timedelta(minutes=1)  # of a result, in which a download that broke at its very end can be repeated
 
 
 class Purpose(models.TextChoices):
@@ -63,6 +71,7 @@ class File(Blob):
     digest = models.CharField(max_length=64)  # SHA-256; empty once the bytes have been removed
     is_picture = models.BooleanField(default=False)  # by its header
     listed = models.BooleanField(default=False)
+    store = models.BooleanField(default=True)  # False if it is held only until it has been used
     created_at = models.DateTimeField("created", default=timezone.now)
     expires_at = models.DateTimeField(null=True)  # None follows the installation's retention
 
@@ -95,10 +104,27 @@ class File(Blob):
     def publish(self, life_seconds: int | None) -> None:
         """Lists this written draft. Raises `ApiError` if it took so long to write that it is being removed."""
         now = self.created_at = timezone.now()
+        if not self.store and self.purpose != Purpose.BATCH_OUTPUT:
+            life_seconds = UPLOAD_SECONDS
         self.expires_at = now + timedelta(seconds=life_seconds) if life_seconds else None
         draft = File.objects.filter(pk=self.pk, listed=False, expires_at__gt=now).exclude(digest="")
-        if not draft.update(listed=True, created_at=now, expires_at=self.expires_at):
+        if not draft.update(listed=True, store=self.store, created_at=now, expires_at=self.expires_at):
             raise ApiError(NO_STORAGE)
+
+    def download(self) -> StreamingHttpResponse:
+        """Streams it. A result that isn't to be stored expires soon after all of it has been sent."""
+        response: Any = super().download()
+        if not self.store and self.purpose == Purpose.BATCH_OUTPUT:
+            response.streaming_content = self._deliver(response.streaming_content)
+        return response
+
+    async def _deliver(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        left = self.size
+        async for chunk in chunks:
+            if (left := left - len(chunk)) <= 0:  # before the last chunk, since a client that has it may hang up
+                soon = min(self.kept_until, timezone.now() + AFTER_DELIVERY)
+                await on_database_thread(File.objects.filter(pk=self.pk, listed=True).update, expires_at=soon)
+            yield chunk
 
     def unlist_if_unused(self) -> bool:
         """Unlists the file, so that no new batch can take it, and tells whether no batch is still reading it."""

@@ -8,6 +8,7 @@ from django.core import files
 from django.utils import timezone
 
 from engine.validation import picture_type
+from inference_site.accounts.models import ApiKey
 from inference_site.files.models import File
 from inference_site.storage import blobs
 
@@ -19,6 +20,7 @@ HEADER_BYTES = 4096
 def draft(content: Any, key_id: int, purpose: str, filename: str) -> File:
     """Stores a binary file as a draft, which is removed again unless it is published in time. Raises `ApiError`."""
     file = File(key_id=key_id, purpose=purpose, filename=filename, expires_at=timezone.now() + HOLD)
+    file.store = ApiKey.objects.get(pk=key_id).stores_content
     with blobs.storage_errors():
         content.seek(0)
         file.is_picture = picture_type(content.read(HEADER_BYTES)) is not None

@@ -19,7 +19,7 @@ from inference_site.jobs.limits import Admission
 from inference_site.jobs.messaging.broker import broker
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import Unindexed
-from inference_site.jobs.shares import has_slot
+from inference_site.jobs.shares import has_slot, owner_of
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import AttemptId, ChoiceOutput, Follow
 from inference_site.media import store
@@ -38,6 +38,8 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
     outlives its connection: one in the background could run though a failed sync refused it, and a repeat could be
     told of the row too soon.
     """
+    if not request.key.stores_content:
+        _store_no_content(request)
     if earlier := _repeated(request):
         return earlier
     served = find_name(request.model_name, request.key)
@@ -133,6 +135,15 @@ def ask_for_stream(request: Request) -> None:
         broker().tell_replica(replica_id, Follow(AttemptId(request.id, attempt), request.listener))
 
 
+def _store_no_content(request: Request) -> None:
+    """Has a new request erased once it is delivered. Refuses one whose answer would have to be kept for later."""
+    for field, asked in (("background", request.background), ("Idempotency-Key", request.idempotency_key)):
+        if asked:
+            message = f"This key stores no content, and {field} needs the answer to be kept. Leave it out."
+            raise ApiError(Failure(400, "unsupported_parameter", message, field))
+    request.store = False
+
+
 def _require_room(target: Target, key: ApiKey) -> None:
     """Raises `ApiError` unless the target can answer, and its queue has a slot for this key."""
     if target.is_broken:
@@ -140,9 +151,12 @@ def _require_room(target: Target, key: ApiKey) -> None:
     model = target.model
     if (_queue_length(model.pk).first() or 0) >= settings.MAX_QUEUE:
         waiting = Request.objects.single().queued().filter(model=model)
-        held = Counter(dict(waiting.values_list(Unindexed("key")).annotate(count=Count("*"))))
-        if not has_slot(held, key.pk, settings.MAX_QUEUE):
-            message = f"The model's queue is full, with {held[key.pk]} requests of this key. Try again shortly."
+        held: Counter[int] = Counter()
+        for key_id, team_id, count in waiting.values_list(Unindexed("key"), "team").annotate(count=Count("*")):
+            held[owner_of(key_id, team_id)] += count
+        if not has_slot(held, owner := owner_of(key.pk, key.team_id), settings.MAX_QUEUE):
+            whose = "this key's team" if key.team_id else "this key"
+            message = f"The model's queue is full, with {held[owner]} requests of {whose}. Try again shortly."
             raise ApiError(Failure(429, "queue_full", message))
 
 

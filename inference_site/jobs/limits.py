@@ -1,14 +1,14 @@
-"""Enforces a key's limits. They are judged in the database with the key's row locked, so web processes count as one."""
+"""Enforces a key's limits and its team's budget. They are judged in the database, so web processes count as one."""
 
 import math
 from datetime import date, datetime, timedelta
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from django.db import transaction
-from django.db.models import F, Max, QuerySet, Sum
+from django.db.models import Case, F, Max, Q, QuerySet, Sum, When
 from django.utils import timezone
 
-from inference_site.accounts.models import ApiKey
+from inference_site.accounts.models import ApiKey, Team
 from inference_site.common.errors import NO_QUOTA, ApiError, Failure
 from inference_site.db.compiled import compiled
 from inference_site.jobs.models import Request
@@ -17,30 +17,58 @@ from inference_site.usage.models import TOKENS, Charge, month_start, next_month_
 MINUTE = timedelta(minutes=1)
 
 
+class Budgets(NamedTuple):
+    """The tokens that a key and its team have left for the month. None is no budget."""
+
+    key: int | None = None
+    team: int | None = None
+
+    @classmethod
+    def of(cls, key_id: int) -> "Budgets":
+        start = month_start()
+        return cls(*_tokens_left(key_id, start, start.date()).first() or ())
+
+
 def tokens_left(key_id: int) -> int | None:
-    """Returns what is left of a key's budget for the month, or None if it has no budget."""
-    start = month_start()
-    return _tokens_left(key_id, start, start.date()).first()
+    """Returns what is left of the key's budget or its team's, whichever is less, or None if neither has one."""
+    return min((left for left in Budgets.of(key_id) if left is not None), default=None)
 
 
 @transaction.atomic
 def reserve_tokens(request: Request, tokens: int) -> bool:
-    """Sets tokens aside for a running request. Returns False if its key's other running requests might need them."""
+    """Sets tokens aside for a running request. Returns False if others of its key or team might need them."""
+    if request.team_id:
+        _lock_team(request.team_id).all()
     _lock_key(request.key_id).all()
     # Reservations are read before charges, so a request that ends in between is counted twice rather than missed.
-    others = Request.objects.running().of_keys(request.key_id).exclude(pk=request.pk)
-    reserved = others.aggregate(tokens=Sum("reserved_tokens", default=0))["tokens"]
-    if (left := tokens_left(request.key_id)) is not None and reserved + tokens > left:
-        return False
+    payers = {"of_key": Q(key=request.key_id), "of_team": Q(team=request.team_id or 0)}
+    others = Request.objects.running().exclude(pk=request.pk)
+    reserved = others.aggregate(**{name: Sum("reserved_tokens", filter=its, default=0) for name, its in payers.items()})
+    for name, left in zip(payers, Budgets.of(request.key_id), strict=True):
+        if left is not None and reserved[name] + tokens > left:
+            return False
     request.reserve(tokens)
     return True
 
 
+def follow_team(key: ApiKey) -> None:
+    """Has a key's unfinished work take the turn and the budget of the team that the key is in now."""
+    Request.objects.unfinished().of_keys(key.pk).update(team=key.team_id)
+
+
 def check_budget(key: ApiKey) -> None:
-    """Raises `ApiError` if the key has spent its budget for the month."""
-    if key.monthly_tokens is not None and (left := tokens_left(key.pk)) is not None and left <= 0:
-        message = f"This key has used its {key.monthly_tokens} tokens for the month. It gets more on "
-        raise ApiError(Failure(429, NO_QUOTA, f"{message}{next_month_start():%Y-%m-%d}, or from an operator."))
+    """Raises `ApiError` if the key or its team has spent its budget for the month."""
+    if key.monthly_tokens is None and key.team_id is None:
+        return
+    left = Budgets.of(key.pk)
+    if left.key is not None and left.key <= 0:
+        spent = f"This key has used its {key.monthly_tokens} tokens"
+    elif left.team is not None and left.team <= 0:
+        spent = "This key's team has used its tokens"
+    else:
+        return
+    message = f"{spent} for the month. It gets more on {next_month_start():%Y-%m-%d}, or from an operator."
+    raise ApiError(Failure(429, NO_QUOTA, message))
 
 
 class Admission:
@@ -124,9 +152,12 @@ def _tokens_used(key_id: int, since: datetime) -> QuerySet[Charge, tuple[int, da
 
 
 @compiled
-def _tokens_left(key_id: int, start: datetime, first_day: date) -> QuerySet[ApiKey, int]:
-    key = ApiKey.objects.filter(pk=key_id, monthly_tokens__isnull=False)
-    return key.annotate(left=F("monthly_tokens") - tokens_since(start, first_day)).values_list("left", flat=True)
+def _tokens_left(key_id: int, start: datetime, first_day: date) -> QuerySet[ApiKey, tuple[int | None, int | None]]:
+    def left(budget: str, of: str, its_id: str) -> Case:
+        return Case(When(Q((f"{budget}__isnull", False)), F(budget) - tokens_since(start, first_day, of, its_id)))
+
+    budgets = left("monthly_tokens", "key", "pk"), left("team__monthly_tokens", "team", "team")
+    return ApiKey.objects.filter(pk=key_id).values_list(*budgets)
 
 
 @compiled
@@ -137,6 +168,11 @@ def _count_unfinished(key_id: int) -> QuerySet[Request, int]:
 @compiled
 def _key(key_id: int) -> QuerySet[ApiKey]:
     return ApiKey.objects.filter(pk=key_id)
+
+
+@compiled
+def _lock_team(team_id: int) -> QuerySet[Team, int]:
+    return Team.objects.filter(pk=team_id).select_for_update(no_key=True).values_list("pk", flat=True)
 
 
 @compiled

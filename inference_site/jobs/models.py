@@ -23,6 +23,7 @@ from inference_site.jobs.columns import CompressedJSON, Packed, compress
 from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.pooling import Pooled
 from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome, routed_to
+from inference_site.jobs.shares import owner_of
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
@@ -34,6 +35,7 @@ QUARANTINE_AT = 2  # deaths of engines that it was in. One is usually nobody's f
 MAX_CRASHES = 3  # of engines that it had to itself
 FILTERED = ("status", "finish_reason", "model", "key", "batch")  # in one index, so that a filter reads no row in vain
 LISTED_CHATS = Q(kind="chat", status=Status.COMPLETED, store=True, batch=None)
+BY_ALIAS = Q(alias__isnull=False)
 CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
 
 
@@ -106,6 +108,7 @@ class Request(models.Model):
             models.Index(name="request_by_key", fields=["key", "created_at"]),
             models.Index(name="chat_by_key", fields=["key", "created_at", "id"], condition=LISTED_CHATS),
             models.Index(name="chat_by_model", fields=["key", "model", "created_at", "id"], condition=LISTED_CHATS),
+            models.Index(name="request_by_alias", fields=["status", "model", "alias"], condition=BY_ALIAS),
             models.Index(name="request_quarantined", fields=["model", "crashes"], condition=Q(quarantined=True)),
             models.Index(
                 name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False, batch=None)
@@ -144,6 +147,10 @@ class Request(models.Model):
         return Link.objects.filter(request=self.pk)
 
     @property
+    def owner(self) -> int:
+        return owner_of(self.key_id, self.team_id)
+
+    @property
     def cost(self) -> float | None:
         """What its tokens have cost, or None if its model had no prices."""
         return self.prices and self.prices.cost(self.prompt_tokens, self.cached_tokens, self.completion_tokens)
@@ -153,6 +160,10 @@ class Request(models.Model):
         self.alias = served.alias.name if served.alias else None
         for name, value in routed_to(target).items():
             setattr(self, name, value)
+
+    def read_route(self) -> None:
+        """Brings its model up to date from its row, if that is still there."""
+        vars(self).update(self._row().values("model_id", "model_name").first() or {})
 
     def insert(self, links: Collection[Link], admit: Callable[[], None]) -> None:
         """Stores the new request, which takes over the held links to its media. `admit` may refuse it first."""

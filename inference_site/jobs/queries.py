@@ -102,7 +102,7 @@ class RequestQuerySet(models.QuerySet[Row]):
 
     def of_keys(self, *key_ids: int) -> Self:
         """Selects by key without the key's index, since a key may have millions of requests that are finished."""
-        return self.alias(owner=Unindexed("key")).filter(owner__in=key_ids)
+        return self.alias(its_key=Unindexed("key")).filter(its_key__in=key_ids)
 
     def counted(self) -> models.QuerySet[Row, int]:
         """Selects one value, their number. It is `count` for a compiled query."""

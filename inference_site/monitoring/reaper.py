@@ -14,6 +14,7 @@ from django.utils import timezone
 from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.common.errors import Failure
 from inference_site.jobs.dispatch import BROKEN
+from inference_site.jobs.failover import follow_aliases
 from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.registry.models import Replica, ServedModel
 
@@ -53,8 +54,10 @@ class Reaper:
         waiting = Request.objects.single().queued()
         model_ids = set(waiting.values_list("model", flat=True).distinct())
         self._down_since = {pk: since for pk, since in self._down_since.items() if pk in model_ids}
-        for model_id in model_ids:
-            self._check_queue(ServedModel.objects.filter(pk=model_id).first(), waiting.filter(model=model_id))
+        models = {pk: ServedModel.objects.filter(pk=pk).first() for pk in model_ids}
+        follow_aliases()  # after the models were read, so that a stopped one fails no request that could move
+        for model_id, model in models.items():
+            self._check_queue(model, waiting.filter(model=model_id))
 
     def _check_queue(self, model: ServedModel | None, waiting: RequestQuerySet) -> None:
         """Ends the requests in a model's queue that were cancelled, or that it can't answer."""

@@ -55,6 +55,7 @@ class Alias(models.Model):
     class Meta:
         verbose_name_plural = "aliases"
         ordering = ["name"]
+        default_permissions = ()  # those for models cover it
 
     def __str__(self) -> str:
         return self.name

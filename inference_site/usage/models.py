@@ -95,18 +95,20 @@ def next_month_start() -> datetime:
     return (month_start() + timedelta(days=32)).replace(day=1)
 
 
-def tokens_this_month() -> models.Expression:
-    return tokens_since(start := month_start(), start.date())
+def tokens_this_month(of: str = "key") -> models.Expression:
+    """Returns an expression for annotating a query of keys, or with "team", one of teams."""
+    return tokens_since(start := month_start(), start.date(), of)
 
 
-def tokens_since(start: datetime, first_day: date) -> models.Expression:
-    """Returns an expression for the tokens since a midnight, which begins `first_day`, for annotating a query of keys.
+def tokens_since(start: datetime, first_day: date, of: str = "key", its_id: str = "pk") -> models.Expression:
+    """Returns an expression for the tokens since a midnight, which begins `first_day`, of a "key" or a "team".
 
-    One statement reads both tables, so a charge that is being settled counts once.
+    `its_id` is the column of the outer query that says which. One statement reads both tables, so a charge that is
+    being settled counts once.
     """
 
     def total(rows: models.QuerySet) -> Coalesce:
-        sums = rows.filter(key=OuterRef("pk")).values("key").annotate(tokens=Sum(TOKENS)).values("tokens")
+        sums = rows.filter(**{of: OuterRef(its_id)}).values(of).annotate(tokens=Sum(TOKENS)).values("tokens")
         return Coalesce(Subquery(sums), 0, output_field=models.BigIntegerField())
 
     settled = DailyUsage.objects.filter(day__gte=first_day)

@@ -55,7 +55,7 @@ class Attempt:
         row.output = row.output or [ChoiceOutput() for _ in range(len(inputs) * n)]
         self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
         self._open = len(self._unheard)
-        sharing: dict[str, Any] = {"group": row.id, "low_priority": self.low_priority, "owner": str(row.key_id)}
+        sharing: dict[str, Any] = {"group": row.id, "low_priority": self.low_priority, "owner": str(row.owner)}
         sharing["priority"] = row.priority
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]

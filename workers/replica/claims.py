@@ -3,7 +3,8 @@
 All of it runs through `Database`, so the table stays in step with the rows. Celery offers each single request as it
 arrives. One that finds no free slot, or whose message was lost, waits in the database, as every row of a batch does,
 and `take_waiting` claims both kinds from there. Batch rows have slots of their own, so they never stand before a single
-request. Keys share each kind of slot equally, and `priority` only says which of a key's requests gets its next one.
+request. Owners, which are teams and keys of no team, share each kind of slot equally, and a team's keys share its part.
+`priority` only says which of a key's requests gets its next slot.
 """
 
 import time
@@ -18,7 +19,7 @@ from django.utils import timezone
 
 from inference_site.jobs.models import Request, RequestQuerySet, Status
 from inference_site.jobs.queries import UNDECODABLE
-from inference_site.jobs.shares import has_slot
+from inference_site.jobs.shares import has_slot, owner_of
 from inference_site.jobs.values import AttemptId
 from inference_site.registry.models import Replica
 from inference_site.registry.replicas import HEARTBEAT_TIMEOUT
@@ -38,19 +39,24 @@ IN_TRANSIT = timedelta(seconds=1)  # after this long in the queue, its Celery me
 # The kinds of slot that a request takes up.
 TEXT, MEDIA, BATCH = ("single",), ("single", "media"), ("batch",)
 
-SlotUsage = defaultdict[str, Counter[int]]  # for each kind of slot, how many each key holds
+SlotUsage = defaultdict[str, Counter[int]]  # for each kind of slot, how many each owner holds
 
 
 class RequestQueue(NamedTuple):
     """Requests that wait in one line: a key's with or without media, or a batch's rows."""
 
     key_id: int
+    team_id: int | None
     slots: tuple[str, ...]
     batch_id: str | None = None
 
     @classmethod
     def of(cls, row: Any) -> "RequestQueue":
-        return cls(row.key_id, BATCH if row.batch_id else MEDIA if row.has_media else TEXT, row.batch_id)
+        return cls(row.key_id, row.team_id, BATCH if row.batch_id else MEDIA if row.has_media else TEXT, row.batch_id)
+
+    @property
+    def owner(self) -> int:
+        return owner_of(self.key_id, self.team_id)
 
 
 class Claims:
@@ -118,7 +124,7 @@ class Claims:
         if self.accepting and not self._taken:
             singles = self._overdue()
             batches = queries.waiting_batches(self._replica.model_id).all()
-            queues = (RequestQueue(key_id, BATCH, pk) for key_id, pk, _ in batches)
+            queues = (RequestQueue(key_id, team_id, BATCH, pk) for key_id, team_id, pk, _ in batches)
             self._turns = {queue: self._turns.get(queue, 0) for queue in queues}
             shares = self._share_out(singles)
             self.passed_over = {queue for queue, rows in singles.items() if len(rows) > shares[queue]}
@@ -130,7 +136,7 @@ class Claims:
                     ids = [row.pk for row in singles[queue][: share + self.most_held]]
                     rows = queries.waiting_singles(self._replica.model_id).filter(pk__in=ids)
                 self._claim(queue, rows, share)
-            unbudgeted = {key_id for key_id, _, budget in batches if budget is None}
+            unbudgeted = {key_id for key_id, *_, budget in batches if budget is None}
             for attempt in self._taken:
                 attempt.may_have_budget = attempt.row.key_id not in unbudgeted
         taken, self._taken = self._taken, []
@@ -185,17 +191,19 @@ class Claims:
     def _share_out(self, singles: dict[RequestQueue, list[Any]]) -> Counter[RequestQueue]:
         """Returns how many of the free slots each queue gets.
 
-        Each slot goes to the key that holds the fewest. Among single requests each key puts forward its most
-        urgent, and the oldest of those is next. Among batches it is the one that has the fewest rows here, and then the
-        one whose turn is longest ago.
+        Each slot goes to the owner that holds the fewest, and in a team to the key that does. Among single requests
+        each key puts forward its most urgent, and the oldest of those is next. Among batches it is the one that has
+        the fewest rows here, and then the one whose turn is longest ago.
         """
         usage, held = self._usage(), Counter(RequestQueue.of(attempt.row) for attempt in self.held.values())
         shares: Counter[RequestQueue] = Counter()
+        by_key = Counter((queue.slots[0], queue.key_id) for queue in held.elements())
 
-        def rank(queue: RequestQueue) -> tuple[int, int, float]:
+        def rank(queue: RequestQueue) -> tuple[int, int, int, float]:
+            holds = usage[queue.slots[0]][queue.owner], by_key[queue.slots[0], queue.key_id]
             if queue.batch_id:
-                return usage["batch"][queue.key_id], held[queue] + shares[queue], self._turns[queue]
-            return usage["single"][queue.key_id], 0, singles[queue][shares[queue]].created_at.timestamp()
+                return *holds, held[queue] + shares[queue], self._turns[queue]
+            return *holds, 0, singles[queue][shares[queue]].created_at.timestamp()
 
         def urgency(queue: RequestQueue) -> tuple[int, datetime]:
             row = singles[queue][shares[queue]]
@@ -206,11 +214,12 @@ class Claims:
             most_urgent = {one.key_id: one for one in sorted(singles.keys() & queues, key=urgency, reverse=True)}
             queue = min((one for one in queues if one.batch_id or one == most_urgent[one.key_id]), key=rank)
             if not self._has_slot(queue, usage):  # nor will it later, since slots are only being taken
-                queues = [other for other in queues if (other.key_id, other.slots) != (queue.key_id, queue.slots)]
+                queues = [other for other in queues if (other.owner, other.slots) != (queue.owner, queue.slots)]
                 continue
             shares[queue] += 1
+            by_key[queue.slots[0], queue.key_id] += 1
             for kind in queue.slots:
-                usage[kind][queue.key_id] += 1
+                usage[kind][queue.owner] += 1
             if queue.batch_id:
                 self._turns[queue] = next(self._clock)
             elif sum(shares[one] for one in singles) == CLAIMS_AT_ONCE:
@@ -270,11 +279,11 @@ class Claims:
     def _has_slot(self, queue: RequestQueue, usage: SlotUsage) -> bool:
         if usage[queue.slots[0]].total() >= OVERFLOW * self._slots[queue.slots[0]]:
             return False
-        return all(has_slot(usage[kind], queue.key_id, self._slots[kind]) for kind in queue.slots)
+        return all(has_slot(usage[kind], queue.owner, self._slots[kind]) for kind in queue.slots)
 
     def _usage(self) -> SlotUsage:
         usage: SlotUsage = defaultdict(Counter)
         for attempt in self.held.values():
             for kind in RequestQueue.of(attempt.row).slots:
-                usage[kind][attempt.row.key_id] += 1
+                usage[kind][attempt.row.owner] += 1
         return usage

@@ -120,7 +120,7 @@ class PoolingTasks(Tasks):
         request_id, params = f"{row.id}/{row.attempt}", row.spec.pooling.params
         with self._lock:
             self._inputs[attempt], attempt.choice_offsets[request_id] = inputs, 0
-        request = PoolingRequest(request_id, inputs, params, attempt.low_priority, str(row.key_id), row.priority)
+        request = PoolingRequest(request_id, inputs, params, attempt.low_priority, str(row.owner), row.priority)
         self._send(attempt, msgpack.encode(Pool(request)))
 
     def _commit(self, attempt: Attempt) -> bool:

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db.models import Count, Q, QuerySet
+from django.db.models.functions import Coalesce
 
 from engine.types import ModelInfo
 from inference_site.accounts.models import ApiKey
@@ -18,6 +19,7 @@ class Summary(NamedTuple):
 
     pk: str
     key_id: int
+    team_id: int | None
     batch_id: str | None
     has_media: bool
     created_at: datetime
@@ -50,13 +52,15 @@ def offered(request_id: str, model_id: int, fingerprint: str) -> RequestQuerySet
 
 
 @compiled
-def waiting_batches(model_id: int) -> QuerySet[Batch, tuple[int, str, int | None]]:
-    return Batch.objects.waiting_for(model_id).order_by("created_at").values_list("key", "pk", "key__monthly_tokens")
+def waiting_batches(model_id: int) -> QuerySet[Batch, tuple[int, int | None, str, int | None]]:
+    """Selects each batch's key, its team, its id, and a budget if it is under one."""
+    budget = Coalesce("key__monthly_tokens", "key__team__monthly_tokens")
+    return Batch.objects.waiting_for(model_id).order_by("created_at").values_list("key", "key__team", "pk", budget)
 
 
 @compiled
 def budgeted_key(key_id: int) -> QuerySet[ApiKey, int]:
-    return ApiKey.objects.filter(pk=key_id, monthly_tokens__isnull=False).values_list("pk", flat=True)
+    return ApiKey.objects.budgeted().filter(pk=key_id).values_list("pk", flat=True)
 
 
 @compiled

@@ -37,12 +37,12 @@ def banner(
         key, bearer = f"{new_key}  (shown only now)", new_key
     elif listed_keys:
         unusable = sum(not ApiKey.find(secret) for secret in listed_keys)
-        key = "as given to --api-key" + (f", but {unusable} of them revoked or expired" if unusable else "")
+        key = "as given to --api-key" + (f", but {unusable} of them revoked or expired, or rotated" if unusable else "")
         bearer = "YOUR_KEY"
     elif given_key and ApiKey.find(given_key):
         key, bearer = "the value of INFERENCE_API_KEY", "$INFERENCE_API_KEY"
     else:
-        why = "INFERENCE_API_KEY is revoked or expired" if given_key else "shown on the first start"
+        why = "INFERENCE_API_KEY is revoked or expired, or rotated" if given_key else "shown on the first start"
         key, bearer = f"{why}; for a new one: {create_key}", f"$({create_key})"
     if new_password:
         password = f"{new_password}  (shown only now)"

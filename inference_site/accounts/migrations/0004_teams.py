@@ -32,6 +32,7 @@ class Migration(migrations.Migration):
             ],
             options={
                 "ordering": ["name"],
+                "default_permissions": (),
                 "constraints": [
                     models.UniqueConstraint(
                         condition=models.Q(("deleted", False)), fields=("name",), name="team_name_once"

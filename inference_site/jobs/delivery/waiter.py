@@ -113,7 +113,8 @@ class Waiter:
                 self.accepted |= event.accepted
                 if event.queued and self.is_original and not self._row_matches_client:
                     await self._rewind()
-            case Ended() if event.pooled and self.request.store:  # otherwise its row must be erased
+            case Ended() if event.pooled and self.request.store and not self.request.alias:
+                # Otherwise its row must be erased, or may name a fallback.
                 result = copy(self.request)
                 result.status, result.pooled, result.prompt_tokens = Status.COMPLETED, event.pooled, event.prompt_tokens
                 return self._conclude(result)

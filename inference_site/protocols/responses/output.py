@@ -95,6 +95,7 @@ def bare_response(request: Request, status: ResponseStatus) -> ResponseObject:
     repeated = {
         name: one for name, one in request.spec.reply_fields.items() if name in RepeatedFields.__struct_fields__
     }
+    repeated["store"] = request.store  # which its key may have overruled
     created = rendering.created(request)
     return ResponseObject(id=request.id, created_at=created, model=request.model_name, status=status, **repeated)
 

@@ -47,6 +47,7 @@ class Migration(migrations.Migration):
             options={
                 "verbose_name_plural": "aliases",
                 "ordering": ["name"],
+                "default_permissions": (),
             },
         ),
         migrations.CreateModel(

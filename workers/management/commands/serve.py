@@ -24,10 +24,11 @@ from workers.serve.model_flags import flag
 from workers.serve.private_redis import private_redis, redis_probe
 from workers.serve.supervisor import Program, Supervisor
 
-SWITCHES = {  # vLLM's flags, and our variables
+SWITCHES = {  # flags, most of them vLLM's, and our variables
     "enable_force_include_usage": "INFERENCE_FORCE_INCLUDE_USAGE",
     "return_tokens_as_token_ids": "INFERENCE_TOKENS_AS_IDS",
     "enable_per_request_metrics": "INFERENCE_REQUEST_METRICS",
+    "store_no_content": "INFERENCE_STORE_NO_CONTENT",
 }
 
 
