@@ -5,6 +5,7 @@ Outputs and unused cache start as NaN, so whatever is left unwritten or wrongly 
 
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -85,11 +86,12 @@ def mask(kernels: Kernels, rows: int, width: int) -> tuple[Tensor, Tensor]:
     return logits.cpu(), noise(rows, width).masked_fill(words[:, tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
 
 
-def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool) -> Tensor:
-    """Returns the residual and its RMS norm, stacked."""
+def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool, float32: bool = False) -> Tensor:
+    """Returns the residual and its RMS norm, stacked. With `float32`, the norm's weight is of that type."""
     residual, out = placed(kernels, noise(rows, width)), empty(kernels, rows, width)
     addend = placed(kernels, noise(rows, width, seed=1)) if adding else None
-    kernels.add_norm(addend, residual, Norm(placed(kernels, noise(width, seed=2)), 1e-2), out)
+    weight = noise(width, seed=2).to(kernels.device, torch.float32 if float32 else kernels.dtype)
+    kernels.add_norm(addend, residual, Norm(weight, 1e-2), out)
     return torch.stack([residual, out]).float().cpu()
 
 
@@ -111,6 +113,24 @@ def gated_gelu(kernels: Kernels, rows: int, width: int, kind: Gelu) -> Tensor:
     out = empty(kernels, rows, width)
     kernels.gated_gelu(placed(kernels, noise(rows, 2 * width) * 2), kind, out)
     return out.float().cpu()
+
+
+def scale(kernels: Kernels, rows: int, width: int) -> Tensor:
+    kernels.scale(x := placed(kernels, noise(rows, width)), 0.3)
+    return x.float().cpu()
+
+
+def soft_cap(kernels: Kernels, rows: int, width: int) -> Tensor:
+    """Caps rows of very different sizes."""
+    kernels.soft_cap(x := placed(kernels, noise(rows, width) * torch.logspace(0, 3, rows)[:, None]), 30)
+    return x.float().cpu()
+
+
+def multiply(kernels: Kernels, rows: int, width: int, one_column: bool, sigmoid: bool) -> Tensor:
+    """Multiplies by some columns of a wider buffer."""
+    x, wider = placed(kernels, noise(rows, width)), placed(kernels, noise(rows, width + 5, seed=1) * 3)
+    kernels.multiply(x, wider[:, 3 : 3 + (1 if one_column else width)], sigmoid=sigmoid)
+    return x.float().cpu()
 
 
 def pool(kernels: Kernels, ranges: Sequence[tuple[int, int]], width: int, reduction: Reduction) -> Tensor:
@@ -163,12 +183,18 @@ def paged_attention(
     *,
     options: AttentionOptions = PLAIN,
     normed: bool = False,
+    value_norm: bool = False,
+    shared: bool = False,
+    groups: Sequence[range] = (),
     padding: int = 0,
     first_block: int = 0,
 ) -> Tensor:
     """Runs rope, the cache write and attention on sequences in scattered blocks, and returns their outputs in order.
 
     They are computed in steps, each of which ends at the next cut. A negative cut counts from each sequence's end.
+    Blocks that a window has left behind become NaN. With `value_norm` there are three norms, with float32 weights. With
+    `shared`, the result is that of a second layer, which stores nothing. Each of the `groups` of positions, which no
+    cut may divide, is bidirectional.
     """
     *starts, needed = accumulate((-(-length // BLOCK_SIZE) for length in lengths), initial=0)
     tables = random.Random(0).sample(range(first_block, first_block + needed + 3), needed)
@@ -177,7 +203,9 @@ def paged_attention(
     inputs = [noise(length, heads.qkv_width, seed=length) for length in lengths]
     angles = torch.arange(max(lengths))[:, None] * noise(heads.size // 2)
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-    query_norm, key_norm = (Norm(placed(kernels, 1 + noise(heads.size, seed=i) / 4), 1e-6) for i in (1, 2))
+    weights = [1 + noise(heads.size, seed=1 + i) / 4 for i in range(3 if value_norm else 2 * normed)]
+    norms = [Norm(one.to(kernels.device) if value_norm else placed(kernels, one), 1e-6) for one in weights] or None
+    later = {position: group[-1] for group in groups for position in group}
     outputs: dict[tuple[int, int], Tensor] = {}
     done, span_rows = [0] * len(lengths), kernels.span_rows(heads)
     for cut in [*cuts, max(lengths)]:
@@ -185,6 +213,8 @@ def paged_attention(
         spans = []
         for i, length in enumerate(lengths):
             end = max(done[i], min(length, cut if cut >= 0 else length + cut))
+            for block in range((done[i] + 1 - options.window) // BLOCK_SIZE if options.window and end > done[i] else 0):
+                cache.keys[tables[starts[i] + block]] = cache.values[tables[starts[i] + block]] = torch.nan
             for first in range(done[i], end, span_rows):
                 spans.append(Span(len(rows) + first - done[i], min(span_rows, end - first), first, starts[i]))
             rows += [(i, position) for position in range(done[i], end)]
@@ -198,8 +228,14 @@ def paged_attention(
         step = Step(*(ints(kernels, part) for part in (positions, positions, slots, (), spans, tables)))
         qkv = placed(kernels, torch.stack([inputs[i][p] for i, p in rows] + [noise(heads.qkv_width)] * padding))
         out = empty(kernels, len(qkv), heads.queries * heads.size)
-        norms = (query_norm, key_norm) if normed else None
-        kernels.rope_and_store(qkv, rotations[positions].to(kernels.device), norms, step, cache)
+        if groups:
+            ends = [row + min(later.get(p, p), lengths[i] - 1) - p for row, (i, p) in enumerate(rows)]
+            step = replace(step, group_ends=ints(kernels, [*ends, *range(len(rows), len(qkv))]))
+        turns, second = rotations[positions].to(kernels.device), -qkv
+        kernels.rope_and_store(qkv, turns, norms, step, cache)
+        if shared:
+            second[:, heads.queries * heads.size :] = torch.nan
+            kernels.rope_and_store(qkv := second, turns, norms, step, cache, store=False)
         kernels.paged_attention(qkv, step, cache, options, out)
         outputs |= zip(rows, out.float().cpu(), strict=False)
     return torch.stack([outputs[place] for place in sorted(outputs)])

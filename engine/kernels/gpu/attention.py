@@ -19,6 +19,7 @@ def attend(
     values: tl.tensor,
     spans: tl.tensor,
     tables: tl.tensor,
+    group_ends: tl.tensor,  # or None
     sinks: tl.tensor,  # or None
     out: tl.tensor,  # [rows, QUERIES, shares, SIZE]
     log_totals: tl.tensor,  # [rows, QUERIES, shares], or None when there is one share
@@ -47,9 +48,13 @@ def attend(
     real = real_rows[:, None] & real_channels[None, :]
     queries = tl.load(qkv + ((rows * (QUERIES + 2 * KV) + heads) * SIZE)[:, None] + channels[None, :], real, 0.0)
 
-    begin, end = 0, first_position + tokens
+    begin, end, last_positions = 0, first_position + tokens, own_positions
+    if group_ends is not None:
+        last_positions = tl.load(group_ends + rows, real_rows, first_row - 1) - first_row + first_position
+        end = tl.maximum(end, tl.max(last_positions, 0) + 1)
     if WINDOW is not None:
-        begin = tl.maximum(first_position + 1 - WINDOW, 0) // TILE_POSITIONS * TILE_POSITIONS
+        oldest = tl.maximum(first_position + 1 - WINDOW, 0)
+        begin = oldest // TILE_POSITIONS * TILE_POSITIONS
     length = tl.cdiv(tl.cdiv(end - begin, TILE_POSITIONS), shares) * TILE_POSITIONS
     begin += share * length
     end = tl.minimum(end, begin + length)
@@ -62,18 +67,20 @@ def attend(
     sums = tl.zeros([TILE_ROWS, TILE_CHANNELS], tl.float32)
     for start in range(begin, end, TILE_POSITIONS):
         positions = start + tl.arange(0, TILE_POSITIONS)
-        blocks = tl.load(table + positions // BLOCK_SIZE, positions < end, 0).to(tl.int64)
+        wanted = positions < end
+        if WINDOW is not None:
+            wanted = wanted & (positions >= oldest)
+        blocks = tl.load(table + positions // BLOCK_SIZE, wanted, 0).to(tl.int64)
         places = (((blocks * KV + head) * BLOCK_SIZE + positions % BLOCK_SIZE) * SIZE)[:, None] + channels[None, :]
-        written = (positions < end)[:, None] & real_channels[None, :]  # the rest may hold anything, even NaN
+        written = wanted[:, None] & real_channels[None, :]  # the rest may hold anything, even NaN
         scores = tl.dot(queries, tl.trans(tl.load(keys + places, written, 0.0)), input_precision="ieee")
         if SOFT_CAP is None:
             scores *= LOG2_E * SIZE**-0.5
         else:  # tanh(x) is 2 sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * SIZE**-0.5 / SOFT_CAP)) - 1) * (LOG2_E * SOFT_CAP)
-        ages = own_positions[:, None] - positions[None, :]
-        visible = ages >= 0
+        visible = positions[None, :] <= last_positions[:, None]
         if WINDOW is not None:
-            visible = visible & (ages < WINDOW)
+            visible = visible & (own_positions[:, None] - positions[None, :] < WINDOW)
         scores = tl.where(visible, scores, float("-inf"))
         highest = tl.maximum(peaks, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(peaks - highest)

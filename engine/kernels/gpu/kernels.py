@@ -1,6 +1,6 @@
 """The kernel interface on a GPU: which Triton kernel runs each operation, on what grid and with what tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ from engine.kernels.reference import ReferenceKernels
 from engine.kernels.weights import DenseWeight, LinearWeight
 
 MAX_SHARES = 32
+ROPE_TILE_PAIRS = 1024
 VARLEN_ROWS = 64  # texts to embed are short, and would leave much of a taller tile empty
 SMALLEST_TILE = 16  # that the tensor cores take
 QUERY_TILE_BYTES = 32 * 1024
@@ -115,15 +116,35 @@ class GpuKernels(ReferenceKernels):
         rows, width = x.shape
         rowwise.activate[rows, cdiv(width, 1024)](x, x.stride(0), kind, width, 1024, num_warps=4)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        rows, width = x.shape
+        rowwise.scale[rows, cdiv(width, 1024)](x, float(factor), None, width, 1024, num_warps=4)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        rows, width = x.shape
+        rowwise.scale[rows, cdiv(width, 1024)](x, 1 / cap, float(cap), width, 1024, num_warps=4)
+
+    def multiply(self, x: Tensor, factors: Tensor, *, sigmoid: bool = False) -> None:
+        (rows, width), one_column = x.shape, factors.shape[1] == 1
+        grid = (rows, cdiv(width, 1024))
+        rowwise.multiply[grid](x, factors, factors.stride(0), one_column, sigmoid, width, 1024, num_warps=4)
+
     def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: Sequence[Norm] | None,
+        step: Step,
+        cache: LayerCache,
+        store: bool = True,
     ) -> None:
-        heads, tile_heads = cache.heads, 16
-        query_norm, key_norm, eps = (norms[0].weight, norms[1].weight, norms[0].eps) if norms else (None, None, 0)
-        tensors = (qkv, rotations, query_norm, key_norm, step.slots, cache.keys, cache.values)
-        sizes = (heads.queries, heads.kv, heads.size, BLOCK_SIZE, tile_heads, next_power_of_2(heads.size // 2))
-        grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv, tile_heads))
-        rowwise.rope_and_store[grid](*tensors, float(eps), *sizes, num_warps=4)
+        heads, pairs = cache.heads, next_power_of_2(cache.heads.size // 2)
+        tile_heads = min(max(ROPE_TILE_PAIRS // pairs, 1), 16)
+        weights = [*(norm.weight for norm in norms or ()), None, None, None][:3]
+        tensors = (qkv, rotations, *weights, step.slots if store else None, cache.keys, cache.values)
+        sizes = (heads.queries, heads.kv, heads.size, BLOCK_SIZE, tile_heads, pairs)
+        grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv * store, tile_heads))
+        rowwise.rope_and_store[grid](*tensors, float(norms[0].eps if norms else 0), *sizes, num_warps=4)
 
     def paged_attention(
         self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
@@ -138,7 +159,8 @@ class GpuKernels(ReferenceKernels):
             parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
             log_totals = qkv.new_empty((rows, heads.queries, shares), dtype=torch.float32)
         attention.attend[spans, programs, shares](
-            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, options.sinks, parts, log_totals),
+            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, step.group_ends),
+            *(options.sinks, parts, log_totals),
             *(heads.queries, heads.kv, heads.size, options.window, options.soft_cap, BLOCK_SIZE),
             *(tiling.rows, tiling.positions, channels),
             num_warps=tiling.warps,

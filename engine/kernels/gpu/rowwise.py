@@ -61,12 +61,42 @@ def gated(gate_up: tl.tensor, out: tl.tensor, KIND: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
+def scale(x: tl.tensor, FACTOR: tl.constexpr, CAP: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Multiplies by a factor. With a cap, the result is that times the product's tanh."""
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    places, real = x + tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    scaled = tl.load(places, real, 0.0).to(tl.float32) * FACTOR
+    if CAP is not None:  # tanh(x) is 2 sigmoid(2x) - 1
+        scaled = (2 * tl.sigmoid(2 * scaled) - 1) * CAP
+    tl.store(places, scaled, real)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    factors: tl.tensor,
+    stride: int,  # of the factors' rows
+    ONE_COLUMN: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    places, real, own = x + row * WIDTH + columns, columns < WIDTH, factors + row * stride
+    factor = (tl.load(own) if ONE_COLUMN else tl.load(own + columns, real, 0.0)).to(tl.float32)
+    if SIGMOID:
+        factor = tl.sigmoid(factor)
+    tl.store(places, tl.load(places, real, 0.0).to(tl.float32) * factor, real)
+
+
+@triton.jit
 def rope_and_store(
     qkv: tl.tensor,
     rotations: tl.tensor,
     query_norm: tl.tensor,  # both or neither is None
     key_norm: tl.tensor,
-    slots: tl.tensor,
+    value_norm: tl.tensor,  # or None, as it is without those
+    slots: tl.tensor,  # or None, to store nothing
     keys: tl.tensor,
     values: tl.tensor,
     EPS: tl.constexpr,
@@ -94,25 +124,34 @@ def rope_and_store(
     low, high = given_low.to(tl.float32), given_high.to(tl.float32)
     if query_norm is not None:
         factors = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + EPS)[:, None]
+        if value_norm is not None:
+            given_low = low * factors * _weights(value_norm + pairs, real_pairs)
+            given_high = high * factors * _weights(value_norm + HALF + pairs, real_pairs)
         low *= factors * _norm_weights(query_norm + pairs, key_norm + pairs, is_query, real_pairs)
         high *= factors * _norm_weights(query_norm + HALF + pairs, key_norm + HALF + pairs, is_query, real_pairs)
     angles = rotations + row * SIZE + pairs
     cos, sin = tl.load(angles, real_pairs, 0.0), tl.load(angles + HALF, real_pairs, 0.0)
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
 
-    slot = tl.load(slots + row).to(tl.int64)
-    stored = real & (slot >= 0)
-    places = ((slot // BLOCK_SIZE * KV + heads - QUERIES) * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + pairs
-    is_key = (heads >= QUERIES) & (heads < QUERIES + KV)
-    _store_halves(keys + places, turned_low, turned_high, stored & is_key, HALF)
-    _store_halves(values + places - KV * BLOCK_SIZE * SIZE, given_low, given_high, stored & is_value, HALF)
+    if slots is not None:
+        slot = tl.load(slots + row).to(tl.int64)
+        stored = real & (slot >= 0)
+        places = ((slot // BLOCK_SIZE * KV + heads - QUERIES) * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + pairs
+        is_key = (heads >= QUERIES) & (heads < QUERIES + KV)
+        _store_halves(keys + places, turned_low, turned_high, stored & is_key, HALF)
+        _store_halves(values + places - KV * BLOCK_SIZE * SIZE, given_low, given_high, stored & is_value, HALF)
     tl.debug_barrier()  # several threads may hold a copy of one element, and all must have read it
     _store_halves(own, turned_low, turned_high, real & is_query, HALF)
 
 
 @triton.jit
 def _norm_weights(for_queries: tl.tensor, for_keys: tl.tensor, is_query: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return tl.where(is_query, tl.load(for_queries, real, 0.0), tl.load(for_keys, real, 0.0)).to(tl.float32)
+    return tl.where(is_query, _weights(for_queries, real), _weights(for_keys, real))
+
+
+@triton.jit
+def _weights(places: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.load(places, real, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -119,6 +120,37 @@ def test_wide_heads_and_groups_that_are_larger_than_a_tile_match_the_reference(d
         paged_attention(reference, *case, options=options),
         **TOLERANCES[dtype],
     )
+
+
+@pytest.mark.parametrize(
+    ("heads", "lengths", "case"),
+    [
+        (Heads(2, 1, 256), [110], {"options": AttentionOptions(9), "value_norm": True, "cuts": [44, -1]}),
+        (Heads(2, 1, 512), [3, 5], {"value_norm": True, "shared": True, "cuts": [-1]}),
+        (Heads(8, 1, 16), [9, 80], {"groups": [range(2, 5), range(5, 7), range(12, 70)], "cuts": [11, -1]}),
+        (Heads(8, 1, 16), [75], {"groups": [range(3, 70)], "options": AttentionOptions(8), "cuts": []}),
+    ],
+    ids=["blocks behind a window", "another layer's cache", "bidirectional", "bidirectional in a window"],
+)
+def test_gemmas_attention_matches_the_reference(heads, lengths, case):
+    results = (paged_attention(kernels, heads, lengths, padding=1, **case) for kernels in both(torch.float16, 14))
+    assert_close(*results, **TOLERANCES[torch.float16])
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "case",
+    [
+        partial(cases.scale, rows=2, width=1100),
+        partial(cases.soft_cap, rows=3, width=1100),
+        partial(cases.multiply, rows=2, width=1100, one_column=False, sigmoid=True),
+        partial(cases.multiply, rows=2, width=75, one_column=True, sigmoid=False),
+        partial(add_rms_norm, rows=2, width=75, adding=True, float32=True),
+    ],
+    ids=lambda case: case.func.__name__,
+)
+def test_factors_and_caps_match_the_reference(dtype, case):
+    assert_close(*map(case, both(dtype)), **TOLERANCES[dtype])
 
 
 def test_a_full_decode_batch_is_not_shared_out_and_padding_rows_write_nowhere():
