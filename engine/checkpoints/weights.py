@@ -6,14 +6,14 @@ Headers are read without torch, so a node can check and size a model's weights.
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
-
-from safetensors import SafetensorError, safe_open
+from typing import TYPE_CHECKING, Protocol
 
 from engine.checkpoints.checkpoint import Checkpoint
-from engine.types.errors import LoadError, UnsupportedModel
+from engine.checkpoints.experts import by_expert, halves
+from engine.checkpoints.tensors import DTYPES, StoredTensor, list_tensors, read_tensor
+from engine.types.errors import UnsupportedModel
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,16 +23,6 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, tuple[int, ...]]
 
 HARMLESS = re.compile(r".*\.rotary_(pos_)?emb\.(inv_freq|cos_cached|sin_cached)|(llm\.)?lm_head\.weight")
-DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-
-
-class StoredTensor(NamedTuple):
-    """A tensor as its file's header lists it."""
-
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 class Weights(Protocol):
@@ -49,6 +39,7 @@ class StoredWeights:
 
     `other_prefixes` are pairs: how some checkpoints begin a name, and how we do.
     The tensors of `module_files` are named after their folders, as in 2_Dense/linear.weight.
+    Experts are presented as `experts.py` says.
     """
 
     def __init__(
@@ -58,14 +49,27 @@ class StoredWeights:
         module_files: Collection[str] = (),
     ) -> None:
         self._other_prefixes = other_prefixes
-        self._entries: dict[str, StoredTensor] = {}
-        self._counts: Counter[str] = Counter()  # of values, by dtype
-        for file in checkpoint.weight_files:
-            self._read_header(checkpoint.folder / file)
-        for file in module_files:
-            self._read_header(checkpoint.folder / file, f"{Path(file).parent}/")
+        stored = {self._respell(one.name): one for file in checkpoint.weight_files for one in _list(checkpoint, file)}
+        stored |= {f"{Path(file).parent}/{one.name}": one for file in module_files for one in _list(checkpoint, file)}
+        self._stored = by_expert(stored)
+        self._kept: dict[str, Tensor | QuantizedWeight] = {}  # a fused weight, of which one half has been read
+        self._present(self._stored, {})
+
+    def _present(self, entries: Mapping[str, StoredTensor], packed_bytes: Mapping[str, int]) -> None:
+        """Makes these the tensors that it has. Those in `packed_bytes` are quantized matrices."""
+        self._halves, self._entries, packed = halves(entries), dict(entries), dict(packed_bytes)
+        for name, (whole, _) in self._halves.items():
+            outputs, *inputs = entries[whole].shape
+            self._entries[name] = entries[whole]._replace(shape=(outputs // 2, *inputs))
+            self._entries.pop(whole, None)
+            if whole in packed_bytes:
+                packed[name] = packed_bytes[whole] // 2
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
-        self.packed_bytes: Mapping[str, int] = {}  # of each quantized matrix, in memory
+        self.packed_bytes = {name: size for name, size in packed.items() if name in self.shapes}  # in memory
+        self._counts: Counter[str] = Counter()  # of the values that aren't packed, by dtype
+        for name, entry in self._entries.items():
+            if name not in packed:
+                self._counts[entry.dtype] += math.prod(entry.shape)
 
     @property
     def main_dtype(self) -> str:
@@ -82,7 +86,7 @@ class StoredWeights:
     def expect(self, shapes: Shapes, harmless: re.Pattern[str] = HARMLESS) -> None:
         """Raises `UnsupportedModel` unless the files hold just these tensors, in dtypes that we read."""
         for name in sorted(self._entries.keys() & shapes.keys()):
-            _, stored_name, shape, dtype = self._entries[name]
+            _, stored_name, shape, dtype, *_ = self._entries[name]
             if shape != shapes[name]:
                 raise UnsupportedModel(f"{stored_name} has the shape {shape}, and the config calls for {shapes[name]}.")
             if dtype not in DTYPES:
@@ -93,20 +97,17 @@ class StoredWeights:
             raise UnsupportedModel(f"The checkpoint has tensors that its config doesn't explain: {some_names(extra)}.")
 
     def read(self, name: str) -> "Tensor | QuantizedWeight":
-        return read_tensor(self._entries[name])
+        from torch import Tensor  # a node sizes weights without torch
 
-    def _read_header(self, path: Path, folder: str = "") -> None:
-        if not path.is_file():
-            raise UnsupportedModel(f"The checkpoint has no {folder}{path.name}. Only safetensors weights are read.")
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a mapping)
-                    part = file.get_slice(name)
-                    entry = StoredTensor(path, name, tuple(part.get_shape()), part.get_dtype())
-                    self._entries[folder + name if folder else self._respell(name)] = entry
-                    self._counts[entry.dtype] += math.prod(entry.shape)
-        except (SafetensorError, OSError) as error:
-            raise LoadError(f"{path.name} is damaged or incomplete ({error}). Download it again.") from error
+        if name not in self._halves:
+            return self._read_stored(name)
+        whole, rows = self._halves[name]
+        if (fused := self._kept.pop(whole, None)) is None:
+            self._kept = {whole: (fused := self._read_stored(whole))}
+        return fused[rows] if isinstance(fused, Tensor) else fused.rows(rows)
+
+    def _read_stored(self, name: str) -> "Tensor | QuantizedWeight":
+        return read_tensor(self._stored[name])
 
     def _respell(self, name: str) -> str:
         """Returns a stored name as we spell it."""
@@ -115,10 +116,10 @@ class StoredWeights:
         return next(respelled, name)
 
 
-def read_tensor(stored: StoredTensor) -> "Tensor":
-    """Returns a tensor. Its file is opened anew, so that the pages leave our memory as soon as they are copied."""
-    with safe_open(stored.path, "pt") as file:
-        return file.get_tensor(stored.name)
+def _list(checkpoint: Checkpoint, file: str) -> Iterator[StoredTensor]:
+    if not (path := checkpoint.folder / file).is_file():
+        raise UnsupportedModel(f"The checkpoint has no {file}. Only safetensors weights are read.")
+    return list_tensors(path)
 
 
 def count_values(shapes: Shapes) -> int:

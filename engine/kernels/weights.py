@@ -125,6 +125,11 @@ def join_rows(tensors: Sequence[Tensor], order: list[int] | None = None) -> Tens
     return joined if order is None else joined[order]
 
 
+def packing(weight: LinearWeight) -> list[Any]:
+    """Returns all that experts must have in common to be packed together. Their orders of inputs may differ."""
+    return [type(weight), *(one.dtype if isinstance(one, Tensor) else one for one in vars(weight).values())]
+
+
 def _layout(weight: LinearWeight) -> list[Any]:
     """Returns all that weights must have in common to be joined."""
     dtypes = {name: one.dtype for name, one in weight.by_output().items()}

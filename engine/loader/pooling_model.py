@@ -42,6 +42,7 @@ class PoolingModel:
     spec: PoolingSpec
     shapes: Shapes
     row_values: int  # the activations of one token
+    rounding: Rounding
 
     @classmethod
     def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "PoolingModel":
@@ -52,22 +53,19 @@ class PoolingModel:
             model = spec.encoder.build(load)
         except InvalidValue as error:
             raise UnsupportedModel(f"config.json: {error}") from error
+        rounding = Rounding(config.rounding, dict(source.roles))  # which leaves the head's layers out
         for layer in spec.head:
             layer.load(load)
         if (asked := config.max_model_len or 0) > spec.encoder.context:
             message = f"max_model_len is {asked}, and this model's context is only {spec.encoder.context} tokens."
             raise InvalidConfig(message, "max_model_len")
-        return cls(config, checkpoint, spec, source.shapes, sum(model.buffers.values()))
+        return cls(config, checkpoint, spec, source.shapes, sum(model.buffers.values()), rounding)
 
     @property
     def gpu_dtype(self) -> str:
         """What "auto" is on a GPU. An encoder's values are small, so float16 is safe, and finer than bfloat16."""
         named = stored_dtype(self.checkpoint.config)
         return named if self.spec.encoder.decoder or self._names_dtype("bfloat16") else "float16"
-
-    @property
-    def rounding(self) -> Rounding:
-        return Rounding(self.config.rounding, self.spec.encoder.vocab_size)
 
     def open_weights(self) -> StoredWeights:
         return open_safetensors(self.checkpoint, self.spec.encoder.other_prefixes, self.spec.pipeline.weight_files)

@@ -47,11 +47,11 @@ class WeightSizes:
     def total(self, shapes: Shapes, float_bytes: float, rounding: Rounding = NO_ROUNDING) -> int:
         """Returns the bytes of these tensors. Those stored as floats are rounded, or take `float_bytes` a value."""
 
-        def as_floats(shape: tuple[int, ...]) -> float:
-            scheme = rounding.scheme(shape[0]) if shape else None
+        def as_floats(name: str, shape: tuple[int, ...]) -> float:
+            scheme = rounding.scheme_of(name)
             return math.prod(shape) * (scheme.bytes_per_value if scheme else float_bytes)
 
-        return int(sum(self.packed_bytes.get(name) or as_floats(shape) for name, shape in shapes.items()))
+        return int(sum(self.packed_bytes.get(name) or as_floats(name, shape) for name, shape in shapes.items()))
 
     def savings(self, shapes: Shapes, float_bytes: float, rounding: Rounding) -> dict[str, int]:
         """Returns how many bytes each value of the `quantization` setting would take off `total`."""

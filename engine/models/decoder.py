@@ -43,7 +43,8 @@ class Decoder:
         self.spec, self.kernels = spec, load.source.kernels
         tables = {names.embedding: spec.vocab_size, names.added_embedding: spec.added_tokens}
         self._embedding = body.embedding({name: rows for name, rows in tables.items() if name}, first.width)
-        own_head = None if spec.tied_head else load.linear(names.head, spec.vocab_size, first.width, bias=False)
+        head = load.as_role("vocabulary")
+        own_head = None if spec.tied_head else head.linear(names.head, spec.vocab_size, first.width, bias=False)
         self._head = own_head or self._embedding
         self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.family, one) for i, one in enumerate(spec.layers)]
         self.norm = first.norm(body, names.norm)

@@ -1,7 +1,7 @@
 """What is known of a model from its config alone, whether our decoder or the Transformers backend will run it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels
 from engine.kernels.operands import DeltaHeads
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
-from engine.models.layers.rounding import Rounding
+from engine.models.layers.rounding import Role, Rounding
 from engine.models.layers.spec import KvSpec
 from engine.models.spec import DecoderSpec, blaming_the_config
 from engine.types.errors import InvalidConfig
@@ -64,6 +64,7 @@ class ModelConfig:
     context: int
     dtype: str  # what the config says that the weights are stored in
     shapes: Shapes  # of the decoder's tensors
+    roles: Mapping[str, Role]  # of the matrices among them
     spec: DecoderSpec | None = None  # if our own decoder covers it
 
     @classmethod
@@ -83,6 +84,7 @@ class ModelConfig:
             state_bytes=sum(4 * one.state_values(32) for one in decoder.caches if isinstance(one, DeltaHeads)),
             context=spec.context,
             shapes=source.shapes,
+            roles=source.roles,
             spec=spec,
         )
 
@@ -93,7 +95,7 @@ class ModelConfig:
 
     def rounding(self, name: str | None) -> Rounding:
         """Returns how int8 or int4 rounds this model's matrices."""
-        return Rounding(name, self.vocab_size, self.added_tokens)
+        return Rounding(name, self.roles)
 
     def context_for(self, max_model_len: int | None) -> int:
         """Returns the context that a setting asks for. Raises `InvalidConfig` if the model's own is shorter."""

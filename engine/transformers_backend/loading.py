@@ -67,7 +67,9 @@ def load_with_transformers(
             whole = meta.auto.from_config(meta.config, dtype=getattr(torch, meta.model_config.dtype), **options)
         else:
             whole, stand_ins = _read(meta, checkpoint, options)
-    storage = Storage(kernels, packs, meta.model_config.rounding(config.rounding), stand_ins)
+    sizes = meta.model_config
+    vocabulary = sizes.vocab_size, sizes.vocab_size + sizes.added_tokens
+    storage = Storage(kernels, packs, sizes.rounding(config.rounding), vocabulary, stand_ins)
     tower = TowerWeights(whole.eval(), storage, has_tower=meta.family in VISION_FAMILIES)
     with as_unsupported_model(meta.family, "to run"):
         reference = _reference(config, whole, meta, storage, narrow_to, context)

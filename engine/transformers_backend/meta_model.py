@@ -19,6 +19,7 @@ from engine.models.spec import stored_dtype
 from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.quantized import check_quantizable
 from engine.transformers_backend.states import estimate_state_bytes
+from engine.transformers_backend.weights import guess_role
 from engine.types.errors import InvalidValue, LoadError, UnsupportedModel
 
 CONTEXT_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len", "seq_length")
@@ -117,10 +118,12 @@ class MetaModel:
         layers = getattr(text, "layer_types", None) or [""] * size("num_hidden_layers", 1)
         heads = Heads(queries, size("num_key_value_heads", queries), size("head_dim", width // queries))
         attending = max(sum(kind not in UNCACHED_LAYERS for kind in layers), 1)
+        shapes = {name: tuple(one.shape) for name, one in model.named_parameters() if id(one) in used}
+        vocabulary = len(head.weight), len(model.get_input_embeddings().weight)
         return ModelConfig(
             family=self.family,
             vocab_size=len(head.weight),
-            added_tokens=max(len(model.get_input_embeddings().weight) - len(head.weight), 0),
+            added_tokens=max(vocabulary) - len(head.weight),
             width=width,
             row_values=2
             * (3 * width + 2 * heads.qkv_width + 3 * size("intermediate_size", 4 * width)),  # with temporaries
@@ -129,7 +132,8 @@ class MetaModel:
             state_bytes=estimate_state_bytes(model.get_decoder(), width),
             context=_context(text, next(filter(None, (size(key, 0) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT)),
             dtype=dtype,
-            shapes={name: tuple(one.shape) for name, one in model.named_parameters() if id(one) in used},
+            shapes=shapes,
+            roles={name: guess_role(shape, vocabulary) for name, shape in shapes.items() if len(shape) > 1},
         )
 
 

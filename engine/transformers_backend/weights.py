@@ -4,7 +4,7 @@ One that is multiplied by, or looked up in, is packed for our kernels just as it
 plain tensor on the device. One that is never used, such as a vision tower's beside a text model, is never read.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,11 +16,17 @@ from torch.utils._pytree import tree_map_only
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.rounding import linear_weight
 from engine.kernels.weights import QuantizedWeight
-from engine.models.layers.rounding import Rounding
+from engine.models.layers.rounding import Role, Rounding
 from engine.transformers_backend.quantized import StandIns
 
 METADATA = {"dtype", "device", "shape", "ndim", "requires_grad", "size", "dim", "numel", "is_floating_point", "__len__"}
 ROUTER_RATIO = 8  # a matrix with so many more inputs than outputs may choose experts, and isn't quantized
+
+
+def guess_role(shape: Sequence[int], vocabulary: Collection[int]) -> Role:
+    """Returns the role of a matrix or a stack of them, which a model of transformers doesn't state."""
+    outputs, inputs = shape[-2:]
+    return "vocabulary" if outputs in vocabulary else "exact" if ROUTER_RATIO * outputs < inputs else "ordinary"
 
 
 class Storage(NamedTuple):
@@ -29,6 +35,7 @@ class Storage(NamedTuple):
     kernels: Kernels
     packs: bool  # otherwise torch's own products are the fastest
     rounding: Rounding
+    vocabulary: tuple[int, int]  # the rows of the head, and of the embedding
     stand_ins: StandIns | None  # if the checkpoint is quantized
 
     def quantized(self, stored: Tensor) -> QuantizedWeight | None:
@@ -112,7 +119,7 @@ class Weight(Tensor):
             self.matrix, self.stored = rule.kernels.pack(quantized), None
         elif self.stored is not None and self.stored.ndim == 2 and rule.packs:
             weight, self.stored, self.transposed = self.stored.T if transposed else self.stored, None, transposed
-            quantization = None if ROUTER_RATIO * len(weight) < weight.shape[1] else rule.rounding.scheme(len(weight))
+            quantization = rule.rounding.scheme(guess_role(weight.shape, rule.vocabulary))
             self.matrix = rule.kernels.pack(linear_weight(weight, quantization, rule.kernels.device))
         return self.matrix if self.transposed == transposed else None
 

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from safetensors import safe_open
-
 from engine.checkpoints.quantized.config import QuantizationConfig
 from engine.checkpoints.quantized.layouts import Layout, Part, Shape
-from engine.checkpoints.weights import StoredTensor
+from engine.checkpoints.tensors import PACKED_DTYPES, StoredTensor, read_bytes
 from engine.types.errors import UnsupportedModel
 
 VALUES = {"awq": "qweight", "gptq": "qweight", "int32": "weight_packed", "int8": "weight", "fp8": "weight"}
@@ -67,8 +65,7 @@ def _shape(layout: Layout, module: str, tensors: Mapping[str, StoredTensor]) -> 
         return columns, rows * 32 // layout.bits
     if layout.packing == "int32":  # the last word of a row may be short
         stated = tensors[_find_part(layout.parts(1, 1)["shape"], module, tensors, needed=True)]
-        with safe_open(stated.path, "numpy") as file:
-            rows, columns = file.get_tensor(stated.name).ravel().tolist()
+        rows, columns = read_bytes(stated).view(PACKED_DTYPES[stated.dtype]).tolist()
         if min(rows, columns) < 1:
             raise UnsupportedModel(f"{stated.name} holds {[rows, columns]}, which is no matrix's shape.")
     return rows, columns

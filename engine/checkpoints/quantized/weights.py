@@ -1,15 +1,14 @@
 """Presents a quantized checkpoint's tensors as an ordinary one's, in which each quantized matrix is one `weight`."""
 
 import re
-from collections import Counter
 from collections.abc import Collection
-from math import prod
 from typing import TYPE_CHECKING
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.quantized.config import QuantizationConfig
 from engine.checkpoints.quantized.matrices import find_matrices
-from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights, read_tensor
+from engine.checkpoints.tensors import read_tensor
+from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,19 +30,13 @@ class QuantizedWeights(StoredWeights):
         module_files: Collection[str] = (),
     ) -> None:
         super().__init__(checkpoint, other_prefixes, module_files)
-        self._stored = stored = self._entries
+        stored = self._stored
         self._matrices = {f"{matrix.module}.weight": matrix for matrix in find_matrices(config, stored)}
         parts = {name for matrix in self._matrices.values() for name in matrix.parts.values()}
-        self._entries = {
-            name: one for name, one in stored.items() if not (name in parts or UNUSED_SCALES.fullmatch(name))
-        }
-        self._counts = Counter()
-        for entry in self._entries.values():
-            self._counts[entry.dtype] += prod(entry.shape)
+        entries = {name: one for name, one in stored.items() if not (name in parts or UNUSED_SCALES.fullmatch(name))}
         for name, matrix in self._matrices.items():  # which pass for floats, once they have passed their own checks
-            self._entries[name] = stored[matrix.parts["values"]]._replace(shape=matrix.shape, dtype="F32")
-        self.shapes = {name: entry.shape for name, entry in self._entries.items()}
-        self.packed_bytes = {name: one.layout.packed_bytes(*one.shape) for name, one in self._matrices.items()}
+            entries[name] = stored[matrix.parts["values"]]._replace(shape=matrix.shape, dtype="F32")
+        self._present(entries, {name: one.layout.packed_bytes(*one.shape) for name, one in self._matrices.items()})
 
     def expect(self, shapes: Shapes, harmless: re.Pattern[str] = HARMLESS) -> None:
         for name in filter(self.is_empty_bias, self._entries.keys() - shapes.keys()):
@@ -55,9 +48,9 @@ class QuantizedWeights(StoredWeights):
         module, _, suffix = name.rpartition(".")
         return suffix == "bias" and f"{module}.weight" in self._matrices and not read_tensor(self._stored[name]).any()
 
-    def read(self, name: str) -> "Tensor | QuantizedWeight":
+    def _read_stored(self, name: str) -> "Tensor | QuantizedWeight":
         from engine.checkpoints.quantized.unpacking import unpack  # a node sizes weights without torch
 
         if (matrix := self._matrices.get(name)) is None:
-            return super().read(name)
+            return super()._read_stored(name)
         return unpack(matrix, {role: read_tensor(self._stored[part]) for role, part in matrix.parts.items()})

@@ -1,6 +1,6 @@
 """The text families of our own decoder, by `model_type`. Each is a short file of shared parts."""
 
-from engine.models.families import gemma3, gemma4, llama, phi3, qwen3_5
+from engine.models.families import gemma3, gemma4, gpt_oss, llama, mixtral, phi3, qwen3_5, qwen3_5_moe, qwen3_moe
 
 FAMILIES = {
     "llama": llama.LLAMA,
@@ -14,4 +14,9 @@ FAMILIES = {
     "gemma4": gemma4.GEMMA4,
     "qwen3_5_text": qwen3_5.QWEN3_5_TEXT,
     "qwen3_5": qwen3_5.QWEN3_5,
+    "qwen3_moe": qwen3_moe.QWEN3_MOE,
+    "qwen3_5_moe_text": qwen3_5_moe.QWEN3_5_MOE_TEXT,
+    "qwen3_5_moe": qwen3_5_moe.QWEN3_5_MOE,
+    "mixtral": mixtral.MIXTRAL,
+    "gpt_oss": gpt_oss.GPT_OSS,
 }

@@ -1,6 +1,6 @@
 """Gemma 4. Its whole layers have larger heads than its sliding ones, and its small models share caches between layers.
 
-Those also give each layer an embedding of its own for each token.
+Those also give each layer an embedding of its own for each token. Some larger ones have experts beside each MLP.
 """
 
 from dataclasses import replace
@@ -9,8 +9,9 @@ from engine.kernels.interface import Norm, Step
 from engine.models.families import gemma3
 from engine.models.families.family import ATTENTION, Config, Family, Names, layer_types
 from engine.models.layers.attention import QK_NORMS, Attention
+from engine.models.layers.experts import ExpertMlp
 from engine.models.layers.loader import Loader
-from engine.models.layers.modules import Linear
+from engine.models.layers.modules import Linear, NormLayer
 from engine.models.layers.parts import Activations, FeedForward, GatedMlp, SandwichNorms, ScaledEmbeddings
 from engine.models.layers.spec import FULL, SLIDING, CheckedConfig, LayerSpec, SharedKv
 from engine.models.rope import RopeStyle
@@ -62,9 +63,33 @@ class Gemma4Attention(Attention):
         return load.fused(stored, self._sizes[:wanted], spec.width, bias=spec.has_bias(stored), order=order)
 
 
+class Gemma4Experts:
+    """Experts beside a dense MLP. They and their router each normalise the residual for themselves."""
+
+    def __init__(self, load: Loader, spec: LayerSpec, dense: GatedMlp) -> None:
+        self._kernels, self._dense = load.source.kernels, dense
+        names = {"router": "router.proj", "experts": "experts", "scales": "router.per_expert_scale"}
+        self._experts = ExpertMlp(load, spec, **names, top_k_key="top_k_experts")
+        scale = load.floats("router.scale", spec.width, change=lambda stored: stored * spec.width**-0.5)
+        self._before_router = NormLayer(self._kernels, Norm(scale, spec.norm_eps))
+        self._before_experts = spec.norm(load, "pre_feedforward_layernorm_2")
+        self._after_dense, self._after_experts = (spec.norm(load, f"post_feedforward_layernorm_{i}") for i in (1, 2))
+        self.buffers = dense.buffers | self._experts.buffers | {"routed": spec.width}
+        self.scratch = self._experts.scratch
+
+    def run(self, x: Activations) -> None:
+        self._dense.run(x)
+        self._after_dense(x.update, out=x.update)
+        self._experts.route(x, self._before_router(x.residual, out=x.normed))
+        self._before_experts(x.residual, out=x.normed)
+        self._experts.mix(x, out=x.routed)
+        self._kernels.add(self._after_experts(x.routed, out=x.routed), x.update)
+
+
 def _mlp(load: Loader, spec: LayerSpec) -> FeedForward:
     is_wide = bool(spec.config.get("use_double_wide_mlp")) and _cache_owner(spec) != spec.index
-    return GatedMlp(load, spec, middle=spec.config.size("intermediate_size") * (1 + is_wide))
+    dense = GatedMlp(load, spec, middle=spec.config.size("intermediate_size") * (1 + is_wide))
+    return Gemma4Experts(load, spec, dense) if spec.config.get("enable_moe_block") else dense
 
 
 class LayerEmbeddings(ScaledEmbeddings):

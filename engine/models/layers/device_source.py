@@ -1,7 +1,8 @@
 """Carries a checkpoint's tensors to a device, for a `Loader`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,11 @@ from engine.checkpoints.weights import Shapes, Weights
 from engine.host.machine import release_freed_memory
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.rounding import linear_weight
-from engine.kernels.weights import LinearWeight, QuantizedWeight, join, join_rows
-from engine.models.layers.rounding import NO_ROUNDING, Rounding
+from engine.kernels.weights import LinearWeight, QuantizedWeight, join, join_rows, packing
+from engine.models.layers.rounding import NO_ROUNDING, Role, Rounding
+from engine.types.errors import UnsupportedModel
+
+Projections = tuple[list[Tensor | QuantizedWeight], list[Tensor]]  # the weights and any biases, to be fused
 
 
 @dataclass(frozen=True)
@@ -29,18 +33,18 @@ class DeviceSource:
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Returns a tensor on the host. Its shape was checked with all the others, before any was read."""
-        stored = self.read_weight(name, shape)
+        stored = self.read_weight(name, shape, "exact")
         return stored if isinstance(stored, Tensor) else stored.dequantize()
 
-    def read_weight(self, name: str, shape: tuple[int, ...]) -> Tensor | QuantizedWeight:
+    def read_weight(self, name: str, shape: tuple[int, ...], role: Role) -> Tensor | QuantizedWeight:
         """Returns a linear layer's weights as `read` does, but leaves quantized ones as they are."""
         stored = self.weights.read(name)
         return stored.to(dtype=self.narrow_to) if isinstance(stored, Tensor) else stored
 
-    def read_joined(self, shapes: Shapes) -> Tensor | QuantizedWeight:
+    def read_joined(self, shapes: Shapes, role: Role) -> Tensor | QuantizedWeight:
         """Returns weights end to end, as one that is rounded in one way. Several are joined as floats."""
         if len(shapes) == 1:
-            return self.read_weight(*next(iter(shapes.items())))
+            return self.read_weight(*next(iter(shapes.items())), role)
         return torch.cat([self.read(name, shape) for name, shape in shapes.items()])
 
     def place(self, tensor: Tensor) -> Tensor:
@@ -52,15 +56,41 @@ class DeviceSource:
         return torch.as_tensor(make()).to(self.kernels.device, torch.float32, copy=True).contiguous()
 
     def pack(
-        self, weights: Sequence[Tensor | QuantizedWeight], biases: Sequence[Tensor] = (), order: list[int] | None = None
+        self,
+        weights: Sequence[Tensor | QuantizedWeight],
+        biases: Sequence[Tensor],
+        role: Role,
+        order: list[int] | None = None,
     ) -> list[Matrix]:
         """Joins weights along their outputs, and packs them for the kernels. Only floats are rounded."""
         release_freed_memory()  # or what reading earlier weights left behind would add to the peak
-        floats = [one.dtype for one in weights if isinstance(one, Tensor)]
-        dtype = floats[0] if len(set(floats)) == 1 else torch.float32
-        parts = join([self._typed(one.to(dtype)) if isinstance(one, Tensor) else one for one in weights], order)
+        parts = self._join(weights, role, order)
         shares = join_rows(biases, order).split([part.shape[0] for part in parts]) if biases else [None] * len(parts)
         return [self.kernels.pack(part, bias) for part, bias in zip(parts, shares, strict=True)]
 
-    def _typed(self, values: Tensor) -> LinearWeight:
-        return linear_weight(values.flatten(1).contiguous(), self.rounding.scheme(len(values)), self.kernels.device)
+    def pack_experts(self, name: str, experts: Iterable[Projections], count: int, role: Role) -> Any:
+        """Packs each expert as it is read. Raises `UnsupportedModel` unless all are stored in one way."""
+
+        def joined() -> Iterator[tuple[LinearWeight, Tensor | None]]:
+            first = None
+            for index, (weights, biases) in enumerate(experts):
+                weight, *others = self._join(weights, role)
+                if others or packing(weight) != (first := first or packing(weight)):
+                    raise UnsupportedModel(
+                        f"{name.replace(' ', ' and ')} must be stored in one way for all experts, with one order of "
+                        f"inputs within an expert. Expert {index} differs."
+                    )
+                yield weight, join_rows(biases) if biases else None
+
+        release_freed_memory()
+        return self.kernels.pack_experts(joined(), count)
+
+    def _join(
+        self, weights: Sequence[Tensor | QuantizedWeight], role: Role, order: list[int] | None = None
+    ) -> list[LinearWeight]:
+        floats = [one.dtype for one in weights if isinstance(one, Tensor)]
+        dtype = floats[0] if len(set(floats)) == 1 else torch.float32
+        return join([self._typed(one.to(dtype), role) if isinstance(one, Tensor) else one for one in weights], order)
+
+    def _typed(self, values: Tensor, role: Role) -> LinearWeight:
+        return linear_weight(values.flatten(1).contiguous(), self.rounding.scheme(role), self.kernels.device)

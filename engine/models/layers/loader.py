@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from engine.checkpoints.weights import Shapes
 from engine.kernels.interface import Gelu, Norm
 from engine.models.layers.modules import Linear, Mlp, NormLayer
+from engine.models.layers.rounding import Role
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.models.layers.device_source import DeviceSource
+    from engine.models.layers.device_source import DeviceSource, Projections
 
 GELUS: dict[str, Gelu] = {"gelu": "exact", "gelu_pytorch_tanh": "tanh", "gelu_new": "tanh", "quick_gelu": "quick"}
 
@@ -34,14 +35,17 @@ class ShapeSource:
     def __init__(self, stored: Shapes | None = None) -> None:
         self.stored = stored or {}  # the checkpoint's own shapes, if its weights are at hand
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.roles: dict[str, Role] = {}  # of the matrices among them
 
     def read(self, name: str, shape: tuple[int, ...]) -> Any:
         self.shapes[name] = shape
 
-    read_weight = read
+    def read_weight(self, name: str, shape: tuple[int, ...], role: Role) -> Any:
+        self.shapes[name], self.roles[name] = shape, role
 
-    def read_joined(self, shapes: Shapes) -> Any:
+    def read_joined(self, shapes: Shapes, role: Role) -> Any:
         self.shapes |= shapes
+        self.roles |= dict.fromkeys(shapes, role)
 
     def place(self, tensor: Any) -> Any:
         return tensor
@@ -49,8 +53,11 @@ class ShapeSource:
     def place_float32(self, make: Callable[[], Any]) -> Any:
         return None
 
-    def pack(self, weights: list[Any], biases: Sequence[Any] = (), order: list[int] | None = None) -> Any:
+    def pack(self, weights: list[Any], biases: Sequence[Any], role: Role, order: list[int] | None = None) -> Any:
         return None
+
+    def pack_experts(self, name: str, experts: Iterable[Any], count: int, role: Role) -> Any:
+        list(experts)
 
 
 @dataclass(frozen=True)
@@ -59,10 +66,15 @@ class Loader:
 
     source: DeviceSource | ShapeSource
     prefix: str = ""
+    role: Role = "ordinary"
 
     def under(self, name: str) -> Loader:
         """Returns a loader for what lies inside the module of this name."""
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def as_role(self, role: Role) -> Loader:
+        """Returns a loader whose matrices are rounded as those of this role are."""
+        return replace(self, role=role)
 
     def stored_shape(self, name: str) -> tuple[int, ...] | None:
         """Returns a tensor's shape in the checkpoint, or None if it isn't there or the weights aren't at hand."""
@@ -87,7 +99,7 @@ class Loader:
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Makes a linear layer of tensors that the caller has read and rearranged."""
-        matrices = self.source.pack([weight], () if bias is None else [bias])
+        matrices = self.source.pack([weight], () if bias is None else [bias], self.role)
         return Linear(self.source.kernels, matrices, len(weight), math.prod(weight.shape[1:]))
 
     def fused(
@@ -99,21 +111,24 @@ class Loader:
         lists the stored outputs that are wanted, where a family's order is not the one that the kernels know.
         """
         sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
-        weights = [
-            self.source.read_weight(f"{self.prefix}{module}.weight", (n, *inputs)) for module, n in sizes.items()
-        ]
-        biases = [self.read(f"{module}.bias", size) for module, size in sizes.items() if bias]
-        matrices = self.source.pack(weights, biases, order)
+        matrices = self.source.pack(*self._projections(sizes, inputs, bias=bias), self.role, order)
         return Linear(self.source.kernels, matrices, len(order) if order else sum(outputs), math.prod(inputs))
 
     def linear(self, modules: str, outputs: int, *inputs: int, bias: bool = True) -> Linear:
         """Loads one linear layer, or several of one shape as `fused` does."""
         return self.fused(modules, [outputs] * len(modules.split()), *inputs, bias=bias)
 
+    def experts(self, modules: str, count: int, outputs: int, inputs: int, *, bias: bool) -> Any:
+        """Loads these projections of each numbered expert, fused, for `Experts`. It reads one expert at a time."""
+        sizes = dict.fromkeys(modules.split(), outputs)
+        each = (self.under(str(index))._projections(sizes, (inputs,), bias=bias) for index in range(count))
+        return self.source.pack_experts(f"{self.prefix}*.{modules}", each, count, self.role)
+
     def embedding(self, tables: dict[str, int], width: int) -> Linear:
         """Loads tables of embeddings, given by name and length, end to end as one matrix."""
-        weight = self.source.read_joined({self.prefix + name: (rows, width) for name, rows in tables.items()})
-        return Linear(self.source.kernels, self.source.pack([weight]), sum(tables.values()), width)
+        shapes = {self.prefix + name: (rows, width) for name, rows in tables.items()}
+        matrices = self.source.pack([self.source.read_joined(shapes, "vocabulary")], (), "vocabulary")
+        return Linear(self.source.kernels, matrices, sum(tables.values()), width)
 
     def rms_norm(self, module: str, width: int, eps: float, *, offset: float = 0) -> NormLayer:
         """Loads an RMS norm. Some families store its weight less an `offset`, and the sum is kept in float32."""
@@ -135,3 +150,9 @@ class Loader:
         _check.choice("hidden_act", activation, ("silu", "swish") if " " in up else GELUS)
         first, second = self.linear(up, middle, inputs, bias=bias), self.linear(down, outputs, middle, bias=bias)
         return Mlp(first, second, GELUS.get(activation))
+
+    def _projections(self, sizes: dict[str, int], inputs: tuple[int, ...], *, bias: bool) -> Projections:
+        """Reads the weights and the biases of modules, which are given with their numbers of outputs."""
+        read, prefix = self.source.read_weight, self.prefix
+        weights = [read(f"{prefix}{module}.weight", (size, *inputs), self.role) for module, size in sizes.items()]
+        return weights, [self.read(f"{module}.bias", size) for module, size in sizes.items() if bias]

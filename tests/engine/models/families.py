@@ -17,6 +17,7 @@ QWEN3_5 = {
         "mrope_section": [2, 1, 1],
     },
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 FACTORS = [1 + i / 2 for i in range(6)]
 
 FAMILIES = {
@@ -54,5 +55,27 @@ FAMILIES = {
             "use_double_wide_mlp": True,
         },
     ),
+    "gemma4 with experts": (
+        "gemma4_text",
+        {**GEMMA4, **EXPERTS, "hidden_size_per_layer_input": 0, "enable_moe_block": True, "top_k_experts": 3},
+    ),
     "qwen3.5": ("qwen3_5_text", QWEN3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {**QWEN3_5, **EXPERTS, "shared_expert_intermediate_size": 40}),
+    "qwen3-moe": ("qwen3_moe", {**EXPERTS, "norm_topk_prob": True}),
+    "qwen3-moe with dense layers, a window and a softmax over all experts": (
+        "qwen3_moe",
+        {
+            **EXPERTS,
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [3],
+            "use_sliding_window": True,
+            "sliding_window": 40,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 45}),
+    "gpt-oss": (
+        "gpt_oss",
+        {"num_local_experts": 6, "intermediate_size": 64, "sliding_window": 20, "swiglu_limit": 1.5},
+    ),
 }
