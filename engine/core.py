@@ -159,7 +159,7 @@ class Engine:
             owner=request.owner,
             priority=request.priority,
             token_filter=self._filters.get(params),
-            bidirectional=tuple(run for item in media for run in item.bidirectional),
+            bidirectional=request.prompt.bidirectional_groups,
             position_shift=request.prompt.position_shift,
         )
         return [new(request.id, i, params, prompt + array("i", ids)) for i, ids in enumerate(resume) if ids is not None]

@@ -5,7 +5,7 @@ searched for.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -104,7 +104,7 @@ class MediaLayout:
         pieces = [piece for one in arranged for piece in ([one] if isinstance(one, str) else one.plan.pieces)]
         ids, starts = self._tokenize(pieces, add_special)
         planned = [one for one in arranged if not isinstance(one, str)]
-        media = [_describe(one, starts, self.processor.bidirectional_tokens) for one in planned]
+        media = [_describe(one, starts, self.processor) for one in planned]
         makers = [partial(self._make_tiles, one, (salt, item.digest)) for one, item in zip(planned, media, strict=True)]
         return PlannedPrompt(Prompt(tuple(ids), text, tuple(media)), makers)
 
@@ -174,7 +174,7 @@ def _sampling(item: Item, most_frames: int) -> Options:
     return {"num_frames": min(most, clip.frame_count, most_frames)}
 
 
-def _describe(planned: PlannedItem, starts: Iterator[int], bidirectional_tokens: Collection[str]) -> Media:
+def _describe(planned: PlannedItem, starts: Iterator[int], processor: Processor) -> Media:
     """Returns an item's place in the prompt, without its tiles. It takes the next of `starts` for each of its runs."""
     item, plan, characters = planned
     slots: list[int] = []
@@ -185,10 +185,19 @@ def _describe(planned: PlannedItem, starts: Iterator[int], bidirectional_tokens:
             start = next(starts)
             slots += range(start, start + run.length)
             grids += [(start, run.grid)] if run.grid else []
-            if run.token in bidirectional_tokens:
+            if run.token in processor.bidirectional_tokens:
                 first = bidirectional.pop()[0] if bidirectional and bidirectional[-1][1] == start else start
                 bidirectional.append((first, start + run.length))
     ordered = slots if plan.order is None else [slots[index] if index >= 0 else -1 for index in plan.order]
     length = slots[-1] + 1 - slots[0]
-    media = Media(item.part.modality, plan.digest(item.source), offset=slots[0], length=length, characters=characters)
-    return replace(media, slots=tuple(ordered), grids=tuple(grids), bidirectional=tuple(bidirectional))
+    return Media(
+        item.part.modality,
+        plan.digest(item.source),
+        offset=slots[0],
+        length=length,
+        slots=tuple(ordered),
+        grids=tuple(grids),
+        bidirectional=tuple(bidirectional),
+        sees_other_ranges=processor.sees_other_runs,
+        characters=characters,
+    )

@@ -80,7 +80,8 @@ class Processor:
     low_detail: Options = {}  # the options that "detail": "low" stands for
     most: Mapping[str, int] = {}  # by modality, a cap on the items in one prompt that the operator can't raise
     most_frames = 0  # the most frames of one clip that the model sees; with any, it takes fps and num_frames too
-    bidirectional_tokens: tuple[str, ...] = ()  # all of a prompt's slots of these tokens attend to each other
+    bidirectional_tokens: tuple[str, ...] = ()  # slots of these tokens attend to the later ones of their run
+    sees_other_runs = False  # and to those of all the prompt's other runs
     template_defaults: Options = {}  # default variables for the chat template
     eos_tokens: tuple[str, ...] = ()  # EOS tokens that the checkpoint's files leave out
     first_token = ""  # a BOS that the tokenizer doesn't add by itself
@@ -132,7 +133,7 @@ class Processor:
         return TileShape(0, (0, 0))
 
     def most_unsplit(self, context: int) -> int:
-        """Returns the length of the longest prefix of a prompt that must run in one step."""
+        """Returns the most tokens of a prompt that must run in one step."""
         return context if self.bidirectional_tokens and self.limits else 0
 
     def check_tokenizer(self, tokenizer: Tokenizer) -> None:

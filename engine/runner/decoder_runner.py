@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,7 @@ from engine.models.model_config import ModelConfig
 from engine.models.rotations import rotation_axes, rotation_table
 from engine.runner.buffers import StepShape
 from engine.runner.limits import StepLimits
-from engine.runner.multimodal import MediaChunk, media_chunks, merge_embeddings
+from engine.runner.multimodal import MediaChunk, group_ends, media_chunks, merge_embeddings
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk
 
@@ -31,7 +32,12 @@ class DecoderRunner(Runner):
         ropes = decoder.spec.ropes
         self._rotations = {name: rotation_table(one, limits.context).to(kernels.device) for name, one in ropes.items()}
         self._axes = {name: rotation_axes(one).to(kernels.device) for name, one in ropes.items()}
-        zeros = partial(torch.zeros, limits.token_budget, device=kernels.device)
+
+        def zeros(width: int, dtype: torch.dtype) -> Tensor:
+            buffer = torch.empty(limits.token_budget + limits.unsplit, width, dtype=dtype, device=kernels.device)
+            buffer[: limits.token_budget] = 0  # the others never pad a step, and take no RAM until they are used
+            return buffer
+
         buffers = {name: zeros(width, dtype=kernels.dtype) for name, width in decoder.buffers.items()}
         buffers |= {name: zeros(rope.head_size, dtype=torch.float32) for name, rope in ropes.items()}
         self._activations = Activations(**buffers)
@@ -79,7 +85,7 @@ class DecoderRunner(Runner):
         self._decoder.run_layers(step, self._cache, x, self.logits)
 
     def _forward_with_media(self, shape: StepShape, media: list[MediaChunk]) -> None:
-        """Runs a step whose media replace some embeddings, and may have positions on three axes."""
+        """Runs a step whose media replace some embeddings, and may see later tokens or have positions on three axes."""
         step, x = self._embed(shape)
         for row, chunk, embeddings in media:
             if embeddings.grids:
@@ -87,6 +93,7 @@ class DecoderRunner(Runner):
                 for name, table in self._rotations.items():
                     torch.gather(table, 0, positions[:, self._axes[name]], out=x[name][row : row + chunk.rows])
         extras = merge_embeddings(media, x.residual)
+        step = replace(step, group_ends=group_ends(media, shape.rows, self.kernels.device))
         work = partial(self._decoder.run_layers, step, self._cache, x, self.logits, extras)
         (self.kernels.capture(work) if self._captures_any_shape else work)()
 

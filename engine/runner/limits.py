@@ -12,7 +12,7 @@ class StepLimits:
     token_budget: int
     max_sequences: int  # at most the budget
     context: int
-    unsplit: int = 0  # the longest start of a prompt that must run in one step, whatever the budget
+    unsplit: int = 0  # the most tokens that must run together. A step may pass its budget by so many
 
 
 def logit_rows(max_sequences: int) -> int:

@@ -60,6 +60,18 @@ def media_chunks(chunks: list[Chunk], embeddings: Mapping[Sequence, MultimodalEm
     ]
 
 
+def group_ends(chunks: list[MediaChunk], rows: int, device: torch.device) -> Tensor | None:
+    """Returns `Step.group_ends` for a step of so many rows, or None if no token in it sees a later one."""
+    ends = None
+    for first, chunk, _ in chunks:
+        shift = first - chunk.start
+        for group in (one for one in chunk.sequence.bidirectional if chunk.start < one[-1][1] <= chunk.end):
+            ends = np.arange(rows) if ends is None else ends
+            for start, end in group:  # the first of them may have come from the prefix cache
+                ends[shift + max(start, chunk.start) : shift + max(end, chunk.start)] = shift + group[-1][1] - 1
+    return None if ends is None else upload(ends, torch.int32, device)
+
+
 def merge_embeddings(chunks: list[MediaChunk], embedded: Tensor) -> list[Tensor]:
     """Puts features into an embedded step. Returns what is to be added after its first layers, with zeros for text."""
     extras: list[Tensor] = []

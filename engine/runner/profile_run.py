@@ -34,7 +34,7 @@ def worst_case(runner: Runner) -> list[Chunk]:
         chunks = [*(_chunk(1) for _ in chunks[1:]), _chunk(longest)]
     if limits.unsplit:
         chunks[-1] = _chunk(limits.unsplit)
-        chunks[-1].sequence.bidirectional = ((0, limits.unsplit),)
+        chunks[-1].sequence.bidirectional = (((0, limits.unsplit),),)
     return chunks
 
 

@@ -97,12 +97,13 @@ class BlockPool:
             if (block := self._by_digest.get(self._digest(sequence, index))) is None:
                 break
             prefix.append(block)
-        return prefix if len(prefix) * self.block_size >= sequence.bidirectional_tail(self.block_size) else []
+        return prefix
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Returns a block's key in the prefix cache.
 
-        It covers the salt, every token up to the block's end, and every picture or clip that has begun by then.
+        It covers the salt, every token up to the block's end, every picture or clip that has begun by then, and the
+        later tokens that any of those see.
         """
         digests = sequence.digests
         while len(digests) <= index:
@@ -110,14 +111,10 @@ class BlockPool:
             start = len(digests) * self.block_size
             end = start + self.block_size
             media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if start <= item.offset < end)
-            digests.append(hashlib.sha256(parent + sequence.tokens[start:end].tobytes() + media.encode()).digest())
+            content = sequence.tokens[start:end].tobytes() + media.encode() + sequence.lookahead(start, end)
+            digests.append(hashlib.sha256(parent + content).digest())
         return digests[index]
 
     def _root(self, sequence: Sequence) -> bytes:
-        """Returns the digest that the first block's follows from.
-
-        Where tokens see later ones, even the first block depends on all of them.
-        """
-        media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if item.bidirectional)
-        salt = hashlib.sha256(sequence.cache_salt.encode()).digest()
-        return hashlib.sha256(salt + sequence.tokens[: sequence.unsplit].tobytes() + media.encode()).digest()
+        """Returns the digest that the first block's follows from."""
+        return hashlib.sha256(sequence.cache_salt.encode()).digest()

@@ -119,7 +119,7 @@ class Scheduler:
             sequence = queue.running[place]
             place += 1
             if not sequence.is_ending:
-                end = max(min(sequence.length, sequence.computed + budget), sequence.unsplit)
+                end = sequence.chunk_end(min(sequence.length, sequence.computed + budget))
                 budget -= end - sequence.computed
                 queue.served += end - sequence.computed
                 chunks.append(self._advance(sequence, end))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.grammar.token_filter import TokenFilter
-from engine.types.messages import Media
+from engine.types.messages import Media, Ranges
 from engine.types.params import SamplingParams
 
 NEVER = sys.maxsize
@@ -35,7 +35,7 @@ class Sequence:
     token_filter: TokenFilter | None = None
     forced_token: int | None = None  # what must follow `tokens`, to close its thinking
     forced_from: int = NEVER  # the first position at which a token may turn out to be forced
-    bidirectional: tuple[tuple[int, int], ...] = ()  # those of all its media, in order
+    bidirectional: tuple[Ranges, ...] = ()  # groups of tokens that all see each other, in order
     position_shift: int = 0  # added to the index of a token past the media, it gives the token's position
     unscored: range = range(0)  # positions whose logits are still wanted, for the logprobs of the prompt's next tokens
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
@@ -61,14 +61,17 @@ class Sequence:
         """Whether its last token is in flight, so that there is nothing more to compute."""
         return self.length == self.max_length
 
-    @property
-    def unsplit(self) -> int:
-        """The position before which no chunk may end, since some of the tokens see later ones."""
-        return self.bidirectional[-1][1] if self.bidirectional else 0
+    def chunk_end(self, wanted: int) -> int:
+        """Returns the first position from `wanted` on at which a chunk may end, which is outside every group."""
+        return next((group[-1][1] for group in self.bidirectional if group[0][0] < wanted < group[-1][1]), wanted)
 
-    def bidirectional_tail(self, block_size: int) -> int:
-        """Returns where the last bidirectional tokens begin to share a block with text. A chunk may start there."""
-        return max(self.bidirectional[-1][0], self.unsplit // block_size * block_size) if self.bidirectional else 0
+    def lookahead(self, start: int, end: int) -> bytes:
+        """Returns what the keys of these tokens depend on later in the prompt: the groups that begin among them."""
+        seen = b""
+        for first, last in ((group[0][0], group[-1][1]) for group in self.bidirectional if start <= group[0][0] < end):
+            media = "".join(f"{item.digest}@{item.offset}" for item in self.media if first <= item.offset < last)
+            seen += f"{first}:{last}".encode() + self.tokens[first:last].tobytes() + media.encode()
+        return seen
 
 
 @dataclass(frozen=True, slots=True)

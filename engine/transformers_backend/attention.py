@@ -16,8 +16,6 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from engine.kernels.interface import AttentionOptions, Heads, Kernels, LayerCache, Step
-from engine.scheduling.sequence import Chunk, with_first_rows
-from engine.transformers_backend.bidirectional import BidirectionalRows
 from engine.types.errors import UnsupportedModel
 
 NAME = "inference_site_rows"
@@ -116,18 +114,11 @@ class AttentionRecorder:
 class PagedAttention:
     """Runs one step's attention on the paged KV cache. The layers are told apart by the order of their calls."""
 
-    def __init__(
-        self, kernels: Kernels, calls: list[AttentionCall], cache: Sequence[LayerCache], step: Step, chunks: list[Chunk]
-    ) -> None:
+    def __init__(self, kernels: Kernels, calls: list[AttentionCall], cache: Sequence[LayerCache], step: Step) -> None:
         self._kernels = kernels
         self._calls = iter(zip(calls, cache, strict=True))
         self._step = step
         self._identity: dict[int, Tensor] = {}  # rotations by no angle, since the model has applied its own
-        self._bidirectional = [
-            BidirectionalRows(kernels, step, chunk, row)
-            for row, chunk in with_first_rows(chunks)
-            if chunk.start < chunk.sequence.unsplit
-        ]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         (layer, cache), kernels, rows = next(self._calls), self._kernels, q.shape[2]
@@ -140,6 +131,4 @@ class PagedAttention:
         out = qkv.new_empty(rows, heads.queries, size)
         kernels.rope_and_store(qkv, self._identity[size], None, self._step, cache)
         kernels.paged_attention(qkv, self._step, cache, layer.options, out.view(rows, -1))
-        for bidirectional in self._bidirectional:
-            bidirectional.attend(qkv, cache, out)
         return out[None, :, :, : v.shape[3]].to(v.dtype).contiguous()

@@ -48,7 +48,7 @@ class TransformersModel:
     ) -> Tensor:
         """Runs the decoder on a step, and returns every row's last hidden state. `embedded` replaces the token ids."""
         given = {"input_ids": step.token_ids.long()[None]} if embedded is None else {"inputs_embeds": embedded[None]}
-        paged = attention.PagedAttention(self.kernels, self.layers, cache, step, chunks)
+        paged = attention.PagedAttention(self.kernels, self.layers, cache, step)
         with self._running(), attention.attending(paged), self.states.of(chunks):
             return self._body(**given, position_ids=step.positions.long()[None], use_cache=False).last_hidden_state[0]
 

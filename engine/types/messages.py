@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from engine.types.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Ranges = tuple[tuple[int, int], ...]  # of tokens, in order: each one's first, and the one after its last
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +58,8 @@ class Media:
     slots: tuple[int, ...] = ()  # for each feature of each tile, the token that it goes to; -1 if to none
     grids: tuple[tuple[int, Grid], ...] = ()  # each with its offset
     tiles: tuple[Tile, ...] = ()
-    # Ranges of tokens that attend to all such tokens of the prompt, even later ones.
-    bidirectional: tuple[tuple[int, int], ...] = ()
+    bidirectional: Ranges = ()  # tokens that also see the later ones of their range
+    sees_other_ranges: bool = True  # and those of every other range in the prompt
     characters: tuple[int, int] = (0, 0)  # where its marker starts and ends in the prompt's text; empty if it has none
 
 
@@ -107,6 +108,14 @@ class Prompt:
     def position_shift(self) -> int:
         """What to add to a token's index for its position, once the grids are behind it."""
         return sum(grid.extent - grid.tokens for item in self.media for _, grid in item.grids)
+
+    @property
+    def bidirectional_groups(self) -> tuple[Ranges, ...]:
+        """The sets of tokens that all see each other, in order."""
+        ranges = tuple(one for item in self.media for one in item.bidirectional)
+        if ranges and self.media[0].sees_other_ranges:
+            return (ranges,)
+        return tuple((one,) for one in ranges)
 
     def without_pixels(self) -> "Prompt":
         """Returns a copy that is small enough to store. It shows where the media stand, but can't be run."""

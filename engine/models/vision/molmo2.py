@@ -57,6 +57,7 @@ class Molmo2Processor(Processor):
     placeholders = {"image": "<|image|>", "video": "<|video|>"}
     slot_tokens = (SLOT,)
     bidirectional_tokens = (SLOT, COLUMN, START, END, OVERVIEW, FRAME_START, FRAME_END)
+    sees_other_runs = True
     most_frames = 384
     options = {"max_crops": integer(1, MAX_CROPS)}
     low_detail = {"max_crops": 1}
