@@ -1,12 +1,13 @@
-"""GELU: in place, as a gate, and on a product's outputs while they are still in the cache.
+"""Activations and gates: in place, between two products, and on a product's outputs while they are still in the cache.
 
 A kind of GELU is two float32 arguments. Both approximations are x * sigmoid(slope * x + bend * x³), and without a slope
-it is the exact function.
+it is the exact function. SiLU has a slope of 1. A gate has a third argument: the limit of a clamped SwiGLU, or 0.
 """
 
 from engine.kernels.cpu.vectors import (
     LANES,
     Pointer,
+    Real,
     Vector,
     at,
     compiled,
@@ -14,14 +15,23 @@ from engine.kernels.cpu.vectors import (
     floats,
     fma,
     from_bits,
+    if_less,
     inlined,
     load_until,
     maximum,
     splat,
     store_until,
 )
+from engine.kernels.operands import ClampedSwiglu, Gate
 
 GELU_SHAPES = {"exact": (0.0, 0.0), "tanh": (1.5957691216057308, 0.07135481627260025), "quick": (1.702, 0.0)}
+
+
+def gate_shape(gate: Gate) -> tuple[float, float, float]:
+    """Returns a gate's slope, bend and limit."""
+    if isinstance(gate, ClampedSwiglu):
+        return float(gate.alpha), 0.0, float(gate.limit)
+    return (1.0, 0.0, 0.0) if gate == "silu" else (*GELU_SHAPES[gate], 0.0)
 
 
 @compiled
@@ -30,12 +40,39 @@ def gelu(row: int, op: Pointer) -> None:
 
 
 @compiled
-def gated_gelu(row: int, op: Pointer) -> None:
-    width = op[2]
-    gates, out = at(floats(op[0]), 2 * row * width), at(floats(op[1]), row * width)
+def gated(row: int, op: Pointer) -> None:
+    gate_row(at(floats(op[0]), 2 * row * op[2]), at(floats(op[1]), row * op[2]), op[2], op[3], op[4], op[5])
+
+
+@compiled
+def gate_row(gate_up: Pointer, out: Pointer, width: int, slope: int, bend: int, limit: int) -> None:
+    """Writes the second half of a row, gated by the first."""
+    most, least = splat(from_bits(limit)), splat(-from_bits(limit))
     for i in range(0, width, LANES):
-        gate = _gelu(load_until(gates, i, width, 0.0), op[3], op[4])
-        store_until(out, i, width, gate * load_until(at(gates, width), i, width, 0.0))
+        gate, up = load_until(gate_up, i, width, 0.0), load_until(at(gate_up, width), i, width, 0.0)
+        if limit:
+            gate, up = if_less(most, gate, most, gate), maximum(least, if_less(most, up, most, up)) + splat(1.0)
+        store_until(out, i, width, _gelu(gate, slope, bend) * up)
+
+
+@compiled
+def multiply(row: int, op: Pointer) -> None:
+    """Multiplies a row in place. `op` holds x, its width, the factors, their stride and width, and `sigmoid`."""
+    width, x, factors = op[1], at(floats(op[0]), row * op[1]), at(floats(op[2]), row * op[3])
+    for i in range(0, width, LANES):
+        value, factor = (
+            load_until(x, i, width, 0.0),
+            splat(factors[0]) if op[4] == 1 else load_until(factors, i, width, 0.0),
+        )
+        store_until(x, i, width, value / (splat(1.0) + exp(splat(0.0) - factor)) if op[5] else value * factor)
+
+
+@compiled
+def soft_cap(values: Pointer, width: int, cap: Real) -> None:
+    """Makes each value cap * tanh(value / cap), in place."""
+    for i in range(0, width, LANES):
+        grown = exp(load_until(values, i, width, 0.0) * splat(2 / cap))
+        store_until(values, i, width, splat(cap) - splat(2 * cap) / (splat(1.0) + grown))
 
 
 @compiled

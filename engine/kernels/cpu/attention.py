@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from engine.kernels.cpu.activations import soft_cap
 from engine.kernels.cpu.tiles import PANEL, product_float16, product_float32
 from engine.kernels.cpu.vectors import (
     CONVERTS_FLOAT16,
     LANES,
     Pointer,
-    Real,
     at,
     compiled,
     exp,
@@ -84,6 +84,8 @@ def attention(task: int, op: Pointer, scratch: Pointer) -> None:
         begin = shared
     for member in range(members):
         top, end = member * group, spans[4 * (span + member) + 2] + tokens
+        for row in range(first_row + member, first_row + member + tokens if op[16] else 0):
+            end = max(end, spans[4 * (span + member) + 2] + ints(op[16])[row] - (first_row + member) + 1)
         own = (at(queries, top * width), at(sums, top * width), at(peaks, top), at(totals, top))
         _fold(op, head, span + member, tokens * group, begin, end, own, scratch)
 
@@ -126,8 +128,11 @@ def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, st
             seen = first_position + row // group + 1 - segment
             mine = at(scores, row * SCORE_STRIDE)
             if op[13]:
-                _cap(at(mine, low - segment), high - low, from_bits(op[13]))
+                soft_cap(at(mine, low - segment), high - low, from_bits(op[13]))
             _fill(mine, low - segment, min(seen - window, SEGMENT), -np.inf)
+            if op[16]:
+                _hide_other_groups(op, span, row // group, segment, high, mine)
+                seen = max(seen, high - segment)
             _fill(mine, max(seen, 0), (high - segment + LANES - 1) // LANES * LANES, -np.inf)
             _weigh(at(mine, low - segment), high - low, at(peaks, row), at(totals, row), at(sums, row * width), width)
         for start in range(low, high, BLOCK_SIZE):
@@ -138,6 +143,15 @@ def _fold(op: Pointer, head: int, span: int, rows: int, begin: int, end: int, st
             _multiply(op, (rows, panels, depth, weights, right, (sums, width), (sums, width), soon, value_words))
 
 
+@compiled
+def _hide_other_groups(op: Pointer, span: int, token: int, segment: int, end: int, scores: Pointer) -> None:
+    """Masks the positions of a segment that come after one token of a span, unless they are of its own group."""
+    group_ends, row, own = ints(op[16]), ints(op[9])[4 * span] + token, ints(op[9])[4 * span + 2] + token
+    for position in range(max(own + 1, segment), end):
+        if group_ends[row + position - own] != group_ends[row]:
+            scores[position - segment] = -np.inf
+
+
 @inlined
 def _multiply(op: Pointer, given: tuple[Any, ...]) -> None:
     """Runs the matrix product that reads the cache's dtype."""
@@ -145,13 +159,6 @@ def _multiply(op: Pointer, given: tuple[Any, ...]) -> None:
         product_float32(*given)
     elif CONVERTS_FLOAT16:
         product_float16(*given)
-
-
-@compiled
-def _cap(scores: Pointer, count: int, cap: Real) -> None:
-    """Soft-caps scores in place, to cap * tanh(score / cap)."""
-    for i in range(0, count, LANES):
-        store(scores, i, splat(cap) - splat(2 * cap) / (splat(1.0) + exp(load(scores, i) * splat(2 / cap))))
 
 
 @compiled

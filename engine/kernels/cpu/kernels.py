@@ -1,20 +1,22 @@
 """The kernel interface on a CPU: each call becomes an operation of a program, run at once or captured for later."""
 
-import struct
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, sampling, varlen
-from engine.kernels.cpu.activations import GELU_SHAPES
+from engine.kernels.cpu import attention, recurrent, sampling, varlen
+from engine.kernels.cpu.activations import GELU_SHAPES, gate_shape
 from engine.kernels.cpu.memory import Arena, zeros
-from engine.kernels.cpu.pool import Pool
+from engine.kernels.cpu.mixture import ExpertMatrices, emit_mixture
 from engine.kernels.cpu.products import linear, packing
+from engine.kernels.cpu.products import lora as adapting
 from engine.kernels.cpu.products.layout import CHUNK, GROUPED
-from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
+from engine.kernels.cpu.program import Op
+from engine.kernels.cpu.recorder import Argument, Recorder
 from engine.kernels.cpu.tiles import PANEL
 from engine.kernels.cpu.vectors import CONVERTS_FLOAT16
 from engine.kernels.interface import (
@@ -29,29 +31,11 @@ from engine.kernels.interface import (
     Reduction,
     Step,
 )
+from engine.kernels.operands import DeltaHeads, DeltaRule, Experts, LayerStates, LoraUpdate
 from engine.kernels.weights import LinearWeight
 from engine.types.errors import LoadError
 
-Argument = packing.Panels | Tensor | int | float | None
 NO_WINDOW = 2**31
-
-
-@dataclass
-class Recording:
-    """The operations that a capture has collected so far."""
-
-    ops: list[list[int]] = field(default_factory=list)
-    scratch_floats: int = 0
-    held: list[Argument] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
-
-    def word(self, argument: Argument) -> int:
-        """Encodes an argument as one integer: a tensor's or a layout's address, a float's bits, or 0 for None."""
-        if isinstance(argument, int | None):
-            return argument or 0
-        if isinstance(argument, float):
-            return struct.unpack("i", struct.pack("f", argument))[0]
-        self.held.append(argument)
-        return (argument if isinstance(argument, Tensor) else argument.described).data_ptr()
 
 
 class CpuKernels:
@@ -64,10 +48,9 @@ class CpuKernels:
         if cache_dtype == torch.float16 and not CONVERTS_FLOAT16:
             raise LoadError("This CPU has no float16 instructions, so kv_cache_dtype must be auto.")
         self.cache_dtype = cache_dtype
-        self._pool = Pool(threads)
+        self._ops = Recorder(threads)
         self._arena = Arena()
-        self._arranged = torch.from_numpy(zeros(0, np.float32))
-        self._recording: Recording | None = None
+        self._lora_arenas: defaultdict[int, Arena] = defaultdict(Arena)  # by slot, so an adapter lies in one piece
 
     def span_rows(self, heads: Heads) -> int:
         return attention.SPAN_ROWS
@@ -92,22 +75,14 @@ class CpuKernels:
         return [LayerCache(layer[:, :, 0], layer[:, :, 1], heads) for layer in by_layer]
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        recording = self._recording = Recording()
-        try:
-            work()
-        finally:
-            self._recording = None
-        ops = np.array(recording.ops, np.int64)
-        recording.ops.clear()
-        pool = self._pool
-        return lambda: pool.run(ops, recording.scratch_floats)
+        return self._ops.capture(work)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
         arguments = (token_ids, matrix.weight.values, out, out.shape[1], matrix.weight)
-        self._by_rows(Op.EMBED, out, *arguments, scratch_floats=linear.EXPANDED_WORDS)
+        self._ops.by_rows(Op.EMBED, len(out), *arguments, scratch_floats=linear.EXPANDED_WORDS)
 
     def gather(self, table: Tensor, rows: Tensor, out: Tensor) -> None:
-        self._by_rows(Op.GATHER, out, table, rows, out, out.shape[1])
+        self._ops.by_rows(Op.GATHER, len(out), table, rows, out, out.shape[1])
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, gelu: Gelu | None = None) -> None:
         (rows, width), packed = x.shape, matrix.weight
@@ -117,40 +92,106 @@ class CpuKernels:
         sizes = (rows, width, matrix.outputs, packed, panels, across, block)
         arguments = (*tensors, *sizes, gelu is not None, *GELU_SHAPES[gelu or "exact"], out.stride(0))
         scratch = linear.EXPANDED_WORDS + 2 * panels * block * PANEL
-        self._emit(Op.LINEAR, across * -(-rows // block), block, arguments, scratch)
+        self._ops.emit(Op.LINEAR, across * -(-rows // block), block, arguments, scratch)
 
     def add(self, addend: Tensor, residual: Tensor) -> None:
-        self._by_rows(Op.ADD, residual, addend, residual, residual.shape[1])
+        self._ops.by_rows(Op.ADD, len(residual), addend, residual, residual.shape[1])
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        self._by_rows(Op.ADD_NORM, out, addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias)
+        self._ops.by_rows(
+            Op.ADD_NORM, len(out), addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias
+        )
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
-        self._by_rows(Op.GATED_SILU, out, gate_up, out, out.shape[1])
+        self._ops.by_rows(Op.GATED, len(out), gate_up, out, out.shape[1], *gate_shape("silu"))
 
     def gated_gelu(self, gate_up: Tensor, kind: Gelu, out: Tensor) -> None:
-        self._by_rows(Op.GATED_GELU, out, gate_up, out, out.shape[1], *GELU_SHAPES[kind])
+        self._ops.by_rows(Op.GATED, len(out), gate_up, out, out.shape[1], *gate_shape(kind))
 
     def rope_and_store(
-        self, qkv: Tensor, rotations: Tensor, norms: tuple[Norm, Norm] | None, step: Step, cache: LayerCache
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: Sequence[Norm] | None,
+        step: Step,
+        cache: LayerCache,
+        store: bool = True,
     ) -> None:
         normalised = (norms[0].weight, norms[1].weight, float(norms[0].eps)) if norms else (None,) * 3
-        arguments = (*_describe(cache), qkv, rotations, step.slots, *normalised, _per_word(cache))
-        self._by_rows(Op.ROPE_AND_STORE, qkv, *arguments)
+        slots, value_norm = step.slots if store else None, norms[2].weight if norms and len(norms) > 2 else None
+        arguments = (*_describe(cache), qkv, rotations, slots, *normalised, _per_word(cache), value_norm)
+        self._ops.by_rows(Op.ROPE_AND_STORE, len(qkv), *arguments)
 
     def paged_attention(
         self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
     ) -> None:
         spans, limits = step.spans.shape[0], (options.window or NO_WINDOW, float(options.soft_cap or 0), options.sinks)
-        arguments = (*_describe(cache), qkv, out, step.spans, spans, step.block_tables, *limits, _per_word(cache))
-        self._emit(Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads))
+        arguments = (
+            *_describe(cache),
+            qkv,
+            out,
+            step.spans,
+            spans,
+            step.block_tables,
+            *limits,
+            _per_word(cache),
+            step.group_ends,
+        )
+        self._ops.emit(
+            Op.ATTENTION, spans * cache.heads.kv, out.shape[0], arguments, attention.scratch_floats(cache.heads)
+        )
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._ops.by_rows(Op.SCALE, len(x), x, x.shape[1], float(factor))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._ops.by_rows(Op.SOFT_CAP, len(x), x, x.shape[1], float(cap))
+
+    def multiply(self, x: Tensor, factors: Tensor, *, sigmoid: bool = False) -> None:
+        self._ops.by_rows(Op.MULTIPLY, len(x), x, x.shape[1], factors, factors.stride(0), factors.shape[1], sigmoid)
+
+    def pack_experts(self, experts: Iterable[tuple[LinearWeight, Tensor | None]], count: int) -> ExpertMatrices:
+        return ExpertMatrices([self.pack(weight, bias) for weight, bias in experts])
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor) -> None:
+        if len(x):
+            emit_mixture(self._ops, x, logits, experts, out)
+
+    def state_bytes(self, heads: DeltaHeads) -> int:
+        return 4 * heads.state_values(PANEL)
+
+    def new_states(self, layers: int, heads: DeltaHeads, slots: int) -> list[LayerStates]:
+        def new(*shape: int) -> Tensor:
+            return torch.from_numpy(zeros(layers * slots * math.prod(shape), np.float32)).view(layers, slots, *shape)
+
+        matrices = new(heads.values, attention.padded(heads.value_size) // PANEL, heads.key_size, PANEL)
+        return [LayerStates(*both, heads) for both in zip(matrices, new(heads.taps - 1, heads.channels), strict=True)]
+
+    def gated_delta(self, projected: Tensor, rule: DeltaRule, step: Step, states: LayerStates, out: Tensor) -> None:
+        assert step.states is not None
+        heads, tensors = states.heads, (projected, out, step.states, states.matrices, states.recent)
+        sizes = (heads.keys, heads.values, heads.key_size, heads.value_size, heads.taps)
+        parameters = (rule.convolution, rule.decay, rule.time_bias, rule.norm_weight, float(rule.norm_eps))
+        tasks, rows = len(step.states) * heads.keys, len(out) // max(len(step.states), 1)
+        self._ops.emit(Op.GATED_DELTA, tasks, rows, (*tensors, *sizes, *parameters), recurrent.scratch_floats(heads))
+
+    def new_lora(self, slots: int, inputs: int, sections: Sequence[int], rank: int) -> adapting.LoraSlots:
+        return adapting.LoraSlots(slots, inputs, sections, rank)
+
+    def set_lora(self, lora: adapting.LoraSlots, slot: int, updates: Sequence[LoraUpdate | None]) -> None:
+        lora.fill(slot, updates, self._lora_arenas[slot])
+
+    def add_lora(self, x: Tensor, lora: adapting.LoraSlots, adapters: Tensor, out: Tensor) -> None:
+        slots, sections, _ = lora.described.shape
+        tasks, scratch = slots * sections * -(-len(x) // adapting.TASK_ROWS), adapting.TASK_ROWS * (lora.rank + 2)
+        self._ops.emit(Op.LORA, tasks, 0, (x, lora, adapters, out, out.stride(0), *x.shape, sections), scratch)
 
     def gelu(self, x: Tensor, kind: Gelu) -> None:
-        self._by_rows(Op.GELU, x, x, x.shape[1], *GELU_SHAPES[kind])
+        self._ops.by_rows(Op.GELU, len(x), x, x.shape[1], *GELU_SHAPES[kind])
 
     def rotate(self, heads: Tensor, rotations: Tensor) -> None:
         size = rotations.shape[1]
-        self._by_rows(Op.ROTATE, heads, heads, heads.stride(0), rotations, heads.shape[1] // size, size)
+        self._ops.by_rows(Op.ROTATE, len(heads), heads, heads.stride(0), rotations, heads.shape[1] // size, size)
 
     def dense_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, size: int, groups: int, out: Tensor
@@ -166,18 +207,18 @@ class CpuKernels:
         self._attend(inputs, heads, tiles, (bounds, sequences, None, None), mask, out)
 
     def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
-        self._by_rows(Op.POOL, out, x, ranges, out, out.shape[1], reduction == "max")
+        self._ops.by_rows(Op.POOL, len(out), x, ranges, out, out.shape[1], reduction == "max")
 
     def log_softmax(self, logits: Tensor, out: Tensor) -> None:
         rows, width = logits.shape
-        self._emit(Op.LOG_SOFTMAX, rows, rows, (logits, out, width), sampling.scratch_floats(width))
+        self._ops.emit(Op.LOG_SOFTMAX, rows, rows, (logits, out, width), sampling.scratch_floats(width))
 
     def mask(self, logits: Tensor, allowed: Tensor) -> None:
-        self._by_rows(Op.MASK, logits, logits, logits.shape[1], allowed, allowed.shape[1])
+        self._ops.by_rows(Op.MASK, len(logits), logits, logits.shape[1], allowed, allowed.shape[1])
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape
-        self._emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))
+        self._ops.emit(Op.SAMPLE, rows, rows, (logits, draws, out, width), sampling.scratch_floats(width))
 
     def _attend(
         self,
@@ -192,32 +233,17 @@ class CpuKernels:
         strided, window = (word for one in inputs for word in (one, one.stride(0))), mask.window or NO_WINDOW
         shape, reach = (heads.queries, heads.group, heads.size), (window, 1 if mask.causal else window)
         rows, scratch = min(out.shape[0], varlen.TASK_QUERIES), varlen.scratch_floats(heads.size)
-        self._emit(Op.ATTEND, tiles * heads.queries, rows, (*strided, out, *shape, *sequences, *reach), scratch)
+        self._ops.emit(Op.ATTEND, tiles * heads.queries, rows, (*strided, out, *shape, *sequences, *reach), scratch)
 
     def _arrange(self, x: Tensor, packed: packing.Panels) -> Tensor:
         """Returns inputs as the product with these weights reads them. A copy lasts until the next product."""
         (rows, width), encoding = x.shape, packed.layout.encoding
         if encoding != GROUPED and rows <= linear.FEW_ROWS[encoding]:
             return x
-        if len(self._arranged) < (words := rows * -(-width // CHUNK) * linear.FLOAT_ROW_WORDS):
-            self._arranged = torch.from_numpy(zeros(max(words, 2 * len(self._arranged)), np.float32))
+        arranged = self._ops.workspace(rows * -(-width // CHUNK) * linear.FLOAT_ROW_WORDS)
         kind = Op.ROUND_INPUTS if encoding == GROUPED else Op.COPY_INPUTS
-        self._by_rows(kind, x, x, self._arranged, rows, width, packed, scratch_floats=CHUNK)
-        return self._arranged
-
-    def _by_rows(self, kind: Op, shaped: Tensor, *arguments: Argument, scratch_floats: int = 0) -> None:
-        """Emits an operation that treats each row of `shaped` on its own."""
-        rows = shaped.shape[0]
-        self._emit(kind, -(-rows // TASK_ROWS), rows, arguments, scratch_floats)
-
-    def _emit(self, kind: Op, tasks: int, rows: int, arguments: tuple[Argument, ...], scratch_floats: int) -> None:
-        """Adds an operation to the capture in progress, or runs it at once if there is none."""
-        if (recording := self._recording) is None:
-            self.capture(lambda: self._emit(kind, tasks, rows, arguments, scratch_floats))()
-            return
-        words = [int(kind), tasks, rows, *map(recording.word, arguments)]
-        recording.ops.append(words + [0] * (OP_WORDS - len(words)))
-        recording.scratch_floats = max(recording.scratch_floats, scratch_floats)
+        self._ops.by_rows(kind, len(x), x, arranged, rows, width, packed, scratch_floats=CHUNK)
+        return arranged
 
 
 def _describe(cache: LayerCache) -> tuple[Argument, ...]:

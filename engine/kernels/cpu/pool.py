@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.kernels.cpu.memory import zeros
-from engine.kernels.cpu.program import compile_interpreter
+from engine.kernels.cpu.program import OWN_FLOATS, compile_interpreter
 
 Inbox = SimpleQueue[tuple[Any, ...] | None]
 
@@ -28,8 +28,8 @@ class Pool:
 
     def run(self, ops: NDArray[np.int64], scratch_floats: int) -> None:
         """Runs a program, which has a row for each operation, and returns when all its tasks are done."""
-        if len(self._scratch[0]) < scratch_floats:
-            self._scratch = [zeros(scratch_floats, np.float32) for _ in self._scratch]
+        if len(self._scratch[0]) < OWN_FLOATS + scratch_floats:
+            self._scratch = [zeros(OWN_FLOATS + scratch_floats, np.float32) for _ in self._scratch]
         # A pool thread may wake after the program has ended. Fresh counters tell it so, and it touches nothing else.
         threads = len(self._scratch) if len(ops) > 1 or ops[0, 1] > 1 else 1
         counters = np.zeros((threads + 1, len(ops)), np.int64)

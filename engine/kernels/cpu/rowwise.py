@@ -1,4 +1,4 @@
-"""The operations between the matrix products: norms, gates, rope and pooling. Each function handles one row."""
+"""The operations between the matrix products: norms, rope and pooling. Each function handles one row."""
 
 import numpy as np
 from llvmlite import ir
@@ -12,7 +12,6 @@ from engine.kernels.cpu.vectors import (
     Real,
     at,
     compiled,
-    exp,
     floats,
     fma,
     from_bits,
@@ -52,17 +51,13 @@ def add_norm(row: int, op: Pointer) -> None:
     if op[6]:
         _layer_norm(residual, floats(op[2]), floats(op[6]), from_bits(op[3]), out, width)
     else:
-        _rms_norm(residual, floats(op[2]), from_bits(op[3]), out, width)
+        rms_norm(residual, floats(op[2]), from_bits(op[3]), out, width)
 
 
 @compiled
-def gated_silu(row: int, op: Pointer) -> None:
-    width = op[2]
-    gates, out = at(floats(op[0]), 2 * row * width), at(floats(op[1]), row * width)
-    ups = at(gates, width)
-    for i in range(0, width, LANES):
-        gate = load_until(gates, i, width, 0.0)
-        store_until(out, i, width, gate / (splat(1.0) + exp(splat(0.0) - gate)) * load_until(ups, i, width, 0.0))
+def rescale(row: int, op: Pointer) -> None:
+    own = at(floats(op[0]), row * op[1])
+    scale(own, from_bits(op[2]), own, op[1])
 
 
 @compiled
@@ -95,11 +90,11 @@ def rope_and_store(row: int, op: Pointer) -> None:
     """
     queries, kv_heads, size, block_stride, head_stride = op[0], op[1], op[2], op[5], op[6]
     qkv, rotations = at(floats(op[7]), row * (queries + 2 * kv_heads) * size), at(floats(op[8]), row * size)
-    slot = ints(op[9])[row]
+    slot = ints(op[9])[row] if op[9] else NO_SLOT
     for head in range(queries + kv_heads):
         channels = at(qkv, head * size)
         if op[10]:
-            _rms_norm(channels, floats(op[10] if head < queries else op[11]), from_bits(op[12]), channels, size)
+            rms_norm(channels, floats(op[10] if head < queries else op[11]), from_bits(op[12]), channels, size)
         _rotate_pairs(channels, rotations, size // 2)
     if slot == NO_SLOT:
         return
@@ -107,6 +102,8 @@ def rope_and_store(row: int, op: Pointer) -> None:
     for head in range(kv_heads):
         start = slot // BLOCK_SIZE * block_stride + head * head_stride
         key, value = at(qkv, (queries + head) * size), at(qkv, (queries + kv_heads + head) * size)
+        if op[14]:
+            rms_norm(value, floats(op[14]), from_bits(op[12]), value, size)
         keys, values = at(floats(op[3]), start), at(floats(op[4]), start)
         first_key, first_value = offset // PANEL * size * PANEL + offset % PANEL, offset * PANEL
         if op[13] == 1:
@@ -134,7 +131,7 @@ def _accumulate(addend: Pointer, total: Pointer, width: int) -> None:
 
 
 @compiled
-def _rms_norm(x: Pointer, weight: Pointer, eps: Real, out: Pointer, width: int) -> None:
+def rms_norm(x: Pointer, weight: Pointer, eps: Real, out: Pointer, width: int) -> None:
     squares = splat(0.0)
     for i in range(0, width, LANES):
         value = load_until(x, i, width, 0.0)

@@ -212,6 +212,11 @@ def exp(x: Vector) -> Vector:
 
 
 @inlined
+def silu(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@inlined
 def exp2(x: Vector) -> Vector:
     """Returns 2 to the power of each lane, which must not be positive, within 3e-7. Below -86 it is exactly 0."""
     rounder = splat(1.5 * 2**23 + 127)

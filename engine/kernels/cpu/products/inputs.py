@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from engine.kernels.cpu.products.codes import I16
-from engine.kernels.cpu.products.layout import CHUNK, SLICE, SLICES, layout_at
+from engine.kernels.cpu.products.layout import CHUNK, SLICE, SLICES, Layout, layout_at
 from engine.kernels.cpu.vectors import (
     I32,
     INTS,
@@ -53,15 +53,22 @@ def _store_low_halves(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, va
 @compiled
 def round_inputs(row: int, op: Pointer, scratch: Pointer) -> None:
     """Rounds one row. `op` holds x, the result, the rows, the inputs and the weights' layout."""
-    rows, inputs, layout = op[2], op[3], layout_at(op[4])
+    round_row(at(floats(op[0]), row * op[3]), floats(op[1]), row, op[2], op[3], layout_at(op[4]), scratch)
+
+
+@compiled
+def round_row(
+    source: Pointer, result: Pointer, row: int, rows: int, inputs: int, layout: Layout, scratch: Pointer
+) -> None:
+    """Rounds inputs into one row of a result that has so many."""
     largest_sum = np.float32(2**31 // layout.largest - CHUNK)  # of a chunk's sizes, with room for their rounding
     is_summed = layout.offsets != 0 or rows == 1
     for first in range(0, inputs, CHUNK):
-        x, width = at(floats(op[0]), row * inputs + first), min(CHUNK, inputs - first)
-        out = at(floats(op[1]), (first // CHUNK * rows + row) * ROW_WORDS)
+        x, width = at(source, first), min(CHUNK, inputs - first)
+        out = at(result, (first // CHUNK * rows + row) * ROW_WORDS)
         if layout.input_order:
             for i in range(width):
-                scratch[i] = floats(op[0])[row * inputs + ints(layout.input_order)[first + i]]
+                scratch[i] = source[ints(layout.input_order)[first + i]]
             x = scratch
         peaks, sizes = splat(0.0), splat(0.0)
         for i in range(0, width, LANES):

@@ -72,11 +72,16 @@ def block_rows(rows: int) -> int:
 
 @compiled
 def copy_inputs(row: int, op: Pointer) -> None:
-    """Copies one row into [chunks, rows, FLOAT_ROW_WORDS]. `op` holds x, the result, the rows and the inputs."""
-    rows, inputs = op[2], op[3]
+    """Copies one row. `op` holds x, the result, the rows and the inputs."""
+    copy_row(at(floats(op[0]), row * op[3]), floats(op[1]), row, op[2], op[3])
+
+
+@compiled
+def copy_row(source: Pointer, result: Pointer, row: int, rows: int, inputs: int) -> None:
+    """Copies inputs into one row of [chunks, rows, FLOAT_ROW_WORDS]."""
     for first in range(0, inputs, CHUNK):
-        target = at(floats(op[1]), (first // CHUNK * rows + row) * FLOAT_ROW_WORDS)
-        scale(at(floats(op[0]), row * inputs + first), 1.0, target, min(CHUNK, inputs - first))
+        target = at(result, (first // CHUNK * rows + row) * FLOAT_ROW_WORDS)
+        scale(at(source, first), 1.0, target, min(CHUNK, inputs - first))
 
 
 @compiled

@@ -36,7 +36,7 @@ def pack(weight: LinearWeight, arena: Arena) -> Panels:
     referred: tuple[Tensor | None, ...] = ()
     if isinstance(weight, DenseWeight):
         values = arena.take((count, inputs, PANEL), dtype := _readable(weight.values.dtype))
-        _copy_floats(weight.values, values)
+        copy_floats(weight.values, values)
         row_words = PANEL * dtype.itemsize // 4
         layout = Layout(ENCODINGS[dtype], inputs * row_words, CHUNK * row_words)
     else:
@@ -54,7 +54,7 @@ def _readable(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 and not CONVERTS_FLOAT16 else dtype
 
 
-def _copy_floats(floats: Tensor, panels: Tensor) -> None:
+def copy_floats(floats: Tensor, panels: Tensor) -> None:
     """Fills [panels, columns, PANEL] from [outputs, columns]."""
     whole = len(floats) // PANEL
     rest = functional.pad(floats[whole * PANEL :], (0, 0, 0, -len(floats) % PANEL))
@@ -115,7 +115,7 @@ def _copy_blocks(weight: GroupedWeight | Fp8Weight, layout: Layout, panels: Tens
         if factors is not None:
             columns = (torch.arange(0, count * block, wanted) // given).clamp_(max=factors.shape[1] - 1)
             rows = torch.empty(len(panels), len(columns), PANEL, dtype=dtype)
-            _copy_floats(factors if len(columns) == factors.shape[1] and given == wanted else factors[:, columns], rows)
+            copy_floats(factors if len(columns) == factors.shape[1] and given == wanted else factors[:, columns], rows)
             words = rows.view(torch.int32).view(len(panels), count, -1)
             blocks[:, :, place : place + words.shape[2]] = words
 

@@ -1,0 +1,82 @@
+"""Turns calls into the operations of a program, which is run at once or captured for later."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu.memory import zeros
+from engine.kernels.cpu.pool import Pool
+from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
+
+
+class Described(Protocol):
+    """Something that compiled code reads through a table, which holds the addresses of what it keeps alive."""
+
+    @property
+    def described(self) -> Tensor: ...
+
+
+Argument = Described | Tensor | int | float | None
+
+
+@dataclass
+class Recording:
+    """The operations that a capture has collected so far."""
+
+    ops: list[list[int]] = field(default_factory=list)
+    scratch_floats: int = 0
+    held: list[Argument] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
+
+    def word(self, argument: Argument) -> int:
+        """Encodes an argument as one integer: a tensor's or a table's address, a float's bits, or 0 for None."""
+        if isinstance(argument, int | None):
+            return argument or 0
+        if isinstance(argument, float):
+            return struct.unpack("i", struct.pack("f", argument))[0]
+        self.held.append(argument)
+        return (argument if isinstance(argument, Tensor) else argument.described).data_ptr()
+
+
+class Recorder:
+    """Collects operations, and runs them on a pool of threads."""
+
+    def __init__(self, threads: int) -> None:
+        self._pool = Pool(threads)
+        self._recording: Recording | None = None
+        self._workspace = torch.empty(0)
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns the program of the operations that `work` emits."""
+        recording = self._recording = Recording()
+        try:
+            work()
+        finally:
+            self._recording = None
+        ops = np.array(recording.ops, np.int64)
+        recording.ops.clear()
+        pool = self._pool
+        return lambda: pool.run(ops, recording.scratch_floats)
+
+    def workspace(self, words: int) -> Tensor:
+        """Returns memory for operations to hand results on in. The next caller gets the same."""
+        if len(self._workspace) < words:
+            self._workspace = torch.from_numpy(zeros(max(words, 2 * len(self._workspace)), np.float32))
+        return self._workspace
+
+    def by_rows(self, kind: Op, rows: int, *arguments: Argument, scratch_floats: int = 0) -> None:
+        """Emits an operation that treats each row on its own."""
+        self.emit(kind, -(-rows // TASK_ROWS), rows, arguments, scratch_floats)
+
+    def emit(self, kind: Op, tasks: int, rows: int, arguments: tuple[Argument, ...], scratch_floats: int) -> None:
+        """Adds an operation to the capture in progress, or runs it at once if there is none."""
+        if (recording := self._recording) is None:
+            self.capture(lambda: self.emit(kind, tasks, rows, arguments, scratch_floats))()
+            return
+        words = [int(kind), tasks, rows, *map(recording.word, arguments)]
+        recording.ops.append(words + [0] * (OP_WORDS - len(words)))
+        recording.scratch_floats = max(recording.scratch_floats, scratch_floats)
