@@ -19,6 +19,7 @@ from rest_framework.views import APIView
 
 from inference_site.accounts.models import ApiKey
 from inference_site.api.http.auth import find_any_key, key_headers
+from inference_site.automation.budgets import budget_gauges
 from inference_site.automation.metric_names import CHOICES, COUNTERS, GAUGES, HISTOGRAMS, Name
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.models import Request
@@ -71,6 +72,7 @@ class Metrics(APIView):
         yield from _traffic(totals)
         yield from _load(names)
         yield from _fleet(names)
+        yield from budget_gauges()
 
 
 def _outcomes(totals: dict[str, TrafficStats]) -> Iterator[Metric]:

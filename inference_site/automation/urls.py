@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from inference_site.automation import keys, metrics, served_models
+from inference_site.automation import keys, metrics, served_models, usage
 
 urlpatterns = [
     path("api/models", served_models.Models.as_view()),
@@ -14,5 +14,6 @@ urlpatterns = [
     ),
     path("api/keys", keys.Keys.as_view()),
     path("api/keys/<int:pk>", keys.OneKey.as_view()),
+    path("api/usage", usage.Usage.as_view()),
     path("metrics", metrics.Metrics.as_view()),
 ]
