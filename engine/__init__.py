@@ -15,7 +15,7 @@ from engine.types.structured import StructuredOutputsParams
 if TYPE_CHECKING:
     from engine.core import Engine
     from engine.llm import LLM
-    from engine.opening import open_engine
+    from engine.opening import open_engine, preload
     from engine.pooling_core import PoolingEngine
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "StructuredOutputsParams",
     "UnsupportedModel",
     "open_engine",
+    "preload",
 ]
 
 GuidedDecodingParams = StructuredOutputsParams
@@ -41,6 +42,7 @@ _LAZY = {
     "Engine": "engine.core",
     "PoolingEngine": "engine.pooling_core",
     "open_engine": "engine.opening",
+    "preload": "engine.opening",
 }
 
 

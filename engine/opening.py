@@ -16,3 +16,17 @@ def open_engine(config: EngineConfig, on_progress: Progress | None = None) -> En
     if is_pooled(config, checkpoint):
         return PoolingEngine(PoolingModel.of(config, checkpoint), on_progress)
     return Engine(replace(config, revision=checkpoint.revision), on_progress)  # which needn't ask the hub again
+
+
+def preload(device: str) -> None:
+    """Imports what every engine on this kind of device needs, and loads the CPU's kernels.
+
+    It starts no thread and touches no GPU, so the process may then be forked.
+    """
+    import llguidance  # noqa: F401
+    from huggingface_hub import HfApi, snapshot_download  # noqa: F401 (it imports them when they are first used)
+
+    if device == "cpu":
+        from engine.kernels.cpu import kernels, program  # noqa: F401
+
+        program.compile_interpreter()

@@ -2,7 +2,9 @@
 
 import ctypes
 import math
+import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -77,3 +79,16 @@ def release_freed_memory() -> None:
     """Gives the system back the memory that glibc's allocator keeps after it is freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def release_library_pages() -> None:
+    """Leaves the pages of this process's libraries to the system's file cache, from which they return when used.
+
+    It is for a process that will only fork from now on: a child doesn't inherit those pages in any case.
+    """
+    if not (maps := Path("/proc/self/smaps")).is_file():
+        return
+    unchanged = r"^(\w+)-(\w+) r-.p .*\.so[.\d]*\n(?:(?!Anonymous).*\n)*Anonymous: +0 kB\n(?:(?!Swap:).*\n)*Swap: +0 kB"
+    for start, end in re.findall(unchanged, maps.read_text(errors="replace"), re.MULTILINE):
+        address, size = ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(end, 16) - int(start, 16))
+        ctypes.CDLL(None).madvise(address, size, mmap.MADV_DONTNEED)

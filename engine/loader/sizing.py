@@ -8,6 +8,7 @@ from engine.kernels.interface import BLOCK_SIZE
 from engine.runner.limits import logit_rows
 from engine.types.config import EngineConfig
 from engine.types.errors import LoadError
+from engine.types.memory import MemoryNeeds
 
 GIB = 2**30
 SHORTEST_CONTEXT = 1024  # a model that has no room for this much is refused
@@ -112,32 +113,28 @@ class MemoryEstimate:
             )
         return self.lowered(longest, self.sequences)
 
-    def first_share(self, memory: DeviceMemory) -> int:
-        """Returns the bytes that the model gets whoever else wants some.
-
-        A share that its config sets may be more than is free.
-        """
+    def needs(self, memory: DeviceMemory) -> MemoryNeeds:
+        """Returns the steps of its need for this device's memory. A share that its config sets is all of them."""
         if memory.is_gpu and (asked := self.config.gpu_memory_utilization):
-            return max(int(asked * memory.total_bytes), self.total_bytes if self.config.kv_cache_memory_bytes else 0)
-        return min(self.lowered(MODEST_CONTEXT, MODEST_SEQUENCES).total_bytes, memory.free_bytes)
+            size = max(int(asked * memory.total_bytes), self.total_bytes if self.config.kv_cache_memory_bytes else 0)
+            return MemoryNeeds(least_bytes=size, modest_bytes=size, whole_bytes=size, gpu_limit_bytes=size)
+        extra = SPARE_GPU_CACHE * self.weight_bytes if memory.is_gpu else USUAL_CPU_CACHE_BYTES - self.cache_bytes
+        return MemoryNeeds(
+            least_bytes=self.least.total_bytes,
+            modest_bytes=self.lowered(MODEST_CONTEXT, MODEST_SEQUENCES).total_bytes,
+            whole_bytes=self.total_bytes,
+            extra_bytes=0 if self.config.kv_cache_memory_bytes or not self.block_bytes else max(extra, 0),
+            spared_bytes=0 if memory.is_gpu else int(SPARED_RAM * memory.total_bytes),
+            gpu_limit_bytes=int(USUAL_GPU_SHARE * memory.total_bytes) if memory.is_gpu else None,
+        )
+
+    def first_share(self, memory: DeviceMemory) -> int:
+        """Returns the bytes that the model gets whoever else wants some, as far as they are free."""
+        return self.needs(memory).first_share(memory.free_bytes)
 
     def full_share(self, memory: DeviceMemory, rivals: Sequence[int] = ()) -> int:
         """Returns the bytes that the model takes. `rivals` are what others that start now lack of a whole context."""
-        first = self.first_share(memory)
-        if memory.is_gpu and self.config.gpu_memory_utilization:
-            return first
-        spare, lacking = memory.free_bytes - first, self.total_bytes - first
-        left = (spare - lacking - sum(rivals)) // (1 + len(rivals))  # once every context is whole
-        if left < 0:
-            spare = spare if memory.is_gpu else max(spare - int(SPARED_RAM * memory.total_bytes), spare // 2)
-            size = first + _even_part(spare, lacking, rivals)
-        elif self.config.kv_cache_memory_bytes or not self.block_bytes:
-            size = self.total_bytes
-        elif memory.is_gpu:
-            size = self.total_bytes + min(SPARE_GPU_CACHE * self.weight_bytes, left)
-        else:
-            size = self.total_bytes + min(max(USUAL_CPU_CACHE_BYTES - self.cache_bytes, 0), left // 4)
-        return min(size, max(first, int(USUAL_GPU_SHARE * memory.total_bytes))) if memory.is_gpu else size
+        return self.needs(memory).full_share(memory.free_bytes, rivals)
 
     def advice(self, size: int) -> str:
         """Returns a sentence on which setting would let it start in `size` bytes, which are too few."""
@@ -171,12 +168,3 @@ class MemoryEstimate:
 def _most(limit: int, fits: Callable[[int], bool]) -> int:
     """Returns the largest number from 1 to `limit` that fits."""
     return limit if fits(limit) else max(bisect_left(range(1, limit), True, key=lambda count: not fits(count)), 1)
-
-
-def _even_part(spare: int, wanted: int, rivals: Sequence[int]) -> int:
-    """Returns one model's part of the spare memory. Each gets the same, except that none gets more than it wants."""
-    takers = 1 + len(rivals)
-    for theirs in sorted(rivals):
-        if theirs < spare // takers:
-            spare, takers = spare - theirs, takers - 1
-    return min(wanted, spare // takers)

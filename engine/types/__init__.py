@@ -4,6 +4,7 @@ from engine.types.checks import Validator
 from engine.types.config import SETTINGS, EngineConfig, FormSection, Setting
 from engine.types.errors import BadMedia, InvalidConfig, InvalidRequest, InvalidValue, LoadError
 from engine.types.info import ModelInfo
+from engine.types.memory import MemoryNeeds
 from engine.types.messages import CallPiece, Delta, EngineRequest, Logprob, Prompt, TokenLogprobs
 from engine.types.params import (
     ALL_LOGPROBS,
@@ -56,6 +57,7 @@ __all__ = [
     "InvalidValue",
     "LoadError",
     "Logprob",
+    "MemoryNeeds",
     "ModelInfo",
     "PoolingInputs",
     "PoolingParams",
