@@ -176,7 +176,9 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "inference_site.console.forms.once.SubmitOnce",
 ]
+CSRF_FAILURE_VIEW = "inference_site.console.refusals.stale_login"
 ROOT_URLCONF = "inference_site.urls"
 TEMPLATES = [
     {

@@ -6,6 +6,9 @@ from django.views.generic import RedirectView
 
 from inference_site.api.http.unknown_routes import unknown_route
 
+handler403 = "inference_site.console.refusals.forbidden"
+handler404 = "inference_site.console.refusals.not_found"
+
 urlpatterns = [
     path("", include("inference_site.api.urls")),
     path("", include("inference_site.automation.urls")),

@@ -31,6 +31,12 @@ def _limit(name: str, most: int, help_text: str) -> "models.BigIntegerField[int 
     return models.BigIntegerField(name, null=True, blank=True, validators=validators, help_text=help_text)
 
 
+def refuse_past_expiry(moment: datetime | None, present: datetime | None) -> None:
+    """Raises `ValidationError` for an expiry that has passed, unless it is the key's `present` one."""
+    if moment and moment <= timezone.now() and moment not in (present, present and present.replace(microsecond=0)):
+        raise ValidationError("That time has passed, in UTC. To stop a key now, revoke it.")
+
+
 class TeamQuerySet(models.QuerySet["Team"]):
     """Finds teams by their state."""
 
@@ -133,7 +139,12 @@ class ApiKey(models.Model):
         verbose_name = "API key"
 
     def __str__(self) -> str:
-        return self.name
+        return f"{self.name} ({self.mark})" if self.mark else self.name
+
+    @property
+    def mark(self) -> str:
+        """What tells it from another key of the same name. A console user's key needs none."""
+        return f"{self.prefix}…" if self.prefix else "" if self.owner_id else f"no. {self.pk}"
 
     def clean(self) -> None:
         if self.metrics_only and self.operator:

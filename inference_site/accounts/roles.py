@@ -1,7 +1,9 @@
 """The groups that a user of the console can be put in. Reading prompts is a role of its own, which no other implies."""
 
+from django.contrib.admin.models import LogEntry
 from django.contrib.auth.models import Group, Permission, User
 from django.core.exceptions import ValidationError
+from django.db import transaction
 
 VIEWING = ("view_servedmodel", "view_request", "view_batch", "view_apikey", "view_dailyusage", "view_logentry")
 OPERATING = (
@@ -11,8 +13,11 @@ OPERATING = (
 ROLES = {"Viewer": VIEWING, "Operator": VIEWING + OPERATING, "Prompt reader": ("view_request", "read_content")}
 
 
+@transaction.atomic
 def ensure_roles() -> None:
-    """Creates the roles that are missing. One that exists is left as the administrators have made it."""
+    """Creates the roles of a new installation. After that they are the administrators', to rename or delete too."""
+    if Group.objects.exists() or LogEntry.objects.filter(content_type__model="group").exists():
+        return
     for name, codenames in ROLES.items():
         group, created = Group.objects.get_or_create(name=name)
         if created:

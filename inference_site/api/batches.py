@@ -141,7 +141,7 @@ def batch_object(batch: Batch) -> BatchObject:
         batch,
         model=batch.model_name or None,
         errors=batch.errors and BatchErrors(batch.errors),
-        request_counts=RequestCounts(batch.total, batch.completed, batch.failed),
+        request_counts=RequestCounts(batch.total, batch.completed, batch.unanswered),
         usage=usage if batch.finished else None,
         **{f"{end}_at": batch.finished_at if batch.status == end else None for end in ENDINGS},
     )

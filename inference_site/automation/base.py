@@ -1,11 +1,13 @@
 """What the operator's routes share: who may call them, how a body is read, and the history of what they change."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
 from django.db.models import Model
+from django.utils.text import capfirst
 from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
@@ -13,11 +15,18 @@ from rest_framework.response import Response
 
 from engine.types import InvalidRequest
 from inference_site.api.http.auth import caller
+from inference_site.common.changes import Change
 from inference_site.common.errors import ApiError, Failure
 from inference_site.protocols.reading.body import read_body
 
 NOT_AN_OPERATOR = Failure(403, "not_an_operator", "This needs an operator key, as from `key create NAME --operator`.")
 AUTHOR = "(API)"  # the user that the history names for these changes. No one can log in with it, or take the name
+
+
+def changes_to(row: Model, values: Mapping[str, Any]) -> list[Change]:
+    """Returns what giving a row these values would change. Only its own fields count, so never a secret."""
+    labels = {field.name: capfirst(field.verbose_name) or "" for field in row._meta.fields}
+    return [Change(labels[name], getattr(row, name), value) for name, value in values.items() if name in labels]
 
 
 class IsOperator(BasePermission):
@@ -72,4 +81,4 @@ class OperatorView(GenericAPIView):
         author, _ = User.objects.get_or_create(
             username=AUTHOR, defaults={"is_active": False, "password": make_password(None)}
         )
-        LogEntry.objects.log_actions(author.pk, [row], flag, f"{what}, with the key “{caller(self.request).name}”.")
+        LogEntry.objects.log_actions(author.pk, [row], flag, f"{what}, with the key “{caller(self.request)}”.")

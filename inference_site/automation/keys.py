@@ -8,9 +8,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from inference_site.accounts.models import LIMITS, ApiKey
-from inference_site.automation.base import OperatorView
+from inference_site.accounts.models import LIMITS, ApiKey, refuse_past_expiry
+from inference_site.automation.base import OperatorView, changes_to
 from inference_site.batches.revocation import cancel_revoked_work
+from inference_site.common.changes import describe_changes, describe_values
 from inference_site.registry.models import ServedModel
 from inference_site.usage.models import tokens_this_month
 
@@ -36,6 +37,10 @@ class ApiKeySerializer(serializers.ModelSerializer):
             raise serializers.ValidationError(f"No model is named {min(unknown)[:200]!r}.")
         return sorted(set(names))
 
+    def validate_expires_at(self, moment: Any) -> Any:
+        refuse_past_expiry(moment, getattr(self.instance, "expires_at", None))
+        return moment
+
     def validate(self, changes: dict[str, Any]) -> dict[str, Any]:
         """Refuses a change that would make the key both an operator's and one for metrics alone."""
         before = {name: getattr(self.instance, name, False) for name in ("operator", "metrics_only")}
@@ -56,9 +61,9 @@ class Keys(KeyView):
     get = OperatorView.list_rows
 
     def post(self, request: Request) -> Response:
-        key = ApiKey(**self.read().validated_data)
+        key = ApiKey(**(given := self.read().validated_data))
         secret = key.issue()
-        self.record(key, "Created", ADDITION)
+        self.record(key, f"Created{describe_values(changes_to(ApiKey(), given))}", ADDITION)
         return Response({**self.show(key.pk), "key": secret}, 201, headers={"Cache-Control": "no-store"})
 
 
@@ -70,7 +75,7 @@ class OneKey(KeyView):
 
     def patch(self, request: Request, pk: int) -> Response:
         changes = self.read(key := self.find(pk)).validated_data
-        return self._change(key, changes, f"Changed {', '.join(changes) or 'nothing'}")
+        return self._change(key, changes, describe_changes(changes_to(key, changes)))
 
     def delete(self, request: Request, pk: int) -> Response:
         """Revokes the key, which cancels its unfinished work. The row stays, since its requests name it."""

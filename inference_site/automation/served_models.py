@@ -15,7 +15,8 @@ from rest_framework.response import Response
 from engine.types import InvalidRequest
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
-from inference_site.automation.base import OperatorView
+from inference_site.automation.base import OperatorView, changes_to
+from inference_site.common.changes import describe_changes, describe_values
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread
 from inference_site.registry.change_checks import ChangeCheck
@@ -96,7 +97,8 @@ class Models(ModelView):
     get = OperatorView.list_rows
 
     def post(self, request: Request) -> Response:
-        self.record(model := self.read().save(), "Registered", ADDITION)
+        values = describe_values(changes_to(ServedModel(), (given := self.read()).validated_data))
+        self.record(model := given.save(), f"Registered{values}", ADDITION)
         return Response(self.show(model.pk), 201)
 
 
@@ -122,8 +124,8 @@ class OneModel(AsyncView, ModelView):
 
     def _change(self, pk: int) -> Response:
         change = self.read(model := self.find(pk))
-        names = [name for name, value in change.validated_data.items() if getattr(model, name) != value]
-        self.record(change.save(), f"Changed {', '.join(names) or 'nothing'}")
+        what = describe_changes(changes_to(model, change.validated_data))
+        self.record(change.save(), what)
         return Response(self.show(pk))
 
     def _delete(self, pk: int) -> Response:

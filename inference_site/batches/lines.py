@@ -7,8 +7,10 @@ import hashlib
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import IO, Any
 
 from django.conf import settings
@@ -16,6 +18,7 @@ from msgspec import Raw, Struct
 from msgspec import json as fast_json
 
 MAX_CUSTOM_ID = 512  # characters
+SAMPLED_LINES = 200
 ENVELOPE = 2**16  # characters that a line may have beside its body
 PADDING = " \t\n\ufeff"  # files that were joined end to end have a byte-order mark where each begins
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -92,6 +95,13 @@ def read_lines(stream: IO[bytes], endpoints: tuple[str, ...]) -> Iterator[Line |
             yield line
     if not rows:
         yield Problem("empty_file", f"The file has no requests. {ONE_A_LINE}")
+
+
+def main_endpoint(stream: IO[bytes], endpoints: tuple[str, ...]) -> str | None:
+    """Returns the endpoint that most of a file's first lines name, so that a bad line gets no other line blamed."""
+    items = islice(read_lines(stream, endpoints), SAMPLED_LINES)
+    urls = Counter(item.url for item in items if isinstance(item, Line))
+    return max(urls, key=urls.__getitem__, default=None)
 
 
 def find_endpoint(url: str, endpoints: Iterable[str]) -> str | None:

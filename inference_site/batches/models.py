@@ -25,6 +25,7 @@ from inference_site.media.models import Link
 MAX_UNFINISHED = 1000  # of one key
 LEASE = timedelta(seconds=8)
 TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
+TALLIED = (Status.RUNNING, Status.COMPLETED, Status.FAILED, Status.CANCELLED)  # each is an attribute of a batch
 NO_INPUT = Failure(
     400, "invalid_value", 'input_file_id must name a file of this key with the purpose "batch".', "input_file_id"
 )
@@ -94,11 +95,13 @@ class Batch(models.Model):
     source = models.ForeignKey(File, models.PROTECT, null=True, related_name="readers")
     output_life_seconds = models.IntegerField(null=True)
     store = models.BooleanField(default=True)  # False if its key stored no content when it was submitted
+    retry_of = models.OneToOneField("self", models.SET_NULL, null=True, related_name="retry")  # so at most one runs
 
     total = models.IntegerField("rows", default=0)  # how many are stored so far
     # These are written when it ends. Until then, `tally` counts the rows.
     completed = models.IntegerField(default=0)
     failed = models.IntegerField(default=0)
+    cancelled = models.IntegerField(default=0)  # singly, or by the batch's end
     prompt_tokens = models.BigIntegerField(default=0)
     cached_tokens = models.BigIntegerField(default=0)
     completion_tokens = models.BigIntegerField(default=0)
@@ -111,6 +114,8 @@ class Batch(models.Model):
     cancelling_at = models.DateTimeField(null=True)
     finished_at = models.DateTimeField("finished", null=True)
     due_at = models.DateTimeField(default=timezone.now)  # until then, other batch processors leave it alone
+
+    running = 0  # how many rows workers hold, once `tally` has counted them
 
     objects = BatchQuerySet.as_manager()
 
@@ -132,6 +137,20 @@ class Batch(models.Model):
     @property
     def cancellable(self) -> bool:
         return self.status in CANCELLABLE
+
+    @property
+    def unanswered(self) -> int:
+        """How many rows have ended with no answer, which OpenAI's API calls failed."""
+        return self.failed + self.cancelled
+
+    @property
+    def left(self) -> int:
+        return self.total - self.completed - self.unanswered
+
+    @property
+    def state(self) -> str:
+        """The status that operators see, in which a batch that answered nothing hasn't completed."""
+        return "no answers" if self.status == BatchStatus.COMPLETED and not self.completed else self.status
 
     @property
     def requests(self) -> RequestQuerySet:
@@ -158,10 +177,10 @@ class Batch(models.Model):
 
     @staticmethod
     def tally(batches: Sequence["Batch"]) -> None:
-        """Brings `completed` and `failed` of these batches up to date, with one query that reads only an index."""
+        """Brings these batches' counts of rows up to date, with one query that reads only an index."""
         if running := {batch.pk: batch for batch in batches if not batch.finished}:
-            ended = Request.objects.filter(status__in=(Status.COMPLETED, Status.FAILED), batch__in=list(running))
-            for status, pk, count in ended.values_list("status", "batch").annotate(count=Count("*")):
+            begun = Request.objects.filter(status__in=TALLIED, batch__in=list(running))
+            for status, pk, count in begun.values_list("status", "batch").annotate(count=Count("*")):
                 setattr(running[pk], status, count)
 
     def cancel(self) -> None:
@@ -256,7 +275,8 @@ class Batch(models.Model):
         results: dict[str, Any] = {
             **self.requests.aggregate(**{name: Sum(name, default=0) for name in TOKENS}),
             "completed": self.completed,
-            "failed": self.total - self.completed,
+            "failed": self.total - self.completed - self.cancelled,
+            "cancelled": self.cancelled,
             "output_file_id": output and output.pk,
             "error_file_id": errors and errors.pk,
         }

@@ -1,5 +1,6 @@
 """Ends a batch: stops the rows that are left, and writes one line for every row, in the order of the input."""
 
+import re
 from bisect import bisect
 from collections.abc import Iterator
 from itertools import accumulate
@@ -21,6 +22,7 @@ STEP_ROWS = 500
 STEP_TOKENS = 20_000  # with their logprobs, a few tens of megabytes
 POOLED_BYTES_PER_TOKEN = 256  # so that a page has about 5 MB of vectors
 SIZE = F("prompt_tokens") + F("completion_tokens") + Coalesce(Length("pooled"), 0) / POOLED_BYTES_PER_TOKEN
+LINE_IN_ID = re.compile(rb'{"id": ?"\w+_(\d{10})"')
 NEVER_RAN = {
     BatchStatus.CANCELLED: ("batch_cancelled", "The batch was cancelled before this request was answered."),
     BatchStatus.EXPIRED: ("batch_expired", "The batch's completion window ended before this request was answered."),
@@ -72,6 +74,13 @@ def _result(batch: Batch, row: Request, outcome: BatchStatus) -> dict[str, Any]:
         error = dict(zip(("code", "message"), NEVER_RAN[outcome], strict=True))
     result_id = f"batch_req_{batch.id.removeprefix('batch_')}_{row.line:010}"
     return {"id": result_id, "custom_id": row.custom_id, "response": response, "error": error}
+
+
+def line_number(result: bytes) -> int:
+    """Returns the line of the input that a line of a result file answers."""
+    found = LINE_IN_ID.match(result)
+    assert found
+    return int(found[1])
 
 
 def _draft(batch: Batch, content: IO[bytes], role: str) -> File | None:

@@ -32,7 +32,7 @@ def describe_unfinished(key: ApiKey) -> str:
     parts = []
     if batches := list(_batches().filter(key=key)):
         Batch.tally(batches)
-        rows = sum(batch.total - batch.completed - batch.failed for batch in batches)
+        rows = sum(batch.left for batch in batches)
         parts.append(f"{len(batches):,} batch{pluralize(batches, 'es')} with {rows:,} row{pluralize(rows)} left")
     if requests := _requests().of_keys(key.pk).count():
         parts.append(f"{requests:,} request{pluralize(requests)}")

@@ -31,7 +31,7 @@ def dashboard(request: HttpRequest) -> HttpResponse:
         request,
         "dashboard",
         "Dashboard",
-        steps=None if steps["model"] and steps["request"] else steps,
+        steps=None if all(steps.values()) else steps,
         periods=PERIODS,
         period=period,
         chosen=chosen,

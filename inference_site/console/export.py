@@ -43,6 +43,7 @@ def _line(row: Request, readable: bool) -> bytes:
         row.error = row.error and msgspec.structs.replace(row.error, message="", param=None)
     more = {
         "key": row.key.name,
+        "key_id": row.key_id,
         "checkpoint": row.checkpoint,
         "finish_reason": row.finish_reason or None,
         "rendered_prompts": [prompt.text for prompt in row.inputs.prompts] if row.inputs else [],

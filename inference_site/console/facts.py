@@ -2,21 +2,33 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from base64 import b64encode
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 from django.utils import timezone
 
-from engine.types import SamplingParams
+from engine.types import NEUTRAL, SamplingParams
+from engine.validation import MediaPart
+from inference_site.accounts.models import digest
 from inference_site.jobs.models import Request
 from inference_site.jobs.pooling import PoolingRequestSpec
-from inference_site.jobs.spec import RequestSpec
+from inference_site.jobs.replay import added_settings, repeatable_body
+from inference_site.jobs.spec import Conversation, RequestSpec, sent_name
+from inference_site.media.models import REFERENCE_PREFIX
 from inference_site.protocols.table import PROTOCOLS
 
 ALWAYS_SHOWN = ("seed", "temperature", "top_p", "max_tokens")
 POOLING_SETTINGS = ("prompt_name", "add_special_tokens", "max_tokens_per_query", "max_tokens_per_doc")
 LONGEST_SETTING = 2000
+USUAL_CHAT = RequestSpec(sources=[Conversation(messages=[])])
+KEYWORDS = ("auto", "none", "required", "low", "medium", "high", "left", "right")  # other text is the caller's own
+KEY_BOUND = dict.fromkeys(
+    ("previous_response_id", "thread"), "It carries on from a stored request, so only the same key can send it."
+)
+SEVERAL_SEEDS = "Each prompt had its own seed, which a body cannot give. A replay in the console keeps them."
 
 
 @dataclass(frozen=True)
@@ -39,24 +51,48 @@ def timeline(row: Request) -> list[Phase]:
 
 
 def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
-    """Returns the main sampling settings, and any other that isn't at its default, as text.
+    """Returns the main sampling settings, and any other setting that isn't at its default, as text.
 
-    A setting in which the prompts differ gives each of its values.
+    A setting in which the prompts differ gives each of its values. Until a model has it, these are what was asked.
     """
-    if row.spec and row.spec.pooling:
-        return _pooling_settings(row.spec, row.spec.pooling)
-    usual = msgspec.to_builtins(SamplingParams(top_k=0, min_p=0, repetition_penalty=1))
-    inputs = row.inputs.restore(row.spec.params) if row.inputs and row.spec else []
-    first = msgspec.to_builtins(inputs[0].params) if inputs else {}
+    if (spec := row.spec) is None:
+        return {}
+    if spec.pooling:
+        return _pooling_settings(spec, spec.pooling)
+    each = [item.params for item in row.inputs.restore(spec.params)] if row.inputs else [spec.params]
+    first = msgspec.to_builtins(each[0]) | _prompt_settings(spec)
+    usual = msgspec.to_builtins(SamplingParams(**NEUTRAL)) | _prompt_settings(USUAL_CHAT)
     shown = {}
-    for name in dict.fromkeys([*ALWAYS_SHOWN, *usual] if first else []):
-        if name in ALWAYS_SHOWN or first[name] != usual[name]:
-            values = [getattr(item.params, name) for item in inputs] if name in ALWAYS_SHOWN else [first[name]]
+    for name in dict.fromkeys([*ALWAYS_SHOWN, *first]):
+        if first[name] is not None and (name in ALWAYS_SHOWN or first[name] != usual[name]):
+            values = [getattr(params, name) for params in each] if name in ALWAYS_SHOWN else [first[name]]
             text = ", ".join(dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in values))
             clipped = text[:LONGEST_SETTING] + "…" * (len(text) > LONGEST_SETTING)
-            is_content = not isinstance(first[name], int | float | None)  # the caller's words, or their token ids
+            is_content = not isinstance(first[name], int | float) and first[name] not in KEYWORDS
             shown[name] = "hidden" if is_content and not readable else clipped
     return shown
+
+
+def _prompt_settings(spec: RequestSpec) -> dict[str, Any]:
+    """Returns the settings that shape a prompt, such as `tool_choice`."""
+    settings = msgspec.structs.asdict(spec.conversation) if spec.conversation else {}
+    settings |= {"truncate_prompt_tokens": spec.truncate_prompt_tokens, "truncation_side": spec.truncation_side}
+    return {name: value for name, value in settings.items() if name not in ("messages", "tools")}
+
+
+def cut_off(row: Request) -> str:
+    """Says what limit ended an answer whose finish reason is "length". Returns "" for any other."""
+    if row.finish_reason != "length" or not (row.inputs and row.output):
+        return "cut off" * (row.finish_reason == "length")
+    most = row.inputs.max_tokens[0] or 0
+    if most == row.spec.params.max_tokens:
+        return "cut off at max_tokens"
+    if row.output[0].is_capped:
+        return f"cut off at the model's limit of {most:,} tokens"
+    replica = row.model and row.model.best_replica()
+    fills = replica and replica.info and len(row.inputs.prompts[0].token_ids) + most == replica.info.max_model_len
+    was_shortened = row.spec.params.max_tokens is not None and not row.spec.pinned  # which only the context does
+    return "cut off: the context is full" if fills or was_shortened else f"cut off at the {most:,} tokens allowed"
 
 
 def _pooling_settings(spec: RequestSpec, pooling: PoolingRequestSpec) -> dict[str, str]:
@@ -65,27 +101,28 @@ def _pooling_settings(spec: RequestSpec, pooling: PoolingRequestSpec) -> dict[st
     return {name: json.dumps(value, ensure_ascii=False) for name, value in given.items() if value is not None}
 
 
-def curl(row: Request, body: dict[str, Any], api_url: str) -> str:
-    """Returns a curl command that sends this body to the request's route.
+def curl(row: Request, api_url: str) -> str:
+    """Returns a curl command with which any key can send the request again. Raises `ApiError`.
 
     The body is a quoted here-document, in which a shell expands nothing, and which no line of JSON can end.
     """
-    protocol = PROTOCOLS[row.kind]
-    if "seed" not in protocol.body_type.__struct_fields__:
-        body.pop("seed", None)
+    protocol, body = PROTOCOLS[row.kind], repeatable_body(row)
+    for name in added_settings(row).keys() - set(protocol.body_type.__struct_fields__):
+        del body[name]
+    if protocol.media:
+        protocol.media.replace(body, _inline_media(row))
+    notes = [note for field, note in KEY_BOUND.items() if body.get(field)]
+    notes += [SEVERAL_SEEDS] if row.inputs and len(set(row.inputs.seeds)) > 1 else []
     url = shlex.quote(api_url.removesuffix("/v1") + protocol.path)
     headers = """-H "Authorization: Bearer $INFERENCE_API_KEY" \\\n  -H 'Content-Type: application/json'"""
-    return f"curl {url} \\\n  {headers} \\\n  --data-binary @- <<'JSON'\n{json.dumps(body, indent=2)}\nJSON\n"
+    command = f"curl {url} \\\n  {headers} \\\n  --data-binary @- <<'JSON'\n{json.dumps(body, indent=2)}\nJSON\n"
+    return "".join(f"# {note}\n" for note in notes) + command
 
 
-def agreement(first: Request, second: Request) -> int | None:
-    """Returns for how many characters two requests' first answers agree, or None if all their answers are equal."""
-    said = [
-        [(c.text, c.reasoning, [(f.name, f.arguments) for f in c.calls]) for c in row.output or ()]
-        for row in (first, second)
-    ]
-    if said[0] == said[1] and first.pooled == second.pooled:
-        return None
-    ours, theirs = (answers[0][0] if answers else "" for answers in said)
-    shared = min(len(ours), len(theirs))
-    return next((at for at in range(shared) if ours[at] != theirs[at]), shared)
+def _inline_media(row: Request) -> Iterator[MediaPart]:
+    """Yields each stored picture or clip as a data URL, since only the request's own key can use its reference."""
+    files = row.links.by_source()
+    for part in row.spec.media:
+        if part.source.startswith(REFERENCE_PREFIX) and (file := files.get(digest(part.source))):
+            source = f"data:{file.mime_type};base64,{b64encode(file.read()).decode()}"
+            yield replace(part, field=sent_name(part.field, row.spec.field_names), source=source)

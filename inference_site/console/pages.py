@@ -40,9 +40,9 @@ def route(pattern: str, view: Callable[..., Any], name: str, permission: str, me
     return path(pattern, admin.site.admin_view(guarded), name=name)
 
 
-def require(allowed: bool) -> None:
+def require(allowed: bool, reason: str = "") -> None:
     if not allowed:
-        raise PermissionDenied
+        raise PermissionDenied(reason)
 
 
 def may_read(request: HttpRequest, key: ApiKey) -> bool:
@@ -53,7 +53,7 @@ def may_read(request: HttpRequest, key: ApiKey) -> bool:
 def get_readable(request: HttpRequest, rows: Any, pk: str) -> Any:
     """Returns a request or a batch from a model or a queryset. Raises a 404, or a 403 unless the user may read it."""
     row = get_object_or_404(rows, pk=pk)
-    require(may_read(request, row.key))
+    require(may_read(request, row.key), "It takes a role that can read other people's prompts and answers.")
     return row
 
 

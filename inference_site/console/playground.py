@@ -23,7 +23,12 @@ def playground(request: HttpRequest) -> HttpResponse:
     )
     tasks = {name: info.task for name, info in ready if info.task != "generate"}
     models = {
-        name: {"media": info.media_limits, "defaults": info.sampling_defaults}
+        name: {
+            "media": info.media_limits,
+            "defaults": info.sampling_defaults,
+            "context": info.max_model_len,
+            "cap": info.max_new_tokens,
+        }
         for name, info in ready
         if name not in tasks
     }

@@ -55,15 +55,6 @@ def input_table(row: Request) -> InputTable | None:
     return InputTable(HEADINGS[pooling.task], lines, len(pooling.inputs), ranked)
 
 
-def largest_difference(first: Pooled | None, second: Pooled | None) -> float | None:
-    """Returns by how much two results differ at most, or None if they don't have one shape."""
-    if not (first and second and (first.width, first.count) == (second.width, second.count)):
-        return None
-    pairs = zip(first.vectors(), second.vectors(), strict=True)
-    differing = (zip(ours, theirs, strict=True) for ours, theirs in pairs if ours != theirs)
-    return max((abs(one - other) for values in differing for one, other in values), default=0)
-
-
 def _describe(task: str, vector: tuple[float, ...], pooled: Pooled) -> tuple[str, str]:
     """Returns a result in brief, and a note on it."""
     if task == "score":

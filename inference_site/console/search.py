@@ -7,16 +7,16 @@ next `SEARCHED` requests, and says where the next should carry on.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any
 
-import msgspec
 from django import forms
-from django.db.models import Q
 from django.utils import timezone
 
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
+from inference_site.console.phrases import Phrase
 from inference_site.console.transcript import texts
 from inference_site.jobs.models import Request
 from inference_site.jobs.queries import RequestQuerySet, Status, Unindexed
@@ -24,8 +24,12 @@ from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import ServedModel
 
 SEARCHED = 20_000
+CHECKED = 500  # of those, how many that have the phrase's words are read
+CHECKED_AT_ONCE = 25
+CHECKED_CHARACTERS = 10**7
 RECENT_BATCHES = 30
 NO_BATCH = "none"
+LATEST = datetime(9000, 1, 1, tzinfo=UTC)
 REQUEST_ID = re.compile("|".join(rf"{protocol.id_prefix}\w+" for protocol in PROTOCOLS.values()))
 FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
 AGES = {"1h": ("Last hour", 1), "24h": ("Last day", 24), "7d": ("Last week", 7 * 24), "30d": ("Last month", 30 * 24)}
@@ -48,6 +52,30 @@ def _choice(anything: str, options: Any) -> forms.ChoiceField:
 
 def _moment(label: str) -> forms.DateTimeField:
     return forms.DateTimeField(label=label, required=False, widget=forms.DateTimeInput({"type": "datetime-local"}))
+
+
+def _unit(typed: str) -> timedelta:
+    """Returns the last unit that a typed moment gives."""
+    clock = re.search(r"\d:\d\d(:\d\d)?", typed)
+    return timedelta(days=1) if not clock else timedelta(seconds=1 if clock[1] else 60)
+
+
+def _matching(phrase: Phrase, found: list[RequestCursor], count: int) -> tuple[list[str], int]:
+    """Returns up to `count` of these ids whose own text has the phrase, and how many it went through."""
+    ids: list[str] = []
+    used = characters = 0
+    for start in range(0, len(found), CHECKED_AT_ONCE):
+        some, matches = [cursor.id for cursor in found[start : start + CHECKED_AT_ONCE]], set()
+        for row in Request.objects.filter(pk__in=some).only("spec", "output", "custom_id").iterator(10):
+            characters += sum(map(len, said := list(texts(row))))
+            matches |= {row.pk} if any(map(phrase.search, said)) else set()
+        for pk in some:
+            ids, used = ids + [pk] * (pk in matches), used + 1
+            if len(ids) == count:
+                return ids, used
+        if characters > CHECKED_CHARACTERS:
+            break
+    return ids, used
 
 
 class RequestFilter(forms.Form):
@@ -77,15 +105,23 @@ class RequestFilter(forms.Form):
         for name in ("model", "key", "status", "finish_reason", "batch", "age"):
             yield self[name].as_widget(attrs={"aria-label": str(self[name].label)})
 
-    @property
-    def text(self) -> str:
-        """The text to search for. Empty if the box is empty, or holds a request's id."""
-        return "" if REQUEST_ID.fullmatch(q := self.cleaned_data.get("q", "")) else q
+    @cached_property
+    def phrase(self) -> Phrase | None:
+        """The text to search for. None if the box is empty, or holds a request's id."""
+        return Phrase(q) if (q := self.cleaned_data.get("q")) and not REQUEST_ID.fullmatch(q) else None
 
     def clean_q(self) -> str:
         if (q := self.cleaned_data["q"]) and not self.may_read and not REQUEST_ID.fullmatch(q):
             raise forms.ValidationError("Searching text needs the permission to read prompts. Give a request's id.")
         return q
+
+    def clean_until(self) -> datetime | None:
+        """Returns the last instant of the day, the minute or the second that was typed."""
+        if (until := self.cleaned_data["until"]) is None or until.microsecond:
+            return until
+        if (since := self.cleaned_data.get("since")) and since - until >= _unit(self.data["until"]):
+            raise forms.ValidationError("It must not be before the start.")
+        return min(until, LATEST) + _unit(self.data["until"]) - timedelta.resolution
 
     def clean_after(self) -> RequestCursor | None:
         at, _, request_id = self.cleaned_data["after"].partition("_")
@@ -95,25 +131,18 @@ class RequestFilter(forms.Form):
     def find(self, after: RequestCursor | None, count: int) -> tuple[RequestQuerySet, RequestCursor | None]:
         """Returns up to `count` matching requests, and the cursor of the next page if there may be one."""
         rows, edge = self.filtered(after), None
-        if self.text:
+        if self.phrase:
             # Not ordered by id too, since SQLite would then sort them all.
             times = rows.order_by("-created_at").values_list("created_at", flat=True)
             edge = next((RequestCursor(at, "") for at in times[SEARCHED - 1 : SEARCHED]), None)
-            stored = msgspec.json.encode(self.text).decode()[1:-1]
             rows = rows.filter(created_at__gte=edge.at) if edge else rows
-            rows = rows.filter(Q(body__icontains=stored) | Q(output__icontains=stored) | Q(custom_id__icontains=stored))
-        found = [RequestCursor(*row) for row in rows.values_list("created_at", "pk")[: count + 1]]
-        if len(found) > count:
-            edge = found[count - 1]
-        ids = [cursor.id for cursor in found[:count]]
-        page = Request.objects.filter(pk__in=list(self._really_containing(ids)) if self.text else ids)
-        return page.select_related("key").order_by("-created_at", "-pk"), edge
-
-    def _really_containing(self, ids: list[str]) -> Iterator[str]:
-        """Keeps the ids whose own text matches. The database also matched the JSON's field names and token ids."""
-        rows = Request.objects.filter(pk__in=ids).only("spec", "output", "custom_id").iterator(10)
-        wanted = self.text.lower()
-        return (row.pk for row in rows if any(wanted in text.lower() for text in texts(row)))
+            rows = rows.filter(self.phrase.may_be_in("body", "output", "custom_id"))
+        most = CHECKED if self.phrase else count
+        found = [RequestCursor(*row) for row in rows.values_list("created_at", "pk")[: most + 1]]
+        ids, used = _matching(self.phrase, found[:most], count) if self.phrase else ([c.id for c in found[:most]], most)
+        if len(found) > used:
+            edge = found[used - 1]
+        return Request.objects.filter(pk__in=ids).select_related("key").order_by("-created_at", "-pk"), edge
 
     def filtered(self, after: RequestCursor | None) -> RequestQuerySet:
         """Selects the requests after the cursor that pass every filter but the text, newest first."""
@@ -122,7 +151,7 @@ class RequestFilter(forms.Form):
             if value := given[name]:
                 wanted = None if (name, value) == ("batch", NO_BATCH) else getattr(value, "pk", value)
                 rows = rows.alias(**{f"its_{name}": Unindexed(name)}).filter(**{f"its_{name}": wanted})
-        if given["q"] and not self.text:
+        if given["q"] and not self.phrase:
             rows = rows.filter(pk=given["q"])
         earliest = [given["since"], given["age"] and timezone.now() - timedelta(hours=AGES[given["age"]][1])]
         latest = [given["until"], after.at if after else None]

@@ -3,8 +3,9 @@
 import codecs
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from django.urls import reverse
@@ -12,6 +13,8 @@ from django.urls import reverse
 from engine.types import Prompt
 from engine.validation import MODALITIES, read_part
 from inference_site.accounts.models import digest
+from inference_site.console.phrases import Phrase
+from inference_site.jobs.differences import Place
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import RawText
 from inference_site.jobs.values import ChoiceOutput, Position
@@ -27,11 +30,19 @@ SHADES = (0.9, 0.6, 0.3, 0.1)  # a token is one shade darker for each of these p
 class PageBlock:
     """One piece of a message, an answer or a rendered prompt, as the templates show it."""
 
-    kind: str  # "text", "thinking", "call", "image" or "video"
+    kind: str  # "text", "thinking", "call", "result" (of a call), "image" or "video"
     text: str
     label: str = ""
     url: str = ""
     file: MediaFile | None = None
+    note: str = ""  # a call's id
+    agrees: int | None = None  # for how many characters, if it differs from the other answer of a comparison
+    label_differs: bool = False
+
+    @property
+    def halves(self) -> tuple[str, str]:
+        """The text that agrees with the other answer's, and the rest."""
+        return (self.text, "") if self.agrees is None else (self.text[: self.agrees], self.text[self.agrees :])
 
 
 class Transcript:
@@ -45,17 +56,34 @@ class Transcript:
     def conversation(self) -> list[tuple[str, list[PageBlock]]]:
         """Returns each message's role and blocks. A raw prompt is a message with the role "prompt"."""
         self._left, files = SECTION_CHARACTERS, self._row.links.by_source()
-        return [
-            (str(message["role"]), list(self._blocks(message, files)))
-            for message in _messages(self._row)
-            if self._has_room()
-        ]
+        called: dict[str, Any] = {}  # the name of each call so far, by its id
+        turns = []
+        for message in takewhile(lambda _: self._has_room(), _messages(self._row)):
+            called |= {str(call.get("id")): call["function"].get("name") for call in message.get("tool_calls") or ()}
+            blocks = list(self._blocks(message, files))
+            if call_id := message.get("tool_call_id"):
+                name = called.get(str(call_id)) or "a call that the conversation doesn't have"
+                blocks.insert(0, PageBlock("result", "", self._take(name), note=self._take(call_id)))
+            turns.append((str(message["role"]), blocks))
+        return turns
 
-    def answers(self) -> list[dict[str, Any]]:
-        """Returns each choice with its blocks, and with its tokens shaded by probability if it has logprobs."""
+    def answers(self, differences: Mapping[Place, int]) -> list[dict[str, Any]]:
+        """Returns each choice with its blocks, and with its tokens shaded by probability if it has logprobs.
+
+        `differences` are those from another request's answers, which the blocks mark.
+        """
         self._left = SECTION_CHARACTERS
         choices = self._row.output or ()
-        return [self._answer(choice, SHADED_TOKENS // len(choices)) for choice in choices if self._has_room()]
+        return [
+            {
+                "choice": choice,
+                "blocks": list(self._answer_blocks(index, choice, differences)),
+                "ends_differently": Place(index, "ending") in differences,
+                "tokens": list(_shade(choice.logprobs[: SHADED_TOKENS // len(choices)])),
+            }
+            for index, choice in enumerate(choices)
+            if self._has_room()
+        ]
 
     def tools(self) -> str:
         """Returns the JSON of the tools that the request offered, or ""."""
@@ -79,14 +107,18 @@ class Transcript:
                 yield PageBlock(media.modality, self._take(media.source), url=media_url(self._row, file), file=file)
             else:
                 yield PageBlock("text", self._take(part.get(part["type"], part)))
-        for call in _calls(message):
-            yield PageBlock("call", self._take(call.get("arguments", "")), self._take(call.get("name", "")))
+        for call in message.get("tool_calls") or ():
+            arguments, name = (self._take(call["function"].get(key, "")) for key in ("arguments", "name"))
+            yield PageBlock("call", arguments, name, note=self._take(call.get("id") or ""))
 
-    def _answer(self, choice: ChoiceOutput, shaded: int) -> dict[str, Any]:
-        blocks = [PageBlock("thinking", self._take(choice.reasoning))] if choice.reasoning else []
-        blocks += [PageBlock("text", self._take(choice.text))] if choice.text else []
-        blocks += [PageBlock("call", self._take(call.arguments), call.name or "") for call in choice.calls]
-        return {"choice": choice, "blocks": blocks, "tokens": list(_shade(choice.logprobs[:shaded]))}
+    def _answer_blocks(self, index: int, choice: ChoiceOutput, differences: Mapping[Place, int]) -> Iterator[PageBlock]:
+        for kind, text in (("thinking", choice.reasoning), ("text", choice.text)):
+            if text:
+                yield PageBlock(kind, self._take(text), agrees=differences.get(Place(index, kind)))
+        for number, call in enumerate(choice.calls):
+            agrees, renamed = differences.get(Place(index, "arguments", number)), Place(index, "name", number)
+            text, name = self._take(call.arguments), call.name or ""
+            yield PageBlock("call", text, name, agrees=agrees, label_differs=renamed in differences)
 
     def _spans(self, prompt: Prompt) -> Iterator[PageBlock]:
         if prompt.text is None:
@@ -115,16 +147,6 @@ class Transcript:
         return visible(text[:room]) + "…" * (len(text) > room)
 
 
-def divergence(answers: list[dict[str, Any]], at: int) -> tuple[str, str, list[PageBlock]] | None:
-    """Splits the first answer's text at `at`, where it differs from another's, and returns its other blocks too.
-
-    Returns None if there is no text from there on.
-    """
-    blocks = answers[0]["blocks"] if answers else []
-    text = next((block.text for block in blocks if block.kind == "text"), "")
-    return (text[:at], text[at:], [block for block in blocks if block.kind != "text"]) if text[at:] else None
-
-
 def media_url(row: Request, file: MediaFile | None) -> str:
     """Returns the console's URL for a request's picture or clip, or "" if that isn't stored."""
     return reverse("admin:jobs_request_picture", args=[row.pk, file.digest]) if file and file.digest else ""
@@ -143,12 +165,11 @@ def texts(row: Request) -> Iterator[str]:
     yield row.custom_id or ""
 
 
-def excerpt(row: Request, wanted: str = "") -> tuple[str, str, str]:
+def excerpt(row: Request, wanted: Phrase | None) -> tuple[str, str, str]:
     """Returns the first match of `wanted` as (before, match, after), or else (the last prompt text, "", "")."""
-    for text in texts(row) if wanted else ():
-        if (at := text.lower().find(wanted.lower())) >= 0:
-            end = at + len(wanted)
-            return "…" * (at > 20) + visible(text[max(0, at - 20) : at]), text[at:end], visible(text[end : end + 120])
+    if wanted and (found := next(filter(None, map(wanted.search, texts(row))), None)):
+        text, (at, end) = found.string, found.span()
+        return "…" * (at > 20) + visible(text[max(0, at - 20) : at]), found[0], visible(text[end : end + 120])
     return visible(next(filter(None, reversed(list(_prompt_texts(row)))), "")[:160]), "", ""
 
 

@@ -1,5 +1,8 @@
 """The routes of the pages that belong to no one table. The rest are in `admin/`."""
 
+from django.contrib import admin
+from django.urls import path
+
 from inference_site.console import dashboard, history, playground, usage
 from inference_site.console.pages import route
 
@@ -10,5 +13,6 @@ urlpatterns = [
     route("token/", playground.token, "token", "", "POST"),
     route("usage/", usage.usage, "usage", "usage.view_dailyusage"),
     route("usage/export/", usage.export, "usage_export", "usage.view_dailyusage"),
+    path("password_change/", admin.site.admin_view(history.change_own_password)),
     route("history/", history.history, "history", "admin.view_logentry"),
 ]

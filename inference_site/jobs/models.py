@@ -86,7 +86,7 @@ class Request(models.Model):
     completion_tokens = models.IntegerField(default=0)
     reasoning_tokens = models.IntegerField(default=0)
     reserved_tokens = models.BigIntegerField(null=True)  # of its key's budget, while it runs
-    finish_reason = models.CharField(max_length=16, blank=True)  # of the first choice
+    finish_reason = models.CharField(max_length=16, blank=True)  # the first choice's `ending`
 
     error = JSONText(Failure)
     ignored_fields = JSONText(list[str])
@@ -228,11 +228,13 @@ class Request(models.Model):
             "output": self.output,
             "first_token_at": self.first_token_at,
             "prompt_tokens": self.prompt_tokens,
-            "finish_reason": (choices[0].finish_reason or "") if choices else "",
+            "finish_reason": (choices[0].ending or "") if choices else "",
             "completion_tokens": count_tokens(choices),
             "reasoning_tokens": sum(choice.reasoning_tokens for choice in choices),
             "cached_tokens": count_cached(self),
         }
+        if error and self.inputs and not choices:  # its prompts were built and then refused
+            results |= {"inputs": self.inputs, "checkpoint": self.checkpoint}
         ended = bool(_claimed(self.pk, self.attempt).update(**ending(status, error), **results))
         if ended or not self._row().exists():  # deleting a request that is running doesn't make it free
             insert(charge_for(self, outcome(status, error)))

@@ -54,6 +54,7 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
     sources: list[Source] = []  # one for each prompt. A conversation with tools or media is always alone
     params: SamplingParams = SamplingParams()  # as the client asked: a worker fills in the model's defaults
     pooling: PoolingRequestSpec | None = None  # in place of those two, if it asks for vectors or scores
+    pinned: list[tuple[int | None, int | None]] = []  # in a replay: each prompt's seed and `max_tokens` as they were
     echo: bool = False
     echo_logprobs: int | None = None  # `params.prompt_logprobs` is the larger of these two
     prompt_logprobs: int | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from engine.types import CallPiece, Prompt, SamplingParams, join_calls
+from engine.types import NEUTRAL, CallPiece, Prompt, SamplingParams, join_calls
 from inference_site.jobs.pooling import Pooled
 
 
@@ -48,6 +48,17 @@ class StoredInputs(Struct, frozen=True, kw_only=True):
             seeds=[item.params.seed for item in inputs],
             max_tokens=[item.params.max_tokens for item in inputs],
             defaults={name: value for name, value in shared.items() if value != getattr(asked, name)},
+        )
+
+    @classmethod
+    def of_refused(cls, inputs: Sequence[Input], asked: SamplingParams, defaults: dict[str, Any]) -> "StoredInputs":
+        """Returns the stored form of inputs that will never run. Token ids are kept only where there is no text."""
+        prompts = (item.prompt.without_pixels() for item in inputs)
+        return cls(
+            prompts=[prompt if prompt.text is None else replace(prompt, token_ids=()) for prompt in prompts],
+            seeds=[item.params.seed for item in inputs],
+            max_tokens=[item.params.max_tokens for item in inputs],
+            defaults={name: defaults.get(name) for name in NEUTRAL if getattr(asked, name) is None},
         )
 
     def restore(self, asked: SamplingParams) -> list[Input]:
@@ -123,6 +134,11 @@ class ChoiceOutput(Struct, omit_defaults=True):
     def full_text(self) -> str:
         """The text, after any echoed prompt."""
         return self.echoed.text + self.text if self.echoed else self.text
+
+    @property
+    def ending(self) -> str | None:
+        """Why it ended, as a chat's client is told: `finish_reason`, or "tool_calls" if it stopped after a call."""
+        return "tool_calls" if self.calls and self.finish_reason == "stop" else self.finish_reason
 
     def extend(self, more: "ChoiceOutput") -> None:
         """Appends the next delta."""

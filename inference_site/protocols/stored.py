@@ -44,7 +44,7 @@ def request_object(request: Request) -> RequestObject:
         error=request.error and render_error(request.error).error,
         usage=usage(request),
         ignored_fields=request.ignored_fields or [],
-        seeds=request.inputs.seeds if request.inputs else [],
+        seeds=[seed for seed in request.inputs.seeds if seed is not None] if request.inputs else [],
         attempts=request.attempt,
         **{name: moment and round(moment.timestamp(), 3) for name, moment in moments.items()},
     )

@@ -1,4 +1,4 @@
-"""Has a node check a change to a working model before the change is saved.
+"""Has a node check a model, or a change to one, before the change is saved.
 
 Where no node answers in time the change goes ahead, and is reverted if it can't be loaded.
 """
@@ -28,6 +28,15 @@ class ChangeCheck:
         if stored is None or model.working is None or model.engine_config() == stored.engine_config():
             return cls()
         return cls._ask(model, model.changes_from(stored.settings))
+
+    @classmethod
+    def of_untried(cls, model: ServedModel) -> "ChangeCheck":
+        """Starts the check of a model that has never worked, if it is new or its engine's settings have been edited."""
+        stored, config = model.row().first(), model.engine_config()
+        if (stored and config == stored.engine_config()) or not Node.objects.up().exists():
+            return cls()
+        check = Check.ask(config, with_weights=config.load_format != "dummy")
+        return cls(check, model.changes_from(stored.settings if stored else {}))
 
     @classmethod
     def of_action(cls, model: ServedModel, action: str) -> "ChangeCheck":

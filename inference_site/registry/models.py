@@ -97,6 +97,11 @@ class ServedModel(ModelSettings, ModelPrices):
     def names(self) -> list[str]:
         return [self.name, *(self.other_names or ())]
 
+    @property
+    def is_named_by_mistake(self) -> bool:
+        """Whether its name is only a copy of a source that has never loaded, so that no client can depend on it."""
+        return self.working is None and bool(self.name) and _absolute(self.name) == self.source
+
     @classmethod
     def enabled_names(cls) -> "models.QuerySet[ServedModel, str]":
         """Returns the names that clients can use, in alphabetical order."""

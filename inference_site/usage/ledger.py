@@ -56,7 +56,9 @@ def record(minutes: Minutes) -> None:
     buckets: defaultdict[tuple[int, datetime, str], TrafficStats] = defaultdict(TrafficStats)
     for (moment, name), stats in minutes.items():
         buckets[ALL_TIME, UsageBucket.start_of(ALL_TIME, moment), name].add(stats)
-        if (charted := replace(stats, details=None)) != TrafficStats():
+        # A chart's tokens belong to the moment that made them. A charge has all of a long answer's at its end.
+        charted = replace(stats, details=None, completion_tokens=stats.generated_tokens, generated_tokens=0)
+        if charted != TrafficStats():
             for span in SPANS:
                 buckets[span, UsageBucket.start_of(span, moment), name].add(charted)
     _add_to_buckets(buckets)

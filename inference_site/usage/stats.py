@@ -105,6 +105,7 @@ class TrafficStats(Struct, omit_defaults=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    generated_tokens: int = 0  # counted as they are made, and not when their request ends
     first_token: Histogram = field(default_factory=Histogram)
     per_token: Histogram = field(default_factory=Histogram)
     deepest_queue: int = 0
@@ -128,6 +129,7 @@ class TrafficStats(Struct, omit_defaults=True):
         self.prompt_tokens += other.prompt_tokens
         self.cached_tokens += other.cached_tokens
         self.completion_tokens += other.completion_tokens
+        self.generated_tokens += other.generated_tokens
         self.first_token.add(other.first_token)
         self.per_token.add(other.per_token)
         self.deepest_queue = max(self.deepest_queue, other.deepest_queue)

@@ -29,6 +29,6 @@ def test_draft_tokens_are_counted_once_each(tmp_path):
     core.add(EngineRequest("", Prompt((5,)), SamplingParams(seed=3, max_tokens=40, logit_bias={7: 14, 8: 13})))
     while core.has_work:
         meter.note(core.step(), 0, 1)
-        total.add(step_statistics(meter.report([]).stats))
+        total.add(step_statistics(meter.report([])))
     assert total.details.draft_tokens == core.speculator.drafted > core.speculator.accepted
     assert total.details.accepted_draft_tokens == core.speculator.accepted > 0

@@ -4,7 +4,7 @@ from collections import deque
 
 from inference_site.registry.replicas import EngineLoad
 from inference_site.usage.stats import Details, TrafficStats
-from workers.ipc.messages import Stepped, StepStats
+from workers.ipc.messages import Stepped
 
 BEATS = 4  # heartbeat intervals: the one under way, and three before it
 
@@ -29,8 +29,9 @@ class LoadMeter:
         return EngineLoad(running, waiting, cache_use) if any(peak) else None
 
 
-def step_statistics(steps: StepStats) -> TrafficStats:
-    """Returns what an engine measured of its steps, as histograms."""
+def step_statistics(report: Stepped) -> TrafficStats:
+    """Returns what an engine measured of its steps, as histograms, and how many tokens they made."""
+    steps = report.stats
     details = Details(
         preemptions=steps.preemptions,
         draft_tokens=steps.draft_tokens,
@@ -39,7 +40,7 @@ def step_statistics(steps: StepStats) -> TrafficStats:
     details.step_length.observe_all(steps.step_tokens)
     for seconds, choices in steps.token_gaps:
         details.inter_token.observe(seconds, choices)
-    return TrafficStats(details=details)
+    return TrafficStats(generated_tokens=sum(len(delta.token_ids) for delta in report.deltas), details=details)
 
 
 def _highest(readings: list[Reading]) -> Reading:

@@ -115,7 +115,7 @@ class Worker:
                     self._tasks.on_scheduled(report.stats.scheduled)
                     self._tasks.on_step(deltas)
                     self._meter.note(report)
-                    self._tally.add(self._name, step_statistics(report.stats))
+                    self._tally.add(self._name, step_statistics(report))
                 case RequestRejected() if self._tasks:
                     self._tasks.on_refused(report)
                 case LoadProgress(text):

@@ -1,19 +1,90 @@
 """The base of the console's admin classes."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from django.contrib import admin
+from django.db import connection
+from django.db.models import JSONField
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
+from django.utils.text import capfirst
 from unfold.admin import ModelAdmin
 
+from inference_site.common.changes import describe_changes, describe_values, in_words
 from inference_site.console import pages
+from inference_site.console.forms.merging import MergingForm
+from inference_site.console.forms.values import changes_of
 
 
-class ConsoleAdmin(ModelAdmin):
-    """A `ModelAdmin` whose list is a page of our own, and which has routes beside Django's."""
+class FormAdmin(ModelAdmin):
+    """A `ModelAdmin` whose forms keep others' changes and are recorded with values, and whose pages use plain words."""
+
+    change_form_before_template = "console/parts/opened.html"
+    empty_means: Mapping[str, str] = {}  # by field, where "empty" would mislead
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
+        """Returns the row, and locks it if a form is about to be merged with it."""
+        obj = super().get_object(request, object_id, from_field)
+        if obj is None or request.method != "POST" or not connection.in_atomic_block:
+            return obj
+        self.model._default_manager.filter(pk=obj.pk).select_for_update(no_key=True).values("pk").first()
+        return super().get_object(request, object_id, from_field)
+
+    def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        form = super().get_form(request, *args, **kwargs)
+        return type(form.__name__, (MergingForm, form), {"Meta": form.Meta})
+
+    def construct_change_message(self, request: HttpRequest, form: Any, formsets: Any, add: bool = False) -> Any:
+        if not isinstance(form, MergingForm):  # Django also calls this for a user's new password
+            return "Set a new password."
+        changes = changes_of(form, self.empty_means)
+        return f"Added{describe_values(changes)}." if add else f"{describe_changes(changes)}."
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Shows JSON and relations in words to a user who can't change them."""
+        form = context["adminform"]
+        coded = (field for field in self.opts.get_fields() if field.is_relation or isinstance(field, JSONField))
+        plain = {field.name: self._in_words(field) for field in coded if field.name in form.readonly_fields}
+        form.readonly_fields = [*form.readonly_fields, *plain.values()]
+        form.fieldsets = [
+            (title, options | {"fields": [plain.get(name, name) for name in options["fields"]]})
+            for title, options in form.fieldsets
+        ]
+        return super().render_change_form(request, context, *args, **kwargs)
+
+    def _in_words(self, field: Any) -> Callable[[Any], str]:
+        """Returns a read-only field that shows this one's value."""
+
+        def show(obj: Any) -> str:
+            value = getattr(obj, field.name)
+            return in_words(list(value.all()) if field.many_to_many else value, self.empty_means.get(field.name, "-"))
+
+        return admin.display(description=field.verbose_name)(show)
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        """Lists only what the user chose, since what goes with it is the service's own bookkeeping."""
+        _, _, needed, protected = super().get_deleted_objects(objs, request)
+        return [f"{capfirst(self.opts.verbose_name)}: {obj}" for obj in objs], {}, needed, protected
+
+    def response_delete(self, request: HttpRequest, obj_display: str, obj_id: int) -> HttpResponse:
+        super().response_delete(request, obj_display, obj_id)
+        return self.to_list(request)
+
+    def _get_obj_does_not_exist_redirect(self, request: HttpRequest, opts: Any, object_id: str) -> HttpResponse:
+        super()._get_obj_does_not_exist_redirect(request, opts, object_id)  # type: ignore[misc]
+        return self.to_list(request)
+
+    def to_list(self, request: HttpRequest) -> HttpResponse:
+        """Redirects to the table's list, where Django would choose the dashboard."""
+        name = f"{self.opts.app_label}_{self.opts.model_name}_changelist"
+        return redirect(f"admin:{name if self.has_view_permission(request) else 'index'}")
+
+
+class ConsoleAdmin(FormAdmin):
+    """A `FormAdmin` whose list is a page of our own, and which has routes beside Django's."""
 
     show_add_link = False
 

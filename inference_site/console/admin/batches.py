@@ -1,22 +1,26 @@
 """The console's pages for batches. A batch's file is uploaded through `/v1/files`, by the page's script."""
 
+import asyncio
 import json
+from collections.abc import AsyncIterator, Iterator
 from datetime import timedelta
+from itertools import islice
 from typing import Any
 
 from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
-from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import get_object_or_404
+from django.template.defaultfilters import pluralize
 from django.urls import URLPattern
 from django.utils import timezone
 
 from inference_site.accounts.console_keys import own_key
-from inference_site.batches.lines import Line, read_lines
+from inference_site.batches.lines import main_endpoint
 from inference_site.batches.models import NO_INPUT, Batch, BatchStatus
-from inference_site.batches.retry import retry
-from inference_site.common.errors import ApiError, Failure
+from inference_site.batches.retry import GONE, merged_results, retry, tries
+from inference_site.common.errors import ApiError
 from inference_site.console.admin.base import ReadOnlyAdmin
 from inference_site.console.pages import attachment, get_readable, may_read, page, paged, record
 from inference_site.files.models import File
@@ -27,7 +31,7 @@ from inference_site.registry.models import ServedModel
 
 WINDOW_DAYS = 7
 FAILED_ROWS = 20
-GONE = Failure(404, "file_not_found", "That file has expired, or was deleted.")
+CHUNK_LINES = 20
 
 
 @admin.register(Batch)
@@ -46,7 +50,7 @@ class BatchAdmin(ReadOnlyAdmin):
         return False
 
     def list_page(self, request: HttpRequest) -> HttpResponse:
-        batches = paged(request, Batch.objects.select_related("key").order_by("-created_at"))
+        batches = paged(request, Batch.objects.select_related("key", "retry").order_by("-created_at"))
         Batch.tally(batches)
         names = dict(
             File.objects.filter(pk__in=[batch.input_file_id for batch in batches]).values_list("pk", "filename")
@@ -59,26 +63,30 @@ class BatchAdmin(ReadOnlyAdmin):
         return page(request, "batches", "Batches", batches=batches, rows=rows, example=example, **limits)
 
     def detail_page(self, request: HttpRequest, batch: Batch) -> HttpResponse:
-        Batch.tally([batch])
+        Batch.tally([batch, *(chain := tries(batch))])
+        answered = sum(one.completed for one in chain)
         failed = batch.requests.filter(status=Status.FAILED).order_by("line").only("line", "custom_id", "error")
         context = {
             "batch": batch,
             "left": _seconds_left(batch),
+            "tries": chain if len(chain) > 1 else [],
+            "answered": answered,
+            "to_retry": chain[0].total - answered if batch == chain[-1] and batch.finished else 0,
+            "is_live": not chain[-1].finished,
             "failed": failed[:FAILED_ROWS] if batch.failed else [],
             "file": File.objects.named(batch.input_file_id),
             "readable": (readable := may_read(request, batch.key)),
-            "metadata": list((batch.metadata or {}).items()) if readable else [],
+            "metadata": list((batch.metadata or {}).items()) if readable and not batch.retry_of_id else [],
         }
         return page(request, "batch", "Batch", opts=self.opts, original=batch, **context)
 
     def start(self, request: HttpRequest) -> HttpResponse:
-        """Starts a batch of an uploaded file, on the endpoint that its first line names."""
+        """Starts a batch of an uploaded file, on the endpoint that its lines name."""
         key = own_key(request.user)
         if (file := File.objects.owned_by(key.pk).named(request.POST.get("file_id", ""))) is None:
             raise ApiError(NO_INPUT)
         with file.open() as stream:
-            first = next(read_lines(stream, tuple(ENDPOINTS)))
-        endpoint = first.url if isinstance(first, Line) else next(iter(ENDPOINTS))
+            endpoint = main_endpoint(stream, tuple(ENDPOINTS)) or next(iter(ENDPOINTS))
         batch = Batch(key=key, input_file_id=file.pk, endpoint=endpoint, completion_window=f"{WINDOW_DAYS}d")
         batch.submit(timedelta(days=WINDOW_DAYS))
         record(request.user, batch, "Uploaded.", ADDITION)
@@ -94,16 +102,17 @@ class BatchAdmin(ReadOnlyAdmin):
         """Starts a new batch of the rows that got no answer."""
         batch = get_object_or_404(Batch, pk=pk, finished_at__isnull=False)
         again, count = retry(batch)
-        record(request.user, again, f"A retry of {batch.pk}.", ADDITION)
-        if count < batch.failed:
-            messages.warning(
-                request, f"{batch.failed - count} of the failed rows are left out: they are no longer stored."
-            )
+        record(request.user, batch, f"Retried {count:,} row{pluralize(count)}, as {again.pk}.")
+        if (missing := batch.unanswered - count) > 0:
+            messages.warning(request, f"{missing:,} of the unanswered rows are left out: they are no longer stored.")
         return self.to_page(again)
 
     def download(self, request: HttpRequest, pk: str, role: str) -> HttpResponseBase:
-        """Downloads a batch's "input", "output" or "errors" file."""
+        """Downloads a batch's "input", "output" or "errors" file, or "all" the answers of it and its retries."""
         batch = get_readable(request, Batch, pk)
+        if role == "all" and batch.store:  # otherwise each file is handed over once, by itself
+            chunks, name = _chunks(merged_results(chain := tries(batch))), f"{chain[0].pk}_all.jsonl"
+            return StreamingHttpResponse(chunks, content_type="application/jsonl", headers=attachment(name))
         ids = {"input": batch.input_file_id, "output": batch.output_file_id, "errors": batch.error_file_id}
         if (file := batch.kept_file(ids.get(role))) is None:
             raise ApiError(GONE)
@@ -112,9 +121,14 @@ class BatchAdmin(ReadOnlyAdmin):
         return response
 
 
+async def _chunks(lines: Iterator[bytes]) -> AsyncIterator[bytes]:
+    while chunk := await asyncio.to_thread(b"".join, islice(lines, CHUNK_LINES)):
+        yield chunk
+
+
 def _seconds_left(batch: Batch) -> float | None:
-    """Estimates how long a running batch still needs, from its pace so far."""
-    if batch.status != BatchStatus.IN_PROGRESS or not batch.completed or batch.in_progress_at is None:
+    """Estimates how long a batch still needs, from its pace so far. Returns None unless its rows are running."""
+    if batch.status != BatchStatus.IN_PROGRESS or not (batch.completed and batch.running and batch.in_progress_at):
         return None
     pace = (timezone.now() - batch.in_progress_at).total_seconds() / batch.completed
-    return max(pace * (batch.total - batch.completed - batch.failed), 1)
+    return max(pace * batch.left, 1)

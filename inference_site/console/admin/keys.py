@@ -12,12 +12,16 @@ from django.shortcuts import get_object_or_404
 from django.urls import URLPattern
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget, UnfoldAdminTextInputWidget
 
-from inference_site.accounts.models import LIMITS, ApiKey
+from inference_site.accounts.models import LIMITS, ApiKey, refuse_past_expiry
 from inference_site.batches.revocation import cancel_revoked_work, describe_unfinished
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.pages import api_url, page, paged, record
 from inference_site.registry.models import ServedModel
 from inference_site.usage.models import tokens_this_month
+
+
+class MomentInput(UnfoldAdminTextInputWidget):
+    supports_microseconds = False  # a browser would show a time that has them as empty
 
 
 class KeyForm(forms.ModelForm):
@@ -32,7 +36,7 @@ class KeyForm(forms.ModelForm):
     expires_at = forms.DateTimeField(
         label="Expires",
         required=False,
-        widget=UnfoldAdminTextInputWidget({"type": "datetime-local", "step": 1}),
+        widget=MomentInput({"type": "datetime-local", "step": 1}),
         help_text="In UTC. Empty is never. Work that the key has left unfinished by then is cancelled.",
     )
 
@@ -42,6 +46,10 @@ class KeyForm(forms.ModelForm):
             names = {*ServedModel.objects.values_list("name", flat=True), *self.instance.allowed_models}
             field.choices = [(name, name) for name in sorted(names)]  # type: ignore[attr-defined]
 
+    def clean_expires_at(self) -> Any:
+        refuse_past_expiry(moment := self.cleaned_data["expires_at"], self.instance.expires_at)
+        return moment
+
 
 @admin.register(ApiKey)
 class ApiKeyAdmin(ConsoleAdmin):
@@ -49,6 +57,7 @@ class ApiKeyAdmin(ConsoleAdmin):
 
     form = KeyForm
     change_form_template = "console/keys/form.html"
+    empty_means = {"allowed_models": "all", "expires_at": "never", **dict.fromkeys(LIMITS, "no limit")}
     fieldsets = [
         (None, {"fields": ["name", "allowed_models", "expires_at", "operator", "metrics_only"]}),
         ("Limits", {"fields": LIMITS, "description": "Requests over a limit get a 429. Empty is no limit."}),

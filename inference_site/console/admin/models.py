@@ -12,7 +12,9 @@ from django.urls import URLPattern
 from unfold.widgets import UnfoldAdminTextInputWidget
 
 from engine.types import SETTINGS, FormSection
+from inference_site.common.changes import in_words
 from inference_site.console.admin.base import ConsoleAdmin
+from inference_site.console.forms.wording import with_labels
 from inference_site.console.pages import page, record
 from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
@@ -23,6 +25,8 @@ from inference_site.registry.prices import PRICES
 FOLDED = {"classes": ["collapse"]}
 SAMPLING_HELP = "Used when a request leaves them out. Empty is the checkpoint's own."
 PRICES_HELP = "In the currency that you bill in. A change applies to the requests that come after it."
+CHECKED = ("source", *ENGINE_SETTINGS)
+UNCHECKED = "_unchecked"  # the box that saves a model which the check has refused, and which has never worked
 ACTION_HISTORY = {
     "start": "Started.",
     "stop": "Stopped.",
@@ -36,6 +40,30 @@ class OptionalJSON(forms.JSONField):
 
     def prepare_value(self, value: Any) -> Any:
         return "" if value is None else super().prepare_value(value)
+
+
+class ServedModelForm(forms.ModelForm):
+    """A model's form, whose errors name its fields by their labels."""
+
+    change_check = ChangeCheck()
+
+    @property
+    def checked_fields(self) -> str:
+        """The names of the fields that a check depends on."""
+        return " ".join(CHECKED)
+
+    def clean(self) -> dict[str, Any] | None:
+        if problem := self.change_check.problem:
+            outcome = "Nothing was changed" if self.instance.pk else "It wasn't registered"
+            raise ValidationError({self.change_check.blamed_field: f"{outcome}: {problem}"})
+        if "source" in self.changed_data and "name" not in self.changed_data and self.instance.is_named_by_mistake:
+            self.cleaned_data["name"] = self.cleaned_data.get("source", "")
+        return super().clean()
+
+    def full_clean(self) -> None:
+        super().full_clean()
+        for errors in self.errors.values():
+            errors[:] = [ValidationError(with_labels(str(message))) for message in errors]
 
 
 @admin.register(ServedModel)
@@ -56,26 +84,22 @@ class ServedModelAdmin(ConsoleAdmin):
         models = ServedModel.objects.prefetch_related("replicas")
         return page(request, "models/list", "Models", models=models, no_node=not Node.objects.up().exists())
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        """Has a node check a change first. Django's view runs in a transaction, from which no node can be asked."""
-        model = self.get_object(request, unquote(object_id)) if request.method == "POST" else None
-        if model and self.has_change_permission(request, model):
-            form = self.get_form(request, model, change=True)(request.POST, instance=model)
-            if form.is_valid():
-                vars(request)["change_check"] = ChangeCheck.of_change(model).wait()
-        return super().change_view(request, object_id, *args, **kwargs)
+    def changeform_view(self, request: HttpRequest, object_id: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Has a node check the model first. Django's view runs in a transaction, from which no node can be asked."""
+        model = self.get_object(request, unquote(object_id)) if object_id and request.method == "POST" else None
+        may_add = not object_id and request.method == "POST" and self.has_add_permission(request)
+        if may_add or (model and self.has_change_permission(request, model)):
+            form = self.get_form(request, model, change=bool(model))(request.POST, instance=model)
+            if form.is_valid() and (form.instance.working or UNCHECKED not in request.POST):
+                start = ChangeCheck.of_change if form.instance.working else ChangeCheck.of_untried
+                vars(request)["change_check"] = start(form.instance).wait()
+        return super().changeform_view(request, object_id, *args, **kwargs)
 
     def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        """Returns a form that is refused if the check that `change_view` made has found a problem."""
-        change_check = getattr(request, "change_check", ChangeCheck())
-
-        class CheckedForm(forms.ModelForm):
-            def clean(self) -> dict[str, Any] | None:
-                if change_check.problem:
-                    raise ValidationError({change_check.blamed_field: f"Nothing was changed: {change_check.problem}"})
-                return super().clean()
-
-        return super().get_form(request, *args, **kwargs, form=CheckedForm)
+        """Returns a form that is refused if the check that `changeform_view` made has found a problem."""
+        form = super().get_form(request, *args, **kwargs, form=ServedModelForm)
+        form.change_check = getattr(request, "change_check", ChangeCheck())
+        return form
 
     def form_context(self, obj: ServedModel) -> dict[str, Any]:
         return _status(obj.pk)  # a form that was refused has changed `obj`, so it is read again
@@ -100,9 +124,9 @@ class ServedModelAdmin(ConsoleAdmin):
         """Starts a node's check of the model as the form has it, and renders the panel that polls for the answer."""
         pk = request.GET.get("model", "")
         model = self.get_object(request, pk) if pk else None  # for the commit that it stays on
-        form = forms.modelform_factory(ServedModel, fields=["source", *ENGINE_SETTINGS])(request.POST, instance=model)
+        form = forms.modelform_factory(ServedModel, fields=CHECKED)(request.POST, instance=model)
         if form.is_valid():
-            check = Check.ask(form.instance.engine_config())
+            check = Check.ask(config := form.instance.engine_config(), with_weights=config.load_format != "dummy")
         else:
             name, problems = next(iter(form.errors.items()))
             check = Check(problem=f"{form[name].label}: {problems[0]}")
@@ -121,7 +145,7 @@ class ServedModelAdmin(ConsoleAdmin):
         model = get_object_or_404(ServedModel, pk=pk)
         if (action := request.POST.get("action", "")) in ACTION_HISTORY:
             if problem := ChangeCheck.of_action(model, action).wait().problem:
-                messages.error(request, f"It was left running as it is: {problem}")
+                messages.error(request, f"It was left running as it is: {with_labels(problem)}")
             else:
                 getattr(model, action)()
                 record(request.user, model, ACTION_HISTORY[action])
@@ -140,5 +164,7 @@ def _status(pk: int) -> dict[str, Any]:
     """Returns the context of the status panel."""
     model = get_object_or_404(ServedModel.objects.prefetch_related("replicas"), pk=pk)
     labels = {field.name: field.verbose_name for field in ServedModel._meta.fields}
-    tried = {labels[name]: value for name, value in model.reverted.tried.items()} if model.reverted else {}
+    tried = (
+        {labels[name]: in_words(value, "") for name, value in model.reverted.tried.items()} if model.reverted else {}
+    )
     return {"model": model, "tried": tried, "most_replicas": MAX_REPLICAS, "no_node": not Node.objects.up().exists()}

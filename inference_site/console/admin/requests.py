@@ -27,12 +27,13 @@ from inference_site.console.pages import (
     record,
 )
 from inference_site.console.search import RequestFilter
-from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, divergence, excerpt, visible
+from inference_site.console.transcript import SECTION_CHARACTERS, Transcript, excerpt, visible
 from inference_site.files.models import File
 from inference_site.jobs import dispatch
+from inference_site.jobs.differences import Place, compare
 from inference_site.jobs.models import Request, Status
 from inference_site.jobs.queries import CONTENT
-from inference_site.jobs.replay import repeatable_body, replay
+from inference_site.jobs.replay import obstacle, replay
 from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.models import ServedModel
 
@@ -71,21 +72,21 @@ class RequestAdmin(ReadOnlyAdmin):
         nothing = Request.objects.none(), None
         found, cursor = form.find(form.cleaned_data["after"], ROWS) if form.is_valid() else nothing
         rows = []
-        for row in _listed(found, whole=bool(form.text)):
-            if not form.text:
+        for row in _listed(found, whole=bool(form.phrase)):
+            if not form.phrase:
                 row.spec = row.short_spec
-            rows.append((row, excerpt(row, form.text) if may_read(request, row.key) else None))
+            rows.append((row, excerpt(row, form.phrase) if may_read(request, row.key) else None))
         filtered = any(value for name, value in request.GET.items() if name != "after")
         return page(
             request, "requests", "Requests", form=form, rows=rows, next=cursor, filtered=filtered, readable=readable
         )
 
     def detail_page(self, request: HttpRequest, row: Request) -> HttpResponse:
-        context = self._describe(request, row)
+        context = self._describe(request, row, {})
         if context["readable"]:
             transcript = context["transcript"]
             context |= {"conversation": transcript.conversation(), "prompts": transcript.prompts()}
-            context |= {"tools": transcript.tools(), "line": _written_line(row)}
+            context |= {"tools": transcript.tools(), "line": _written_line(row), "obstacle": obstacle(row)}
         names = ServedModel.enabled_names()
         deletable = self.has_delete_permission(request, row)
         return page(
@@ -95,12 +96,13 @@ class RequestAdmin(ReadOnlyAdmin):
     def compare(self, request: HttpRequest, pk: str, other: str) -> HttpResponse:
         """Renders two requests side by side, and marks where their answers begin to differ."""
         first, second = get_readable(request, Request, pk), get_readable(request, Request, other)
-        sides = [self._describe(request, row) for row in (first, second)]
-        agreement, done = facts.agreement(first, second), first.finished and second.finished
-        for side in sides if done and agreement is not None else ():
-            side["divergence"] = divergence(side["answers"], agreement or 0)
-        context: dict[str, Any] = {"sides": sides, "agreement": agreement, "done": done}
-        context["difference"] = pooled.largest_difference(first.pooled, second.pooled)
+        comparison = compare(first, second)
+        sides = [self._describe(request, row, comparison.differences) for row in (first, second)]
+        context = {
+            "sides": sides,
+            "comparison": comparison,
+            "parting": next(iter(comparison.differences.items()), None),
+        }
         conversation = sides[0]["transcript"].conversation()
         return page(request, "compare", "Replay", opts=self.opts, original=first, conversation=conversation, **context)
 
@@ -121,7 +123,7 @@ class RequestAdmin(ReadOnlyAdmin):
 
     def curl(self, request: HttpRequest, pk: str) -> HttpResponse:
         row = get_readable(request, Request, pk)
-        return HttpResponse(facts.curl(row, repeatable_body(row), api_url(request)), "text/plain; charset=utf-8")
+        return HttpResponse(facts.curl(row, api_url(request)), "text/plain; charset=utf-8")
 
     def cancel(self, request: HttpRequest, pk: str) -> HttpResponse:
         if not (row := get_object_or_404(Request, pk=pk)).finished:
@@ -136,15 +138,16 @@ class RequestAdmin(ReadOnlyAdmin):
         record(request.user, again, f"A replay of {row.pk}.", ADDITION)
         return redirect("admin:jobs_request_compare", row.pk, again.pk)
 
-    def _describe(self, request: HttpRequest, row: Request) -> dict[str, Any]:
+    def _describe(self, request: HttpRequest, row: Request, differences: dict[Place, int]) -> dict[str, Any]:
         """Returns the context that a request's own page and each side of a comparison share."""
         readable, transcript = may_read(request, row.key), Transcript(row)
         return {
             "row": row,
             "readable": readable,
             "transcript": transcript,
-            "answers": transcript.answers() if readable else [],
+            "answers": transcript.answers(differences) if readable else [],
             "inputs": pooled.input_table(row) if readable else None,
+            "cut_off": facts.cut_off(row),
             "timeline": facts.timeline(row),
             "in_force": facts.settings_in_force(row, readable=readable),
         }

@@ -7,13 +7,16 @@ from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.models import Group, Permission, User
 from django.db.models import Q
 from django.http import HttpRequest
-from unfold.admin import ModelAdmin
+from django.template.defaultfilters import pluralize
+from django.urls import reverse
+from django.utils.html import format_html
 from unfold.forms import AdminPasswordChangeForm, UserChangeForm, UserCreationForm
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
 from inference_site.accounts import roles
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.revocation import cancel_revoked_work, describe_unfinished
+from inference_site.console.admin.base import FormAdmin
 
 ROLES = (
     "A viewer sees everything but prompts and answers. An operator also manages models, keys and batches, and has the "
@@ -49,7 +52,7 @@ class PasswordForm(AdminPasswordChangeForm):
 
 
 @admin.register(User)
-class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
+class UserAdmin(auth_admin.UserAdmin, FormAdmin):
     """Django's admin for users, reduced to names, passwords and roles."""
 
     form = UserForm
@@ -58,8 +61,15 @@ class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
     list_display = ["username", "roles", "is_active", "last_login"]
     list_filter = []
     filter_horizontal = []
+    readonly_fields = ["password_link"]
     add_fieldsets = [(None, {"fields": ["username", "password1", "password2", "groups"]})]
-    fieldsets = [(None, {"fields": ["username", "password", "groups", "is_superuser", "is_active"]})]
+    fieldsets = [(None, {"fields": ["username", "groups", "is_superuser", "is_active"]})]
+    empty_means = {"groups": "none"}
+
+    def get_fieldsets(self, request: HttpRequest, obj: User | None = None) -> Any:
+        if not (obj and self.has_change_permission(request, obj)):
+            return super().get_fieldsets(request, obj)
+        return [(None, {"fields": ["username", "password_link", "groups", "is_superuser", "is_active"]})]
 
     def get_queryset(self, request: HttpRequest) -> Any:
         return super().get_queryset(request).filter(is_staff=True).prefetch_related("groups")
@@ -77,18 +87,29 @@ class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
         super().save_model(request, obj, form, change)
         cancel_revoked_work()
 
+    @admin.display(description="Password")
+    def password_link(self, user: User) -> str:
+        url = reverse("admin:auth_user_password_change", args=[user.pk])
+        return format_html('<a class="c-link" href="{}">Set a new password</a>', url)
+
     @admin.display(description="Roles")
     def roles(self, user: User) -> str:
         return "Administrator" if user.is_superuser else ", ".join(group.name for group in user.groups.all())
 
 
 @admin.register(Group)
-class GroupAdmin(auth_admin.GroupAdmin, ModelAdmin):
+class GroupAdmin(auth_admin.GroupAdmin, FormAdmin):
     """Django's admin for groups, which the console calls roles. It offers only the permissions that we use."""
 
     actions = None
     filter_horizontal = []
     search_fields = []
+    empty_means = {"permissions": "none"}
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        listed, *rest = super().get_deleted_objects(objs, request)
+        users = User.objects.filter(groups__in=objs).count()
+        return [*listed, [f"{users:,} user{pluralize(users)} will no longer have it."]], *rest
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
         if db_field.name != "permissions":

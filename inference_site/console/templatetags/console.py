@@ -8,17 +8,20 @@ from django.utils import timezone
 from django.utils.html import format_html
 
 from inference_site.accounts.models import ApiKey
+from inference_site.console.forms import wording
 from inference_site.protocols.table import POOLING
 
 register = template.Library()
+register.filter(wording.with_labels)
 
 NOTHING = "\N{EN DASH}"
 TONES = {
     "good": ("ready", "completed", "active"),
-    "bad": ("failed", "revoked", "offline"),
+    "bad": ("failed", "no answers", "revoked", "offline"),
     "busy": ("downloading", "loading", "running", "in_progress", "validating", "finalizing", "checking", "searching"),
-    "warn": ("draining", "cancelling", "expired", "waiting"),
+    "warn": ("draining", "cancelling", "expired", "deactivated", "waiting"),
 }
+FINAL = ("completed", "no answers", "failed", "cancelled", "expired", "revoked")  # true even on a page that is stale
 TASKS = {"generate": "Generation", "embed": "Embedding", "score": "Reranking", "classify": "Classification"}
 BACKENDS = {"own": "Our own decoder", "general": "Transformers backend"}
 
@@ -29,13 +32,7 @@ def count(number: float | None) -> str:
     return NOTHING if number is None else f"{number:,.0f}" if number >= 10 or number % 1 == 0 else f"{number:.2g}"
 
 
-@register.filter
-def compact(number: float) -> str:
-    """Writes a number as `count` does, or from a million as in 1.23M."""
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
-        if number >= size * 0.9995:
-            return f"{number / size:.3g}{suffix}"
-    return count(number)
+register.filter("compact", count)
 
 
 @register.filter
@@ -58,7 +55,7 @@ def share(part: float | None) -> str:
 @register.filter
 def figure(number: float | None, unit: str) -> str:
     """Writes a chart's number in the chart's unit."""
-    return {"count": compact, "seconds": seconds, "share": share}[unit](number) if number is not None else NOTHING
+    return {"count": count, "seconds": seconds, "share": share}[unit](number) if number is not None else NOTHING
 
 
 @register.filter
@@ -88,7 +85,8 @@ def moment(at: datetime | None) -> str:
 def badge(state: str) -> str:
     """Writes a state as a coloured badge."""
     tone = next((tone for tone, states in TONES.items() if state in states), "plain")
-    return format_html('<span class="c-badge c-{}">{}</span>', tone, str(state).replace("_", " "))
+    passing = "" if state in FINAL else " data-passing"
+    return format_html('<span class="c-badge c-{}"{}>{}</span>', tone, passing, str(state).replace("_", " "))
 
 
 @register.filter
@@ -124,7 +122,7 @@ def rate_limits(key: ApiKey) -> list[str]:
         "tokens a minute": key.tokens_per_minute,
         "at once": key.concurrent_requests,
     }
-    return [f"{compact(most)} {what}" for what, most in limits.items() if most]
+    return [f"{count(most)} {what}" for what, most in limits.items() if most]
 
 
 @register.simple_tag

@@ -124,6 +124,9 @@ def test_a_model_shows_why_it_cannot_load_and_once_mended_runs_beside_another_un
     page.get_by_label("Served name").fill("second")
     expect(page.locator("#check")).to_contain_text(re.compile("It can't be served.*marmot"))
     press(page, "Save")
+    assert ask("second").status_code == 404
+    page.get_by_label("Save it anyway").check()
+    press(page, "Save")
     assert ask("second").status_code == 503
     expect(page.locator(".c-replica").first).to_contain_text(re.compile("failed.*marmot", re.S))
     expect(page.locator(".c-replica pre").first).to_contain_text(re.compile("second can't be loaded: .*marmot"))
@@ -191,7 +194,7 @@ def test_a_batch_is_uploaded_watched_cancelled_retried_and_downloaded(page, serv
         expect(page.locator("#state")).to_have_text("in progress")
         press(page, "Cancel")
         expect(page.locator("#state")).to_have_text("cancelled")
-    press(page, "Retry 3 failed rows")
+    press(page, "Retry 3 unanswered rows")
     expect(page.locator("#progress")).to_contain_text("3 answered and 0 failed, of 3")
 
     upload(page, jsonl([SHORT, SHORT | {"temperature": MARKUP}]), "<img src=x>.jsonl")

@@ -121,7 +121,7 @@ def test_expiry_keeps_finished_rows_and_accounts_for_the_rest(new_batch, replica
     assert settled(batch).status == "finalizing"
     assert Request.objects.get(pk=running.pk).cancel_requested and running.finish(Status.CANCELLED)
     batch = settled(batch)
-    assert (batch.status, batch.completed, batch.failed) == ("expired", 1, 2)
+    assert (batch.status, batch.completed, batch.cancelled) == ("expired", 1, 2)
     assert [result["custom_id"] for result in read(batch.output_file_id)] == ["row-2"]
     assert [(r["response"], r["error"]["code"]) for r in read(batch.error_file_id)] == [(None, "batch_expired")] * 2
 

@@ -1,6 +1,7 @@
 """Finding requests among many, and what their pages say."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from random import Random
 
 import pytest
 from django.db import connection
@@ -10,12 +11,11 @@ from django.utils import timezone
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
 from inference_site.console.search import RequestFilter
-from inference_site.files.models import File
 from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, claim, process_batches
+from tests.inference_site.conftest import answered, claim
 from tests.inference_site.console.conftest import REQUESTS, exported
 
 ROW = {"model": "m", "prompt": "a"}
@@ -61,6 +61,61 @@ def test_a_search_matches_what_was_said_and_not_how_it_is_stored(found, new_requ
     said = new_request(output=[ChoiceOutput([1], f"{text}.")])
     new_request(body={"prompt": "100 axb"}, output=[ChoiceOutput([42], "no")])
     assert found(q=text) == [said.pk, asked.pk]
+
+
+@pytest.mark.parametrize(
+    ("said", "typed"),
+    [
+        ("ships within\n  two days", "within two days"),
+        ("It is **not** [refundable](https://a.example/b), sorry", "is not refundable, sorry"),
+        ("Bring:\n\n1. a _tent_\n- `rope`", "bring: a tent rope"),
+        ("the refund is due", '"The refund is due."'),
+        ("the refund is due", "“refund is”"),
+        ("We don't ship", "don\N{RIGHT SINGLE QUOTATION MARK}t ship"),
+        ("We don\N{RIGHT SINGLE QUOTATION MARK}t ship", "don't ship"),
+        ("ÉTÉ À МакДональд", "été à макдональд"),
+        ("σοφός", "ΣΟΦΌΣ"),
+        ("GROSSE STRASSE", "große Straße"),
+        ("un cafe\N{COMBINING ACUTE ACCENT} noir", "CAFÉ noir"),
+        ("これは**重要**です", "は重要です"),
+        ("a rule: ---", "---"),
+    ],
+)
+def test_a_search_finds_a_phrase_as_it_is_quoted(found, new_request, said, typed):
+    row = new_request(output=[ChoiceOutput([1], said)])
+    new_request(output=[ChoiceOutput([1], "x".join(said))])
+    assert found(q=typed) == [row.pk]
+
+
+def test_any_stretch_of_any_text_is_found_in_any_case(new_request):
+    random = Random(1)
+    for _ in range(40):
+        said = "".join(random.choices("abßÉжЖ日1 \n*'\"\\%_[](.?-", k=12))
+        row, start = new_request(output=[ChoiceOutput([1], said)]), random.randrange(8)
+        typed = said[start : start + random.randint(1, 8)].replace("ж", "Ж").replace("É", "é").strip()
+        assert (form := RequestFilter({"q": typed}, may_read=True)).is_valid()
+        assert row in form.find(None, 50)[0], (said, typed)
+
+
+def test_a_page_of_a_search_is_full_though_many_requests_have_only_its_words(admin_client, new_request):
+    wanted = new_request(body={"prompt": "red door"})
+    for _ in range(60):
+        new_request(body={"prompt": "door red"})
+    assert [row.pk for row, _ in admin_client.get(REQUESTS, {"q": "red door"}).context["rows"]] == [wanted.pk]
+
+
+def test_a_range_of_times_includes_all_of_its_last_minute_or_day(found, new_request):
+    times = [datetime(2026, 5, 4, 4, 32, tzinfo=UTC) + timedelta(seconds=s) for s in (-0.1, 0, 59.9, 60)]
+    ids = [new_request(created_at=at).pk for at in times][::-1]
+    assert found(since="2026-05-04T04:32", until="2026-05-04T04:32") == ids[1:3]
+    assert (
+        found(until="2026-05-04T04:32:59") == ids[1:] and found(until="2026-05-04") == found(until="9999-12-31") == ids
+    )
+
+
+def test_a_delete_leads_back_to_the_list(admin_client, new_request):
+    path = f"{REQUESTS}{new_request(status='completed').pk}/delete/"
+    assert [admin_client.post(path, {"post": "yes"}).url for _ in range(2)] == [REQUESTS, REQUESTS]
 
 
 @pytest.mark.django_db(transaction=True)
@@ -139,21 +194,6 @@ def test_a_replay_keeps_the_seed_and_shows_where_the_answers_part(admin_client, 
     page = admin_client.get(beside).text
     assert "after 5 characters" in page and 'one t<mark class="c-differs">hree</mark>' in page
     assert "served here" in admin_client.post(f"{REQUESTS}{first.pk}/replay/", {"model": "x"}, follow=True).text
-
-
-@pytest.mark.parametrize("input_kept", [True, False])
-def test_a_retry_has_only_the_rows_that_got_no_answer(admin_client, new_batch, replica, input_kept):
-    batch = new_batch(b"\xef\xbb\xbf" + jsonl([ROW] * 3).replace(b"\n", b"\r\n\r\n"))
-    answered(batch.requests.filter(line=3).claim(replica)[0])
-    assert "left" in admin_client.get(f"/admin/batches/batch/{batch.pk}/change/").text
-    batch.cancel()
-    process_batches()
-    if not input_kept:
-        File.objects.filter(pk=batch.input_file_id).discard()
-    admin_client.post(f"/admin/batches/batch/{batch.pk}/retry/")
-    process_batches()
-    again = Batch.objects.exclude(pk=batch.pk).get()
-    assert [row.custom_id for row in again.requests.order_by("line")] == ["row-0", "row-2"]
 
 
 def test_a_batch_whose_id_looks_like_one_of_the_admins_escapes_has_a_page(admin_client, app_key):

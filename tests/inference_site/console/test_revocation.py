@@ -15,7 +15,6 @@ from tests.inference_site.conftest import answered, claim, process_batches, uplo
 
 ROWS = jsonl([{"model": "m", "prompt": "a"}] * 3)
 KEYS, BATCHES = "/admin/accounts/apikey/", "/admin/batches/batch/"
-PAST = "2020-01-01T00:00:00"
 
 
 @pytest.fixture
@@ -41,7 +40,6 @@ def end_key(app_key, admin_client):
     form = f"{KEYS}{app_key.pk}/change/"
     return {
         "revoke button": lambda: admin_client.post(f"{KEYS}{app_key.pk}/revoke/"),
-        "expiry in the form": lambda: admin_client.post(form, {"name": "a", "expires_at": PAST}),
         "made for metrics": lambda: admin_client.post(form, {"name": "a", "metrics_only": "on"}),
         "user deactivated": lambda: admin_client.post(
             f"/admin/auth/user/{app_key.owner_id}/change/", {"username": "a"}
@@ -56,7 +54,7 @@ def end_key(app_key, admin_client):
 @pytest.mark.parametrize(
     "how",
     [
-        *("revoke button", "expiry in the form", "made for metrics", "user deactivated", "DELETE", "PATCH"),
+        *("revoke button", "made for metrics", "user deactivated", "DELETE", "PATCH"),
         *("time, on a web process", "time, on a node"),
     ],
 )

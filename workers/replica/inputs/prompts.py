@@ -18,7 +18,7 @@ from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.messaging.rpc import Call, DescribeTokenizer, Detokenize, DetokenizeResponse, TokenizeResponse
 from inference_site.jobs.models import Request
 from inference_site.jobs.spec import Conversation, RawText, RequestSpec, Source, sent_name
-from inference_site.jobs.values import Echo, Input
+from inference_site.jobs.values import Echo, Input, StoredInputs
 from inference_site.registry.models import Replica
 from workers.replica.inputs.bounds import within_reply_limit
 
@@ -102,19 +102,27 @@ class Prompts:
         if _may_have_been_seen(row):
             raise ApiError(REPLACED)
         row.output = None
-        seeds = row.inputs.seeds if row.inputs else [self._seed(asked.seed) for _ in prompts]
-        inputs = [
-            Input(
-                prompt, self._info.resolve_params(prompt, asked.for_prompt(seed, asked.max_tokens), spec.prompt_field)
-            )
-            for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
+        given = spec.pinned or [(asked.seed, asked.max_tokens)] * len(prompts)
+        seeds = row.inputs.seeds if row.inputs else [self._seed(seed) for seed, _ in given]
+        each = zip(prompts, seeds, given, strict=True)
+        inputs = [Input(prompt, asked.for_prompt(seed, max_tokens)) for prompt, seed, (_, max_tokens) in each]
+        try:
+            return self._admit(inputs, spec)
+        except (InvalidRequest, ApiError):  # its page shows what was refused
+            row.inputs = StoredInputs.of_refused(inputs, asked, self._info.sampling_defaults)
+            row.checkpoint = self.checkpoint
+            raise
+
+    def _admit(self, inputs: list[Input], spec: RequestSpec) -> list[Input]:
+        """Returns the inputs with the settings in force and the reply's grammar, or raises why they can't run."""
+        resolve, first = self._info.resolve_params, inputs[0].prompt  # only a lone prompt has tools
+        inputs = [Input(item.prompt, resolve(item.prompt, item.params, spec.prompt_field)) for item in inputs]
         inputs = within_reply_limit(inputs, spec)
         try:
-            reply = self._grammars.check(asked.structured_outputs, prompts[0].reply)  # only a lone prompt has tools
+            reply = self._grammars.check(spec.params.structured_outputs, first.reply)
         except CheckInterrupted as error:
             raise ApiError(Failure(503, "grammar_check_interrupted", f"{error} Try again.")) from error
-        return [Input(replace(prompts[0], reply=reply), inputs[0].params), *inputs[1:]]
+        return [Input(replace(first, reply=reply), inputs[0].params), *inputs[1:]]
 
     def _seed(self, asked: int | None) -> int:
         return self._seeds.getrandbits(53) if asked is None else asked  # 53 bits survive any JSON reader

@@ -12,7 +12,7 @@ from django.core.management import CommandError, CommandParser
 from engine.resources import ProgressBar
 from inference_site import cli
 from inference_site.batches.client import ApiRefusal, BatchClient, Json, Unavailable
-from inference_site.batches.lines import Line, read_lines
+from inference_site.batches.lines import Line, main_endpoint, read_lines
 from inference_site.common.disk import digest_of
 from inference_site.protocols.table import ENDPOINTS
 
@@ -114,7 +114,7 @@ class Command(cli.Command):
 
 
 def _endpoint(path: Path) -> str:
-    """Returns the URL on the file's first line. The service checks the other lines."""
+    """Returns the file's endpoint, or fails if its first line is bad. The service checks the other lines."""
     if not path.is_file():
         raise CommandError(f"{path} isn't a file.")
     if path.stat().st_size > settings.MAX_FILE_BYTES:  # the service would hang up in the middle of the upload
@@ -123,7 +123,8 @@ def _endpoint(path: Path) -> str:
         first = next(read_lines(file, tuple(ENDPOINTS)))
     if not isinstance(first, Line):
         raise CommandError(first.message)
-    return first.url
+    with path.open("rb") as file:
+        return main_endpoint(file, tuple(ENDPOINTS)) or first.url
 
 
 def _done(batch: Json) -> int:

@@ -7,9 +7,19 @@ export async function authorization() {
   return `Bearer ${(await response.json()).token}`;
 }
 
+// Names a field or a flag by the control that sets it.
+function inLabels(message) {
+  const label = (name) => document.querySelector(`[data-setting="${name}"]`)?.labels[0].textContent.trim();
+  return message
+    .replace("Send it completions", "Tick “Raw prompt”")
+    .replace("send truncate_prompt_tokens: -1", "tick “Cut texts that are too long”")
+    .replace(/ with --([a-z-]+)/, (_, flag) => ` with “${flag[0].toUpperCase()}${flag.slice(1).replaceAll("-", " ")}” on the model's page`)
+    .replace(/^[a-z]+(?= must| is)|\b[a-z]+(?:_[a-z]+)+\b/g, (name) => (label(name) ? `“${label(name)}”` : name));
+}
+
 export function explain(status, text) {
   try {
-    return JSON.parse(text).error.message;
+    return inLabels(JSON.parse(text).error.message);
   } catch {
     return `The service answered with the status ${status}.`;
   }

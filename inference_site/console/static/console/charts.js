@@ -12,9 +12,9 @@ function colour(name) {
 }
 
 function datasets({ series, kind }) {
-  const main = kind === "alarm" ? "#ef4444" : "#a855f7";
+  const main = kind === "alarm" ? "#ef4444" : colour("--c-series-1");
   return Object.entries(series).map(([label, data], index, all) => {
-    const own = index ? "#38bdf8" : main;
+    const own = index ? colour("--c-series-2") : main;
     const alone = ({ dataIndex: at }) => (data[at - 1] == null && data[at + 1] == null ? 2 : 0);
     const line = { borderWidth: 1.5, pointRadius: alone, pointBackgroundColor: own, fill: all.length === 1, backgroundColor: `${own}22`, clip: false };
     return { label, data, borderColor: own, ...(kind === "line" ? line : { backgroundColor: own, borderRadius: 1.5, categoryPercentage: 0.9 }) };

@@ -2,7 +2,9 @@
 
 (() => {
   const RETRY_MS = 5000;
+  const PATIENCE_MS = 10000;
   const timers = new WeakMap();
+  const sending = new Map(); // what releases each form that is being sent
 
   // Changes only what differs, so that focus, selections, open details and playing clips are left alone.
   function morph(old, fresh) {
@@ -41,17 +43,46 @@
     clearTimeout(timers.get(region));
     const turn = (region.turn = Symbol());
     try {
-      const response = await fetch(url, { headers: { "X-Live": "1" }, ...options });
+      const response = await fetch(url, { headers: { "X-Live": "1" }, signal: AbortSignal.timeout(PATIENCE_MS), ...options });
       if (response.status >= 500) throw new Error(response.statusText);
       const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById(region.id);
       if (turn !== region.turn) return;
       if (!fresh) return location.reload(); // the page has become another, or the session is over
+      recover(region);
       morph(region, fresh);
       region.dispatchEvent(new Event("refreshed", { bubbles: true }));
       follow(region);
     } catch {
+      if (turn !== region.turn) return;
+      if (!sending.size) doubt(region); // leaving the page also breaks a fetch
       if (region.dataset.live) follow(region, RETRY_MS);
     }
+  }
+
+  // Says that a region is out of date, and takes back what it said of the present. The next morph puts that right.
+  function doubt(region) {
+    if (!region.isConnected || region.warning) return;
+    const since = new Date(region.heardAt ?? performance.timeOrigin).toISOString().slice(11, 19);
+    const textContent = `The service isn't answering. This is how things stood at ${since} UTC.`;
+    region.warning = Object.assign(document.createElement("p"), { className: "c-note c-bad c-offline", role: "alert", textContent });
+    region.before(region.warning);
+    region.classList.add("c-stale");
+    for (const one of region.querySelectorAll(".c-forecast")) one.remove();
+    for (const one of region.querySelectorAll(".c-badge[data-passing]")) Object.assign(one, { className: "c-badge c-plain", textContent: "unknown" });
+  }
+
+  function recover(region) {
+    region.warning?.remove();
+    [region.warning, region.heardAt] = [null, Date.now()];
+  }
+
+  // A link with data-with-form takes along what is typed in that form, whether or not it has been applied.
+  function addTyped(link) {
+    const url = new URL(link.href);
+    for (const field of document.getElementById(link.dataset.withForm).elements) {
+      if (field.name && field.type !== "hidden") url.searchParams.set(field.name, field.value);
+    }
+    link.href = url;
   }
 
   async function copy(button) {
@@ -77,18 +108,29 @@
     if (!done) throw new Error("refused");
   }
 
+  // Ignores a second click. The service would too, but the browser would drop the first response, which may hold a secret.
+  function hold(form, button) {
+    const release = () => sending.delete(form) && button?.removeAttribute("aria-busy");
+    sending.set(form, release);
+    button?.setAttribute("aria-busy", "true");
+    setTimeout(release, PATIENCE_MS);
+  }
+
   document.addEventListener("DOMContentLoaded", () => document.querySelectorAll("[data-live]").forEach((one) => follow(one)));
   document.addEventListener("load-region", ({ target, detail }) => load(target, detail.url, detail.options));
   document.addEventListener("click", ({ target }) => {
-    const button = target.closest("[data-copy], [data-copy-from]");
+    const [button, link] = [target.closest("[data-copy], [data-copy-from]"), target.closest("[data-with-form]")];
     if (button) copy(button);
+    else if (link) addTyped(link);
     else if (!target.closest("a") && getSelection().isCollapsed) target.closest(".c-table tr")?.querySelector(".c-main")?.click();
   });
   document.addEventListener("change", ({ target }) => {
     if (target.matches("[data-submit-on-change] select")) target.form.requestSubmit();
   });
   document.addEventListener("submit", (event) => {
-    const question = event.target.dataset.confirm;
-    if (question && !confirm(question)) event.preventDefault();
+    const { target: form, submitter } = event;
+    if (sending.has(form) || (form.dataset.confirm && !confirm(form.dataset.confirm))) event.preventDefault();
+    else if (!event.defaultPrevented && form.getAttribute("method") === "post") hold(form, submitter);
   });
+  addEventListener("pageshow", () => sending.forEach((release) => release()));
 })();

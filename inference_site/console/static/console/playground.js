@@ -10,6 +10,8 @@ const [setup, problem, chips] = ["setup", "problem", "attached"].map((id) => doc
 const { models, body: opened, media, most_bytes: mostBytes } = JSON.parse(setup.textContent);
 const settings = [...form.querySelectorAll("[data-setting]")];
 
+const RAW_MAX_TOKENS = 16; // the default of /v1/completions
+
 const history = []; // each a message, with the turn that shows it
 const attached = new Map(); // parts of the next message, by their chips
 let running = null;
@@ -27,6 +29,12 @@ function truncate(length) {
   for (const { turn } of history.splice(length)) turn.node.remove();
 }
 
+function clear() {
+  truncate(0);
+  complain();
+  update();
+}
+
 function update() {
   const model = models[ui.model.value];
   ui.files.accept = ["image", "video"].filter((kind) => model.media[kind]).map((kind) => `${kind}/*`).join();
@@ -35,7 +43,8 @@ function update() {
   [ui.send.hidden, ui.stop.hidden] = [Boolean(running), !running];
   ui.clear.disabled = ui.again.disabled = Boolean(running) || !history.length;
   ui.raw.disabled = Boolean(running);
-  for (const input of settings) input.placeholder = model.defaults[input.dataset.setting] ?? input.placeholder;
+  const defaults = { max_tokens: "no limit", ...model.defaults, ...(ui.raw.checked ? { max_tokens: RAW_MAX_TOKENS } : {}) };
+  for (const input of settings) input.placeholder = defaults[input.dataset.setting] ?? input.placeholder;
 }
 
 function dataUrl(blob) {
@@ -49,7 +58,8 @@ async function attach(files) {
   complain();
   for (const file of files) {
     const kind = file.type.split("/")[0];
-    if (!models[ui.model.value].media[kind] || ui.raw.checked) complain(`This model doesn't take ${file.name}.`);
+    if (ui.raw.checked) complain(`A raw prompt is only text, so ${file.name} wasn't attached.`);
+    else if (!models[ui.model.value].media[kind]) complain(`This model doesn't take ${file.name}.`);
     else if (file.size > mostBytes) complain(`${file.name} has ${file.size} bytes, and the limit is ${mostBytes}.`);
     else {
       const chip = Object.assign(element("button", "c-button", file.name), { type: "button", title: "Remove" });
@@ -79,8 +89,8 @@ function number(text) {
   return /^-?\d{16,}$/.test(text) && JSON.rawJSON ? JSON.rawJSON(BigInt(text).toString()) : Number(text);
 }
 
-function call(fields, signal, credentials) {
-  const messages = history.map(({ message }) => message);
+function call(fields, length, signal, credentials) {
+  const messages = history.slice(0, length).map(({ message }) => message);
   const system = ui.system.value ? [{ role: "system", content: ui.system.value }] : [];
   const asked = ui.raw.checked ? { prompt: messages.at(-1).content } : { messages: [...system, ...messages] };
   const body = { ...fields, ...asked, stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
@@ -88,9 +98,17 @@ function call(fields, signal, credentials) {
   return fetch(`/v1/${ui.raw.checked ? "" : "chat/"}completions`, { method: "POST", headers, body: JSON.stringify(body), signal });
 }
 
-async function relay(response, began) {
+// Why an answer ended by its length.
+function limitOf({ model, max_tokens: most, max_completion_tokens: newer }, usage) {
+  const { context, cap, defaults } = models[model];
+  const asked = newer ?? most ?? (ui.raw.checked ? RAW_MAX_TOKENS : defaults.max_tokens);
+  if (context - usage.prompt_tokens <= Math.min(asked ?? Infinity, cap ?? Infinity)) return "cut off: the context is full";
+  return usage.completion_tokens >= (asked ?? Infinity) ? "cut off at max tokens" : "cut off at the most tokens that the model or your key allows";
+}
+
+async function relay(response, began, fields) {
   const { message, turn } = push({ role: "assistant", content: "" });
-  const href = `${form.dataset.requestUrl}${response.headers.get("X-Request-Id")}/change/`;
+  const href = form.dataset.requestUrl && `${form.dataset.requestUrl}${response.headers.get("X-Request-Id")}/change/`;
   let [first, facts, ending] = [null, [], "stopped"];
   try {
     for await (const { choices, usage } of events(response)) {
@@ -98,7 +116,7 @@ async function relay(response, began) {
       const delta = choice?.delta ?? { content: choice?.text };
       turn.add(delta);
       message.content += delta.content ?? "";
-      if (choice?.finish_reason) ending = choice.finish_reason === "length" ? "cut off at max tokens" : "";
+      if (choice?.finish_reason) ending = choice.finish_reason === "length" ? limitOf(fields, usage) : "";
       const [now, tokens] = [performance.now(), usage?.completion_tokens];
       if (!tokens || !choice) continue;
       first ??= { at: now, tokens };
@@ -111,8 +129,8 @@ async function relay(response, began) {
   }
 }
 
-// False if it was refused.
-async function answer() {
+// Answers the first `length` messages. Any later ones go only once the request is accepted. False if it was refused.
+async function answer(length = history.length) {
   complain();
   running = new AbortController();
   update();
@@ -120,10 +138,11 @@ async function answer() {
   try {
     const [fields, credentials] = [chosenFields(), await authorization()];
     const began = performance.now();
-    const response = await call(fields, running.signal, credentials);
+    const response = await call(fields, length, running.signal, credentials);
     if (!response.ok) throw new Error(explain(response.status, await response.text()));
     accepted = true;
-    await relay(response, began);
+    truncate(length);
+    await relay(response, began, fields);
   } catch (error) {
     if (!running.signal.aborted) complain(error.message);
   }
@@ -135,9 +154,10 @@ async function answer() {
 async function send() {
   const [text, parts, length] = [ui.message.value, [...attached], history.length];
   if (running) return;
+  if (parts.length && ui.raw.checked) return complain("A raw prompt is only text. Remove what is attached, or untick “Raw prompt”.");
   if (!text && !parts.length) return history.at(-1)?.message.role !== "assistant" && length && answer();
   const content = [...parts.map(([, part]) => part), ...(text ? [{ type: "text", text }] : [])];
-  push({ role: "user", content: parts.length && !ui.raw.checked ? content : text });
+  push({ role: "user", content: parts.length ? content : text });
   ui.message.value = "";
   attached.clear();
   chips.replaceChildren();
@@ -188,17 +208,12 @@ ui.attach.addEventListener("click", () => ui.files.click());
 whenChosen(ui.files, attach);
 chips.addEventListener("click", ({ target }) => attached.delete(target) && target.remove());
 ui.stop.addEventListener("click", () => running.abort());
-ui.again.addEventListener("click", () => {
-  if (history.length > 1 && history.at(-1).message.role === "assistant") truncate(history.length - 1);
-  answer();
+ui.again.addEventListener("click", () => answer(history.length - (history.length > 1 && history.at(-1).message.role === "assistant")));
+ui.clear.addEventListener("click", clear);
+ui.raw.addEventListener("click", (event) => {
+  if (history.length && !confirm("Switching between a chat and a raw prompt clears the conversation. Go on?")) event.preventDefault();
 });
-for (const [control, name] of [[ui.clear, "click"], [ui.raw, "change"]]) {
-  control.addEventListener(name, () => {
-    truncate(0);
-    complain();
-    update();
-  });
-}
+ui.raw.addEventListener("change", clear);
 ui.model.addEventListener("change", update);
 update();
 open(opened).catch((error) => complain(error.message));

@@ -50,7 +50,7 @@ function show(answer, texts, milliseconds) {
   }
   byId("measure").textContent = answer.results ? "Score" : "Label";
   byId("cost").textContent = `${answer.usage.total_tokens} tokens in ${Math.round(milliseconds)} ms`;
-  byId("inspect").href = `${form.dataset.requestUrl}${answer.id}/change/`;
+  Object.assign(byId("inspect"), { href: `${form.dataset.requestUrl}${answer.id}/change/`, hidden: !form.dataset.requestUrl });
   byId("results").hidden = false;
 }
 
