@@ -32,9 +32,6 @@ def count(number: float | None) -> str:
     return NOTHING if number is None else f"{number:,.0f}" if number >= 10 or number % 1 == 0 else f"{number:.2g}"
 
 
-register.filter("compact", count)
-
-
 @register.filter
 def seconds(length: float | None) -> str:
     """Writes a duration in the unit that suits it, from milliseconds to hours."""

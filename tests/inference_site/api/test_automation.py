@@ -53,10 +53,11 @@ def test_a_model_is_registered_changed_stopped_and_deleted_and_the_history_says_
     assert call("POST", f"{path}/stop").json()["state"] == "stopped"
     assert [one["enabled"] for one in call("GET", "/api/models").json()["data"]] == [False]
     assert (call("DELETE", path).status_code, call("GET", path).status_code) == (200, 404)
-    assert [entry.get_change_message() for entry in LogEntry.objects.order_by("pk")] == [
-        f"{what}, with the key “deploy”."
-        for what in ("Registered", "Changed replica_count", "Asked to stop", "Deleted")
+    said = [
+        entry.get_change_message().partition(", with the key “deploy")[0] for entry in LogEntry.objects.order_by("pk")
     ]
+    assert said[0].startswith("Registered with Hub id or folder “owner/a”")
+    assert said[1:] == ["Changed Replicas from 1 to 2", "Asked to stop", "Deleted"]
 
 
 def test_a_keys_secret_is_given_once_and_works_until_it_is_revoked(call, client, model):
