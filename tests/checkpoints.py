@@ -47,7 +47,10 @@ def randomise(model, seed=0):
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             scale = 1.5 * parameter[0].numel() ** -0.5 if parameter.ndim > 1 else 0.2
-            parameter.copy_(noise * scale + ("norm" in name or "ln_" in name))
+            is_offset = name.endswith("weight") and not parameter.any()  # such a norm adds the 1 itself
+            parameter.copy_(noise * scale + (("norm" in name or "ln_" in name) and not is_offset))
+            if name.endswith("linear_attn.dt_bias"):  # so that a state lasts for tens of tokens, as a trained one does
+                parameter -= 4
     return model
 
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, console, cost, embeddings, fairness, generate, streams
+from tests.benchmarks import batches, console, cost, embeddings, fairness, families, generate, streams
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -51,6 +51,10 @@ command.set_defaults(run=streams.hold)
 command = commands.add_parser("generate", help="the `mixed` workload, beside transformers' batched generate")
 command.add_argument("--model", default="openai-community/gpt2")
 command.set_defaults(run=generate.compare)
+
+command = commands.add_parser("families", help="decoding in Gemma's, an expert model's and a hybrid's shape")
+command.add_argument("--names", nargs="+", choices=families.SHAPES, default=list(families.SHAPES))
+command.set_defaults(run=families.measure)
 
 command = commands.add_parser("console", help="the console's pages, over many stored requests")
 command.add_argument("--rows", type=int, default=1_000_000)

@@ -9,6 +9,7 @@ from engine.kernels.rounding import linear_weight
 from engine.kernels.weights import join
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import answers, cramped, generate, load_reference, random_prompts, worst_logprob_error
+from tests.engine.models.families import FAMILIES
 
 # The opening of Lincoln's Gettysburg Address, which is in the public domain.
 ADDRESS = (
@@ -71,3 +72,12 @@ def test_a_model_is_transformers_with_rounded_weights_and_gives_the_same_answer_
 def test_smollm2_reads_english_about_as_well(smollm2_folder):
     (result,) = perplexity(str(smollm2_folder), "cpu", ADDRESS, 512)
     assert result["ratio"] != 1 and abs(result["ratio"] - 1) < 0.03  # a passage this short is noisy
+
+
+def test_a_hybrid_loses_little_more_to_int8_than_llama(tmp_path):
+    params, errors = SamplingParams(temperature=0, max_tokens=20, logprobs=5, ignore_eos=True), []
+    for family, config in (("llama", {"num_hidden_layers": 3}), FAMILIES["qwen3.5"]):
+        folder = make_checkpoint(tmp_path / family, family, **config)
+        results = generate(LLM(folder, device="cpu", quantization="int8"), random_prompts([5, 40, 130]), params)
+        errors.append(worst_logprob_error(load_reference(folder), results))
+    assert 0 < errors[1] < 2.5 * errors[0]
