@@ -1,4 +1,4 @@
-"""Configs of about a billion parameters in the three shapes that differ from Llama's, and what their steps must read."""
+"""Configs of about a billion parameters in three shapes that differ from Llama's, and what their steps must read."""
 
 import math
 from collections.abc import Mapping
