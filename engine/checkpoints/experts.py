@@ -25,7 +25,8 @@ FUSED = re.compile(r"(.*\.experts\.\d+)\.gate_up_proj\.(weight|bias)")
 MIXTRAL_BLOCK = re.compile(r"\.block_sparse_moe\.(?=(gate|experts)\.)")
 MIXTRAL_PROJECTION = re.compile(r"(\.experts\.\d+\.)(w[123])(?=\.)")
 MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-SUFFIXES = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}  # a stack's, as a module has them
+# What follows a stack's name, as it would follow a module's.
+SUFFIXES = {None: "weight"} | {end: f"weight_{end}" for end in ("scale", "scale_inv", "packed", "zero_point")}
 
 
 class Half(NamedTuple):
@@ -60,6 +61,13 @@ def halves(tensors: Mapping[str, StoredTensor]) -> dict[str, Half]:
     return found
 
 
+def first_expert_spellings(module: str) -> list[str]:
+    """Returns a module's name, and for a layer's first expert also the name that it has in Mixtral's checkpoints."""
+    block, found, projection = module.rpartition(".mlp.experts.0.")
+    numbered = (old for old, new in MIXTRAL_PROJECTIONS.items() if found and new == projection)
+    return [module, *(f"{block}.block_sparse_moe.experts.0.{old}" for old in numbered)]
+
+
 def _respell(name: str) -> str:
     name = MIXTRAL_BLOCK.sub(".mlp.", name)
     return MIXTRAL_PROJECTION.sub(lambda found: found[1] + MIXTRAL_PROJECTIONS[found[2]], name)
@@ -87,7 +95,7 @@ def _unstack(
 
 def _shape(block: str, projection: str, tensors: Mapping[str, StoredTensor]) -> tuple[int, ...]:
     """Returns the shape of a projection's stacked values, and () if there are none."""
-    names = (f"{block}.{projection}{suffix}" for suffix in ("", ".weight", "_blocks"))
+    names = (f"{block}.{projection}{suffix}" for suffix in ("", ".weight", "_blocks", "_packed", "_weight_packed"))
     return next((tensors[name].shape for name in names if name in tensors), ())
 
 

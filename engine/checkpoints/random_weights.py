@@ -44,12 +44,17 @@ def _random_matrix(name: str, layout: Layout, outputs: int, inputs: int) -> Quan
         (_, shape, (dtype, *_)), half = parts[role][0], 2 ** (layout.bits - 1)
         if dtype == "I32":
             return torch.randint(-(2**31), 2**31, shape, generator=generator, dtype=torch.int32)
+        if dtype == "U8":
+            return torch.randint(256, shape, generator=generator, dtype=torch.uint8)
         values = torch.randint(-half, half, shape, generator=generator, dtype=torch.int8)
         return values if dtype == "I8" else values.bitwise_and_(~8).view(torch.float8_e4m3fn)  # which is never NaN
 
     scales = torch.full(parts["scales"][0].shape, 2 ** (1 - layout.bits) * inputs**-0.5, dtype=torch.float16)
+    if layout.packing == "mxfp4":  # whose scales are stored as their exponents
+        scales = scales.float().log2().round().add(127).to(torch.uint8)
     tensors = {"values": noise("values"), "scales": scales} | ({} if layout.symmetric else {"zeros": noise("zeros")})
-    if layout.reordered:
+    if layout.reordered:  # projections of one input have one order
+        generator.manual_seed(zlib.crc32(name.rsplit(".", 2)[0].encode()))
         tensors["groups"] = torch.randperm(inputs, generator=generator) // (layout.group or inputs)
     names = dict.fromkeys(tensors, name)
     return unpack(StoredMatrix(module=name, shape=(outputs, inputs), layout=layout, parts=names), tensors)

@@ -15,8 +15,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # torch's names
-PACKED_DTYPES = {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8", "F8_E4M3": "float8_e4m3fn"} | {
-    "F8_E8M0": "float8_e8m0fnu"
+PACKED_DTYPES = {
+    "I64": "int64",
+    "I32": "int32",
+    "I8": "int8",
+    "U8": "uint8",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 
 

@@ -89,10 +89,14 @@ class ResolvedModel:
     def processor(self) -> Processor:
         return self.vision.processor if self.vision else Processor(self.checkpoint, {})
 
+    @property
+    def other_prefixes(self) -> tuple[tuple[str, str], ...]:
+        """How its checkpoint may begin the names of tensors, each with how we do."""
+        return spec.family.names.other_prefixes if (spec := self.model_config.spec) else ()
+
     def open_weights(self) -> FileWeights:
         """Reads the headers of its weights. Raises `LoadError` if they are missing or damaged."""
-        spec = self.model_config.spec
-        return open_weights(self.checkpoint, spec.family.names.other_prefixes if spec else ())
+        return open_weights(self.checkpoint, self.other_prefixes)
 
     def measure_tower(self, stored: Shapes) -> tuple[Shapes, float]:
         """Returns what `Vision.measure` does, and nothing for a text model."""
@@ -102,7 +106,7 @@ class ResolvedModel:
         """Returns what the model needs of this device, with its whole context and the usual number of sequences."""
         config, model = replace(self.config, device="cuda" if memory.is_gpu else "cpu"), self.model_config
         dtype, processor, rounding = DTYPES[config.dtype], self.processor, model.rounding(config.rounding)
-        sizes = WeightSizes.of(config, self.checkpoint, model.shapes, self.open_weights)
+        sizes = WeightSizes.of(config, self.checkpoint, model.shapes, self.open_weights, self.other_prefixes)
         stored: float
         if memory.is_gpu:
             item = stored = 4 if dtype == "float32" else 2

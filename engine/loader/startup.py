@@ -178,7 +178,7 @@ class Startup:
         if resolved.config.load_format == "dummy":
             shapes = {**model.shapes, **resolved.measure_tower({})[0]}
             quantization = read_quantization(resolved.checkpoint)
-            layouts = quantization.predict(model.shapes) if quantization else {}
+            layouts = quantization.predict(model.shapes, resolved.other_prefixes) if quantization else {}
             return RandomWeights(shapes, getattr(torch, spec.dtype), self._device.kernels.device, layouts), model
         stored = resolved.open_weights()
         if spec.tied_head and _has_own_head(spec, stored):

@@ -1,7 +1,7 @@
 """How much memory a checkpoint's weights take: by its config before the download, and by its headers afterwards."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
@@ -25,22 +25,30 @@ class WeightSizes:
 
     @classmethod
     def of(
-        cls, config: EngineConfig, checkpoint: Checkpoint, expected: Shapes, open_weights: Callable[[], FileWeights]
+        cls,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        expected: Shapes,
+        open_weights: Callable[[], FileWeights],
+        other_prefixes: Collection[tuple[str, str]] = (),
     ) -> Self:
         """Reads the headers. The config tells of those `expected` tensors that aren't here, or have other names.
 
-        A config can be wrong, and one that names no dtype is from float32's days.
+        A config can be wrong, and one that names no dtype is from float32's days, unless it is quantized.
         """
         configs = checkpoint.config, checkpoint.config.get("text_config") or {}
         named = next(filter(None, (one.get(key) for one in configs for key in ("dtype", "torch_dtype"))), None)
-        sizes = cls(shapes={}, bytes_per_value=2 if named in ("bfloat16", "float16") else 4, packed_bytes={})
+        quantization = read_quantization(checkpoint)
+        is_narrow = named in ("bfloat16", "float16") if named else bool(quantization)
+        sizes = cls(shapes={}, bytes_per_value=2 if is_narrow else 4, packed_bytes={})
         if config.load_format != "dummy":
             with suppress(LoadError):  # loading them will say what is wrong
                 found = open_weights()
                 sizes = cls(shapes=found.shapes, bytes_per_value=found.bytes_per_value, packed_bytes=found.packed_bytes)
-        if not (quantization := read_quantization(checkpoint)):
+        if not quantization:
             return sizes
-        layouts = quantization.predict({name: shape for name, shape in expected.items() if name not in sizes.shapes})
+        absent = {name: shape for name, shape in expected.items() if name not in sizes.shapes}
+        layouts = quantization.predict(absent, other_prefixes)
         predicted = {name: layout.packed_bytes(*expected[name]) for name, layout in layouts.items()}
         return replace(sizes, packed_bytes={**predicted, **sizes.packed_bytes})
 

@@ -33,7 +33,7 @@ DTYPES = {
 DEVICES = ("auto", "cpu", "cuda")
 KV_CACHE_DTYPES = ("auto", "float16")
 ROUNDINGS = ("int8", "int4")
-QUANTIZATIONS = (*ROUNDINGS, "awq", "gptq", "compressed-tensors", "fp8", "gguf")  # the rest name what a checkpoint is
+QUANTIZATIONS = (*ROUNDINGS, "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "gguf")  # the rest name a format
 TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
 SHARED_WITH_A_DRAFT = ("dtype", "device", "kv_cache_dtype", "kv_cache_memory_bytes", "download_dir", "kernels")
 

@@ -21,6 +21,7 @@ QUANTIZATION_SPELLINGS = {  # vLLM also names a format by its kernels, or by the
     **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
     **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
     **dict.fromkeys(("fbgemm_fp8", "modelopt"), "fp8"),
+    "gpt_oss_mxfp4": "mxfp4",
 }
 NO_VALUE = ("", "None")
 

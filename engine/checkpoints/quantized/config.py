@@ -1,13 +1,14 @@
 """Reads how a checkpoint says that it is quantized. What we would compute wrongly is refused before a download."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from engine.checkpoints.checkpoint import MODELOPT_CONFIG, QUANTIZER_CONFIGS, Checkpoint
-from engine.checkpoints.quantized.layouts import SMALLEST_GROUP, Layout, Shape
-from engine.checkpoints.quantized.rules import Rule, left_as_floats, pattern_test, target_test
+from engine.checkpoints.experts import EXPERT, first_expert_spellings
+from engine.checkpoints.quantized.layouts import MXFP4_GROUP, SMALLEST_GROUP, Layout, Shape
+from engine.checkpoints.quantized.rules import ROUTER, Rule, left_as_floats, pattern_test, target_test
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue, UnsupportedModel
 
@@ -52,18 +53,32 @@ class QuantizationConfig:
         return [self.method, *["fp8"] * any(layout.packing == "fp8" for layout in self.layouts)]
 
     def __str__(self) -> str:
-        kinds = ("FP8" if one.packing == "fp8" else f"{one.bits}-bit" for one in reversed(self.layouts))
-        title = {"awq": "AWQ", "gptq": "GPTQ", "fp8": ""}.get(self.method, self.method)
+        kinds = (one.packing.upper() if "fp" in one.packing else f"{one.bits}-bit" for one in reversed(self.layouts))
+        title = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "", "mxfp4": ""}.get(self.method, self.method)
         return f"{title} {' and '.join(dict.fromkeys(kinds))}".strip()
 
-    def layout_of(self, module: str) -> Layout | None:
-        """Returns the layout that the config gives a module, or None if it leaves it as floats."""
-        return next((rule.layout for rule in self.rules if rule.matches(module)), None)
+    def layout_of(self, *spellings: str) -> Layout | None:
+        """Returns the layout that the config gives a module, by any of its names, or None if it leaves it as floats."""
+        return next((rule.layout for rule in self.rules if any(map(rule.matches, spellings))), None)
 
-    def predict(self, shapes: Mapping[str, Shape]) -> dict[str, Layout]:
-        """Returns the layout of each of these tensors that the config says is quantized."""
+    def predict(
+        self, shapes: Mapping[str, Shape], other_prefixes: Collection[tuple[str, str]] = ()
+    ) -> dict[str, Layout]:
+        """Returns the layout of each of these tensors that the config says is quantized.
+
+        The config may spell names with `other_prefixes`, as `StoredWeights` takes them. A layer's first expert stands
+        for the others, and routers count as floats, since most tools pass over them without saying so.
+        """
+
+        @cache
+        def layout(module: str) -> Layout | None:
+            ours = first_expert_spellings(module)
+            others = [other + one[len(own) :] for other, own in other_prefixes for one in ours if one.startswith(own)]
+            return None if ROUTER.fullmatch(module) else self.layout_of(*ours, *others)
+
         matrices = (name for name, shape in shapes.items() if len(shape) == 2 and name.endswith(".weight"))
-        return {name: layout for name in matrices if (layout := self.layout_of(name.removesuffix(".weight")))}
+        found = {name: layout(EXPERT.sub("0", name).removesuffix(".weight")) for name in matrices}
+        return {name: one for name, one in found.items() if one and one.holds(*shapes[name])}
 
 
 def read_quantization(checkpoint: Checkpoint) -> QuantizationConfig | None:
@@ -74,7 +89,7 @@ def read_quantization(checkpoint: Checkpoint) -> QuantizationConfig | None:
         if (method := str(given["quant_method"]).lower()) not in READERS:
             raise UnsupportedModel(
                 f"The checkpoint is quantized with {method[:40]}, which isn't supported. Use one in AWQ, GPTQ, "
-                "compressed-tensors, FP8 or GGUF, or the unquantized one with quantization set to int4 or int8."
+                "compressed-tensors, FP8, MXFP4 or GGUF, or the unquantized one with quantization set to int4 or int8."
             )
         return READERS[method](given)
     except InvalidValue as error:
@@ -169,6 +184,12 @@ def _fp8(given: Config) -> QuantizationConfig:
     return QuantizationConfig("fp8", [floats, *rules], ["activations"] * activations + ["KV cache"] * has_cache)
 
 
+def _mxfp4(given: Config) -> QuantizationConfig:
+    """Reads gpt-oss's format, which is for experts alone."""
+    experts = Rule(lambda module: ".experts." in module, Layout(packing="mxfp4", bits=4, group=MXFP4_GROUP))
+    return QuantizationConfig("mxfp4", [left_as_floats(_names(given, "modules_to_not_convert"), head=True), experts])
+
+
 def _modelopt(given: Config) -> QuantizationConfig:
     given = _object("quantization", given.get("quantization")) or given
     algorithms = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO")
@@ -259,4 +280,5 @@ READERS: dict[str, Callable[[Config], QuantizationConfig]] = {  # by quant_metho
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }

@@ -7,6 +7,7 @@ Shape = tuple[int, ...]
 
 FLOATS = ("F16", "BF16", "F32")
 SMALLEST_GROUP = 16  # the kernels' groups are multiples of it
+MXFP4_GROUP = 32
 LONGEST_PACKED_BLOCK = 256  # the kernels repeat a scale that more inputs share
 
 
@@ -28,9 +29,10 @@ class Layout:
     | gptq | int32 [words, outputs], each column a stream of bits |
     | int32 | int32 [outputs, words], each row a stream of bits |
     | int8, fp8 | [outputs, inputs] |
+    | mxfp4 | uint8 [outputs, groups, 16], two 4-bit floats to a byte, with an exponent for each group |
     """
 
-    packing: Literal["awq", "gptq", "int32", "int8", "fp8"]
+    packing: Literal["awq", "gptq", "int32", "int8", "fp8", "mxfp4"]
     bits: int
     rows: int | None = 1  # the outputs that share a scale; None is all
     group: int | None = None  # the inputs that share one, likewise
@@ -52,6 +54,11 @@ class Layout:
                 "scales": [Part("scales", (groups, outputs), FLOATS)],
                 "zeros": [Part("qzeros", (groups, self._words(outputs)), ("I32",))],
                 "groups": [Part("g_idx", (inputs,), ("I32", "I64"))],
+            }
+        if self.packing == "mxfp4":
+            return {
+                "values": [Part("blocks", (outputs, groups, MXFP4_GROUP // 2), ("U8",))],
+                "scales": [Part("scales", grid, ("U8",))],
             }
         if self.packing == "fp8":
             return {
@@ -76,6 +83,12 @@ class Layout:
         if role == "zeros":
             return not self.symmetric or self.packing == "gptq"
         return role != "groups" or (self.reordered and self.group is not None)
+
+    def holds(self, outputs: int, inputs: int) -> bool:
+        """Tells whether a matrix of this shape can be stored so, in whole words or groups."""
+        if self.packing == "mxfp4":
+            return inputs % MXFP4_GROUP == 0
+        return {"awq": outputs, "gptq": inputs}.get(self.packing, 0) * self.bits % 32 == 0
 
     def packed_bytes(self, outputs: int, inputs: int) -> int:
         """Returns about how much memory a matrix takes once the kernels have packed it."""

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from engine.checkpoints.experts import EXPERT
 from engine.checkpoints.quantized.config import QuantizationConfig
-from engine.checkpoints.quantized.layouts import Layout, Part, Shape
+from engine.checkpoints.quantized.layouts import MXFP4_GROUP, Layout, Part, Shape
 from engine.checkpoints.tensors import PACKED_DTYPES, StoredTensor, read_bytes
 from engine.types.errors import UnsupportedModel
 
-VALUES = {"awq": "qweight", "gptq": "qweight", "int32": "weight_packed", "int8": "weight", "fp8": "weight"}
+VALUES = {"awq": "qweight", "gptq": "qweight", "int32": "weight_packed", "int8": "weight", "fp8": "weight"} | {
+    "mxfp4": "blocks"
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,10 @@ class StoredMatrix:
     shape: tuple[int, int]  # its outputs and inputs
     layout: Layout
     parts: Mapping[str, str]  # the name of each of its tensors, by role
+
+    @property
+    def is_expert(self) -> bool:
+        return bool(EXPERT.search(self.module))
 
 
 def find_matrices(config: QuantizationConfig, tensors: Mapping[str, StoredTensor]) -> Iterator[StoredMatrix]:
@@ -45,7 +52,7 @@ def _in_any(layouts: list[Layout], module: str, tensors: Mapping[str, StoredTens
         try:
             shape, parts = _shape(layout, module, tensors), {}
             for role, ways in layout.parts(*shape).items():
-                if name := _find_part(ways, module, tensors, needed=layout.needs(role)):
+                if name := _find_part(ways, module, tensors, needed=role != "shape" and layout.needs(role)):
                     parts[role] = name
             return StoredMatrix(module=module, shape=shape, layout=layout, parts=parts)
         except UnsupportedModel as fault:
@@ -56,15 +63,19 @@ def _in_any(layouts: list[Layout], module: str, tensors: Mapping[str, StoredTens
 def _shape(layout: Layout, module: str, tensors: Mapping[str, StoredTensor]) -> tuple[int, int]:
     """Returns the outputs and inputs that a module's values would have in a layout."""
     values = tensors[f"{module}.{VALUES[layout.packing]}"]
-    if len(values.shape) != 2 or not all(values.shape):
+    if len(values.shape) != 2 + (layout.packing == "mxfp4") or not all(values.shape):
         raise UnsupportedModel(f"{values.name} has the shape {values.shape}, and only a matrix can be quantized.")
-    rows, columns = values.shape
+    rows, columns = values.shape[:2]
+    if layout.packing == "mxfp4":
+        return rows, columns * MXFP4_GROUP
     if layout.packing == "awq":
         return columns * 8, rows
     if layout.packing == "gptq":
         return columns, rows * 32 // layout.bits
     if layout.packing == "int32":  # the last word of a row may be short
-        stated = tensors[_find_part(layout.parts(1, 1)["shape"], module, tensors, needed=True)]
+        if not (name := _find_part(layout.parts(1, 1)["shape"], module, tensors, needed=not values.is_expert)):
+            return rows, columns * 32 // layout.bits  # stacked experts don't state it
+        stated = tensors[name]
         rows, columns = read_bytes(stated).view(PACKED_DTYPES[stated.dtype]).tolist()
         if min(rows, columns) < 1:
             raise UnsupportedModel(f"{stated.name} holds {[rows, columns]}, which is no matrix's shape.")

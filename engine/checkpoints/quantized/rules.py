@@ -21,6 +21,7 @@ NameTest = Callable[[str], bool]
 MAX_PATTERN = 4096  # characters, and likewise the product of its counts of repeats, which compiling writes out
 MATCH_SECONDS = 0.5  # for one pattern on one module's name
 EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|positions|in)\w*|\w*embeddings?|w[tp]e)")
+ROUTER = re.compile(r".*\.(mlp\.gate|router(\.proj)?|shared_expert_gate)")
 HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)")
 
 _check = Validator(InvalidValue)
@@ -35,12 +36,16 @@ class Rule(NamedTuple):
 
 def left_as_floats(names: Sequence[str], *, head: bool) -> Rule:
     """Returns the rule that leaves out embeddings, maybe the head, and the modules that these names are parts of."""
-    wildcards = [pattern_test(fnmatch.translate(name)) for name in names if "*" in name]
+    wildcards = [
+        pattern_test(fnmatch.translate(name + inside)) for name in names if "*" in name for inside in ("", ".*")
+    ]
+    parts = [f".{name.strip('.')}." for name in names]
 
     def matches(module: str) -> bool:
         if EMBEDDING.fullmatch(module) or (head and HEAD.fullmatch(module)):
             return True
-        return any(f".{name}." in f".{module}." for name in names) or any(test(module) for test in wildcards)
+        dotted = f".{module}."
+        return any(part in dotted for part in parts) or any(test(module) for test in wildcards)
 
     return Rule(matches, None)
 

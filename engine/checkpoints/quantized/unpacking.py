@@ -1,6 +1,7 @@
 """Turns a quantized matrix's stored tensors into one of the kernels' types, with its own values and scales.
 
 The work is on bytes and words, so a matrix takes about a byte for each weight until the kernels pack it.
+An expert's matrix is never simplified for what it happens to hold, since all experts must be packed in one way.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.checkpoints.quantized.layouts import Layout
+from engine.checkpoints.gguf.blocks import FP4_VALUES
+from engine.checkpoints.quantized.layouts import MXFP4_GROUP, Layout
 from engine.checkpoints.quantized.matrices import StoredMatrix
 from engine.kernels.weights import SMALLEST_GROUP, Fp8Weight, GroupedWeight, QuantizedWeight
 from engine.types.errors import UnsupportedModel
@@ -21,6 +23,8 @@ ONE_IN_EACH_FIELD = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}  # by the fiel
 def unpack(matrix: StoredMatrix, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
     """Returns a matrix, given its tensors by role. Raises `UnsupportedModel` if they hold what no tool writes."""
     layout, (outputs, inputs), scales = matrix.layout, matrix.shape, tensors["scales"]
+    if layout.packing == "mxfp4":
+        return _mxfp4(matrix, tensors["values"], scales.reshape(outputs, -1))
     scales = _by_output(matrix, scales.float() if layout.packing == "fp8" else scales)
     if not scales.isfinite().all():
         raise _damaged(matrix, "scales", "a scale that is infinite or NaN")
@@ -44,6 +48,21 @@ def unpack(matrix: StoredMatrix, tensors: Mapping[str, Tensor]) -> QuantizedWeig
         group=block,
         offset_multipliers=zero_points,
         input_order=None if order is None else order.int(),
+    )
+
+
+def _mxfp4(matrix: StoredMatrix, pairs: Tensor, exponents: Tensor) -> GroupedWeight:
+    """A scale is 2 ** (exponent - 127), and is halved since the table is doubled. bfloat16 holds each exactly."""
+    if exponents.max() == 0xFF:
+        raise _damaged(matrix, "scales", "a scale that is NaN")
+    powers = torch.arange(-128, 127, dtype=torch.float64).exp2().bfloat16()
+    return GroupedWeight(
+        codes=_fields(pairs.flatten(1), 4, matrix.shape[1]),
+        bits=4,
+        table=FP4_VALUES,
+        block=MXFP4_GROUP,
+        scales=powers[exponents.int()],
+        group=MXFP4_GROUP,
     )
 
 
@@ -71,7 +90,7 @@ def _zero_points(matrix: StoredMatrix, stored: Tensor | None) -> tuple[int, Tens
         zeros = _by_output(matrix, _fields(stored.reshape(-1, groups).T, layout.bits, rows).T)
     else:
         zeros = _by_output(matrix, _unsigned(matrix, "zeros", stored))
-    if (lowest := int(zeros.min())) != int(zeros.max()):
+    if (lowest := int(zeros.min())) != int(zeros.max()) or (matrix.is_expert and not layout.symmetric):
         return (middle, (zeros ^ middle).view(torch.int8)) if layout.bits == 8 else (0, zeros.view(torch.int8))
     if layout.packing != "gptq" or not layout.symmetric:
         return lowest, None
@@ -101,7 +120,7 @@ def _input_order(matrix: StoredMatrix, groups: Tensor | None) -> Tensor | None:
         raise _damaged(matrix, "groups", f"a group that isn't from 0 to {int(usual[-1])}")
     if (ranked != usual).any():
         raise _damaged(matrix, "groups", "groups of other sizes than group_size")
-    return None if (groups.flatten() == usual).all() else order
+    return None if (groups.flatten() == usual).all() and not (matrix.is_expert and matrix.layout.reordered) else order
 
 
 def _by_output(matrix: StoredMatrix, factors: Tensor) -> Tensor:
@@ -121,7 +140,7 @@ def _unsigned(matrix: StoredMatrix, role: str, values: Tensor) -> Tensor:
 
 
 def _fields(words: Tensor, bits: int, count: int) -> Tensor:
-    """Returns uint8 [rows, count] of int32 [rows, words], each row a stream of fields from its lowest bit on."""
+    """Returns uint8 [rows, count] of integer [rows, words], each row a stream of fields from its lowest bit on."""
     stream = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).view(len(words), -1)
     if bits == 4:
         pairs = stream.short()

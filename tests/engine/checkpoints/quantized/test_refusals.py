@@ -30,7 +30,7 @@ def compressed(stored_as="pack-quantized", **weights):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        *[({"quant_method": name}, name) for name in ("bitsandbytes", "exl2", "hqq", "mxfp4", "auto-round")],
+        *[({"quant_method": name}, name) for name in ("bitsandbytes", "exl2", "hqq", "quark", "auto-round")],
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"bits": 4}, "doesn't name"),
         ("awq", "quantization_config"),
