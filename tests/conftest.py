@@ -33,6 +33,7 @@ SLOW = [
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="run only the quick tests, in under two minutes")
     parser.addoption("--long", action="store_true", help="also run the tests that are too slow for CI")
+    parser.addoption("--screenshots", type=Path, help="a folder for pictures of the console's pages")
     parser.addoption("--chaos-kills", type=int, default=0, help="for each chaos test")
     parser.addoption("--chaos-seed", type=int, default=1)
 

@@ -2,7 +2,7 @@
 
 from django.http import HttpRequest, HttpResponse
 
-from inference_site.accounts.models import Team
+from inference_site.accounts.models import ApiKey, Team
 from inference_site.console.pages import attachment, page, paged
 from inference_site.usage.models import DailyUsage
 from inference_site.usage.report import GROUPS, SUMS, UsageFilter, summed, write_csv
@@ -17,7 +17,9 @@ def usage(request: HttpRequest) -> HttpResponse:
     order = ["-day"] if by == "day" else ["-all_cost", "-all_completion_tokens", *GROUPS[by].values()]
     groups = paged(request, summed(rows, [by]).order_by(*order))
     totals = rows.aggregate(**SUMS)
+    keys = ApiKey.objects.in_bulk([group["key"] for group in groups if by == "key"])
     for group in groups:
+        group["mark"] = keys[group["key"]].mark if keys else ""
         group["bar"] = group["all_cost" if totals["all_cost"] else "all_completion_tokens"]
     return page(
         request,

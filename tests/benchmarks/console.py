@@ -88,9 +88,13 @@ def _paths():
         "search, an id": f"{LIST}q={oldest.pk}",
         "search": f"{LIST}q=river+mountain",
         "search, no match": f"{LIST}q=nowhere",
+        "search, its words but never the phrase": f"{LIST}q=river+river+river+river+river+river+mountain",
+        "search outside ASCII, no match": f"{LIST}q=%D0%9D%D0%B8%D0%B3%D0%B4%D0%B5+%C3%A9t%C3%A9",
         "search among the failed, no match": f"{LIST}q=nowhere&status=failed",
         "one request": f"jobs/request/{oldest.pk}/change/",
         "batches": "batches/batch/",
+        "one batch": f"batches/batch/{oldest.batch_id}/change/",
+        "history": "history/",
         "keys": "accounts/apikey/",
         "usage": "usage/",
     }

@@ -118,6 +118,7 @@ class Sums:
         for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
             setattr(stats, name, getattr(stats, name) + getattr(request, name))
             day[name] += getattr(request, name)
+        stats.generated_tokens += request.completion_tokens
 
     def store(self):
         ledger.record(self._buckets)

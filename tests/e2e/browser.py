@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -59,6 +60,18 @@ def press(page, name, role="button"):
 
 def follow(page, name):
     press(page, name, "link")
+
+
+def upload(page, content, name="rows.jsonl"):
+    page.goto("/admin/batches/batch/")
+    with page.expect_navigation():
+        page.get_by_label("Batch file").set_input_files({"name": name, "mimeType": "text/html", "buffer": content})
+
+
+def downloaded(page, name):
+    with page.expect_download() as download:
+        page.get_by_role("link", name=name).click()
+    return Path(download.value.path()).read_text()
 
 
 def chat(page, text):

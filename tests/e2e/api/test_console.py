@@ -4,13 +4,12 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.batch_files import jsonl
-from tests.e2e.browser import MARKUP, chat, follow, logged_in, press, watched_page
+from tests.e2e.browser import MARKUP, chat, downloaded, follow, logged_in, press, upload, watched_page
 from tests.e2e.conftest import ENDLESS
 from tests.e2e.service import CREDENTIALS, Service, environment, frozen, wait_for
 
@@ -25,18 +24,6 @@ def page(service):
 
 def open_request(page, request_id):
     page.goto(f"/admin/jobs/request/{request_id}/change/")
-
-
-def upload(page, content, name="rows.jsonl"):
-    page.goto("/admin/batches/batch/")
-    with page.expect_navigation():
-        page.get_by_label("Batch file").set_input_files({"name": name, "mimeType": "text/html", "buffer": content})
-
-
-def downloaded(page, name):
-    with page.expect_download() as download:
-        page.get_by_role("link", name=name).click()
-    return Path(download.value.path()).read_text()
 
 
 def test_a_newcomer_registers_a_model_tries_it_hands_out_a_key_and_finds_why_an_answer_was_wrong(
