@@ -54,8 +54,8 @@ class LLM(PoolingMethods):
             logger.warning("%s", note)
         self.engine = cast(Engine, open_engine(config))  # or a `PoolingEngine`, and then `generate` and `chat` refuse
         super().__init__(self.engine, config.chat_template)
-        if self.engine.info.shortened:
-            logger.warning("%s", self.engine.info.shortened)
+        for notice in filter(None, (self.engine.info.shortened, self.engine.info.unused_towers)):
+            logger.warning("%s", notice)
         self._chat_template = config.chat_template
         self._grammars = GrammarChecker()
         self._seeds = random.Random(config.seed)

@@ -4,13 +4,14 @@ import io
 from pathlib import Path
 
 from tests.checkpoints import SHAPE, make_tokenizer, randomise
-from tests.engine.transformers_backend.architectures import QWEN3_5
+from tests.engine.models.families import EXPERTS, GEMMA, QWEN3_5
 from tests.media import data_url, encoded
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-ON_TRANSFORMERS_BACKEND = ["molmo2", "minicpmv4_6"]  # whose decoders take the Transformers backend
-IN_TRANSFORMERS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v", *ON_TRANSFORMERS_BACKEND]
+IN_TRANSFORMERS = ["smolvlm", "qwen2_5_vl", "qwen3_vl", "glm4v", "molmo2", "minicpmv4_6", "gemma3", "mistral3"]
+WITH_QWEN3S_TOWER = ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe"]
+WITHOUT_CLIPS = ["molmo-7b-d", "gemma3", "mistral3"]
 REMOTE = ["molmo-7b-d", "minicpm-v-2.5", "minicpm-v-2.6", "minicpm-v-4", "minicpm-v-4.5"]
 
 TEXT = {**SHAPE, "num_hidden_layers": 3, "max_position_embeddings": 4096}
@@ -31,6 +32,7 @@ GLM_TOKENS = {
     "video_end_token_id": "<|end_of_video|>",
 }
 MOLMO2_TOKENS = "<im_start> <im_end> <im_patch> <im_col> <low_res_im_start> <im_low> <frame_start> <frame_end>"
+GEMMA_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 MINICPM_TOKENS = {
     "image_start_token": "<image>",
     "image_end_token": "</image>",
@@ -86,12 +88,12 @@ def _smolvlm(t, family):
     return config, t.SmolVLMProcessor(t.SmolVLMImageProcessor(**sizes), video_processor=video, **given)
 
 
-def _grid_config(t, family, tokens, rope, **tower):
+def _grid_config(t, family, tokens, rope, text=(), **tower):
     tokenizer = _tokenizer(tokens.values())
     rope = {"rope_type": "default", "rope_theta": 100.0, **rope}
     config = t.AutoConfig.for_model(
         family,
-        text_config={**TEXT, "vocab_size": len(tokenizer), "rope_parameters": rope},
+        text_config={**TEXT, **dict(text), "vocab_size": len(tokenizer), "rope_parameters": rope},
         vision_config={**TOWER, **tower},
         **{name: tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
     )
@@ -106,8 +108,12 @@ def _qwen2(t, family):
 
 
 def _qwen3(t, family):
-    tower = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
-    config, tokenizer = _grid_config(t, family, QWEN_TOKENS, {"mrope_section": [4, 2, 2]}, **tower)
+    is_hybrid = family.startswith("qwen3_5")
+    tower = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}  # which a hybrid's tower ignores
+    rope = QWEN3_5["rope_parameters"] if is_hybrid else {"mrope_section": [4, 2, 2]}
+    text = {**(QWEN3_5 if is_hybrid else {}), **(EXPERTS if "moe" in family else {})}
+    text |= {"shared_expert_intermediate_size": 40} if family == "qwen3_5_moe" else {}
+    config, tokenizer = _grid_config(t, family, QWEN_TOKENS, {**rope, "rope_theta": 100.0}, text, **tower)
     image = t.Qwen2VLImageProcessor(patch_size=16, **_bounds(4096, 409600))
     video = t.Qwen3VLVideoProcessor(**_bounds(4096, 122880))
     return config, t.Qwen3VLProcessor(image, tokenizer, video, chat_template=template(*QWEN_MARKERS))
@@ -121,13 +127,13 @@ def _glm(t, family):
     return config, t.Glm4vProcessor(image, tokenizer, video, chat_template=template(*markers))
 
 
-def _molmo2(t, family):
+def _molmo2(t, family, **text):
     """As published, crops are an odd number of patches apart, and the visual tokens lie past the vocabulary."""
     tokenizer = _tokenizer([*MOLMO2_TOKENS.split(), "<|image|>", "<|video|>"])
     heads = {"hidden_size": 48, "intermediate_size": 40, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = t.AutoConfig.for_model(
         family,
-        text_config={**TEXT, "vocab_size": len(tokenizer) - 10, "additional_vocab_size": 12},
+        text_config={**TEXT, "vocab_size": len(tokenizer) - 10, "additional_vocab_size": 12, **text},
         vision_config={**heads, "head_dim": 24, "num_hidden_layers": 3, "image_size": [98, 98]},
         adapter_config={**heads, "head_dim": 20, "vision_feature_layer": [2, 0], "text_hidden_size": 64},
         image_patch_id=tokenizer.convert_tokens_to_ids("<im_patch>"),
@@ -138,9 +144,9 @@ def _molmo2(t, family):
     return config, t.Molmo2Processor(image, video, tokenizer, chat_template=template("<|image|>", "<|video|>"))
 
 
-def _minicpm(t, family):
+def _minicpm(t, family, **given):
     tokenizer = _tokenizer(MINICPM_TOKENS.values(), extra_special_tokens=MINICPM_TOKENS)
-    text = {**TEXT, **QWEN3_5, "model_type": "qwen3_5_text", "num_hidden_layers": 2, "vocab_size": len(tokenizer)}
+    text = {**TEXT, **(given or {**QWEN3_5, "model_type": "qwen3_5_text"}), "vocab_size": len(tokenizer)}
     tower = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = t.AutoConfig.for_model(
         family,
@@ -157,13 +163,44 @@ def _minicpm(t, family):
     return config, t.MiniCPMV4_6Processor(image, video, tokenizer, chat_template=markers)
 
 
-def make_vision_checkpoint(folder, family):
+def _gemma3(t, family):
+    """A picture is longer than the window."""
+    tokenizer = _tokenizer(GEMMA_TOKENS.values(), extra_special_tokens=GEMMA_TOKENS)
+    tower = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = t.AutoConfig.for_model(
+        family,
+        text_config={**TEXT, **GEMMA, "vocab_size": len(tokenizer), "query_pre_attn_scalar": 40},
+        vision_config={**tower, "image_size": 112, "patch_size": 7, "vision_use_head": False},
+        mm_tokens_per_image=64,
+        image_token_index=tokenizer.image_token_id,
+    )
+    image = t.Gemma3ImageProcessor(size={"height": 112, "width": 112})
+    return config, t.Gemma3Processor(image, tokenizer, template("<start_of_image>", ""), image_seq_length=64)
+
+
+def _mistral3(t, family, tower_act="silu", top=(), **text):
+    tokenizer = _tokenizer(["[IMG]", "[IMG_BREAK]", "[IMG_END]"])
+    tower = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = t.AutoConfig.for_model(
+        family,
+        text_config={**TEXT, "model_type": "mistral", "sliding_window": None, "vocab_size": len(tokenizer), **text},
+        vision_config={**tower, "model_type": "pixtral", "patch_size": 14, "hidden_act": tower_act},
+        image_token_index=tokenizer.convert_tokens_to_ids("[IMG]"),
+        **{"tie_word_embeddings": False, **dict(top)},
+    )
+    image = t.PixtralImageProcessor(size={"longest_edge": 790}, patch_size=14)
+    return config, t.PixtralProcessor(image, tokenizer, 14, 2, template("[IMG]", ""))
+
+
+def make_vision_checkpoint(folder, family, *, original_names=True, **changes):
     import transformers
 
-    build = {"smolvlm": _smolvlm, "idefics3": _smolvlm, "qwen2_5_vl": _qwen2, "qwen3_vl": _qwen3, "glm4v": _glm}
-    build |= {"molmo2": _molmo2, "minicpmv4_6": _minicpm}
-    config, processor = build[family](transformers, family)
-    randomise(transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    build = {"smolvlm": _smolvlm, "idefics3": _smolvlm, "qwen2_5_vl": _qwen2, "glm4v": _glm, "gemma3": _gemma3}
+    build |= {"molmo2": _molmo2, "minicpmv4_6": _minicpm, "mistral3": _mistral3}
+    build |= dict.fromkeys(["qwen3_vl", *WITH_QWEN3S_TOWER], _qwen3)
+    config, processor = build[family](transformers, family, **changes)
+    model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(folder, save_original_format=original_names)
     processor.save_pretrained(folder)
     return folder
 
@@ -222,6 +259,7 @@ class Oracle:
             "input_ids": answer,
             "attention_mask": answer * 0 + 1,
             "mm_token_type_ids": answer * 0,
+            "token_type_ids": answer * 0,
         }.items():
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], more], dim=1)

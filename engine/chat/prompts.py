@@ -97,7 +97,7 @@ class PromptBuilder:
 
         The text counts as the caller's own template, so special tokens and media markers in it are parsed.
         """
-        check_counts(parts, self._info.media_limits)
+        check_counts(parts, self._info)
         return self._plan(text, parts, mm_processor_kwargs, "prompt", special=add_special_tokens, truncation=truncation)
 
     def plan_chat(
@@ -128,7 +128,7 @@ class PromptBuilder:
         """
         self._info.require("generate")
         check_messages(messages := respell_messages(messages))
-        check_counts(parts := list(media_parts(messages, media_io_kwargs)), self._info.media_limits)
+        check_counts(parts := list(media_parts(messages, media_io_kwargs)), self._info)
         if self._chat is None:
             message = "This model has no chat template. Send it completions, or give it one with --chat-template."
             raise InvalidRequest(message, "messages")

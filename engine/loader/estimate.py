@@ -16,18 +16,18 @@ from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.weights import Shapes
 from engine.loader.draft_checks import blaming_the_draft, check_architecture
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
+from engine.loader.towers import open_towers
 from engine.loader.weight_format import check_format
 from engine.loader.weight_sizes import WeightSizes
 from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec
-from engine.models.vision import open_vision
 from engine.multimodal.processor import Processor
 from engine.pooling.task import is_pooled
 from engine.types.config import DTYPES, EngineConfig
 from engine.types.errors import InvalidConfig, LoadError, UnsupportedModel
 
 if TYPE_CHECKING:
-    from engine.models.vision.adapter import Vision
+    from engine.models.vision.model import Vision
 
 CUDA_BYTES = GIB // 2  # its context, which torch doesn't count
 LATER_BYTES = GIB // 2  # taken after the engine has measured: the graphs, and kernels that load on first use
@@ -52,6 +52,7 @@ class ResolvedModel:
     checkpoint: Checkpoint
     model_config: ModelConfig
     vision: "Vision | None"
+    unused_towers: str  # a notice, if the checkpoint has any that aren't run
     draft: "ResolvedModel | None" = None
 
     @classmethod
@@ -74,8 +75,8 @@ class ResolvedModel:
             if config.load_format == "dummy" and read_quantization(checkpoint):
                 message = "load_format can't be dummy for a quantized checkpoint on the Transformers backend."
                 raise InvalidConfig(message, "load_format") from None
-        vision, draft = open_vision(checkpoint, model.family, config.limit_mm_per_prompt), config.draft_config()
-        return cls(config, checkpoint, model, vision, cls._of_draft(draft) if draft else None)
+        (vision, unused_towers), draft = open_towers(config, checkpoint, model), config.draft_config()
+        return cls(config, checkpoint, model, vision, unused_towers, cls._of_draft(draft) if draft else None)
 
     @classmethod
     def _of_draft(cls, config: EngineConfig) -> "ResolvedModel":

@@ -89,6 +89,7 @@ class Preflight:
     total_bytes: int
     shortened: str  # how the default context or sequences were lowered to fit
     misfit: str  # why it can't start in this memory; the figures are then the least that it needs
+    unused_towers: str = ""  # a notice, if the checkpoint has any that aren't run
     task: Task = "generate"
     draft: str = ""  # the draft model's family and format. The sizes include it
 
@@ -116,6 +117,7 @@ def preflight(config: EngineConfig, memory: DeviceMemory | None = None) -> Prefl
         model = (files := ModelFiles(config, checkpoint)).model
         traits = {"family": model.model_config.family, "route": model.model_config.route}
         traits |= {"media_limits": model.processor.limits, "has_chat_template": bool(files.template)}
+        traits["unused_towers"] = model.unused_towers
         if draft := model.draft:
             traits["draft"] = f"{draft.model_config.family}, {weight_format(draft.checkpoint)}"
     whole = model.estimate(memory)

@@ -20,6 +20,7 @@ from engine.loader.estimate import SLACK_BYTES, ResolvedModel
 from engine.loader.preflight import ModelFiles
 from engine.loader.sizing import MemoryEstimate
 from engine.loader.stages import announce
+from engine.loader.towers import lacks_optional_tower
 from engine.loader.weight_format import log_departures
 from engine.models.decoder import Decoder
 from engine.models.layers.device_source import DeviceSource
@@ -63,6 +64,8 @@ def load_model(config: EngineConfig, on_progress: Progress | None = None) -> Loa
         log_departures(model.config, model.checkpoint)
     if config.load_format != "dummy":
         _fetch(files.model, on_progress)
+        if lacks_optional_tower(files.model.vision, files.model.checkpoint, files.model.model_config):
+            start = Startup(files := ModelFiles(config, files.model.checkpoint))
     while True:
         try:
             return start.load()
@@ -113,10 +116,8 @@ class Startup:
     def load(self) -> LoadedModel:
         """Loads the weights, gives the KV cache what is left, and warms the kernels up."""
         announce("loading weights")
-        config, device, vision, model = self._config, self._device, self._model.vision, self._model.model_config
-        runner, weights = self._load_own() if model.spec else self._load_with_transformers()
-        load = Loader(DeviceSource(weights, device.kernels, device.narrow_to))
-        tower = vision.load(model.width, load) if vision else None
+        config, device = self._config, self._device
+        runner, tower = self._load_own() if self._model.model_config.spec else (self._load_with_transformers(), None)
         draft = self._load_draft(self._model.draft) if self._model.draft else None
         announce("warming up, and compiling GPU kernels" if device.memory.is_gpu else "setting up the KV cache")
         encode = partial(encode_beside_a_step, runner, tower, self._model.processor.largest_tile(self._needs.context))
@@ -155,12 +156,14 @@ class Startup:
         self._share = self._config.memory_bytes or max(self._share, self._device.share(needs))
         self._needs = needs.fit(self._share + SLACK_BYTES)
 
-    def _load_own(self) -> tuple[Runner, Weights]:
-        """Loads our own decoder. The weights that it returns also hold the tower's."""
+    def _load_own(self) -> tuple[Runner, Tower | None]:
+        """Loads our own decoder, and any vision tower."""
         weights, model = self._open_weights(self._model)
         self._refit(model)
         decoder = self._decoder(weights, model, self._config)
-        return DecoderRunner(decoder, model, self._limits, self._files.eos_token_ids), weights
+        runner, vision = DecoderRunner(decoder, model, self._limits, self._files.eos_token_ids), self._model.vision
+        load = Loader(DeviceSource(weights, self._device.kernels, self._device.narrow_to))
+        return runner, vision.load(model.width, load) if vision else None
 
     def _load_draft(self, draft: ResolvedModel) -> DecoderRunner:
         announce("loading the draft model's weights")
@@ -181,8 +184,12 @@ class Startup:
             layouts = quantization.predict(model.shapes, resolved.other_prefixes) if quantization else {}
             return RandomWeights(shapes, getattr(torch, spec.dtype), self._device.kernels.device, layouts), model
         stored = resolved.open_weights()
+        if (other := spec.family.respelled) and f"{other.names.body}.{other.names.embedding}" in stored.shapes:
+            spec = replace(spec, family=other)
         if spec.tied_head and _has_own_head(spec, stored):
-            model = ModelConfig.of(replace(spec, tied_head=False))
+            spec = replace(spec, tied_head=False)
+        if spec is not model.spec or spec.added_tokens:
+            model = ModelConfig.of(spec, stored.shapes)
         stored.expect({**model.shapes, **resolved.measure_tower(stored.shapes)[0]}, spec.family.names.harmless)
         return stored, model
 
@@ -191,20 +198,18 @@ class Startup:
         source = DeviceSource(weights, self._device.kernels, self._device.narrow_to, model.rounding(config.rounding))
         return Decoder(Loader(source), model.spec)
 
-    def _load_with_transformers(self) -> tuple[Runner, Weights]:
-        """Loads the decoder with the Transformers backend. The weights that it returns are the tower's."""
+    def _load_with_transformers(self) -> Runner:
         from engine.transformers_backend.loading import load_with_transformers  # transformers takes seconds to import
         from engine.transformers_backend.runner import TransformersRunner
 
-        model, tower, model_config = load_with_transformers(
+        model, model_config = load_with_transformers(
             self._config, self._model.checkpoint, self._device.kernels, self._device.narrow_to, self._needs.context
         )
-        tower.expect(self._model.measure_tower(tower.shapes)[0])
         if model.is_recurrent and self._config.speculative_config:
             message = "speculative_config must be unset for this model, whose recurrent state can't take a token back."
             raise InvalidConfig(message, "speculative_config")
         self._refit(model_config)
-        return TransformersRunner(model, model_config, self._limits, self._files.eos_token_ids), tower
+        return TransformersRunner(model, model_config, self._limits, self._files.eos_token_ids)
 
     @property
     def _limits(self) -> StepLimits:
@@ -243,6 +248,7 @@ class Startup:
             chat_template_kwargs=dict(self._config.default_chat_template_kwargs or {}),
             mm_processor_kwargs=dict(self._config.mm_processor_kwargs or {}),
             media_limits=self._model.processor.limits,
+            unused_towers=self._model.unused_towers,
             shortened=self._needs.shortfall(self._whole),
         )
 

@@ -5,6 +5,7 @@ It has no branch for any family, and computes only through the kernel interface,
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,8 @@ class Decoder:
     def __init__(self, load: Loader, spec: DecoderSpec) -> None:
         names, first, body = spec.family.names, spec.layers[0], load.under(spec.family.names.body)
         self.spec, self.kernels = spec, load.source.kernels
-        tables = {names.embedding: spec.vocab_size, names.added_embedding: spec.added_tokens}
+        tables = Counter({names.embedding: spec.vocab_size})
+        tables[names.added_embedding] += spec.added_tokens
         self._embedding = body.embedding({name: rows for name, rows in tables.items() if name}, first.width)
         head = load.as_role("vocabulary")
         own_head = None if spec.tied_head else head.linear(names.head, spec.vocab_size, first.width, bias=False)

@@ -68,10 +68,10 @@ class ModelConfig:
     spec: DecoderSpec | None = None  # if our own decoder covers it
 
     @classmethod
-    def of(cls, spec: DecoderSpec) -> "ModelConfig":
-        """Describes a model of our own decoder, by building it without weights."""
+    def of(cls, spec: DecoderSpec, stored: Shapes | None = None) -> "ModelConfig":
+        """Describes a model of our own decoder, by building it without weights. `stored` are their shapes."""
         with blaming_the_config(spec.model_type):
-            decoder = Decoder(Loader(source := ShapeSource()), spec)
+            decoder = Decoder(Loader(source := ShapeSource(stored)), spec)
         return cls(
             family=spec.model_type,
             vocab_size=spec.vocab_size,

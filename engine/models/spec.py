@@ -79,7 +79,8 @@ def blaming_the_config(model_type: str) -> Iterator[None]:
     try:
         yield
     except InvalidValue as error:
-        may_run = error.param in FALLBACK_KEYS and model_type not in VISION_FAMILIES
+        vision = VISION_FAMILIES.get(model_type)
+        may_run = error.param in FALLBACK_KEYS and (vision is None or vision.is_optional)
         raise (NeedsTransformers if may_run else UnsupportedModel)(f"config.json: {error}") from error
 
 
@@ -96,7 +97,7 @@ def _read(name: str, family: Family, config: CheckedConfig) -> DecoderSpec:
         model_type=name,
         family=family,
         vocab_size=config.size("vocab_size"),
-        added_tokens=config.size("additional_vocab_size") if family.names.added_embedding else 0,
+        added_tokens=config.size("additional_vocab_size", least=0) if family.names.added_embedding else 0,
         layers=tuple(_layers(family, config)),
         tied_head=bool(config.get("tie_word_embeddings")),
         logit_cap=config.number("final_logit_softcapping") if capped else None,

@@ -23,6 +23,7 @@ from engine.multimodal.escaping import SpecialTokenEscaper, any_of
 from engine.multimodal.parts import MediaPart, as_invalid_request
 from engine.multimodal.processor import Item, Options, Plan, Processor, Slots
 from engine.types.errors import InvalidRequest
+from engine.types.info import ModelInfo
 from engine.types.messages import Grid, Media, Prompt, Tile
 
 CACHE_BYTES = 2**27
@@ -59,14 +60,16 @@ def read_source(part: MediaPart) -> Any:
     return read_url(part.source, rule) if isinstance(part.source, str) else part.source
 
 
-def check_counts(parts: Sequence[MediaPart], limits: dict[str, int]) -> None:
+def check_counts(parts: Sequence[MediaPart], info: ModelInfo) -> None:
     """Raises `InvalidRequest` for the first part that exceeds its modality's limit for a prompt."""
     counts: Counter[str] = Counter()
+    limits = info.media_limits
     for part in parts:
         counts[part.modality] += 1
         if counts[part.modality] > (limit := limits.get(part.modality, 0)):
             allowed = f"at most {limit} in a prompt" if limit else "none" if limits else "only text"
-            raise InvalidRequest(f"{part.field} is {NOUNS[part.modality]}, and this model takes {allowed}.", part.field)
+            message = f"{part.field} is {NOUNS[part.modality]}, and this model takes {allowed}."
+            raise InvalidRequest(message if limits else f"{message} {info.unused_towers}".rstrip(), part.field)
 
 
 class MediaLayout:

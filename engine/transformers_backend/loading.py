@@ -12,12 +12,10 @@ from transformers.utils.logging import set_tqdm_hook
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.local import open_safetensors
 from engine.checkpoints.quantized.weights import QuantizedWeights
-from engine.checkpoints.weights import Shapes, some_names
+from engine.checkpoints.weights import some_names
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.weights import QuantizedWeight
 from engine.models.model_config import ModelConfig
-from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.meta_model import MetaModel, as_unsupported_model
 from engine.transformers_backend.model import TransformersModel
 from engine.transformers_backend.precision import Reference
@@ -31,32 +29,10 @@ from engine.types.errors import UnsupportedModel
 HARMLESS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq")
 
 
-class TowerWeights:
-    """Takes a vision model's tensors outside its decoder and head away from it, and holds them by their names."""
-
-    def __init__(self, whole: Any, storage: Storage, *, has_tower: bool) -> None:
-        self._storage = storage
-        self._tensors: dict[str, Tensor] = {}
-        if has_tower:
-            kept = {id(one) for part in (whole.get_decoder(), whole.lm_head) for one in part.parameters()}
-            for name, one in whole.named_parameters():
-                if id(one) not in kept:
-                    self._tensors[name], one.data = one.data, one.new_empty(0)
-        self.shapes: Shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
-
-    def expect(self, shapes: Shapes) -> None:
-        """Raises `UnsupportedModel` unless it holds just these tensors."""
-        if differing := {name for name, _ in self.shapes.items() ^ shapes.items()}:
-            raise UnsupportedModel(f"This vision tower is a variant that we don't implement: {some_names(differing)}.")
-
-    def read(self, name: str) -> Tensor | QuantizedWeight:
-        return self._storage.quantized(self._tensors[name]) or self._tensors[name]
-
-
 def load_with_transformers(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, narrow_to: torch.dtype | None, context: int
-) -> tuple[TransformersModel, TowerWeights, ModelConfig]:
-    """Returns the probed model, its tower's tensors, and its config with the cache and state that it really keeps."""
+) -> tuple[TransformersModel, ModelConfig]:
+    """Returns the probed model, and its config with the cache and state that it really keeps."""
     meta, stand_ins = MetaModel(checkpoint), None
     packs = kernels.device.type == "cpu" or config.rounding is not None
     # On a CPU, experts run one by one through our products. A GPU has transformers' grouped ones.
@@ -70,7 +46,7 @@ def load_with_transformers(
     sizes = meta.model_config
     vocabulary = sizes.vocab_size, sizes.vocab_size + sizes.added_tokens
     storage = Storage(kernels, packs, sizes.rounding(config.rounding), vocabulary, stand_ins)
-    tower = TowerWeights(whole.eval(), storage, has_tower=meta.family in VISION_FAMILIES)
+    whole.eval()
     with as_unsupported_model(meta.family, "to run"):
         reference = _reference(config, whole, meta, storage, narrow_to, context)
         _place_buffers(whole, meta, kernels)
@@ -79,7 +55,7 @@ def load_with_transformers(
         model = TransformersModel(whole, kernels, context)
         state_bytes = probe(model, meta.model_config.vocab_size, context, reference)
     finalize_parameters(whole)
-    return model, tower, replace(meta.model_config, cache=model.cache, state_bytes=state_bytes)
+    return model, replace(meta.model_config, cache=model.cache, state_bytes=state_bytes)
 
 
 def _reference(

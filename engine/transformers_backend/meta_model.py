@@ -16,7 +16,6 @@ from engine.checkpoints.quantized.config import read_quantization
 from engine.kernels.interface import Heads
 from engine.models.model_config import CacheSpec, ModelConfig
 from engine.models.spec import stored_dtype
-from engine.models.vision.families import VISION_FAMILIES
 from engine.transformers_backend.quantized import check_quantizable
 from engine.transformers_backend.states import estimate_state_bytes
 from engine.transformers_backend.weights import guess_role
@@ -61,10 +60,7 @@ class MetaModel:
                 raise UnsupportedModel(f"This {family} model is an encoder-decoder. Only decoders are served.")
             if getattr(self.config.get_text_config(), "num_hidden_layers", 0) > MAX_LAYERS:
                 raise UnsupportedModel(f"config.json: num_hidden_layers must be at most {MAX_LAYERS}.")
-            is_vision = family in VISION_FAMILIES
-            self.auto: Any = (
-                modeling_auto.AutoModelForImageTextToText if is_vision else modeling_auto.AutoModelForCausalLM
-            )
+            self.auto: Any = modeling_auto.AutoModelForCausalLM
             with torch.device("meta"):
                 model = self.auto.from_config(self.config, attn_implementation="eager", trust_remote_code=False)
             self._check_layers(model.get_decoder())
@@ -84,7 +80,7 @@ class MetaModel:
             not causal and family in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
         ):
             raise UnsupportedModel(f"This {family} model is an encoder-decoder. Only decoders are served.")
-        if not causal and family not in VISION_FAMILIES:
+        if not causal:
             raise UnsupportedModel(
                 f"The model type {family!r} ({named}) is neither a text decoder nor a vision family."
             )

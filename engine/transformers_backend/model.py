@@ -39,18 +39,12 @@ class TransformersModel:
         self._output_type = type(output)
         self.cache = CacheSpec(tuple(layer.heads for layer in self.layers))
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        with self._running():
-            return self._body.get_input_embeddings()(token_ids.long()[None])[0]
-
-    def run(
-        self, step: Step, chunks: list[Chunk], cache: Sequence[LayerCache], embedded: Tensor | None = None
-    ) -> Tensor:
-        """Runs the decoder on a step, and returns every row's last hidden state. `embedded` replaces the token ids."""
-        given = {"input_ids": step.token_ids.long()[None]} if embedded is None else {"inputs_embeds": embedded[None]}
+    def run(self, step: Step, chunks: list[Chunk], cache: Sequence[LayerCache]) -> Tensor:
+        """Runs the decoder on a step, and returns every row's last hidden state."""
+        given = {"input_ids": step.token_ids.long()[None], "position_ids": step.positions.long()[None]}
         paged = attention.PagedAttention(self.kernels, self.layers, cache, step)
         with self._running(), attention.attending(paged), self.states.of(chunks):
-            return self._body(**given, position_ids=step.positions.long()[None], use_cache=False).last_hidden_state[0]
+            return self._body(**given, use_cache=False).last_hidden_state[0]
 
     def project(self, hidden: Tensor) -> Tensor:
         """Returns the logits of these hidden states.

@@ -1,14 +1,12 @@
 """Steps on the Transformers backend. They run eagerly, since the layers are Python."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from engine.models.model_config import ModelConfig
 from engine.runner.limits import StepLimits
-from engine.runner.multimodal import group_ends, media_chunks, merge_embeddings
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.transformers_backend.model import TransformersModel
@@ -28,11 +26,8 @@ class TransformersRunner(Runner):
     def run(self, chunks: list[Chunk]) -> None:
         shape = self._buffer.shape_of(chunks)
         self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)
-        step, embedded = self._buffer.view(shape), None
-        if media := media_chunks(chunks, self.embeddings):
-            merge_embeddings(media, embedded := self._model.embed(step.token_ids))
-            step = replace(step, group_ends=group_ends(media, shape.rows, self.kernels.device))
-        self._hidden = self._model.run(step, chunks, self._cache, embedded)
+        step = self._buffer.view(shape)
+        self._hidden = self._model.run(step, chunks, self._cache)
         if shape.samples:
             self.logits[: shape.samples] = self._model.project(self._hidden.index_select(0, step.sample_rows))
 

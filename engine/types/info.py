@@ -46,6 +46,7 @@ class ModelInfo:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # defaults for a request's own
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)  # likewise
     media_limits: dict[str, int] = field(default_factory=dict)  # the modalities that it takes, and how many of each
+    unused_towers: str = ""  # a notice, if the checkpoint has vision or audio towers that aren't run
     task: Task = "generate"
     dimensions: int | None = None  # of an embedding model's vectors, unless a request asks for others
     most_dimensions: int | None = None  # that a request may ask for

@@ -1,10 +1,23 @@
 """The text families of our own decoder, by `model_type`. Each is a short file of shared parts."""
 
-from engine.models.families import gemma3, gemma4, gpt_oss, llama, mixtral, phi3, qwen3_5, qwen3_5_moe, qwen3_moe
+from engine.models.families import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    ministral3,
+    mixtral,
+    phi3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+)
 
 FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": llama.MISTRAL,
+    "ministral": llama.MINISTRAL,
+    "ministral3": ministral3.MINISTRAL3,
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
     "phi3": phi3.PHI3,

@@ -20,6 +20,14 @@ ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
 FROM_THE_TOP = ("architectures", "quantization_config", "dtype", "torch_dtype")
 MOST_LAYERS = 1024
+LLAVA_PREFIXES = (  # of vision models that transformers lays out like LLaVA, in its several releases
+    ("language_model.", ""),
+    ("model.language_model.", "model."),
+    ("vision_tower.vision_model.", "vision_tower."),
+    ("model.vision_tower.vision_model.", "vision_tower."),
+    ("model.vision_tower.", "vision_tower."),
+    ("model.multi_modal_projector.", "multi_modal_projector."),
+)
 
 _check = Validator(InvalidValue)
 
@@ -31,7 +39,7 @@ class Names:
     body: str = "model"
     head: str = "lm_head"
     embedding: str = "embed_tokens.weight"  # these four lie in the body
-    added_embedding: str = ""  # more rows, for tokens that are only ever read
+    added_embedding: str = ""  # more rows, for tokens that are only ever read. It may be the embedding itself
     norm: str = "norm"
     layers: str = "layers"
     other_prefixes: tuple[tuple[str, str], ...] = ()  # as some checkpoints spell them, and as they are spelled here
@@ -54,6 +62,7 @@ class Family:
     norms: Callable[[Loader, LayerSpec], PreNorms] = PreNorms
     inputs: Callable[[Loader, LayerSpec], Inputs] | None = None  # given the body's loader, and the first layer
     names: Names = Names()
+    respelled: "Family | None" = None  # the family under other names, for a checkpoint that has that one's embedding
     is_nested: bool = False  # whether the decoder's config is `text_config`
     translate: Callable[[CheckedConfig], Config] | None = None  # returns the keys that older spellings stand for
     layer_kinds: tuple[str, ...] = (FULL, SLIDING)  # that `layer_types` may hold

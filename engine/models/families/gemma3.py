@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from engine.models.families.family import ATTENTION, Config, Family, Names, layer_types
+from engine.models.families.family import ATTENTION, LLAVA_PREFIXES, Config, Family, Names, layer_types
 from engine.models.layers.attention import QK_NORMS, Attention
 from engine.models.layers.loader import Loader
 from engine.models.layers.parts import SandwichNorms, ScaledEmbeddings
@@ -72,8 +72,8 @@ GEMMA3 = replace(
     GEMMA3_TEXT,
     architecture="Gemma3ForConditionalGeneration",
     names=Names(
-        other_prefixes=(("language_model.", ""), ("model.language_model.", "model.")),
-        unread=(r"(model\.)?(vision_tower|multi_modal_projector)\..*",),
+        other_prefixes=LLAVA_PREFIXES,
+        unread=(r"(vision_tower|multi_modal_projector)\..*",),
     ),
     is_nested=True,
     caps_logits=False,

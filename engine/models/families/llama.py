@@ -1,5 +1,6 @@
 """Llama, and the families that differ from it in biases, windows or norms of queries and keys."""
 
+from dataclasses import replace
 from functools import partial
 
 from engine.models.families.family import ATTENTION, MLP, Family
@@ -22,6 +23,7 @@ MISTRAL = Family(
     {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
     has_sliding_window=True,
 )
+MINISTRAL = replace(MISTRAL, architecture="MinistralForCausalLM")
 QWEN2 = Family("Qwen2ForCausalLM", _QWEN, biased=ATTENTION[:3], has_sliding_window=True)
 QWEN3 = Family(
     "Qwen3ForCausalLM",

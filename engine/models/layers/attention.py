@@ -51,11 +51,16 @@ class Attention:
         self._out(self._attend(x, step, cache), out=x.update)
 
     def _attend(self, x: Activations, step: Step, cache: LayerCache) -> Tensor:
-        qkv, attended, store = x[self._qkv_buffer], x[self._attended_buffer], not isinstance(self.cache, SharedKv)
+        qkv, attended = x[self._qkv_buffer], x[self._attended_buffer]
         self._qkv(x.normed, out=qkv[:, : self._qkv.outputs])
-        self._kernels.rope_and_store(qkv, x[self._spec.rotations], self._norms, step, cache, store)
+        self._store(x, qkv, step, cache)
         self._kernels.paged_attention(qkv, step, cache, self._options, attended)
         return attended
+
+    def _store(self, x: Activations, qkv: Tensor, step: Step, cache: LayerCache) -> None:
+        """Readies the queries in `qkv`, and puts the keys and values in the cache unless that is another layer's."""
+        is_own = not isinstance(self.cache, SharedKv)
+        self._kernels.rope_and_store(qkv, x[self._spec.rotations], self._norms, step, cache, is_own)
 
     def _load_qkv(self, load: Loader, modules: str) -> Linear:
         spec, turned = self._spec, sum(self._sizes[:2])

@@ -125,7 +125,12 @@ class Loader:
         return self.source.pack_experts(f"{self.prefix}*.{modules}", each, count, self.role)
 
     def embedding(self, tables: dict[str, int], width: int) -> Linear:
-        """Loads tables of embeddings, given by name and length, end to end as one matrix."""
+        """Loads tables of embeddings, given by name and length, end to end as one matrix.
+
+        They may be stored in other lengths with the same sum: transformers joins them, and cuts them in half to save.
+        """
+        stored = {name: (self.stored_shape(name) or (0,))[0] for name in tables}
+        tables = stored if sum(stored.values()) == sum(tables.values()) else tables
         shapes = {self.prefix + name: (rows, width) for name, rows in tables.items()}
         matrices = self.source.pack([self.source.read_joined(shapes, "vocabulary")], (), "vocabulary")
         return Linear(self.source.kernels, matrices, sum(tables.values()), width)
@@ -147,7 +152,7 @@ class Loader:
         The modules are up and down, or gate, up and down. The sizes are of the input, the middle and the output.
         """
         (up, down), (inputs, middle, outputs) = modules.rsplit(maxsplit=1), sizes
-        _check.choice("hidden_act", activation, ("silu", "swish") if " " in up else GELUS)
+        _check.choice("hidden_act", activation, ("silu", "swish", *GELUS) if " " in up else GELUS)
         first, second = self.linear(up, middle, inputs, bias=bias), self.linear(down, outputs, middle, bias=bias)
         return Mlp(first, second, GELUS.get(activation))
 

@@ -53,9 +53,9 @@ class NormLayer:
 
 @dataclass(frozen=True)
 class Mlp:
-    """A tower's MLP: two linear layers with a GELU between them, or else a gated SiLU."""
+    """A tower's MLP: two linear layers with a GELU between them, or else a gate, which is SiLU by default."""
 
-    up: Linear  # with the gate before it, unless there is a GELU
+    up: Linear  # with any gate before it
     down: Linear
     gelu: Gelu | None = None
 
@@ -66,8 +66,12 @@ class Mlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         hidden = self.up(x)
-        if self.gelu:
+        if self.gelu and self.up.outputs == self.down.inputs:
             self.up.kernels.gelu(hidden, self.gelu)
             return self.down(hidden)
-        self.up.kernels.gated_silu(hidden, gated := x.new_empty(len(x), self.down.inputs))
+        gated = x.new_empty(len(x), self.down.inputs)
+        if self.gelu:
+            self.up.kernels.gated_gelu(hidden, self.gelu, gated)
+        else:
+            self.up.kernels.gated_silu(hidden, gated)
         return self.down(gated)

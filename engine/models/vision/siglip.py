@@ -1,4 +1,4 @@
-"""SigLIP's vision transformer, on which SmolVLM, MiniCPM-V and Molmo2 are built."""
+"""SigLIP's vision transformer, on which SmolVLM, MiniCPM-V, Molmo2 and Gemma 3 are built."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,17 @@ from engine.models.layers.loader import Loader
 from engine.models.vision.tower import LayerLayout, Stack, Tower, TowerLayer, Work
 
 DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+BASE_SIZES: dict[str, Any] = {
+    **DEFAULTS,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
+}
 QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
+LAYER = LayerLayout(("layer_norm1", "layer_norm2"), QKV, "self_attn.out_proj", "mlp.fc1 mlp.fc2")
 
 
 class SiglipTower(Tower):
@@ -23,7 +33,7 @@ class SiglipTower(Tower):
         self.side = config["image_size"] // self.patch  # of the grid of learned positions
         self._embed = load.linear("embeddings.patch_embedding", width, 3, self.patch, self.patch)
         self._positions = load.tensor("embeddings.position_embedding.weight", self.side**2, width)
-        self.stack = siglip_stack(config, load.under("encoder"), "out_proj")
+        self.stack = siglip_stack(config, load.under("encoder.layers"), LAYER)
         self.last_norm = load.layer_norm("post_layernorm", width, eps)
 
     def embed(self, patches: Tensor, down: Tensor, across: Tensor) -> Tensor:
@@ -43,10 +53,9 @@ class SiglipTower(Tower):
         return self.last_norm(x)
 
 
-def siglip_stack(config: Mapping[str, Any], load: Loader, attention_out: str) -> Stack:
-    """Loads SigLIP's layers. `attention_out` is the checkpoint's name for attention's output projection."""
+def siglip_stack(config: Mapping[str, Any], load: Loader, layout: LayerLayout) -> Stack:
+    """Loads SigLIP's layers, which lie right under the loader by their numbers."""
     width, middle, eps = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
-    layout = LayerLayout(("layer_norm1", "layer_norm2"), QKV, f"self_attn.{attention_out}", "mlp.fc1 mlp.fc2")
-    layers = (load.under(f"layers.{i}") for i in range(config["num_hidden_layers"]))
+    layers = (load.under(str(i)) for i in range(config["num_hidden_layers"]))
     blocks = [TowerLayer(layer, layout, width, middle, eps, config["hidden_act"]) for layer in layers]
     return Stack(blocks, width, width // config["num_attention_heads"])

@@ -140,9 +140,9 @@ def map_chunks(x: Tensor, function: Callable[[Tensor], Tensor], row_flops: int) 
     return torch.cat(results)
 
 
-def squares(grid: Tensor) -> Tensor:
-    """Groups [rows, columns, width] into squares of two by two, as [squares, 4, width]."""
-    return grid.unflatten(1, (-1, 2)).unflatten(0, (-1, 2)).transpose(1, 2).reshape(-1, 4, grid.shape[2])
+def squares(grid: Tensor, side: int = 2) -> Tensor:
+    """Groups [rows, columns, width] into squares, as [squares, side * side, width]."""
+    return grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2).reshape(-1, side**2, grid.shape[2])
 
 
 def mean_of(groups: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.preflight import preflight
 from engine.loader.sizing import GIB, DeviceMemory
-from engine.models.vision.glm import GlmTower
+from engine.models.vision.families.glm import GlmTower
 from engine.multimodal.processor import TileShape
 from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
@@ -19,7 +19,7 @@ from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate
 from tests.engine.transformers_backend.architectures import QWEN3_5
 from tests.media import picture
-from tests.vision import FIXTURES, ON_TRANSFORMERS_BACKEND, REMOTE, make_vision_checkpoint, part, user
+from tests.vision import FIXTURES, REMOTE, make_vision_checkpoint, part, user
 
 MIB = 2**20
 STEP_BYTES = 100 * MIB
@@ -222,7 +222,7 @@ def test_a_step_is_measured_in_each_pause_in_which_the_tower_holds_more_than_bef
 
 @pytest.mark.parametrize(
     "family",
-    ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5", *ON_TRANSFORMERS_BACKEND],
+    ["smolvlm", "qwen2_5_vl", "qwen3_vl", "molmo-7b-d", "minicpm-v-2.5", "minicpm-v-4.5", "molmo2", "minicpmv4_6"],
 )
 def test_every_tower_is_measured_at_start_and_then_answers_in_bfloat16(card, tmp_path, family):
     folder = FIXTURES / family if family in REMOTE else make_vision_checkpoint(tmp_path, family)

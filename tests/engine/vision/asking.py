@@ -2,11 +2,11 @@
 
 from engine import SamplingParams
 from engine.types.messages import EngineRequest
-from tests.vision import IN_TRANSFORMERS, REMOTE, user
+from tests.vision import IN_TRANSFORMERS, REMOTE, WITHOUT_CLIPS, user
 
 FAMILIES = [*IN_TRANSFORMERS, *REMOTE]
 ADAPTERS = [*IN_TRANSFORMERS, "molmo-7b-d", "minicpm-v-4.5"]  # one family of each
-FILMING = [family for family in ADAPTERS if family != "molmo-7b-d"]
+FILMING = [family for family in ADAPTERS if family not in WITHOUT_CLIPS]
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True)
 
 

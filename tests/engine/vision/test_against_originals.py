@@ -9,7 +9,18 @@ from PIL import Image
 from engine import LLM, SamplingParams
 from engine.checkpoints.hub import fetch_weights, find_checkpoint
 from tests.media import clip, picture
-from tests.vision import FIXTURES, IN_TRANSFORMERS, REMOTE, SMOLVLM2, Oracle, part, user
+from tests.vision import (
+    FIXTURES,
+    IN_TRANSFORMERS,
+    REMOTE,
+    SMOLVLM2,
+    WITH_QWEN3S_TOWER,
+    WITHOUT_CLIPS,
+    Oracle,
+    make_vision_checkpoint,
+    part,
+    user,
+)
 
 SCORED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, ignore_eos=True)
 CASES = [
@@ -26,6 +37,20 @@ QUESTIONS = {
     "a tiny picture": lambda: [picture(1, 1), "What is this?"],
     "a clip": lambda: [clip(47, (120, 80), fps=10), "What happens?"],
     "a long clip": lambda: ["What happens?", clip(65, (64, 96), fps=5, format="webm")],
+}
+UNANSWERED = {(family, question) for family in WITHOUT_CLIPS for question in ("a clip", "a long clip")}
+UNANSWERED.add(("mistral3", "a tiny picture"))  # transformers fails on a picture of one token
+SMALL_CROPS = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 5}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 128.0, "original_max_position_embeddings": 32}
+OLMO = {"qk_norm_type": "olmo", "norm_after": True, "rope_parameters": YARN, "rope_scaling_layers": [1]}
+MINISTRAL = {"model_type": "ministral3", "rope_parameters": {**YARN, "llama_4_scaling_beta": 0.3}}
+PROJECTOR = {"multimodal_projector_bias": True, "vision_feature_layer": -2, "tie_word_embeddings": True}
+FORMS = {
+    "Molmo2 on OLMo 3": ("molmo2", OLMO),
+    "Molmo2 with biases, under transformers' names": ("molmo2", {"original_names": False, "attention_bias": True}),
+    "MiniCPM-V 4.6 on Qwen3": ("minicpmv4_6", {"model_type": "qwen3"}),
+    "Gemma 3 under transformers' names": ("gemma3", {"original_names": False}),
+    "Ministral 3": ("mistral3", {**MINISTRAL, "tower_act": "gelu", "top": PROJECTOR, "original_names": False}),
 }
 
 
@@ -54,8 +79,13 @@ def test_families_that_ship_their_own_code(llm_of, family, case):
         assert {token: ours[token].logprob for token, _ in theirs} == pytest.approx(dict(theirs), abs=1e-4)
 
 
-@pytest.mark.parametrize("question", QUESTIONS)
-@pytest.mark.parametrize("family", IN_TRANSFORMERS)
+@pytest.mark.parametrize(
+    ("family", "question"),
+    [
+        *((f, q) for f in IN_TRANSFORMERS for q in QUESTIONS if (f, q) not in UNANSWERED),
+        *((f, q) for f in WITH_QWEN3S_TOWER for q in ("two pictures", "a clip")),
+    ],
+)
 def test_families_that_transformers_implements(llm_of, oracle_of, family, question):
     content, oracle = QUESTIONS[question](), oracle_of(family)
     sampling = {"fps": 2} if family == "qwen2_5_vl" and "clip" in question else {}  # it has no default of its own
@@ -74,6 +104,12 @@ def test_families_that_transformers_implements(llm_of, oracle_of, family, questi
         ("qwen3_vl", "a long clip", {"fps": 0.6}),
         ("glm4v", "a picture", {"size": {"shortest_edge": 100, "longest_edge": 40_000}}),
         ("glm4v", "a long clip", {"fps": 0.6}),
+        ("gemma3", "a picture too large for one chunk", {"do_pan_and_scan": True}),
+        ("gemma3", "two pictures", SMALL_CROPS),
+        ("gemma3", "a picture", {"do_pan_and_scan": True}),  # which is too small for crops
+        ("gemma3", "a picture", {**SMALL_CROPS, "pan_and_scan_min_ratio_to_activate": 1.5}),
+        ("gemma3", "two pictures", {**SMALL_CROPS, "pan_and_scan_max_num_crops": 1}),
+        ("mistral3", "a picture", {"size": {"longest_edge": 100}}),
         ("molmo2", "a picture", {"max_crops": 2}),
         ("molmo2", "a clip", {"num_frames": 3}),
         ("minicpmv4_6", "a picture", {"max_slice_nums": 1, "use_image_id": False}),
@@ -88,6 +124,14 @@ def test_options_mean_what_they_mean_to_transformers(llm_of, oracle_of, family, 
     assert oracle.worst_error(inputs, ask(llm_of(family), content, **options)) < 2e-4
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_of_a_family(tmp_path, form):
+    family, changes = FORMS[form]
+    oracle, content = Oracle(make_vision_checkpoint(tmp_path, family, **changes)), QUESTIONS["two pictures"]()
+    llm = LLM(tmp_path, device="cpu", max_num_batched_tokens=50)
+    assert llm.engine.info.route == "own" and oracle.worst_error(oracle.inputs(content), ask(llm, content)) < 2e-4
+
+
 @pytest.mark.parametrize("family", IN_TRANSFORMERS)
 def test_the_reference_kernels_which_a_gpu_uses_for_towers(folder_of, oracle_of, family):
     llm, oracle = LLM(folder_of(family), device="cpu", kernels="reference"), oracle_of(family)
@@ -95,7 +139,7 @@ def test_the_reference_kernels_which_a_gpu_uses_for_towers(folder_of, oracle_of,
     assert oracle.worst_error(oracle.inputs(content), ask(llm, content)) < 2e-4
 
 
-@pytest.mark.parametrize(("family", "clips"), [("qwen3_vl", 1), ("minicpmv4_6", 2)])
+@pytest.mark.parametrize(("family", "clips"), [("qwen3_vl", 1), ("qwen3_5", 1), ("minicpmv4_6", 2)])
 def test_a_picture_and_clips_in_one_prompt(llm_of, oracle_of, family, clips):
     content, oracle = [*[clip(30, (96, 64))] * clips, "and", picture(200, 130), "differ how?"], oracle_of(family)
     assert oracle.worst_error(oracle.inputs(content), ask(llm_of(family), content)) < 2e-4

@@ -132,13 +132,18 @@ def test_frames_that_the_caller_picked_are_all_shown_and_a_whole_clip_is_sampled
     assert "Set num_frames" in refusal(shown, np.zeros((769, 1, 1, 3), np.uint8)).message
 
 
-@pytest.mark.parametrize("family", ADAPTERS)
+@pytest.mark.parametrize("family", [family for family in ADAPTERS if family != "gemma3"])  # whose size is fixed
 def test_a_low_detail_is_cheaper_for_its_own_part_only(llm_of, family):
     llm, low = llm_of(family), part(LARGE, detail="low")
     cheap, usual, high = (prompt_of(llm, one).media[0] for one in (low, LARGE, part(LARGE, detail="high")))
     assert len(cheap.slots) <= len(usual.slots) / 3 and high == usual
     if family != "molmo-7b-d":
         assert [item.digest for item in prompt_of(llm, low, LARGE).media] == [cheap.digest, usual.digest]
+
+
+def test_a_low_detail_gives_gemma_no_crops(llm_of):
+    prompt = prompt_of(llm_of("gemma3"), part(LARGE, detail="low"), LARGE, do_pan_and_scan=True)
+    assert [len(item.tiles) for item in prompt.media] == [1, 3]
 
 
 def test_a_low_detail_within_the_fewest_pixels_is_one_token(llm_of):
@@ -155,6 +160,9 @@ def test_a_low_detail_within_the_fewest_pixels_is_one_token(llm_of):
         ("minicpm-v-4", "max_slice_nums", [1, 36], [0, 37, "2"]),
         ("minicpm-v-4", "num_frames", [1, 540], [541]),
         ("minicpm-v-4.5", "temporal_ids", [[[-1]], [[2**20]]], [[0], [[]], [[-2]], [[0] * 7], [[0], [1]]]),
+        ("gemma3", "do_pan_and_scan", [True, False], [1]),
+        ("gemma3", "pan_and_scan_max_num_crops", [1, 36], [0, 37]),
+        ("mistral3", "size.longest_edge", [1, 790], [0, 791]),
         ("molmo2", "max_crops", [1, 36], [0, 37]),
         ("molmo2", "num_frames", [1, 384], [385]),
         ("minicpmv4_6", "downsample_mode", ["4x", "16x"], ["8x", 4, ["4x"]]),

@@ -11,7 +11,7 @@ from engine.types.messages import EngineRequest, Prompt
 from tests.engine.driving import LOOPS, answers, cramped, drain
 from tests.engine.vision.asking import ADAPTERS, SCORED, ask, placeholders_in, prompt_of, request, tiles_of
 from tests.media import clip, picture
-from tests.vision import ON_TRANSFORMERS_BACKEND, part, user
+from tests.vision import WITH_QWEN3S_TOWER, WITHOUT_CLIPS, part, user
 
 LONG = replace(SCORED, max_tokens=40)
 PREAMBLE = "Look closely, and tell me everything that you can see here. " * 2
@@ -33,11 +33,11 @@ def ends(deltas):
     return [(delta.request_id, delta.finish_reason) for delta in deltas if delta.finish_reason]
 
 
-@pytest.mark.parametrize("family", [family for family in ADAPTERS if family not in ON_TRANSFORMERS_BACKEND])
+@pytest.mark.parametrize("family", [*ADAPTERS, *WITH_QWEN3S_TOWER])
 def test_the_same_answer_alone_in_a_crowd_warm_chunked_preempted_and_on_any_threads(folder_of, family, monkeypatch):
     first, second = (part(unique(seed, (200, 150)), detail="low") for seed in range(2))
     chats = [[user(first, "What?")], [user("Only text")], [user("And", second, "?")], [user(first, "Why?")]]
-    chats += [[user(clip(3, fps=2), "Then?")]] * (family != "molmo-7b-d")
+    chats += [[user(clip(3, fps=2), "Then?")]] * (family not in WITHOUT_CLIPS)
     params = [LONG, LONG, replace(LONG, temperature=1, seed=3, n=2, repetition_penalty=1.5), LONG, LONG][: len(chats)]
 
     def run(llm):
@@ -56,7 +56,7 @@ def test_the_same_answer_alone_in_a_crowd_warm_chunked_preempted_and_on_any_thre
     assert llm.engine.scheduler.preemptions > 0
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "minicpm-v-4.5"])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl", "minicpm-v-4.5", "mistral3"])
 def test_the_prefix_cache_stops_at_another_picture_of_the_same_size(llm_of, family):
     llm, cold = llm_of(family), []
     for seed in range(2):
@@ -119,7 +119,7 @@ def test_an_abort_in_the_middle_of_a_tile_ends_its_encoding_and_spoils_nothing(s
 
 @pytest.mark.parametrize("ending", ["finish", "abort", "reset"])
 def test_nothing_is_kept_for_a_sequence_that_has_ended(llm_of, ending):
-    llm = llm_of("minicpmv4_6")  # which has pictures and a recurrent state
+    llm = llm_of("smolvlm")
     engine, runner = llm.engine, llm.engine._model.runner
     params = replace(SCORED, max_tokens=5, structured_outputs=StructuredOutputsParams(regex="[ab]{50}"))
     engine.add(request(llm, "one", unique(30), params=params))
@@ -127,11 +127,11 @@ def test_nothing_is_kept_for_a_sequence_that_has_ended(llm_of, ending):
         pass
 
     def kept():
-        return [len(held) for held in (runner.embeddings, runner.sampler.matchers, runner._model.states.by_sequence)]
+        return [len(held) for held in (runner.embeddings, runner.sampler.matchers)]
 
-    assert kept() == [1, 1, 1]
+    assert kept() == [1, 1]
     {"finish": lambda: drain(engine), "abort": lambda: engine.abort("one"), "reset": engine.reset}[ending]()
-    assert kept() == [0, 0, 0]
+    assert kept() == [0, 0]
     drain(engine)
 
 

@@ -1,6 +1,7 @@
 """Start-up measures memory on each family's largest tile, so no request may have a larger one."""
 
 import json
+import math
 import random
 from contextlib import suppress
 from types import SimpleNamespace
@@ -53,7 +54,7 @@ def full_glm(tmp_path_factory):
 
 
 @pytest.mark.parametrize("limits", MIXES, ids=str)
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "full_glm"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_vl_moe", "full_glm"])
 def test_where_a_tile_is_a_whole_picture(folder_of, full_glm, family, limits):
     processor = processor_in(full_glm if family == "full_glm" else folder_of(family), limits)
     made = plans(processor, {"min_pixels": 2**28, "max_pixels": 2**28, "num_frames": 16}, count=600)
@@ -83,7 +84,7 @@ def test_where_slices_keep_their_shape(folder_of, family):
     assert (frames, len(times), strip * 14 * 14) == ((1, 1, width * height) if "2.5" in family else (6, 6, 0))
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "molmo-7b-d"])
+@pytest.mark.parametrize("family", ["smolvlm", "molmo-7b-d", "gemma3"])
 def test_where_every_tile_has_one_size(folder_of, family):
     processor, source = processor_in(folder_of(family), {"video": 0}), Picture(picture(9, 7))
     frames, size, facts = processor.largest_tile(4096)
@@ -98,6 +99,24 @@ def test_where_slices_keep_their_shape_in_whole_tokens(folder_of):
     largest = max(width * height for one in slicings for width, height in (one.overview, one.slice))
     frames, (width, height), _ = processor.largest_tile(4096)
     assert frames == 1 and 0.9 * width * height < largest <= width * height
+
+
+def test_where_a_whole_picture_has_a_longest_edge(folder_of):
+    processor = processor_in(folder_of("mistral3"), {})
+    square = processor.plan_image(SimpleNamespace(size=(5000, 5000)), {}, 0)
+    made = [square, *plans(processor, {"size.longest_edge": 790})]
+    for context in (50, 65536):
+        frames, (width, height), _ = processor.largest_tile(context)
+        largest = max(math.prod(plan.cut.args[0]) for plan in made if plan.slots < context)
+        assert frames == 1 and 0.8 * width * height < largest <= width * height
+
+
+def test_gemma_declares_its_longest_run_of_bidirectional_tokens(folder_of):
+    processor = processor_in(folder_of("gemma3"), {})
+    options = {"do_pan_and_scan": 1, "pan_and_scan_max_num_crops": 36, "pan_and_scan_min_crop_size": 300}
+    made = list(plans(processor, options, 200))
+    runs = {run.length for plan in made for run in plan.pieces if isinstance(run, Slots)}
+    assert runs == {processor.most_unsplit(4096)} and max(plan.slots for plan in made) > 10 * max(runs)
 
 
 def test_where_a_tile_is_the_canvas_of_all_the_crops(folder_of):

@@ -24,15 +24,6 @@ from engine.types.messages import Tile
 
 TOKEN_SIDES = {"16x": 4, "4x": 2}  # in patches, by downsample_mode
 USUAL: dict[str, Any] = {"max_slice_nums": 9, "scale_resolution": 448, "downsample_mode": "16x", "use_image_id": True}
-DEFAULTS = {
-    **siglip.DEFAULTS,
-    "hidden_size": 768,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "image_size": 224,
-    "patch_size": 16,
-}
 
 
 class Cutting(NamedTuple):
@@ -63,7 +54,7 @@ class MiniCpm46Processor(Processor):
     def configure(self, checkpoint: Checkpoint) -> None:
         self._given = {modality: USUAL | checkpoint.preprocessing(modality) for modality in self.placeholders}
         self._resizers = {modality: Resizer.read(given, 3, HALVES) for modality, given in self._given.items()}
-        self._patch = {**DEFAULTS, **checkpoint.config["vision_config"]}["patch_size"]
+        self._patch = {**siglip.BASE_SIZES, **checkpoint.config["vision_config"]}["patch_size"]
         self._usual_frames = min(self._given["video"].get("max_num_frames", 128), self.most_frames)
         for given in self._given.values():
             if given.get("stack_frames", 1) > 1 or given["downsample_mode"] not in TOKEN_SIDES:
@@ -130,7 +121,8 @@ class MiniCpm46Tower(siglip.SiglipTower):
     """MiniCPM-V 4.6's vision encoder: SigLIP with a merger among its layers, and another after them."""
 
     def build(self, config: Mapping[str, Any], width: int, load: Loader) -> None:
-        vision, self._merge_after = {**DEFAULTS, **config["vision_config"]}, config.get("insert_layer_id", 6) + 1
+        vision = {**siglip.BASE_SIZES, **config["vision_config"]}
+        self._merge_after = config.get("insert_layer_id", 6) + 1
         kernel_sizes = {*config.get("merge_kernel_size", [2]), *vision.get("window_kernel_size", [2])}
         if kernel_sizes != {2} or config.get("merger_times", 1) != 1:
             raise ValueError("merge_kernel_size and window_kernel_size must be [2, 2], and merger_times 1.")

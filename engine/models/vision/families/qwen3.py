@@ -11,8 +11,8 @@ from torch import Tensor
 
 from engine.models.layers.loader import Loader
 from engine.models.layers.modules import Mlp, NormLayer
+from engine.models.vision.families.qwen2 import END, EPS, IMAGE, START, VIDEO, QwenProcessor
 from engine.models.vision.grids import LAYER, Budget, GridTower, grid_slots
-from engine.models.vision.qwen2 import END, EPS, IMAGE, START, VIDEO, QwenProcessor
 from engine.models.vision.tower import Work, map_chunks
 from engine.multimodal.processor import Options, Slots
 from engine.multimodal.resizing import CLIP, HALVES

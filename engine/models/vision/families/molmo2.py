@@ -6,6 +6,7 @@ margins before and after a crop, and the rows and columns of a token, all in pat
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,9 +17,9 @@ from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.models.layers.loader import Loader
-from engine.models.vision.molmo import MAX_CROPS, Pooling, tiling
-from engine.models.vision.siglip import DEFAULTS, siglip_stack
-from engine.models.vision.tower import Tower, Work, row_chunks
+from engine.models.vision.families.molmo import MAX_CROPS, Pooling, tiling
+from engine.models.vision.siglip import DEFAULTS, LAYER, siglip_stack
+from engine.models.vision.tower import LayerLayout, Tower, Work, row_chunks
 from engine.multimodal.processor import Options, Plan, Processor, Size, Slots, TileShape, integer
 from engine.multimodal.resizing import HALVES, Array, Resizer
 from engine.types.messages import Tile
@@ -40,6 +41,40 @@ AS_PUBLISHED = {
     "image_patch_size": "patch_size",
     "vit_layers": "vision_feature_layer",
 }
+
+
+class TowerNames(NamedTuple):
+    """Where a checkpoint keeps the tower's tensors."""
+
+    vit: str
+    layers: str
+    layer: LayerLayout
+    projector: str
+    pooling: tuple[str, str, str]  # of the queries, the keys and values, and the output
+    mlp: str
+
+
+PUBLISHED_NAMES = TowerNames(
+    "model.vision_backbone.image_vit",
+    "transformer.resblocks",
+    LayerLayout(
+        ("attention_norm", "ffn_norm"),
+        "attention.wq attention.wk attention.wv",
+        "attention.wo",
+        "feed_forward.w1 feed_forward.w2",
+    ),
+    "model.vision_backbone",
+    ("wq", "wk wv", "wo"),
+    "w1 w3 w2",
+)
+TRANSFORMERS_NAMES = TowerNames(
+    "model.vision_tower",
+    "layers",
+    replace(LAYER, attention_out="self_attn.o_proj"),
+    "model.multi_modal_projector",
+    ("q_proj", "k_proj v_proj", "o_proj"),
+    "gate_proj up_proj down_proj",
+)
 
 
 class View(NamedTuple):
@@ -172,18 +207,20 @@ class Molmo2Tower(Tower):
             vit["num_hidden_layers"] = max(self._taps)
         self.patch, own = vit["patch_size"], vit["hidden_size"]
         self._side = vit["image_size"][0] // self.patch
-        tower, load = load.under("model.vision_tower"), load.under("model.multi_modal_projector")
+        is_respelled = load.under(TRANSFORMERS_NAMES.vit).stored_shape("positional_embedding")
+        names = TRANSFORMERS_NAMES if is_respelled else PUBLISHED_NAMES
+        tower, load = load.under(names.vit), load.under(names.projector)
         self._embed = tower.linear("patch_embedding", own, 3 * self.patch**2)
         self._positions = tower.tensor("positional_embedding", self._side**2, own)
-        self.stack = siglip_stack(vit, tower, "o_proj")
+        self.stack = siglip_stack(vit, tower.under(names.layers), names.layer)
 
         pooling, inner = load.under("image_pooling_2d"), adapter["num_attention_heads"] * adapter["head_dim"]
         sizes, activation = (own, adapter["intermediate_size"], width), adapter.get("hidden_act", "silu")
         self._pool = Pooling(
-            pooling.linear("q_proj", inner, len(self._taps) * own),
-            pooling.linear("k_proj v_proj", inner, len(self._taps) * own),
-            pooling.linear("o_proj", own, inner),
-            load.under("image_projector").mlp("gate_proj up_proj down_proj", sizes, activation, bias=False),
+            pooling.linear(names.pooling[0], inner, len(self._taps) * own),
+            pooling.linear(names.pooling[1], inner, len(self._taps) * own),
+            pooling.linear(names.pooling[2], own, inner),
+            load.under("image_projector").mlp(names.mlp, sizes, activation, bias=False),
             adapter["head_dim"],
         )
 

@@ -1,4 +1,4 @@
-"""Vision on transformers' decoder layers: Molmo2's bidirectional tokens, and MiniCPM-V 4.6's recurrent state."""
+"""Pictures whose tokens see each other: each alone in Gemma 3, and all of a prompt's together in Molmo2."""
 
 import json
 import shutil
@@ -9,9 +9,9 @@ import pytest
 from engine import LLM, UnsupportedModel
 from tests.checkpoints import edit_json
 from tests.engine.driving import LOOPS, cramped
-from tests.engine.vision.asking import SCORED, ask, prompt_of
+from tests.engine.vision.asking import SCORED, ask, prompt_of, request
 from tests.media import clip, picture
-from tests.vision import ON_TRANSFORMERS_BACKEND, Oracle, user
+from tests.vision import WITHOUT_CLIPS, Oracle, user
 
 FIRST, SECOND = picture(200, 150, seed=1), picture(200, 150, seed=2)
 PREAMBLE = "Look closely, and tell me everything that you can see here. " * 2
@@ -21,19 +21,19 @@ def worst_error(oracle, content, result):
     return oracle.worst_error(oracle.inputs(content), result)
 
 
-@pytest.mark.parametrize("family", ON_TRANSFORMERS_BACKEND)
+@pytest.mark.parametrize("family", ["gemma3", "molmo2"])
 def test_a_mixed_batch_that_is_chunked_and_preempted_has_transformers_logprobs(folder_of, llm_of, oracle_of, family):
     contents = [
         [FIRST, "What?"],
         ["Only text"],
-        [clip(3, fps=1), "Then?"],
+        [SECOND if family in WITHOUT_CLIPS else clip(3, fps=1), "Then?"],
         ["A", SECOND, "and", FIRST],
         [FIRST, "Why?"],
     ]
     longest = max(len(prompt_of(llm_of(family), *content).token_ids) for content in contents)
-    tokens, size = (longest + 40 + 31) // 32 * 32, llm_of(family).engine.info.vocab_size
+    tokens, size = (longest + 70 + 31) // 32 * 32, llm_of(family).engine.info.vocab_size
     llm = cramped(folder_of(family), tokens=tokens, device="cpu", max_num_batched_tokens=29, **LOOPS["as on a GPU"])
-    params = replace(SCORED, max_tokens=40, logit_bias={size - 1: -100, size - 2: -100})  # no placeholders
+    params = replace(SCORED, max_tokens=70, logit_bias={size - 1: -100, size - 2: -100})  # no placeholders
     results = llm.chat([[user(*content)] for content in contents], params, use_tqdm=False)
     assert llm.engine.scheduler.preemptions > 0
     assert max(worst_error(oracle_of(family), *pair) for pair in zip(contents, results, strict=True)) < 2e-4
@@ -58,22 +58,48 @@ def test_a_second_question_to_molmo2_reuses_every_whole_block_of_its_pictures(ll
     assert worst_error(oracle_of("molmo2"), [*pictures, "And why?"], second) < 2e-4
 
 
-def test_molmo2_starts_afresh_when_only_part_of_its_pictures_is_still_cached(llm_of, oracle_of):
-    llm, content = llm_of("molmo2"), [SECOND, "What?"]
+@pytest.mark.parametrize("family", ["gemma3", "molmo2"])
+def test_a_cached_prefix_may_end_inside_a_picture(llm_of, family):
+    llm, content = llm_of(family), [SECOND, "What?"]
     llm.engine.reset()
-    ask(llm, *content)
-    pool = llm.engine.scheduler.pool
+    cold, pool = ask(llm, *content), llm.engine.scheduler.pool
     while len(pool._idle) > 1:
         pool._free.append(pool._evict())
-    again = ask(llm, *content)
-    assert again.num_cached_tokens == 0 and worst_error(oracle_of("molmo2"), content, again) < 2e-4
+    again, ((first, end), *_) = ask(llm, *content), prompt_of(llm, *content).media[0].bidirectional
+    assert first < again.num_cached_tokens < end and again.outputs == cold.outputs
 
 
-def test_minicpm_reuses_a_pictures_features_but_no_block(llm_of):
-    llm = llm_of("minicpmv4_6")
-    first, encoded = ask(llm, PREAMBLE, FIRST), llm.engine.encoder.encoded_tiles
-    again = ask(llm, PREAMBLE, FIRST)
-    assert (again.num_cached_tokens, llm.engine.encoder.encoded_tiles, again.outputs) == (0, encoded, first.outputs)
+def rows_of_each_step(llm, *content):
+    llm.engine.reset()
+    llm.engine.add(request(llm, "one", *content))
+    rows = []
+    while llm.engine.has_work:
+        llm.engine.step()
+        rows.append(sum(chunk.rows for chunk in llm.engine.scheduler.last_chunks))
+    return rows
+
+
+def test_a_step_passes_its_budget_only_by_the_rest_of_one_of_gemmas_pictures(llm_of):
+    rows = rows_of_each_step(llm_of("gemma3"), PREAMBLE * 3, *[FIRST, SECOND] * 5, "Which?")
+    assert sum(rows) > 900 and 50 < max(rows) < 50 + 64
+
+
+def test_the_text_before_molmo2s_pictures_is_chunked_and_cached(llm_of):
+    llm = llm_of("molmo2")
+    (item,) = prompt_of(llm, PREAMBLE * 3, FIRST).media
+    assert item.offset > 250 and max(rows_of_each_step(llm, PREAMBLE * 3, FIRST)) < 50 + item.length
+    assert ask(llm, PREAMBLE * 3, SECOND).num_cached_tokens == item.offset // 32 * 32
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "minicpmv4_6"])
+def test_a_turn_that_adds_a_picture_reuses_the_turns_before_it(llm_of, family):
+    llm, earlier = llm_of(family), [user(PREAMBLE, FIRST, "What?")]
+    later = [*earlier, {"role": "assistant", "content": "That."}, user(SECOND, "And this?")]
+    llm.engine.reset()
+    (cold,) = llm.chat(later, SCORED, use_tqdm=False)
+    llm.engine.reset()
+    (first,), (warm,) = (llm.chat(chat, SCORED, use_tqdm=False) for chat in (earlier, later))
+    assert warm.num_cached_tokens > len(first.prompt_token_ids) - 64 and warm.outputs == cold.outputs
 
 
 def test_molmo2_in_the_form_that_was_published(folder_of, tmp_path):

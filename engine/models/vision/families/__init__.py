@@ -1,12 +1,13 @@
-"""The vision families: where each keeps its decoder's config and tensors, and the module of its adapter."""
+"""The vision families: where each keeps its decoder's config and tensors, and the module of its processor and tower."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from engine.models.families import FAMILIES
-from engine.models.families.family import ATTENTION, Config, Family, Names, text_config
-from engine.models.families.qwen3_5 import NESTED
+from engine.models.families.family import ATTENTION, LLAVA_PREFIXES, Config, Family, Names, text_config
+from engine.models.families.molmo2 import MOLMO2
+from engine.models.families.qwen3_5 import DRAFT_LAYERS, NESTED
 from engine.models.layers.attention import Attention
 from engine.models.layers.parts import GatedMlp, PreNorms, SandwichNorms
 from engine.models.rope import RopeStyle
@@ -20,10 +21,15 @@ _check = Validator(InvalidValue)
 
 @dataclass(frozen=True)
 class VisionFamily:
-    """A vision family's entry: its adapter's module, and the function that gives its decoder's family and config."""
+    """A vision family's entry: its module, and the function that gives its decoder's family and config."""
 
-    adapter: str  # a module beside this one
-    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None for the Transformers backend
+    module: str  # in this package
+    decoder: Callable[[Config], tuple[Family, Config]] | None = None  # None if it is also among the text families
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a checkpoint whose tower can't be run is served as a text model."""
+        return self.decoder is None
 
 
 def minicpm_version(config: Config) -> str:
@@ -44,6 +50,20 @@ def _minicpm(config: Config) -> tuple[Family, Config]:
     family = FAMILIES[MINICPM_DECODERS[minicpm_version(config)]]
     names = replace(family.names, body="llm.model", head="llm.lm_head")
     return replace(family, architecture="MiniCPMV", names=names), config
+
+
+def _around_any_decoder(config: Config, *, architecture: str, usual: str, names: Names) -> tuple[Family, Config]:
+    """Returns the decoder of a family whose `text_config` may be that of any text family."""
+    text, kinds = text_config(config), [kind for kind, family in FAMILIES.items() if not family.is_nested]
+    _check.choice("text_config.model_type", kind := text.get("model_type", usual), kinds)
+    family = FAMILIES[kind]
+    rope = replace(family.rope, sections=())  # a token has one position
+    return replace(family, architecture=architecture, names=names, rope=rope, caps_logits=False), text
+
+
+def _qwen3_vl_moe(config: Config) -> tuple[Family, Config]:
+    """Returns Qwen3-MoE, which here always normalises the weights of the chosen experts."""
+    return QWEN3_VL_MOE, {**text_config(config), "norm_topk_prob": True}
 
 
 def _molmo(config: Config) -> tuple[Family, Config]:
@@ -81,6 +101,25 @@ QWEN2_VL = _qwen(
 QWEN3_VL = _qwen(
     "qwen3", "Qwen3VLForConditionalGeneration", {"rope_theta": 5e5}, RopeStyle(sections=(24, 20, 20), interleaved=True)
 )
+QWEN3_VL_MOE = _qwen(
+    "qwen3_moe",
+    "Qwen3VLMoeForConditionalGeneration",
+    {"rope_theta": 5e5, "max_position_embeddings": 128000},
+    QWEN3_VL.rope,
+)
+
+_minicpm46 = partial(
+    _around_any_decoder,
+    architecture="MiniCPMV4_6ForConditionalGeneration",
+    usual="qwen3_5_text",
+    names=Names(other_prefixes=NESTED[:1], unread=(DRAFT_LAYERS,)),
+)
+_mistral3 = partial(
+    _around_any_decoder,
+    architecture="Mistral3ForConditionalGeneration",
+    usual="mistral",
+    names=Names(other_prefixes=LLAVA_PREFIXES),
+)
 
 MOLMO = Family(
     "MolmoForCausalLM",
@@ -114,9 +153,14 @@ VISION_FAMILIES = {
     "idefics3": VisionFamily("smolvlm", _smolvlm),
     "molmo": VisionFamily("molmo", _molmo),
     "minicpmv": VisionFamily("minicpm", _minicpm),
-    "molmo2": VisionFamily("molmo2"),
-    "minicpmv4_6": VisionFamily("minicpm46"),
+    "molmo2": VisionFamily("molmo2", lambda config: (MOLMO2, text_config(config))),
+    "minicpmv4_6": VisionFamily("minicpm46", _minicpm46),
     "glm4v": VisionFamily("glm", lambda config: (GLM, text_config(config))),
     "qwen2_5_vl": VisionFamily("qwen2", lambda config: (QWEN2_VL, text_config(config))),
     "qwen3_vl": VisionFamily("qwen3", lambda config: (QWEN3_VL, text_config(config))),
+    "qwen3_vl_moe": VisionFamily("qwen3", _qwen3_vl_moe),
+    "qwen3_5": VisionFamily("qwen3_5"),
+    "qwen3_5_moe": VisionFamily("qwen3_5"),
+    "gemma3": VisionFamily("gemma3"),
+    "mistral3": VisionFamily("mistral3", _mistral3),
 }

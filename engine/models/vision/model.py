@@ -29,11 +29,11 @@ class MetaSource(ShapeSource):
 class Vision:
     """A vision family's processor and tower, for one checkpoint. Each `width` is the decoder's."""
 
-    def __init__(self, checkpoint: Checkpoint, adapter: Any, limits: Mapping[str, int]) -> None:
+    def __init__(self, checkpoint: Checkpoint, family: Any, limits: Mapping[str, int]) -> None:
         self._config = checkpoint.config
-        self._tower_class: type[Tower] = adapter.TOWER
+        self._tower_class: type[Tower] = family.TOWER
         with _as_unsupported_config():
-            self.processor: Processor = adapter.PROCESSOR(checkpoint, limits)
+            self.processor: Processor = family.PROCESSOR(checkpoint, limits)
 
     def measure(self, width: int, stored: Shapes) -> tuple[Shapes, float]:
         """Builds the tower without weights. Returns its tensors' shapes, and its activations for each pixel of a tile.
