@@ -9,6 +9,7 @@ from django.utils import timezone
 
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import ApiKey, RetiredSecret, digest
+from inference_site.common.changes import in_words
 
 MAX_OVERLAP = timedelta(days=90)
 SHORTEST, LONGEST = 8, 512
@@ -25,6 +26,12 @@ def check_import(secret: str, key: ApiKey | None = None) -> None:
         raise ValidationError("A key already has this secret.")
     if RetiredSecret.objects.filter(digest=digest(secret)).exclude(key=key.pk if key else None).exists():
         raise ValidationError("Another key had this secret until it was rotated.")
+
+
+def describe_rotation(overlap: timedelta) -> str:
+    """Returns the history's words for a rotation that has just been made."""
+    fate = f"works until {in_words(timezone.now() + overlap)}" if overlap else "stopped at once"
+    return f"Rotated its secret, and the old one {fate}"
 
 
 @transaction.atomic

@@ -1,1 +1,1 @@
-"""The routes for operators' scripts: `/api/models`, `/api/keys` and `/metrics`."""
+"""The routes for operators' scripts: those under `/api/`, and `/metrics`."""

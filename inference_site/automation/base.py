@@ -12,6 +12,7 @@ from rest_framework.generics import GenericAPIView
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 from rest_framework.response import Response
+from rest_framework.serializers import Serializer
 
 from engine.types import InvalidRequest
 from inference_site.api.http.auth import caller
@@ -50,14 +51,16 @@ class OperatorView(GenericAPIView):
             return row
         raise ApiError(Failure(404, "not_found", f"There is no {rows.model._meta.verbose_name} with the id {pk}."))
 
-    def read(self, instance: Model | None = None) -> Any:
+    def read(self, instance: Model | None = None, kind: type[Serializer] | None = None) -> Any:
         """Returns the validated serializer of the body: a change to `instance`, or else a new row.
+
+        An action gives its own `kind` of serializer, and may then have no body.
 
         Raises `InvalidRequest` for the first bad field. An unknown field is refused, or a misspelt limit would silently
         not apply. Read-only fields may be sent back.
         """
-        body = read_body(self.request.body)
-        serializer: Any = self.get_serializer(instance, body, partial=instance is not None)
+        body = {} if kind and not self.request.body else read_body(self.request.body)
+        serializer: Any = (kind or self.get_serializer)(instance, body, partial=instance is not None)
         if unknown := body.keys() - serializer.fields.keys():
             name = min(unknown)[:100]
             raise InvalidRequest(f"There is no field {name!r}.", name)

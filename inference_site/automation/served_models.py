@@ -22,6 +22,7 @@ from inference_site.common.threads import on_database_thread
 from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.registry.moves import aliases_of
 from inference_site.registry.nodes import Check
 from inference_site.registry.prices import PRICES
 
@@ -129,7 +130,9 @@ class OneModel(AsyncView, ModelView):
         return Response(self.show(pk))
 
     def _delete(self, pk: int) -> Response:
-        self.record(model := self.find(pk), "Deleted", DELETION)
+        if aliases := aliases_of(model := self.find(pk)):
+            raise ApiError(Failure(409, "model_in_use", f"The alias {aliases[0]} leads to it. Change that first."))
+        self.record(model, "Deleted", DELETION)
         model.delete()
         return Response({"id": pk, "deleted": True})
 

@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from inference_site.automation import keys, metrics, served_models, usage
+from inference_site.automation import aliases, keys, metrics, served_models, teams, usage
 
 urlpatterns = [
     path("api/models", served_models.Models.as_view()),
@@ -12,8 +12,14 @@ urlpatterns = [
         path(f"api/models/<int:pk>/{action}", served_models.ModelControl.as_view(), {"action": action})
         for action in ("start", "stop", "restart", "update")
     ),
+    path("api/aliases", aliases.Aliases.as_view()),
+    path("api/aliases/<int:pk>", aliases.OneAlias.as_view()),
+    path("api/aliases/<int:pk>/undo", aliases.AliasUndo.as_view()),
     path("api/keys", keys.Keys.as_view()),
     path("api/keys/<int:pk>", keys.OneKey.as_view()),
+    path("api/keys/<int:pk>/rotate", keys.KeyRotation.as_view()),
+    path("api/teams", teams.Teams.as_view()),
+    path("api/teams/<int:pk>", teams.OneTeam.as_view()),
     path("api/usage", usage.Usage.as_view()),
     path("metrics", metrics.Metrics.as_view()),
 ]

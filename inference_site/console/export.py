@@ -31,7 +31,7 @@ def _chunk(form: RequestFilter, after: RequestCursor | None) -> tuple[bytes, Req
     unread = [] if form.may_read else CONTENT
     chunk = bytearray()
     for row in rows.defer(*unread).iterator(10):
-        chunk += _line(row, form.may_read)
+        chunk += _line(row, form.may_read and row.store)
         if len(chunk) > CHUNK_BYTES:
             return bytes(chunk), RequestCursor(row.created_at, row.pk)
     return bytes(chunk), cursor

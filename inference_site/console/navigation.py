@@ -10,12 +10,14 @@ GROUPS = (
     (
         ("Dashboard", "monitoring", "admin:index", ""),
         ("Models", "deployed_code", "admin:registry_servedmodel_changelist", "registry.view_servedmodel"),
+        ("Aliases", "alt_route", "admin:registry_alias_changelist", "registry.view_servedmodel"),
         ("Playground", "chat", "console:playground", "jobs.add_request"),
         ("Requests", "receipt_long", "admin:jobs_request_changelist", "jobs.view_request"),
         ("Batches", "stacks", "admin:batches_batch_changelist", "batches.view_batch"),
     ),
     (
         ("API keys", "key", "admin:accounts_apikey_changelist", "accounts.view_apikey"),
+        ("Teams", "groups", "admin:accounts_team_changelist", "accounts.view_apikey"),
         ("Usage", "bar_chart", "console:usage", "usage.view_dailyusage"),
         ("Users", "person", "admin:auth_user_changelist", "auth.view_user"),
         ("Roles", "shield_person", "admin:auth_group_changelist", "auth.view_group"),

@@ -13,11 +13,11 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpRespons
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path
 
-from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import ApiError
 from inference_site.storage.blobs import DOWNLOAD_HEADERS
 
 READ_CONTENT = "jobs.read_content"
+WITHHELD = "Its content isn't to be stored, so no one else may read it."
 ROWS = 50
 
 
@@ -45,15 +45,21 @@ def require(allowed: bool, reason: str = "") -> None:
         raise PermissionDenied(reason)
 
 
-def may_read(request: HttpRequest, key: ApiKey) -> bool:
-    """Tells whether the user may see the prompts and answers of this key. Their own are never hidden from them."""
-    return request.user.has_perm(READ_CONTENT) or key.owner_id == request.user.pk
+def is_withheld(row: Any) -> bool:
+    """Tells whether a request or a batch holds content that isn't to be stored, only in order to deliver it."""
+    return not (row.store or getattr(row, "erased", False))
+
+
+def may_read(request: HttpRequest, row: Any) -> bool:
+    """Tells whether the user may see the content of a request or a batch. Their own is never hidden from them."""
+    return row.key.owner_id == request.user.pk or (request.user.has_perm(READ_CONTENT) and not is_withheld(row))
 
 
 def get_readable(request: HttpRequest, rows: Any, pk: str) -> Any:
     """Returns a request or a batch from a model or a queryset. Raises a 404, or a 403 unless the user may read it."""
     row = get_object_or_404(rows, pk=pk)
-    require(may_read(request, row.key), "It takes a role that can read other people's prompts and answers.")
+    reason = WITHHELD if is_withheld(row) else "It takes a role that can read other people's prompts and answers."
+    require(may_read(request, row), reason)
     return row
 
 

@@ -136,7 +136,7 @@ class RequestFilter(forms.Form):
             times = rows.order_by("-created_at").values_list("created_at", flat=True)
             edge = next((RequestCursor(at, "") for at in times[SEARCHED - 1 : SEARCHED]), None)
             rows = rows.filter(created_at__gte=edge.at) if edge else rows
-            rows = rows.filter(self.phrase.may_be_in("body", "output", "custom_id"))
+            rows = rows.filter(self.phrase.may_be_in("body", "output", "custom_id"), store=True)
         most = CHECKED if self.phrase else count
         found = [RequestCursor(*row) for row in rows.values_list("created_at", "pk")[: most + 1]]
         ids, used = _matching(self.phrase, found[:most], count) if self.phrase else ([c.id for c in found[:most]], most)

@@ -17,6 +17,7 @@ class RequestObject(ApiObject, tag="request"):
 
     id: str
     model: str
+    alias: str | None
     status: Status
     batch_id: str | None
     custom_id: str | None

@@ -1,9 +1,12 @@
 """`Alias`: a stable name that points at a model. `names.py` follows one, and `moves.py` checks and saves a change."""
 
+from typing import Any
+
 from django.core.exceptions import ValidationError
 from django.db import models
 from django.db.models import Q
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from inference_site.fields import JSONText
 
@@ -18,6 +21,11 @@ class Routing(Struct, frozen=True, kw_only=True):
     fallback: str = ""
     candidate: str = ""
     candidate_share: float = 0
+
+    def __str__(self) -> str:
+        others = [f"fallback {self.fallback}"] if self.fallback else []
+        others += [f"{self.candidate_share * 100:g}% to {self.candidate}"] if self.candidate else []
+        return f"{self.model} ({', '.join(others)})" if others else self.model
 
 
 def check_share(share: float) -> None:
@@ -59,6 +67,11 @@ class Alias(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields that an operator sets, by name."""
+        return {"name": self.name, **asdict(self.routing)}
 
     @property
     def routing(self) -> Routing:

@@ -1,5 +1,6 @@
 """Checks and saves the changes of aliases. An accepted request stays with its model, so none is dropped."""
 
+from copy import copy
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -8,12 +9,62 @@ from msgspec.structs import asdict
 
 from inference_site.accounts.models import ApiKey
 from inference_site.registry.aliases import POINTERS, Alias
+from inference_site.registry.models import ServedModel
 from inference_site.registry.names import Target, find_target, target_names
 
 
-def check_alias(alias: Alias) -> None:
+def edit_alias(alias: Alias, **changes: Any) -> None:
+    """Sets and checks fields of an alias, without saving. Raises `ValidationError`.
+
+    A candidate or a fallback that becomes the model is no longer either, and a share goes with its candidate.
+    """
+    for field in ("fallback", "candidate"):
+        if changes.get(field, getattr(alias, field)) == getattr(alias, field) == changes.get("model"):
+            changes[field] = ""
+    if alias.candidate and changes.get("candidate") == "":
+        changes["candidate_share"] = 0
+    stored = copy(alias)
+    for field, value in changes.items():
+        setattr(alias, field, value)
+    alias.clean_fields()
+    _check(alias, stored)
+    alias.validate_unique()
+
+
+@transaction.atomic
+def change_alias(alias: Alias, **changes: Any) -> None:
+    """Edits an alias, new or stored, and saves it. A move is kept for `undo_move`. Raises `ValidationError`."""
+    if alias.pk:
+        alias.refresh_from_db(from_queryset=Alias.objects.select_for_update())
+    name, before = alias.name, alias.routing
+    edit_alias(alias, **changes)
+    if alias.pk and alias.routing != before:
+        alias.previous = before
+    if alias.pk and alias.name != name:
+        ApiKey.rename_allowed(name, alias.name)
+    alias.save()
+
+
+@transaction.atomic
+def undo_move(alias: Alias) -> None:
+    """Puts an alias back as it was before its last move, which is itself a move. Raises `ValidationError`."""
+    alias.refresh_from_db(from_queryset=Alias.objects.select_for_update())
+    if alias.previous is None:
+        raise ValidationError({"model": f"{alias.name} has never been moved."})
+    change_alias(alias, **asdict(alias.previous))
+
+
+def aliases_of(model: ServedModel) -> list[Alias]:
+    """Returns the aliases that lead to a model, which can't be deleted while there are any."""
+    return [alias for alias in Alias.objects.all() if any(_is_of(getattr(alias, field), model) for field in POINTERS)]
+
+
+def _is_of(name: str, model: ServedModel) -> bool:
+    return name == model.name or bool((target := find_target(name)) and target.model.pk == model.pk)
+
+
+def _check(alias: Alias, stored: Alias) -> None:
     """Raises `ValidationError` unless an edited alias may be saved. It gets the first name of each of its models."""
-    stored = Alias.objects.filter(pk=alias.pk).first() or Alias()
     if not alias.name.isprintable():
         raise ValidationError({"name": "name must be printable text."})
     if alias.name != stored.name and (find_target(alias.name) or alias.name in target_names()):
@@ -29,41 +80,6 @@ def check_alias(alias: Alias) -> None:
     if stored.model not in ("", alias.model) and not any(map(_can_answer, (targets["model"], targets["fallback"]))):
         message = f"{alias.model} is stopped or has failed to load, so every request would fail. Start it first."
         raise ValidationError({"model": message})
-
-
-@transaction.atomic
-def change_alias(alias: Alias, **changes: Any) -> None:
-    """Sets fields of an alias, new or stored, and saves it. A move is kept for `undo_move`. Raises `ValidationError`.
-
-    A candidate or a fallback that becomes the model is no longer either, and a share goes with its candidate.
-    """
-    if alias.pk:
-        alias.refresh_from_db(from_queryset=Alias.objects.select_for_update())
-    name, before = alias.name, alias.routing
-    for field in ("fallback", "candidate"):
-        if changes.get(field, getattr(before, field)) == getattr(before, field) == changes.get("model"):
-            changes[field] = ""
-    if before.candidate and changes.get("candidate") == "":
-        changes["candidate_share"] = 0
-    for field, value in changes.items():
-        setattr(alias, field, value)
-    alias.clean_fields()
-    alias.validate_unique()
-    check_alias(alias)
-    if alias.pk and alias.routing != before:
-        alias.previous = before
-    if alias.pk and alias.name != name:
-        ApiKey.rename_allowed(name, alias.name)
-    alias.save()
-
-
-@transaction.atomic
-def undo_move(alias: Alias) -> None:
-    """Puts an alias back as it was before its last move, which is itself a move. Raises `ValidationError`."""
-    alias.refresh_from_db(from_queryset=Alias.objects.select_for_update())
-    if alias.previous is None:
-        raise ValidationError({"model": f"{alias.name} has never been moved."})
-    change_alias(alias, **asdict(alias.previous))
 
 
 def _read_pointer(alias: Alias, field: str, stored: Alias) -> Target | None:

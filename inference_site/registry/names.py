@@ -66,9 +66,19 @@ def find_target(name: str) -> Target | None:
     return Target(model=model, name=model.name) if model else None
 
 
+def answering(alias: Alias) -> Target | None:
+    """Returns the target that an alias gives a request now, leaving its candidate aside."""
+    return _follow(alias).choose()
+
+
 def target_names() -> list[str]:
     """Returns the name of every target, and those that stopped models would have, in alphabetical order."""
     return list(ServedModel.objects.values_list("name", flat=True))
+
+
+def allowable_names() -> list[str]:
+    """Returns the names that a key can be restricted to: those of targets, and then the aliases."""
+    return [*target_names(), *Alias.objects.values_list("name", flat=True)]
 
 
 def served_names() -> dict[str, ServedName]:

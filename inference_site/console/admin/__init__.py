@@ -1,5 +1,5 @@
 """One module for each table that the console shows. Importing them registers them."""
 
-from inference_site.console.admin import batches, keys, models, requests, users
+from inference_site.console.admin import aliases, batches, keys, models, requests, teams, users
 
-__all__ = ["batches", "keys", "models", "requests", "users"]
+__all__ = ["aliases", "batches", "keys", "models", "requests", "teams", "users"]

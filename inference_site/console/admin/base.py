@@ -6,7 +6,7 @@ from typing import Any
 
 from django.contrib import admin
 from django.db import connection
-from django.db.models import JSONField
+from django.db.models import JSONField, Model
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern
@@ -106,7 +106,10 @@ class ConsoleAdmin(FormAdmin):
     def route(self, pattern: str, view: Callable[..., Any], verb: str, method: str = "GET") -> URLPattern:
         """Returns a route that is named for its view, and needs the permission to `verb` this table."""
         app, model = self.opts.app_label, self.opts.model_name
-        return pages.route(pattern, view, f"{app}_{model}_{view.__name__}", f"{app}.{verb}_{model}", method)
+        return pages.route(pattern, view, f"{app}_{model}_{view.__name__}", self.permission(verb), method)
+
+    def permission(self, verb: str) -> str:
+        return f"{self.opts.app_label}.{verb}_{self.opts.model_name}"
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         pages.require(self.has_view_permission(request))
@@ -126,6 +129,26 @@ class ConsoleAdmin(FormAdmin):
     def to_page(self, obj: Any) -> HttpResponse:
         """Redirects to the object's own page."""
         return redirect(f"admin:{self.opts.app_label}_{self.opts.model_name}_change", obj.pk)
+
+
+class DependentAdmin(ConsoleAdmin):
+    """A `ConsoleAdmin` for a table that has no permissions of its own. Deleting its rows counts as a change."""
+
+    governed_by: type[Model]
+
+    def permission(self, verb: str) -> str:
+        return f"{self.governed_by._meta.app_label}.{verb}_{self.governed_by._meta.model_name}"
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm(self.permission("view")) or self.has_change_permission(request)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm(self.permission("add"))
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return request.user.has_perm(self.permission("change"))
+
+    has_delete_permission = has_change_permission
 
 
 class ReadOnlyAdmin(ConsoleAdmin):

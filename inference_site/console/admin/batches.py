@@ -75,7 +75,7 @@ class BatchAdmin(ReadOnlyAdmin):
             "is_live": not chain[-1].finished,
             "failed": failed[:FAILED_ROWS] if batch.failed else [],
             "file": File.objects.named(batch.input_file_id),
-            "readable": (readable := may_read(request, batch.key)),
+            "readable": (readable := may_read(request, batch)),
             "metadata": list((batch.metadata or {}).items()) if readable and not batch.retry_of_id else [],
         }
         return page(request, "batch", "Batch", opts=self.opts, original=batch, **context)

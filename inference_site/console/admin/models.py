@@ -19,6 +19,7 @@ from inference_site.console.pages import page, record
 from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import MAX_REPLICAS, ServedModel
+from inference_site.registry.moves import aliases_of
 from inference_site.registry.nodes import Check, Node
 from inference_site.registry.prices import PRICES
 
@@ -103,6 +104,10 @@ class ServedModelAdmin(ConsoleAdmin):
 
     def form_context(self, obj: ServedModel) -> dict[str, Any]:
         return _status(obj.pk)  # a form that was refused has changed `obj`, so it is read again
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        *found, protected = super().get_deleted_objects(objs, request)
+        return *found, [*protected, *(f"Alias: {alias}" for model in objs for alias in aliases_of(model))]
 
     def get_fieldsets(self, request: HttpRequest, obj: ServedModel | None = None) -> list[Any]:
         """Returns the form's sections, with each engine setting where its declaration puts it."""

@@ -75,7 +75,7 @@ class RequestAdmin(ReadOnlyAdmin):
         for row in _listed(found, whole=bool(form.phrase)):
             if not form.phrase:
                 row.spec = row.short_spec
-            rows.append((row, excerpt(row, form.phrase) if may_read(request, row.key) else None))
+            rows.append((row, excerpt(row, form.phrase) if may_read(request, row) else None))
         filtered = any(value for name, value in request.GET.items() if name != "after")
         return page(
             request, "requests", "Requests", form=form, rows=rows, next=cursor, filtered=filtered, readable=readable
@@ -140,7 +140,7 @@ class RequestAdmin(ReadOnlyAdmin):
 
     def _describe(self, request: HttpRequest, row: Request, differences: dict[Place, int]) -> dict[str, Any]:
         """Returns the context that a request's own page and each side of a comparison share."""
-        readable, transcript = may_read(request, row.key), Transcript(row)
+        readable, transcript = may_read(request, row), Transcript(row)
         return {
             "row": row,
             "readable": readable,

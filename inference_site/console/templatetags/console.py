@@ -19,7 +19,7 @@ TONES = {
     "good": ("ready", "completed", "active"),
     "bad": ("failed", "no answers", "revoked", "offline"),
     "busy": ("downloading", "loading", "running", "in_progress", "validating", "finalizing", "checking", "searching"),
-    "warn": ("draining", "cancelling", "expired", "deactivated", "waiting"),
+    "warn": ("on_fallback", "draining", "cancelling", "expired", "deactivated", "waiting"),
 }
 FINAL = ("completed", "no answers", "failed", "cancelled", "expired", "revoked")  # true even on a page that is stale
 TASKS = {"generate": "Generation", "embed": "Embedding", "score": "Reranking", "classify": "Classification"}
