@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
+from engine.types.lora import LoRARequest
 from engine.types.params import SamplingParams
 from engine.types.pooling import PoolingParams
 from engine.types.structured import StructuredOutputsParams
@@ -25,6 +26,7 @@ __all__ = [
     "GuidedDecodingParams",
     "InvalidConfig",
     "InvalidRequest",
+    "LoRARequest",
     "LoadError",
     "PoolingEngine",
     "PoolingParams",

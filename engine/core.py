@@ -12,10 +12,12 @@ from engine.loader.startup import load_model
 from engine.outputs.choice import ChoiceStream
 from engine.outputs.detokenizer import Detokenizer
 from engine.outputs.thinking_budget import ThinkingBudget, plan_thinking
+from engine.runner.decoder_runner import DecoderRunner
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import GrammarMatchers
 from engine.sampling.sampler import Sample, Samples
 from engine.scheduling.blocks import BlockPool
+from engine.scheduling.lora import LoraScheduler
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Chunk, Scores, Sequence
 from engine.speculation.draft_model import DraftModelProposer
@@ -57,6 +59,7 @@ class Engine:
         caching = self._config.enable_prefix_caching and not runner.is_recurrent
         pool = BlockPool(runner.blocks, BLOCK_SIZE, caching=caching)
         self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
+        self.lora = LoraScheduler(self.scheduler, runner.lora if isinstance(runner, DecoderRunner) else None)
         self.encoder = Encoder(self._model.tower, runner.step_flops)
         self.speculator = self._speculator(Speculation.read(settings), pool) if settings else None
         # Sequences that wait for their grammar to compile, or for a sibling to score the prompt.
@@ -76,6 +79,8 @@ class Engine:
         params, prompt = self.info.resolve_params(request.prompt, request.params), request.prompt
         if request.id in self._unfinished:
             raise InvalidRequest(f"The request id {request.id} is in use.", "id")
+        if request.lora and self.info.route != "own":
+            raise InvalidRequest("The Transformers backend takes no LoRA adapters.", "lora_request")
         if not (sequences := self._sequences(request, params)):
             return
         if is_constrained(params.structured_outputs, prompt.reply):
@@ -116,6 +121,9 @@ class Engine:
             self._runner.embeddings |= encoded
             self._held |= {one: self._unfinished[one.request_id][one] for one in encoded}
         self._release_held()
+        for sequence, reason in self.lora.advance().items():
+            error = InvalidRequest(reason, "lora_request")
+            self._emit(sequence, self._unfinished[sequence.request_id][sequence].cut_short("error", error))
         chunks = self.scheduler.schedule()
         if not chunks and (compiling := [self._matchers[one].compiled for one in self._held if one in self._matchers]):
             futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
@@ -152,7 +160,8 @@ class Engine:
             Sequence,
             prompt_length=len(prompt),
             max_length=len(prompt) + (params.max_tokens or 1),  # with max_tokens 0, one token is drawn and dropped
-            cache_salt=request.cache_salt,
+            cache_salt=f"{request.lora.digest if request.lora else ''}/{request.cache_salt}",
+            lora=request.lora,
             group=request.group,
             media=media,
             low_priority=request.low_priority,
@@ -189,7 +198,7 @@ class Engine:
                 self._emit(sequence, choice.cut_short("error", matcher.error))
             elif sequence.unscored or not choice.awaits_prompt_logprobs:
                 del self._held[sequence]
-                self.scheduler.add(sequence)
+                self.lora.add(sequence)
 
     def _read_in_flight(self) -> None:
         """Waits for the step that is in flight, if one is, and turns its samples into deltas."""
@@ -227,7 +236,7 @@ class Engine:
         if delta.finish_reason is None:
             return
         if not self._held.pop(sequence, None) and not self.encoder.withdraw(sequence):
-            self.scheduler.remove(sequence)
+            self.lora.remove(sequence)
         self._runner.free(sequence)
         del self._unfinished[sequence.request_id][sequence]
         if not self._unfinished[sequence.request_id]:

@@ -17,6 +17,7 @@ from engine.checkpoints.local import checkpoint_of
 from engine.core import Engine
 from engine.grammar.checker import GrammarChecker
 from engine.host.progress import ProgressBar
+from engine.loader.lora import LoraFinder
 from engine.multimodal.layout import PlannedPrompt
 from engine.multimodal.parts import offline_parts
 from engine.opening import open_engine
@@ -24,6 +25,7 @@ from engine.pooling_llm import PoolingMethods
 from engine.types.checks import Validator
 from engine.types.config import EngineConfig, read_template
 from engine.types.errors import InvalidRequest
+from engine.types.lora import LoraAdapter, LoRARequest
 from engine.types.messages import Delta, EngineRequest
 from engine.types.params import PRIORITIES, SamplingParams
 from engine.types.results import RequestOutput
@@ -32,6 +34,7 @@ from engine.types.vllm_settings import read_settings
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Settings = SamplingParams | Sequence[SamplingParams] | None
 Priority = int | Sequence[int] | None
+Loras = LoRARequest | Sequence[LoRARequest | None] | None
 
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs")
 MEDIA_AHEAD = 16  # requests whose pixels are made before the engine has encoded them
@@ -59,6 +62,7 @@ class LLM(PoolingMethods):
         self._chat_template = config.chat_template
         self._grammars = GrammarChecker()
         self._seeds = random.Random(config.seed)
+        self._adapters = LoraFinder(config, self.engine.info)
 
     @cached_property
     def _prompts(self) -> PromptBuilder:
@@ -71,19 +75,21 @@ class LLM(PoolingMethods):
         sampling_params: Settings = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: Priority = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or several, and returns the results in their order.
 
         A prompt is text, token ids, or an object with some of `PROMPT_FIELDS`. `tokenization_kwargs` may ask for it
-        to be truncated. A lower `priority` starts earlier.
+        to be truncated. A lower `priority` starts earlier. `lora_request` is one for all, or one for each.
         """
         given: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         if given and isinstance(given[0], Integral):
             given = [given]
         truncation = Truncation.from_kwargs(tokenization_kwargs, self.engine.info.max_model_len)
-        return self._run([self._build(prompt, truncation) for prompt in given], sampling_params, priority, use_tqdm)
+        planned = [self._build(prompt, truncation) for prompt in given]
+        return self._run(planned, sampling_params, priority, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -91,6 +97,7 @@ class LLM(PoolingMethods):
         sampling_params: Settings = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
         priority: Priority = None,
         chat_template: str | None = None,
         parse_reply: bool = False,
@@ -108,7 +115,7 @@ class LLM(PoolingMethods):
         options["truncation"] = Truncation.from_kwargs(tokenization_kwargs, self.engine.info.max_model_len)
         parsed = parse_reply or options.get("tool_choice") is not None
         prompts = [builder.plan_chat(conversation, parse_reply=parsed, **options) for conversation in conversations]
-        return self._run(prompts, sampling_params, priority, use_tqdm)
+        return self._run(prompts, sampling_params, priority, lora_request, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """Returns transformers' tokenizer for this checkpoint, for the script's own use."""
@@ -140,7 +147,7 @@ class LLM(PoolingMethods):
         return PlannedPrompt(self._prompts.from_ids(prompt, truncation))
 
     def _run(
-        self, prompts: list[PlannedPrompt], settings: Settings, priority: Priority, use_tqdm: bool
+        self, prompts: list[PlannedPrompt], settings: Settings, priority: Priority, loras: Loras, use_tqdm: bool
     ) -> list[RequestOutput]:
         """Checks all the requests, runs them to their end, and leaves the engine empty whatever happens."""
         self.engine.info.require("generate")
@@ -153,8 +160,13 @@ class LLM(PoolingMethods):
         priorities = priority if isinstance(priority, Sequence) else [priority or 0] * len(prompts)
         if len(priorities) != len(prompts):
             _check.refuse("priority", priority, f"an integer, or a list with one for each of {len(prompts)} prompts")
+        loras = loras if isinstance(loras, list | tuple) else [cast(LoRARequest | None, loras)] * len(prompts)
+        if len(loras) != len(prompts):
+            raise InvalidRequest(f"There are {len(prompts)} prompts and {len(loras)} lora_request.", "lora_request")
         # All are checked before any is added, so a bad one leaves nothing behind.
-        requests = [self._request(*each) for each in zip(prompts, settings, priorities, strict=True)]
+        requests = [
+            self._request(*each) for each in zip(prompts, settings, priorities, self._adapters.find(loras), strict=True)
+        ]
         grammars = [(request.params.structured_outputs, request.prompt.reply) for request in requests]
         replies = {grammar: self._grammars.check(*grammar) for grammar in dict.fromkeys(grammars)}
         prompts = [
@@ -163,12 +175,15 @@ class LLM(PoolingMethods):
         ]
         with self._turn, ProgressBar(total=len(requests), desc="Processed prompts", disable=not use_tqdm) as bar:
             try:
-                return self._drain(requests, prompts, bar)
+                results = self._drain(requests, prompts, bar)
             except BaseException:  # such as Ctrl-C in a notebook, in the middle of a step
                 self.engine.reset()
                 raise
+        return [replace(result, lora_request=lora) for result, lora in zip(results, loras, strict=True)]
 
-    def _request(self, planned: PlannedPrompt, params: SamplingParams, priority: int) -> EngineRequest:
+    def _request(
+        self, planned: PlannedPrompt, params: SamplingParams, priority: int, lora: LoraAdapter | None
+    ) -> EngineRequest:
         """Returns the engine's request for a prompt, with its settings checked and its defaults filled in."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", params, "a SamplingParams, or a list with one for each prompt")
@@ -178,7 +193,7 @@ class LLM(PoolingMethods):
         if params.seed is None:
             params = replace(params, seed=self._seeds.getrandbits(53))
         params = self.engine.info.resolve_params(planned.prompt, params)
-        return EngineRequest(str(next(self._ids)), planned.prompt, params, priority=int(priority))
+        return EngineRequest(str(next(self._ids)), planned.prompt, params, priority=int(priority), lora=lora)
 
     def _drain(
         self, requests: list[EngineRequest], prompts: list[PlannedPrompt], bar: ProgressBar

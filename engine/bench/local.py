@@ -2,11 +2,13 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 
 from engine.bench.workloads import Outcome, Workload
 from engine.chat.prompts import PromptBuilder
 from engine.core import Engine
 from engine.types.config import EngineConfig
+from engine.types.lora import LoraAdapter
 from engine.types.messages import EngineRequest
 from engine.types.params import SamplingParams
 
@@ -18,7 +20,8 @@ class LocalEngine:
         self._engine = Engine(config)
         self._prompts = PromptBuilder(self._engine.info)
 
-    def run(self, workload: Workload) -> list[Outcome]:
+    def run(self, workload: Workload, loras: Sequence[LoraAdapter | None] = (None,)) -> list[Outcome]:
+        """Runs a workload, whose requests take these adapters in turn."""
         waiting, outcomes = deque(enumerate(workload.jobs)), []
         started: dict[str, tuple[float, int]] = {}
         first_token: dict[str, float] = {}
@@ -28,7 +31,7 @@ class LocalEngine:
                 now, prompt = time.perf_counter(), self._prompts.from_text(job.prompt)
                 params = SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True)
                 started[str(number)] = now, len(prompt.token_ids)
-                self._engine.add(EngineRequest(str(number), prompt, params))
+                self._engine.add(EngineRequest(str(number), prompt, params, lora=loras[number % len(loras)]))
             for delta in self._engine.step():
                 first = first_token.setdefault(delta.request_id, time.perf_counter())
                 if delta.finish_reason:

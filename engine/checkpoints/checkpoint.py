@@ -17,6 +17,7 @@ from engine.types.overrides import read_generation_config
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_FILES = [
     "tokenizer.json",

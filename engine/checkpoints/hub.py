@@ -17,7 +17,7 @@ from engine.checkpoints.checkpoint import (
 )
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub_files import Progress, Snapshot, download
-from engine.checkpoints.local import choose_gguf, local_checkpoint
+from engine.checkpoints.local import choose_gguf, local_checkpoint, refuse_adapter
 from engine.checkpoints.sentence_transformers import PIPELINE_FILES
 from engine.host.progress import ProgressBar
 from engine.types.config import EngineConfig
@@ -38,6 +38,8 @@ def find_checkpoint(model: str, revision: str | None = None, download_dir: str |
     is_ordinary = not wanted and any((snapshot.folder / name).is_file() for name in (WEIGHTS, WEIGHTS_INDEX))
     if not is_ordinary and (file := choose_gguf(repository, snapshot.sizes, wanted)):
         return GgufCheckpoint(snapshot.folder, snapshot.folder.name, file=file, remote=snapshot)
+    if not is_ordinary:
+        refuse_adapter(repository, snapshot.sizes)
     return _with_vocabulary(snapshot)
 
 

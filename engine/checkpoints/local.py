@@ -4,13 +4,14 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from engine.checkpoints.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint
+from engine.checkpoints.checkpoint import ADAPTER_CONFIG, WEIGHTS, WEIGHTS_INDEX, Checkpoint
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.gguf.names import choose, models_among, parts_of
 from engine.checkpoints.gguf.weights import GgufWeights
 from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.quantized.weights import QuantizedWeights
 from engine.checkpoints.weights import StoredWeights
+from engine.types.errors import UnsupportedModel
 from engine.types.info import ModelInfo
 
 FileWeights = StoredWeights | GgufWeights
@@ -22,14 +23,26 @@ def local_checkpoint(model: str) -> Checkpoint | None:
     Raises `LoadError` if that leaves a choice among GGUF files open.
     """
     if os.path.isfile(path := _expanded(model)):  # noqa: PTH113 (`Path` raises for a name that is too long)
+        refuse_adapter(model, [path.name.replace("adapter_model.safetensors", ADAPTER_CONFIG)])
         folder = path.parent.resolve()  # the file may be a link, and only its own name tells of the other parts
         return GgufCheckpoint(folder, file=parts_of(path.name)[0])
     for place, wanted in ((model, ""), model.rpartition(":")[::2]):
         if place and os.path.isdir(folder := _expanded(place)):  # noqa: PTH112
             folder = folder.resolve()
-            file = choose_gguf(place, files_in(folder), wanted)
+            file = choose_gguf(place, names := files_in(folder), wanted)
+            if not file:
+                refuse_adapter(place, names)
             return GgufCheckpoint(folder, file=file) if file else Checkpoint(folder)
     return None
+
+
+def refuse_adapter(place: str, names: Collection[str]) -> None:
+    """Raises `UnsupportedModel` if these are the files of an adapter, with no model's weights beside them."""
+    if ADAPTER_CONFIG in names and WEIGHTS not in names and WEIGHTS_INDEX not in names:
+        raise UnsupportedModel(
+            f"{place} is an adapter, not a whole model. Serve its base model, and add it to that as a LoRA adapter: "
+            "in the console, with --lora-modules NAME=PATH, or offline with lora_request."
+        )
 
 
 def files_in(folder: Path) -> list[str]:

@@ -23,6 +23,7 @@ from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec
 from engine.multimodal.processor import Processor
 from engine.pooling.task import is_pooled
+from engine.runner.limits import LoraLimits
 from engine.types.config import DTYPES, EngineConfig
 from engine.types.errors import InvalidConfig, LoadError, UnsupportedModel
 
@@ -122,6 +123,7 @@ class ResolvedModel:
         # A cache size that was asked for is checked by the engine, which knows how much its own kernels pad.
         panel = 0 if memory.is_gpu or config.kv_cache_memory_bytes else CPU_PANEL
         row_bytes = model.row_values * item
+        lora_bytes = LoraLimits.of(config).reserved_bytes(model.lora.rank_values, item, is_gpu=memory.is_gpu)
 
         def working_bytes(context: int) -> int:
             frames, size = processor.largest_tile(context)[:2]
@@ -134,7 +136,7 @@ class ResolvedModel:
             sequences=min(config.max_num_seqs or sequences, budget),
             token_budget=budget,
             weight_bytes=sizes.total(model.shapes, stored, rounding) + sizes.total(tower, stored),
-            step_bytes=budget * row_bytes + beside + SLACK_BYTES,
+            step_bytes=budget * row_bytes + lora_bytes + beside + SLACK_BYTES,
             block_bytes=model.cache.block_bytes(lambda layers, heads: heads.block_values(layers, panel) * cached),
             logit_bytes=model.vocab_size * SAMPLING_BYTES,
             state_bytes=model.state_bytes,

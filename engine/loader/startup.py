@@ -29,7 +29,7 @@ from engine.models.model_config import ModelConfig
 from engine.models.spec import DecoderSpec
 from engine.models.vision.tower import Tower
 from engine.runner.decoder_runner import DecoderRunner
-from engine.runner.limits import StepLimits
+from engine.runner.limits import LoraLimits, StepLimits
 from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
 from engine.types.config import EngineConfig
@@ -215,7 +215,11 @@ class Startup:
     def _limits(self) -> StepLimits:
         needs, unsplit = self._needs, self._model.processor.most_unsplit(self._needs.context)
         return StepLimits(
-            token_budget=needs.token_budget, max_sequences=needs.sequences, context=needs.context, unsplit=unsplit
+            token_budget=needs.token_budget,
+            max_sequences=needs.sequences,
+            context=needs.context,
+            unsplit=unsplit,
+            lora=LoraLimits.of(self._config),
         )
 
     def _capture_sizes(self, most: int) -> list[int]:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from engine.kernels.interface import LayerCache, Step
 from engine.kernels.operands import LayerStates
 from engine.models.families.family import Family
 from engine.models.layers.loader import Loader
+from engine.models.layers.lora import LoraLayers
 from engine.models.layers.parts import Activations
 from engine.models.layers.spec import LayerSpec, OwnCache, SharedKv
 from engine.models.spec import DecoderSpec
@@ -40,7 +42,8 @@ class Decoder:
     """Our own decoder. Built from a `ShapeSource`, it only lists its tensors."""
 
     def __init__(self, load: Loader, spec: DecoderSpec) -> None:
-        names, first, body = spec.family.names, spec.layers[0], load.under(spec.family.names.body)
+        names, first, self.lora = spec.family.names, spec.layers[0], LoraLayers()
+        body = replace(load, lora=self.lora).under(names.body)
         self.spec, self.kernels = spec, load.source.kernels
         tables = Counter({names.embedding: spec.vocab_size})
         tables[names.added_embedding] += spec.added_tokens
@@ -79,7 +82,8 @@ class Decoder:
         (table,) = self._embedding.matrices
         self.kernels.embed(step.token_ids, table, x.residual)
         if self._inputs:
-            self._inputs.run(x, step)
+            with self.lora.applying(step.adapters):
+                self._inputs.run(x, step)
 
     def run_layers(
         self,
@@ -93,10 +97,11 @@ class Decoder:
 
         There is a cache for each of `self.caches`. Each of `extras` is added to the output of one of the first layers.
         """
-        for index, layer in enumerate(self.layers):
-            layer.run(x, step, caches[self._cache_of[index]], is_first=index == 0)
-            if index < len(extras):
-                self.kernels.add(extras[index], x.residual)
+        with self.lora.applying(step.adapters):
+            for index, layer in enumerate(self.layers):
+                layer.run(x, step, caches[self._cache_of[index]], is_first=index == 0)
+                if index < len(extras):
+                    self.kernels.add(extras[index], x.residual)
         self.norm(x.residual, x.update, out=x.normed)
         if samples := len(step.sample_rows):
             self.kernels.gather(x.normed, step.sample_rows, x.update[:samples])

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.checkpoints.weights import Shapes
@@ -10,6 +10,7 @@ from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels
 from engine.kernels.operands import DeltaHeads
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.lora import LoraLayers
 from engine.models.layers.rounding import Role, Rounding
 from engine.models.layers.spec import KvSpec
 from engine.models.spec import DecoderSpec, blaming_the_config
@@ -66,6 +67,7 @@ class ModelConfig:
     shapes: Shapes  # of the decoder's tensors
     roles: Mapping[str, Role]  # of the matrices among them
     spec: DecoderSpec | None = None  # if our own decoder covers it
+    lora: LoraLayers = field(default_factory=LoraLayers)  # its linear layers that take adapters
 
     @classmethod
     def of(cls, spec: DecoderSpec, stored: Shapes | None = None) -> "ModelConfig":
@@ -86,6 +88,7 @@ class ModelConfig:
             shapes=source.shapes,
             roles=source.roles,
             spec=spec,
+            lora=decoder.lora,
         )
 
     @property

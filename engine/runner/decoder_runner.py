@@ -16,6 +16,7 @@ from engine.models.model_config import ModelConfig
 from engine.models.rotations import rotation_axes, rotation_table
 from engine.runner.buffers import StepShape
 from engine.runner.limits import StepLimits
+from engine.runner.lora import LoraSlots
 from engine.runner.multimodal import MediaChunk, group_ends, media_chunks, merge_embeddings
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk
@@ -43,50 +44,68 @@ class DecoderRunner(Runner):
         self._activations = Activations(**buffers)
         self._captures_any_shape = kernels.device.type == "cpu"  # where a capture is only a list of operations
         self._captures: dict[int, Callable[[], None]] = {}  # of decode steps, by batch size
-        self._recent: OrderedDict[StepShape, Callable[[], None]] = OrderedDict()
+        self._lora_captures: dict[int, Callable[[], None]] = {}  # of those with adapters, made when first needed
+        self._recent: OrderedDict[tuple[StepShape, bool], Callable[[], None]] = OrderedDict()
+        self.lora = LoraSlots(decoder, limits.lora, limits.token_budget + limits.unsplit, self._forget_lora_captures)
 
     def allocate_cache(self, blocks: int) -> None:
         self._captures.clear()  # they point into the old cache
-        self._recent.clear()
+        self._forget_lora_captures()
         super().allocate_cache(blocks)
 
     def capture(self, sizes: Collection[int]) -> None:
         """Captures a decode step at each batch size. Later ones are padded to the next of these sizes, and replayed."""
         for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
-            shape = self._buffer.decode_shape(size)
-            self._buffer.fill([], shape, self.sampler.tokens, {})
-            self._captures[size] = self.kernels.capture(partial(self._forward, shape))
+            self._captures[size] = self._capture_decode(size, has_lora=False)
+            if self.lora.count:
+                self._lora_captures[size] = self._capture_decode(size, has_lora=True)
 
     def run(self, chunks: list[Chunk]) -> None:
         shape = self._buffer.shape_of(chunks)
         size = min((size for size in self._captures if size >= shape.rows == len(chunks)), default=0)
+        has_lora = self.lora.fill(chunks, max(size, shape.rows))
         if media := media_chunks(chunks, self.embeddings):
-            work: Callable[[], None] = partial(self._forward_with_media, shape, media)
+            work: Callable[[], None] = partial(self._forward_with_media, shape, has_lora, media)
         elif size:
-            shape, work = self._buffer.decode_shape(size), self._captures[size]
+            if size not in (captures := self._lora_captures if has_lora else self._captures):
+                captures[size] = self._capture_decode(size, has_lora)
+            shape, work = self._buffer.decode_shape(size), captures[size]
+        elif self._captures_any_shape:
+            work = self._captured(shape, has_lora)
         else:
-            work = self._captured(shape) if self._captures_any_shape else partial(self._forward, shape)
+            work = partial(self._forward, shape, has_lora)
         self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)
         work()
 
     def _project(self, rows: slice, logits: Tensor) -> None:
         self._decoder.project(self._activations.normed[rows], logits)
 
-    def _embed(self, shape: StepShape) -> tuple[Step, Activations]:
+    def _capture_decode(self, size: int, has_lora: bool) -> Callable[[], None]:
+        shape = self._buffer.decode_shape(size)
+        self._buffer.fill([], shape, self.sampler.tokens, {})
+        return self.kernels.capture(partial(self._forward, shape, has_lora))
+
+    def _forget_lora_captures(self) -> None:
+        self._lora_captures.clear()
+        self._recent.clear()
+
+    def _embed(self, shape: StepShape, has_lora: bool) -> tuple[Step, Activations]:
         """Looks up the embeddings and rotations of the step that is in the buffer."""
         step, x = self._buffer.view(shape), self._activations.first(shape.rows)
+        if has_lora:
+            step = replace(step, adapters=self.lora.rows[: shape.rows])
         self._decoder.embed(step, x)
         for name, table in self._rotations.items():
             self.kernels.gather(table, step.positions, x[name])
         return step, x
 
-    def _forward(self, shape: StepShape) -> None:
-        step, x = self._embed(shape)
+    def _forward(self, shape: StepShape, has_lora: bool) -> None:
+        step, x = self._embed(shape, has_lora)
         self._decoder.run_layers(step, self._cache, x, self.logits)
 
-    def _forward_with_media(self, shape: StepShape, media: list[MediaChunk]) -> None:
+    def _forward_with_media(self, shape: StepShape, has_lora: bool, media: list[MediaChunk]) -> None:
         """Runs a step whose media replace some embeddings, and may see later tokens or have positions on three axes."""
-        step, x = self._embed(shape)
+        step, x = self._embed(shape, has_lora)
         for row, chunk, embeddings in media:
             if embeddings.grids:
                 positions = upload(embeddings.positions(chunk.start, chunk.end), torch.int64, self.kernels.device)
@@ -97,11 +116,11 @@ class DecoderRunner(Runner):
         work = partial(self._decoder.run_layers, step, self._cache, x, self.logits, extras)
         (self.kernels.capture(work) if self._captures_any_shape else work)()
 
-    def _captured(self, shape: StepShape) -> Callable[[], None]:
+    def _captured(self, shape: StepShape, has_lora: bool) -> Callable[[], None]:
         """Returns the capture of a step of this shape, and makes it unless it is among the recent ones."""
-        if shape not in self._recent:
-            self._recent[shape] = self.kernels.capture(partial(self._forward, shape))
+        if (key := (shape, has_lora)) not in self._recent:
+            self._recent[key] = self.kernels.capture(partial(self._forward, *key))
             if len(self._recent) > RECENT_CAPTURES:
                 self._recent.popitem(last=False)
-        self._recent.move_to_end(shape)
-        return self._recent[shape]
+        self._recent.move_to_end(key)
+        return self._recent[key]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.grammar.token_filter import TokenFilter
+from engine.types.lora import LoraAdapter
 from engine.types.messages import Media, Ranges
 from engine.types.params import SamplingParams
 
@@ -26,7 +27,8 @@ class Sequence:
     tokens: "array[int]"  # the prompt, then the answer so far
     prompt_length: int
     max_length: int
-    cache_salt: str = ""
+    cache_salt: str = ""  # the root of its blocks' digests, which covers its adapter
+    lora: LoraAdapter | None = None
     group: str = ""
     media: tuple[Media, ...] = ()  # without their pixels
     low_priority: bool = False

@@ -4,6 +4,7 @@ from engine.types.checks import Validator
 from engine.types.config import SETTINGS, EngineConfig, FormSection, Setting
 from engine.types.errors import BadMedia, InvalidConfig, InvalidRequest, InvalidValue, LoadError
 from engine.types.info import ModelInfo
+from engine.types.lora import LoraAdapter
 from engine.types.memory import MemoryNeeds
 from engine.types.messages import CallPiece, Delta, EngineRequest, Logprob, Prompt, TokenLogprobs
 from engine.types.params import (
@@ -57,6 +58,7 @@ __all__ = [
     "InvalidValue",
     "LoadError",
     "Logprob",
+    "LoraAdapter",
     "MemoryNeeds",
     "ModelInfo",
     "PoolingInputs",

@@ -17,6 +17,7 @@ from typing import Any, get_args, get_origin
 
 from engine.types.checks import Validator
 from engine.types.errors import InvalidConfig
+from engine.types.lora import MAX_LORA_RANK, MAX_LORAS
 from engine.types.overrides import check_generation_overrides, check_object, check_template_kwargs
 from engine.types.params import ALL_LOGPROBS, MAX_LOGPROBS
 from engine.types.pooler_config import PoolerConfig
@@ -94,12 +95,13 @@ class FormSection(StrEnum):
     MAIN = ""
     MEMORY = "Memory"
     SPEED = "Speed"
+    LORA = "LoRA adapters"
     POOLING = "Embeddings and reranking"
     FILES = "In place of the checkpoint's own"
     OTHER = "Prompts and troubleshooting"
 
 
-MAIN, MEMORY, SPEED, POOLING, FILES, OTHER = FormSection
+MAIN, MEMORY, SPEED, LORA, POOLING, FILES, OTHER = FormSection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +181,15 @@ class EngineConfig:
     """Reuse the computed start of a key's earlier prompts. On by default."""
     speculative_config: Mapping[str, Any] | None = setting(None, SPEED, label="speculation", check=Speculation.read)
     """Speeds up a few callers: {"model": "a small draft model"}, or for answers that quote, {"method": "ngram"}."""
+
+    enable_lora: bool = setting(False, LORA, label="memory for adapters")
+    """Set memory aside for LoRA adapters as the model loads. Otherwise they take free memory when first used."""
+    max_loras: int | None = setting(None, LORA, label="adapters at once", most=MAX_LORAS)
+    """The most adapters in one step. Others wait for their turn. The default is 8."""
+    max_lora_rank: int | None = setting(None, LORA, label="highest rank", most=MAX_LORA_RANK)
+    """An adapter of a higher rank is refused. By default memory is set aside for 16, and any up to 512 is taken."""
+    max_cpu_loras: int | None = setting(None, LORA, label="adapters kept in RAM", most=2**16)
+    """Adapters that stay in RAM after they are read. By default one that lost its turn is read from its files again."""
 
     truncate_inputs: bool = setting(False, POOLING, changes_answers_if_set=True)
     """Cut an input that is over the window, as if its request had asked. By default it is refused."""

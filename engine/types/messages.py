@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from engine.types.lora import LoraAdapter
 from engine.types.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -137,6 +138,7 @@ class EngineRequest:
     low_priority: bool = False  # it gives way to requests that aren't, but is never starved
     owner: str = ""  # owners share the engine equally, by the tokens that each is served
     priority: int = 0  # among its owner's waiting requests, a lower one starts earlier
+    lora: LoraAdapter | None = None  # it is loaded when it is needed
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from engine.types.lora import LoRARequest
 from engine.types.messages import CallPiece, Delta, FinishReason, Logprob, TokenLogprobs
 
 
@@ -61,6 +62,7 @@ class RequestOutput:
     num_cached_tokens: int
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # None for the first token
     finished: bool = True
+    lora_request: LoRARequest | None = None
 
     def add(self, deltas: Sequence[Delta]) -> None:
         """Adds one choice, given all of its deltas."""

@@ -143,9 +143,8 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
     ),
     **_needless(
         "it only tunes what is refused here",
-        """max-loras= max-lora-rank= max-expert-lora-rank= max-cpu-loras= max-lora-cls-labels= lora-dtype=
-        lora-split-k-reduction= lora-target-modules=* fully-sharded-loras enable-tower-connector-lora
-        enable-lora-embedding-modules specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras
+        """max-expert-lora-rank= max-lora-cls-labels= enable-tower-connector-lora
+        enable-lora-embedding-modules enable-mixed-moe-lora-format enable-moe-shared-loras
         video-pruning-method= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= ec-manager-config=
         mm-encoder-fp8-scale-save-margin= mm-encoder-fp8-scale-save-every-wrap""",
     ),
@@ -189,7 +188,12 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
         "Each replica does all the work of a request, and shares no cache. Leave it out.",
         "kv-transfer-config= kv-events-config= ec-transfer-config= ec-events-config= mm-encoder-only",
     ),
-    **_refused("Merge the adapter into the weights, and serve those.", "enable-lora lora-modules=* default-mm-loras="),
+    **_needless(
+        "adapters are kept in one way", "lora-dtype= lora-split-k-reduction= fully-sharded-loras specialize-active-lora"
+    ),
+    **_refused("An adapter is applied to all the modules that it has. Leave it out.", "lora-target-modules=*"),
+    **_refused("Each request names its own adapter.", "default-mm-loras="),
+    **_refused("Give lora_request with each call.", "lora-modules=*"),
     **_refused("Diffusion models are not served.", "diffusion-config="),
     **_refused(
         "Checkpoints are read in transformers' format. Leave it out if this one has config.json and tokenizer.json.",

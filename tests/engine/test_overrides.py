@@ -113,7 +113,7 @@ def test_a_needless_keyword_gets_one_line(tiny, caplog):
     "bad",
     [
         {"max_modle_len": 5},
-        {"enable_lora": True},
+        {"lora_modules": ["a=b"]},
         {"logits_processors": [print]},
         {"hf_overrides": print},
         {"hf_token": "secret"},

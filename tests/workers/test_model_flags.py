@@ -134,12 +134,12 @@ def test_folders_are_found_from_anywhere(tmp_path, monkeypatch):
 
 
 def test_a_flag_that_has_no_effect_gets_one_line():
-    flags = "--tool-call-parser hermes -O3 -pp 1 --no-enable-lora --structured-outputs-config.backend x"
+    flags = "--tool-call-parser hermes -O3 -pp 1 --no-mm-encoder-only --structured-outputs-config.backend x"
     notes = read_model_flags(parse("m", *flags.split(), "--load-format", "fastsafetensors")).notes
     assert sorted(note.partition(" is ignored: ")[0] for note in notes) == [
         *(
             "--load-format",
-            "--no-enable-lora",
+            "--no-mm-encoder-only",
             "--optimization-level",
             "--pipeline-parallel-size",
         ),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.checkpoints.weights import Shapes
 from engine.kernels.interface import Gelu, Norm
+from engine.models.layers.lora import LoraLayers
 from engine.models.layers.modules import Linear, Mlp, NormLayer
 from engine.models.layers.rounding import Role
 from engine.types.checks import Validator
@@ -67,6 +68,7 @@ class Loader:
     source: DeviceSource | ShapeSource
     prefix: str = ""
     role: Role = "ordinary"
+    lora: LoraLayers | None = None  # which lists its linear layers, if they take adapters
 
     def under(self, name: str) -> Loader:
         """Returns a loader for what lies inside the module of this name."""
@@ -112,7 +114,9 @@ class Loader:
         """
         sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
         matrices = self.source.pack(*self._projections(sizes, inputs, bias=bias), self.role, order)
-        return Linear(self.source.kernels, matrices, len(order) if order else sum(outputs), math.prod(inputs))
+        linear = Linear(self.source.kernels, matrices, len(order) if order else sum(outputs), math.prod(inputs))
+        named = {self.prefix + module: size for module, size in sizes.items()}
+        return self.lora.adapt(linear, named, order) if self.lora else linear
 
     def linear(self, modules: str, outputs: int, *inputs: int, bias: bool = True) -> Linear:
         """Loads one linear layer, or several of one shape as `fused` does."""

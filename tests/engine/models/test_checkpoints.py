@@ -148,7 +148,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, ch
         {"gpu_memory_utilization": 1.5},
         {"dtype": "int4"},
         {"quantization": "int3"},
-        {"enable_lora": True},
+        {"max_lora_rank": 513},
         {"chat_template": "{% for %}"},
         {"chat_template": "absent.jinja"},
         {"enable_prefix_caching": "false"},

@@ -1,0 +1,129 @@
+"""The slots that hold LoRA adapters on a device. Files are read on another thread, so that steps carry on."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.checkpoints.lora.tensors import StoredMatrix
+from engine.host import machine
+from engine.kernels.operands import NO_ADAPTER, LoraUpdate
+from engine.kernels.transfer import stage
+from engine.models.decoder import Decoder
+from engine.models.lora import AdapterReader
+from engine.runner.limits import LoraLimits
+from engine.scheduling.sequence import Chunk
+from engine.types.errors import LoadError
+from engine.types.lora import USUAL_LORA_RANK, LoraAdapter
+
+SHARE_OF_FREE = 1 / 2  # that slots may take, when no memory was set aside for them
+
+AdapterWeights = list[list[LoraUpdate | None]]  # for each linear layer, and each of its sections
+
+
+class LoraSlots:
+    """A `LoraStore` for our own decoder. It takes no memory until it is grown."""
+
+    def __init__(self, decoder: Decoder, limits: LoraLimits, rows: int, on_release: Callable[[], None]) -> None:
+        """Calls `on_release` before it frees the slots, which steps that were captured with them point into."""
+        self._on_release = on_release
+        self.count = self.rank = 0
+        self.limits = limits
+        self.rows = torch.full((rows,), NO_ADAPTER, dtype=torch.int32, device=decoder.kernels.device)
+        self._decoder, self._kernels, self._layers = decoder, decoder.kernels, decoder.lora.layers
+        self._digests: dict[int, str] = {}  # by slot
+        self._reader = ThreadPoolExecutor(1, "lora")
+        self._kept: OrderedDict[str, AdapterWeights] = OrderedDict()  # only the reader's thread touches it
+        if limits.reserved_rank:
+            self._allocate(limits.slots, limits.reserved_rank)
+
+    def fill(self, chunks: list[Chunk], rows: int) -> bool:
+        """Copies each row's slot to the device, padded to so many rows. Returns False if none has an adapter."""
+        if not self.count or not any(chunk.sequence.lora for chunk in chunks):
+            return False
+        slot_of, slots = {digest: slot for slot, digest in self._digests.items()}, array("i")
+        for chunk in chunks:
+            slots.extend([slot_of[lora.digest] if (lora := chunk.sequence.lora) else NO_ADAPTER] * chunk.rows)
+        slots.extend([NO_ADAPTER] * (rows - len(slots)))
+        self.rows[:rows].copy_(stage(slots, torch.int32, self.rows.device), non_blocking=True)
+        return True
+
+    def read(self, adapter: LoraAdapter) -> Future[AdapterWeights]:
+        return self._reader.submit(self._read, adapter)
+
+    def grow(self, rank: int) -> None:
+        """Makes as many slots as the free memory allows, for the next power of two."""
+        if self.limits.most_rank and rank > self.limits.most_rank:
+            raise LoadError(f"Its rank is {rank}, and the model's max_lora_rank is {self.limits.most_rank}.")
+        rank = self.limits.most_rank or max(1 << (rank - 1).bit_length(), USUAL_LORA_RANK)
+        rank_bytes = self._decoder.lora.rank_values * self._kernels.dtype.itemsize
+        room = int(self._free_bytes() * SHARE_OF_FREE) + self.count * self.rank * rank_bytes
+        lacking = LoadError(
+            f"It needs {rank * rank_bytes / 2**20:.0f} MiB of memory, which is not free. "
+            f"Set the model's enable_lora, with a max_lora_rank of {rank}, so that memory is set aside."
+        )
+        if not (count := min(self.limits.slots, room // (rank * rank_bytes))):
+            raise lacking
+        try:
+            self._allocate(count, rank)
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            self._release()
+            raise lacking from error
+
+    def _allocate(self, count: int, rank: int) -> None:
+        """Replaces the slots with empty ones."""
+        self._release()
+        for layer in self._layers:
+            layer.slots = self._kernels.new_lora(count, layer.inputs, [one.width for one in layer.sections], rank)
+        self.count, self.rank = count, rank
+
+    def install(self, slot: int, adapter: LoraAdapter, weights: AdapterWeights) -> Iterator[None]:
+        self._digests = {other: one for other, one in self._digests.items() if other != slot and one != adapter.digest}
+        for layer, updates in zip(self._layers, weights, strict=True):
+            self._kernels.set_lora(layer.slots, slot, updates)
+            yield
+        self._digests[slot] = adapter.digest
+
+    def _release(self) -> None:
+        if self.count and self.rows.is_cuda:
+            torch.cuda.synchronize()  # a step in flight may be reading them
+        self._on_release()
+        self.count, self.rank, self._digests = 0, 0, {}
+        for layer in self._layers:
+            layer.slots = None
+
+    def _free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.rows.is_cuda else machine.available_memory()
+
+    def _read(self, adapter: LoraAdapter) -> AdapterWeights:
+        weights = self._kept.pop(adapter.digest, None) or self._read_files(adapter)
+        self._kept[adapter.digest] = weights
+        if len(self._kept) > self.limits.kept:
+            self._kept.popitem(last=False)
+        return weights
+
+    def _read_files(self, adapter: LoraAdapter) -> AdapterWeights:
+        reader = AdapterReader(Path(adapter.folder), self._decoder.lora.shapes, self._decoder.spec.family.names)
+        updates = {one.module: one for one in reader.updates()}
+        if reader.digest != adapter.digest:
+            raise LoadError("Its files have changed since they were checked.")
+        return [
+            [
+                LoraUpdate(_tensor(one.a), _tensor(one.b, section.rows), one.scale)
+                if (one := updates.get(section.module))
+                else None
+                for section in layer.sections
+            ]
+            for layer in self._layers
+        ]
+
+
+def _tensor(matrix: StoredMatrix, rows: np.ndarray | None = None) -> Tensor:
+    """Returns these rows of a matrix, or all of them, in its stored dtype."""
+    bits = matrix.bits if rows is None else matrix.bits[rows]
+    return torch.from_numpy(bits).view(getattr(torch, matrix.dtype))
