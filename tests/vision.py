@@ -1,10 +1,11 @@
 """Tiny random vision checkpoints, written by transformers itself, and transformers' own answers on them."""
 
 import io
+import json
 from pathlib import Path
 
-from tests.checkpoints import SHAPE, make_tokenizer, randomise
-from tests.engine.models.families import EXPERTS, GEMMA, QWEN3_5
+from tests.checkpoints import SHAPE, make_checkpoint, make_tokenizer, randomise
+from tests.engine.models.families import EXPERTS, FAMILIES, GEMMA, QWEN3_5
 from tests.media import data_url, encoded
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -202,6 +203,15 @@ def make_vision_checkpoint(folder, family, *, original_names=True, **changes):
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
     model.save_pretrained(folder, save_original_format=original_names)
     processor.save_pretrained(folder)
+    return folder
+
+
+def make_gemma4(folder, **towers):
+    """Gemma 4 with experts, whose config is nested beside a vision tower's as the published ones are."""
+    family, config = FAMILIES["gemma4 with experts"]
+    text = json.loads((make_checkpoint(folder, family, **config) / "config.json").read_text())
+    top = {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"], "text_config": text}
+    (folder / "config.json").write_text(json.dumps({**top, "vision_config": {"hidden_size": 48}, **towers}))
     return folder
 
 

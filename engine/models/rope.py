@@ -111,8 +111,10 @@ def _axes(given: Any, style: RopeStyle, pairs: int) -> tuple[int, ...]:
     if not style.sections:
         return (0,) * pairs
     sections = given or list(style.sections)
-    if not isinstance(sections, list) or list(map(type, sections)) != [int] * 3 or sum(sections) != pairs:
-        _check.refuse("mrope_section", sections, f"three integers that add up to {pairs}")
-    if style.interleaved:
+    if not isinstance(sections, list) or list(map(type, sections)) != [int] * 3 or min(sections) < 0:
+        _check.refuse("mrope_section", sections, "three counts")
+    if style.interleaved:  # the time takes whatever is left, so any counts will do
         return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    if sum(sections) != pairs:
+        _check.refuse("mrope_section", sections, f"three integers that add up to {pairs}")
     return tuple(axis for axis, count in enumerate(sections) for _ in range(count))

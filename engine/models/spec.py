@@ -108,7 +108,7 @@ def _read(name: str, family: Family, config: CheckedConfig) -> DecoderSpec:
 def _refuse_variants(family: Family, config: Mapping[str, Any]) -> None:
     """Raises `InvalidValue` for a setting that our decoder doesn't implement."""
     named = config.get("architectures")
-    if named and family.architecture.lower() not in str(named).lower():
+    if named and not any(one.lower() in str(named).lower() for one in family.architecture.split(" or ")):
         _check.refuse("architectures", named, family.architecture)
     if config.get("is_causal") is False:
         _check.refuse("is_causal", False, "true")

@@ -3,7 +3,8 @@
     python -m tests.benchmarks.sweep [MODEL_TYPE ...]
 
 Windows are shrunk to where the prompts reach past them and the engine's probe doesn't.
-It fails if any type is served wrongly.
+Each runs on the backend that the engine picks, and the totals tell the two apart. It fails if any type is served
+wrongly, or one of our decoder's is refused.
 """
 
 import copy
@@ -21,10 +22,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from engine import LLM, SamplingParams, UnsupportedModel
 from engine.kernels.cpu.program import compile_interpreter
+from engine.models.families import FAMILIES
 from tests.checkpoints import make_tokenizer, randomise
 from tests.engine.driving import generate, random_prompts
 
 TOLERANCE = 1e-3
+BACKENDS = {"own": "our decoder", "general": "the Transformers backend"}
 SECONDS = 90
 MOST_PARAMETERS = 30_000_000
 LAYERS = 4
@@ -108,7 +111,7 @@ def judge(family):
         try:
             llm = LLM(folder, max_model_len=160, max_num_batched_tokens=23, kv_cache_memory_bytes=2**26)
         except UnsupportedModel as error:
-            return "refused", str(error)
+            return "FAILED" if family in FAMILIES else "refused", str(error)
         params = SamplingParams(seed=0, max_tokens=6, ignore_eos=True, logprobs=5, prompt_logprobs=5)
         errors = []
         for result in generate(llm, random_prompts([1, 37, 140]), params):
@@ -117,7 +120,10 @@ def judge(family):
             for row, reported in zip(expected, result.prompt_logprobs[1:] + result.outputs[0].logprobs, strict=True):
                 errors += [abs(row[token].item() - entry.logprob) for token, entry in reported.items()]
         worst = torch.tensor(errors).max().item()
-        return "match" if worst < TOLERANCE else "WRONG", f"{llm.engine.info.route} route, error {worst:.1e}"
+        backend = BACKENDS[llm.engine.info.route]
+        if worst < TOLERANCE:
+            return f"match on {backend}", f"error {worst:.1e}. {llm.engine.info.unused_towers}"
+        return "WRONG", f"on {backend}, error {worst:.1e}"
 
 
 def judge_apart(family):

@@ -35,8 +35,8 @@ VARLEN_CASES = [
 ]
 BACKEND_FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window": 100},
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 16},
+    "qwen2_moe": {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 64},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]},
 }
 
 

@@ -30,6 +30,7 @@ SIGLIP = {"hidden_size": 144, "intermediate_size": 96, "num_hidden_layers": 2, "
 GRID = {"hidden_size": 160, "intermediate_size": 108, "depth": 2, "num_heads": 2}
 POOLING = {"hidden_size": 144, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 2}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}  # all, so no dtype tips a choice
 MOLMO_MLP = "model.vision_backbone.image_vit.transformer.resblocks.{}.feed_forward.w1.weight"
 
 
@@ -77,6 +78,26 @@ CASES = {
     "glm4v": Case({"vision_config": GRID, "partial_rotary_factor": 0.5, **_sections(4, 6, 6)}, PIXELS),
     "qwen2_5_vl": Case({"vision_config": {**GRID, "fullatt_block_indexes": [1]}, **_sections(8, 12, 12)}, PIXELS),
     "qwen3_vl": Case({"vision_config": {**GRID, "deepstack_visual_indexes": [0]}, **_sections(12, 10, 10)}, PIXELS),
+    "qwen3_5": Case({"vision_config": GRID, **HYBRID, **_sections(3, 3, 2)}, PIXELS),
+    "qwen3_vl_moe": Case(
+        {"vision_config": {**GRID, "deepstack_visual_indexes": [0]}, **_sections(12, 10, 10), **EXPERTS}, PIXELS
+    ),
+    "gemma3": Case(
+        {
+            "vision_config": {**SIGLIP, "image_size": 224, "patch_size": 14},
+            "mm_tokens_per_image": 64,
+            "sliding_window": 48,
+            "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": 64,
+        },
+        {},
+        clips=False,
+    ),
+    "mistral3": Case(
+        {"text_config": shape("ministral3", *DECODER), "vision_config": {**SIGLIP, "patch_size": 14}},
+        {"size": {"longest_edge": 280}},
+        clips=False,
+    ),
 }
 
 
@@ -118,8 +139,7 @@ def _prompts(processor: Processor, case: Case) -> list[dict[str, Any]]:
 
 def _generate(folder: Path, prompts: list[dict[str, Any]], **settings: Any) -> list[RequestOutput]:
     llm = LLM(folder, max_model_len=CONTEXT, max_num_batched_tokens=100, kv_cache_memory_bytes=2**24, **settings)
-    # The Transformers backend's layers do synchronize with the GPU.
-    with no_accidental_waits(settings["device"] == "cuda" and llm.engine.info.route == "own"):
+    with no_accidental_waits(settings["device"] == "cuda"):
         return llm.generate(prompts, FORCED, use_tqdm=False)
 
 

@@ -48,4 +48,4 @@ QWEN3_5_TEXT = Family(
     rope=RopeStyle(partial=True, sections=(11, 11, 10), interleaved=True),
     norm_offset=1,
 )
-QWEN3_5 = replace(QWEN3_5_TEXT, architecture="Qwen3_5ForConditionalGeneration", is_nested=True)
+QWEN3_5 = replace(QWEN3_5_TEXT, architecture="Qwen3_5ForConditionalGeneration or Qwen3_5ForCausalLM", is_nested=True)

@@ -20,4 +20,6 @@ QWEN3_5_MOE_TEXT = replace(
     },
     mlp=SharedExpertMlp,
 )
-QWEN3_5_MOE = replace(QWEN3_5_MOE_TEXT, architecture="Qwen3_5MoeForConditionalGeneration", is_nested=True)
+QWEN3_5_MOE = replace(
+    QWEN3_5_MOE_TEXT, architecture="Qwen3_5MoeForConditionalGeneration or Qwen3_5MoeForCausalLM", is_nested=True
+)

@@ -17,7 +17,7 @@ from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate
-from tests.engine.transformers_backend.architectures import QWEN3_5
+from tests.engine.transformers_backend.architectures import QWEN3_NEXT
 from tests.media import picture
 from tests.vision import FIXTURES, REMOTE, make_vision_checkpoint, part, user
 
@@ -133,7 +133,7 @@ def test_starting_never_holds_more_recurrent_states_than_were_measured_and_leave
         return samples
 
     monkeypatch.setattr(Runner, "launch", counted)
-    llm = start(make_checkpoint(tmp_path, "qwen3_5_text", **QWEN3_5), dtype="float32")
+    llm = start(make_checkpoint(tmp_path, "qwen3_next", **QWEN3_NEXT), dtype="float32")
     assert max(held) == held[0] == llm.engine.info.max_num_seqs
     assert all(state() is None for state in states)
 

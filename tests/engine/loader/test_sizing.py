@@ -9,7 +9,7 @@ from engine.loader.preflight import preflight
 from engine.loader.sizing import GIB, DeviceMemory
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.driving import generate
-from tests.engine.transformers_backend.architectures import QWEN3_5
+from tests.engine.transformers_backend.architectures import QWEN3_NEXT
 from tests.workers.nvidia import UNUSABLE, needs_torch_with_cuda
 
 MIB = 2**20
@@ -92,7 +92,7 @@ LATENT = {"num_key_value_heads": 4, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4
 
 
 @pytest.mark.parametrize(
-    ("family", "config"), [("qwen3_5_text", QWEN3_5), ("deepseek_v3", LATENT | {"kv_lora_rank": 8, "q_lora_rank": 8})]
+    ("family", "config"), [("qwen3_next", QWEN3_NEXT), ("deepseek_v3", LATENT | {"kv_lora_rank": 8, "q_lora_rank": 8})]
 )
 def test_the_cache_and_states_that_are_foreseen_are_those_that_the_model_keeps(tmp_path, family, config):
     from engine.transformers_backend.states import state_bytes

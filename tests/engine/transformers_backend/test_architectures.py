@@ -28,7 +28,7 @@ def test_logprobs_are_transformers_in_a_mixed_batch_chunked_and_preempted(tmp_pa
     assert worst_logprob_error(load_reference(tmp_path), results) < 2e-4
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral", "gpt_oss", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gpt2", "olmoe", "gemma2", "qwen3_next"])
 def test_every_large_matrix_runs_through_our_kernels_as_it_is_stored(tmp_path, family):
     whole = LLM(checkpoint(tmp_path, family)).engine._model.runner._model._whole
     for name, weight in whole.named_parameters():
@@ -37,7 +37,7 @@ def test_every_large_matrix_runs_through_our_kernels_as_it_is_stored(tmp_path, f
             assert all(one.matrix.weight.values.dtype == torch.bfloat16 for one in weight.experts or [weight]), name
 
 
-@pytest.mark.parametrize(("family", "cached"), [("gemma2", 64), ("qwen3_5_text", 0)])
+@pytest.mark.parametrize(("family", "cached"), [("gemma2", 64), ("qwen3_next", 0)])
 def test_a_prefix_is_reused_unless_the_model_is_recurrent_and_prompts_are_scored(tmp_path, family, cached):
     llm, reference = LLM(checkpoint(tmp_path, family)), load_reference(tmp_path)
     (scored,), (again,) = (generate(llm, PROMPTS[3], p) for p in (replace(PARAMS, prompt_logprobs=0), PARAMS))
@@ -48,7 +48,7 @@ def test_a_prefix_is_reused_unless_the_model_is_recurrent_and_prompts_are_scored
 
 
 def test_a_preempted_sequence_gives_up_its_recurrent_state(tmp_path):
-    engine = LLM(checkpoint(tmp_path, "qwen3_5_text"), max_num_seqs=1).engine
+    engine = LLM(checkpoint(tmp_path, "qwen3_next"), max_num_seqs=1).engine
     for name, low_priority in (("row", True), ("normal", False)):
         engine.add(EngineRequest(name, Prompt((5, 6)), PARAMS, low_priority=low_priority))
         engine.step()
@@ -64,10 +64,10 @@ def test_int8_and_speculation_work_on_this_backend_but_a_recurrent_model_cannot_
     narrow = generate(LLM(folder, quantization="int8"), PROMPTS, PARAMS)
     assert 1e-3 < worst_logprob_error(load_reference(folder), narrow) < 0.2
     with pytest.raises(InvalidConfig, match="recurrent"):
-        LLM(checkpoint(tmp_path / "b", "qwen3_5_text"), speculative_config=ngram)
+        LLM(checkpoint(tmp_path / "b", "qwen3_next"), speculative_config=ngram)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gemma2", "lfm2"])
 def test_sixteen_bit_activations_pass_the_probe(tmp_path, monkeypatch, family):
     class Narrow(Cpu):
         def __init__(self, config, stored_dtype):

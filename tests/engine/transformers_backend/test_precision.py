@@ -96,7 +96,7 @@ def test_positions_that_do_not_start_at_zero_are_named_in_sixteen_bits(tmp_path)
         start(make_checkpoint(tmp_path, "roberta", is_decoder=True))
 
 
-@pytest.mark.parametrize(("family", "quantization"), [("gpt_oss", None), ("qwen3_5_text", None), ("mixtral", "int8")])
+@pytest.mark.parametrize(("family", "quantization"), [("qwen3_next", None), ("olmoe", "int8")])
 def test_the_reference_holds_little_of_a_model_in_float32_at_once(tmp_path, family, quantization):
     class Peak(TorchDispatchMode):
         """Counts the values in float32 copies of matrices that are alive."""

@@ -9,7 +9,7 @@ from engine.loader.preflight import preflight
 from engine.transformers_backend import states
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.models.test_checkpoints import UP, edit_tensors
-from tests.engine.transformers_backend.architectures import QWEN3_5
+from tests.engine.transformers_backend.architectures import QWEN3_NEXT
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_a_layer_that_mixes_neighbouring_rows_fails_the_probe(olmo, monkeypatch)
 def test_a_state_that_we_do_not_know_of_fails_the_probe(tmp_path, monkeypatch):
     monkeypatch.setattr(states, "LAYER_NAMES", ())
     with pytest.raises(UnsupportedModel, match="differ from transformers"):
-        LLM(make_checkpoint(tmp_path, "qwen3_5_text", **QWEN3_5))
+        LLM(make_checkpoint(tmp_path, "qwen3_next", **QWEN3_NEXT))
 
 
 def test_an_unknown_attention_option_is_named(olmo, monkeypatch):
@@ -89,5 +89,5 @@ def test_the_check_before_loading_needs_no_weights(olmo, tiny):
 
 def test_longrope_ends_the_context_where_its_angles_would_change(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    make_checkpoint(tmp_path, "phi3", pad_token_id=0, rope_parameters=rope, original_max_position_embeddings=64)
+    make_checkpoint(tmp_path, "olmo2", pad_token_id=0, rope_parameters=rope, original_max_position_embeddings=64)
     assert LLM(tmp_path).engine.info.max_model_len == 64

@@ -28,6 +28,8 @@ DECODER = re.compile(r"(?!.*vis).*layers\.\d+\..*_proj\.weight")
         ("qwen2_5_vl", "gptq", DECODER),
         ("glm4v", "gptq", DECODER),  # whose queries and keys are reordered
         ("minicpmv4_6", "fp8", re.compile(r".*layers\.\d+\..*_proj\.weight")),  # its tower too
+        ("gemma3", "fp8", re.compile(r".*layers\.\d+\..*_proj\.weight")),
+        ("molmo2", "fp8", re.compile(r".*\.blocks\.\d+\..*_(proj|out)\.weight")),
     ],
     ids=lambda one: one if isinstance(one, str) else "",
 )
@@ -50,7 +52,7 @@ def test_a_pooled_model(tmp_path, make, run, family, method):
     assert np.abs(run(load(folder)) - run(load(plain))).max() < 2e-3
 
 
-@pytest.mark.parametrize(("family", "method"), [("gemma3_text", "gptq"), ("qwen3_5_text", "fp8")])
+@pytest.mark.parametrize(("family", "method"), [("gemma2", "gptq"), ("olmo2", "fp8")])
 def test_the_transformers_backend_keeps_the_matrices_packed(tmp_path, family, method):
     plain = make_checkpoint(tmp_path / "plain", family, **ARCHITECTURES[family])
     folder, down = quantize(plain, tmp_path / method, method), "model.layers.0.mlp.down_proj"
@@ -71,7 +73,7 @@ def test_a_narrower_dtype_leaves_the_backends_quantized_matrices_alone(tmp_path)
     assert worst_logprob_error(load_reference(plain), generate(llm, PROMPTS, PARAMS)) < 2e-2
 
 
-@pytest.mark.parametrize(("family", "named"), [("mixtral", "experts"), ("gpt2", "Conv1D")])
+@pytest.mark.parametrize(("family", "named"), [("olmoe", "experts"), ("gpt2", "Conv1D")])
 def test_the_backend_refuses_matrices_that_transformers_rearranges_without_the_weights(tmp_path, family, named):
     (make_checkpoint(tmp_path, family, **ARCHITECTURES[family]) / "model.safetensors").unlink()
     edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
