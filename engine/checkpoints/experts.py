@@ -19,6 +19,7 @@ from engine.checkpoints.tensors import StoredTensor
 from engine.types.errors import UnsupportedModel
 
 MOST_EXPERTS = 1024  # in a layer
+MOST_IN_A_MODEL = 2**17
 EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")  # its number, in a name
 STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:_(\w+)|\.weight)?")
 FUSED = re.compile(r"(.*\.experts\.\d+)\.gate_up_proj\.(weight|bias)")

@@ -14,8 +14,12 @@ SPACE = "▁"
 MAX_PIECE = 256  # characters of a SentencePiece token that merges can make
 NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one EOS token, where the original lists several. These end an answer wherever they are control tokens.
-END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>")
-MARKER = re.compile(r"<\|\w+\|>")  # how chat formats spell their control tokens
+END_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "</s>"),
+    *("<end_of_turn>", "<|return|>", "<|call|>"),
+)
+MARKER = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>")  # how chat formats spell their control tokens
+UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # Phi-3's other control tokens swallow the spaces that follow them
 UNSUPPORTED = ("normalizer.lowercase", "normalizer.strip_accents", "remove_extra_whitespaces")
 ADVICE = "Set tokenizer to the original model's hub id or folder"
 
@@ -42,13 +46,16 @@ class Splitting:
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_ENDINGS}|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+"
 _MARKS = r" ?[^\s\p{L}\p{N}]+"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS}[\r\n]*|{_SPACES}"
 _QWEN2 = rf"{_WORDS}|\p{{N}}|{_MARKS}[\r\n]*|{_SPACES}"
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
+_CASED = rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDINGS}?|{_LEAD}{_UPPER}+{_LOWER}*{_ENDINGS}?"
+_O200K = rf"{_CASED}|\p{{N}}{{1,3}}|{_MARKS}[\r\n/]*|{_SPACES}"
 _CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 
 SPLITTINGS = {
@@ -60,6 +67,7 @@ SPLITTINGS = {
         "smaug-bpe dbrx": Splitting((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen": Splitting((_QWEN2,), composes=True),
         "tekken pixtral": Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
+        "gpt-4o": Splitting((_O200K,), whole_words=True),
         "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
     }.items()
     for name in names.split()
@@ -79,9 +87,12 @@ def read_tokenizer(contents: Contents) -> Tokenizer:
     tokenizer, adds_bos = (
         _byte_level(contents, ids) if model == "gpt2" else (_sentencepiece(contents, ids, kinds), True)
     )
+    strips = model == "llama" and contents.get("general.architecture", str) == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != Kind.USER_DEFINED, normalized=False)
+            AddedToken(
+                token, special=kind != Kind.USER_DEFINED, normalized=False, rstrip=strips and token not in UNSTRIPPED
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
         ]
@@ -112,7 +123,8 @@ def read_end_ids(contents: Contents) -> list[int]:
     """Returns the ids of the tokens that end an answer."""
     tokens, kinds = _read_tokens(contents)
     named = (_token_id(contents, name, len(tokens)) for name in ("eos", "eot", "eom"))
-    usual = (number for number, kind in enumerate(kinds) if kind == Kind.CONTROL and tokens[number] in END_TOKENS)
+    ends = set(END_TOKENS) - ({"<|end|>"} if "<|return|>" in tokens else set())  # with which gpt-oss ends its thinking
+    usual = (number for number, kind in enumerate(kinds) if kind == Kind.CONTROL and tokens[number] in ends)
     return sorted({number for number in (*named, *usual) if number is not None})
 
 

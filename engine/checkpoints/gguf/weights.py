@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from engine.checkpoints.experts import MOST_EXPERTS, MOST_IN_A_MODEL
+from engine.checkpoints.gguf.architectures import ARCHITECTURES, read_architecture
 from engine.checkpoints.gguf.blocks import FLOATS, QUANTIZED
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
-from engine.checkpoints.gguf.config import ROPE_DIVISORS, read_config
+from engine.checkpoints.gguf.config import ROPE_TENSORS, read_config
 from engine.checkpoints.weights import HARMLESS, Shapes, some_names
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from engine.checkpoints.gguf.header import Entry
     from engine.kernels.weights import GroupedWeight
 
 CHUNK_VALUES = 2**19  # that are unpacked at once, so that temporaries stay in the processor's cache
@@ -33,6 +37,11 @@ LAYER_MODULES = {
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "attn_sinks": "self_attn.sinks",
+    "ffn_gate_inp": "mlp.gate",
+    "ffn_gate_exps": "mlp.experts.*.gate_proj",  # these are stacked
+    "ffn_up_exps": "mlp.experts.*.up_proj",
+    "ffn_down_exps": "mlp.experts.*.down_proj",
 }
 
 _IN_LAYER = re.compile(r"blk\.(\d+)\.(\w+)")
@@ -43,10 +52,16 @@ class GgufWeights:
 
     def __init__(self, checkpoint: GgufCheckpoint) -> None:
         self._contents = contents = checkpoint.contents
-        self._names = {_respell(name): name for name in contents.tensors if name != ROPE_DIVISORS}
-        self._entries = {ours: contents.tensors[name][1] for ours, name in self._names.items()}
         self._head_size = read_config(contents, with_scaling=False)["head_dim"]
-        self._pairs_adjacent = contents.get("general.architecture", str) == "llama"
+        self._architecture = ARCHITECTURES[read_architecture(contents)]
+        self._names: dict[str, str] = {}
+        self._entries: dict[str, Entry] = {}  # whose starts are within the stored tensors
+        for name, (_, entry) in contents.tensors.items():
+            if name not in ROPE_TENSORS:
+                for ours, part in _unstack(_respell(name, LAYER_MODULES | {**self._architecture.modules}), entry):
+                    self._names[ours], self._entries[ours] = name, part
+            if len(self._names) > 8 * MOST_IN_A_MODEL:
+                raise contents.refusal(f"it has more than {MOST_IN_A_MODEL} experts")
         self.shapes: Shapes = {name: entry.shape for name, entry in self._entries.items()}
         self.packed_bytes = {
             name: QUANTIZED[entry.kind].packed_bytes(math.prod(entry.shape))
@@ -79,11 +94,13 @@ class GgufWeights:
 
         from engine.kernels.weights import GroupedWeight
 
-        kind, shape, *_ = self._entries[name]
+        kind, shape, start, size = self._entries[name]
         places = self._row_places(name)
         if kind in FLOATS:
-            data = self._contents.read(self._names[name])
+            data = self._contents.read(self._names[name], start, size)
             values = torch.frombuffer(data, dtype=getattr(torch, FLOATS[kind])).view(shape)
+            if self._architecture.norm_offset and name.endswith("norm.weight"):
+                return values.float() - self._architecture.norm_offset
             return values if places is None else values[torch.from_numpy(places.argsort())]
         layout = QUANTIZED[kind]
         fields: dict[str, Any] = {key: torch.from_numpy(one) for key, one in self._unpack(name, places).items()}
@@ -97,13 +114,13 @@ class GgufWeights:
 
     def _unpack(self, name: str, places: np.ndarray | None) -> dict[str, np.ndarray]:
         """Returns the fields of a quantized tensor, with each stored row at its place."""
-        kind, shape, _, size = self._entries[name]
+        kind, shape, start, size = self._entries[name]
         rows, step = math.prod(shape[:-1]), max(CHUNK_VALUES // shape[-1], 1)
         row_bytes, fields = size // rows, {}
         for first in range(0, rows, step):
             count = min(step, rows - first)
             chosen = slice(first, first + count)
-            data = self._contents.read(self._names[name], first * row_bytes, count * row_bytes)
+            data = self._contents.read(self._names[name], start + first * row_bytes, count * row_bytes)
             for key, part in QUANTIZED[kind].read(data).items():
                 if key not in fields:
                     fields[key] = np.empty((rows, part.size // count), part.dtype)
@@ -115,7 +132,7 @@ class GgufWeights:
 
         In Llama's files rope turns neighbouring channels together, and in transformers the two halves of a head.
         """
-        if not self._pairs_adjacent or name.split(".")[-2] not in ("q_proj", "k_proj"):
+        if not self._architecture.pairs_adjacent or name.split(".")[-2] not in ("q_proj", "k_proj"):
             return None
         rows = np.arange(self.shapes[name][0])
         if len(rows) % self._head_size or self._head_size % 2:
@@ -123,9 +140,19 @@ class GgufWeights:
         return rows.reshape(-1, 2, self._head_size // 2).swapaxes(1, 2).reshape(-1)
 
 
-def _respell(name: str) -> str:
+def _unstack(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+    """Yields each expert's part of a stacked tensor, and any other tensor whole."""
+    if ".experts.*." not in name or len(entry.shape) < 2 or entry.shape[0] > MOST_EXPERTS:
+        yield name, entry._replace(start=0)
+        return
+    size = entry.size // entry.shape[0]
+    for index in range(entry.shape[0]):
+        yield name.replace("*", str(index)), entry._replace(shape=entry.shape[1:], start=index * size, size=size)
+
+
+def _respell(name: str, layer_modules: Mapping[str, str]) -> str:
     """Returns a tensor's name as transformers spells it. An unknown one gets a name that no model asks for."""
     module, _, kind = name.rpartition(".")
-    if (inside := _IN_LAYER.fullmatch(module)) and inside[2] in LAYER_MODULES:
-        return f"model.layers.{inside[1]}.{LAYER_MODULES[inside[2]]}.{kind}"
+    if (inside := _IN_LAYER.fullmatch(module)) and inside[2] in layer_modules:
+        return f"model.layers.{inside[1]}.{layer_modules[inside[2]]}.{kind}".replace("sinks.weight", "sinks")
     return f"{MODULES[module]}.{kind}" if module in MODULES else f"gguf.{name}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from engine.checkpoints.experts import MOST_EXPERTS
+from engine.checkpoints.experts import MOST_EXPERTS, MOST_IN_A_MODEL
 from engine.kernels.operands import Experts, Gate
 from engine.models.layers.loader import Loader
 from engine.models.layers.parts import Activations, GatedMlp
@@ -13,7 +13,6 @@ from engine.models.layers.spec import LayerSpec
 if TYPE_CHECKING:
     from torch import Tensor
 
-MOST_IN_A_MODEL = 2**17  # experts, over all layers
 MOST_CHOSEN = 32  # for one token
 
 

@@ -43,9 +43,9 @@ def small(tmp_path_factory):
 @pytest.mark.parametrize(
     ("metadata", "words"),
     [
-        ({"general.architecture": "gemma3"}, "architecture 'gemma3'"),
+        ({"general.architecture": "gemma4"}, "architecture 'gemma4'"),
         ({"general.type": "adapter"}, "'adapter'"),
-        ({"qwen3.expert_count": 8}, "mixtures of experts"),
+        ({"qwen3.expert_count": 8}, "has no experts"),
         ({"qwen3.pooling_type": 3}, "embedding models"),
         ({"qwen3.attention.causal": False}, "attention.causal"),
         ({"qwen3.rope.dimension_count": 8}, "rope.dimension_count is 8"),
