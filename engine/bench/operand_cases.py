@@ -75,7 +75,7 @@ def delta_rule(kernels: Kernels, heads: DeltaHeads) -> DeltaRule:
         decay=-torch.logspace(-2, 1.2, heads.values).to(kernels.device),
         time_bias=noise(heads.values, seed=1).to(kernels.device),
         norm_weight=(1 + noise(heads.value_size, seed=2) / 4).to(kernels.device),
-        norm_eps=1e-6,
+        norm_eps=1e-3,  # with less, the norm magnifies the rounding of a query that is almost square to its key
     )
 
 

@@ -1,14 +1,16 @@
 """The kernel interface on a GPU: which Triton kernel runs each operation, on what grid and with what tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.gpu import attention, rowwise, sampling, varlen
+from engine.kernels.gpu import attention, delta, rowwise, sampling, varlen
+from engine.kernels.gpu.experts import StackedExperts, mix
 from engine.kernels.gpu.graphs import Graphs
+from engine.kernels.gpu.lora import GpuLora
 from engine.kernels.gpu.quantized import MOST_FUSED_ROWS, QuantizedMatrix
 from engine.kernels.interface import (
     BLOCK_SIZE,
@@ -23,6 +25,7 @@ from engine.kernels.interface import (
     Reduction,
     Step,
 )
+from engine.kernels.operands import DeltaRule, Experts, LayerStates, LoraUpdate
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.weights import DenseWeight, LinearWeight
 
@@ -59,8 +62,8 @@ class Tiling(NamedTuple):
 class GpuKernels(ReferenceKernels):
     """Implements `Kernels` with our Triton kernels, and with the reference's where torch is as good.
 
-    Dense products and look-ups, log-softmax, `rotate` and `dense_attention` are torch's, as is the cache's layout. On a
-    CPU device this runs only under Triton's interpreter.
+    Dense products and look-ups, log-softmax, `rotate` and `dense_attention` are torch's, and caches and states have the
+    reference's layouts. On a CPU device this runs only under Triton's interpreter.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, card: GpuProperties) -> None:
@@ -169,6 +172,25 @@ class GpuKernels(ReferenceKernels):
         if shares > 1:
             grid = (rows * heads.queries,)
             attention.merge_shares[grid](parts, log_totals, out, shares, heads.size, MAX_SHARES, channels, num_warps=4)
+
+    def pack_experts(self, experts: Iterable[tuple[LinearWeight, Tensor | None]], count: int) -> StackedExperts:
+        return StackedExperts(experts, count, self.device, self.dtype)
+
+    def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor) -> None:
+        mix(x, logits, experts, out, self._card.processors, self._card.generation)
+
+    def gated_delta(self, projected: Tensor, rule: DeltaRule, step: Step, states: LayerStates, out: Tensor) -> None:
+        assert step.states is not None
+        delta.gated_delta(projected, rule, step.states, states, out)
+
+    def new_lora(self, slots: int, inputs: int, sections: Sequence[int], rank: int) -> GpuLora:
+        return GpuLora(slots, inputs, sections, rank, self.device, self.dtype)
+
+    def set_lora(self, lora: GpuLora, slot: int, updates: Sequence[LoraUpdate | None]) -> None:
+        lora.set(slot, updates)
+
+    def add_lora(self, x: Tensor, lora: GpuLora, adapters: Tensor, out: Tensor) -> None:
+        lora.add(x, adapters, out, self._card.processors)
 
     def varlen_attention(self, qkv: Tensor, bounds: Tensor, heads: Heads, mask: AttentionMask, out: Tensor) -> None:
         tiling, sequences = self._tiling(heads, decoding=False), len(bounds) - 1

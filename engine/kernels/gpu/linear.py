@@ -24,26 +24,14 @@ def fused_product(
     GELU: tl.constexpr,  # or None
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
-    RUN: tl.constexpr,  # inputs that a lane is dealt at a time; another number is as right, but slow
+    RUN: tl.constexpr,
 ) -> None:
-    """Computes one share of the inputs for one tile of a product. The grid is tiles of rows, of outputs, and shares.
-
-    The tensor cores deal a strip out to their lanes in turn. Both factors are reordered to match, so that a
-    lane has 32 consecutive inputs: whole words with one scale, for which it needs nothing from another thread.
-    """
+    """Computes one share of the inputs for one tile of a product. The grid is tiles of rows, of outputs, and shares."""
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[None, :]
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     share, shares, strips = tl.program_id(2), tl.num_programs(2), tl.cdiv(input_count, STRIP)
-    places = tl.arange(0, STRIP)
-    dealt = places // RUN % LANES * (STRIP // LANES) + places // (RUN * LANES) * RUN + places % RUN
-    dealt = tl.max_contiguous(tl.multiple_of(dealt, RUN), RUN)[:, None]
-    sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
-    for strip in range(share * strips // shares, (share + 1) * strips // shares):
-        real = (rows < row_count) & (dealt < input_count - strip * STRIP)
-        factors = tl.load(x + strip * STRIP + (rows * input_count + dealt), real, 0.0)
-        weights = strip_weights(weight, outputs, strip, factors.dtype)
-        weights = tl.reshape(weights, (TILE_OUTPUTS, LANES, STRIP // LANES // RUN, RUN))
-        sums = tl.dot(tl.reshape(tl.permute(weights, (0, 2, 1, 3)), (TILE_OUTPUTS, STRIP)), factors, sums)
+    begin, end = share * strips // shares, (share + 1) * strips // shares
+    sums = packed_sums(x, rows * input_count, rows < row_count, weight, outputs, begin, end, input_count, RUN)
 
     columns, is_last = outputs[:, None], shares == 1
     if shares > 1:
@@ -55,7 +43,7 @@ def fused_product(
         is_last = tl.atomic_add(count, 1, sem="acq_rel") == shares - 1
         if is_last:
             tl.store(count, 0)
-            sums = _total(part, stride, shares, rows < row_count)
+            sums = total_of_shares(part, stride, shares, rows < row_count)
     if is_last:
         sums *= 1 / tl.load(weight.per_unit)
         if bias is not None:
@@ -66,7 +54,38 @@ def fused_product(
 
 
 @triton.jit
-def _total(part: tl.tensor, stride: tl.tensor, shares: tl.tensor, real: tl.tensor) -> tl.tensor:
+def packed_sums(
+    x: tl.tensor,
+    starts: tl.tensor,  # [1, rows]: where each row begins in `x`
+    real: tl.tensor,  # like those
+    weight: tl.tuple,  # a PackedWeight
+    outputs: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    input_count: int,
+    RUN: tl.constexpr,  # inputs that a lane is dealt at a time; another number is as right, but slow
+) -> tl.tensor:
+    """Returns the [outputs, rows] products over a range of strips, divided by the weight's unit.
+
+    The tensor cores deal a strip out to their lanes in turn. Both factors are reordered to match, so that a
+    lane has 32 consecutive inputs: whole words with one scale, for which it needs nothing from another thread.
+    """
+    OUTPUTS: tl.constexpr = outputs.shape[0]
+    places = tl.arange(0, STRIP)
+    dealt = places // RUN % LANES * (STRIP // LANES) + places // (RUN * LANES) * RUN + places % RUN
+    dealt = tl.max_contiguous(tl.multiple_of(dealt, RUN), RUN)[:, None]
+    sums = tl.zeros((OUTPUTS, starts.shape[1]), tl.float32)
+    for strip in range(begin, end):
+        factors = tl.load(x + strip * STRIP + (starts + dealt), real & (dealt < input_count - strip * STRIP), 0.0)
+        weights = strip_weights(weight, outputs, strip, factors.dtype)
+        weights = tl.reshape(weights, (OUTPUTS, LANES, STRIP // LANES // RUN, RUN))
+        weights = tl.reshape(tl.permute(weights, (0, 2, 1, 3)), (OUTPUTS, STRIP))
+        sums = tl.dot(weights, factors, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def total_of_shares(part: tl.tensor, stride: tl.tensor, shares: tl.tensor, real: tl.tensor) -> tl.tensor:
     """Returns the sum of a tile's shares, which are read from the cache that all multiprocessors have in common."""
     TOGETHER: tl.constexpr = 8 if part.numel <= 512 else 1  # loads that wait at once, where the registers allow
     total = tl.zeros(part.shape, tl.float32)

@@ -5,7 +5,7 @@ Scales lie in words too, because Triton loads nothing narrower than 4 bytes ahea
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
@@ -91,6 +91,38 @@ def pack(weight: QuantizedWeight, device: torch.device) -> PackedWeight:
     )
 
 
+def padded(outputs: int) -> int:
+    """Returns a number of outputs as they are packed."""
+    return outputs + -outputs % OUTPUT_MULTIPLE
+
+
+def stack(whole: PackedWeight | None, one: PackedWeight, index: int, count: int) -> PackedWeight:
+    """Copies one of `count` weights of the same layout into a weight that has all their padded outputs end to end.
+
+    Returns that weight, which it makes if `whole` is None.
+    """
+    if whole is None:
+        roomy: dict[str, Any] = {
+            name: part._replace(words=part.words.repeat(1, count, 1)) for name, part in _arrays(one).items()
+        }
+        whole = one._replace(**roomy, padded_outputs=count * one.padded_outputs)
+    if one.offsets and not whole.offsets:  # so far they only repeated the scales
+        whole = whole._replace(offsets=whole.scales._replace(words=whole.scales.words.clone()))
+    outputs = slice(index * one.padded_outputs, (index + 1) * one.padded_outputs)
+    for name, part in _arrays(whole).items():
+        part.words[:, outputs] = (getattr(one, name) or one.scales).words
+    return whole._replace(per_unit=torch.minimum(whole.per_unit, one.per_unit))
+
+
+def nbytes(weight: PackedWeight) -> int:
+    """Returns the memory of the codes and their scales."""
+    return sum(part.words.nbytes for part in _arrays(weight).values())
+
+
+def _arrays(weight: PackedWeight) -> dict[str, Plane | Factors]:
+    return {name: part for name, part in weight._asdict().items() if isinstance(part, Plane | Factors)}
+
+
 def _offsets(weight: GroupedWeight) -> list[tuple[Tensor | None, int]]:
     """Returns the offsets and their multipliers with their spans, without offsets that only repeat the scales."""
     if weight.offsets is None:
@@ -101,7 +133,7 @@ def _offsets(weight: GroupedWeight) -> list[tuple[Tensor | None, int]]:
 
 def _planes(codes: Tensor, bits: int, device: torch.device) -> tuple[Plane, Plane | None]:
     (outputs, inputs), (low_bits, high_bits) = codes.shape, PLANES[bits]
-    shape = (-(-inputs // STRIP), outputs + -outputs % OUTPUT_MULTIPLE)
+    shape = (-(-inputs // STRIP), padded(outputs))
     low, high = (torch.zeros(*shape, STRIP * n // 32, dtype=torch.int32, device=device) for n in PLANES[bits])
     rows = max(CHUNK_VALUES // inputs, 1)
     for first in range(0, outputs, rows):

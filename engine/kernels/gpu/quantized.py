@@ -33,6 +33,11 @@ SOME_ROWS = ProductTiling(rows=32, outputs=128, warps=4, stages=3, per_processor
 MANY_ROWS = ProductTiling(rows=64, outputs=128, warps=4, stages=3, per_processor=2, fewest_strips=8)
 
 
+def dealt_run(generation: int, warps: int) -> int:
+    """Returns how many consecutive inputs the tensor cores deal to one lane."""
+    return 2 if generation == 9 and warps % 4 == 0 else 4  # Hopper's own products take four warps
+
+
 class QuantizedMatrix:
     """A quantized weight, packed on a GPU. Only one stream at a time may multiply by it."""
 
@@ -48,8 +53,7 @@ class QuantizedMatrix:
     @property
     def nbytes(self) -> int:
         """The memory of the codes and their scales."""
-        arrays = (part for part in self._packed if isinstance(part, packing.Plane | packing.Factors))
-        return sum(array.words.nbytes for array in arrays)
+        return packing.nbytes(self._packed)
 
     def fused_product(self, x: Tensor, bias: Tensor | None, out: Tensor, gelu: Gelu | None) -> None:
         """Multiplies a few rows of 16-bit activations."""
@@ -61,10 +65,9 @@ class QuantizedMatrix:
         wanted = self._processors * tiling.per_processor // (tiles[0] * tiles[1])
         shares = max(min(wanted, cdiv(self.inputs, packing.STRIP) // tiling.fewest_strips, MOST_SHARES), 1)
         parts = x.new_empty((shares, rows, self._packed.padded_outputs) if shares > 1 else 1, dtype=torch.float32)
-        run = 2 if self._generation == 9 and tiling.warps % 4 == 0 else 4  # Hopper's own products take four warps
         linear.fused_product[*tiles, shares](
             *(x, self._packed, bias, out, parts, self._arrivals, rows, self.inputs, self.outputs, out.stride(0)),
-            *(gelu, tiling.rows, tiling.outputs, run),
+            *(gelu, tiling.rows, tiling.outputs, dealt_run(self._generation, tiling.warps)),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -4,18 +4,29 @@ The arguments are the card's compute capability and the name of a set of launche
 """
 
 import json
+import re
+import subprocess
 import sys
 from itertools import product
+from tempfile import NamedTemporaryFile
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from engine.bench import cases
+from engine.bench import cases, operand_cases
 from engine.bench.layouts import LAYOUTS, random_weight
 from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
 from engine.kernels.interface import AttentionMask, AttentionOptions, Heads, Step
+from engine.kernels.operands import ClampedSwiglu, DeltaHeads, Experts
+from engine.kernels.weights import DenseWeight
+
+# The width, the experts' middle, their count and top_k, and the gate.
+QWEN3_MOE = (2048, 768, 128, 8, "silu")
+GEMMA4_MOE = (2816, 704, 128, 8, "tanh")
+GPT_OSS = (2880, 2880, 32, 4, ClampedSwiglu(1.702, 7.0))
+QWEN3_5 = DeltaHeads(keys=16, values=48, key_size=128, value_size=128, taps=4)
 
 
 class AbsentCard:
@@ -87,6 +98,69 @@ def every_layout(make):
         cases.linear(kernels, random_weight(layout, 128, 1024), rows, biased=False)
 
 
+def decoding_operands(make):
+    kernels = make(torch.bfloat16, 132)
+    mix(kernels, GEMMA4_MOE, None, [1])
+    recur(kernels, QWEN3_5, [1])
+    adapt(kernels, 4096, (4096, 1024, 1024), 16, [1])
+
+
+def published_operands(make):
+    """Each tiling at the shapes of the published models, and Gemma 4's attention to pictures."""
+    kernels = make(torch.bfloat16, 132)
+    mix(kernels, GEMMA4_MOE, None, [1, 512, 8192])
+    mix(kernels, GPT_OSS, "mxfp4", [1, 128, 8192])
+    mix(kernels, QWEN3_MOE, "gptq", [1])
+    recur(kernels, QWEN3_5, [1, 8192])
+    adapt(kernels, 4096, (4096, 1024, 1024), 16, [1, 8192])
+    adapt(kernels, 14336, (4096,), 256, [1, 8192])
+    for heads, options in ((Heads(16, 8, 256), AttentionOptions(1024)), (Heads(16, 2, 512), cases.PLAIN)):
+        cases.paged_attention(kernels, heads, [3], [-1], options=options, value_norm=True, groups=[range(2)])
+    cases.soft_cap(kernels, 1, 262144)
+    cases.multiply(kernels, 1, 6144, one_column=False, sigmoid=True)
+
+
+def extreme_operands(make):
+    """The layouts that need the most memory, float32, the largest heads, and sizes that are loaded one at a time."""
+    half, full, odd = make(torch.float16, 132), make(torch.float32, 132), (301, 75, 512, 10, "exact")
+    mix(half, QWEN3_MOE, "int8", [8192])
+    mix(half, odd, None, [8192])
+    mix(full, odd, None, [1])
+    mix(full, odd, "q6_k", [1])
+    for kernels in (half, full):
+        recur(kernels, DeltaHeads(keys=1, values=2, key_size=256, value_size=256, taps=8), [64])
+        adapt(kernels, 301, (75, 9), 512, [8192])
+    recur(half, DeltaHeads(keys=1, values=2, key_size=3, value_size=5, taps=2), [1, 64])
+
+
+def mix(kernels, shape, layout, row_counts):
+    """Experts for so many rows. Nothing runs, so one expert's weights stand for all."""
+    width, middle, count, top_k, gate = shape
+
+    def packed(outputs, inputs):
+        weight = random_weight(layout, outputs, inputs) if layout else DenseWeight(torch.zeros(outputs, inputs))
+        return kernels.pack_experts([(weight, torch.zeros(outputs) if shape is GPT_OSS else None)], 1)
+
+    gate_up, down = packed(2 * middle, width), packed(width, middle)
+    experts = Experts(gate_up=gate_up, down=down, count=count, middle=middle, top_k=top_k, gate=gate)
+    for rows in row_counts:
+        x, logits = (torch.empty(rows, columns, dtype=kernels.dtype) for columns in (width, count))
+        kernels.mix_experts(x, logits, experts, x)
+
+
+def recur(kernels, heads, row_counts):
+    rule, step = operand_cases.delta_rule(kernels, heads), operand_cases.state_step(kernels, [[0] * 6])
+    for rows in row_counts:
+        x = torch.empty(rows, heads.projected_width, dtype=kernels.dtype)
+        kernels.gated_delta(x, rule, step, kernels.new_states(1, heads, 1)[0], x)
+
+
+def adapt(kernels, inputs, sections, rank, row_counts):
+    for rows in row_counts:
+        x, out = (torch.empty(rows, columns, dtype=kernels.dtype) for columns in (inputs, sum(sections)))
+        kernels.add_lora(x, kernels.new_lora(8, inputs, sections, rank), cases.ints(kernels, [0] * rows), out)
+
+
 def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
     """Attention alone, for one row and then for a prompt's."""
     cache, ints = kernels.new_cache(1, heads, 1)[0], torch.zeros(1, 4, dtype=torch.int32)
@@ -101,6 +175,15 @@ def unpacks_in_registers(ptx):
     return not any(instruction in unpacking for instruction in ("st.shared", "stmatrix", "shfl", "ld.global"))
 
 
+def registers_and_spills(cubin):
+    """Returns a thread's registers, and the bytes of its stack, where those that don't fit go."""
+    with NamedTemporaryFile(buffering=0) as file:
+        file.write(cubin)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"registers": registers, "spilled_bytes": stack}
+
+
 def main():
     compiled = {}
 
@@ -113,7 +196,8 @@ def main():
 
     triton.runtime.driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_instead
-    launches = {one.__name__: one for one in (usual, wide_heads, every_size, every_layout)}[sys.argv[2]]
+    sets = (usual, wide_heads, every_size, every_layout, decoding_operands, published_operands, extreme_operands)
+    launches = {one.__name__: one for one in sets}[sys.argv[2]]
     launches(
         lambda dtype, processors: GpuKernels(
             torch.device("cpu"), dtype, GpuProperties(processors, int(sys.argv[1]) // 10)
@@ -122,7 +206,9 @@ def main():
     for binary in compiled.values():
         sizes = {"cubin_bytes": len(binary.asm["cubin"]), "shared_bytes": binary.metadata.shared}
         facts = {"name": binary.name, "constants": str([*binary.src.constants.values()])}
-        if binary.name == "fused_product":
+        sizes |= registers_and_spills(binary.asm["cubin"])
+        packed = binary.name == "grouped_product" and "fma.rn.bf16x2" in binary.asm["ptx"]
+        if packed or binary.name == "fused_product":
             facts["unpacks_in_registers"] = unpacks_in_registers(binary.asm["ptx"])
         print(json.dumps({**facts, "uses_tensor_cores": "mma" in binary.asm["ptx"], **sizes}))
     return list(compiled.values())

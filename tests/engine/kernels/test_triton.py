@@ -1,11 +1,6 @@
 """The Triton kernels on CPU tensors, under Triton's interpreter, whose bfloat16 products are wrong."""
 
-import json
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,37 +10,16 @@ from engine import LLM, SamplingParams
 from engine.bench import cases
 from engine.bench.cases import add_rms_norm, gated_silu, noise, paged_attention, sample, varied_draws
 from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN, AttentionMask, AttentionOptions, Draw, Heads
-from engine.kernels.reference import ReferenceKernels
-from engine.loader.cpu import Cpu
 from tests.checkpoints import make_checkpoint, make_tokenizer
 from tests.engine.driving import LOOPS, generate, load_reference, random_prompts, worst_logprob_error
+from tests.engine.kernels.interpreting import MARKS, both, interpreted
 from tests.media import clip
 from tests.vision import Oracle, make_vision_checkpoint, user
 
-gpu = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux")
+pytestmark = MARKS
 
-# The interpreter's NumPy warns about lanes that the kernels mask or throw away.
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-
-CPU = torch.device("cpu")
 TOLERANCES = {torch.float32: {"atol": 2e-5, "rtol": 1e-4}, torch.float16: {"atol": 4e-3, "rtol": 4e-3}}
-SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227}  # an A100 has 163, but gets the tiles of its generation's smaller cards
-PRODUCTS = {"attend", "attend_varlen", "fused_product"}
-KERNELS = PRODUCTS | {"merge_shares", "rope_and_store", "add_norm", "gated", "activate", "pool", "sample", "dequantize"}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-
-
-def both(dtype=torch.float32, processors=1):
-    return gpu.GpuKernels(CPU, dtype, gpu.GpuProperties(processors, 9)), ReferenceKernels(CPU, dtype)
-
-
-def interpreted(dtype):
-    class Interpreted(Cpu):
-        def __init__(self, config, spec):
-            super().__init__(config)
-            self.kernels = both(dtype, processors=2)[0]
-
-    return Interpreted
 
 
 @each_dtype
@@ -228,41 +202,3 @@ def test_bidirectional_tokens_have_transformers_logprobs_also_after_a_cached_pre
         assert oracle.worst_error(oracle.inputs(content), result) < 2e-4
         cached.append(result.num_cached_tokens)
     assert cached == [0, 32]
-
-
-def compiled_within_shared_memory(capability, launches):
-    script = [sys.executable, "-m", "tests.engine.kernels.compile_for_gpu", str(capability), launches]
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run = subprocess.run(script, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    compiled = [json.loads(line) for line in run.stdout.splitlines()]
-    assert all(kernel["cubin_bytes"] > 0 for kernel in compiled)
-    assert [kernel for kernel in compiled if kernel["shared_bytes"] > SHARED_KIB[capability] * 1024] == []
-    return compiled
-
-
-@pytest.mark.parametrize("capability", [80, pytest.param(90, marks=pytest.mark.long)])
-def test_every_kernel_compiles_in_bfloat16_within_the_cards_shared_memory(capability):
-    compiled = compiled_within_shared_memory(capability, "usual")
-    assert {kernel["name"] for kernel in compiled} == KERNELS
-    for kernel in compiled:
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in PRODUCTS), kernel
-        assert kernel.get("unpacks_in_registers", True), kernel
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_layout_is_unpacked_in_registers(capability):
-    assert all(kernel["unpacks_in_registers"] for kernel in compiled_within_shared_memory(capability, "every_layout"))
-
-
-@pytest.mark.parametrize("capability", [89, 90])
-def test_wide_heads_and_large_groups_fit_in_shared_memory(capability):
-    compiled = compiled_within_shared_memory(capability, "wide_heads")
-    assert {kernel["uses_tensor_cores"] for kernel in compiled if kernel["name"] == "attend"} == {True}
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_head_size_and_dtype_fits_in_shared_memory(capability):
-    assert {kernel["name"] for kernel in compiled_within_shared_memory(capability, "every_size")} == KERNELS

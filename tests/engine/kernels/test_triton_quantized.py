@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,13 +10,10 @@ from engine.bench import cases
 from engine.bench.layouts import LAYOUTS, GroupedLayout, random_weight
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.weights import DenseWeight, Fp8Weight
+from tests.engine.kernels.interpreting import CPU, MARKS, both, interpreter, mend_bfloat16_products, usually
 
-gpu = pytest.importorskip("engine.kernels.gpu.kernels", reason="Triton runs only on Linux")
-interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytestmark = MARKS
 
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-
-CPU = torch.device("cpu")
 EXACT = ReferenceKernels(CPU, torch.float32)
 TOLERANCES = {torch.float32: 1e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}  # of a row's error, beside its norm
 ODD_LAYOUTS = {
@@ -32,26 +28,11 @@ ALIKE = ("q4_0", "q4_1", "q5_0", "q8_0", "q5_k", "iq4_nl", "int4", "fp8_channel"
 
 @pytest.fixture(autouse=True)
 def bfloat16_products(monkeypatch):
-    """Mends the interpreter, which multiplies the bits of bfloat16 as integers."""
-    original = interpreter.InterpreterBuilder.create_dot
-
-    def widened(factor):
-        if not factor.dtype.is_bf16():
-            return factor
-        return interpreter.TensorHandle((factor.data.astype(np.uint32) << 16).view(np.float32), interpreter.tl.float32)
-
-    def create_dot(builder, a, b, *rest):
-        return original(builder, widened(a), widened(b), *rest)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", create_dot)
-
-
-def usually(value, always):
-    return pytest.param(value, marks=() if always else pytest.mark.long)
+    mend_bfloat16_products(monkeypatch)
 
 
 def ours(dtype, generation=9):
-    return gpu.GpuKernels(CPU, dtype, gpu.GpuProperties(4, generation))
+    return both(dtype, 4, generation)[0]
 
 
 def assert_matches(kernels, case, *arguments, **options):
@@ -59,7 +40,7 @@ def assert_matches(kernels, case, *arguments, **options):
     assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCES[kernels.dtype]
 
 
-@pytest.mark.parametrize("layout", [usually(name, name not in ALIKE) for name in (*LAYOUTS, *ODD_LAYOUTS)])
+@pytest.mark.parametrize("layout", [usually(name, always=name not in ALIKE) for name in (*LAYOUTS, *ODD_LAYOUTS)])
 def test_each_layout_multiplies_and_embeds_with_a_short_last_block(layout, monkeypatch):
     if layout in ODD_LAYOUTS:
         monkeypatch.setitem(LAYOUTS, layout, ODD_LAYOUTS[layout])
