@@ -35,7 +35,7 @@ def settle() -> bool:
         charges = list(waiting.order_by("pk").select_for_update()[:SETTLED_AT_ONCE])
         for rename in renames.order_by("pk").select_for_update():  # after the charges' lock, so no one adds meanwhile
             _move_usage(rename)
-        names = _present_names({charge.model_id for charge in charges})
+        names = present_names({charge.model_id for charge in charges})
         days: defaultdict[tuple[int, date, str, int], Counter[str]] = defaultdict(Counter)
         minutes: defaultdict[tuple[datetime, str], TrafficStats] = defaultdict(TrafficStats)
         for charge in charges:
@@ -104,7 +104,7 @@ def _move_usage(rename: Rename) -> None:
     Rename.objects.filter(pk=rename.pk).update(settled=True)
 
 
-def _present_names(model_ids: set[int | None]) -> dict[tuple[int | None, str], str]:
+def present_names(model_ids: set[int | None]) -> dict[tuple[int | None, str], str]:
     """Returns what these models are called now, by their ids and the names that they have had."""
     renames = list(Rename.objects.filter(model_id__in=model_ids - {None}, settled=True).order_by("pk"))
     last = {rename.model_id: rename.new for rename in renames}

@@ -12,7 +12,8 @@ from inference_site.usage.stats import TrafficStats
 class Tally:
     """One process's statistics since its last flush. A process that is killed loses them, and no counter falls."""
 
-    def __init__(self) -> None:
+    def __init__(self, model_id: int | None = None) -> None:
+        self._model_id = model_id  # a worker's, which may outlive its model's name
         self._lock = threading.Lock()
         self._stats: defaultdict[str, TrafficStats] = defaultdict(TrafficStats)  # by model
 
@@ -27,7 +28,9 @@ class Tally:
         if not taken:
             return
         try:
-            ledger.record({(timezone.now(), name): stats for name, stats in taken.items()})
+            names = ledger.present_names({self._model_id}) if self._model_id else {}
+            now = timezone.now()
+            ledger.record({(now, names.get((self._model_id, name), name)): stats for name, stats in taken.items()})
         except Exception:
             for name, stats in taken.items():
                 self.add(name, stats)

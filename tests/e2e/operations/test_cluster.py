@@ -24,6 +24,7 @@ from tests.media import data_url, encoded, picture
 SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
 SPECIAL = re.compile("x-request-id|x-ratelimit-|retry-after")
 IN_PROCESS = [
+    "inference_site/accounts/test_teams",
     "inference_site/jobs/test_jobs",
     "inference_site/jobs/test_migration",
     "inference_site/jobs/test_waiter",

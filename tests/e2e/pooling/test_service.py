@@ -124,3 +124,17 @@ def test_a_backup_has_the_vectors(service, tmp_path):
     with closing(sqlite3.connect(tmp_path / "backup" / "db.sqlite3")) as backup:
         ((kept,),) = backup.execute(query)
     assert b"".join(struct.pack(f"<{WIDTH}f", *one["embedding"]) for one in answer["data"]) in kept
+
+
+def test_an_alias_gives_its_models_vectors_and_scores_at_its_price(service, operator):
+    models = {model["name"]: model["id"] for model in operator.get("/api/models").json()["data"]}
+    for route, body in ((EMBEDDINGS, BODY), ("/v1/rerank", RANK)):
+        alias = operator.post("/api/aliases", json={"name": "stable", "model": body["model"]}).json()
+        operator.patch(model := f"/api/models/{models[body['model']]}", json={"input_price": 10**6})
+        key = new_key(operator, "billed", allowed_models=["stable"])
+        aliased = service.client(key["key"]).post(route, json=body | {"model": "stable"}).json()
+        operator.patch(model, json={"input_price": None})
+        operator.delete(f"/api/aliases/{alias['id']}")
+        direct, own = service.http.post(route, json=body).json(), dict.fromkeys(("id", "created"))
+        assert aliased | own == direct | own
+        assert operator.get(f"/api/usage?key={key['id']}").json()["total"]["cost"] == direct["usage"]["total_tokens"]

@@ -13,7 +13,9 @@ from inference_site.jobs.values import ChoiceOutput
 from inference_site.registry.aliases import Alias
 from inference_site.registry.models import ServedModel
 from inference_site.usage import ledger
-from inference_site.usage.models import DailyUsage
+from inference_site.usage.models import DailyUsage, UsageBucket
+from inference_site.usage.stats import TrafficStats
+from inference_site.usage.tally import Tally
 from tests.inference_site.accounts.conftest import new_key
 from tests.inference_site.conftest import answered, claim
 
@@ -97,6 +99,10 @@ def test_a_renamed_model_keeps_its_charts_its_usage_its_keys_and_its_aliases(
         assert call("PATCH", f"/api/models/{model.pk}", {"name": name}).status_code == 200
     ServedModel.objects.create(name="m", source="owner/another")
     answered(running)
+    ledger.settle()
+    (tally := Tally(model.pk)).add("m", TrafficStats(deepest_queue=1))  # as its worker, which is still running, does
+    tally.flush()
+    assert not UsageBucket.objects.exclude(model_name="new")
     assert [(line["model"], line["requests"]) for line in lines(call)] == [("new", 3 + 10 * reuses_the_name)]
     assert [Traffic(PERIODS["1h"], name).charts()[0]["figure"] for name in ("new", "m")] == [3, 0]
     assert (ask("new", key).model_id, ask("m", key), ask(alias.name).model_id) == (
