@@ -164,18 +164,18 @@ def _minicpm(t, family, **given):
     return config, t.MiniCPMV4_6Processor(image, video, tokenizer, chat_template=markers)
 
 
-def _gemma3(t, family):
+def _gemma3(t, family, side=112):
     """A picture is longer than the window."""
     tokenizer = _tokenizer(GEMMA_TOKENS.values(), extra_special_tokens=GEMMA_TOKENS)
     tower = {"hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = t.AutoConfig.for_model(
         family,
         text_config={**TEXT, **GEMMA, "vocab_size": len(tokenizer), "query_pre_attn_scalar": 40},
-        vision_config={**tower, "image_size": 112, "patch_size": 7, "vision_use_head": False},
+        vision_config={**tower, "image_size": side, "patch_size": 7, "vision_use_head": False},
         mm_tokens_per_image=64,
         image_token_index=tokenizer.image_token_id,
     )
-    image = t.Gemma3ImageProcessor(size={"height": 112, "width": 112})
+    image = t.Gemma3ImageProcessor(size={"height": side, "width": side})
     return config, t.Gemma3Processor(image, tokenizer, template("<start_of_image>", ""), image_seq_length=64)
 
 

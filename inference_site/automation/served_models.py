@@ -41,12 +41,13 @@ class ReplicaSerializer(serializers.ModelSerializer):
     commit = serializers.CharField(source="info.revision", allow_null=True)
     fingerprint = serializers.CharField(source="info.fingerprint", allow_null=True)
     shortened = serializers.CharField(source="info.shortened", allow_null=True)
+    unused_towers = serializers.CharField(source="info.unused_towers", allow_null=True)
 
     class Meta:
         model = Replica
         fields = [
             *("id", "node", "state", "stage", "device", "task", "route", "commit", "fingerprint", "shortened"),
-            *("weight_format", "gpu", "downloaded_bytes", "download_bytes", "error", "log"),
+            *("unused_towers", "weight_format", "gpu", "downloaded_bytes", "download_bytes", "error", "log"),
         ]
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from engine import LLM, SamplingParams
 from engine.checkpoints.hub import fetch_weights, find_checkpoint
 from tests.media import clip, picture
+from tests.templates import ALL
 from tests.vision import (
     FIXTURES,
     IN_TRANSFORMERS,
@@ -49,7 +50,7 @@ FORMS = {
     "Molmo2 on OLMo 3": ("molmo2", OLMO),
     "Molmo2 with biases, under transformers' names": ("molmo2", {"original_names": False, "attention_bias": True}),
     "MiniCPM-V 4.6 on Qwen3": ("minicpmv4_6", {"model_type": "qwen3"}),
-    "Gemma 3 under transformers' names": ("gemma3", {"original_names": False}),
+    "Gemma 3 with spare patches, under transformers' names": ("gemma3", {"original_names": False, "side": 122}),
     "Ministral 3": ("mistral3", {**MINISTRAL, "tower_act": "gelu", "top": PROJECTOR, "original_names": False}),
 }
 
@@ -130,6 +131,19 @@ def test_other_forms_of_a_family(tmp_path, form):
     oracle, content = Oracle(make_vision_checkpoint(tmp_path, family, **changes)), QUESTIONS["two pictures"]()
     llm = LLM(tmp_path, device="cpu", max_num_batched_tokens=50)
     assert llm.engine.info.route == "own" and oracle.worst_error(oracle.inputs(content), ask(llm, content)) < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "template"), [("gemma3", "gemma3"), ("mistral3", "mistral_medium_3_5"), ("qwen3_5", "qwen3_5_think")]
+)
+def test_a_published_template_puts_pictures_where_transformers_does(llm_of, oracle_of, family, template):
+    llm, oracle, content = llm_of(family), oracle_of(family), QUESTIONS["two pictures"]()
+    parts = [{"type": "text", "text": one} if isinstance(one, str) else {"type": "image"} for one in content]
+    chat = [{"role": "user", "content": parts}]
+    text = oracle.processor.apply_chat_template(chat, ALL[template], add_generation_prompt=True)
+    expected = oracle.processor(text=[text], images=[content[1:3]], return_tensors="pt")["input_ids"][0].tolist()
+    options = {"chat_template": ALL[template], "use_tqdm": False}
+    assert llm.chat([user(*content)], replace(SCORED, max_tokens=1), **options)[0].prompt_token_ids == expected
 
 
 @pytest.mark.parametrize("family", IN_TRANSFORMERS)

@@ -94,8 +94,9 @@ def _vision(config: Mapping[str, Any]) -> dict[str, Any]:
 def _tokens_across(config: Mapping[str, Any]) -> int:
     """Returns how many tokens a side of a picture has."""
     vision, across = _vision(config), math.isqrt(tokens := config.get("mm_tokens_per_image", 256))
-    if across**2 != tokens or vision["image_size"] // vision["patch_size"] % across:
-        raise ValueError("mm_tokens_per_image must be a square, whose side divides the patches of a picture's side.")
+    patches = vision["image_size"] // vision["patch_size"]
+    if across**2 != tokens or across > patches or patches // (patches // across) != across:
+        raise ValueError("mm_tokens_per_image must be the number of equal squares that a picture's patches make.")
     return across
 
 
@@ -112,7 +113,9 @@ class Gemma3Tower(SiglipTower):
     def encode(self, tile: Tile) -> Work[Tensor]:
         middles = (torch.arange(self.side) + 0.5) / self.side
         x = yield from self.run_siglip(self.patches(tile.frames[0]).flatten(0, 1).flatten(1), middles, middles)
-        return self._project(self._norm(mean_of(squares(x.unflatten(0, (self.side, -1)), self._pooled))))
+        whole = self.side // self._pooled * self._pooled  # the patches past the last whole square are dropped
+        grouped = squares(x.unflatten(0, (self.side, -1))[:whole, :whole], self._pooled)
+        return self._project(self._norm(mean_of(grouped)))
 
 
 PROCESSOR, TOWER = Gemma3Processor, Gemma3Tower
