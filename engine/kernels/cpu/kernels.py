@@ -98,9 +98,8 @@ class CpuKernels:
         self._ops.by_rows(Op.ADD, len(residual), addend, residual, residual.shape[1])
 
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
-        self._ops.by_rows(
-            Op.ADD_NORM, len(out), addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias
-        )
+        arguments = (addend, residual, norm.weight, float(norm.eps), out, out.shape[1], norm.bias, out.stride(0))
+        self._ops.by_rows(Op.ADD_NORM, len(out), *arguments)
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         self._ops.by_rows(Op.GATED, len(out), gate_up, out, out.shape[1], *gate_shape("silu"))

@@ -45,9 +45,9 @@ def add(row: int, op: Pointer) -> None:
 def add_norm(row: int, op: Pointer) -> None:
     """Adds any addend into the residual, and normalises that: by a layer norm if there is a bias, or else by RMS."""
     width = op[5]
-    residual, out = at(floats(op[1]), row * width), at(floats(op[4]), row * width)
+    residual, out = at(floats(op[1]), row * op[7]), at(floats(op[4]), row * op[7])
     if op[0]:
-        _accumulate(at(floats(op[0]), row * width), residual, width)
+        _accumulate(at(floats(op[0]), row * op[7]), residual, width)
     if op[6]:
         _layer_norm(residual, floats(op[2]), floats(op[6]), from_bits(op[3]), out, width)
     else:
