@@ -28,6 +28,14 @@ ATTENTION_CASES = [
     (Heads(7, 1, 80), AttentionOptions(100)),
     (Heads(8, 4, 256), AttentionOptions(300, soft_cap=2.0)),
 ]
+GEMMA_CASES: dict[str, dict[str, Any]] = {
+    "bidirectional rows in a window": {
+        "heads": Heads(16, 8, 256),
+        "options": AttentionOptions(300),
+        "groups": [range(2, 20), range(300, 556)],
+    },
+    "heads of 512 on another layer's cache": {"heads": Heads(16, 2, 512), "shared": True},
+}
 VARLEN_CASES = [
     (Heads(2, 2, 64), AttentionMask(window=65)),
     (Heads(12, 12, 32), AttentionMask()),
@@ -69,6 +77,11 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             ),
             "mean pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="mean"),
             "max pooling": partial(cases.pool, ranges=[(0, 1), (1, 70)], width=384, reduction="max"),
+            "rms_norm with float32 weights": partial(cases.add_rms_norm, rows=9, width=576, adding=True, float32=True),
+            "scale": partial(cases.scale, rows=9, width=1152),
+            "soft_cap": partial(cases.soft_cap, rows=9, width=1152),
+            "multiply by a sigmoid": partial(cases.multiply, rows=9, width=1152, one_column=False, sigmoid=True),
+            "multiply by a column": partial(cases.multiply, rows=9, width=1152, one_column=True, sigmoid=False),
         }
         for heads, mask in VARLEN_CASES if plan.shrink == 1 else VARLEN_CASES[:1]:
             runs[f"varlen attention {heads} {mask}"] = partial(
@@ -78,6 +91,8 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
             attend = partial(cases.paged_attention, heads=heads, options=options, normed=heads.size > 64, padding=2)
             runs[f"attention {heads} {options}"] = partial(attend, lengths=lengths, cuts=[-9, -2, -1])
             runs[f"attention {heads}, full batch"] = partial(attend, lengths=range(2, plan.sized(150) + 1), cuts=[-1])
+        for name, case in GEMMA_CASES.items() if dtype == plan.dtypes[0] and plan.shrink == 1 else ():
+            runs[name] = partial(cases.paged_attention, lengths=lengths, cuts=[-1], value_norm=True, padding=2, **case)
         far = 2**31 // (BLOCK_SIZE * 3 * 64)
         runs["attention, 64-bit offsets"] = partial(
             cases.paged_attention, heads=Heads(9, 3, 64), lengths=[plan.sized(70)], cuts=[-1], first_block=far

@@ -13,6 +13,7 @@ from engine.bench.layouts import random_weight
 from engine.kernels.gpu.quantized import MOST_FUSED_ROWS
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.reference import ReferenceKernels
+from engine.kernels.weights import QuantizedWeight
 
 TIMED = ("awq", "q4_k", "fp8_block", "int8")
 # Each layout is compiled apart, which takes most of the time. These have every width and every kind of scale.
@@ -47,7 +48,7 @@ def speeds(plan: BenchPlan) -> Iterator[Result]:
     ceilings, kernels = Ceilings(plan), triton_kernels(plan, plan.dtypes[0])
     shapes = Costs(plan.large).layer_matrices * plan.sized(TIMED_LAYERS)
     for layout in TIMED:
-        matrices = [_large_matrix(kernels, layout, *shape) for shape in shapes]
+        matrices = [kernels.pack(large_weight(kernels, layout, *shape)) for shape in shapes]
         packed_bytes = sum(matrix.weight.nbytes for matrix in matrices)
         for rows in (1, 32, MOST_FUSED_ROWS, MOST_FUSED_ROWS + 8, 4096) if layout == "q4_k" else (1,):
             elapsed = _product_seconds(plan, kernels, matrices, plan.sized(rows) if rows > 1 else 1)
@@ -60,9 +61,10 @@ def speeds(plan: BenchPlan) -> Iterator[Result]:
             yield share(name, achieved, target, microseconds_a_layer=each)
 
 
-def _large_matrix(kernels: Kernels, layout: str, outputs: int, inputs: int) -> Matrix:
+def large_weight(kernels: Kernels, layout: str, outputs: int, inputs: int) -> QuantizedWeight:
+    """Returns a weight on the kernels' device, which repeats a few random outputs."""
     some = random_weight(layout, DISTINCT_OUTPUTS, inputs).to(kernels.device)
-    return kernels.pack(some.rows(torch.arange(outputs, device=kernels.device) % DISTINCT_OUTPUTS))
+    return some.rows(torch.arange(outputs, device=kernels.device) % DISTINCT_OUTPUTS)
 
 
 def _product_seconds(plan: BenchPlan, kernels: Kernels, matrices: list[Matrix], rows: int) -> float:

@@ -10,10 +10,13 @@ import torch
 from engine.bench.cases import PLAIN, ints
 from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
 from engine.bench.gpu.plan import BenchPlan, Costs, Job, Result, folder_with
+from engine.bench.shapes import SHAPES, StepCosts
 from engine.kernels.interface import BLOCK_SIZE, Span, Step
 from engine.kernels.quantization import SCHEMES
 from engine.llm import LLM
 from engine.types.params import SamplingParams
+
+TOY_SIZES = {"num_hidden_layers": 4, "hidden_size": 64, "vocab_size": 300}  # for a rehearsal
 
 
 def large_model(plan: BenchPlan) -> Iterator[Result]:
@@ -33,6 +36,19 @@ def rounded_model(plan: BenchPlan) -> Iterator[Result]:
     costs = Costs(plan.large, layers.bytes_per_value, head.bytes_per_value)
     ceilings, llm = Ceilings(plan), _load(plan, plan.large, quantization="int4", max_num_seqs=8)
     yield _decoding(plan, llm, "Llama-3.1-8B in int4", costs, ceilings, 0.55)
+
+
+def shapes(plan: BenchPlan) -> Iterator[Result]:
+    """Times the decoding of one sequence and of 16, on a small Gemma, expert model and hybrid."""
+    ceilings, steps = Ceilings(plan), plan.sized(256)
+    for name, full in SHAPES.items():
+        config = full if plan.shrink == 1 else full | TOY_SIZES
+        costs, llm = StepCosts(config), _load(plan, config, max_num_seqs=16, max_model_len=1024)
+        for count in (1, 16):
+            elapsed = _median_seconds(plan, llm, [(_prompt(config, 8), steps) for _ in range(count)])
+            achieved = steps * costs.bytes_read(count) / elapsed / ceilings.bytes_per_second
+            yield share(f"{name} shape, {count} decoding", achieved, 0.25, tokens_per_s=count * steps / elapsed)
+        del llm  # before the next one is sized
 
 
 def attention(plan: BenchPlan) -> Iterator[Result]:

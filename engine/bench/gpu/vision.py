@@ -1,36 +1,29 @@
 """Checks each vision family on the GPU against the reference kernels in float32 on the CPU, with random weights."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from engine.bench.gpu.checks import LOGPROB_TOLERANCE, no_accidental_waits, verdict
+from engine.bench.gpu.families import DECODER, EXPERTS, FORCED, HYBRID, worst_difference, write_weights
 from engine.bench.gpu.plan import BenchPlan, Result, folder_with, shape
 from engine.checkpoints.weights import Shapes
 from engine.llm import LLM
 from engine.loader.estimate import ResolvedModel
 from engine.multimodal.processor import Processor
 from engine.types.config import EngineConfig
-from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
 CONTEXT = 1024
-DECODER = (2, 256, 4, 2, 64, 192, 300)  # its sizes, as `shape` takes them
-FORCED = SamplingParams(temperature=0, max_tokens=4, logprobs=20, logit_bias={5: 100})  # so every run has one answer
 PIXELS = {"size": {"shortest_edge": 3136, "longest_edge": 200_000}}
 SIGLIP = {"hidden_size": 144, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
 GRID = {"hidden_size": 160, "intermediate_size": 108, "depth": 2, "num_heads": 2}
 POOLING = {"hidden_size": 144, "intermediate_size": 96, "num_attention_heads": 2, "num_key_value_heads": 2}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2}
-EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}  # all, so no dtype tips a choice
 MOLMO_MLP = "model.vision_backbone.image_vit.transformer.resblocks.{}.feed_forward.w1.weight"
 
 
@@ -108,7 +101,7 @@ def families(plan: BenchPlan) -> Iterator[Result]:
             prompts = _prompts(_write_checkpoint(folder, case), case)
             expected = _generate(folder, prompts, device="cpu", kernels="reference")
             for dtype in plan.dtypes if plan.device == "cpu" else ("float32", plan.dtypes[0]):
-                error = _worst_error(expected, _generate(folder, prompts, device=plan.device, dtype=dtype))
+                error = worst_difference(expected, _generate(folder, prompts, device=plan.device, dtype=dtype))
                 yield verdict(f"{family} against the CPU, {dtype}", error, LOGPROB_TOLERANCE[dtype])
 
 
@@ -120,12 +113,7 @@ def _write_checkpoint(folder: Path, case: Case) -> Processor:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.add_special_tokens([*model.processor.slot_tokens, *model.processor.bidirectional_tokens, "<im_col>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    tensors, generator = {}, torch.Generator().manual_seed(0)
-    for name, size in {**model.model_config.shapes, **model.measure_tower(case.stored)[0]}.items():
-        noise = torch.randn(size, generator=generator) * (math.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.2)
-        is_gain = len(size) == 1 and name.endswith("weight")
-        tensors[name] = (noise + is_gain).bfloat16()  # so that every dtype runs the same weights
-    save_file(tensors, folder / "model.safetensors")
+    write_weights(folder, {**model.model_config.shapes, **model.measure_tower(case.stored)[0]})
     return model.processor
 
 
@@ -141,14 +129,3 @@ def _generate(folder: Path, prompts: list[dict[str, Any]], **settings: Any) -> l
     llm = LLM(folder, max_model_len=CONTEXT, max_num_batched_tokens=100, kv_cache_memory_bytes=2**24, **settings)
     with no_accidental_waits(settings["device"] == "cuda"):
         return llm.generate(prompts, FORCED, use_tqdm=False)
-
-
-def _worst_error(expected: list[RequestOutput], got: list[RequestOutput]) -> float:
-    """Returns the largest difference in the logprob of a token that both runs report."""
-    errors = [
-        first[token].logprob - second[token].logprob
-        for a, b in zip(expected, got, strict=True)
-        for first, second in zip(a.outputs[0].logprobs or (), b.outputs[0].logprobs or (), strict=True)
-        for token in first.keys() & second.keys()
-    ]
-    return float(torch.tensor(errors).abs().max())

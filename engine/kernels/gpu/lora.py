@@ -18,7 +18,7 @@ from triton import cdiv, next_power_of_2
 
 from engine.kernels.gpu.linear import total_of_shares
 from engine.kernels.operands import LoraUpdate
-from engine.kernels.transfer import stage
+from engine.kernels.transfer import stage, upload
 
 RANK_UNIT = tl.constexpr(8)  # ranks are padded to a multiple of this, and counted in it, so that loads can be wide
 NONE_LEFT = tl.constexpr(2**30)  # above every slot
@@ -56,7 +56,7 @@ class GpuLora:
             for section, (start, end) in enumerate(self._bounds)
             for first in range(start, end, TILE_OUTPUTS)
         ]
-        self._tiles = torch.tensor(tiles, dtype=torch.int32, device=device)
+        self._tiles = upload(tiles, torch.int32, device)
 
     def set(self, slot: int, updates: Sequence[LoraUpdate | None]) -> None:
         """Queues the copies of an adapter into a slot, behind the steps that were launched earlier."""
