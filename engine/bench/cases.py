@@ -95,6 +95,13 @@ def add_rms_norm(kernels: Kernels, rows: int, width: int, *, adding: bool, float
     return torch.stack([residual, out]).float().cpu()
 
 
+def norm_of_columns(kernels: Kernels, rows: int, width: int) -> Tensor:
+    """Returns a buffer whose middle third has been normalised in place."""
+    x, weight = placed(kernels, noise(rows, 3 * width)), placed(kernels, noise(width, seed=2))
+    kernels.add_norm(None, middle := x[:, width : 2 * width], Norm(weight, 1e-2), middle)
+    return x.float().cpu()
+
+
 def gated_silu(kernels: Kernels, rows: int, width: int, size: float = 1) -> Tensor:
     out = empty(kernels, rows, width)
     kernels.gated_silu(placed(kernels, noise(rows, 2 * width) * size), out)

@@ -105,7 +105,7 @@ class GpuKernels(ReferenceKernels):
         tile = next_power_of_2(width)
         warps = min(max(tile // 512, 1), 16)
         tensors = (addend, residual, norm.weight, norm.bias, out)
-        rowwise.add_norm[rows,](*tensors, float(norm.eps), width, tile, num_warps=warps)
+        rowwise.add_norm[rows,](*tensors, out.stride(0), float(norm.eps), width, tile, num_warps=warps)
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
         rows, width = out.shape

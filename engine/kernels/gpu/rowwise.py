@@ -11,12 +11,13 @@ def add_norm(
     weight: tl.tensor,
     bias: tl.tensor,  # or None, for an RMS norm
     out: tl.tensor,
+    STRIDE: tl.constexpr,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, TILE)
-    places, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    places, real = tl.program_id(0).to(tl.int64) * STRIDE + columns, columns < WIDTH
     x = tl.load(residual + places, real, 0.0)
     if addend is not None:
         x = (x.to(tl.float32) + tl.load(addend + places, real, 0.0).to(tl.float32)).to(x.dtype)

@@ -47,8 +47,7 @@ class Molmo2Attention(Attention):
 
     def _store(self, x: Activations, qkv: Tensor, step: Step, cache: LayerCache) -> None:
         for norm, columns in zip(self._wide_norms, qkv.split(self._sizes, dim=1), strict=False):
-            for row in columns.split(1):  # a norm takes only contiguous rows
-                norm(row, out=row)
+            norm(columns, out=columns)
         super()._store(x, qkv, step, cache)
 
 

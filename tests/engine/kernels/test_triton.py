@@ -120,6 +120,7 @@ def test_gemmas_attention_matches_the_reference(heads, lengths, case):
         partial(cases.multiply, rows=2, width=1100, one_column=False, sigmoid=True),
         partial(cases.multiply, rows=2, width=75, one_column=True, sigmoid=False),
         partial(add_rms_norm, rows=2, width=75, adding=True, float32=True),
+        partial(cases.norm_of_columns, rows=3, width=75),
     ],
     ids=lambda case: case.func.__name__,
 )
