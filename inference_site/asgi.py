@@ -17,6 +17,7 @@ from asgiref.sync import ThreadSensitiveContext
 from django import db
 from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
+from django.http import HttpResponse
 from django.urls import get_resolver, is_valid_path
 
 from inference_site.api.health import Health
@@ -27,7 +28,7 @@ from inference_site.api.http.json_responses import error_response, explain, json
 from inference_site.api.http.uploaders import RecentUploaders, Uploader, api_uploader, console_uploader
 from inference_site.api.http.uploads import SMALL_BYTES, Upload, Uploads
 from inference_site.batches import processor
-from inference_site.common.errors import ApiError
+from inference_site.common.errors import ApiError, Failure
 from inference_site.common.periodic import periodic_task
 from inference_site.common.threads import on_database_thread
 from inference_site.jobs.delivery.relay import Relay
@@ -113,7 +114,7 @@ class Application:
                 await self._authenticate(scope, upload)
                 await handler(scope, upload.receive, send)
             except (ApiError, db.Error) as error:
-                await handler.send_response(error_response(explain(error), scope["path"]), send)
+                await handler.send_response(_refusal(explain(error), scope), send)
 
     async def _authenticate(self, scope: Any, upload: Upload) -> None:
         """Finds who sends the body, if there is one. Its view authenticates again once the body has arrived."""
@@ -144,6 +145,13 @@ class Application:
                 return await on_database_thread(find, *credentials)
 
         return await self._flights.run((find, *credentials), query)
+
+
+def _refusal(failure: Failure, scope: Any) -> HttpResponse:
+    """Returns an error that came before any view: as a sentence for a console's page, and otherwise as the API's JSON."""
+    if scope["path"].startswith(ADMIN_PREFIXES) and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
+        return HttpResponse(failure.message, "text/plain; charset=utf-8", failure.status)
+    return error_response(failure, scope["path"])
 
 
 def _without_root_path(path: str) -> str:

@@ -58,7 +58,9 @@ def retry(batch: Batch) -> tuple[Batch, int]:
             count, written = count + 1, number
         if not count:
             raise ApiError(NOTHING)
-        file = store.draft(content, batch.key_id, Purpose.BATCH, f"{batch.id}_retry.jsonl")
+        first = batch.kept_file(chain[0].input_file_id)
+        stem = first.filename.removesuffix(".jsonl")[:200] if first else chain[0].pk
+        file = store.draft(content, batch.key_id, Purpose.BATCH, f"{stem}_retry_{len(chain)}.jsonl")
     same = {name: getattr(batch, name) for name in ("key", "endpoint", "completion_window", "output_life_seconds")}
     again = Batch(input_file_id=file.pk, retry_of_id=batch.pk, metadata={"retry_of": batch.pk}, **same)
     try:

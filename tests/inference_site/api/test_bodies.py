@@ -68,6 +68,8 @@ def test_the_console_takes_a_large_form_only_from_someone_who_is_logged_in(web, 
     cookie = f"{settings.SESSION_COOKIE_NAME}={browser.cookies[settings.SESSION_COOKIE_NAME].value}"
     for cookies in ("", f"{settings.SESSION_COOKIE_NAME}=made-up-by-a-stranger"):
         assert refusal(web.post("/admin/login/", b"a", size=MIB, Cookie=cookies)) == (413, "request_too_large")
+    in_a_browser = response_on(web.post("/admin/login/", b"a", size=MIB, Accept="text/html"))
+    assert (in_a_browser.status, in_a_browser.headers["content-type"]) == (413, "text/plain; charset=utf-8")
     assert response_on(web.post("/admin/login/", b"a" * MIB, Cookie=cookie)).status == 403, "it has no CSRF token"
 
 

@@ -5,9 +5,11 @@ from random import Random
 
 import pytest
 from django.db import connection
+from django.db.migrations.loader import MigrationLoader
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from engine.types import CallPiece
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
 from inference_site.console.search import RequestFilter
@@ -15,7 +17,7 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput
 from inference_site.registry.models import Replica, ServedModel
 from tests.batch_files import jsonl
-from tests.inference_site.conftest import answered, claim
+from tests.inference_site.conftest import answered, claim, process_batches
 from tests.inference_site.console.conftest import REQUESTS, exported
 
 ROW = {"model": "m", "prompt": "a"}
@@ -176,6 +178,19 @@ def test_a_search_finds_the_end_of_its_step_without_sorting_the_table(db):
         form.find(None, 50)
     plan = str(connection.cursor().execute(f"EXPLAIN QUERY PLAN {queries[0]['sql']}").fetchall())
     assert "request_by_time" in plan and "B-TREE" not in plan
+
+
+def test_the_upgrade_names_the_calls_and_counts_the_cancelled_rows_of_what_is_stored(new_request, new_batch):
+    called, plain = ChoiceOutput([1], calls=[CallPiece(0, "f", "{}")]), ChoiceOutput([1], '"calls":[{')
+    rows = [new_request(finish_reason="stop", output=output) for output in ([called], [plain], [plain, called])]
+    new_batch(jsonl([ROW, ROW, {"model": "m"}])).cancel()
+    process_batches()
+    Batch.objects.update(failed=3, cancelled=0)
+    loader = MigrationLoader(connection)
+    for name in (("jobs", "0010_tool_calls_finish"), ("batches", "0003_retries_and_cancelled_rows")):
+        loader.get_migration(*name).operations[-1].code(loader.project_state(name).apps, None)
+    assert [Request.objects.get(pk=row.pk).finish_reason for row in rows] == ["tool_calls", "stop", "stop"]
+    assert Batch.objects.values_list("failed", "cancelled").get() == (1, 2)
 
 
 def test_a_huge_request_is_cut_on_its_page_which_says_so(admin_client, new_request):

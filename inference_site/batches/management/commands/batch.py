@@ -51,7 +51,8 @@ class Command(cli.Command):
             raise CommandError(f"{error.filename or output}: {error.strerror}.") from error
         except KeyboardInterrupt:
             raise CommandError("Stopped watching. Run this again to pick the batch up.", returncode=130) from None
-        summary = "{completed} answered and {failed} failed, of {total}".format(**batch["request_counts"])
+        rest = "failed" if batch["status"] == "completed" else "not"  # the API counts cancelled rows as failed
+        summary = "{completed} answered and {failed} {rest}, of {total}".format(**batch["request_counts"], rest=rest)
         if batch["status"] != "completed":
             raise CommandError(f"The batch is {batch['status']}: {summary}, in {output}. --again starts a new one.")
         self.stdout.write(f"{summary}, in {output}.")
