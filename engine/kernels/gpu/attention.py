@@ -48,7 +48,7 @@ def attend(
     real = real_rows[:, None] & real_channels[None, :]
     queries = tl.load(qkv + ((rows * (QUERIES + 2 * KV) + heads) * SIZE)[:, None] + channels[None, :], real, 0.0)
 
-    begin, end, last_positions = 0, first_position + tokens, own_positions
+    begin, end = 0, first_position + tokens
     if group_ends is not None:
         last_positions = tl.load(group_ends + rows, real_rows, first_row - 1) - first_row + first_position
         end = tl.maximum(end, tl.max(last_positions, 0) + 1)
@@ -78,7 +78,11 @@ def attend(
             scores *= LOG2_E * SIZE**-0.5
         else:  # tanh(x) is 2 sigmoid(2x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * SIZE**-0.5 / SOFT_CAP)) - 1) * (LOG2_E * SOFT_CAP)
-        visible = positions[None, :] <= last_positions[:, None]
+        visible = positions[None, :] <= own_positions[:, None]
+        if group_ends is not None:  # text may lie among a group's rows, and stays hidden from those before it
+            shift = first_row - first_position
+            key_ends = tl.load(group_ends + (positions + shift), wanted & (positions >= first_position), -2)
+            visible = visible | ((key_ends - shift)[None, :] == last_positions[:, None])
         if WINDOW is not None:
             visible = visible & (own_positions[:, None] - positions[None, :] < WINDOW)
         scores = tl.where(visible, scores, float("-inf"))

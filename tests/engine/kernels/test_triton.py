@@ -193,9 +193,6 @@ def test_filters_and_a_thinking_budget_hold_in_overlapped_steps(tiny, monkeypatc
 
 def test_bidirectional_tokens_have_transformers_logprobs_also_after_a_cached_prefix(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
-    monkeypatch.setattr(
-        "engine.transformers_backend.loading.probe", lambda *given: 0
-    )  # most of the time, in the interpreter
     oracle = Oracle(make_vision_checkpoint(tmp_path, "molmo2"))
     llm, cached = LLM(tmp_path, kv_cache_memory_bytes=2**20, max_model_len=128), []
     for content in ([clip(2, fps=1), "What?"], [clip(2, fps=1), "Then?"]):
