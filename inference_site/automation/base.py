@@ -26,7 +26,7 @@ AUTHOR = "(API)"  # the user that the history names for these changes. No one ca
 
 def changes_to(row: Model, values: Mapping[str, Any]) -> list[Change]:
     """Returns what giving a row these values would change. Only its own fields count, so never a secret."""
-    labels = {field.name: capfirst(field.verbose_name) or "" for field in row._meta.fields}
+    labels = {field.name: str(capfirst(field.verbose_name)) for field in row._meta.fields}
     return [Change(labels[name], getattr(row, name), value) for name, value in values.items() if name in labels]
 
 

@@ -8,7 +8,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.core.exceptions import PermissionDenied
 from django.core.paginator import Page, Paginator
-from django.db.models import Model, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseNotAllowed
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path
@@ -77,7 +77,7 @@ def paged(request: HttpRequest, rows: QuerySet) -> Page:
     return Paginator(rows, ROWS).get_page(request.GET.get("page"))
 
 
-def record(user: Any, thing: Model, what: str, flag: int = CHANGE) -> None:
+def record(user: Any, thing: Any, what: str, flag: int = CHANGE) -> None:
     """Adds a user's change to the history."""
     LogEntry.objects.log_actions(user.pk, [thing], flag, what, single_object=True)
 

@@ -70,7 +70,7 @@ def _is_answered(row: Request) -> bool:
 
 
 def _parts(row: Request) -> dict[Place, str]:
-    parts = {}
+    parts: dict[Place, str] = {}
     for index, choice in enumerate(row.output or ()):
         parts |= {Place(index, "thinking"): choice.reasoning, Place(index, "text"): choice.text}
         for number, call in enumerate(choice.calls):

@@ -74,7 +74,7 @@ class FormAdmin(ModelAdmin):
         return self.to_list(request)
 
     def _get_obj_does_not_exist_redirect(self, request: HttpRequest, opts: Any, object_id: str) -> HttpResponse:
-        super()._get_obj_does_not_exist_redirect(request, opts, object_id)  # type: ignore[misc]
+        super()._get_obj_does_not_exist_redirect(request, opts, object_id)
         return self.to_list(request)
 
     def to_list(self, request: HttpRequest) -> HttpResponse:

@@ -31,7 +31,17 @@ INTERNAL = re.compile(r"object \(\d+\)|pbkdf2|md5\$|algorithm|\[&quot;|\{&quot;c
 
 
 @pytest.mark.parametrize(
-    "granted", ["Viewer", "Prompt reader", "view_batch", "view_dailyusage", "view_logentry", "add_request", "view_user"]
+    "granted",
+    [
+        "Viewer",
+        "Operator",
+        "Prompt reader",
+        "view_batch",
+        "view_dailyusage",
+        "view_logentry",
+        "add_request",
+        "view_user",
+    ],
 )
 def test_no_link_leads_where_its_user_may_not_go(granted, member, new_batch, replica, admin_user, app_key, model):
     batch = new_batch(jsonl([{"model": "m", "prompt": "a"}, {"model": "m"}]))
