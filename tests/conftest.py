@@ -35,6 +35,7 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests that are too slow for CI")
     parser.addoption("--screenshots", type=Path, help="a folder for pictures of the console's pages")
     parser.addoption("--chaos-kills", type=int, default=0, help="for each chaos test")
+    parser.addoption("--placement-seconds", type=int, default=60, help="of traffic, for the test of ten models")
     parser.addoption("--chaos-seed", type=int, default=1)
 
 

@@ -44,11 +44,11 @@ def available_memory(root: Path = ROOT) -> int:
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits(root))]))
 
 
-def childrens_memory(pid: int) -> int:
-    """Returns the bytes that a process's children have taken from `available_memory`, or 0 if it has ended."""
+def process_memory(pid: int) -> int:
+    """Returns the bytes that a process has taken from `available_memory`, or 0 if it has ended."""
     with suppress(psutil.Error):
-        children = [child.memory_info() for child in psutil.Process(pid).children()]
-        return sum(memory.rss - getattr(memory, "shared", 0) for memory in children)
+        memory = psutil.Process(pid).memory_info()
+        return memory.rss - getattr(memory, "shared", 0)
     return 0
 
 

@@ -1,7 +1,7 @@
 """Arithmetic on a memory estimate: how much of a device a model takes, and the context and sequences that fit in it."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from engine.kernels.interface import BLOCK_SIZE
@@ -132,9 +132,9 @@ class MemoryEstimate:
         """Returns the bytes that the model gets whoever else wants some, as far as they are free."""
         return self.needs(memory).first_share(memory.free_bytes)
 
-    def full_share(self, memory: DeviceMemory, rivals: Sequence[int] = ()) -> int:
-        """Returns the bytes that the model takes. `rivals` are what others that start now lack of a whole context."""
-        return self.needs(memory).full_share(memory.free_bytes, rivals)
+    def full_share(self, memory: DeviceMemory) -> int:
+        """Returns the bytes that the model takes if no other starts with it."""
+        return self.needs(memory).full_share(memory.free_bytes)
 
     def advice(self, size: int) -> str:
         """Returns a sentence on which setting would let it start in `size` bytes, which are too few."""

@@ -19,7 +19,7 @@ from inference_site.registry.names import ServedName, served_names
 
 
 class ModelObject(ApiObject, tag="model"):
-    """A served model, or an alias with the facts of the model that answers for it now. Most are known only when ready.
+    """A served model, or an alias with the facts of the model that answers for it now. Most are known only once loaded.
 
     The fields from `type` on are Anthropic's, and come only to a client that sends the header `anthropic-version`.
     """
@@ -63,21 +63,21 @@ class ModelDetail(APIView):
 
 def _model_object(request: Request, served: ServedName, name: str) -> ModelObject:
     model = target.model if (target := served.choose()) else None
-    replica = model.replicas.ready().first() if model else None
+    info = model.known_info() if model else None
     named = served.alias or model
     assert named is not None
-    limits: dict[Any, int] = {name: most for name, most in replica.info.media_limits.items() if most} if replica else {}
+    limits: dict[Any, int] = {name: most for name, most in info.media_limits.items() if most} if info else {}
     shown = ModelObject(
         id=name,
         created=int(named.created_at.timestamp()),
         owned_by="inference-site",
-        ready=replica is not None,
-        task=replica.info.task if replica else None,
-        dimensions=replica.info.dimensions if replica else None,
-        prompt_names=list(replica.info.prompts) if replica else None,
-        max_model_len=replica.info.max_model_len if replica else model.max_model_len if model else None,
-        input_modalities=["text", *limits] if replica else None,
-        media_limits=limits if replica else None,
+        ready=bool(model and info and model.is_ready()),
+        task=info.task if info else None,
+        dimensions=info.dimensions if info else None,
+        prompt_names=list(info.prompts) if info else None,
+        max_model_len=info.max_model_len if info else model.max_model_len if model else None,
+        input_modalities=["text", *limits] if info else None,
+        media_limits=limits if info else None,
     )
     if is_anthropics(request):
         shown.type, shown.display_name, shown.lifecycle = "model", name, "active"

@@ -9,7 +9,7 @@ from inference_site.api.generation import Generation
 from inference_site.api.http.async_intake import AsyncIntake
 from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
-from inference_site.api.tokens import tokenizer_turn, working_model
+from inference_site.api.tokens import ask_tokenizer, tokenizer_turn, working_model
 from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.messaging.rpc import Tokenize
 from inference_site.jobs.spec import as_sent
@@ -33,7 +33,7 @@ class CountTokens(Generation):
         async with tokenizer_turn(self.request):
             model = await sync_to_async(working_model)(parsed.model_name, caller(self.request))
             try:
-                reply = await self.request.scope["rpc"].call(model.pk, Tokenize(parsed.spec.sources[0], False))
+                reply = await ask_tokenizer(self.request, model, Tokenize(parsed.spec.sources[0], False))
             except ApiError as error:
                 raise _as_sent(error.failure, parsed) from None
         return json_response(MessageTokensCount(msgspec.json.decode(reply, type=Length).count))

@@ -38,5 +38,5 @@ async def ready(request: HttpRequest) -> HttpResponse:
 
 def _has_replicas(name: str | None) -> bool:
     if name is None:
-        return all(model.is_ready() for model in ServedModel.objects.filter(enabled=True, serve_flags__isnull=False))
+        return all(model.is_up() for model in ServedModel.objects.filter(enabled=True, serve_flags__isnull=False))
     return bool((served := look_up(name)) and (target := served.choose()) and target.is_up)

@@ -21,8 +21,9 @@ from inference_site.api.http.auth import caller
 from inference_site.api.http.json_responses import json_response
 from inference_site.api.http.views import AsyncView
 from inference_site.common.errors import ApiError
+from inference_site.common.threads import on_database_thread
 from inference_site.jobs import dispatch
-from inference_site.jobs.messaging.rpc import BUSY, WAIT_SECONDS, DescribeTokenizer, Detokenize, Tokenize
+from inference_site.jobs.messaging.rpc import BUSY, WAIT_SECONDS, Call, DescribeTokenizer, Detokenize, Tokenize
 from inference_site.jobs.spec import Conversation, RawText
 from inference_site.protocols.base import Json, ParsedRequest
 from inference_site.protocols.fields import Body, Unsupported, read_fields
@@ -33,6 +34,8 @@ from inference_site.protocols.openai.conversation import read_conversation
 from inference_site.protocols.openai.sampling import ModelName, TokenId
 from inference_site.protocols.reading.body import read_body
 from inference_site.registry.models import ServedModel
+
+WAKING_SECONDS = 0.25  # between two looks at a model that is loading for a call
 
 MAX_DETOKENIZED = 2**20
 AS_IN_A_CHAT = Conversation.__struct_fields__
@@ -108,7 +111,7 @@ class TokenizerView(Generation):
         """Leaves the body unread until this key's turn at a tokenizer, since it may be no chat."""
 
     async def _ask(self, model: ServedModel, call: Tokenize | Detokenize) -> HttpResponse:
-        return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, call)))
+        return json_response(msgspec.Raw(await ask_tokenizer(self.request, model, call)))
 
     async def _run_prompt(self, request: Request) -> list[int]:
         """Returns the ids of the body's prompt, as a worker has built it."""
@@ -138,7 +141,14 @@ class TokenizerInfoView(AsyncView):
     async def get(self, request: Request) -> HttpResponse:
         async with tokenizer_turn(request):
             model = await sync_to_async(working_model)(request.query_params.get("model"), caller(request))
-            return json_response(msgspec.Raw(await self.request.scope["rpc"].call(model.pk, DescribeTokenizer())))
+            return json_response(msgspec.Raw(await ask_tokenizer(request, model, DescribeTokenizer())))
+
+
+async def ask_tokenizer(request: Any, model: ServedModel, call: Call) -> bytes:
+    """Returns a worker's response to a call, once a model that loads on demand has loaded. Raises `ApiError`."""
+    while model.on_demand and await on_database_thread(dispatch.call_for, model):
+        await asyncio.sleep(WAKING_SECONDS)
+    return await request.scope["rpc"].call(model.pk, call)
 
 
 @asynccontextmanager

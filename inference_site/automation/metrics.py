@@ -129,9 +129,10 @@ def _fleet(names: dict[int, str]) -> Iterator[Metric]:
             if state != Replica.State.STOPPED:
                 replicas.add_metric([model, state], states[pk, state])
     yield replicas
-    wanted = GaugeMetricFamily("inference_replicas_wanted", "Replicas that each node should run.", labels=["model"])
-    for model, enabled, count in ServedModel.objects.values_list("name", "enabled", "replica_count"):
-        wanted.add_metric([model], count if enabled else 0)
+    wanted = GaugeMetricFamily("inference_replicas_wanted", "Replicas that should always run.", labels=["model"])
+    for served in ServedModel.objects.all():
+        count = served.replica_count if served.is_on_every_node else served.least_replicas
+        wanted.add_metric([served.name], count if served.enabled else 0)
     yield wanted
     memory = GaugeMetricFamily("inference_node_memory_bytes", "A node's memory.", labels=["node", "device", "kind"])
     for node in Node.objects.up():

@@ -6,8 +6,10 @@ import os
 import secrets
 import socket
 import tempfile
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from inference_site.common.disk import locked, sync
@@ -70,6 +72,20 @@ class DataDir:
         """Returns the lock that `serve` and `restore` hold. Entering it raises `BlockingIOError` if it is taken."""
         (lock := self.run / "serve.lock").touch(mode=0o600)
         return locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    @contextmanager
+    def worker_name(self) -> Iterator[str]:
+        """Holds a name for a node that was given none: the first of this folder's that no running node has.
+
+        It has the host's present name in it, so that copies of one machine's disk make different nodes.
+        """
+        with ExitStack() as stack:
+            for number in count(1):
+                (lock := self.run / f"node-{number}.lock").touch(mode=0o600)
+                with suppress(BlockingIOError):
+                    stack.enter_context(locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB))
+                    break
+            yield f"{socket.gethostname()}-{self.node_name.rpartition('-')[2]}-{number}"
 
     def _read(self, name: str) -> str:
         file = self.path / name

@@ -11,6 +11,7 @@ GROUPS = (
         ("Dashboard", "monitoring", "admin:index", ""),
         ("Models", "deployed_code", "admin:registry_servedmodel_changelist", "registry.view_servedmodel"),
         ("Aliases", "alt_route", "admin:registry_alias_changelist", "registry.view_servedmodel"),
+        ("Nodes", "dns", "console:nodes", "registry.view_servedmodel"),
         ("Playground", "chat", "console:playground", "jobs.add_request"),
         ("Requests", "receipt_long", "admin:jobs_request_changelist", "jobs.view_request"),
         ("Batches", "stacks", "admin:batches_batch_changelist", "batches.view_batch"),

@@ -5,33 +5,24 @@ from typing import Any
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse, JsonResponse
 
+from engine.types import NEUTRAL, ModelInfo
 from inference_site.accounts import console_keys
 from inference_site.accounts.models import digest
 from inference_site.console.pages import get_readable, page, require
 from inference_site.console.transcript import media_url
 from inference_site.jobs.models import Request
 from inference_site.jobs.replay import repeatable_body
-from inference_site.registry.models import Replica
+from inference_site.registry.models import ServedModel
 
 MOST_BYTES = settings.MAX_BODY_BYTES * 3 // 4  # of a file, once it is base64
 
 
 def playground(request: HttpRequest) -> HttpResponse:
     """Renders the page for chats or the one for ranking, filled in from a stored request if the query names one."""
-    ready = (
-        Replica.objects.ready().filter(model__enabled=True).order_by("model__name").values_list("model__name", "info")
-    )
-    tasks = {name: info.task for name, info in ready if info.task != "generate"}
-    models = {
-        name: {
-            "media": info.media_limits,
-            "defaults": info.sampling_defaults,
-            "context": info.max_model_len,
-            "cap": info.max_new_tokens,
-        }
-        for name, info in ready
-        if name not in tasks
-    }
+    known = ((model, model.known_info()) for model in ServedModel.objects.filter(enabled=True))
+    usable = [(model, info) for model, info in known if info or model.on_demand]
+    tasks = {model.name: info.task for model, info in usable if info and info.task != "generate"}
+    models = {model.name: _chat_facts(model, info) for model, info in usable if model.name not in tasks}
     ranks = "rank" in request.GET or request.GET.get("model") in tasks or not models
     start: dict[str, Any] = {"body": {"model": request.GET.get("model")}, "media": []}
     if (request_id := request.GET.get("request", "")) and request_id.isprintable():
@@ -46,6 +37,16 @@ def playground(request: HttpRequest) -> HttpResponse:
     setup = {"models": tasks if ranks else models, "most_bytes": MOST_BYTES, **start}
     template = "ranking" if ranks and tasks else "playground"
     return page(request, template, "Playground", setup=setup, ranks=ranks, has_both=bool(models and tasks))
+
+
+def _chat_facts(model: ServedModel, info: ModelInfo | None) -> dict[str, Any]:
+    """Returns what the page's script needs of a model. One that loads on demand has no `info` before its first load."""
+    return {
+        "media": info.media_limits if info else {},
+        "defaults": (info.sampling_defaults if info else NEUTRAL) | model.sampling_defaults(),
+        "context": info.max_model_len if info else model.max_model_len,
+        "cap": info.max_new_tokens if info else None,
+    }
 
 
 def token(request: HttpRequest) -> HttpResponse:

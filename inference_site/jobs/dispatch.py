@@ -8,6 +8,7 @@ from datetime import datetime
 from django.conf import settings
 from django.db import DatabaseError, IntegrityError
 from django.db.models import Count, QuerySet
+from django.utils import timezone
 
 from engine.types import InvalidRequest
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
@@ -24,7 +25,9 @@ from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import AttemptId, ChoiceOutput, Follow
 from inference_site.media import store
 from inference_site.media.models import Link
+from inference_site.registry.models import ServedModel
 from inference_site.registry.names import ServedName, Target, look_up, served_names
+from inference_site.registry.placements import PlacementStatus
 
 BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin shows an operator why.", "model")
 ALL_STOPPED = Failure(503, "model_unavailable", "The models that this alias leads to are stopped.", "model")
@@ -50,6 +53,8 @@ def submit(request: Request, links: Collection[Link] = (), admission: Admission 
         with nullcontext() if request.idempotency_key or request.background else deferred_sync():
             request.insert(links, (admission or Admission(request.key)).admit)
             broker().enqueue(request.id, target.model.pk)
+            if target.model.on_demand and not target.model.is_ready():
+                broker().tell_nodes()
     except IntegrityError:  # a twin got in first, or the model was just deleted
         if earlier := _repeated(request):
             return earlier
@@ -96,6 +101,16 @@ def only_model_name(key_id: int) -> str:
     if len(names) != 1:
         raise InvalidRequest(f"model must be given, since this key can use {len(names)}. See /v1/models.", "model")
     return names[0]
+
+
+def call_for(model: ServedModel) -> bool:
+    """Asks for an on-demand model to be loaded, for a call that stores no request. Returns whether to wait for that."""
+    if not (model.row().filter(enabled=True).exists() and model.is_up()):
+        return False
+    PlacementStatus.record(model.pk, called_at=timezone.now())  # which also keeps a ready one from going just now
+    if must_wait := not model.is_ready():
+        broker().tell_nodes()
+    return must_wait
 
 
 def cancel(request: Request, *, hung_up: bool = False) -> None:

@@ -68,7 +68,7 @@ class Reaper:
         with_callers = waiting.filter(background=False)
         if model.is_broken():
             with_callers.end(Status.FAILED, BROKEN)
-        elif model.is_ready() or model.is_reloading():
+        elif model.is_up() or model.is_reloading():
             self._down_since.pop(model.pk, None)
         else:
             self._give_up_waiting(model, with_callers)

@@ -6,11 +6,24 @@ Where no node answers in time the change goes ahead, and is reverted if it can't
 import time
 from dataclasses import dataclass, field
 
-from inference_site.registry.models import ServedModel
+from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Check, Node
 
 POLL_SECONDS = 0.2
 WAIT_SECONDS = 60
+
+
+def best_node_for(model: ServedModel) -> str:
+    """Returns the node with a model's labels that runs it, or else could, or else is largest. Empty if none is up."""
+    running = set(Replica.objects.ready().filter(model=model.pk).values_list("node", flat=True))
+
+    def drawbacks(node: Node) -> tuple[bool, bool, bool, int]:
+        sizing, largest = (node.sizings or {}).get(model.pk), max((one.total_bytes for one in node.memories), default=0)
+        has_gpu = any(memory.uuid for memory in node.memories)
+        return node.name not in running, not sizing or bool(sizing.problem), not has_gpu, -largest
+
+    labelled = [node for node in Node.objects.up() if set(model.node_labels).issubset(node.labels or ())]
+    return min(labelled, key=drawbacks).name if labelled else ""
 
 
 @dataclass
@@ -33,9 +46,9 @@ class ChangeCheck:
     def of_untried(cls, model: ServedModel) -> "ChangeCheck":
         """Starts the check of a model that has never worked, if it is new or its engine's settings have been edited."""
         stored, config = model.row().first(), model.engine_config()
-        if (stored and config == stored.engine_config()) or not Node.objects.up().exists():
+        if (stored and config == stored.engine_config()) or not (node := best_node_for(model)):
             return cls()
-        check = Check.ask(config, with_weights=config.load_format != "dummy")
+        check = Check.ask(config, only_on=node, with_weights=config.load_format != "dummy")
         return cls(check, model.changes_from(stored.settings if stored else {}))
 
     @classmethod
@@ -49,10 +62,9 @@ class ChangeCheck:
 
     @classmethod
     def _ask(cls, model: ServedModel, changed: list[str]) -> "ChangeCheck":
-        """Asks a node that runs the model, since another may lack its folder or the memory for it."""
-        if not Node.objects.up().exists():
+        """Asks a node that runs the model or could, since another may lack its folder or the memory for it."""
+        if not (node := best_node_for(model)):
             return cls()
-        node = model.replicas.ready().values_list("node", flat=True).first() or ""
         config = model.engine_config()
         # If the folder stays the same, no revert could mend its weights, so they are checked too.
         in_place = "source" not in changed and config.load_format != "dummy"

@@ -3,6 +3,8 @@
 Engine settings are declared on `EngineConfig`, and stored together in one JSON column, so a new one needs no migration.
 """
 
+import hashlib
+import json
 from datetime import datetime
 from typing import Any, Self
 
@@ -97,8 +99,20 @@ class ModelSettings(models.Model):
 
     @property
     def untested_changes(self) -> list[str]:
-        """The names of the settings that differ from those that last worked. Empty if it has never worked."""
-        return self.changes_from(self.working.settings) if self.working else []
+        """The names of the engine's settings that differ from those that last worked. Empty if it has never worked."""
+        changes = self.changes_from(self.working.settings) if self.working else []
+        return [name for name in changes if name not in SAMPLING_SETTINGS]
+
+    @property
+    def version(self) -> str:
+        """A digest that changes whenever its replicas must be loaded again, except for an update to a newer commit."""
+        loaded = json.dumps([self.source, self.engine_settings, self.restarts], sort_keys=True)
+        return hashlib.sha256(loaded.encode()).hexdigest()[:32]
+
+    @property
+    def sizing_key(self) -> str:
+        """What a node's estimate of its memory is good for."""
+        return self.version + "+newest" * self.wants_newest
 
     @property
     def commit(self) -> str:

@@ -1,4 +1,4 @@
-"""`ServedModel`: what should run. Nodes start and stop replicas to match it."""
+"""`ServedModel`: what should be served. The planner places its replicas, and nodes run them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,27 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from django.core.exceptions import ValidationError
-from django.core.validators import MaxValueValidator, MinValueValidator
 from django.db import models, transaction
-from django.db.models import F, Q
+from django.db.models import F
 from django.utils import timezone
 
+from engine.types import ModelInfo
 from inference_site.db.compiled import compiled
 from inference_site.fields import JSONText
-from inference_site.registry import nodes  # noqa: F401 (Django finds an app's tables through this module)
 from inference_site.registry.aliases import MAX_NAME_LENGTH, Alias
-from inference_site.registry.model_settings import SAMPLING_SETTINGS, ModelSettings, RevertedChange
+from inference_site.registry.model_settings import ModelSettings, RevertedChange
+from inference_site.registry.nodes import Node
+from inference_site.registry.placements import PlacementSettings, PlacementStatus
 from inference_site.registry.prices import ModelPrices
 from inference_site.registry.renames import follow_rename
-from inference_site.registry.replicas import STARTING_TIMEOUT, Replica, ReplicaQuerySet
+from inference_site.registry.replicas import STARTING_TIMEOUT, STUCK_AFTER, Replica, ReplicaQuerySet
 from inference_site.registry.setting_fields import add_setting_fields
 
-MAX_REPLICAS = 64
 MAX_NAMES = 64
 
 
-class ServedModel(ModelSettings, ModelPrices):
-    """A model that the service knows: its name, its settings, and how many replicas of it each node is to run."""
+class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
+    """A model that the service knows: its name, its settings, and where and when it is to run."""
 
     name = models.CharField(
         "served name",
@@ -37,12 +37,6 @@ class ServedModel(ModelSettings, ModelPrices):
     )
     other_names = JSONText(list[str])  # from `serve`. Answers, usage and keys' limits know it only by `name`
     enabled = models.BooleanField(default=True, help_text="A stopped model is unloaded, and unknown to clients.")
-    replica_count = models.IntegerField(
-        "replicas",
-        default=1,
-        validators=[MinValueValidator(1), MaxValueValidator(MAX_REPLICAS)],
-        help_text="On each node. They are spread over its GPUs.",
-    )
     created_at = models.DateTimeField("created", auto_now_add=True)
     updated_at = models.DateTimeField("updated", auto_now=True)
 
@@ -76,6 +70,7 @@ class ServedModel(ModelSettings, ModelPrices):
                 raise ValidationError({field: f"{field} must be printable text."})
         self.source = _absolute(self.source)  # workers may run from elsewhere
         self._check_names()
+        self.clean_placement()
         super().clean()
         if draft := self.engine_config().draft_config():
             self.assign({"speculative_config": self.settings["speculative_config"] | {"model": _absolute(draft.model)}})
@@ -161,11 +156,12 @@ class ServedModel(ModelSettings, ModelPrices):
         if not (failure := self.failure_of_change()):
             return None
         tried = {name: getattr(self, name) for name in self.untested_changes}
-        self.assign(ServedModel().settings | self.working.settings)
+        worked = ServedModel().settings | self.working.settings
+        self.assign({name: worked[name] for name in tried})
         self.wants_newest, self.reverted = False, RevertedChange(tried, failure.error, timezone.now())
         if self.serve_flags is not None:  # so that a restored flag still returns to its default when it is dropped
             self.serve_flags = sorted({*self.serve_flags, *self.working.serve_flags})
-        settings = ["source", "engine_settings", *SAMPLING_SETTINGS]
+        settings = ["source", "engine_settings"]
         self.save(update_fields=[*settings, "wants_newest", "reverted", "serve_flags", "updated_at"])
         return self.reverted
 
@@ -182,11 +178,29 @@ class ServedModel(ModelSettings, ModelPrices):
 
     @property
     def state(self) -> str:
-        """The state that operators see: that of its best replica, or "waiting" for a node to start one."""
+        """The state that operators see: that of its best replica, "waiting" for one, or "unloaded" until called."""
         replica = self.best_replica()
         if not self.enabled:
             return "stopped" if replica is None or replica.state in Replica.ENDED else "draining"
-        return "waiting" if replica is None or replica.shown_state == "stopped" else replica.shown_state
+        is_absent = replica is None or replica.shown_state == "stopped"
+        if replica and self.on_demand and replica.state == Replica.State.STOPPED:  # how it ended no longer matters
+            is_absent = replica.crashes < STUCK_AFTER
+        if replica and not is_absent:
+            return replica.shown_state
+        return "unloaded" if self.on_demand and not self.waiting_reason else "waiting"
+
+    @property
+    def waiting_reason(self) -> str:
+        """The planner's words on why it has fewer replicas than it should. Empty if it has enough."""
+        reasons = PlacementStatus.objects.filter(model=self.pk).values_list("reason", flat=True)
+        return reasons.first() or "" if self.enabled else ""
+
+    def known_info(self) -> ModelInfo | None:
+        """Returns what a ready replica says of the model, or for one that loads on demand, what the last one said."""
+        if replica := self.replicas.ready().first():
+            return replica.info
+        last = PlacementStatus.objects.filter(model=self.pk, info_version=self.version)
+        return last.values_list("info", flat=True).first() if self.on_demand else None
 
     @property
     def shown_replicas(self) -> list[Replica]:
@@ -199,14 +213,22 @@ class ServedModel(ModelSettings, ModelPrices):
 
     def is_reloading(self) -> bool:
         """Tells whether a replica is being replaced on request. Requests then wait, however long that takes."""
-        return self.replicas.filter(Q(state="draining") | Q(state__in=Replica.STARTING, reload=True)).exists()
+        successors = self.placements.filter(reload=True, retiring="", node__in=Node.objects.up().values("name"))
+        return self.replicas.filter(state=Replica.State.DRAINING).exists() or successors.exists()
+
+    def can_wake(self) -> bool:
+        """Tells whether it loads on demand, and nothing is known to stop it. Requests then wait without limit."""
+        if not self.on_demand or not Node.objects.up().exists() or self._is_blocked():
+            return False
+        last = self.replicas.filter(placement__in=self.placements.all()).values_list("crashes", flat=True).first()
+        return (last or 0) < STUCK_AFTER
 
     def is_ready(self) -> bool:
         return self.replicas.ready().exists()
 
     def is_up(self) -> bool:
-        """Tells whether an alias should send it requests, and not to its fallback."""
-        return self.is_ready()
+        """Tells whether an alias should send it requests, and not to its fallback. Probes ask the same."""
+        return self.is_ready() or self.can_wake()
 
     def is_broken(self) -> bool:
         """Tells whether waiting is pointless: it fails to load wherever it is tried, and has nothing to revert to."""
@@ -216,10 +238,22 @@ class ServedModel(ModelSettings, ModelPrices):
         """Returns the replicas that failed to load its present settings."""
         return [replica for replica in _failed_replicas(self.pk).all() if not replica.is_outdated(self)]
 
+    def _is_blocked(self) -> bool:
+        return PlacementStatus.objects.filter(model=self.pk, is_blocked=True).exists()
+
     def _fails_everywhere(self, failures: list[Replica]) -> bool:
-        """Tells whether these failures cover every node and number that has a replica, or has just lost one."""
+        """Tells whether these failures cover every node and number that has a replica, or is getting or has lost one.
+
+        For a model that isn't on every node, the planner knows whether another node could take it.
+        """
+        if self.is_ready():
+            return False
+        if not self.is_on_every_node:
+            return self._is_blocked()
         recent = self.replicas.live() | self.replicas.filter(heartbeat_at__gte=timezone.now() - STARTING_TIMEOUT)
-        return set(recent.values_list("node", "number")) <= {(failure.node, failure.number) for failure in failures}
+        placed = self.placements.filter(node__in=Node.objects.up().values("name"))
+        slots = {slot for rows in (recent, placed) for slot in rows.values_list("node", "number")}
+        return slots <= {(failure.node, failure.number) for failure in failures}
 
 
 add_setting_fields(ServedModel)

@@ -1,6 +1,8 @@
 """`Node`, a machine's report of itself, and `Check`, which asks a node whether it can serve a model."""
 
+import re
 from datetime import timedelta
+from typing import Any
 
 from django.db import models
 from django.utils import timezone
@@ -8,14 +10,28 @@ from msgspec import Struct
 
 from engine.types import EngineConfig
 from inference_site.fields import JSONText
+from inference_site.registry.sizings import Sizing
 
-REPORT_SECONDS = 10
-REPORT_TIMEOUT = timedelta(seconds=3 * REPORT_SECONDS)
+REPORT_SECONDS = 2
+REPORT_TIMEOUT = timedelta(seconds=10)
 FIRST_REPORT = timedelta(seconds=5)  # how long a check waits for a node that is just starting
 CHECK_SECONDS = 120  # how long a node may work on one check
 CHECK_LIFE = timedelta(seconds=2 * CHECK_SECONDS)  # how long the asker waits
 MAX_CHECKS = 20  # waiting for a node
+MAX_LABELS = 32
+LABEL = re.compile(r"[\w.:/=@+-]{1,100}")
+UNMEASURED = "unmeasured"  # in place of the UUID of a GPU that reports no memory
 NO_NODE = "No node is running to check it. Start one with the command serve or worker."
+
+
+def check_labels(labels: Any) -> list[str]:
+    """Returns a node's or a model's labels without repeats. Raises `ValueError` unless they are well formed."""
+    if not isinstance(labels, list) or len(labels) > MAX_LABELS:
+        raise ValueError(f'Labels must be a list of at most {MAX_LABELS}, such as ["gpu", "zone=a"].')
+    for label in labels:
+        if not (isinstance(label, str) and LABEL.fullmatch(label)):
+            raise ValueError(f"A label is 1 to 100 letters, digits and _ . : / = @ + -, and not {str(label)[:120]!r}.")
+    return list(dict.fromkeys(labels))
 
 
 class Memory(Struct, frozen=True):
@@ -25,6 +41,12 @@ class Memory(Struct, frozen=True):
     total_bytes: int
     free_bytes: int
     uuid: str = ""
+    usable_bytes: int = 0  # by the node's replicas together: what they hold, and what no other program does
+
+    @property
+    def kind(self) -> str:
+        """What it has in common with the devices of which a model needs the same."""
+        return f"GPU of {self.total_bytes}" if self.uuid else "RAM"
 
     @property
     def used_bytes(self) -> int:
@@ -62,6 +84,8 @@ class Node(models.Model):
     name = models.CharField(max_length=300, unique=True)
     cores = models.IntegerField()
     memories = JSONText(list[Memory])
+    labels = JSONText(list[str])
+    sizings = JSONText(dict[int, Sizing])  # by model, for those whose labels it has
     heard_at = models.DateTimeField()
 
     objects = NodeQuerySet.as_manager()

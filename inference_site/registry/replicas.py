@@ -5,7 +5,6 @@ A replica's state only moves forward: once it has ended, nothing that its worker
 
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
 
 from django.db import models, transaction
 from django.db.models import Exists, OuterRef, Q
@@ -15,12 +14,14 @@ from msgspec import Struct
 from engine.types import EngineConfig, ModelInfo
 from inference_site.fields import JSONText
 from inference_site.registry.model_settings import ModelSettings, WorkingSettings
+from inference_site.registry.placements import Placement, PlacementStatus
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=10)
 STARTING_TIMEOUT = timedelta(seconds=60)  # longer, since its machine is busy loading and it holds no request
 ENDED_KEPT = timedelta(hours=1)
 STABLE_AFTER = timedelta(minutes=5)  # a replica that has served for so long ends a run of crashes
 CRASH_LOOP = 2  # crashes in a row
+STUCK_AFTER = 5  # crashes in a row, after which callers no longer wait for its turn, and others may have its memory
 DOWN_SHOWN = timedelta(minutes=15)  # longer than a node waits to start another, and short, since the node may be gone
 MAX_ERROR_LENGTH = 2000
 
@@ -86,6 +87,7 @@ class Replica(models.Model):
     BEST_FIRST = ("ready", "draining", "downloading", "failed", "loading", "stopped")
 
     model = models.ForeignKey("registry.ServedModel", models.CASCADE, related_name="replicas")
+    placement = models.ForeignKey(Placement, models.DO_NOTHING, null=True, related_name="+", db_constraint=False)
     node = models.CharField(max_length=300)
     number = models.IntegerField(default=0)  # among its model's replicas on that node. Its successor has the same
     state = models.CharField(max_length=16, choices=State, default=State.LOADING)
@@ -96,18 +98,18 @@ class Replica(models.Model):
     gpu = models.CharField("GPU", max_length=64, blank=True)  # the GPU's UUID
     gpu_bytes = models.BigIntegerField(default=0)  # reserved for it on that GPU, while it lives
     ram_bytes = models.BigIntegerField("RAM bytes", default=0)  # reserved for it on its node, while it lives
-    wanted_bytes = models.BigIntegerField(default=0)  # more that it would take, while it waits for its share
-    pid = models.IntegerField(null=True)  # its worker's, from when it reserves memory
+    pid = models.IntegerField(null=True)  # its engine's
     config = JSONText(EngineConfig)
-    sampling_defaults = JSONText(dict[str, Any])
     restarts = models.IntegerField(default=0)  # its model's count, when it began
     crashes = models.IntegerField(default=0)  # of the replicas before it, in a row
-    reload = models.BooleanField(default=False)  # whether it replaces a working replica that was drained
+    reload = models.BooleanField(default=False)  # whether it replaces a working replica
+    refused = models.BooleanField(default=False)  # it never ran: the planner found no place for it
     info = JSONText(ModelInfo)  # None until it has loaded
     load = JSONText(EngineLoad)  # None while it is idle
     log = models.TextField(blank=True)  # the last lines, once it has ended
     started_at = models.DateTimeField("started", auto_now_add=True)
     ready_at = models.DateTimeField(null=True)
+    used_at = models.DateTimeField(null=True)  # when it last had work
     heartbeat_at = models.DateTimeField("heartbeat", default=timezone.now)
 
     objects = ReplicaQuerySet.as_manager()
@@ -125,6 +127,10 @@ class Replica(models.Model):
         return "failed" if self.error else self.state
 
     @property
+    def share_bytes(self) -> int:
+        return self.gpu_bytes or self.ram_bytes
+
+    @property
     def crashes_so_far(self) -> int:
         """How many replicas in a row have died, up to this one, which has ended."""
         if not self.error or self.state == self.State.FAILED:
@@ -133,8 +139,10 @@ class Replica(models.Model):
         return 1 if was_stable else self.crashes + 1
 
     @classmethod
-    def begin(cls, model: ModelSettings, node: str, number: int = 0, *, reload: bool = False) -> "Replica":
-        """Creates a replica with the model's present settings, and deletes old ones that have ended.
+    def begin(
+        cls, model: ModelSettings, node: str, number: int = 0, *, placement: Placement | None = None
+    ) -> "Replica":
+        """Creates a replica with the model's present settings, in a placement, and deletes old ones that have ended.
 
         The last one that ended with this node and number is kept, to show why another was needed.
         """
@@ -142,9 +150,20 @@ class Replica(models.Model):
         before = list(ended.filter(node=node, number=number).defer("log"))
         earlier, crashes = [replica.pk for replica in before[1:]], before[0].crashes_so_far if before else 0
         ended.filter(Q(pk__in=earlier) | Q(heartbeat_at__lt=timezone.now() - ENDED_KEPT)).delete()
-        settings = {"model": model, "config": model.engine_config(), "sampling_defaults": model.sampling_defaults()}
-        history = {"restarts": model.restarts, "crashes": crashes, "reload": reload}
-        return cls.objects.create(node=node, number=number, **history, **settings)
+        replica = cls(model_id=model.pk, node=node, number=number, config=model.engine_config(), crashes=crashes)
+        replica.model, replica.restarts = model, model.restarts  # type: ignore[assignment]
+        if placement:
+            replica.placement, replica.reload, replica.gpu = placement, placement.reload, placement.gpu
+            setattr(replica, "gpu_bytes" if placement.gpu else "ram_bytes", placement.share_bytes)
+        replica.save()
+        return replica
+
+    @classmethod
+    def refuse(cls, model: ModelSettings, node: str, number: int, error: str, *, reload: bool) -> None:
+        """Records a replica for which the planner has no place, as one that failed to load."""
+        row = cls.begin(model, node, number)._row()
+        row.update(refused=True, reload=reload)
+        row.end(error, failed=True)
 
     def is_outdated(self, model: ModelSettings) -> bool:
         """Tells whether the model's settings, commit or restarts have changed since this replica began.
@@ -156,24 +175,21 @@ class Replica(models.Model):
         wanted = model.engine_config()
         if self.config.revision == (model.revision or None):
             wanted = replace(wanted, revision=self.config.revision)
-        return self.config != wanted or self.sampling_defaults != model.sampling_defaults()
+        return self.config != wanted
 
     def keep_log(self, log: str) -> None:
         self._row().update(log=log)
 
-    def beat(self, load: EngineLoad | None = None) -> str | None:
+    def beat(self, load: EngineLoad | None = None, used_at: datetime | None = None) -> str | None:
         """Records a heartbeat. Returns the state, which others may have changed, or None once the replica has ended."""
-        self._row().live().update(heartbeat_at=timezone.now(), load=load)
+        self._row().live().update(heartbeat_at=timezone.now(), load=load, used_at=used_at)
         return self._row().live().values_list("state", flat=True).first()
 
-    def lock_neighbours(self) -> list["Replica"]:
-        """Returns the node's other live replicas. Until the transaction ends, none of them can reserve anything."""
-        rows = Replica.objects.filter(node=self.node).live().select_for_update()
-        return [other for other in rows if other != self]
+    def report_engine(self, pid: int) -> None:
+        self._row().update(pid=pid)
 
-    def reserve(self, **fields: Any) -> None:
-        """Records the memory that is reserved for it: `gpu` with `gpu_bytes`, or `ram_bytes`."""
-        self._row().update(**fields)
+    def report_use(self, at: datetime | None) -> None:
+        self._row().update(used_at=at)
 
     def report_download(self, done: int, total: int) -> None:
         state = self.State.DOWNLOADING if done < total else self.State.LOADING
@@ -192,12 +208,15 @@ class Replica(models.Model):
         ready = {"state": self.State.READY, "info": info, "stage": "", "ready_at": timezone.now()}
         if not model or not self._while_starting().update(**ready):
             return
-        model.replicas.filter(node=self.node, number=self.number, state=self.State.FAILED).delete()
+        slot = {"node": self.node, "number": self.number} if model.is_on_every_node else {}
+        model.replicas.filter(state=self.State.FAILED, **slot).delete()
+        Placement.objects.filter(pk=self.placement_id).update(reload=False)
         if model.commit not in ("", info.revision):
             self.drain()
         elif not self.is_outdated(model):
             working = WorkingSettings(model.settings, info.revision or "", model.serve_flags or [])
             model.row().update(working=working, wants_newest=False)
+            PlacementStatus.record(model.pk, info=info, info_version=model.version)
 
     def blame_settings(self) -> None:
         """Counts a replica that died while loading as one that failed to load, so that the change can be reverted."""

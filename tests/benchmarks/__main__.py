@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import batches, console, cost, embeddings, fairness, families, generate, streams
+from tests.benchmarks import batches, console, cost, embeddings, fairness, families, generate, planner, streams, waking
 from tests.checkpoints import SMOLLM2
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.inference_site.settings"
@@ -62,6 +62,17 @@ command.add_argument("--repeats", type=int, default=5)
 command.add_argument("--data-dir", type=Path, help="a folder for this alone, whose rows are kept for the next run")
 command.add_argument("--database-url", help="a PostgreSQL database for this alone, in place of SQLite")
 command.set_defaults(run=console.pages)
+
+command = commands.add_parser("waking", help="the first token of an unloaded model, and the memory kept idle for it")
+command.add_argument("--model", default=SMOLLM2)
+command.add_argument("--wakes", type=int, default=10)
+command.set_defaults(run=waking.first_tokens)
+
+command = commands.add_parser("planner", help="one plan for a simulated fleet")
+command.add_argument("--models", type=int, default=1000)
+command.add_argument("--nodes", type=int, default=200)
+command.add_argument("--seed", type=int, default=1)
+command.set_defaults(run=planner.at_scale)
 
 options = vars(parser.parse_args())
 with tempfile.TemporaryDirectory() as folder:

@@ -3,7 +3,6 @@
 import random
 import secrets
 import signal
-import socket
 import threading
 import time
 from collections import Counter
@@ -178,7 +177,7 @@ class Chaos:
                 wait_for(lambda: self._process(victim)).kill()
             return set()
         node = self._random.choice(NODES) if cluster else None
-        where = f"AND node = '{socket.gethostname()}-{service.parts[node].pid}'" if cluster else ""
+        where = f"AND node IN (SELECT name FROM registry_node WHERE labels LIKE '%{node}%')" if cluster else ""
         live = f"SELECT id FROM registry_replica WHERE state IN ('ready', 'loading') {where}"
         replicas = wait_for(lambda: {pk for (pk,) in service.sql(live)} - self._dead, "a replica")
         if victim == "service":

@@ -23,7 +23,9 @@ NODES = ("node-a", "node-b")
 class Cluster(Service):
     """Its clients talk to the first of its two web processes. Nothing restarts a part but `start`."""
 
-    def __init__(self, folder, *model_flags):
+    def __init__(self, folder, *model_flags, memory=None):
+        """Each node has its name here as a label. `memory` limits them, by that name."""
+        self._memory = memory or {}
         self.folder, self.data_dir, self._flags, self._cwd = folder, folder / "web", model_flags, None
         self._log = tempfile.NamedTemporaryFile("a", suffix=".log")  # noqa: SIM115
         self._ports = {name: free_port() for name in ("redis", "web", "other-web")}
@@ -50,8 +52,10 @@ class Cluster(Service):
         self._stack.close()
 
     def start(self, name):
-        role = ["worker"] if name in NODES else ["web", "--port", str(self._ports[name])]
+        role = ["worker", "--label", name] if name in NODES else ["web", "--port", str(self._ports[name])]
         ours = [sys.executable, ROOT / "manage.py", *role, "--data-dir", self.folder / name]
+        if name in self._memory:
+            ours = ["env", f"INFERENCE_NODE_MEMORY_BYTES={self._memory[name]}", *ours]
         self.parts[name] = self._spawn(redis_at(self._ports[name])[0] if name == "redis" else ours)
 
     def ready_replicas(self):

@@ -12,6 +12,7 @@ from inference_site.jobs.models import Request
 from inference_site.jobs.values import ChoiceOutput, StoredInputs
 from tests.inference_site.conftest import INFO, app_key, claim, model, new_request, replica  # noqa: F401
 from workers.replica.inputs.prompts import Prompts
+from workers.replica.sampling_defaults import SamplingDefaults
 
 INPUTS, BEGUN = StoredInputs(prompts=[Prompt((1,))], seeds=[7], max_tokens=[16], defaults={}), [ChoiceOutput([5], "a")]
 
@@ -20,7 +21,8 @@ INPUTS, BEGUN = StoredInputs(prompts=[Prompt((1,))], seeds=[7], max_tokens=[16],
 def prompts(replica, monkeypatch):
     monkeypatch.setattr("workers.replica.inputs.prompts.PromptBuilder", lambda *_: None)
     monkeypatch.setattr(Prompts, "_prompt", lambda *_: Prompt((1,)))
-    return Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL, fingerprint="ours", max_model_len=2**20))
+    defaults = SamplingDefaults(replica.model_id)
+    return Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL, fingerprint="ours", max_model_len=2**20), defaults)
 
 
 @pytest.mark.parametrize(("fingerprint", "kept"), [("ours", BEGUN), ("another", None), (None, None)])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from engine.resources import driver
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,6 @@ class GpuInfo:
     uuid: str
     total_bytes: int
     free_bytes: int
-
-
-def usable_gpus() -> list[GpuInfo]:
-    """Returns what `find_gpus` does, and an empty list where that raises."""
-    try:
-        return find_gpus()
-    except driver.NoGpu:
-        return []
 
 
 def find_gpus() -> list[GpuInfo]:

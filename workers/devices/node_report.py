@@ -1,61 +1,80 @@
-"""What a node has of cores and memory, how much of it is left for another replica, and its report of both."""
+"""Measures a node's memory: how much of each device its replicas may use together, and how much of that is left."""
 
 import time
 from collections.abc import Sequence
-from datetime import timedelta
+from dataclasses import dataclass
 
-import psutil
 from django.conf import settings
-from django.utils import timezone
+from msgspec.structs import replace
 
-from engine.resources import DeviceMemory, machine
+from engine.resources import driver, machine
 from inference_site.registry.models import Replica
-from inference_site.registry.nodes import REPORT_SECONDS, Memory, Node
-from workers.devices.gpus import GpuInfo, usable_gpus
+from inference_site.registry.nodes import UNMEASURED, Memory
+from workers.devices.gpus import GpuInfo, find_gpus
 
-FORGOTTEN_AFTER = timedelta(hours=1)
+GPU_SECONDS = 10  # between two runs of nvidia-smi
 
 
-def ram_memory(replicas: Sequence[Replica]) -> DeviceMemory:
-    """Returns the RAM that is left beside these replicas.
+@dataclass(frozen=True)
+class NodeReport:
+    """A node's devices: its RAM first, and then each GPU."""
 
-    The system counts a KV cache as free until it has been filled, so what they have yet to take is subtracted.
+    memories: list[Memory]
+    no_gpu: driver.NoGpu | None = None  # why there is none
+
+
+def ram_memory(replicas: Sequence[Replica]) -> Memory:
+    """Returns the RAM, beside these replicas.
+
+    The system counts a KV cache as free until it has been filled, so each replica counts with its whole share.
     """
-    total = min(machine.total_memory(), settings.NODE_MEMORY_BYTES)
-    promised = sum(other.ram_bytes for other in replicas)
-    not_yet_taken = sum(max(one.ram_bytes - machine.childrens_memory(one.pid), 0) for one in replicas if one.pid)
-    free = max(min(total - promised, machine.available_memory() - not_yet_taken), 0)
-    return DeviceMemory(total_bytes=total, free_bytes=free)
+    total, available = min(machine.total_memory(), settings.NODE_MEMORY_BYTES), machine.available_memory()
+    taken = sum(min(machine.process_memory(one.pid), one.ram_bytes) for one in replicas if one.pid)
+    usable = min(total, max(available, machine.available_memory()) + taken)  # an engine may just have exited
+    return Memory("RAM", total, max(usable - sum(one.ram_bytes for one in replicas), 0), usable_bytes=usable)
 
 
-def gpu_memory(gpu: GpuInfo, replicas: Sequence[Replica]) -> DeviceMemory:
-    """Returns the memory that is left on a GPU beside these replicas, which take all of theirs as they start."""
-    promised = sum(other.gpu_bytes for other in replicas)
-    not_yet_taken = sum(other.gpu_bytes for other in replicas if other.state in Replica.STARTING)
-    free = max(min(gpu.total_bytes - promised, gpu.free_bytes - not_yet_taken), 0)
-    return DeviceMemory(total_bytes=gpu.total_bytes, free_bytes=free, is_gpu=True)
+def gpu_memory(gpu: GpuInfo, replicas: Sequence[Replica]) -> Memory:
+    """Returns a GPU's memory, beside these replicas. Those that have loaded have taken all of their shares."""
+    taken = sum(one.gpu_bytes for one in replicas if one.gpu == gpu.uuid and one.ready_at)
+    usable = min(gpu.total_bytes, gpu.free_bytes + taken)
+    return Memory(f"GPU {gpu.index}", gpu.total_bytes, gpu.free_bytes, gpu.uuid, usable)
 
 
-def memories(node: str) -> list[Memory]:
-    """Returns the node's total and free memory: its RAM first, and then each GPU's."""
-    ram = ram_memory(list(Replica.objects.filter(node=node, ram_bytes__gt=0).live()))
-    gpus = [Memory(f"GPU {gpu.index}", gpu.total_bytes, gpu.free_bytes, gpu.uuid) for gpu in usable_gpus()]
-    return [Memory("RAM", ram.total_bytes, ram.free_bytes), *gpus]
-
-
-class NodeReporter:
-    """Keeps a node's row up to date with its cores and memory."""
+class NodeMeter:
+    """Keeps `report` up to date. Its first is made as the node starts, when it has no replica."""
 
     def __init__(self, node: str) -> None:
-        self._node = node
-        self._next_report = 0.0
+        self._replicas = Replica.objects.filter(node=node).defer("config", "info", "log")
+        self._next_gpus = time.monotonic() + GPU_SECONDS
+        gpus, no_gpu = _gpus([])
+        self.report = NodeReport([ram_memory([]), *gpus], no_gpu)
 
-    def report(self) -> None:
-        """Writes the report, if one is due. A node that is new also deletes the rows of nodes that are long gone."""
-        if time.monotonic() < self._next_report:
-            return
-        self._next_report = time.monotonic() + REPORT_SECONDS
-        facts = {"cores": psutil.cpu_count() or 1, "memories": memories(self._node), "heard_at": timezone.now()}
-        if not Node.objects.filter(name=self._node).update(**facts):
-            Node.objects.filter(heard_at__lt=timezone.now() - FORGOTTEN_AFTER).delete()
-            Node.objects.create(name=self._node, **facts)
+    def measure(self) -> None:
+        (_, *gpus), no_gpu, replicas = self.report.memories, self.report.no_gpu, list(self._replicas.live())
+        if time.monotonic() >= self._next_gpus:
+            self._next_gpus = time.monotonic() + GPU_SECONDS
+            earlier, (found, reason) = {one.uuid: one for one in gpus}, _gpus(replicas)
+            # While a replica loads or exits, what it holds can't be told from what other programs do.
+            before, replicas = _states(replicas), list(self._replicas.live())
+            changing = {gpu for _, gpu, state in before | _states(replicas) if state != Replica.State.READY}
+            changing |= {gpu for _, gpu, _ in before ^ _states(replicas)}
+            if found or not any(one.gpu for one in replicas):  # else nvidia-smi has failed this once
+                gpus, no_gpu = [_at_least(one, earlier) if one.uuid in changing else one for one in found], reason
+        self.report = NodeReport([ram_memory(replicas), *gpus], no_gpu)
+
+
+def _states(replicas: Sequence[Replica]) -> set[tuple[int, str, str]]:
+    return {(one.pk, one.gpu, one.state) for one in replicas}
+
+
+def _at_least(memory: Memory, earlier: dict[str, Memory]) -> Memory:
+    return replace(memory, usable_bytes=max(memory.usable_bytes, earlier.get(memory.uuid, memory).usable_bytes))
+
+
+def _gpus(replicas: Sequence[Replica]) -> tuple[list[Memory], driver.NoGpu | None]:
+    """Returns the GPUs, or why there is none. One that reports no memory is listed with none."""
+    try:
+        return [gpu_memory(gpu, replicas) for gpu in find_gpus()] or [Memory("GPU", 0, 0, UNMEASURED)], None
+    except driver.NoGpu as reason:
+        return [], reason

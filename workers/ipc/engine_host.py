@@ -1,5 +1,7 @@
 """The worker's side of the socket to its engine. Sending never blocks, however long the engine's step is."""
 
+import os
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -12,17 +14,26 @@ from msgspec import msgpack
 from workers.ipc.messages import Command, Load, Report
 from workers.process import pid_files
 from workers.process.children import describe_exit, python
+from workers.process.forking import ForkedProcess
+
+
+def _start(fd: int, launcher: socket.socket | None) -> "subprocess.Popen[bytes] | ForkedProcess":
+    """Starts an engine in the worker's process group, so that it ends with it. A launcher that fails is passed over."""
+    if launcher:
+        with launcher, suppress(OSError):
+            return ForkedProcess(launcher, [], [fd], group=os.getpgrp())
+    return subprocess.Popen(python("workers.ipc.engine_process", str(fd)), pass_fds=[fd])
 
 
 class EngineHost:
     """Starts an engine's process, sends it commands and reads its reports."""
 
-    def __init__(self, model_name: str) -> None:
+    def __init__(self, model_name: str, launcher: socket.socket | None = None) -> None:
         self._connection, theirs = Pipe()
-        with theirs:  # the engine stays in the worker's process group, and so ends with it
-            command = python("workers.ipc.engine_process", str(theirs.fileno()))
-            self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
-        pid_files.record("engine", self._process.pid, model_name)
+        with theirs:
+            self._process = _start(theirs.fileno(), launcher)
+        self.pid = self._process.pid
+        pid_files.record("engine", self.pid, model_name)
         self._sender = ThreadPoolExecutor(1, "engine-sender")
         self.heard_at = time.monotonic()
 

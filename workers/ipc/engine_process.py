@@ -38,6 +38,7 @@ from workers.ipc.messages import (
 from workers.ipc.step_meter import PoolingMeter, StepMeter
 
 PROGRESS_SECONDS = 0.5
+QUIET_SECONDS = 1  # with no work, after which an engine that was woken for a request prepares for structured ones
 
 
 class ReportBuffer:
@@ -79,21 +80,23 @@ class EngineLoop:
         """Loads the model, and then repeats: take every waiting command, step, and report."""
         load = msgpack.decode(self._connection.recv_bytes(), type=Load)
         if load.gpu:
-            os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # torch hasn't been imported yet
+            os.environ["CUDA_VISIBLE_DEVICES"] = load.gpu  # CUDA reads it when it is first used
         if (core := self._load(load.config)) is None:
             return
-        meter: StepMeter | PoolingMeter
-        if isinstance(core, engine.PoolingEngine):
-            meter = PoolingMeter(core)
-        else:
-            meter = StepMeter(core)
-            core.grammars.prepare()  # or the first structured request would hold up every other
+        meter = PoolingMeter(core) if isinstance(core, engine.PoolingEngine) else StepMeter(core)
+        # Indexing the vocabulary holds up every request, so it is done ahead, unless a request is waiting for the load.
+        unprepared = core.grammars if isinstance(core, engine.Engine) else None
+        if unprepared and not load.is_awaited:
+            unprepared.prepare()
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
         self._send(Loaded(core.info))
         buffer = ReportBuffer(lambda report: self._send(meter.report(report.deltas)))
         while True:
             while not core.has_work or self._connection.poll():
                 buffer.flush()  # what comes next is a sleep, or may be a long step
+                if unprepared and not self._connection.poll(QUIET_SECONDS):
+                    unprepared.prepare()
+                    unprepared = None
                 self._handle(core, self._commands.decode(self._connection.recv_bytes()))
             started = time.monotonic()
             try:
@@ -157,6 +160,11 @@ def _describe(error: Exception, *, expected: bool = False) -> str:
     return text.encode(errors="replace").decode()
 
 
+def run_engine(fd: int) -> None:
+    """Runs an engine for the worker at the other end of this socket, until that has gone."""
+    with suppress(EOFError, ConnectionError):
+        EngineLoop(Connection(fd)).run()
+
+
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):  # the worker has gone
-        EngineLoop(Connection(int(sys.argv[1]))).run()
+    run_engine(int(sys.argv[1]))

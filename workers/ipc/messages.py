@@ -15,6 +15,7 @@ class Load(Struct, frozen=True):
 
     config: EngineConfig
     gpu: str | None = None  # the UUID of the only GPU that the engine may see
+    is_awaited: bool = False  # whether it loads on demand, so that whatever can be left for later should be
 
 
 class ExtraPrompt(Struct, frozen=True, array_like=True):

@@ -4,22 +4,21 @@ import subprocess
 
 import msgspec
 
-from engine.resources import DeviceMemory, check_weights, driver
+from engine.resources import DeviceMemory, check_weights
 from engine.types import EngineConfig, LoadError
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
-from workers.devices.gpus import find_gpus
-from workers.devices.node_report import memories
+from workers.devices.node_report import NodeMeter, NodeReport
 from workers.process.children import child_environment, describe_exit, python
 
 
-def answer_check(node: str) -> bool:
+def answer_check(node: str, meter: NodeMeter) -> bool:
     """Answers the next waiting check. Returns False if there was none."""
     if (check := Check.claim(node)) is None:
         return False
     try:
         if check.with_weights:
             _check_weights(check.config)
-        findings = _examine(check.config, node)
+        findings = _examine(check.config, meter.report)
     except LoadError as error:
         check.answer(None, str(error))
     else:
@@ -39,17 +38,14 @@ def _check_weights(config: EngineConfig) -> None:
             raise LoadError(f"speculative_config's draft model {draft.model} can't be used. {error}") from error
 
 
-def _examine(config: EngineConfig, node: str) -> Findings:
+def _examine(config: EngineConfig, report: NodeReport) -> Findings:
     """Returns how a model would run on this node, or raises `LoadError`.
 
     It is judged as if it had the device to itself, since what holds the memory now may be its own replicas.
     """
-    ram, *gpus = memories(node)
-    if config.device == "cuda" and not gpus:
-        try:
-            find_gpus()
-        except driver.NoGpu as reason:
-            raise LoadError(reason.refusal) from None
+    ram, *gpus = (memory for memory in report.memories if memory.total_bytes)
+    if config.device == "cuda" and report.no_gpu:
+        raise LoadError(report.no_gpu.refusal)
     device = max(gpus, key=lambda one: (one.total_bytes, one.free_bytes)) if gpus and config.device != "cpu" else ram
     empty = DeviceMemory(total_bytes=device.total_bytes, free_bytes=device.total_bytes, is_gpu=device is not ram)
     payload = msgspec.json.encode((config, empty))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,10 +16,12 @@ import psutil
 from django.conf import settings
 
 from workers.process import pid_files
+from workers.process.forking import ForkedProcess
 
 # A shell that waits on a pipe from the parent. However the parent ends, the pipe closes and the group is killed.
 GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
 WATCH_SECONDS = 0.1
+WAKE = signal.SIGURG  # rings a process's `Alarm`, and does nothing to one that has none yet
 
 
 def python(module: str, *arguments: str) -> list[str]:
@@ -42,6 +45,7 @@ class Child:
     """A child process and its descendants, in a process group of their own, so that Ctrl-C reaches only the parent.
 
     `role` and `model` go into its pid file. It inherits `fds`, and writes its standard error to `log` if that is given.
+    With a `launcher` it is forked from that, and `command` is only its arguments. That may raise `OSError`.
     """
 
     def __init__(
@@ -51,16 +55,25 @@ class Child:
         model: str | None = None,
         fds: Sequence[int] = (),
         log: int | None = None,
+        launcher: socket.socket | None = None,
     ) -> None:
         self._guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stderr=log,
-            env=child_environment(),
-            pass_fds=fds,
-            process_group=self._guard.pid,
-        )
+        self._process: subprocess.Popen[bytes] | ForkedProcess
+        try:
+            if launcher:
+                self._process = ForkedProcess(launcher, command, fds, group=self._guard.pid, log=log)
+            else:
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stderr=log,
+                    env=child_environment(),
+                    pass_fds=fds,
+                    process_group=self._guard.pid,
+                )
+        except OSError:
+            self._guard.communicate()
+            raise
         self.started = time.monotonic()
         pid_files.record(role, self._process.pid, model)
 
@@ -120,6 +133,7 @@ class Alarm:
         self._deadline = float("inf")
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to use from a signal handler
         signal.signal(signal.SIGCHLD, self.ring)
+        signal.signal(WAKE, self.ring)
         signal.signal(signal.SIGINT, self._stop)
         signal.signal(signal.SIGTERM, self._stop)
 
@@ -132,10 +146,15 @@ class Alarm:
         """Wakes the main loop from `sleep`. Any thread or signal handler may call it."""
         self._wakeups.put(None)
 
-    def sleep(self, seconds: float) -> None:
-        """Sleeps for that long, or until `ring` is called."""
-        with suppress(Empty):
+    def sleep(self, seconds: float) -> bool:
+        """Sleeps for that long, or until `ring` is called. Returns whether it was, however many times."""
+        try:
             self._wakeups.get(timeout=seconds)
+        except Empty:
+            return False
+        while not self._wakeups.empty():
+            self._wakeups.get()
+        return True
 
     def stop_children(self, children: Sequence[Child], grace_seconds: float) -> None:
         """Lets the children drain for the time that is left, sends SIGINT, and kills those that outlast the grace."""

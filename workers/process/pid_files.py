@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 from django.conf import settings
 
-ROLES = ("web", "redis", "node", "worker", "engine")
+ROLES = ("web", "redis", "node", "launcher", "worker", "engine")
 
 
 def record(role: str, pid: int, model: str | None = None) -> None:

@@ -26,6 +26,7 @@ from inference_site.registry.replicas import HEARTBEAT_TIMEOUT
 from workers.replica import queries
 from workers.replica.attempt import Attempt
 from workers.replica.queries import Summary
+from workers.replica.sampling_defaults import SamplingDefaults
 
 RESERVE = 16  # single requests held beyond what the engine runs, so that one is always at hand when another ends
 TEXT_SLOTS = 8  # of those, the ones that no request with media takes
@@ -69,9 +70,11 @@ class Claims:
         self.most_held = OVERFLOW * self.single_slots
         self.spare_batch_slots = max(2, sequences // 4)
         self.batch_slots = sequences + self.spare_batch_slots
+        self.sampling_defaults = SamplingDefaults(replica.model_id)
         self.held: dict[AttemptId, Attempt] = {}
         self.passed_over: set[RequestQueue] = set()  # those that have single requests waiting for a slot
         self._slots = {"single": self.single_slots, "media": self.single_slots - TEXT_SLOTS, "batch": self.batch_slots}
+        self._used_at: datetime | None = None
         self._replica, self._sequences = replica, sequences
         self._others = Replica.objects.filter(model=replica.model_id).exclude(pk=replica.pk)
         self._fingerprint = fingerprint
@@ -80,6 +83,14 @@ class Claims:
         self._taken: list[Attempt] = []  # not yet returned. A call that fails halfway leaves them to the next
         self._failed_at: dict[str, float] = {}  # for the requests and queues whose claim lately raised
         self._quarantined_since: float | None = None  # since when some have been queued, with none running
+
+    @property
+    def used_at(self) -> datetime | None:
+        """When the worker last had work."""
+        return timezone.now() if self.held else self._used_at
+
+    def note_use(self) -> None:
+        self._used_at = timezone.now()
 
     def set_batch_slots(self, slots: int) -> None:
         self.batch_slots = self._slots["batch"] = slots
@@ -113,6 +124,7 @@ class Claims:
                 if (row := queries.offered(request_id, self._replica.model_id, self._fingerprint).first()) is None:
                     return None
                 row.start_attempt(self._replica)
+                self.sampling_defaults.refresh()
                 has_budget = bool(queries.budgeted_key(row.key_id).first())
         except UNDECODABLE:  # `take_waiting` will fail it
             return None
@@ -177,6 +189,7 @@ class Claims:
 
     def forget(self, attempt: Attempt) -> None:
         """Lets go of an attempt. If its row is still running, `reconcile` queues it again."""
+        self.note_use()
         self.held.pop(AttemptId(attempt.row.id, attempt.row.attempt), None)
 
     def reconcile(self) -> list[AttemptId]:
@@ -243,6 +256,7 @@ class Claims:
 
     def _hold(self, requests: RequestQuerySet, count: int = 1) -> list[Attempt]:
         """Claims the first `count` of these requests, and adds their attempts to the table."""
+        self.sampling_defaults.refresh()
         return [self._add(row) for row in requests.claim(self._replica, count)]
 
     def _add(self, row: Request) -> Attempt:

@@ -4,21 +4,21 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
+from celery.worker import WorkController
 from celery.worker.consumer import Consumer as CeleryConsumer
 from kombu.transport.virtual import QoS
 from msgspec import msgpack
-from redis import RedisError
 
 from inference_site.common.celery import GENERATE
-from inference_site.jobs.messaging.broker import broker, queue_name, replica_channel
+from inference_site.jobs.messaging.broker import RECONNECT_SECONDS, broker, queue_name, replica_channel
 from inference_site.jobs.values import AttemptId, Follow
 
 logger = logging.getLogger(__name__)
 
-RECONNECT_SECONDS = 0.2
+LATE_IMPORTS = ("celery.app.amqp", "celery.app.builtins", "celery.concurrency.thread", "kombu.transport.redis")
 
 
 class _Reconnecting(CeleryConsumer):
@@ -82,10 +82,10 @@ class Consumer:
 
 def listen(replica_id: int, handle: Callable[[AttemptId | Follow], None]) -> None:
     """Calls `handle` with each message on the replica's channel, for ever."""
-    while True:
-        with suppress(RedisError), broker().redis.pubsub(ignore_subscribe_messages=True) as subscription:
-            subscription.subscribe(replica_channel(replica_id))
-            while True:
-                if message := subscription.get_message(timeout=60):
-                    handle(msgpack.decode(message["data"], type=AttemptId | Follow))
-        time.sleep(RECONNECT_SECONDS)
+    broker().listen(replica_channel(replica_id), lambda data: handle(msgpack.decode(data, type=AttemptId | Follow)))
+
+
+def preload() -> None:
+    """Imports what Celery would only as a consumer starts, for a process from which workers are forked."""
+    for name in (*CeleryConsumer.Blueprint.default_steps, *WorkController.Blueprint.default_steps, *LATE_IMPORTS):
+        import_module(name.partition(":")[0])

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -9,23 +10,24 @@ from redis import RedisError
 
 from engine.types import InvalidRequest
 from inference_site.common.errors import INTERNAL, Failure
+from inference_site.jobs.messaging.broker import RECONNECT_SECONDS
 from inference_site.jobs.messaging.rpc import Call, RpcReply, serve_one
-from workers.replica.consumer import RECONNECT_SECONDS
 from workers.replica.inputs.prompts import Prompts
 
 logger = logging.getLogger(__name__)
 
 
-def serve_rpcs(model_id: int, prompts: Prompts) -> None:
+def serve_rpcs(model_id: int, prompts: Prompts, on_use: Callable[[], None]) -> None:
     """Replies to the model's RPCs for ever, and reconnects whenever Redis fails."""
     while True:
         try:
-            serve_one(model_id, partial(_handle, prompts))
+            serve_one(model_id, partial(_handle, prompts, on_use))
         except RedisError:
             time.sleep(RECONNECT_SECONDS)
 
 
-def _handle(prompts: Prompts, call: Call) -> RpcReply:
+def _handle(prompts: Prompts, on_use: Callable[[], None], call: Call) -> RpcReply:
+    on_use()
     try:
         return RpcReply(msgspec.json.encode(prompts.answer(call)))
     except InvalidRequest as error:

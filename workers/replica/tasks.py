@@ -65,7 +65,7 @@ class Tasks:
         self.not_quarantining = threading.Event()
         self.has_room = threading.Event()  # tells the feeder to look for work
         self._model_id = replica.model_id
-        self.prompts = Prompts(replica, info)
+        self.prompts = Prompts(replica, info, self.claims.sampling_defaults)
         self._engine = engine
         self._database = database
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt

@@ -5,10 +5,12 @@ starts another.
 """
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from django.conf import settings
@@ -17,15 +19,15 @@ from engine.resources import Stamp, fingerprint, stamps
 from engine.types import InvalidConfig, LoadError, ModelInfo
 from inference_site.monitoring.reaper import WITHDRAWN
 from inference_site.registry.models import Replica
+from inference_site.registry.nodes import UNMEASURED
 from inference_site.usage.tally import Tally
 from workers.ipc.engine_host import EngineHost
-from workers.ipc.messages import Crashed, Downloading, Loaded, LoadFailed, LoadProgress, RequestRejected, Stepped
+from workers.ipc.messages import Crashed, Downloading, Load, Loaded, LoadFailed, LoadProgress, RequestRejected, Stepped
 from workers.process.children import Alarm
 from workers.replica.consumer import Consumer, listen
 from workers.replica.database import Database
 from workers.replica.feeder import Feeder
 from workers.replica.load_meter import LoadMeter, step_statistics
-from workers.replica.placement import plan
 from workers.replica.pooling import PoolingFeeder, PoolingTasks
 from workers.replica.rpc import serve_rpcs
 from workers.replica.tasks import Tasks
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2
 DRAINING_BEAT_SECONDS = 0.2
+USE_SECONDS = 0.4  # between two reports that it has work, so that the planner doesn't take it for idle
 REQUEUE_SECONDS = 4
 PROGRESS_LINES = 10  # for one download
 STATISTICS_SECONDS = 2
@@ -42,17 +45,18 @@ STATISTICS_SECONDS = 2
 class Worker:
     """The process of one replica. `run` is its main thread."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, engine_launcher: socket.socket | None = None) -> None:
         self._replica = replica
         self._name = replica.model.name
         self._alarm = Alarm()
         self._database = Database()
-        self._engine = EngineHost(self._name)
+        self._engine = EngineHost(self._name, engine_launcher)
         self._meter = LoadMeter()
         self._tally = Tally()
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None
+        self._used_at: datetime | None = None  # as last reported
         self._next_progress_bytes = 0
         self._stamps: dict[str, Stamp] | None = None  # of a local model's files, before the engine read any
         self._faults: list[tuple[str, bool]] = []  # why it must end, and whether that is a failure to load
@@ -60,7 +64,7 @@ class Worker:
     def run(self) -> None:
         self._spawn(self._read_engine)
         while not self._faults and not self._alarm.out_of_time and self._beat():
-            self._alarm.sleep(BEAT_SECONDS if self._drain_deadline is None else DRAINING_BEAT_SECONDS)
+            self._rest(BEAT_SECONDS if self._drain_deadline is None else DRAINING_BEAT_SECONDS)
         self._requeue_held()
         error, failed = self._faults[0] if self._faults else ("", False)
         if error:
@@ -68,14 +72,23 @@ class Worker:
         elif self._alarm.stopping:
             logger.info("%s stopped: Its worker was told to, by a signal.", self._name)
         self._database.run_unsynced(self._tally.flush)
+        self._engine.kill()  # first, since its memory counts as free once the replica has ended
         self._database.run(self._replica.end, error, failed=failed)
-        self._engine.kill()
+
+    def _rest(self, seconds: float) -> None:
+        """Sleeps until the next heartbeat, or until it is woken. Meanwhile it reports any work that it has."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0 and not self._alarm.sleep(min(left, USE_SECONDS)):
+            if self._tasks and (used_at := self._tasks.claims.used_at) != self._used_at:
+                self._database.run_unsynced(self._replica.report_use, used_at)
+                self._used_at = used_at
 
     def _beat(self) -> bool:
         """Sends a heartbeat, and acts on the replica's state. Returns False when it is time to stop."""
         if self._alarm.stopping:
             self._database.run(self._replica.drain)
-        state = self._database.run_unsynced(self._replica.beat, self._meter.read())
+        self._used_at = self._tasks.claims.used_at if self._tasks else None
+        state = self._database.run_unsynced(self._replica.beat, self._meter.read(), self._used_at)
         if (tasks := self._tasks) is None or self._consumer is None:
             return state in Replica.STARTING
         for which in self._database.run_unsynced(tasks.claims.reconcile):
@@ -108,7 +121,8 @@ class Worker:
     def _read_engine(self) -> None:
         """Has the engine load the model, and then handles its reports until it ends."""
         self._stamps = stamps(self._replica.config.model)
-        self._engine.send(plan(self._replica, self._database))
+        self._engine.send(_load_command(self._replica))
+        self._database.run_unsynced(self._replica.report_engine, self._engine.pid)
         for report in self._engine.reports():
             match report:
                 case Stepped(deltas) if self._tasks:
@@ -143,11 +157,7 @@ class Worker:
     def _open(self, info: ModelInfo) -> None:
         """Starts serving, once the engine has loaded the model."""
         self._note_stage("taking the fingerprint of its files")
-        info = replace(
-            info,
-            fingerprint=fingerprint(self._replica.config, info, settings.DATA_DIR.path / "digests"),
-            sampling_defaults=info.sampling_defaults | self._replica.sampling_defaults,
-        )
+        info = replace(info, fingerprint=fingerprint(self._replica.config, info, settings.DATA_DIR.path / "digests"))
         pools = info.task != "generate"
         tasks = (PoolingTasks if pools else Tasks)(self._replica, info, self._engine, self._database)
         if info.revision is None and stamps(self._replica.config.model) != self._stamps:  # it may be half another model
@@ -157,7 +167,7 @@ class Worker:
         feeder = (PoolingFeeder if pools else Feeder)(tasks, self._database)
         self._consumer = Consumer(self._replica.model_id, tasks.claims.most_held + 1, tasks.generate)
         self._spawn(listen, self._replica.pk, tasks.on_message)
-        self._spawn(serve_rpcs, self._replica.model_id, tasks.prompts)
+        self._spawn(serve_rpcs, self._replica.model_id, tasks.prompts, tasks.claims.note_use)
         self._spawn(self._consumer.run)
         self._consumer.ready.wait()
         self._database.run(self._replica.become_ready, info)
@@ -195,3 +205,9 @@ class Worker:
     def _fail(self, error: str, *, failed: bool = False) -> None:
         self._faults.append((error, failed))
         self._alarm.ring()
+
+
+def _load_command(replica: Replica) -> Load:
+    """Returns what has an engine load the model into the replica's share."""
+    config = replace(replica.config, device="cuda" if replica.gpu else "cpu", memory_bytes=replica.share_bytes or None)
+    return Load(config, None if replica.gpu in ("", UNMEASURED) else replica.gpu, is_awaited=replica.model.on_demand)

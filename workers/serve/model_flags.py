@@ -14,6 +14,7 @@ from engine.types import SETTINGS, EngineConfig, InvalidConfig, Setting
 from engine.validation import SHORTHANDS, VLLM_OPTIONS, note_on, read_settings
 from inference_site.registry.model_settings import ENGINE_SETTINGS
 from inference_site.registry.models import ServedModel
+from inference_site.registry.placements import PLACEMENT_SETTINGS
 from workers.serve.flag_parser import json_or_text
 
 FLAG_NAMES = {
@@ -47,6 +48,11 @@ def add_model_flags(parser: CommandParser) -> None:
     add("--served-model-name", action="extend", nargs="+", default=[], metavar="NAME", help=names)
     replicas = "On each node, spread over its GPUs (1)."
     add("--replicas", "--data-parallel-size", dest="replica_count", type=int, metavar="N", help=replicas)
+    helps = {name: str(getattr(ServedModel, name).field.help_text) for name in PLACEMENT_SETTINGS}
+    add("--on-demand", action=BooleanOptionalAction, help=helps["on_demand"])
+    for name in ("idle_seconds", "min_replicas", "max_replicas"):
+        add(flag(name), type=int, metavar="N", help=helps[name])
+    add("--node-labels", action="extend", nargs="+", metavar="LABEL", help=helps["node_labels"])
     for name, setting in ENGINE_FLAGS.items():
         add(flag(name), help=setting.help.replace("%", "%%"), **_argument_options(setting))
     for name, takes in SHORTHANDS.items():
@@ -71,8 +77,7 @@ def read_model_flags(options: Mapping[str, Any]) -> ModelFlags:
     settings = {name: _absolute(name, value) for name, value in settings.items() if name in ENGINE_SETTINGS}
     for name in (given.keys() & ENGINE_SETTINGS) - settings.keys():  # "auto" or "None" overrides the console too
         settings[name] = getattr(ServedModel(), name)
-    if "replica_count" in given:
-        settings["replica_count"] = given["replica_count"]
+    settings |= {name: given[name] for name in ("replica_count", *PLACEMENT_SETTINGS) if name in given}
     sources, other_names = _name_models(given)
     if settings and not sources:
         raise CommandError(f"{flag(min(settings))} needs a model to apply to. Give the model first, or with --model.")

@@ -18,13 +18,15 @@ from inference_site.console.forms.wording import with_labels
 from inference_site.console.pages import page, record
 from inference_site.registry.change_checks import ChangeCheck
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
-from inference_site.registry.models import MAX_REPLICAS, ServedModel
+from inference_site.registry.models import ServedModel
 from inference_site.registry.moves import aliases_of
 from inference_site.registry.nodes import Check, Node
+from inference_site.registry.placements import MAX_REPLICAS, PLACEMENT_SETTINGS
 from inference_site.registry.prices import PRICES
 
 FOLDED = {"classes": ["collapse"]}
 SAMPLING_HELP = "Used when a request leaves them out. Empty is the checkpoint's own."
+PLACEMENT_HELP = "With none of these, it always runs on every node that it fits. A change here reloads nothing."
 PRICES_HELP = "In the currency that you bill in. A change applies to the requests that come after it."
 CHECKED = ("source", *ENGINE_SETTINGS)
 UNCHECKED = "_unchecked"  # the box that saves a model which the check has refused, and which has never worked
@@ -41,6 +43,16 @@ class OptionalJSON(forms.JSONField):
 
     def prepare_value(self, value: Any) -> Any:
         return "" if value is None else super().prepare_value(value)
+
+
+class Labels(forms.CharField):
+    """A list of labels, typed with commas or spaces between."""
+
+    def prepare_value(self, value: Any) -> Any:
+        return ", ".join(value) if isinstance(value, list) else value
+
+    def to_python(self, value: Any) -> Any:
+        return str(value or "").replace(",", " ").split()
 
 
 class ServedModelForm(forms.ModelForm):
@@ -114,11 +126,14 @@ class ServedModelAdmin(ConsoleAdmin):
         names = {section: [one.name for one in SETTINGS if one.section is section] for section in FormSection}
         main = ["source", "name", *names.pop(FormSection.MAIN), *(() if obj else ["replica_count"])]
         folded: list[Any] = [(str(title), {"fields": fields, **FOLDED}) for title, fields in names.items()]
+        folded.insert(-1, ("Placement", {"fields": PLACEMENT_SETTINGS, "description": PLACEMENT_HELP, **FOLDED}))
         folded.insert(-1, ("Default sampling", {"fields": SAMPLING_SETTINGS, "description": SAMPLING_HELP, **FOLDED}))
         folded.insert(-1, ("Prices", {"fields": PRICES, "description": PRICES_HELP, **FOLDED}))
         return [(None, {"fields": main}), *folded]
 
     def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **kwargs: Any) -> Any:
+        if db_field.name == "node_labels":
+            return Labels(required=False, widget=UnfoldAdminTextInputWidget, help_text=db_field.help_text)
         if db_field.name in VERBATIM_SETTINGS:
             kwargs["strip"] = False
         if db_field.get_internal_type() == "JSONField":

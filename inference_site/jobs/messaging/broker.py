@@ -1,9 +1,10 @@
 """Sends messages through Redis. Any may be lost: the rows say what is true, and messages only make things quicker."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 from redis import Redis, RedisError, exceptions
@@ -15,6 +16,8 @@ from inference_site.jobs.values import AttemptId, Ended, Follow, Update
 
 MESSAGE_BYTES = 256  # what one takes in the outbox, beside its payload
 NOBODY = 0  # the id of no model and no replica, under which Redis is probed
+NODES_CHANNEL = "nodes"
+RECONNECT_SECONDS = 0.2
 OTHER_KEYS = ("_kombu.binding.0", "rpc:0", "rpc-reply:0")  # one of each kind that an ACL must allow
 
 
@@ -95,6 +98,20 @@ class Broker:
 
     def tell_replica(self, replica_id: int, message: AttemptId | Follow) -> None:
         self._publish(replica_channel(replica_id), message)
+
+    def tell_nodes(self) -> None:
+        """Has every node look at the database now, and not only at its next pass."""
+        self._publish(NODES_CHANNEL, None)
+
+    def listen(self, channel: str, handle: Callable[[bytes], None]) -> NoReturn:
+        """Calls `handle` with each message on a channel, and reconnects whenever Redis fails."""
+        while True:
+            with suppress(RedisError), self.redis.pubsub(ignore_subscribe_messages=True) as subscription:
+                subscription.subscribe(channel)
+                while True:
+                    if message := subscription.get_message(timeout=60):
+                        handle(message["data"])
+            time.sleep(RECONNECT_SECONDS)
 
     def flush(self, seconds: float = REDIS_TIMEOUT_SECONDS) -> None:
         """Waits for the messages that haven't left yet, as a process should before it exits."""

@@ -151,8 +151,8 @@ def test_a_hub_model_keeps_its_commit_without_the_hub_and_outlives_bad_changes(h
         assert second["fingerprint"] == first["fingerprint"] != ""
 
         assert operator.post(f"{MODEL}/update").status_code == 200
-        wait_for(lambda: operator.get(MODEL).json()["replicas"][0]["id"] != second["id"], "the reload")
-        assert answer(service) == expected
+        wait_for(lambda: operator.get(MODEL).json()["reverted"], "the revert")
+        assert answer(service) == expected and ready_replica(operator)["id"] == second["id"]
         model = operator.get(MODEL).json()
         assert model["commit"] == commit and "damaged" in model["reverted"]["error"]
         assert "tiny is back on the last settings that worked" in service.log

@@ -13,6 +13,7 @@ from tests.media import data_url, encoded, picture
 SHORT = {"model": "tiny", "prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
 QUEUE = 8
 LIMITS = {"INFERENCE_MAX_QUEUE": str(QUEUE), "INFERENCE_REPLICA_WAIT_SECONDS": "3", "INFERENCE_STALL_SECONDS": "10"}
+LIMITS["INFERENCE_NODE_MEMORY_BYTES"] = str(2**30)  # no room for a second replica, so a reload drains first
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +155,8 @@ def test_a_change_of_settings_lets_running_requests_finish_and_then_takes_effect
         first = next(chunks)
         with frozen(engine):
             service.sql("""UPDATE registry_servedmodel SET engine_settings = '{"max_model_len": 2000}' RETURNING id""")
-            wait_for(lambda: not service.is_ready(), "the replica to drain")
+            draining = "SELECT id FROM registry_replica WHERE state = 'draining'"
+            wait_for(lambda: service.sql(draining), "the replica to drain")
         assert list(chunks)[-1] == "[DONE]"
     assert service.stored(first["id"])["attempts"] == 1
     service.wait_until_ready()

@@ -41,7 +41,7 @@ BODIES = {
 }
 ADMIT = ["SELECT apikey", "SELECT servedmodel", "SELECT replica", "SELECT request"]
 STORE = ["BEGIN", "INSERT request"]
-CLAIM = ["SELECT replica", "BEGIN", "SELECT request", "UPDATE request", "SELECT apikey"]
+CLAIM = ["SELECT replica", "BEGIN", "SELECT request", "UPDATE request", "SELECT servedmodel", "SELECT apikey"]
 ANSWER = ["UPDATE request", "BEGIN", "UPDATE request", "INSERT charge", "SELECT request"]
 LIMITS = {"requests_per_minute": 100, "tokens_per_minute": 1000, "concurrent_requests": 10}
 

@@ -20,6 +20,7 @@ from workers.serve import flag_parser
 from workers.serve.address import add_address_flags, listen, local_url
 from workers.serve.banner import banner
 from workers.serve.installation import Installation
+from workers.serve.labels import add_label_flag, read_labels
 from workers.serve.model_flags import flag
 from workers.serve.private_redis import private_redis, redis_probe
 from workers.serve.supervisor import Program, Supervisor
@@ -37,6 +38,7 @@ class Command(flag_parser.Command):
 
     def add_arguments(self, parser: CommandParser) -> None:
         add_address_flags(parser)
+        add_label_flag(parser)
         parser.add_argument("--allowed-origins", metavar="JSON", help="a list, in place of $INFERENCE_CORS_ORIGINS")
         parser.add_argument("--root-path", metavar="PATH", help="in place of $INFERENCE_ROOT_PATH")
         parser.add_argument("--hf-token", nargs="?", const="", metavar="TOKEN", help="in place of $HF_TOKEN")
@@ -46,6 +48,7 @@ class Command(flag_parser.Command):
 
     def handle(self, *, host: str, port: int, **options: Any) -> None:
         installation = Installation(options)
+        labels = [f"--label={label}" for label in read_labels(options["labels"])]
         _export_variables(options)
         with ExitStack() as stack:
             _lock_data(stack)
@@ -57,7 +60,7 @@ class Command(flag_parser.Command):
             supervisor = stack.enter_context(closing(Supervisor()))
             if redis_command:
                 supervisor.start(Program("redis", redis_command, responds=redis_probe()))
-            node = python("inference_site", "worker", "--name", settings.DATA_DIR.node_name)
+            node = python("inference_site", "worker", "--name", settings.DATA_DIR.node_name, *labels)
             supervisor.start(Program("node", node, after_exit=_end_replicas))
             # Hashing a password is slow, so the node is started first, and loads the models meanwhile.
             key, password = installation.ensure_credentials()

@@ -20,5 +20,5 @@ class Command(cli.Command):
         processes = pid_files.running()
         if as_json:
             return json.dumps({"processes": processes})
-        lines = [f"{entry['role']:8}{entry['pid']:<9}{entry['model'] or ''}".rstrip() for entry in processes]
+        lines = [f"{entry['role']:9}{entry['pid']:<9}{entry['model'] or ''}".rstrip() for entry in processes]
         return "\n".join(lines) or f"Nothing is running from {settings.DATA_DIR.path}."

@@ -21,6 +21,7 @@ from inference_site.jobs.spec import Conversation, RawText, RequestSpec, Source,
 from inference_site.jobs.values import Echo, Input, StoredInputs
 from inference_site.registry.models import Replica
 from workers.replica.inputs.bounds import within_reply_limit
+from workers.replica.sampling_defaults import SamplingDefaults
 
 REPLACED = Failure(503, "model_replaced", "The model was replaced in the middle of this answer.", "model")
 ANSWER_SHARE = 8  # when turns are dropped, an answer of no stated length gets one part in this many of the context
@@ -49,10 +50,10 @@ def cache_salt(row: Request) -> str:
 class Prompts:
     """Builds prompts with one replica's tokenizer and chat template."""
 
-    def __init__(self, replica: Replica, info: ModelInfo) -> None:
+    def __init__(self, replica: Replica, info: ModelInfo, defaults: SamplingDefaults) -> None:
         self.checkpoint = replica.config.model + (f"@{info.revision}" if info.revision else "")
         self.fingerprint = info.fingerprint
-        self._info = info
+        self._info, self._defaults = info, defaults
         self._builder = PromptBuilder(info, replica.config.chat_template)
         self._grammars = GrammarChecker()
         seed = replica.config.seed  # a node's replicas each get their own, or they would repeat each other's samples
@@ -102,6 +103,8 @@ class Prompts:
         if _may_have_been_seen(row):
             raise ApiError(REPLACED)
         row.output = None
+        if unset := {name: value for name, value in self._defaults.values.items() if getattr(asked, name) is None}:
+            asked = replace(asked, **unset)
         given = spec.pinned or [(asked.seed, asked.max_tokens)] * len(prompts)
         seeds = row.inputs.seeds if row.inputs else [self._seed(seed) for seed, _ in given]
         each = zip(prompts, seeds, given, strict=True)

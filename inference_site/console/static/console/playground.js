@@ -102,7 +102,7 @@ function call(fields, length, signal, credentials) {
 function limitOf({ model, max_tokens: most, max_completion_tokens: newer }, usage) {
   const { context, cap, defaults } = models[model];
   const asked = newer ?? most ?? (ui.raw.checked ? RAW_MAX_TOKENS : defaults.max_tokens);
-  if (context - usage.prompt_tokens <= Math.min(asked ?? Infinity, cap ?? Infinity)) return "cut off: the context is full";
+  if ((context ?? Infinity) - usage.prompt_tokens <= Math.min(asked ?? Infinity, cap ?? Infinity)) return "cut off: the context is full";
   return usage.completion_tokens >= (asked ?? Infinity) ? "cut off at max tokens" : "cut off at the most tokens that the model or your key allows";
 }
 

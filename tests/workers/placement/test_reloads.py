@@ -1,75 +1,24 @@
-"""Nodes and models through failures and changes. Workers' processes only sleep, and the tests write their rows."""
+"""Nodes and models through failures and changes."""
 
 import signal
 from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from django.utils import timezone
 
 from inference_site.monitoring.reaper import Reaper
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.registry.nodes import Node
 from tests.e2e.service import wait_for
 from tests.inference_site.conftest import INFO, app_key, model, new_request, redis, redis_url  # noqa: F401
-from workers.node.node import NodeProcess
+from tests.workers.placement.fleet import Fleet, fleet  # noqa: F401
+from workers.node.sizing_process import SizingAnswer
+from workers.process import children
 
 pytestmark = pytest.mark.filterwarnings("ignore:No directory at")
-
-
-class Fleet:
-    """Nodes in this process that run one model. A `slot` is a node's name and a replica's number."""
-
-    def __init__(self, model):
-        self.model, self.nodes = model, {}
-
-    def start(self, *names, replicas=1):
-        self.nodes = {name: NodeProcess(name) for name in names}
-        self.save(replica_count=replicas)
-
-    def reconcile(self):
-        for node in self.nodes.values():
-            node.reconcile()
-        self.model.refresh_from_db()
-
-    def save(self, **changes):
-        self.model.assign(changes)
-        self.model.save()
-        self.reconcile()
-
-    def replica(self, node="a", number=0):
-        return Replica.objects.live().filter(node=node, number=number).first()
-
-    def child(self, node="a", number=0):
-        return self.nodes[node]._slots[self.model.pk, number].worker.child
-
-    def load(self, *slot, commit=None):
-        self.replica(*slot).become_ready(replace(INFO, revision=commit))
-        self.reconcile()
-
-    def end(self, *slot, error="", failed=False):
-        self.replica(*slot).end(error, failed=failed)
-        self.reconcile()
-
-    def fail(self, *slot):
-        self.end(*slot, error="It doesn't fit.", failed=True)
-        self.reconcile()
-
-    def kill(self):
-        self.child().send_signal(signal.SIGKILL)
-        wait_for(lambda: not self.child().alive)
-        self.reconcile()
-        self.reconcile()
-
-
-@pytest.fixture
-def fleet(model, monkeypatch):
-    monkeypatch.setattr("workers.node.node.python", lambda *_: ["sleep", "600"])
-    monkeypatch.setattr("workers.process.pid_files.record", lambda *_: None)
-    monkeypatch.setattr("workers.process.children.Backoff.due", property(lambda backoff: backoff._delay < 30))
-    yield (fleet := Fleet(model))
-    for slot in (slot for node in fleet.nodes.values() for slot in node._slots.values() if slot.worker):
-        slot.worker.child.close()
-        slot.worker.log.close()
+DUE = children.Backoff.due  # as it is before `fleet` replaces it
 
 
 @pytest.fixture
@@ -103,7 +52,8 @@ def test_a_node_that_has_long_gone_keeps_no_caller_waiting(fleet, waits):
     fleet.start("a", "b")
     fleet.load()
     fleet.fail("b")
-    Replica.objects.filter(node="a").update(heartbeat_at=timezone.now() - timedelta(minutes=5))
+    Replica.objects.filter(node="a").update(heartbeat_at=(long_ago := timezone.now() - timedelta(minutes=5)))
+    Node.objects.filter(name="a").update(heard_at=long_ago)
     assert not waits()
 
 
@@ -117,8 +67,8 @@ def test_a_change_that_cannot_load_is_reverted_while_callers_wait(fleet, waits, 
     fleet.replica().end("It doesn't fit.", failed=True)
     assert not fleet.model.is_broken()
     fleet.reconcile()
-    assert (fleet.model.source, fleet.model.temperature, fleet.replica().config.revision) == ("owner/m", None, "c1")
-    assert waits() and "The change of source, temperature was reverted: It doesn't fit." in caplog.text
+    assert (fleet.model.source, fleet.model.temperature, fleet.replica().config.revision) == ("owner/m", 0.5, "c1")
+    assert waits() and "The change of source was reverted: It doesn't fit." in caplog.text
     fleet.load(commit="c1")
     page = admin_client.get(f"/admin/registry/servedmodel/{fleet.model.pk}/change/").text
     assert "was reverted" in page and "Hub id or folder was to be <code>owner/&lt;other&gt;" in page
@@ -162,14 +112,49 @@ def test_a_node_that_never_could_load_the_model_reverts_no_change(fleet):
 
 
 def test_a_replica_that_never_fitted_leaves_the_memory_to_the_one_that_reloads(fleet):
-    fleet.start("a", replicas=2)
+    fleet.start("a", replicas=2, gib=1)
     fleet.load()
-    fleet.fail("a", 1)
     fleet.save(max_num_seqs=2)
     fleet.end()
-    assert fleet.replica("a", 1) is None
+    assert fleet.replica("a", 1) is None and fleet.replica().config.max_num_seqs == 2
+
+
+def test_with_room_the_old_replica_serves_until_its_successor_does_and_through_a_bad_change(fleet):
+    fleet.start("a", gib=2)
     fleet.load()
-    assert fleet.replica("a", 1)
+    old = fleet.replica()
+    fleet.save(dtype="float16")
+    fleet.fail()
+    assert fleet.model.dtype == "auto" and list(Replica.objects.live()) == list(Replica.objects.ready()) == [old]
+    fleet.model.restart()
+    fleet.reconcile()
+    fleet.fail()
+    assert list(Replica.objects.ready()) == [old] and not fleet.model.is_broken()
+    fleet.save(max_num_seqs=2)
+    assert [replica.state for replica in Replica.objects.live()] == ["loading", "ready"]
+    fleet.load()
+    assert [(replica.state, replica.number) for replica in Replica.objects.live()] == [("ready", 0), ("draining", 0)]
+
+
+def test_a_change_that_cannot_be_sized_is_reverted_with_no_pause(fleet):
+    fleet.start("a")
+    fleet.load()
+    old, fits = fleet.replica(), fleet.size
+    fleet.size = lambda job: SizingAnswer(problem="It is too long.") if job.config.max_model_len else fits(job)
+    fleet.save(max_model_len=10**6)
+    assert fleet.model.reverted.error == "It is too long." and list(Replica.objects.all()) == [old]
+    assert fleet.replica().state == "ready"
+
+
+def test_a_change_reaches_the_second_node_only_once_the_first_serves_with_it(fleet):
+    fleet.start("a", "b")
+    fleet.load()
+    fleet.load("b")
+    fleet.save(max_num_seqs=2)
+    fleet.finish_draining()
+    assert [fleet.replica(node).state for node in "ab"] == ["loading", "ready"]
+    fleet.load()
+    assert [fleet.replica(node).state for node in "ab"] == ["ready", "draining"]
 
 
 def test_bad_flags_are_reverted_and_a_restored_flag_can_still_be_dropped(fleet):
@@ -269,3 +254,25 @@ def test_the_log_says_why_a_worker_was_ended(fleet, caplog, act, words):
     act(fleet)
     fleet.nodes["a"].reconcile()
     assert words in caplog.text
+
+
+def test_a_model_that_keeps_crashing_on_start_backs_off_and_shows_why(fleet, monkeypatch):
+    monkeypatch.setattr("workers.node.launchers.python", lambda *_: ["sh", "-c", "exit 3"])
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(children, "time", clock)
+    monkeypatch.setattr(children.Backoff, "due", DUE)
+    fleet.join("a")
+    seen, starts = set(), []
+
+    def settled():
+        fleet.nodes["a"].reconcile()
+        seen.update(Replica.objects.values_list("pk", flat=True))
+        return not Replica.objects.live().exists()
+
+    for second in range(16):
+        known = len(seen)
+        wait_for(settled)
+        starts += [second] * (len(seen) - known)
+        clock.now += 1
+    assert starts == [0, 0, 1, 3, 7, 15]
+    assert Replica.objects.first().error == "Its worker exited with status 3."

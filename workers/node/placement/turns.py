@@ -1,0 +1,113 @@
+"""Says which replicas give way to a model that needs their memory, and when.
+
+A replica that has work keeps its memory for a turn, so that loading never takes most of the time. Models that wait are
+served in the order in which they came, with batches further back, so that none waits for ever.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from math import inf
+
+from workers.node.placement.facts import ModelFacts, Share
+from workers.node.placement.ledger import Account
+
+TURN_SECONDS = 10  # the shortest turn
+TURN_LOADS = 3  # a turn is at least so many times as long as its load took
+BATCH_TURN_SECONDS = 120  # between batches, and the wait after which a batch is due. Also the longest of any turn
+IDLE_AFTER_SECONDS = 1  # with no work, so that a client's pause between two requests doesn't end a turn
+UNUSED_AFTER_SECONDS = 5  # the same, for a model that isn't due
+
+
+def due_at(model: ModelFacts, now: float) -> float:
+    """Returns from when a model with no replica may end another's turn. Callers are due at once, and batches later."""
+    since = now if model.status.short_since is None else model.status.short_since
+    return since if model.requests else since + BATCH_TURN_SECONDS
+
+
+def place_in_line(model: ModelFacts, now: float, batches_waiting: int) -> float:
+    """Returns what the line is sorted by. A batch goes before callers only once it has waited for more than a round."""
+    return due_at(model, now) + (0 if model.requests else batches_waiting * BATCH_TURN_SECONDS)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, slots=True)
+class Tenant:
+    """A share that can be evicted."""
+
+    share: Share
+    model: ModelFacts
+    account: Account
+    unused_at: float  # from when it gives way to a model that isn't due
+    turn_ends_at: float  # from when it gives way to one that is
+    batch_turn_ends_at: float  # the same, while only batches are waiting
+
+    @classmethod
+    def of(cls, share: Share, model: ModelFacts, account: Account, *, is_extra: bool) -> "Tenant":
+        """Works out when a share gives way. `is_extra` means that its model has another."""
+        unused = turn = batch_turn = inf
+        if share.ready_at is not None:
+            seconds = min(max(TURN_SECONDS, TURN_LOADS * share.load_seconds), BATCH_TURN_SECONDS)
+            turn = share.ready_at + seconds
+            batch_turn = share.ready_at + BATCH_TURN_SECONDS if model.batch_rows else turn
+        if share.is_stuck:
+            unused = turn = batch_turn = -inf
+        elif not model.work:
+            unused = share.used_at + UNUSED_AFTER_SECONDS
+            turn = batch_turn = min(turn, share.used_at + IDLE_AFTER_SECONDS)
+        elif is_extra:
+            turn = batch_turn = -inf
+        times = {"unused_at": unused, "turn_ends_at": turn, "batch_turn_ends_at": batch_turn}
+        return cls(share=share, model=model, account=account, **times)
+
+
+class Tenants:
+    """The shares that can still be evicted in this plan, with the one whose loss costs least first."""
+
+    def __init__(self, tenants: Iterable[Tenant], now: float, *, callers_wait: bool) -> None:
+        self._now, self._callers_wait = now, callers_wait
+        ordered = sorted(tenants, key=self._cost)
+        self._all = dict.fromkeys(ordered)
+        self._unused = dict.fromkeys(tenant for tenant in ordered if tenant.unused_at <= now)
+
+    def gives_way_at(self, tenant: Tenant) -> float:
+        """Returns from when a share gives way to a model that is due."""
+        return tenant.turn_ends_at if self._callers_wait else tenant.batch_turn_ends_at
+
+    def remove(self, tenant: Tenant) -> None:
+        self._all.pop(tenant, None)
+        self._unused.pop(tenant, None)
+
+    def on(self, account: Account) -> list[Tenant]:
+        return [tenant for tenant in self._all if tenant.account is account]
+
+    def find(self, model: ModelFacts, size_on: Callable[[Account], int | None], *, is_due: bool) -> list[Tenant]:
+        """Returns the shares of one device that would soonest make room for a model, or none if no device has such.
+
+        `size_on` gives what it needs of a device, or None if it can't use it. One that isn't due gets only unused ones.
+        """
+        lacking: dict[Account, float] = {}
+        found: defaultdict[Account, list[Tenant]] = defaultdict(list)
+        for tenant in self._all if is_due else self._unused:
+            if (account := tenant.account) not in lacking:
+                lacking[account] = inf if (size := size_on(account)) is None else size - account.spare
+            if tenant.model is not model and lacking[account] < inf:
+                found[account].append(tenant)
+                lacking[account] -= tenant.share.size
+                if lacking[account] <= 0:
+                    return _without_needless(found[account], -lacking[account])
+        return []
+
+    def _cost(self, tenant: Tenant) -> tuple[float, bool, float, int]:
+        at, is_busy = self.gives_way_at(tenant), tenant.model.work > 0
+        return max(at, self._now), is_busy, at if is_busy else tenant.share.used_at, tenant.share.id
+
+
+def _without_needless(tenants: list[Tenant], excess: float) -> list[Tenant]:
+    """Leaves out, from the costliest on, those without which the rest still free enough."""
+    needed = []
+    for tenant in reversed(tenants):
+        if tenant.share.size <= excess and needed:
+            excess -= tenant.share.size
+        else:
+            needed.append(tenant)
+    return needed
