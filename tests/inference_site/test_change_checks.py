@@ -13,6 +13,7 @@ from inference_site.registry.nodes import Check, Findings, Node
 from tests.checkpoints import make_checkpoint
 from tests.inference_site.api.test_automation import call  # noqa: F401
 from tests.inference_site.conftest import INFO
+from workers.devices.node_report import NodeMeter
 from workers.node import checker
 
 # ruff: noqa: F811
@@ -45,7 +46,7 @@ def working(db, folder, monkeypatch):
 
     def answer_and_poll(check):
         assert Check.claim("another node") is None
-        assert checker.answer_check("a node")
+        assert checker.answer_check("a node", NodeMeter("a node"))
         return poll(check)
 
     def examine(config, *_):

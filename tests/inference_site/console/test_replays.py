@@ -18,6 +18,7 @@ from tests.inference_site.conftest import INFO, claim
 from tests.inference_site.console.conftest import REQUESTS, exported
 from tests.media import data_url, encoded, picture
 from workers.replica.inputs import prompts
+from workers.replica.sampling_defaults import SamplingDefaults
 
 URL = data_url(encoded(picture(20, 10)))
 WITH_PICTURE = {
@@ -43,7 +44,8 @@ def build(replica, monkeypatch):
     monkeypatch.setattr(prompts, "PromptBuilder", Builder)
 
     def run(row, **defaults):
-        worker = prompts.Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL | defaults))
+        (operators := SamplingDefaults(replica.model_id)).values = defaults
+        worker = prompts.Prompts(replica, replace(INFO, sampling_defaults=NEUTRAL), operators)
         row.record_inputs(inputs := worker.inputs(row), "owner/m")
         return [item.params for item in inputs]
 
