@@ -19,15 +19,19 @@ from inference_site.automation.base import OperatorView, changes_to
 from inference_site.common.changes import describe_changes, describe_values
 from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread
-from inference_site.registry.change_checks import ChangeCheck
+from inference_site.registry.change_checks import ChangeCheck, best_node_for
 from inference_site.registry.model_settings import ENGINE_SETTINGS, SAMPLING_SETTINGS, VERBATIM_SETTINGS
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.moves import aliases_of
 from inference_site.registry.nodes import Check
+from inference_site.registry.placements import PLACEMENT_SETTINGS
 from inference_site.registry.prices import PRICES
 
 POLL_SECONDS = 0.5
-SETTINGS = ("source", "name", "enabled", "replica_count", *ENGINE_SETTINGS, *SAMPLING_SETTINGS, *PRICES)
+SETTINGS = (
+    *("source", "name", "enabled", "replica_count"),
+    *(*PLACEMENT_SETTINGS, *ENGINE_SETTINGS, *SAMPLING_SETTINGS, *PRICES),
+)
 
 
 class ReplicaSerializer(serializers.ModelSerializer):
@@ -47,7 +51,8 @@ class ReplicaSerializer(serializers.ModelSerializer):
         model = Replica
         fields = [
             *("id", "node", "state", "stage", "device", "task", "route", "commit", "fingerprint", "shortened"),
-            *("unused_towers", "weight_format", "gpu", "downloaded_bytes", "download_bytes", "error", "log"),
+            *("unused_towers", "weight_format", "gpu", "share_bytes", "downloaded_bytes", "download_bytes"),
+            *("error", "log"),
         ]
 
 
@@ -64,7 +69,7 @@ class CandidateSerializer(serializers.ModelSerializer):
         model = copy(self.instance) if isinstance(self.instance, ServedModel) else ServedModel()
         model.assign(attrs)
         self.check(model)
-        return attrs | {name: getattr(model, name) for name in ("source", "name", "chat_template")}
+        return attrs | {name: getattr(model, name) for name in ("source", "name", "chat_template", "node_labels")}
 
     def check(self, model: ServedModel) -> None:
         model.clean()
@@ -78,7 +83,10 @@ class ServedModelSerializer(CandidateSerializer):
     replicas = ReplicaSerializer(many=True, read_only=True)
 
     class Meta(CandidateSerializer.Meta):
-        fields = ["id", "state", *SETTINGS, "names", "commit", "reverted", "replicas", "created_at", "updated_at"]
+        fields = [
+            *("id", "state", "waiting_reason", *SETTINGS, "names", "commit", "reverted", "replicas"),
+            *("created_at", "updated_at"),
+        ]
 
     def get_reverted(self, model: ServedModel) -> dict[str, Any] | None:
         return msgspec.to_builtins(model.reverted)
@@ -159,11 +167,15 @@ class ModelCheck(AsyncView, ModelView):
     serializer_class = CandidateSerializer
 
     async def post(self, request: Request) -> HttpResponse:
-        check = await sync_to_async(lambda: Check.ask(ServedModel(**self.read().validated_data).engine_config()))()
+        check = await sync_to_async(self._ask)()
         while not (await on_database_thread(check.poll)).done:
             await asyncio.sleep(POLL_SECONDS)
         answer = {"node": check.node or None, "problem": check.problem or None, "findings": check.findings}
         return json_response({"servable": not check.problem, **answer})
+
+    def _ask(self) -> Check:
+        model = ServedModel(**self.read().validated_data)
+        return Check.ask(model.engine_config(), only_on=best_node_for(model))
 
 
 async def _finished(change_check: ChangeCheck) -> ChangeCheck:

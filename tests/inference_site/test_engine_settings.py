@@ -108,8 +108,10 @@ def test_the_form_offers_every_stored_setting_once(admin_client):
     form = admin_client.get("/admin/registry/servedmodel/add/").context["adminform"]
     offered = [name for _, section in form.fieldsets for name in section["fields"]]
     titles = [title for title, _ in form.fieldsets]
-    assert titles[:3] == [None, "Memory", "Speed"] and titles[-2:] == [
+    assert titles[:3] == [None, "Memory", "Speed"] and titles[-4:] == [
+        "Placement",
         "Default sampling",
+        "Prices",
         "Prompts and troubleshooting",
     ]
     assert tuple(name for name in offered if name in ENGINE_SETTINGS) == ENGINE_SETTINGS

@@ -112,7 +112,7 @@ class Prompts:
         try:
             return self._admit(inputs, spec)
         except (InvalidRequest, ApiError):  # its page shows what was refused
-            row.inputs = StoredInputs.of_refused(inputs, asked, self._info.sampling_defaults)
+            row.inputs = StoredInputs.of_refused(inputs, spec.params, self._info.sampling_defaults | unset)
             row.checkpoint = self.checkpoint
             raise
 
