@@ -7,7 +7,7 @@ from functools import partial
 from engine.checkpoints.hub import Progress
 from engine.grammar.builder import is_constrained
 from engine.grammar.token_filter import TokenFilters
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
+from engine.kernels.interface import NO_TOKEN
 from engine.loader.startup import load_model
 from engine.outputs.choice import ChoiceStream
 from engine.outputs.detokenizer import Detokenizer
@@ -16,7 +16,7 @@ from engine.runner.decoder_runner import DecoderRunner
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import GrammarMatchers
 from engine.sampling.sampler import Sample, Samples
-from engine.scheduling.blocks import BlockPool
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.lora import LoraScheduler
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Chunk, Scores, Sequence
@@ -56,12 +56,11 @@ class Engine:
         while self._unfinished:
             for sequence in self._unfinished.popitem()[1]:
                 runner.free(sequence)
-        caching = self._config.enable_prefix_caching and not runner.is_recurrent
-        pool = BlockPool(runner.blocks, BLOCK_SIZE, caching=caching)
-        self.scheduler = Scheduler(pool, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
+        cache = runner.new_cache_manager(caching=self._config.enable_prefix_caching)
+        self.scheduler = Scheduler(cache, token_budget=limits.token_budget, max_sequences=limits.max_sequences)
         self.lora = LoraScheduler(self.scheduler, runner.lora if isinstance(runner, DecoderRunner) else None)
         self.encoder = Encoder(self._model.tower, runner.step_flops)
-        self.speculator = self._speculator(Speculation.read(settings), pool) if settings else None
+        self.speculator = self._speculator(Speculation.read(settings), cache) if settings else None
         # Sequences that wait for their grammar to compile, or for a sibling to score the prompt.
         self._held: dict[Sequence, ChoiceStream] = {}
         self._deltas: list[Delta] = []
@@ -107,12 +106,12 @@ class Engine:
         samples = self._run(chunks) if chunks else None
         return self._update(samples)
 
-    def _speculator(self, settings: Speculation, pool: BlockPool) -> Speculator:
+    def _speculator(self, settings: Speculation, cache: CacheManager) -> Speculator:
         proposer: Proposer = NgramProposer(settings)
         if draft := self._model.draft:
             caching = self._config.enable_prefix_caching
             proposer = DraftModelProposer(draft, self._runner, self.info.eos_token_ids, caching=caching)
-        return Speculator(settings, proposer, pool, self._model.cheap_rows)
+        return Speculator(settings, proposer, cache, self._model.cheap_rows)
 
     def _schedule(self) -> list[Chunk]:
         """Hands the scheduler the sequences that are ready, and returns its step, with any draft tokens."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from engine.kernels.operands import DeltaHeads, DeltaRule, Experts, Gelu, LayerStates, LoraUpdate
@@ -55,6 +55,15 @@ class Step:
     # [rows], if any token sees later ones: the last row of each row's group, which for text is the row itself.
     # A row also sees the later rows of its group, which are all in its own sequence's chunk.
     group_ends: Tensor | None = None
+    # The slots and spans for a sequence's other block tables, if some layers have their own. Kernels don't read them.
+    other_tables: tuple[tuple[Tensor, Tensor], ...] = ()
+
+    def for_table(self, table: int) -> Step:
+        """Returns the step as the layers of one block table see it."""
+        if not table:
+            return self
+        slots, spans = self.other_tables[table - 1]
+        return replace(self, slots=slots, spans=spans)
 
 
 @dataclass(frozen=True)

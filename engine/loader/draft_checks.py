@@ -1,4 +1,4 @@
-"""Refuses a checkpoint that can't be a draft model, by its config and tokenizer alone."""
+"""Refuses a checkpoint that can't be a draft model, or can't have one, by its config and tokenizer alone."""
 
 import re
 from collections.abc import Iterator
@@ -29,6 +29,14 @@ def blaming_the_draft(config: EngineConfig) -> Iterator[None]:
     except LoadError as error:
         kind = UnsupportedModel if isinstance(error, UnsupportedModel) else LoadError
         raise kind(f"{subject} {error}") from error
+
+
+def refuse_to_speculate(config: EngineConfig) -> None:
+    """Raises `InvalidConfig` if the settings of a model with a recurrent state ask for draft tokens."""
+    if config.speculative_config:
+        raise InvalidConfig(
+            f"{PARAM} must be unset for this model, whose recurrent state can't take a token back.", PARAM
+        )
 
 
 def check_architecture(checkpoint: Checkpoint) -> None:

@@ -14,7 +14,10 @@ from engine.checkpoints.hub import configured_checkpoint
 from engine.checkpoints.local import FileWeights, open_weights
 from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.weights import Shapes
-from engine.loader.draft_checks import blaming_the_draft, check_architecture
+from engine.kernels.interface import Heads, Kernels
+from engine.kernels.operands import DeltaHeads
+from engine.loader.cache_sizing import CacheSizing
+from engine.loader.draft_checks import blaming_the_draft, check_architecture, refuse_to_speculate
 from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
 from engine.loader.towers import open_towers
 from engine.loader.weight_format import check_format
@@ -38,7 +41,7 @@ CPU_SEQUENCES = 64
 CPU_TOKEN_BUDGET = 256  # running streams pause for a whole step
 CPU_PANEL = 32  # the most channels that the CPU's kernels pad a head to a multiple of
 GPU_SEQUENCES = 256
-GPU_TOKEN_BUDGET = 8192  # and a quarter of that on a small card
+GPU_TOKEN_BUDGET = 8192  # and a quarter of that on a small card, or where most layers would keep only a window
 CPU_DRAFT_STEP = 64, 16  # a draft model's token budget and rows that decode. Streams wait while it catches up
 GPU_DRAFT_STEP = 1024, 64
 SMALL_CARD_BYTES = 32 * GIB
@@ -76,6 +79,8 @@ class ResolvedModel:
             if config.load_format == "dummy" and read_quantization(checkpoint):
                 message = "load_format can't be dummy for a quantized checkpoint on the Transformers backend."
                 raise InvalidConfig(message, "load_format") from None
+        if model.is_recurrent:
+            refuse_to_speculate(config)
         (vision, unused_towers), draft = open_towers(config, checkpoint, model), config.draft_config()
         return cls(config, checkpoint, model, vision, unused_towers, cls._of_draft(draft) if draft else None)
 
@@ -85,6 +90,8 @@ class ResolvedModel:
             check_architecture(checkpoint := configured_checkpoint(config))
             draft = cls.of(config, checkpoint)
             draft.model_config.context_for(config.max_model_len)  # refuses one that it lacks
+            if draft.model_config.is_recurrent:
+                raise UnsupportedModel("Its recurrent state can't take a token back.")
             return draft
 
     @property
@@ -104,15 +111,20 @@ class ResolvedModel:
         """Returns what `Vision.measure` does, and nothing for a text model."""
         return self.vision.measure(self.model_config.width, stored) if self.vision else ({}, 0)
 
-    def estimate(self, memory: DeviceMemory) -> MemoryEstimate:
-        """Returns what the model needs of this device, with its whole context and the usual number of sequences."""
+    def estimate(self, memory: DeviceMemory, kernels: Kernels | None = None) -> MemoryEstimate:
+        """Returns what the model needs of this device, with its whole context and the usual number of sequences.
+
+        Blocks and states are as large as the `kernels` make them, or else as large as any of the device's might.
+        """
         config, model = replace(self.config, device="cuda" if memory.is_gpu else "cpu"), self.model_config
         dtype, processor, rounding = DTYPES[config.dtype], self.processor, model.rounding(config.rounding)
         sizes = WeightSizes.of(config, self.checkpoint, model.shapes, self.open_weights, self.other_prefixes)
         stored: float
         if memory.is_gpu:
             item = stored = 4 if dtype == "float32" else 2
-            budget = GPU_TOKEN_BUDGET // (1 if memory.total_bytes > SMALL_CARD_BYTES else 4)
+            budget = GPU_TOKEN_BUDGET // (
+                1 if memory.total_bytes > SMALL_CARD_BYTES and not model.cache.mostly_slides else 4
+            )
             sequences, beside = GPU_SEQUENCES, CUDA_BYTES + LATER_BYTES
         else:
             item, stored = 4, 2 if dtype.endswith("16") else sizes.bytes_per_value
@@ -125,10 +137,20 @@ class ResolvedModel:
         row_bytes = model.row_values * item
         lora_bytes = LoraLimits.of(config).reserved_bytes(model.lora.rank_values, item, is_gpu=memory.is_gpu)
 
+        def block_bytes(layers: int, heads: Heads) -> int:
+            return kernels.block_bytes(layers, heads) if kernels else heads.block_values(layers, panel) * cached
+
+        def state_bytes(heads: DeltaHeads) -> int:
+            return kernels.state_bytes(heads) if kernels else 4 * heads.state_values(1 if memory.is_gpu else CPU_PANEL)
+
+        def longest_chunk(context: int) -> int:
+            return budget + processor.most_unsplit(context)
+
         def working_bytes(context: int) -> int:
             frames, size = processor.largest_tile(context)[:2]
             tile_bytes = int(frames * math.prod(size) * pixel_values) * item
-            return context * model.rope_values * 4 + tile_bytes + processor.most_unsplit(context) * row_bytes
+            rope_bytes = (context + (model.short_context or 0)) * model.rope_values * 4
+            return rope_bytes + tile_bytes + processor.most_unsplit(context) * row_bytes
 
         needs = MemoryEstimate(
             config=config,
@@ -137,16 +159,18 @@ class ResolvedModel:
             token_budget=budget,
             weight_bytes=sizes.total(model.shapes, stored, rounding) + sizes.total(tower, stored),
             step_bytes=budget * row_bytes + lora_bytes + beside + SLACK_BYTES,
-            block_bytes=model.cache.block_bytes(lambda layers, heads: heads.block_values(layers, panel) * cached),
+            caches=(CacheSizing(spec=model.cache, of_layers=block_bytes, longest_chunk=longest_chunk),),
             logit_bytes=model.vocab_size * SAMPLING_BYTES,
-            state_bytes=model.state_bytes,
+            state_bytes=model.state_bytes + sum(map(state_bytes, model.cache.states)),
             working_bytes=working_bytes,
             savings=sizes.savings(model.shapes, stored, rounding),
         )
-        return needs.with_draft(self.draft.estimate_as_draft(memory), beside + SLACK_BYTES) if self.draft else needs
+        if self.draft:
+            return needs.with_draft(self.draft.estimate_as_draft(memory, kernels), beside + SLACK_BYTES)
+        return needs
 
-    def estimate_as_draft(self, memory: DeviceMemory) -> MemoryEstimate:
+    def estimate_as_draft(self, memory: DeviceMemory, kernels: Kernels | None = None) -> MemoryEstimate:
         """Returns what the model needs with the small steps of a draft model."""
         budget, rows = GPU_DRAFT_STEP if memory.is_gpu else CPU_DRAFT_STEP
         config = replace(self.config, max_num_batched_tokens=budget, max_num_seqs=rows)
-        return replace(self, config=config).estimate(memory)
+        return replace(self, config=config).estimate(memory, kernels)

@@ -59,12 +59,13 @@ class Gpu:
     def cache_bytes(self, runner: Runner, needs: MemoryEstimate, share: int, encode: Callable[[], None]) -> int:
         """Returns the memory for the KV cache, after a profile run. `encode` runs a vision model's worst case."""
         torch.cuda.empty_cache()  # of what loading left behind
-        runner.allocate_cache(1)
+        runner.allocate_cache(runner.cache_spec.smallest)
         dummy_run(runner, worst_case(runner))
         encode()
         # Torch keeps what the step needed, so what it holds now is our peak, and the rest of the card is really free.
-        used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES
-        free = torch.cuda.mem_get_info()[0] - LATER_BYTES
+        states = needs.state_slots * needs.state_bytes if runner.cache_spec.states else 0  # which come with the cache
+        used = torch.cuda.memory_reserved() - self._others_bytes + CUDA_BYTES + states
+        free = torch.cuda.mem_get_info()[0] - LATER_BYTES - states
         if (asked := self._config.kv_cache_memory_bytes) is None:
             return max(0, min(free, share - used - LATER_BYTES))
         if asked > free:

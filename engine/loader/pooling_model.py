@@ -113,7 +113,7 @@ class PoolingModel:
             token_budget=budget,
             weight_bytes=sizes.total(matrices, stored, self.rounding) + tables * item,
             step_bytes=budget * row_bytes + inputs * BLOCK_SIZE * scratch * item + beside + SLACK_BYTES,
-            block_bytes=0,
+            caches=(),
             logit_bytes=0,
             state_bytes=0,
             working_bytes=lambda window: window * row_bytes if window > budget else 0,

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from engine.kernels.interface import BLOCK_SIZE
+from engine.loader.cache_sizing import CacheSizing
+from engine.models.cache_spec import CacheSize
 from engine.runner.limits import logit_rows
 from engine.types.config import EngineConfig
 from engine.types.errors import LoadError
@@ -18,6 +20,9 @@ SEQUENCES_SHARE = 1 / 4  # of the spare memory, which sequences may take from a 
 USUAL_GPU_SHARE = 0.9
 SPARE_GPU_CACHE = 4  # beyond one context, in multiples of the weights: large models take the card, small ones share it
 USUAL_CPU_CACHE_BYTES = 3 * GIB // 4
+USUAL_CPU_CACHE_TOKENS = 16384  # in short sequences, which take more than one long one if layers slide
+FEWEST_CHECKPOINTS, CHECKPOINTS_A_SEQUENCE = 4, 1 / 4  # slots for recurrent states, beyond the sequences' own
+SPARE_CHECKPOINTS = 2  # more for each sequence, from up to half of the spare memory
 SPARED_RAM = 0.2  # of the total, left to later models by one whose context is shortened anyway
 
 
@@ -40,21 +45,32 @@ class MemoryEstimate:
     token_budget: int
     weight_bytes: int
     step_bytes: int  # the activations of a full step, and CUDA or the process itself
-    block_bytes: int  # of the KV cache; 0 for a pooled model, which has none
+    caches: tuple[CacheSizing, ...]  # the model's KV cache and any draft model's. A pooled model has none
     logit_bytes: int  # for each row that samples
     state_bytes: int  # each sequence's recurrent state
     working_bytes: Callable[[int], int]  # by context: rope's table, the largest tile and bidirectional tokens
     savings: Mapping[str, int] = field(default_factory=dict)  # of weight bytes, by a value of `quantization`
 
     @property
+    def block_bytes(self) -> int:
+        """What a block's worth of a short sequence's tokens takes in the KV caches."""
+        return sum(cache.block_bytes for cache in self.caches)
+
+    @property
+    def state_slots(self) -> int:
+        """The least number of recurrent states: one for each sequence, and checkpoints for the prefix cache."""
+        checkpoints = max(FEWEST_CHECKPOINTS, int(CHECKPOINTS_A_SEQUENCE * self.sequences))
+        return self.sequences + checkpoints * self._keeps_checkpoints
+
+    @property
     def cache_bytes(self) -> int:
         """The least KV cache: one whole context, or the size that was asked for."""
-        return self.config.kv_cache_memory_bytes or -(-self.context // BLOCK_SIZE) * self.block_bytes
+        return self.config.kv_cache_memory_bytes or self._context_bytes(self.context)
 
     @property
     def total_bytes(self) -> int:
         """All that it takes, with the least KV cache."""
-        sequences = logit_rows(self.sequences) * self.logit_bytes + self.sequences * self.state_bytes
+        sequences = logit_rows(self.sequences) * self.logit_bytes + self.state_slots * self.state_bytes
         return self.weight_bytes + self.step_bytes + self.working_bytes(self.context) + sequences + self.cache_bytes
 
     @property
@@ -63,13 +79,13 @@ class MemoryEstimate:
         return self.lowered(SHORTEST_CONTEXT, 1)
 
     def with_draft(self, draft: "MemoryEstimate", shared_bytes: int) -> "MemoryEstimate":
-        """Adds a draft model, whose KV cache has as many blocks. `shared_bytes` are counted in both models' steps."""
+        """Adds a draft model, whose KV cache holds as many tokens. `shared_bytes` are counted in both models' steps."""
         draft_step_bytes = draft.step_bytes - shared_bytes + logit_rows(draft.sequences) * draft.logit_bytes
         return replace(
             self,
             weight_bytes=self.weight_bytes + draft.weight_bytes,
             step_bytes=self.step_bytes + draft_step_bytes,
-            block_bytes=self.block_bytes + draft.block_bytes,
+            caches=self.caches + draft.caches,
             working_bytes=lambda length: self.working_bytes(length) + draft.working_bytes(min(length, draft.context)),
         )
 
@@ -103,9 +119,10 @@ class MemoryEstimate:
 
     def fit_cache(self, size: int) -> "MemoryEstimate":
         """Lowers the default context to what a KV cache of `size` bytes holds. Raises `LoadError` if it can't."""
-        longest, asked = size // self.block_bytes * BLOCK_SIZE, self.config.kv_cache_memory_bytes
+        longest = bisect_left(range(1, self.context + 1), True, key=lambda length: self._context_bytes(length) > size)
+        asked = self.config.kv_cache_memory_bytes
         if longest < (shortest := self.lowered(BLOCK_SIZE if asked else SHORTEST_CONTEXT, 1).context):
-            needed = -(-shortest // BLOCK_SIZE) * self.block_bytes
+            needed = self._context_bytes(shortest)
             shorten = f"Set max_model_len to {longest} or less, or" if longest else "To run it,"
             raise LoadError(
                 f"A context of {shortest} tokens needs {needed / 2**20:.1f} MiB of KV cache, and there is room for "
@@ -118,15 +135,28 @@ class MemoryEstimate:
         if memory.is_gpu and (asked := self.config.gpu_memory_utilization):
             size = max(int(asked * memory.total_bytes), self.total_bytes if self.config.kv_cache_memory_bytes else 0)
             return MemoryNeeds(least_bytes=size, modest_bytes=size, whole_bytes=size, gpu_limit_bytes=size)
-        extra = SPARE_GPU_CACHE * self.weight_bytes if memory.is_gpu else USUAL_CPU_CACHE_BYTES - self.cache_bytes
+        usual = max(min(self.context, USUAL_CPU_CACHE_TOKENS) // BLOCK_SIZE * self.block_bytes, USUAL_CPU_CACHE_BYTES)
+        extra = SPARE_GPU_CACHE * self.weight_bytes if memory.is_gpu else usual - self.cache_bytes
         return MemoryNeeds(
             least_bytes=self.least.total_bytes,
             modest_bytes=self.lowered(MODEST_CONTEXT, MODEST_SEQUENCES).total_bytes,
             whole_bytes=self.total_bytes,
-            extra_bytes=0 if self.config.kv_cache_memory_bytes or not self.block_bytes else max(extra, 0),
+            extra_bytes=0 if self.config.kv_cache_memory_bytes or not self.caches else max(extra, 0),
             spared_bytes=0 if memory.is_gpu else int(SPARED_RAM * memory.total_bytes),
             gpu_limit_bytes=int(USUAL_GPU_SHARE * memory.total_bytes) if memory.is_gpu else None,
         )
+
+    def divide_cache(self, size: int) -> list[CacheSize]:
+        """Returns the blocks and states of each of `caches`, given `size` bytes beside the least states."""
+        spare, more_states = size - self._context_bytes(self.context), 0
+        if self._keeps_checkpoints and not self.config.kv_cache_memory_bytes:
+            more_states = min(SPARE_CHECKPOINTS * self.sequences, spare // 2 // self.state_bytes)
+        more_blocks = (spare - more_states * self.state_bytes) // self.block_bytes
+        states = self.state_slots + more_states
+        return [
+            CacheSize(cache.blocks(self.context, self.sequences, more_blocks), states if cache.spec.states else 0)
+            for cache in self.caches
+        ]
 
     def first_share(self, memory: DeviceMemory) -> int:
         """Returns the bytes that the model gets whoever else wants some, as far as they are free."""
@@ -158,6 +188,13 @@ class MemoryEstimate:
         if self.sequences < whole.sequences:
             cuts.append(f"it runs {self.sequences} sequences at once instead of {whole.sequences}")
         return f"To fit in memory, {', and '.join(cuts)}." if cuts else ""
+
+    def _context_bytes(self, context: int) -> int:
+        return sum(cache.least_bytes(context, self.sequences) for cache in self.caches)
+
+    @property
+    def _keeps_checkpoints(self) -> bool:
+        return self.config.enable_prefix_caching and any(cache.spec.states for cache in self.caches)
 
     @property
     def _more_memory(self) -> str:

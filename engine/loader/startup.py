@@ -13,9 +13,8 @@ from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.random_weights import RandomWeights
 from engine.checkpoints.weights import Weights
 from engine.grammar.vocabulary import Vocabulary
-from engine.kernels.interface import BLOCK_SIZE
 from engine.loader.device import open_device
-from engine.loader.draft_checks import blaming_the_draft
+from engine.loader.draft_checks import blaming_the_draft, refuse_to_speculate
 from engine.loader.estimate import SLACK_BYTES, ResolvedModel
 from engine.loader.preflight import ModelFiles
 from engine.loader.sizing import MemoryEstimate
@@ -33,7 +32,7 @@ from engine.runner.limits import LoraLimits, StepLimits
 from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
 from engine.types.config import EngineConfig
-from engine.types.errors import InvalidConfig, LoadError, PrecisionError
+from engine.types.errors import LoadError, PrecisionError
 from engine.types.info import ModelInfo
 from engine.types.params import USUAL_LOGPROBS
 
@@ -124,12 +123,13 @@ class Startup:
         cache = device.cache_bytes(runner, self._needs, self._share, encode)
         self._needs = self._needs.fit_cache(cache)  # a GPU has now measured what was only estimated
         runner.limits = self._limits
-        runner.allocate_cache(cache // self._needs.block_bytes)
+        sizes = self._needs.divide_cache(cache)
+        runner.allocate_cache(sizes[0])
         if isinstance(runner, DecoderRunner):
             runner.capture(self._capture_sizes(self._needs.sequences))
         device.warm_up(runner, encode)
         if draft:
-            draft.allocate_cache(runner.blocks)
+            draft.allocate_cache(sizes[1])
             draft.capture(self._capture_sizes(draft.limits.max_sequences))
             device.warm_up(draft, lambda: None)
         overlaps = device.overlaps if config.async_scheduling is None else config.async_scheduling
@@ -144,10 +144,7 @@ class Startup:
         )
 
     def _estimate(self) -> MemoryEstimate:
-        """Returns the estimate, with KV blocks as large as this machine's kernels make them."""
-        models = filter(None, (self._model, self._model.draft))
-        block_bytes = sum(one.model_config.cache.block_bytes(self._device.kernels.block_bytes) for one in models)
-        return replace(self._model.estimate(self._device.memory), block_bytes=block_bytes)
+        return self._model.estimate(self._device.memory, self._device.kernels)
 
     def _refit(self, model_config: ModelConfig) -> None:
         """Fits the model again, by what its weights have shown. The slack is there for small differences."""
@@ -205,9 +202,8 @@ class Startup:
         model, model_config = load_with_transformers(
             self._config, self._model.checkpoint, self._device.kernels, self._device.narrow_to, self._needs.context
         )
-        if model.is_recurrent and self._config.speculative_config:
-            message = "speculative_config must be unset for this model, whose recurrent state can't take a token back."
-            raise InvalidConfig(message, "speculative_config")
+        if model.is_recurrent:  # which its config may not have shown
+            refuse_to_speculate(self._config)
         self._refit(model_config)
         return TransformersRunner(model, model_config, self._limits, self._files.eos_token_ids)
 
@@ -244,7 +240,7 @@ class Startup:
             added_tokens=model.added_tokens,
             max_model_len=runner.limits.context,
             max_num_seqs=runner.limits.max_sequences,
-            kv_cache_tokens=runner.blocks * BLOCK_SIZE,
+            kv_cache_tokens=runner.cache_spec.tokens(runner.cache_size),
             eos_token_ids=self._files.eos_token_ids,
             sampling_defaults=self._files.sampling_defaults,
             max_new_tokens=self._files.max_new_tokens,

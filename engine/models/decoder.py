@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from engine.kernels.interface import LayerCache, Step
 from engine.kernels.operands import LayerStates
+from engine.models.cache_spec import CacheSpec
 from engine.models.families.family import Family
 from engine.models.layers.loader import Loader
 from engine.models.layers.lora import LoraLayers
@@ -62,6 +63,7 @@ class Decoder:
             else:
                 self._cache_of.append(len(self.caches))
                 self.caches.append(wanted)
+        self.cache_spec = CacheSpec(self.caches)
 
     @property
     def buffers(self) -> dict[str, int]:
@@ -97,9 +99,10 @@ class Decoder:
 
         There is a cache for each of `self.caches`. Each of `extras` is added to the output of one of the first layers.
         """
+        steps = [step.for_table(table) for table in range(len(self.cache_spec.tables))]
         with self.lora.applying(step.adapters):
-            for index, layer in enumerate(self.layers):
-                layer.run(x, step, caches[self._cache_of[index]], is_first=index == 0)
+            for index, (layer, cache) in enumerate(zip(self.layers, self._cache_of, strict=True)):
+                layer.run(x, steps[self.cache_spec.table_of[cache]], caches[cache], is_first=index == 0)
                 if index < len(extras):
                     self.kernels.add(extras[index], x.residual)
         self.norm(x.residual, x.update, out=x.normed)

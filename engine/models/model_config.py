@@ -1,53 +1,17 @@
 """What is known of a model from its config alone, whether our decoder or the Transformers backend will run it."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from engine.checkpoints.weights import Shapes
-from engine.kernels.interface import BLOCK_SIZE, Heads, Kernels
-from engine.kernels.operands import DeltaHeads
+from engine.models.cache_spec import CacheSpec
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
 from engine.models.layers.lora import LoraLayers
 from engine.models.layers.rounding import Role, Rounding
-from engine.models.layers.spec import KvSpec
 from engine.models.spec import DecoderSpec, blaming_the_config
 from engine.types.errors import InvalidConfig
-
-
-@dataclass(frozen=True)
-class CacheSpec:
-    """What a model keeps in the KV cache: the heads of each attention layer or recurrent layer, in order."""
-
-    layers: tuple[Heads | DeltaHeads, ...]
-
-    @property
-    def states(self) -> list[DeltaHeads]:
-        return [one for one in self.layers if isinstance(one, DeltaHeads)]
-
-    @property
-    def _attending(self) -> list[Heads]:
-        return [one for one in self.layers if isinstance(one, Heads)]
-
-    def block_bytes(self, of_layers: Callable[[int, Heads], int]) -> int:
-        """Adds up one KV block, given what so many layers of one kind take."""
-        return sum(of_layers(count, heads) for heads, count in Counter(self._attending).items())
-
-    def span_rows(self, kernels: Kernels) -> int:
-        """Returns the most rows that a span may have in every layer."""
-        return min(map(kernels.span_rows, self._attending), default=BLOCK_SIZE)
-
-    def allocate(self, kernels: Kernels, blocks: int, states: int = 0) -> list[Any]:
-        """Returns a new cache for each layer. Layers of one kind share an allocation."""
-        made: dict[Any, Any] = {}
-        for heads, count in Counter(self.layers).items():
-            if isinstance(heads, Heads):
-                made[heads] = iter(kernels.new_cache(count, heads, blocks))
-            else:
-                made[heads] = iter(kernels.new_states(count, heads, states))
-        return [next(made[heads]) for heads in self.layers]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +25,7 @@ class ModelConfig:
     row_values: int  # of the activations, for each row of a step
     rope_values: int  # of rope's float32 tables, for each position
     cache: CacheSpec  # on the Transformers backend, an estimate until the model has run
-    state_bytes: int = 0  # of each sequence's recurrent state, likewise
+    state_bytes: int = 0  # of the recurrent state that the Transformers backend keeps for each sequence, likewise
     context: int
     dtype: str  # what the config says that the weights are stored in
     shapes: Shapes  # of the decoder's tensors
@@ -82,14 +46,22 @@ class ModelConfig:
             width=spec.layers[0].width,
             row_values=decoder.row_values,
             rope_values=sum(rope.head_size for rope in spec.ropes.values()),
-            cache=CacheSpec(tuple(one.heads if isinstance(one, KvSpec) else one for one in decoder.caches)),
-            state_bytes=sum(4 * one.state_values(32) for one in decoder.caches if isinstance(one, DeltaHeads)),
+            cache=decoder.cache_spec,
             context=spec.context,
             shapes=source.shapes,
             roles=source.roles,
             spec=spec,
             lora=decoder.lora,
         )
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.cache.states or self.state_bytes)
+
+    @property
+    def short_context(self) -> int | None:
+        """The length beyond which a sequence's tokens all take other rotations, if there is one."""
+        return self.spec.short_context if self.spec else None
 
     @property
     def route(self) -> Literal["own", "general"]:

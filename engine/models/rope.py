@@ -1,14 +1,11 @@
 """A config's rope settings in one spelling, and the context that they are right for. Needs no torch."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from engine.types.checks import Validator
 from engine.types.errors import InvalidValue
-
-logger = logging.getLogger(__name__)
 
 # Each scaling, with the numbers that it can't do without.
 SCALINGS = {
@@ -44,6 +41,7 @@ class Rope:
     settings: Mapping[str, Any]  # always with rope_theta
     trained: int  # the context before scaling
     context: int
+    short_context: int | None  # all the tokens of a longer sequence take longrope's long factors, if those differ
     axes: tuple[int, ...]  # for each pair of channels that turns, whether it follows a token's time, row or column
     # A head's channels in the order that the kernels know, in which channel i turns with channel i + head_size / 2, and
     # pairs that stay still come last. It changes no score. None if they are stored in that order.
@@ -78,12 +76,12 @@ def read_rope(config: Mapping[str, Any], style: RopeStyle, head_size: int, conte
     if scaling == "yarn":
         context = max(context, int(trained * settings["factor"]))
     if scaling == "longrope":
-        if not isinstance(short := settings.get("short_factor"), list) or len(short) != len(axes):
-            _check.refuse("short_factor", short, f"a list of {len(axes)} numbers")
-        if settings.get("long_factor") != short and context > trained:
-            # Past that length the model changes the angles of tokens that are already cached.
-            logger.warning("This model's longrope changes with the length, so its context is %d tokens.", trained)
-            context = trained
+        for name in ("short_factor", "long_factor"):
+            if not isinstance(factors := settings.get(name), list) or len(factors) != len(axes):
+                _check.refuse(name, factors, f"a list of {len(axes)} numbers")
+            for factor in factors:
+                _check.number(name, factor, 0, 1e30, above_low=True)
+    changes = scaling == "longrope" and settings["long_factor"] != settings["short_factor"] and context > trained
     order = _channel_order(style, head_size, head_size if scaling == "proportional" else turning)
     return Rope(
         head_size=head_size,
@@ -91,6 +89,7 @@ def read_rope(config: Mapping[str, Any], style: RopeStyle, head_size: int, conte
         settings=settings,
         trained=trained,
         context=context,
+        short_context=trained if changes else None,
         axes=axes,
         channel_order=order,
     )

@@ -4,6 +4,7 @@ They are worked out in float32, as models are trained: at long positions the rou
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,7 +20,17 @@ def rotation_axes(rope: Rope) -> Tensor:
 
 
 def rotation_table(rope: Rope, length: int) -> Tensor:
-    """Returns [length, head size]: each position's cosines, then its sines. Pairs that don't turn come last."""
+    """Returns a row of the head's size for each position: its cosines, then its sines. Pairs that don't turn come last.
+
+    If the length passes the short context, that many rows for short sequences are followed by all those for long ones.
+    """
+    if not rope.short_context or length <= rope.short_context:
+        return _rotations(rope, length)
+    long = replace(rope, settings={**rope.settings, "short_factor": rope.settings["long_factor"]})
+    return torch.cat([_rotations(rope, rope.short_context), _rotations(long, length)])
+
+
+def _rotations(rope: Rope, length: int) -> Tensor:
     turning = 2 * len(rope.axes)
     spread = rope.head_size if rope.scaling == "proportional" else turning
     periods = rope.settings["rope_theta"] ** (torch.arange(0, turning, 2, dtype=torch.float32) / spread)

@@ -9,7 +9,7 @@ from engine.kernels.interface import Heads
 from engine.models.families import FAMILIES
 from engine.models.families.family import MOST_LAYERS, Family, text_config
 from engine.models.layers.loader import GELUS
-from engine.models.layers.spec import FULL, SLIDING, CheckedConfig, LayerSpec
+from engine.models.layers.spec import FULL, LINEAR, SLIDING, CheckedConfig, LayerSpec
 from engine.models.rope import Rope, read_rope
 from engine.models.vision.families import VISION_FAMILIES
 from engine.types.checks import Validator
@@ -53,6 +53,10 @@ class DecoderSpec:
     @property
     def context(self) -> int:
         return min(rope.context for rope in self.ropes.values())
+
+    @property
+    def short_context(self) -> int | None:
+        return next((rope.short_context for rope in self.ropes.values() if rope.short_context), None)
 
 
 def read_spec(config: Mapping[str, Any]) -> DecoderSpec:
@@ -128,6 +132,8 @@ def _layers(family: Family, config: CheckedConfig) -> Iterator[LayerSpec]:
         heads = _heads(CheckedConfig(config | overrides.get(index, {})))
         if (key := (kind if family.rope.by_layer_kind else "", heads.size)) not in ropes:
             ropes[key] = _rope(family, config, *key)
+            if len({rope.short_context for rope in ropes.values()}) > 1:
+                _check.refuse("rope_parameters", config["rope_parameters"], "the same longrope for all layers, or none")
         yield LayerSpec(
             index=index,
             kinds=kinds,
@@ -179,6 +185,8 @@ def _kinds(family: Family, config: CheckedConfig) -> tuple[str, ...]:
         _check.refuse("layer_types", kinds, f"a list of {layers} kinds")
     for kind in kinds:
         _check.choice("layer_types", kind, family.layer_kinds)
+    if set(kinds) == {LINEAR}:
+        _check.refuse("layer_types", kinds, "a list with a layer of attention")
     return tuple(kinds)
 
 

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.kernels.interface import BLOCK_SIZE, NO_SLOT, Span, Step
 from engine.kernels.operands import StateSpan
 from engine.kernels.transfer import stage
-from engine.scheduling.sequence import Chunk, Sequence
+from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
 
 ALIGNMENT = 4  # in values: 16 bytes
 KNOWN = -1  # a row whose token id the host already has
@@ -28,26 +29,21 @@ class StepShape(NamedTuple):
     spans: int
     states: int = 0
 
-    @property
-    def sizes(self) -> list[int]:
-        """The lengths of the token ids, their sources, the positions, the slots, sample rows, spans and states."""
-        return [self.rows] * 4 + [self.samples, self.spans * len(Span._fields), self.states * len(StateSpan._fields)]
-
-    @property
-    def starts(self) -> list[int]:
-        """Where each of those begins, and then where the block tables do."""
-        return [0, *accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in self.sizes)]
-
 
 class StepBuffer:
-    """The device's buffer for the inputs of any step up to `largest`."""
+    """The device's buffer for the inputs of any step up to `largest`, whose sequences have so many block `tables`.
 
-    def __init__(self, device: torch.device, *, largest: StepShape, max_blocks: int, span_rows: int) -> None:
+    It holds the token ids, their sources, the positions, the sample rows and the states. Then come the slots and the
+    spans of each table, and last the tables themselves.
+    """
+
+    def __init__(
+        self, device: torch.device, *, largest: StepShape, max_blocks: int, span_rows: int, tables: int = 1
+    ) -> None:
         self._span_rows = span_rows
         self._has_states = bool(largest.states)
-        self._state_slots: dict[Sequence, int] = {}
-        self._most_states = largest.states
-        self._values = torch.zeros(largest.starts[-1] + max_blocks, dtype=torch.int32, device=device)
+        self._tables = tables
+        self._values = torch.zeros(self._starts(largest)[-1] + tables * max_blocks, dtype=torch.int32, device=device)
 
     def shape_of(self, chunks: list[Chunk]) -> StepShape:
         lengths = [chunk.rows for chunk in chunks]
@@ -61,10 +57,20 @@ class StepBuffer:
 
     def view(self, shape: StepShape) -> Step:
         """Returns the inputs of a step of this shape, as views that `fill` writes through."""
-        token_ids, _, positions, slots, sample_rows, spans, states = self._sections(shape)
-        tables = self._values[shape.starts[-1] :]
-        spans, states = spans.view(-1, len(Span._fields)), states.view(-1, len(StateSpan._fields))
-        return Step(token_ids, positions, slots, sample_rows, spans, tables, states if shape.states else None)
+        starts, sizes = self._starts(shape), self._sizes(shape)
+        sections = [self._values[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        token_ids, _, positions, sample_rows, states, *rest = sections
+        (slots, spans), *others = zip(rest[::2], (one.view(-1, len(Span._fields)) for one in rest[1::2]), strict=True)
+        return Step(
+            token_ids=token_ids,
+            positions=positions,
+            slots=slots,
+            sample_rows=sample_rows,
+            spans=spans,
+            block_tables=self._values[starts[-1] :],
+            states=states.view(-1, len(StateSpan._fields)) if shape.states else None,
+            other_tables=tuple(others),
+        )
 
     def fill(
         self, chunks: list[Chunk], shape: StepShape, sampled: Tensor, sampled_rows: Mapping[Sequence, int]
@@ -73,12 +79,10 @@ class StepBuffer:
 
         A token still in flight is taken from `sampled`, without leaving the device.
         """
-        token_ids, sources, positions, slots, sample_rows, spans, states, tables = sections = [
-            array("i") for _ in range(8)
-        ]
+        token_ids, sources, positions, sample_rows, states = sections = [array("i") for _ in range(5)]
         in_flight = False
-        for chunk in chunks:
-            sequence, start, end, row = chunk.sequence, chunk.start, chunk.end, len(token_ids)
+        for row, chunk in with_first_rows(chunks):
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
             tokens = (chunk.drafts[-1] if chunk.drafts else sequence).tokens
             token_ids += tokens[start:end]
             sources.extend([KNOWN] * (len(token_ids) - row))
@@ -86,38 +90,51 @@ class StepBuffer:
                 token_ids.append(0)
                 sources.append(sampled_rows[sequence])
                 in_flight = True
-            position = max(start + sequence.position_shift, 0)  # the runner corrects those among the media
+            # The runner corrects the positions among the media.
+            position = max(start + sequence.position_shift, 0) + sequence.rope_offset
             positions.extend(range(position, position + end - start))
-            slots.extend([sequence.blocks[i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for i in range(start, end)])
             if chunk.samples:
                 sample_rows.extend(range(len(token_ids) - 1 - len(chunk.drafts), len(token_ids)))
-            for first in range(start, end, self._span_rows):
-                spans.extend(Span(row + first - start, min(self._span_rows, end - first), first, len(tables)))
-            tables.fromlist(sequence.blocks)
-            if self._has_states:
-                slot = self._state_slot(sequence)
-                states.extend(StateSpan(row, end - start, slot if start else NO_SLOT, slot, NO_SLOT, 0))
+            if state := sequence.state:
+                copied = end - start if state.checkpoint == NO_SLOT else state.checkpoint_at - start
+                states.extend(StateSpan(row, end - start, state.source, state.own, state.checkpoint, copied))
+        *addresses, tables = self._addresses(chunks)
 
-        packed = array("i")
-        for section, end, filler in zip(sections, shape.starts[1:], (0, KNOWN, 0, NO_SLOT, 0, 0, 0), strict=False):
+        packed, starts = array("i"), self._starts(shape)
+        fillers = (0, KNOWN, 0, 0, 0, *(NO_SLOT, 0) * self._tables)
+        for section, end, filler in zip([*sections, *addresses], starts[1:], fillers, strict=True):
             packed += section
             packed.extend([filler] * (end - len(packed)))
         packed += tables
         self._values[: len(packed)].copy_(stage(packed, torch.int32, self._values.device), non_blocking=True)
         if in_flight:
-            ids, origins = self._sections(shape)[:2]
+            ids, origins = (self._values[start : start + shape.rows] for start in starts[:2])
             fed = sampled.index_select(0, origins.clamp(min=0)).clamp_(min=0)  # a failed sample is no valid id
             torch.where(origins == KNOWN, ids, fed, out=ids)
 
-    def free(self, sequence: Sequence) -> None:
-        self._state_slots.pop(sequence, None)
+    def _addresses(self, chunks: list[Chunk]) -> list["array[int]"]:
+        """Returns the slots and the spans for each table, and then all the tables, a kind at a time."""
+        places, spans, tables = array("q"), array("i"), [array("i") for _ in range(self._tables)]
+        for row, chunk in with_first_rows(chunks):
+            start, end, table_start = chunk.start, chunk.end, len(tables[0])
+            places.extend(range(table_start * BLOCK_SIZE + start, table_start * BLOCK_SIZE + end))
+            for first in range(start, end, self._span_rows):
+                spans.extend((row + first - start, min(self._span_rows, end - first), first, table_start))
+            for table, blocks in zip(tables, chunk.sequence.tables, strict=True):
+                table.fromlist(blocks[: -(-end // BLOCK_SIZE)])
+        entries, offsets = np.divmod(places, BLOCK_SIZE)
+        addresses, joined, moved = [], array("i"), np.array(spans).reshape(-1, len(Span._fields))
+        for table in tables:
+            slots = (np.asarray(table)[entries] * BLOCK_SIZE + offsets).astype(np.int32)
+            addresses += [array("i", slots.tobytes()), array("i", moved.tobytes())]
+            moved[:, Span._fields.index("table_start")] += len(table)
+            joined += table
+        return [*addresses, joined]
 
-    def _state_slot(self, sequence: Sequence) -> int:
-        """Returns the slot of a sequence's recurrent state. Those of preempted sequences are given away."""
-        if sequence not in self._state_slots:
-            slots = self._state_slots = {one: slot for one, slot in self._state_slots.items() if one.blocks}
-            slots[sequence] = min(set(range(self._most_states)) - set(slots.values()))
-        return self._state_slots[sequence]
+    def _sizes(self, shape: StepShape) -> list[int]:
+        of_a_table = [shape.rows, shape.spans * len(Span._fields)]
+        return [*[shape.rows] * 3, shape.samples, shape.states * len(StateSpan._fields), *of_a_table * self._tables]
 
-    def _sections(self, shape: StepShape) -> list[Tensor]:
-        return [self._values[start : start + size] for start, size in zip(shape.starts, shape.sizes, strict=False)]
+    def _starts(self, shape: StepShape) -> list[int]:
+        """Returns where each input begins, and then where the block tables do."""
+        return [0, *accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in self._sizes(shape))]

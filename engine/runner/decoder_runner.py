@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.kernels.interface import Step
 from engine.kernels.transfer import upload
+from engine.models.cache_spec import CacheSize
 from engine.models.decoder import Decoder
 from engine.models.layers.parts import Activations
 from engine.models.model_config import ModelConfig
@@ -48,10 +49,10 @@ class DecoderRunner(Runner):
         self._recent: OrderedDict[tuple[StepShape, bool], Callable[[], None]] = OrderedDict()
         self.lora = LoraSlots(decoder, limits.lora, limits.token_budget + limits.unsplit, self._forget_lora_captures)
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, size: CacheSize) -> None:
         self._captures.clear()  # they point into the old cache
         self._forget_lora_captures()
-        super().allocate_cache(blocks)
+        super().allocate_cache(size)
 
     def capture(self, sizes: Collection[int]) -> None:
         """Captures a decode step at each batch size. Later ones are padded to the next of these sizes, and replayed."""
@@ -108,7 +109,8 @@ class DecoderRunner(Runner):
         step, x = self._embed(shape, has_lora)
         for row, chunk, embeddings in media:
             if embeddings.grids:
-                positions = upload(embeddings.positions(chunk.start, chunk.end), torch.int64, self.kernels.device)
+                on_axes = embeddings.positions(chunk.start, chunk.end) + chunk.sequence.rope_offset
+                positions = upload(on_axes, torch.int64, self.kernels.device)
                 for name, table in self._rotations.items():
                     torch.gather(table, 0, positions[:, self._axes[name]], out=x[name][row : row + chunk.rows])
         extras = merge_embeddings(media, x.residual)

@@ -1,18 +1,18 @@
 """Profile runs: made-up steps that measure memory and compile kernels before any request.
 
-They write only to block 0.
+They write only to block 0, and to the first slot for states.
 """
 
 from array import array
 
 import torch
 
-from engine.kernels.interface import BLOCK_SIZE
+from engine.kernels.interface import BLOCK_SIZE, NO_SLOT
 from engine.models.vision.tower import Tower
 from engine.multimodal.processor import TileShape
 from engine.runner.multimodal import MultimodalEmbeddings
 from engine.runner.runner import Runner
-from engine.scheduling.sequence import Chunk, Sequence
+from engine.scheduling.sequence import Chunk, Sequence, StateSlots
 from engine.types.messages import Grid, Media, Pixels, Prompt, Tile
 from engine.types.params import USUAL_LOGPROBS, SamplingParams
 
@@ -28,12 +28,12 @@ def worst_case(runner: Runner) -> list[Chunk]:
     """Returns a step with as many rows and sequences as one can have, each with the costliest sampling."""
     limits = runner.limits
     each, longer = divmod(min(limits.token_budget, limits.max_sequences * limits.context), limits.max_sequences)
-    chunks = [_chunk(each + (i < longer)) for i in range(limits.max_sequences)]
-    if runner.is_recurrent:  # such layers run sequence by sequence, so their workspace goes by the longest chunk
+    chunks = [_chunk(runner, each + (i < longer)) for i in range(limits.max_sequences)]
+    if runner.keeps_own_states:  # such layers run sequence by sequence, so their workspace goes by the longest chunk
         longest = min(limits.token_budget - limits.max_sequences + 1, limits.context)
-        chunks = [*(_chunk(1) for _ in chunks[1:]), _chunk(longest)]
+        chunks = [*(_chunk(runner, 1) for _ in chunks[1:]), _chunk(runner, longest)]
     if limits.unsplit:
-        chunks[-1] = _chunk(limits.unsplit)
+        chunks[-1] = _chunk(runner, limits.unsplit)
         chunks[-1].sequence.bidirectional = (((0, limits.unsplit),),)
     return chunks
 
@@ -59,8 +59,8 @@ def encode_beside_a_step(runner: Runner, tower: Tower | None, shape: TileShape) 
 def each_kind_of_step(runner: Runner) -> list[list[Chunk]]:
     """Returns steps that decode and that read prompts, few and many. Attention is compiled apart for each."""
     limits = runner.limits
-    decoding = [_chunk(1) for _ in range(limits.max_sequences)]
-    return [decoding[:1], decoding, [_chunk(min(2, limits.token_budget, limits.context))], worst_case(runner)]
+    decoding = [_chunk(runner, 1) for _ in range(limits.max_sequences)]
+    return [decoding[:1], decoding, [_chunk(runner, min(2, limits.token_budget, limits.context))], worst_case(runner)]
 
 
 def _blank_picture(tokens: int, tower: Tower) -> MultimodalEmbeddings:
@@ -68,10 +68,11 @@ def _blank_picture(tokens: int, tower: Tower) -> MultimodalEmbeddings:
     return MultimodalEmbeddings(Prompt((), media=(item,)), [tower.new_features(tokens).zero_()], adds=tower.adds)
 
 
-def _chunk(length: int) -> Chunk:
+def _chunk(runner: Runner, length: int) -> Chunk:
     params = SamplingParams(
         temperature=1, top_k=2, top_p=0.5, seed=0, repetition_penalty=2, logit_bias={0: 1}, logprobs=USUAL_LOGPROBS
     )
     sequence = Sequence("", 0, params, array("i", [0] * length), length, length + 1, computed=length, in_flight=1)
-    sequence.blocks = [0] * -(-length // BLOCK_SIZE)
+    sequence.tables = [[0] * -(-length // BLOCK_SIZE)] * len(runner.cache_spec.tables)
+    sequence.state = StateSlots(own=0, source=NO_SLOT) if runner.cache_spec.states else None
     return Chunk(sequence, 0, length, samples=True)

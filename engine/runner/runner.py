@@ -11,19 +11,21 @@ from torch import Tensor
 from engine.checkpoints.weights import count_values
 from engine.kernels.interface import BLOCK_SIZE, Kernels
 from engine.kernels.transfer import Download, upload
+from engine.models.cache_spec import CacheSize
 from engine.models.model_config import ModelConfig
 from engine.runner.buffers import StepBuffer, StepShape
 from engine.runner.limits import StepLimits, logit_rows
 from engine.runner.multimodal import MultimodalEmbeddings
 from engine.sampling.sampler import Sampler, Samples
 from engine.sampling.scores import score
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.sequence import Chunk, Sequence, with_first_rows
 
 
 class Runner(ABC):
     """What both backends share: the KV cache, the step's buffers, sampling, and the tensors kept for each sequence."""
 
-    is_recurrent = False  # sequences carry a state, so no prefix can be reused and no token taken back
+    keeps_own_states = False  # recurrent ones, outside the cache, so that no prefix can be reused
 
     def __init__(
         self, kernels: Kernels, model_config: ModelConfig, limits: StepLimits, eos_token_ids: Collection[int]
@@ -33,30 +35,39 @@ class Runner(ABC):
         self.limits = limits
         self.step_flops = 2 * count_values(model_config.shapes) * limits.token_budget  # roughly, of a full step
         self.logit_rows = logit_rows(limits.max_sequences)
-        self.block_bytes = model_config.cache.block_bytes(kernels.block_bytes)
-        self.blocks = 0
+        self.cache_spec, self.cache_size = model_config.cache, model_config.cache.smallest
         self.embeddings: dict[Sequence, MultimodalEmbeddings] = {}  # from before each is first scheduled until it ends
         self.sampler = Sampler(kernels, self.logit_rows, model_config.vocab_size, eos_token_ids)
-        self._cache_spec = model_config.cache
+        self._short_context = model_config.short_context
         self._cache: list[Any] = []
         states = limits.max_sequences if model_config.cache.states else 0
-        self.is_recurrent = bool(states)
         self._buffer = StepBuffer(
             kernels.device,
             largest=StepShape(rows, self.logit_rows, limits.max_sequences + rows // span_rows, states),
             max_blocks=limits.max_sequences * -(-limits.context // BLOCK_SIZE),
             span_rows=span_rows,
+            tables=len(self.cache_spec.tables),
         )
         self.logits = torch.empty(self.logit_rows, model_config.vocab_size, dtype=kernels.dtype, device=kernels.device)
 
-    def allocate_cache(self, blocks: int) -> None:
-        """Replaces the KV cache with an empty one of so many blocks."""
-        self._cache, self.blocks = self._cache_spec.allocate(self.kernels, blocks, self.limits.max_sequences), blocks
+    def allocate_cache(self, size: CacheSize) -> None:
+        """Replaces the KV cache and the recurrent states with empty ones of this size."""
+        self._cache, self.cache_size = self.cache_spec.allocate(self.kernels, size), size
+
+    def new_cache_manager(self, *, caching: bool) -> CacheManager:
+        """Returns a manager for its cache, to which that is empty. `caching` turns the prefix cache on."""
+        return CacheManager(
+            self.cache_size,
+            BLOCK_SIZE,
+            tables=self.cache_spec.tables,
+            longest_chunk=self.limits.token_budget + self.limits.unsplit,
+            short_context=self._short_context,
+            caching=caching and not self.keeps_own_states,
+        )
 
     def free(self, sequence: Sequence) -> None:
         """Drops all that is kept for a sequence that has ended."""
         self.embeddings.pop(sequence, None)
-        self._buffer.free(sequence)
         self.sampler.matchers.pop(sequence, None)
 
     def launch(self, chunks: list[Chunk]) -> Samples:

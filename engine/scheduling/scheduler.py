@@ -1,11 +1,11 @@
 """Shares each step's token budget: normal priority before low, and the least served owner first.
 
 There is no prefill or decode phase. Chunking, a cache hit, preemption and resuming all come down to computing a
-sequence's tokens from `computed` on. The pool holds at least one whole context, so some sequence always advances.
-Running sequences get blocks for all their tokens before any is scheduled, so none is preempted once it is in a step.
+sequence's tokens from `computed` on. The cache holds at least one whole context, so some sequence always advances.
+Running sequences get the blocks for their next chunks before any is scheduled, so none is preempted once in a step.
 """
 
-from engine.scheduling.blocks import BlockPool
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.queue import FairQueue, OwnerQueue
 from engine.scheduling.sequence import Chunk, Sequence
 
@@ -18,10 +18,10 @@ SLICE_SHARE = 1 / 8  # of its length, on top, so that recomputing it stays the s
 class Scheduler:
     """Decides which sequences run in each step, and preempts some when slots or KV blocks run out."""
 
-    def __init__(self, pool: BlockPool, *, token_budget: int, max_sequences: int) -> None:
-        self.pool = pool
+    def __init__(self, cache: CacheManager, *, token_budget: int, max_sequences: int) -> None:
+        self.cache = cache
         self.preemptions = 0
-        self.last_chunks: list[Chunk] = []  # these two are for statistics
+        self.last_chunks: list[Chunk] = []
         self._normal_priority, self._low_priority = FairQueue(), FairQueue()
         self._token_budget = token_budget
         self._max_sequences = max_sequences
@@ -50,6 +50,7 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Plans a step, and counts its tokens as computed. The step must then run, before any later one."""
+        self.cache.settle(chunk.sequence for chunk in self.last_chunks)
         if self._passed_by >= MAX_PASSED_OVER and self._promoted is None and self._low_priority.queues:
             self._promote()
         for sequence in self.running:
@@ -68,7 +69,7 @@ class Scheduler:
         """Appends the oldest of the sequence's tokens in flight, now that its id is known."""
         sequence.in_flight -= 1
         sequence.tokens.append(token)
-        self.pool.publish(sequence)
+        self.cache.publish(sequence)
 
     def _tier(self, sequence: Sequence) -> FairQueue:
         return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._normal_priority
@@ -79,7 +80,7 @@ class Scheduler:
         self._promoted = sequence = queue.running[0] if queue.running else queue.next
         queue.served += sequence.length  # so that the next one is another owner's
         self._low_priority.remove(sequence)
-        if sequence.blocks:
+        if sequence.is_running:
             self._normal_priority.queue_of(sequence).running.append(sequence)
         else:
             self._normal_priority.queue_of(sequence).wait(sequence, first=True)
@@ -89,7 +90,9 @@ class Scheduler:
 
         Among equals it is preempted itself, unless it has the time slice.
         """
-        while sequence.blocks and not sequence.is_ending and not self.pool.extend(sequence, sequence.length):
+        if sequence.is_running and not sequence.is_ending and self.cache.is_outgrown(sequence):
+            self._preempt(sequence)
+        while sequence.is_running and not sequence.is_ending and not self.cache.extend(sequence, sequence.length):
             equals = (self._low_priority if self._low_priority.used_slots else self._normal_priority).youngest()
             self._preempt(min(equals, key=lambda one: (one is self._sliced, one is not sequence)))
 
@@ -119,7 +122,7 @@ class Scheduler:
             sequence = queue.running[place]
             place += 1
             if not sequence.is_ending:
-                end = sequence.chunk_end(min(sequence.length, sequence.computed + budget))
+                end = self.cache.plan_chunk(sequence, min(sequence.length, sequence.computed + budget))
                 budget -= end - sequence.computed
                 queue.served += end - sequence.computed
                 chunks.append(self._advance(sequence, end))
@@ -128,6 +131,8 @@ class Scheduler:
     def _admit(self, tier: FairQueue, queue: OwnerQueue) -> bool:
         """Starts the queue's next sequence if there is room. At normal priority, it preempts low-priority ones."""
         if not queue.waiting or (tier is self._low_priority and self._normal_priority.has_waiting):
+            return False
+        if self.cache.should_wait(queue.next):
             return False
         while not self._start(queue):
             if tier is self._low_priority or not self._low_priority.used_slots:
@@ -158,7 +163,7 @@ class Scheduler:
                         return
 
     def _has_room(self, sequence: Sequence, without: list[Sequence]) -> bool:
-        return self._free_slots + len(without) > 0 and self.pool.would_fit(sequence, without)
+        return self._free_slots + len(without) > 0 and self.cache.would_fit(sequence, without)
 
     @property
     def _free_slots(self) -> int:
@@ -166,14 +171,14 @@ class Scheduler:
 
     def _start(self, queue: OwnerQueue) -> bool:
         """Starts the queue's next sequence if a slot and its blocks are free, and returns whether it did."""
-        if not self._free_slots or not self.pool.start(sequence := queue.next):
+        if not self._free_slots or not self.cache.start(sequence := queue.next):
             return False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-            sequence.cacheable_tokens = self.pool.cacheable(sequence.prompt_length)
+            sequence.cacheable_tokens = self.cache.cacheable(sequence)
         # Without a slice to make up for lost work, another owner's next request could undo it again, for ever.
         lost = sequence.reached - sequence.computed
-        if lost >= self.pool.block_size and not queue.running and not self._sliced:
+        if lost >= self.cache.block_size and not queue.running and not self._sliced:
             self._sliced, self._slice_end = sequence, sequence.length + lost * SLICE_SHARE
         queue.start(sequence)
         return True
@@ -188,7 +193,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence)
+        self.cache.release(sequence)
         if sequence is self._sliced:
             self._sliced = None
 
@@ -197,5 +202,5 @@ class Scheduler:
         chunk = Chunk(sequence, sequence.computed, end, samples=end == sequence.length)
         sequence.computed = end
         sequence.in_flight += chunk.samples
-        self.pool.publish(sequence)
+        self.cache.publish(sequence)
         return chunk

@@ -7,11 +7,28 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.grammar.token_filter import TokenFilter
+from engine.kernels.interface import NO_SLOT
 from engine.types.lora import LoraAdapter
 from engine.types.messages import Media, Ranges
 from engine.types.params import SamplingParams
 
 NEVER = sys.maxsize
+
+
+@dataclass(slots=True)
+class StateSlots:
+    """A running sequence's slots for recurrent states, as its next chunk uses them."""
+
+    own: int
+    source: int  # the state before that chunk: its own, a checkpoint, or NO_SLOT at the very start
+    landmarks: list[int] = field(default_factory=list)  # the boundaries, in blocks, whose checkpoints matter most
+    checkpoint: int = NO_SLOT  # gets the state after `checkpoint_at` tokens
+    checkpoint_at: int = 0
+    latest: bytes | None = None  # the key of its last checkpoint, unless that was at a landmark
+
+    @property
+    def held(self) -> set[int]:
+        return {self.own, self.source, self.checkpoint} - {NO_SLOT}
 
 
 @dataclass(eq=False, slots=True)
@@ -43,7 +60,11 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are cached, once the steps already scheduled have run
     reached: int = 0  # how many were computed when it was last preempted
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
-    blocks: list[int] = field(default_factory=list)
+    rope_offset: int = 0  # where its rotations begin in rope's table: past the short ones, once it is too long for them
+    tables: list[list[int]] = field(default_factory=list)  # its blocks, for each group of layers
+    settled: int = 0  # leading blocks that it has finished with, so that sliding tables keep only the window after them
+    shared_blocks: int = 0  # leading blocks that it had in common with earlier sequences, when it last started
+    state: StateSlots | None = None
     digests: list[bytes] = field(default_factory=list)  # of the full blocks, as far as anyone has asked
     published: int = 0  # leading blocks that have been offered to the prefix cache
     cached_tokens: int | None = None  # prompt tokens found in the prefix cache when it first ran
@@ -57,6 +78,10 @@ class Sequence:
     @property
     def generated(self) -> int:
         return self.length - self.prompt_length
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.tables)
 
     @property
     def is_ending(self) -> bool:

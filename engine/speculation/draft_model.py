@@ -15,10 +15,9 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import BLOCK_SIZE, NO_TOKEN
+from engine.kernels.interface import NO_TOKEN
 from engine.kernels.transfer import Download
 from engine.runner.runner import Runner
-from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.speculation.policy import Acceptance, StepPlan, StepTimes
 from engine.speculation.speculator import Drafts
@@ -84,14 +83,14 @@ class DraftModelProposer:
         self._runner = draft
         self._sampler = target.sampler
         self._eos_token_ids = eos_token_ids
-        self._pool = BlockPool(draft.blocks, BLOCK_SIZE, caching=caching)
+        self._cache = draft.new_cache_manager(caching=caching)
         self._sequences: dict[Sequence, DraftSequence] = {}  # by their targets, while those are running
         self._target_times, self._draft_times = StepTimes(), StepTimes()
         self._target_logits = target.logits
 
     def propose(self, wanted: Mapping[Sequence, int], rows: int, spare: int) -> Drafts:
-        for stopped in [sequence for sequence in self._sequences if not sequence.blocks]:
-            self._pool.release(self._sequences.pop(stopped).own)
+        for stopped in [sequence for sequence in self._sequences if not sequence.is_running]:
+            self._cache.release(self._sequences.pop(stopped).own)
         self._target_times.age()
         self._draft_times.age()
         # A first token isn't kept waiting for the draft model to read the prompt.
@@ -135,19 +134,26 @@ class DraftModelProposer:
         chunks, ready = [], []
         for one in chosen:
             own, steps_left = one.own, one.target.max_length - one.target.length
-            if not own.blocks and not (budget and self._pool.start(own)):
+            if self._cache.is_outgrown(own):
+                self._cache.release(own)
+            if not own.is_running and not (budget and self._cache.start(own)):
                 continue
-            if one.backlog > steps_left * whole // 2 or not self._pool.extend(own, len(own.tokens) + room[one] - 1):
+            if one.backlog > steps_left * whole // 2 or not self._make_room(own, room[one]):
                 continue
             if one.backlog > DECODE_ROWS and (rows := min(one.backlog - 1, budget)):
                 chunks.append(Chunk(own, own.computed, own.computed + rows, samples=False))
                 own.computed += rows
                 budget -= rows
-            self._pool.publish(own)  # now, while it has no draft tokens
+            self._cache.publish(own)  # now, while it has no draft tokens
             ready += [one] if one.backlog <= DECODE_ROWS else []
         if chunks:
             self._runner.run(chunks)
-        return ready
+        return [one for one in ready if self._make_room(one.own, room[one])]  # its windows have moved on
+
+    def _make_room(self, own: Sequence, drafts: int) -> bool:
+        """Gives a sequence blocks for so many draft tokens. It has none now, so it won't go back before its windows."""
+        self._cache.settle([own])
+        return self._cache.extend(own, len(own.tokens) + drafts - 1)
 
     def _draft_one_token(self, drafting: list[DraftSequence]) -> list[DraftSequence]:
         """Runs a step of the draft model, and returns the sequences that got a token from it.

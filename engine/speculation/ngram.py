@@ -35,7 +35,7 @@ class NgramProposer:
         self._budgets: dict[Sequence, DraftBudget] = {}
 
     def propose(self, wanted: Mapping[Sequence, int], rows: int, spare: int) -> Drafts:
-        self._budgets = {sequence: budget for sequence, budget in self._budgets.items() if sequence.blocks}
+        self._budgets = {sequence: budget for sequence, budget in self._budgets.items() if sequence.is_running}
         drafts = {}
         for sequence, most in wanted.items():
             budget = self._budgets.setdefault(sequence, DraftBudget())

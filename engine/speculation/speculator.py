@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from engine.sampling.sampler import Sample
-from engine.scheduling.blocks import BlockPool
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.types.speculation import Speculation
 
@@ -37,12 +37,12 @@ class Proposer(Protocol):
 class Speculator:
     """Extends each scheduled step with a proposer's tokens, and passes on the samples of those that were right."""
 
-    def __init__(self, settings: Speculation, proposer: Proposer, pool: BlockPool, most_rows: int) -> None:
+    def __init__(self, settings: Speculation, proposer: Proposer, cache: CacheManager, most_rows: int) -> None:
         """Takes as `most_rows` the size up to which a step may be filled with draft tokens."""
         self.drafted = self.accepted = 0
         self._settings = settings
         self._proposer = proposer
-        self._pool = pool
+        self._cache = cache
         self._most_rows = most_rows
         self._pending: dict[Sequence, tuple[Sequence, ...]] = {}
         self._launched = 0, 0.0  # the last step's rows, and when it began
@@ -86,13 +86,13 @@ class Speculator:
 
     def _room(self, sequence: Sequence) -> int:
         """Returns how many draft tokens a sequence may have, by the settings, its own limits and the free KV blocks."""
-        slots = (len(sequence.blocks) + self._pool.available) * self._pool.block_size - sequence.computed
+        slots = self._cache.capacity(sequence) - sequence.computed
         return min(self._settings.tokens, min(sequence.max_length, sequence.forced_from) - sequence.length, slots)
 
     def _with_drafts(self, chunk: Chunk, tokens: "array[int] | None") -> Chunk:
         """Returns a chunk with these draft tokens, each as what the sequence would be with it."""
         sequence = chunk.sequence
-        if not tokens or not self._pool.extend(sequence, chunk.end + len(tokens)):
+        if not tokens or not self._cache.extend(sequence, chunk.end + len(tokens)):
             return chunk
         drafts = tuple(replace(sequence, tokens=sequence.tokens + tokens[: i + 1]) for i in range(len(tokens)))
         return replace(chunk, end=chunk.end + len(drafts), drafts=drafts)

@@ -14,7 +14,9 @@ from transformers.models.auto import configuration_auto, modeling_auto
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.quantized.config import read_quantization
 from engine.kernels.interface import Heads
-from engine.models.model_config import CacheSpec, ModelConfig
+from engine.models.cache_spec import CacheSpec
+from engine.models.layers.spec import KvSpec
+from engine.models.model_config import ModelConfig
 from engine.models.spec import stored_dtype
 from engine.transformers_backend.quantized import check_quantizable
 from engine.transformers_backend.states import estimate_state_bytes
@@ -124,7 +126,7 @@ class MetaModel:
             row_values=2
             * (3 * width + 2 * heads.qkv_width + 3 * size("intermediate_size", 4 * width)),  # with temporaries
             rope_values=heads.size,
-            cache=CacheSpec(tuple(_stated_heads(model.get_decoder(), queries)) or (heads,) * attending),
+            cache=CacheSpec([*map(KvSpec, _stated_heads(model.get_decoder(), queries))] or [KvSpec(heads)] * attending),
             state_bytes=estimate_state_bytes(model.get_decoder(), width),
             context=_context(text, next(filter(None, (size(key, 0) for key in CONTEXT_KEYS)), UNSTATED_CONTEXT)),
             dtype=dtype,

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels, LayerCache, Step
-from engine.models.model_config import CacheSpec
+from engine.models.cache_spec import CacheSpec
+from engine.models.layers.spec import KvSpec
 from engine.scheduling.sequence import Chunk
 from engine.transformers_backend import attention
 from engine.transformers_backend.states import RecurrentStates
@@ -37,7 +38,7 @@ class TransformersModel:
             raise UnsupportedModel("None of this model's layers uses transformers' attention interface.")
         self.layers = recorder.layers
         self._output_type = type(output)
-        self.cache = CacheSpec(tuple(layer.heads for layer in self.layers))
+        self.cache = CacheSpec([KvSpec(layer.heads) for layer in self.layers])  # even a sliding layer keeps it all
 
     def run(self, step: Step, chunks: list[Chunk], cache: Sequence[LayerCache]) -> Tensor:
         """Runs the decoder on a step, and returns every row's last hidden state."""

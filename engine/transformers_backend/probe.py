@@ -2,11 +2,13 @@
 
 import random
 from array import array
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.kernels.interface import BLOCK_SIZE
+from engine.models.cache_spec import CacheSize
 from engine.runner.buffers import StepBuffer, StepShape
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.transformers_backend.model import TransformersModel
@@ -88,9 +90,10 @@ def _packed(model: TransformersModel, sequences: list[Sequence]) -> Tensor:
     rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
     blocks, device, span_rows = each * len(sequences), model.kernels.device, model.cache.span_rows(model.kernels)
     buffer = StepBuffer(device, largest=StepShape(rows, rows, rows), max_blocks=blocks, span_rows=span_rows)
-    cache, hidden = model.cache.allocate(model.kernels, blocks), {sequence: list[Tensor]() for sequence in sequences}
+    cache: list[Any] = model.cache.allocate(model.kernels, CacheSize((blocks,)))
+    hidden = {sequence: list[Tensor]() for sequence in sequences}
     for place, sequence in enumerate(sequences):
-        sequence.blocks = list(reversed(range(place, blocks, len(sequences))))
+        sequence.tables = [list(reversed(range(place, blocks, len(sequences))))]
     for sizes in zip(*CHUNKS, strict=True):
         ends = [min(one.computed + size, one.length) for one, size in zip(sequences, sizes, strict=True)]
         chunks = [

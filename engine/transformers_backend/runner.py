@@ -19,7 +19,7 @@ class TransformersRunner(Runner):
         self, model: TransformersModel, model_config: ModelConfig, limits: StepLimits, eos_token_ids: Collection[int]
     ) -> None:
         super().__init__(model.kernels, model_config, limits, eos_token_ids)
-        self.is_recurrent = model.is_recurrent
+        self.keeps_own_states = model.is_recurrent
         self._model = model
         self._hidden = torch.empty(0)
 

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine import LLM
-from engine.kernels.interface import BLOCK_SIZE
+from engine.loader.cache_sizing import CacheSizing
 
 PADDED = {"cudagraph_capture_sizes": [2, 5, 8]}
 LOOPS = {"plain": {}, "padded": PADDED, "as on a GPU": {**PADDED, "async_scheduling": True}}
@@ -27,9 +27,16 @@ def answers(results):
 
 
 def cramped(folder, *, tokens, **settings):
-    """An engine whose KV cache holds only so many tokens, so that a crowd forces preemption."""
-    block_bytes = LLM(folder, max_model_len=tokens, **settings).engine._model.runner.block_bytes
-    return LLM(folder, max_model_len=tokens, kv_cache_memory_bytes=tokens // BLOCK_SIZE * block_bytes, **settings)
+    """An engine whose KV cache holds only one sequence of so many tokens, so that a crowd forces preemption."""
+    model = LLM(folder, max_model_len=tokens, **settings).engine._model
+    size = sum(least_cache_bytes(runner, tokens) for runner in (model.runner, model.draft) if runner)
+    return LLM(folder, max_model_len=tokens, kv_cache_memory_bytes=size, **settings)
+
+
+def least_cache_bytes(runner, tokens):
+    chunk = runner.limits.token_budget + runner.limits.unsplit
+    sizing = CacheSizing(spec=runner.cache_spec, of_layers=runner.kernels.block_bytes, longest_chunk=lambda _: chunk)
+    return sizing.least_bytes(tokens, runner.limits.max_sequences)
 
 
 def drain(engine):

@@ -44,7 +44,7 @@ def test_through_stops_aborts_and_preemption_every_choice_ends_once_and_keeps_it
             seen[delta.request_id, delta.index].append(delta)
 
     assert aborted and engine.scheduler.preemptions
-    assert engine.scheduler.pool.available == engine.scheduler.pool.count
+    assert engine.scheduler.cache.usage == 0
     for one in requests:
         for calm in generate(llm, [one.prompt.token_ids], one.params)[0].outputs:
             *running, last = deltas = seen[one.id, calm.index]

@@ -46,9 +46,9 @@ class StepMeter:
 
     def report(self, deltas: list[Delta]) -> Stepped:
         """Returns a report with what it has gathered and the scheduler's present load, and starts afresh."""
-        scheduler, pool = self._core.scheduler, self._core.scheduler.pool
+        scheduler = self._core.scheduler
         stats, self._stats = self._stats, StepStats()
-        return Stepped(deltas, len(scheduler.running), len(scheduler.waiting), 1 - pool.available / pool.count, stats)
+        return Stepped(deltas, len(scheduler.running), len(scheduler.waiting), scheduler.cache.usage, stats)
 
 
 class PoolingMeter:

@@ -46,9 +46,10 @@ class CausalEncoder:
         first_block = first_blocks.repeat(batch.lengths)  # of each row's input
         starts = np.flatnonzero(positions % most == 0)
         spans = [starts, np.diff(starts, append=len(positions)), positions[starts], first_block[starts]]
+        short = self._rope.short_context or 0  # the rotations of longer inputs come after so many
         return {
             "token_ids": batch.token_ids,
-            "positions": positions,
+            "positions": positions + (short * (batch.lengths > short)).repeat(batch.lengths),
             "slots": first_block * BLOCK_SIZE + positions,
             "spans": np.stack(spans, axis=1).ravel(),
             "block_tables": np.arange(blocks.sum()),

@@ -17,6 +17,8 @@ from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate
+from tests.engine.loader.test_cache_sizes import allocated_bytes
+from tests.engine.models.families import FAMILIES
 from tests.engine.transformers_backend.architectures import QWEN3_NEXT
 from tests.media import picture
 from tests.vision import FIXTURES, REMOTE, make_vision_checkpoint, part, user
@@ -86,7 +88,7 @@ def test_the_cache_takes_what_the_share_leaves_after_a_worst_case_step(tiny, car
 def test_a_draft_model_shares_the_cache_and_is_warmed_up_too(tiny, card):
     llm = start(tiny, gpu_memory_utilization=0.75, speculative_config={"model": tiny})
     model = llm.engine._model
-    assert cache_bytes(llm) == 412 * MIB // 2 and model.draft.blocks == model.runner.blocks
+    assert cache_bytes(llm) == 412 * MIB // 2 and model.draft.cache_size == model.runner.cache_size
     assert card.steps[-1] == (1024, 64)
     assert generate(llm, "one", SamplingParams(ignore_eos=True))[0].outputs[0].finish_reason == "length"
     assert llm.engine.speculator.accepted
@@ -238,3 +240,13 @@ def test_a_float16_cache_is_refused_unless_the_model_is_float16_too(card, tiny):
     with pytest.raises(LoadError, match="kv_cache_dtype"):
         start(tiny, kv_cache_dtype="float16")
     assert start(tiny, kv_cache_dtype="float16", dtype="float16").engine.info.kv_cache_tokens > 0
+
+
+def test_a_hybrids_states_are_taken_from_its_share_beside_the_kv_cache(card, tmp_path):
+    llm = start(
+        make_checkpoint(tmp_path, FAMILIES["qwen3.5"][0], **FAMILIES["qwen3.5"][1]), gpu_memory_utilization=0.75
+    )
+    keys_and_values, states = allocated_bytes(llm)
+    assert llm.engine._model.runner.cache_size.states == 7 + 4 + 2 * 7
+    assert 0 <= 412 * MIB - keys_and_values - states < 4096  # less than one more block
+    assert generate(llm, "one", SamplingParams(ignore_eos=True))[0].outputs[0].finish_reason == "length"

@@ -105,7 +105,10 @@ def test_the_cache_and_states_that_are_foreseen_are_those_that_the_model_keeps(t
     sample = runner.sample
     runner.sample = lambda chunks: kept.append(state_bytes(runner._model.states.by_sequence)) or sample(chunks)
     generate(llm, "one two", SamplingParams(max_tokens=1))
-    assert (foreseen.block_bytes, foreseen.state_bytes) == (runner.block_bytes, kept[0])
+    assert (foreseen.block_bytes, foreseen.state_bytes) == (
+        runner.cache_spec.block_bytes(runner.kernels.block_bytes),
+        kept[0],
+    )
 
 
 def test_an_engine_in_little_memory_shortens_its_context_says_so_and_answers(tmp_path, monkeypatch, caplog):

@@ -5,11 +5,10 @@ from concurrent.futures import Future
 
 import pytest
 
-from engine.scheduling.blocks import BlockPool
 from engine.scheduling.lora import PATIENCE, TURN, LoraScheduler
 from engine.scheduling.scheduler import Scheduler
 from engine.types import LoadError, LoraAdapter
-from tests.engine.scheduling.test_scheduler import SIZE, sequence
+from tests.engine.scheduling.test_scheduler import sequence, whole_cache
 
 
 class Machine:
@@ -17,7 +16,7 @@ class Machine:
 
     def __init__(self, slots, *, max_sequences=16, read_steps=0):
         self.count, self.rank, self.slots = slots, 16, {}
-        self.scheduler = Scheduler(BlockPool(9999, SIZE), token_budget=64, max_sequences=max_sequences)
+        self.scheduler = Scheduler(whole_cache(9999), token_budget=64, max_sequences=max_sequences)
         self.lora = LoraScheduler(self.scheduler, self)
         self.open, self.failed, self._reads, self._read_steps, self._clock = set(), set(), [], read_steps, 0
 

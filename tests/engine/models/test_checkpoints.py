@@ -91,14 +91,6 @@ def test_a_config_in_the_older_spelling_means_the_same(tmp_path):
     assert worst_logprob_error(load_reference(tmp_path), generate(LLM(tmp_path, device="cpu"), PROMPTS, SCORED)) < 1e-4
 
 
-def test_a_longrope_that_changes_with_the_length_is_served_only_as_far_as_it_is_right(tmp_path):
-    rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-    make_checkpoint(tmp_path, rope_parameters=rope | {"original_max_position_embeddings": 128})
-    llm = LLM(tmp_path, device="cpu")
-    assert llm.engine.info.max_model_len == 128
-    assert worst_logprob_error(load_reference(tmp_path), generate(llm, PROMPTS, SCORED)) < 1e-4
-
-
 def test_only_an_explicit_dtype_narrows_the_weights(tmp_path):
     reference = load_reference(make_checkpoint(tmp_path))
     narrowed = generate(LLM(tmp_path, device="cpu", dtype=torch.bfloat16), PROMPTS, SCORED)

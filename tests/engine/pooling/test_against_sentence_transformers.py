@@ -48,6 +48,12 @@ def test_embedders(tmp_path, family):
     assert_close(embed(llm, [*TEXTS, LONG], truncate_prompt_tokens=-1), theirs.encode([*TEXTS, LONG]))
 
 
+def test_only_inputs_beyond_the_trained_length_take_longropes_long_factors(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    llm = load(make_embedder(tmp_path, "llama", rope_parameters=rope | {"original_max_position_embeddings": 16}))
+    assert_close(embed(llm), their_embedder(tmp_path).encode(TEXTS, batch_size=1))
+
+
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert", "qwen3"])
 def test_rerankers(tmp_path, family):
     make_reranker(tmp_path, family)

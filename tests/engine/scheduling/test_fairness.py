@@ -5,10 +5,9 @@ from collections import Counter
 
 import pytest
 
-from engine.scheduling.blocks import BlockPool
 from engine.scheduling.queue import MAX_LEAD
 from engine.scheduling.scheduler import SLICE, Scheduler
-from tests.engine.scheduling.test_scheduler import SIZE, run_step, sequence
+from tests.engine.scheduling.test_scheduler import SIZE, run_step, sequence, whole_cache
 
 ROOMS = pytest.mark.parametrize(("blocks", "max_sequences"), [(9999, 16), (120, 999)], ids=["few slots", "few blocks"])
 
@@ -21,7 +20,7 @@ def owned(owner, length, new_tokens, *, low_priority=False, token=1):
 
 def crowded(blocks, max_sequences, *, budget=64, low_priority=False, caching=True):
     """A scheduler that one owner has filled with long answers."""
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=budget, max_sequences=max_sequences)
+    scheduler = Scheduler(whole_cache(blocks, caching=caching), token_budget=budget, max_sequences=max_sequences)
     for token in range(64):
         scheduler.add(owned("crowd", 8, 400, low_priority=low_priority, token=token))
     for _ in range(40):
@@ -63,7 +62,7 @@ def test_an_owner_that_is_alone_gets_every_slot_and_gets_them_back():
 @pytest.mark.parametrize("seed", range(20))
 def test_owners_with_endless_prompts_get_equal_tokens_however_they_cut_them_into_requests(seed):
     chooser = random.Random(seed)
-    scheduler = Scheduler(BlockPool(9999, SIZE, caching=False), token_budget=64, max_sequences=16)
+    scheduler = Scheduler(whole_cache(9999, caching=False), token_budget=64, max_sequences=16)
     shapes = {owner: (chooser.randint(60, 900), chooser.randint(1, 3)) for owner in "abcd"[: chooser.randint(2, 4)]}
     depths = {owner: chooser.randint(2, 20) for owner in shapes}
 
@@ -79,7 +78,7 @@ def test_owners_with_endless_prompts_get_equal_tokens_however_they_cut_them_into
 
 
 def test_anothers_long_prompt_never_pauses_a_stream_and_being_quiet_saves_up_no_claim():
-    scheduler = Scheduler(BlockPool(99_999, SIZE, caching=False), token_budget=64, max_sequences=16)
+    scheduler = Scheduler(whole_cache(99_999, caching=False), token_budget=64, max_sequences=16)
     scheduler.add(stream := owned("quiet", 1, 9999))
     scheduler.add(owned("busy", 99_999, 1))
     served(scheduler, 500)
@@ -92,7 +91,7 @@ def test_anothers_long_prompt_never_pauses_a_stream_and_being_quiet_saves_up_no_
 @pytest.mark.parametrize(("blocks", "max_sequences"), [(9999, 1), (650, 8)], ids=["one slot", "blocks for one"])
 @pytest.mark.parametrize("caching", [False, True])
 def test_owners_take_turns_when_only_one_sequence_fits(blocks, max_sequences, caching):
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=max_sequences)
+    scheduler = Scheduler(whole_cache(blocks, caching=caching), token_budget=64, max_sequences=max_sequences)
     first, second = owned("a", 1400, 1200), owned("b", 1400, 1200)
     scheduler.add(first)
     served(scheduler, 30)
@@ -111,7 +110,7 @@ def test_a_prompt_that_needs_the_whole_cache_is_not_starved_by_endless_short_one
 
 
 def test_nothing_is_preempted_in_vain():
-    scheduler = Scheduler(BlockPool(40, SIZE, caching=False), token_budget=64, max_sequences=8)
+    scheduler = Scheduler(whole_cache(40, caching=False), token_budget=64, max_sequences=8)
     for one in (*(owned("a", 4, 20) for _ in range(4)), owned("b", 4, 20)):
         scheduler.add(one)
     run_step(scheduler)
@@ -123,7 +122,7 @@ def test_nothing_is_preempted_in_vain():
 @pytest.mark.parametrize(("blocks", "max_sequences"), [(9999, 1), (255, 8)], ids=["one slot", "blocks for one"])
 @pytest.mark.parametrize("caching", [False, True])
 def test_a_long_request_ends_beside_an_owner_that_sends_one_short_request_after_another(blocks, max_sequences, caching):
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=caching), token_budget=64, max_sequences=max_sequences)
+    scheduler = Scheduler(whole_cache(blocks, caching=caching), token_budget=64, max_sequences=max_sequences)
     scheduler.add(long := owned("long", 250 * SIZE, 20))
     for step in range(200):
         if all(one is long for one in scheduler.running + scheduler.waiting) and long in scheduler.running:

@@ -5,17 +5,16 @@ import random
 import pytest
 
 from engine import LLM, InvalidRequest, SamplingParams
-from engine.scheduling.blocks import BlockPool
 from engine.scheduling.scheduler import Scheduler
 from tests.engine.scheduling.test_fairness import owned
-from tests.engine.scheduling.test_scheduler import SIZE, run_step
+from tests.engine.scheduling.test_scheduler import run_step, whole_cache
 
 
 def simulate(seed, *, with_priorities):
     """Returns whose tokens each step had. An owner's sequences are of one size, so their order doesn't show."""
     chooser, ranks = random.Random(seed), random.Random(seed)
     scheduler = Scheduler(
-        BlockPool(chooser.randint(8, 20), SIZE, caching=False),
+        whole_cache(chooser.randint(8, 20), caching=False),
         token_budget=chooser.randint(4, 20),
         max_sequences=chooser.randint(1, 5),
     )

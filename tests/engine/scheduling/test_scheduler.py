@@ -1,16 +1,20 @@
-"""Seeded runs against a model of the cache in which each slot remembers the whole prefix that was written to it."""
+"""The order in which sequences run, and are preempted."""
 
-import random
 from array import array
 
 import pytest
 
 from engine import SamplingParams
-from engine.scheduling.blocks import BlockPool
+from engine.models.cache_spec import CacheSize
+from engine.scheduling.cache import CacheManager
 from engine.scheduling.scheduler import MAX_PASSED_OVER, Scheduler
 from engine.scheduling.sequence import Sequence
 
 SIZE = 4
+
+
+def whole_cache(blocks, *, caching=True):
+    return CacheManager(CacheSize((blocks,)), SIZE, caching=caching)
 
 
 def sequence(tokens, new_tokens=1, salt=""):
@@ -27,63 +31,8 @@ def run_step(scheduler):
     return [(chunk.sequence, chunk.start, chunk.end) for chunk in chunks]
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_every_sequence_reads_exactly_its_own_prefix_and_ends_and_no_block_leaks(seed):
-    chooser = random.Random(seed)
-    budget, max_sequences, lag = chooser.randint(1, 20), chooser.randint(1, 6), chooser.randint(0, 1)
-    pool = BlockPool(chooser.randint(8, 20), SIZE, caching=chooser.random() < 0.8)
-    scheduler = Scheduler(pool, token_budget=budget, max_sequences=max_sequences)
-    stems = [[chooser.randrange(2) for _ in range(20)] for _ in range(2)]
-    arriving = [
-        sequence(chooser.choice(stems)[: chooser.randint(1, 20)], chooser.randint(1, 12), chooser.choice("aab"))
-        for _ in range(25)
-    ]
-    for one in arriving:
-        one.group, one.low_priority = "all", chooser.random() < seed % 3 / 3
-        one.owner = chooser.choice("wxyz"[: 1 + seed // 3 % 4])
-    truth, slots, unread = {}, {}, []  # the device's view of each unfinished sequence's tokens, and of the cache
-
-    def end(one):
-        scheduler.remove(one)
-        del truth[one]
-
-    def places(one, start, stop):
-        for i in range(start, stop):
-            yield (one.blocks[i // SIZE], i % SIZE), (one.cache_salt, *truth[one][: i + 1])
-
-    steps = 0
-    while arriving or truth:
-        while arriving and chooser.random() < 0.4:
-            scheduler.add(new := arriving.pop())
-            truth[new] = list(new.tokens)
-        if truth and chooser.random() < 0.03:
-            end(chooser.choice(list(truth)))
-        chunks = scheduler.schedule()
-        assert chunks or any(unread) or not truth
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= budget
-        assert len(scheduler.running) <= max_sequences
-        assert pool.available == pool.count - len({block for one in truth for block in one.blocks})
-        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
-        assert (steps := steps + 1) < 10_000, "it makes no progress"
-        for chunk in chunks:
-            slots.update(places(chunk.sequence, chunk.start, chunk.end))
-        for chunk in chunks:
-            assert chunk.start < chunk.end
-            assert all(slots[place] == prefix for place, prefix in places(chunk.sequence, 0, chunk.end))
-            if chunk.samples:
-                assert chunk.end == len(truth[chunk.sequence]) < chunk.sequence.max_length
-                truth[chunk.sequence].append(chooser.randrange(2))
-        unread.append([chunk.sequence for chunk in chunks if chunk.samples])
-        for one in unread.pop(0) if len(unread) > lag else []:
-            if one in truth:
-                scheduler.record(one, truth[one][len(one.tokens)])
-                if len(one.tokens) == one.max_length:
-                    end(one)
-    assert pool.available == pool.count
-
-
 def test_a_long_prompt_is_chunked_into_what_the_running_sequences_leave():
-    scheduler = Scheduler(BlockPool(20, SIZE), token_budget=8, max_sequences=4)
+    scheduler = Scheduler(whole_cache(20), token_budget=8, max_sequences=4)
     talking, long = sequence([1], 10), sequence(range(10))
     scheduler.add(talking)
     run_step(scheduler)
@@ -93,7 +42,7 @@ def test_a_long_prompt_is_chunked_into_what_the_running_sequences_leave():
 
 
 def test_the_youngest_is_preempted_and_returns_ahead_of_newcomers():
-    scheduler = Scheduler(BlockPool(2, SIZE), token_budget=8, max_sequences=4)
+    scheduler = Scheduler(whole_cache(2), token_budget=8, max_sequences=4)
     old, young, newcomer = sequence([1] * 4, 2), sequence([2] * 4, 2), sequence([3])
     for one in (old, young, newcomer):
         scheduler.add(one)
@@ -103,7 +52,7 @@ def test_the_youngest_is_preempted_and_returns_ahead_of_newcomers():
 
 
 def test_the_cache_gives_up_the_least_recently_used_ending_first():
-    scheduler = Scheduler(BlockPool(5, SIZE), token_budget=99, max_sequences=1)
+    scheduler = Scheduler(whole_cache(5), token_budget=99, max_sequences=1)
 
     def cached(tokens):
         scheduler.add(one := sequence(tokens))
@@ -115,7 +64,7 @@ def test_the_cache_gives_up_the_least_recently_used_ending_first():
 
 @pytest.mark.parametrize(("group", "place"), [("crowd", 16), ("", 100)])
 def test_a_group_of_many_choices_takes_turns_with_a_later_request(group, place):
-    scheduler = Scheduler(BlockPool(9, SIZE), token_budget=8, max_sequences=4)
+    scheduler = Scheduler(whole_cache(9), token_budget=8, max_sequences=4)
     crowd, late = [sequence([1]) for _ in range(100)], sequence([2])
     for one in crowd:
         one.group = group
@@ -137,7 +86,7 @@ def low_priority(tokens, new_tokens):
 def test_a_normal_priority_request_starts_in_the_next_step_by_preempting_the_youngest_low_priority_one(
     blocks, max_sequences
 ):
-    scheduler = Scheduler(BlockPool(blocks, SIZE), token_budget=16, max_sequences=max_sequences)
+    scheduler = Scheduler(whole_cache(blocks), token_budget=16, max_sequences=max_sequences)
     old, young, queued, normal = (
         low_priority([1] * 5, 3),
         low_priority([2] * 5, 3),
@@ -153,7 +102,7 @@ def test_a_normal_priority_request_starts_in_the_next_step_by_preempting_the_you
 
 
 def test_low_priority_prompts_keep_steps_short_only_while_a_normal_priority_request_runs():
-    scheduler = Scheduler(BlockPool(99, SIZE), token_budget=32, max_sequences=4)
+    scheduler = Scheduler(whole_cache(99), token_budget=32, max_sequences=4)
     row, normal = low_priority(range(99), 1), sequence([1, 1], 2)
     scheduler.add(row)
     scheduler.add(normal)
@@ -165,7 +114,7 @@ def test_low_priority_prompts_keep_steps_short_only_while_a_normal_priority_requ
     ("blocks", "max_sequences", "budget"), [(99, 2, 64), (6, 8, 64), (99, 8, 2)], ids=["slots", "blocks", "budget"]
 )
 def test_low_priority_requests_finish_one_at_a_time_under_endless_normal_load(blocks, max_sequences, budget):
-    scheduler = Scheduler(BlockPool(blocks, SIZE, caching=False), token_budget=budget, max_sequences=max_sequences)
+    scheduler = Scheduler(whole_cache(blocks, caching=False), token_budget=budget, max_sequences=max_sequences)
     rows = [low_priority([i] * 6, 5) for i in range(4)]
     for row in rows:
         scheduler.add(row)

@@ -11,7 +11,16 @@ from engine.kernels.interface import BLOCK_SIZE
 from engine.speculation import draft_model, speculator
 from engine.speculation.policy import STALE_STEPS
 from engine.types.messages import EngineRequest, Prompt
-from tests.engine.driving import PADDED, answers, drain, generate, load_reference, random_prompts, worst_logprob_error
+from tests.engine.driving import (
+    PADDED,
+    answers,
+    drain,
+    generate,
+    least_cache_bytes,
+    load_reference,
+    random_prompts,
+    worst_logprob_error,
+)
 from tests.engine.speculation.test_ngram import GREEDY, KINDS
 from tests.media import picture
 from tests.vision import FIXTURES, make_vision_checkpoint, part, user
@@ -82,8 +91,8 @@ def add(llm, name, prompt=(5,), params=GREEDY, **fields):
 )
 def test_it_changes_no_output_alone_warm_or_under_preemption(llm, altered, drafted_by, settings):
     prompts, draft = random_prompts([30, 5, 100, 31, 17, 64]), altered()
-    block_bytes = 2 * llm.engine._model.runner.block_bytes
-    crowded = drafted_by(draft, max_model_len=192, kv_cache_memory_bytes=6 * block_bytes, **settings)
+    size = 2 * least_cache_bytes(llm.engine._model.runner, 192)
+    crowded = drafted_by(draft, max_model_len=192, kv_cache_memory_bytes=size, **settings)
     assert crowded.engine.info.kv_cache_tokens == 192
     expected = answers(generate(llm, prompts, EVERY_KIND))
     assert answers(generate(crowded, prompts, EVERY_KIND)) == expected
@@ -120,7 +129,7 @@ def test_requests_that_come_stop_and_are_aborted_get_their_answers_and_leave_no_
     for number, (whole,) in enumerate(answers(generate(llm, prompts, kinds))):
         assert tokens[number] == whole.token_ids[: len(tokens[number]) if number in aborted else None]
     generate(drafting, [[5]], replace(GREEDY, max_tokens=1))
-    pool = drafting.engine.speculator._proposer._pool
+    (pool,) = drafting.engine.speculator._proposer._cache.pools
     assert aborted and counts(drafting)[0] > 20 and pool.available == pool.count
 
 

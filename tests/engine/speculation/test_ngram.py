@@ -50,7 +50,7 @@ def test_speculation_changes_no_output_alone_or_under_preemption(tiny, llm, sett
     assert answers([generate(crowded, [p], kind)[0] for p, kind in zip(prompts, KINDS, strict=True)]) == expected
     engine = crowded.engine
     assert engine.scheduler.preemptions and 50 < engine.speculator.accepted < engine.speculator.drafted
-    assert engine.scheduler.pool.available == engine.scheduler.pool.count
+    assert engine.scheduler.cache.usage == 0
 
 
 @pytest.mark.parametrize("place", range(1, 12))

@@ -62,9 +62,11 @@ def test_a_second_question_to_molmo2_reuses_every_whole_block_of_its_pictures(ll
 def test_a_cached_prefix_may_end_inside_a_picture(llm_of, family):
     llm, content = llm_of(family), [SECOND, "What?"]
     llm.engine.reset()
-    cold, pool = ask(llm, *content), llm.engine.scheduler.pool
-    while len(pool._idle) > 1:
-        pool._free.append(pool._evict())
+    cold, (pool,) = ask(llm, *content), llm.engine.scheduler.cache.pools
+    _, of_first_block = next(iter(pool.cached))
+    for (_, digest), block in list(pool.cached.items()):
+        if digest != of_first_block:
+            pool._free.append(pool._evict(block))
     again, ((first, end), *_) = ask(llm, *content), prompt_of(llm, *content).media[0].bidirectional
     assert first < again.num_cached_tokens < end and again.outputs == cold.outputs
 

@@ -113,7 +113,7 @@ def test_an_abort_in_the_middle_of_a_tile_ends_its_encoding_and_spoils_nothing(s
     engine.abort("gone")
     assert ends(drain(engine)) == [("gone", "abort")] * 2
     assert engine.encoder.encoded_tiles == 2 and not engine.encoder.jobs
-    assert engine.scheduler.pool.available == engine.scheduler.pool.count
+    assert engine.scheduler.cache.usage == 0
     assert ask(slow, unique(6)).outputs == ask(llm_of("smolvlm"), unique(6)).outputs
 
 
