@@ -1,7 +1,6 @@
 """Where a tensor lies in a safetensors file, and how it is read from there."""
 
 import json
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}  # torch's names
+LONG_HEADER_BYTES = 2**17
 PACKED_DTYPES = {
     "I64": "int64",
     "I32": "int32",
@@ -34,6 +34,7 @@ class StoredTensor(NamedTuple):
     dtype: str
     start: int  # in the file
     size: int  # in bytes
+    header_bytes: int  # of its file
     is_expert: bool = False
     transposed: bool = False  # whether the file has its axes the other way round
 
@@ -60,7 +61,7 @@ def list_tensors(path: Path) -> Iterator[StoredTensor]:
     header.pop("__metadata__", None)
     for name, entry in sorted(header.items()):
         start, end = entry["data_offsets"]
-        yield StoredTensor(path, name, tuple(entry["shape"]), entry["dtype"], data + start, end - start)
+        yield StoredTensor(path, name, tuple(entry["shape"]), entry["dtype"], data + start, end - start, data)
 
 
 def read_bytes(stored: StoredTensor) -> np.ndarray:
@@ -73,14 +74,15 @@ def read_bytes(stored: StoredTensor) -> np.ndarray:
 def read_tensor(stored: StoredTensor) -> "Tensor":
     """Returns a tensor. Its file is opened anew, so that the pages leave our memory as soon as they are copied.
 
-    An expert's is read by its offset. A file may hold 100,000 of those, and opening it parses its whole header.
+    Opening it parses its whole header, which with experts may list 100,000 tensors. Those are read by their offsets.
     """
     import torch  # a node sizes weights without it
 
-    if not stored.is_expert:
+    dtype = (DTYPES | PACKED_DTYPES).get(stored.dtype) if stored.size else None
+    if not stored.is_expert and (stored.header_bytes < LONG_HEADER_BYTES or not dtype):
         with safe_open(stored.path, "pt") as file:
             return file.get_tensor(stored.name)
-    if not (dtype := (DTYPES | PACKED_DTYPES).get(stored.dtype)) or not math.prod(stored.shape):
+    if not dtype:
         raise UnsupportedModel(f"{stored.name} is {stored.dtype} of the shape {stored.shape}, which isn't read.")
     values = torch.from_numpy(read_bytes(stored)).view(getattr(torch, dtype))
     return values.view(stored.shape[::-1]).T.contiguous() if stored.transposed else values.view(stored.shape)

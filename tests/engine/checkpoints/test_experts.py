@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from engine import LLM, EngineConfig, UnsupportedModel
+from engine.checkpoints import tensors as files
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.local import open_weights
 from engine.preflight import preflight
@@ -48,6 +49,14 @@ def test_stacks_are_read_either_way_round_though_one_is_square(plain, tmp_path, 
         stacked = stack(original, tmp_path / "stacked", transposed=transposed)
         assert f"{BLOCK}.down_proj" in load_file(stacked / "model.safetensors")
         assert tensors(stacked) == tensors(original)
+
+
+def test_a_long_header_is_not_parsed_again_for_each_tensor(plain, tmp_path, monkeypatch):
+    expected = tensors(plain)
+    edit_tensors(stack(plain, tmp_path), {f"{'padding' * 100}.{i}": torch.ones(1) for i in range(200)})
+    weights = open_weights(Checkpoint(tmp_path))
+    monkeypatch.delattr(files, "safe_open")
+    assert {name: weights.read(name).tolist() for name in expected} == expected
 
 
 @pytest.mark.parametrize(
