@@ -68,8 +68,14 @@ class Gemma4Experts:
 
     def __init__(self, load: Loader, spec: LayerSpec, dense: GatedMlp) -> None:
         self._kernels, self._dense = load.source.kernels, dense
-        names = {"router": "router.proj", "experts": "experts", "scales": "router.per_expert_scale"}
-        self._experts = ExpertMlp(load, spec, **names, top_k_key="top_k_experts")
+        self._experts = ExpertMlp(
+            load,
+            spec,
+            router="router.proj",
+            experts="experts",
+            top_k_key="top_k_experts",
+            scales="router.per_expert_scale",
+        )
         scale = load.floats("router.scale", spec.width, change=lambda stored: stored * spec.width**-0.5)
         self._before_router = NormLayer(self._kernels, Norm(scale, spec.norm_eps))
         self._before_experts = spec.norm(load, "pre_feedforward_layernorm_2")
