@@ -51,7 +51,7 @@ def by_expert(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 def halves(tensors: Mapping[str, StoredTensor]) -> dict[str, Half]:
     """Returns where the gate and the up projection lie, by their names, for each expert that has them fused."""
-    found = {}
+    found: dict[str, Half] = {}
     for name, tensor in tensors.items():
         if (fused := FUSED.fullmatch(name)) and tensor.shape and tensor.shape[0] % 2 == 0:
             expert, middle = fused[1], tensor.shape[0] // 2
