@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from engine.checkpoints.weights import Shapes
+from engine.checkpoints.weights import Shapes, count_values
 from engine.models.cache_spec import CacheSpec
 from engine.models.decoder import Decoder
 from engine.models.layers.loader import Loader, ShapeSource
@@ -30,6 +30,7 @@ class ModelConfig:
     dtype: str  # what the config says that the weights are stored in
     shapes: Shapes  # of the decoder's tensors
     roles: Mapping[str, Role]  # of the matrices among them
+    unchosen: int = 0  # of their values, those of the experts that one token doesn't go through
     spec: DecoderSpec | None = None  # if our own decoder covers it
     lora: LoraLayers = field(default_factory=LoraLayers)  # its linear layers that take adapters
 
@@ -50,6 +51,7 @@ class ModelConfig:
             context=spec.context,
             shapes=source.shapes,
             roles=source.roles,
+            unchosen=sum(layer.mlp.unchosen for layer in decoder.layers),
             spec=spec,
             lora=decoder.lora,
         )
@@ -67,6 +69,11 @@ class ModelConfig:
     def route(self) -> Literal["own", "general"]:
         """Its backend, as the API names it: "general" is the Transformers backend."""
         return "own" if self.spec else "general"
+
+    @property
+    def token_flops(self) -> int:
+        """Roughly the arithmetic for one token."""
+        return 2 * (count_values(self.shapes) - self.unchosen)
 
     def rounding(self, name: str | None) -> Rounding:
         """Returns how int8 or int4 rounds this model's matrices."""

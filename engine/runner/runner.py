@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.checkpoints.weights import count_values
 from engine.kernels.interface import BLOCK_SIZE, Kernels
 from engine.kernels.transfer import Download, upload
 from engine.models.cache_spec import CacheSize
@@ -33,7 +32,7 @@ class Runner(ABC):
         rows, span_rows = limits.token_budget + limits.unsplit, model_config.cache.span_rows(kernels)
         self.kernels = kernels
         self.limits = limits
-        self.step_flops = 2 * count_values(model_config.shapes) * limits.token_budget  # roughly, of a full step
+        self.step_flops = model_config.token_flops * limits.token_budget  # roughly, of a full step
         self.logit_rows = logit_rows(limits.max_sequences)
         self.cache_spec, self.cache_size = model_config.cache, model_config.cache.smallest
         self.embeddings: dict[Sequence, MultimodalEmbeddings] = {}  # from before each is first scheduled until it ends

@@ -81,7 +81,7 @@ class Gemma4Experts:
         self._before_experts = spec.norm(load, "pre_feedforward_layernorm_2")
         self._after_dense, self._after_experts = (spec.norm(load, f"post_feedforward_layernorm_{i}") for i in (1, 2))
         self.buffers = dense.buffers | self._experts.buffers | {"routed": spec.width}
-        self.scratch = self._experts.scratch
+        self.scratch, self.unchosen = self._experts.scratch, self._experts.unchosen
 
     def run(self, x: Activations) -> None:
         self._dense.run(x)

@@ -46,6 +46,7 @@ class ExpertMlp:
         top_k = spec.config.size(top_k_key, most=min(count, MOST_CHOSEN))
         self._kernels, self._logits = load.source.kernels, f"router_logits_{count}"
         self.buffers, self.scratch = {self._logits: count}, top_k * (3 * middle + 2 * spec.width)
+        self.unchosen = (count - top_k) * 3 * middle * spec.width
         self._router = load.as_role("exact").linear(router, count, spec.width, bias=bias)
         self._experts = Experts(
             gate_up=own.experts("gate_proj up_proj", count, middle, spec.width, bias=bias),
@@ -85,7 +86,7 @@ class SharedExpertMlp:
         )
         self._gate = load.as_role("exact").linear("mlp.shared_expert_gate", 1, spec.width, bias=False)
         self.buffers = self._routed.buffers | self._shared.buffers | {"shared_gate": 1, "routed": spec.width}
-        self.scratch = self._routed.scratch
+        self.scratch, self.unchosen = self._routed.scratch, self._routed.unchosen
 
     def run(self, x: Activations) -> None:
         self._shared.run(x)

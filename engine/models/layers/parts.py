@@ -49,6 +49,7 @@ class FeedForward(Protocol):
 
     buffers: dict[str, int]
     scratch: int  # values for each row that its kernels keep for themselves
+    unchosen: int  # weights of the experts that one token doesn't go through
 
     def run(self, x: Activations) -> None: ...
 
@@ -64,7 +65,7 @@ class Inputs(Protocol):
 class GatedMlp:
     """The MLP with a SiLU or GELU gate. `up_first` is for families that store the up projection before the gate."""
 
-    scratch = 0
+    scratch = unchosen = 0
 
     def __init__(
         self,

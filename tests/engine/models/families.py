@@ -21,6 +21,7 @@ EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 
 FACTORS = [1 + i / 2 for i in range(6)]
 
 FAMILIES = {
+    "ministral": ("ministral", {"sliding_window": 20, "layer_types": [FULL, SLIDING]}),
     "phi3": ("phi3", {"pad_token_id": 0, "sliding_window": 45}),
     "phi4-mini": (
         "phi3",

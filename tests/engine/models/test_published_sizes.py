@@ -57,6 +57,12 @@ def test_every_parameter_is_counted(name):
     assert estimate(given) == 2 * parameters
 
 
+@pytest.mark.parametrize(("name", "active"), [("Qwen3-30B-A3B", 3.35e9), ("Mixtral-8x7B", 12.9e9), ("Phi-4", 14.7e9)])
+def test_a_tokens_arithmetic_counts_only_the_chosen_experts(name, active):
+    """A tower may compute as much in a step as the decoder does, while streams wait."""
+    assert ModelConfig.of(read_spec(MODELS[name][0])).token_flops == pytest.approx(2 * active, rel=0.01)
+
+
 def test_gpt_oss_is_sized_from_its_published_config_which_names_no_dtype():
     given, parameters = MODELS["gpt-oss-20b"]
     kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
