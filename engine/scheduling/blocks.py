@@ -34,7 +34,7 @@ class BlockPool:
 
     def publish(self, key: Hashable, block: int) -> None:
         """Caches a held block. It replaces an idle one with the same key, which would be evicted sooner."""
-        if (older := self.cached.get(key)) in self._idle:
+        if (older := self.cached.get(key, block)) in self._idle:
             self._free.append(self._evict(older))
         if self.cached.setdefault(key, block) == block:
             self._keys[block] = key
