@@ -53,7 +53,7 @@ class Step:
     states: Tensor | None = None  # [sequences, len(StateSpan)], for a model with recurrent layers
     adapters: Tensor | None = None  # [rows]: each row's LoRA slot or NO_ADAPTER, if any row has one
     # [rows], if any token sees later ones: the last row of each row's group, which for text is the row itself.
-    # A row also sees the later rows of its group, which are all in its own sequence's chunk.
+    # A row also sees the later rows of its group, which are all in its own sequence's chunk. Text may lie between.
     group_ends: Tensor | None = None
     # The slots and spans for a sequence's other block tables, if some layers have their own. Kernels don't read them.
     other_tables: tuple[tuple[Tensor, Tensor], ...] = ()
@@ -180,7 +180,8 @@ class Kernels(Protocol):
     def add_norm(self, addend: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         """Adds any `addend` into `residual`, and writes its RMS norm or layer norm to `out`.
 
-        `out` may be `residual` itself, as in a post-norm layer.
+        `out` may be `residual` itself, as in a post-norm layer. With no `addend`, it may then be some columns of
+        a wider buffer.
         """
 
     def gated_silu(self, gate_up: Tensor, out: Tensor) -> None:
