@@ -148,7 +148,7 @@ class Application:
 
 
 def _refusal(failure: Failure, scope: Any) -> HttpResponse:
-    """Returns an error that came before any view: as a sentence for a console's page, and otherwise as the API's JSON."""
+    """Returns an error that came before any view: a sentence for a console's page, and otherwise the API's JSON."""
     if scope["path"].startswith(ADMIN_PREFIXES) and b"text/html" in dict(scope["headers"]).get(b"accept", b""):
         return HttpResponse(failure.message, "text/plain; charset=utf-8", failure.status)
     return error_response(failure, scope["path"])

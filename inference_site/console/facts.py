@@ -60,7 +60,7 @@ def settings_in_force(row: Request, *, readable: bool) -> dict[str, str]:
     if spec.pooling:
         return _pooling_settings(spec, spec.pooling)
     each = [item.params for item in row.inputs.restore(spec.params)] if row.inputs else [spec.params]
-    first = msgspec.to_builtins(each[0]) | _prompt_settings(spec)
+    first = msgspec.to_builtins(replace(each[0])) | _prompt_settings(spec)  # a copy has the fields that weren't stored
     usual = msgspec.to_builtins(SamplingParams()) | NEUTRAL | _prompt_settings(USUAL_CHAT)
     if structure := first["structured_outputs"]:  # which has a field for each kind of structure
         first["structured_outputs"] = {name: value for name, value in structure.items() if value not in (None, False)}

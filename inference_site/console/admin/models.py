@@ -170,13 +170,14 @@ class ServedModelAdmin(ConsoleAdmin):
                 getattr(model, action)()
                 record(request.user, model, ACTION_HISTORY[action])
             return self.to_page(model)
+        before = model.replica_count
         try:
             model.replica_count = self.opts.get_field("replica_count").clean(request.POST.get("replicas"), model)
         except ValidationError as error:
             messages.error(request, f"Replicas: {error.messages[0]}")
         else:
             model.save(update_fields=["replica_count", "updated_at"])
-            record(request.user, model, f"Set replicas to {model.replica_count}.")
+            record(request.user, model, f"Changed Replicas from {before} to {model.replica_count}.")
         return self.to_page(model)
 
 
