@@ -101,3 +101,14 @@ def test_longrope_takes_the_long_factors_for_all_tokens_once_a_sequence_passes_t
     tight = cramped(folder, tokens=160, max_num_batched_tokens=37, **LOOPS["as on a GPU"])
     for other in (llm, tight, LLM(folder, **ALONE)):
         assert answers(generate(other, prompts, params)) == answers(results)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_tritons_kernels_follow_moving_windows_and_start_from_checkpoints(folder_of, name, monkeypatch):
+    from tests.engine.kernels.interpreting import interpreted  # Triton is installed only on Linux
+
+    monkeypatch.setattr("engine.loader.startup.open_device", interpreted(torch.float32))
+    llm = LLM(folder_of(name), max_num_batched_tokens=40, kv_cache_memory_bytes=2**20, **LOOPS["as on a GPU"])
+    cold, warm = (generate(llm, PREFIX[:94], replace(GREEDY, max_tokens=4))[0] for _ in range(2))
+    assert warm.num_cached_tokens == 64 and worst_logprob_error(load_reference(folder_of(name)), [cold, warm]) < 2e-4
