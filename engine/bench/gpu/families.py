@@ -50,6 +50,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen3_moe": EXPERTS,
     "qwen3_5_moe_text": {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 64},
 }
+# These multiply their queries by 1 + the norm's weights, or don't scale their scores. With weights near 1 their
+# attention would be so sharp that bfloat16 alone moves a logprob by up to 1.2, even with the reference kernels.
+QUERY_GAINS = dict.fromkeys(("gemma3_text", "gemma4_text", "qwen3_5_moe_text"), 0.05)
 RANKS = (16, 3, 32)
 
 
@@ -72,13 +75,14 @@ def adapters(plan: BenchPlan) -> Iterator[Result]:
             yield verdict(f"adapters against the CPU, {quantization or dtype}", error, LOGPROB_TOLERANCE[dtype])
 
 
-def write_weights(folder: Path, shapes: Shapes) -> None:
-    """Writes a checkpoint's random weights."""
+def write_weights(folder: Path, shapes: Shapes, query_gain: float = 1) -> None:
+    """Writes a checkpoint's random weights. Those of norms are near 1, or for queries near `query_gain`."""
     tensors, generator = {}, torch.Generator().manual_seed(0)
     for name, size in shapes.items():
         values = torch.randn(size, generator=generator) * (math.prod(size[1:]) ** -0.5 if len(size) > 1 else 0.2)
-        is_gain = len(size) == 1 and name.endswith("weight")
-        tensors[name] = (values + is_gain).bfloat16()  # so that every dtype runs the same weights
+        if len(size) == 1 and name.endswith("weight"):
+            values = (values + 1) * (query_gain if name.endswith("q_norm.weight") else 1)
+        tensors[name] = values.bfloat16()  # so that every dtype runs the same weights
     save_file(tensors, folder / "model.safetensors")
 
 
@@ -96,7 +100,7 @@ def worst_difference(expected: list[RequestOutput], got: list[RequestOutput]) ->
 @contextmanager
 def _random_model(family: str, more: Mapping[str, Any]) -> Iterator[tuple[Path, ModelConfig]]:
     with folder_with(config := {**shape(family, *DECODER), **more}) as folder:
-        write_weights(folder, (model := ModelConfig.of(read_spec(config))).shapes)
+        write_weights(folder, (model := ModelConfig.of(read_spec(config))).shapes, QUERY_GAINS.get(family, 1))
         Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
         yield folder, model
 
