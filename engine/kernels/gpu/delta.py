@@ -135,7 +135,8 @@ def advance_states(
 ) -> None:
     """Takes some columns of one value head's state through a span, up to its checkpoint and then to its end."""
     CHANNELS: tl.constexpr = 2 * KEYS * KEY_SIZE + VALUES * VALUE_SIZE
-    STATE: tl.constexpr = VALUES * KEY_SIZE * VALUE_SIZE
+    OUTPUTS: tl.constexpr = VALUES * VALUE_SIZE
+    STATE: tl.constexpr = KEY_SIZE * OUTPUTS
     TILES: tl.constexpr = (VALUE_SIZE + TILE_COLUMNS - 1) // TILE_COLUMNS
     span = spans + SPAN_FIELDS * (tl.num_programs(1) - 1 - tl.program_id(1))  # prompts come last, and start first
     first_row, rows, source = tl.load(span).to(tl.int64), tl.load(span + 1), tl.load(span + 2).to(tl.int64)
@@ -147,7 +148,7 @@ def advance_states(
     columns = tl.program_id(0) % TILES * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
     real_lanes, real_columns = lanes < KEY_SIZE, columns < VALUE_SIZE
     # The state is held transposed, so that each warp has whole columns, and feeds them to the tensor cores as they are.
-    own = (head * KEY_SIZE + lanes[None, :]) * VALUE_SIZE + columns[:, None]
+    own = matrices + (head * KEY_SIZE * VALUE_SIZE + columns[:, None])
     real = real_lanes[None, :] & real_columns[:, None]
     decay, time_bias = tl.load(decays + head), tl.load(time_biases + head)
 
@@ -156,13 +157,13 @@ def advance_states(
     keys, values = queries + KEYS * KEY_SIZE, convolved + first_row * CHANNELS + 2 * KEYS * KEY_SIZE + head * VALUE_SIZE
     b, results = projected + (first_row + 1) * WIDTH - 2 * VALUES + head, out + (first_row * VALUES + head) * VALUE_SIZE
 
-    state = tl.load(matrices + source * STATE + own, real & (source >= 0), 0.0)
+    state = tl.load(own + source * STATE + lanes[None, :] * VALUE_SIZE, real & (source >= 0), 0.0)
     for part in range(tl.where(checkpoint >= 0, 0, 1), 2):
         done, end = tl.where(part == 0, 0, middle).to(tl.int64), tl.where(part == 0, middle, rows)
         if CHUNK is not None:
             while end - done > FEW_ROWS:
                 places = tl.arange(0, CHUNK)
-                inside, at = places < end - done, places * CHANNELS
+                inside, at = places < (end - done).to(tl.int32), places * CHANNELS
                 by_key, by_value = inside[:, None] & real_lanes[None, :], inside[None, :] & real_columns[:, None]
                 rates, logs = _rates(b + done * WIDTH + places * WIDTH, inside, decay, time_bias, VALUES)
                 state, outputs = _take_chunk(
@@ -173,7 +174,7 @@ def advance_states(
                     rates,
                     logs,
                 )
-                written = results + (done + places[None, :]) * (VALUES * VALUE_SIZE) + columns[:, None]
+                written = results + done * OUTPUTS + (places[None, :] * OUTPUTS + columns[:, None])
                 tl.store(written, outputs * KEY_SIZE**-0.5, by_value)
                 done += CHUNK
         while done < end:
@@ -184,9 +185,10 @@ def advance_states(
             state *= tl.exp(log)
             state += key * (rate * (value - tl.sum(key * state, 1)))[:, None]
             output = tl.sum(query * state, 1) * KEY_SIZE**-0.5
-            tl.store(results + done * (VALUES * VALUE_SIZE) + columns, output, real_columns)
+            tl.store(results + done * OUTPUTS + columns, output, real_columns)
             done += 1
-        tl.store(matrices + tl.where(part == 0, checkpoint, target).to(tl.int64) * STATE + own, state, real)
+        slot = tl.where(part == 0, checkpoint, target).to(tl.int64)
+        tl.store(own + slot * STATE + lanes[None, :] * VALUE_SIZE, state, real)
 
 
 @triton.jit

@@ -16,7 +16,7 @@ ROUTED_LOGITS = 512  # by one program
 NEIGHBOURS = 8  # tiles of pairs that run side by side
 MOST_SHARES = 8
 FEWEST_INPUTS = 1024  # in a share
-PER_PROCESSOR = 4  # programs that it takes to keep one multiprocessor busy
+BUSY_WARPS = 16  # that it takes to keep one multiprocessor busy
 
 
 class GroupedTiling(NamedTuple):
@@ -31,7 +31,7 @@ class GroupedTiling(NamedTuple):
 
 # Each list is in order of rows.
 DENSE = [GroupedTiling(16, 64, 128, 4, 3), GroupedTiling(64, 128, 64, 4, 3), GroupedTiling(128, 128, 64, 8, 3)]
-PACKED = [GroupedTiling(8, 64, packing.STRIP, 4, 4), GroupedTiling(32, 128, packing.STRIP, 4, 3)]
+PACKED = [GroupedTiling(8, 32, packing.STRIP, 2, 4), GroupedTiling(32, 128, packing.STRIP, 4, 3)]
 # Elsewhere, several warps would each unpack the same weights for some of the rows.
 PACKED_ON_HOPPER = [*PACKED, GroupedTiling(128, 128, packing.STRIP, 8, 3)]
 FLOAT32 = [GroupedTiling(8, 16, packing.STRIP, 4, 1)]  # multiplied without tensor cores
@@ -119,7 +119,7 @@ def _multiply(
     tiles = used + (pairs - used) // tiling.rows  # at most, since only an expert's last tile has spare rows
     output_tiles, neighbours = cdiv(stack.outputs, tiling.outputs), min(tiles, NEIGHBOURS)
     # Too few tiles would leave most of the card idle, so their inputs are shared out. A gate needs whole sums.
-    wanted = 1 if gate else processors * PER_PROCESSOR // (tiles * output_tiles)
+    wanted = 1 if gate else processors * BUSY_WARPS // (tiles * output_tiles * tiling.warps)
     shares = max(min(wanted, stack.inputs // FEWEST_INPUTS, MOST_SHARES), 1)
     out = x.new_empty(pairs, shares, stack.outputs // 2 if gate else stack.outputs)
     gating = ("clamped", float(gate.alpha), float(gate.limit)) if isinstance(gate, ClampedSwiglu) else (gate, 0, 0)
