@@ -72,19 +72,27 @@ def read_bytes(stored: StoredTensor) -> np.ndarray:
 
 
 def read_tensor(stored: StoredTensor) -> "Tensor":
-    """Returns a tensor. Its file is opened anew, so that the pages leave our memory as soon as they are copied.
+    """Returns a tensor. Its file is mapped anew, so that the pages leave our memory as soon as they are copied.
 
-    Opening it parses its whole header, which with experts may list 100,000 tensors. Those are read by their offsets.
+    It is found by its offset, since opening the file as safetensors would parse the whole header for each tensor.
     """
     import torch  # a node sizes weights without it
 
     dtype = (DTYPES | PACKED_DTYPES).get(stored.dtype) if stored.size else None
-    if not stored.is_expert and (stored.header_bytes < LONG_HEADER_BYTES or not dtype):
+    if not stored.is_expert and not dtype:
         with safe_open(stored.path, "pt") as file:
             return file.get_tensor(stored.name)
     if not dtype:
         raise UnsupportedModel(f"{stored.name} is {stored.dtype} of the shape {stored.shape}, which isn't read.")
-    values = torch.from_numpy(read_bytes(stored)).view(getattr(torch, dtype))
+    kind = getattr(torch, dtype)
+    if stored.is_expert or stored.header_bytes >= LONG_HEADER_BYTES or stored.start % kind.itemsize:
+        values = torch.from_numpy(read_bytes(stored)).view(kind)  # there are too many to map, or it isn't aligned
+    else:
+        try:
+            mapped = torch.UntypedStorage.from_file(str(stored.path), False, stored.start + stored.size)
+        except RuntimeError as error:
+            raise _damaged(stored.path, error) from error
+        values = torch.asarray(mapped[stored.start :], dtype=torch.uint8).view(kind)
     return values.view(stored.shape[::-1]).T.contiguous() if stored.transposed else values.view(stored.shape)
 
 

@@ -132,4 +132,6 @@ class PlacementStatus(models.Model):
     def record(cls, model_id: int, **fields: Any) -> None:
         """Sets these fields of a model's status, which is made if there is none."""
         status = cls(model_id=model_id, **fields)
-        cls.objects.bulk_create([status], update_conflicts=True, unique_fields=["model"], update_fields=list(fields))
+        PlacementStatus.objects.bulk_create(
+            [status], update_conflicts=True, unique_fields=["model"], update_fields=list(fields)
+        )

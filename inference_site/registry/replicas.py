@@ -210,7 +210,7 @@ class Replica(models.Model):
             return
         slot = {"node": self.node, "number": self.number} if model.is_on_every_node else {}
         model.replicas.filter(state=self.State.FAILED, **slot).delete()
-        Placement.objects.filter(pk=self.placement_id).update(reload=False)
+        Placement.objects.filter(pk=self.placement_id or 0).update(reload=False)
         if model.commit not in ("", info.revision):
             self.drain()
         elif not self.is_outdated(model):

@@ -67,6 +67,7 @@ class NodeProcess:
                 except db.Error as error:
                     logger.warning("The node can't use the database: %s", error)
                     db.connection.close()
+                    self._planner.pause()
                 is_waiting = self._planner.is_waiting or self._launchers.is_warming_up
                 alarm.sleep(SHORT_INTERVAL_SECONDS if is_waiting else INTERVAL_SECONDS)
         with suppress(db.Error):  # so that its models are placed elsewhere while it drains

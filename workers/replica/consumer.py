@@ -18,7 +18,10 @@ from inference_site.jobs.values import AttemptId, Follow
 
 logger = logging.getLogger(__name__)
 
-LATE_IMPORTS = ("celery.app.amqp", "celery.app.builtins", "celery.concurrency.thread", "kombu.transport.redis")
+LATE_IMPORTS = (
+    *("celery.app.amqp", "celery.app.builtins", "celery.app.control", "celery.app.events", "celery.backends.base"),
+    *("celery.concurrency.thread", "celery.loaders.app", "celery.worker.strategy", "kombu.transport.redis"),
+)
 
 
 class _Reconnecting(CeleryConsumer):

@@ -13,7 +13,7 @@ from workers.node.placement.turns import BATCH_TURN_SECONDS, TURN_SECONDS
 
 @pytest.fixture
 def seeds(pytestconfig):
-    return range(100 if pytestconfig.getoption("--long") else 6)
+    return range(300 if pytestconfig.getoption("--long") else 12)
 
 
 def is_quiet(made):

@@ -18,7 +18,7 @@ from django.utils import timezone
 from inference_site.batches.models import Batch
 from inference_site.jobs.models import Request
 from inference_site.registry.models import Replica, ServedModel
-from inference_site.registry.nodes import Node
+from inference_site.registry.nodes import REPORT_SECONDS, Node
 from inference_site.registry.placements import Placement, PlacementStatus
 from inference_site.registry.replicas import STUCK_AFTER
 from workers.node.placement.facts import DeviceFacts, ModelFacts, NodeFacts, Plan, Refusal, Share, Status
@@ -53,11 +53,17 @@ class StoredPlanner:
         self._node = node
         self._batch_rows: Counter[int] = Counter()
         self._next_count = 0.0
+        self._not_before = 0.0
+
+    def pause(self) -> None:
+        """Stops planning for a while after a failure of the database, which has kept every node from reporting."""
+        self._not_before = time.monotonic() + 2 * REPORT_SECONDS
 
     def replan(self) -> bool:
         """Plans, if that falls to this node. Returns whether any node has something new to do."""
         self.is_waiting = False
-        if Node.objects.up().values_list("name", flat=True).first() != self._node:
+        first = Node.objects.up().values_list("name", flat=True).first()
+        if first != self._node or time.monotonic() < self._not_before:
             return False
         changes = self._changes()
         if changes.concern_nodes or changes.statuses or changes.lapsed:

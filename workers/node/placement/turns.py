@@ -104,7 +104,7 @@ class Tenants:
 
 def _without_needless(tenants: list[Tenant], excess: float) -> list[Tenant]:
     """Leaves out, from the costliest on, those without which the rest still free enough."""
-    needed = []
+    needed: list[Tenant] = []
     for tenant in reversed(tenants):
         if tenant.share.size <= excess and needed:
             excess -= tenant.share.size
