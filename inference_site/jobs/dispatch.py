@@ -85,7 +85,7 @@ def choose_target(served: ServedName, spec: RequestSpec | None = None) -> Target
 
     A candidate gets no call without a spec, such as a tokenizer's, and so no request with token ids either.
     """
-    may_try_candidate = bool(served.candidate and spec and not spec.names_token_ids)
+    may_try_candidate = bool(served.candidate and spec and not spec.depends_on_tokenizer)
     if (target := served.choose(may_try_candidate=may_try_candidate)) is None:
         raise ApiError(ALL_STOPPED)
     current_call().model_name = target.name

@@ -85,11 +85,11 @@ class RequestSpec(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_fie
         return self.sources[0] if self.sources and isinstance(self.sources[0], Conversation) else None
 
     @property
-    def names_token_ids(self) -> bool:
-        """Whether it holds token ids, which mean something else to a model with another tokenizer."""
+    def depends_on_tokenizer(self) -> bool:
+        """Whether it holds token ids, or only reads its prompt, as a call that counts or scores its tokens does."""
         prompts, params = self.pooling.inputs if self.pooling else self.sources, self.params
         settings = (params.logit_bias, params.allowed_token_ids, params.stop_token_ids, params.logprob_token_ids)
-        return any(settings) or any(isinstance(prompt, list) for prompt in prompts)
+        return params.max_tokens == 0 or any(settings) or any(isinstance(prompt, list) for prompt in prompts)
 
     @property
     def media(self) -> list[MediaPart]:

@@ -115,12 +115,16 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
         """Serves these models (name to source) in place of those that the last command line named.
 
         A flag that was dropped returns to its default. Settings that no flag has touched stay as the admin left them.
+        A source that comes back under a name that no model has is renamed, unless an alias has taken that name.
         """
         earlier = cls.objects.filter(serve_flags__isnull=False)
         earlier.update(other_names=None)
+        unnamed = {model.source: model for model in earlier.exclude(name__in=sources)}
         earlier.exclude(name__in=sources).update(enabled=False, serve_flags=None)
         for name, source in sources.items():
-            model = cls.objects.filter(name=name).first() or cls(name=name)
+            model = cls.objects.filter(name=name).first() or unnamed.pop(_absolute(source), None) or cls()
+            if not (model.pk and Alias.objects.filter(name=name).exists()):
+                model.name = name
             dropped = {flag: getattr(cls(), flag) for flag in model.serve_flags or ()}
             model.assign({**dropped, **flags, "source": source, "enabled": True, "serve_flags": list(flags)})
             model.full_clean()

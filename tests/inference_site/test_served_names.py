@@ -7,6 +7,7 @@ from django.test import Client
 from inference_site.accounts.models import ApiKey
 from inference_site.common.errors import ApiError
 from inference_site.jobs.dispatch import find_name
+from inference_site.registry.aliases import Alias
 from inference_site.registry.models import ServedModel
 from tests.batch_files import jsonl
 
@@ -45,11 +46,23 @@ def test_a_batch_keeps_to_its_keys_limit_under_any_name(new_batch, app_key, allo
 
 def test_names_last_as_long_as_the_command_line_gives_them(served):
     ServedModel.apply_command_line({"b": "owner/a"}, {"other_names": ["a"]})
-    assert find_name("a").target.model == find_name("b").target.model != served
+    assert find_name("a").target.model == find_name("b").target.model == served
     ServedModel.apply_command_line({"b": "owner/a"}, {})
     for name in "ac":
         with pytest.raises(ApiError):
             find_name(name)
+
+
+@pytest.mark.parametrize(("alias_has_the_name", "name"), [(False, "a"), (True, "a-v1")])
+def test_a_restart_finds_its_model_though_that_was_renamed(served, alias_has_the_name, name):
+    key = ApiKey.objects.create(name="an app", allowed_models=["a"])
+    served.name = "a-v1"
+    served.save()
+    if alias_has_the_name:
+        Alias.objects.create(name="a", model="a-v1")
+    ServedModel.apply_command_line({"a": "owner/a"}, {})
+    key.refresh_from_db()
+    assert (find_name("a").target.model, find_name("a").target.name, key.allowed_models) == (served, name, [name])
 
 
 @pytest.mark.parametrize("names", [["m"], [""], ["two\nlines"], list(map(str, range(64)))])

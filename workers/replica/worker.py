@@ -52,7 +52,7 @@ class Worker:
         self._database = Database()
         self._engine = EngineHost(self._name, engine_launcher)
         self._meter = LoadMeter()
-        self._tally = Tally()
+        self._tally = Tally(replica.model_id)
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
         self._drain_deadline: float | None = None

@@ -11,12 +11,13 @@ from django.utils import timezone
 
 from engine import SamplingParams
 from inference_site.accounts import console_keys
-from inference_site.accounts.models import ApiKey, LoginAttempt
+from inference_site.accounts.models import ApiKey, LoginAttempt, Team
 from inference_site.batches.models import Batch
 from inference_site.common.errors import Failure
 from inference_site.common.logs import Formatter, current_request
 from inference_site.files.models import File
 from inference_site.jobs.spec import Conversation, RequestSpec
+from inference_site.registry.aliases import Alias, Routing
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Memory, Node
 from tests.batch_files import jsonl
@@ -26,6 +27,7 @@ from tests.inference_site.console.conftest import REQUESTS, exported, streamed
 NAME = "\"'><i>name</i>"
 SECRET = "</script><i>private</i>"
 MODELS, KEYS, BATCHES = "/admin/registry/servedmodel/", "/admin/accounts/apikey/", "/admin/batches/batch/"
+ALIASES, TEAMS = "/admin/registry/alias/", "/admin/accounts/team/"
 
 
 @pytest.fixture
@@ -36,7 +38,9 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
     process_batches()
     settings = {"chat_template": NAME, "limit_mm_per_prompt": {NAME: 1}}
     ServedModel.objects.update(name=NAME, source=NAME, engine_settings=settings)
-    ApiKey.objects.update(name=NAME, allowed_models=[NAME])
+    team = Team.objects.create(name=NAME, monthly_tokens=10**6)
+    alias = Alias.objects.create(name=f"{NAME}2", model="gone", fallback=NAME, previous=Routing(model=NAME))
+    ApiKey.objects.update(name=NAME, allowed_models=[NAME], team=team)
     File.objects.update(filename=NAME)
     Batch.objects.update(model_name=NAME, metadata={NAME: SECRET})
     Node.objects.create(name=NAME, cores=1, memories=[Memory("RAM", 2, 1)], heard_at=timezone.now())
@@ -56,6 +60,7 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
             *(f"/admin/{page}" for page in ("", "usage/", "usage/?by=model", "usage/export/", "history/")),
             *(MODELS, f"{MODELS}{model.pk}/change/", f"{MODELS}{model.pk}/status/", f"{MODELS}{model.pk}/history/"),
             *(KEYS, f"{KEYS}{app_key.pk}/change/", BATCHES, f"{BATCHES}{batch.pk}/change/"),
+            *(ALIASES, f"{ALIASES}{alias.pk}/change/", TEAMS, f"{TEAMS}{team.pk}/change/", "/admin/usage/?by=team"),
             *(REQUESTS, *(f"{REQUESTS}{row.pk}/change/" for row in rows)),
         ],
         "reading": [
@@ -63,11 +68,15 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
             f"{REQUESTS}{good.pk}/beside/{bad.pk}/",
             *(f"{BATCHES}{batch.pk}/{role}.jsonl" for role in ("input", "output", "errors")),
         ],
-        "operating": [f"{MODELS}add/", f"{MODELS}{model.pk}/delete/", f"{KEYS}add/", "/admin/playground/"],
+        "operating": [
+            *(f"{MODELS}add/", f"{MODELS}{model.pk}/delete/", f"{KEYS}add/", "/admin/playground/"),
+            *(f"{ALIASES}add/", f"{ALIASES}{alias.pk}/delete/", f"{TEAMS}add/", f"{TEAMS}{team.pk}/delete/"),
+            f"{KEYS}{app_key.pk}/rotation/",
+        ],
         "changing": [
             *(f"{MODELS}{model.pk}/control/", f"{MODELS}check/", f"{KEYS}{app_key.pk}/revoke/", "/admin/token/"),
             *(f"{BATCHES}start/", f"{BATCHES}{batch.pk}/cancel/", f"{BATCHES}{batch.pk}/retry/"),
-            f"{REQUESTS}{good.pk}/cancel/",
+            *(f"{REQUESTS}{good.pk}/cancel/", f"{ALIASES}{alias.pk}/undo/"),
         ],
         "both": (f"/admin/playground/?request={good.pk}", f"{REQUESTS}{good.pk}/replay/"),
     }
