@@ -1,5 +1,6 @@
 """What a service needs to place a model on a machine: its task, its files' identity, and the devices' memory."""
 
+from engine.checkpoints.fingerprint import LENGTH as FINGERPRINT_LENGTH
 from engine.checkpoints.fingerprint import Stamp, fingerprint, stamps
 from engine.checkpoints.local import check_weights
 from engine.host import driver, machine
@@ -9,6 +10,7 @@ from engine.loader.sizing import DeviceMemory
 from engine.types import EngineConfig, Task
 
 __all__ = [
+    "FINGERPRINT_LENGTH",
     "DeviceMemory",
     "ProgressBar",
     "Stamp",

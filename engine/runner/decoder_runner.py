@@ -47,11 +47,13 @@ class DecoderRunner(Runner):
         self._captures: dict[int, Callable[[], None]] = {}  # of decode steps, by batch size
         self._lora_captures: dict[int, Callable[[], None]] = {}  # of those with adapters, made when first needed
         self._recent: OrderedDict[tuple[StepShape, bool], Callable[[], None]] = OrderedDict()
-        self.lora = LoraSlots(decoder, limits.lora, limits.token_budget + limits.unsplit, self._forget_lora_captures)
+        rows = limits.token_budget + limits.unsplit
+        self.lora = LoraSlots(decoder, limits.lora, rows, [self._lora_captures, self._recent])
 
     def allocate_cache(self, size: CacheSize) -> None:
         self._captures.clear()  # they point into the old cache
-        self._forget_lora_captures()
+        self._lora_captures.clear()
+        self._recent.clear()
         super().allocate_cache(size)
 
     def capture(self, sizes: Collection[int]) -> None:
@@ -85,10 +87,6 @@ class DecoderRunner(Runner):
         shape = self._buffer.decode_shape(size)
         self._buffer.fill([], shape, self.sampler.tokens, {})
         return self.kernels.capture(partial(self._forward, shape, has_lora))
-
-    def _forget_lora_captures(self) -> None:
-        self._lora_captures.clear()
-        self._recent.clear()
 
     def _embed(self, shape: StepShape, has_lora: bool) -> tuple[Step, Activations]:
         """Looks up the embeddings and rotations of the step that is in the buffer."""

@@ -2,9 +2,10 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,9 +30,9 @@ AdapterWeights = list[list[LoraUpdate | None]]  # for each linear layer, and eac
 class LoraSlots:
     """A `LoraStore` for our own decoder. It takes no memory until it is grown."""
 
-    def __init__(self, decoder: Decoder, limits: LoraLimits, rows: int, on_release: Callable[[], None]) -> None:
-        """Calls `on_release` before it frees the slots, which steps that were captured with them point into."""
-        self._on_release = on_release
+    def __init__(self, decoder: Decoder, limits: LoraLimits, rows: int, captures: list[dict[Any, Any]]) -> None:
+        """Takes the caches of captured steps that point into the slots, which it empties before it frees those."""
+        self._captures = captures
         self.count = self.rank = 0
         self.limits = limits
         self.rows = torch.full((rows,), NO_ADAPTER, dtype=torch.int32, device=decoder.kernels.device)
@@ -92,7 +93,8 @@ class LoraSlots:
     def _release(self) -> None:
         if self.count and self.rows.is_cuda:
             torch.cuda.synchronize()  # a step in flight may be reading them
-        self._on_release()
+        for captured in self._captures:
+            captured.clear()
         self.count, self.rank, self._digests = 0, 0, {}
         for layer in self._layers:
             layer.slots = None
@@ -109,7 +111,10 @@ class LoraSlots:
 
     def _read_files(self, adapter: LoraAdapter) -> AdapterWeights:
         reader = AdapterReader(Path(adapter.folder), self._decoder.lora.shapes, self._decoder.spec.family.names)
-        updates = {one.module: one for one in reader.updates()}
+        try:
+            updates = {one.module: one for one in reader.updates()}
+        except MemoryError as error:
+            raise LoadError("There is not enough RAM to read it.") from error
         if reader.digest != adapter.digest:
             raise LoadError("Its files have changed since they were checked.")
         return [

@@ -1,6 +1,8 @@
 """OpenAI's Models API: the models that a key may name."""
 
+from collections.abc import Callable
 from datetime import datetime
+from functools import cache
 from typing import Annotated, Any, Literal
 
 from django.http import HttpResponse
@@ -8,14 +10,17 @@ from msgspec import UNSET, UnsetType
 from rest_framework.request import Request
 from rest_framework.views import APIView
 
-from engine.types import Task
+from engine.types import ModelInfo, Task
 from inference_site.api.http.auth import caller
 from inference_site.api.http.clients import is_anthropics
 from inference_site.api.http.json_responses import json_response
 from inference_site.jobs.dispatch import find_name
 from inference_site.protocols.fields import about
 from inference_site.protocols.rendering import ApiObject, Count, UnixTime
+from inference_site.registry.models import ServedModel
 from inference_site.registry.names import ServedName, served_names
+
+Status = Callable[[ServedModel | None], tuple[ModelInfo | None, bool]]
 
 
 class ModelObject(ApiObject, tag="model"):
@@ -27,6 +32,7 @@ class ModelObject(ApiObject, tag="model"):
     id: str
     created: UnixTime
     owned_by: str
+    parent: Annotated[str | None, about("The base model of a LoRA adapter.")]
     ready: bool
     task: Task | None
     dimensions: Annotated[Count | None, about("Of an embedding model's vectors.")]
@@ -46,32 +52,39 @@ class ModelPage(ApiObject, tag="list"):
 
 
 class ModelList(APIView):
-    """Lists the enabled models that the caller may use, once for each of their names, and then its aliases."""
+    """Lists the enabled models that the caller may use, once for each of their names, and then adapters and aliases."""
 
     def get(self, request: Request) -> HttpResponse:
         key, names = caller(request), served_names()
-        data = [_model_object(request, served, name) for name, served in names.items() if key.may_use(served.name)]
-        return json_response(ModelPage(data))
+        usable, status = {name: one for name, one in names.items() if key.may_use(one.name)}, cache(_status)
+        return json_response(ModelPage([_model_object(request, one, name, status) for name, one in usable.items()]))
 
 
 class ModelDetail(APIView):
     """Returns one model."""
 
     def get(self, request: Request, name: str) -> HttpResponse:
-        return json_response(_model_object(request, find_name(name, caller(request)), name))
+        return json_response(_model_object(request, find_name(name, caller(request)), name, _status))
 
 
-def _model_object(request: Request, served: ServedName, name: str) -> ModelObject:
-    model = target.model if (target := served.choose()) else None
+def _status(model: ServedModel | None) -> tuple[ModelInfo | None, bool]:
+    """Returns what is known of a model, and whether it is ready."""
     info = model.known_info() if model else None
-    named = served.alias or model
+    return info, bool(model and info and model.is_ready())
+
+
+def _model_object(request: Request, served: ServedName, name: str, status: Status) -> ModelObject:
+    model = target.model if (target := served.choose()) else None
+    (info, is_ready), adapter = status(model), target.adapter if target else None
+    named = served.alias or adapter or model
     assert named is not None
     limits: dict[Any, int] = {name: most for name, most in info.media_limits.items() if most} if info else {}
     shown = ModelObject(
         id=name,
         created=int(named.created_at.timestamp()),
         owned_by="inference-site",
-        ready=bool(model and info and model.is_ready()),
+        parent=model.name if model and adapter else None,
+        ready=is_ready,
         task=info.task if info else None,
         dimensions=info.dimensions if info else None,
         prompt_names=list(info.prompts) if info else None,

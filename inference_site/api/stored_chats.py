@@ -24,8 +24,7 @@ from inference_site.jobs.models import LISTED_CHATS, Request, Status
 from inference_site.protocols.fields import read_fields
 from inference_site.protocols.openai.stored_chats import StoredChatUpdate, stored_chat, stored_messages
 from inference_site.protocols.reading.body import read_body
-from inference_site.registry.models import ServedModel
-from inference_site.registry.names import look_up
+from inference_site.registry.names import find_target, look_up
 
 MAX_SEARCHED = 10_000  # requests with one pair of metadata that a page checks against the other filters
 SPEC_EXPANSION = 4  # about how many times a spec has been compressed
@@ -80,8 +79,9 @@ def _list(request: HttpRequest) -> HttpResponse:
     limit, query = page_limit(request), request.query_params
     rows = caller(request).requests.filter(LISTED_CHATS)
     if name := query.get("model"):
-        if model := ServedModel.named(name):
-            rows = rows.filter(model=model)
+        if target := find_target(name):
+            own = {"model_name": name} if target.adapter else {"adapter__isnull": True}
+            rows = rows.filter(model=target.model, **own)
         else:
             rows = rows.filter(alias=name) if look_up(name) else rows.none()
     pairs = {found[1]: value for field, value in query.items() if (found := METADATA_FILTER.fullmatch(field))}

@@ -1,18 +1,14 @@
 """`/api/aliases`: lists, creates, moves and removes aliases."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 from django.contrib.admin.models import ADDITION, DELETION
-from django.core.exceptions import ValidationError
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from engine.types import InvalidRequest
-from inference_site.automation.base import OperatorView, changes_to
+from inference_site.automation.base import OperatorView, changes_to, refusing
 from inference_site.common.changes import describe_changes, describe_values
 from inference_site.registry.aliases import MAX_NAME_LENGTH, Alias, Routing
 from inference_site.registry.moves import change_alias, undo_move
@@ -63,7 +59,7 @@ class Aliases(AliasView):
     get = OperatorView.list_rows
 
     def post(self, request: Request) -> Response:
-        with _refusing():
+        with refusing():
             change_alias(alias := Alias(), **self.read().validated_data)
         self.record(alias, f"Created{describe_values(changes_to(Alias(), alias.settings))}", ADDITION)
         return Response(self.show(alias.pk), 201)
@@ -77,7 +73,7 @@ class OneAlias(AliasView):
 
     def patch(self, request: Request, pk: int) -> Response:
         before, alias = self.find(pk), self.find(pk)
-        with _refusing():
+        with refusing():
             change_alias(alias, **self.read(alias).validated_data)
         self.record(alias, describe_changes(changes_to(before, alias.settings)))
         return Response(self.show(pk))
@@ -93,17 +89,7 @@ class AliasUndo(AliasView):
 
     def post(self, request: Request, pk: int) -> Response:
         before, alias = self.find(pk), self.find(pk)
-        with _refusing():
+        with refusing():
             undo_move(alias)
         self.record(alias, f"Undid the last move. {describe_changes(changes_to(before, alias.settings))}")
         return Response(self.show(pk))
-
-
-@contextmanager
-def _refusing() -> Iterator[None]:
-    """Turns the first of Django's errors into a 400 that names its field."""
-    try:
-        yield
-    except ValidationError as error:
-        name, (problem, *_) = next(iter(error.message_dict.items()))
-        raise InvalidRequest(problem if problem.startswith(name) else f"{name}: {problem}", name) from None

@@ -1,11 +1,13 @@
 """What the operator's routes share: who may call them, how a body is read, and the history of what they change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from django.contrib.admin.models import CHANGE, LogEntry
 from django.contrib.auth.hashers import make_password
 from django.contrib.auth.models import User
+from django.core.exceptions import ValidationError
 from django.db.models import Model
 from django.utils.text import capfirst
 from rest_framework.generics import GenericAPIView
@@ -28,6 +30,18 @@ def changes_to(row: Model, values: Mapping[str, Any]) -> list[Change]:
     """Returns what giving a row these values would change. Only its own fields count, so never a secret."""
     labels = {field.name: str(capfirst(field.verbose_name)) for field in row._meta.fields}
     return [Change(labels[name], getattr(row, name), value) for name, value in values.items() if name in labels]
+
+
+@contextmanager
+def refusing(field_names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turns the first of Django's errors into a 400 that names its field, as `field_names` may respell it."""
+    try:
+        yield
+    except ValidationError as error:
+        name, (problem, *_) = next(iter(error.message_dict.items()))
+        sent = (field_names or {}).get(name, name)
+        message = sent + problem.removeprefix(name) if problem.startswith(f"{name} ") else f"{sent}: {problem}"
+        raise InvalidRequest(message, sent) from None
 
 
 class IsOperator(BasePermission):

@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from inference_site.automation import aliases, keys, metrics, served_models, teams, usage
+from inference_site.automation import adapters, aliases, keys, metrics, served_models, teams, usage
 
 urlpatterns = [
     path("api/models", served_models.Models.as_view()),
@@ -12,6 +12,10 @@ urlpatterns = [
         path(f"api/models/<int:pk>/{action}", served_models.ModelControl.as_view(), {"action": action})
         for action in ("start", "stop", "restart", "update")
     ),
+    path("api/adapters", adapters.Adapters.as_view()),
+    path("api/adapters/<int:pk>", adapters.OneAdapter.as_view()),
+    path("v1/load_lora_adapter", adapters.LoadLoraAdapter.as_view()),
+    path("v1/unload_lora_adapter", adapters.UnloadLoraAdapter.as_view()),
     path("api/aliases", aliases.Aliases.as_view()),
     path("api/aliases/<int:pk>", aliases.OneAlias.as_view()),
     path("api/aliases/<int:pk>/undo", aliases.AliasUndo.as_view()),

@@ -10,6 +10,7 @@ GROUPS = (
     (
         ("Dashboard", "monitoring", "admin:index", ""),
         ("Models", "deployed_code", "admin:registry_servedmodel_changelist", "registry.view_servedmodel"),
+        ("Adapters", "extension", "admin:registry_adapter_changelist", "registry.view_servedmodel"),
         ("Aliases", "alt_route", "admin:registry_alias_changelist", "registry.view_servedmodel"),
         ("Nodes", "dns", "console:nodes", "registry.view_servedmodel"),
         ("Playground", "chat", "console:playground", "jobs.add_request"),

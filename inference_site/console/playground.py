@@ -12,6 +12,7 @@ from inference_site.console.pages import get_readable, page, require
 from inference_site.console.transcript import media_url
 from inference_site.jobs.models import Request
 from inference_site.jobs.replay import repeatable_body
+from inference_site.registry.adapters import Adapter
 from inference_site.registry.models import ServedModel
 
 MOST_BYTES = settings.MAX_BODY_BYTES * 3 // 4  # of a file, once it is base64
@@ -23,6 +24,9 @@ def playground(request: HttpRequest) -> HttpResponse:
     usable = [(model, info) for model, info in known if info or model.on_demand]
     tasks = {model.name: info.task for model, info in usable if info and info.task != "generate"}
     models = {model.name: _chat_facts(model, info) for model, info in usable if model.name not in tasks}
+    models |= {
+        name: models[base] for name, base in Adapter.objects.values_list("name", "model__name") if base in models
+    }
     ranks = "rank" in request.GET or request.GET.get("model") in tasks or not models
     start: dict[str, Any] = {"body": {"model": request.GET.get("model")}, "media": []}
     if (request_id := request.GET.get("request", "")) and request_id.isprintable():

@@ -31,6 +31,7 @@ from inference_site.registry.placements import PlacementStatus
 
 BROKEN = Failure(503, "model_unavailable", "The model failed to load. The admin shows an operator why.", "model")
 ALL_STOPPED = Failure(503, "model_unavailable", "The models that this alias leads to are stopped.", "model")
+ONLY_GENERATES = Failure(400, "wrong_task", "This model is a LoRA adapter, which only generates text.", "model")
 IN_A_BATCH = Failure(409, "batch_unfinished", "This request is a row of an unfinished batch. Cancel the batch first.")
 
 
@@ -89,6 +90,8 @@ def choose_target(served: ServedName, spec: RequestSpec | None = None) -> Target
     if (target := served.choose(may_try_candidate=may_try_candidate)) is None:
         raise ApiError(ALL_STOPPED)
     current_call().model_name = target.name
+    if target.adapter and spec and spec.pooling:
+        raise ApiError(ONLY_GENERATES)
     return target
 
 
@@ -96,8 +99,10 @@ def only_model_name(key_id: int) -> str:
     """Returns the name of the one model that a key can use. Clients of vLLM, which serves one, may leave it out."""
     key = ApiKey.objects.get(pk=key_id)
     usable = [served for served in served_names().values() if key.may_use(served.name)]
-    models = {served.name for served in usable if not served.alias}
-    names = list(models or {served.name for served in usable})  # a new alias doesn't take a key's only model from it
+    models = {served.name for served in usable if not (served.alias or (served.target and served.target.adapter))}
+    names = list(
+        models or {served.name for served in usable}
+    )  # a new alias or adapter doesn't take a key's model from it
     if len(names) != 1:
         raise InvalidRequest(f"model must be given, since this key can use {len(names)}. See /v1/models.", "model")
     return names[0]

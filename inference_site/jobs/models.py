@@ -14,6 +14,7 @@ from django.db.models import Q
 from django.utils import timezone
 from msgspec.structs import replace
 
+from engine.types import LoraAdapter
 from inference_site.accounts.models import ApiKey, Team
 from inference_site.common.errors import Failure
 from inference_site.db.compiled import compiled, insert
@@ -27,6 +28,7 @@ from inference_site.jobs.shares import owner_of
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
 from inference_site.media.models import Link, LinkQuerySet
+from inference_site.registry.adapters import AdapterSource
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.names import ServedName, Target
 from inference_site.registry.prices import Prices
@@ -49,6 +51,7 @@ class Request(models.Model):
     model = models.ForeignKey(ServedModel, models.SET_NULL, null=True, related_name="requests", db_index=False)
     model_name = models.CharField("model", max_length=1024)  # the one that answers, once it has been routed
     alias = models.CharField(max_length=1024, null=True)  # that it came by
+    adapter = JSONText(AdapterSource)  # that `model_name` stood for, when it was accepted
     prices = JSONText(Prices)  # its model's, when it was accepted
     team = models.ForeignKey(Team, models.DO_NOTHING, null=True, related_name="+", db_constraint=False, db_index=False)
     batch = models.ForeignKey("batches.Batch", models.PROTECT, null=True, related_name="rows", db_index=False)
@@ -97,6 +100,7 @@ class Request(models.Model):
     pooled = Packed(Pooled)  # the answer of a pooling request, which has neither `inputs` nor `output`
 
     scheduled_at: datetime | None = None  # when an engine first ran it. Only its worker knows: this isn't stored
+    lora: LoraAdapter | None = None  # likewise: its adapter, as its worker has found it
 
     objects = RequestQuerySet.as_manager()
 

@@ -54,7 +54,8 @@ class Unindexed(Func):
 
 def routed_to(target: Target) -> dict[str, Any]:
     """Returns the columns of a request that say what is to answer it."""
-    return {"model_id": target.model.pk, "model_name": target.name, "prices": target.model.prices}
+    adapter = target.adapter.located if target.adapter else None
+    return {"model_id": target.model.pk, "model_name": target.name, "adapter": adapter, "prices": target.model.prices}
 
 
 def outcome(status: Status, error: Failure | None) -> str:

@@ -13,6 +13,7 @@ from django.utils import timezone
 from engine.types import ModelInfo
 from inference_site.db.compiled import compiled
 from inference_site.fields import JSONText
+from inference_site.registry.adapters import Adapter
 from inference_site.registry.aliases import MAX_NAME_LENGTH, Alias
 from inference_site.registry.model_settings import ModelSettings, RevertedChange
 from inference_site.registry.nodes import Node
@@ -68,12 +69,14 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
         for field in ("source", "name", "revision"):
             if not getattr(self, field).isprintable():
                 raise ValidationError({field: f"{field} must be printable text."})
-        self.source = _absolute(self.source)  # workers may run from elsewhere
+        self.source = absolute_source(self.source)  # workers may run from elsewhere
         self._check_names()
         self.clean_placement()
         super().clean()
         if draft := self.engine_config().draft_config():
-            self.assign({"speculative_config": self.settings["speculative_config"] | {"model": _absolute(draft.model)}})
+            self.assign(
+                {"speculative_config": self.settings["speculative_config"] | {"model": absolute_source(draft.model)}}
+            )
 
     def _check_names(self) -> None:
         """Raises `ValidationError` unless each of its names is well formed, and would lead to no other model."""
@@ -87,6 +90,8 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
                 raise ValidationError({"name": f"{name} is already a name of the model {other.name}."})
         if alias := Alias.objects.filter(name__in=self.names).first():
             raise ValidationError({"name": f"{alias.name} is already the name of an alias."})
+        if adapter := Adapter.objects.filter(name__in=self.names).first():
+            raise ValidationError({"name": f"{adapter.name} is already the name of an adapter."})
 
     @property
     def names(self) -> list[str]:
@@ -95,7 +100,7 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
     @property
     def is_named_by_mistake(self) -> bool:
         """Whether its name is only a copy of a source that has never loaded, so that no client can depend on it."""
-        return self.working is None and bool(self.name) and _absolute(self.name) == self.source
+        return self.working is None and bool(self.name) and absolute_source(self.name) == self.source
 
     @classmethod
     def enabled_names(cls) -> "models.QuerySet[ServedModel, str]":
@@ -122,7 +127,7 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
         unnamed = {model.source: model for model in earlier.exclude(name__in=sources)}
         earlier.exclude(name__in=sources).update(enabled=False, serve_flags=None)
         for name, source in sources.items():
-            model = cls.objects.filter(name=name).first() or unnamed.pop(_absolute(source), None) or cls()
+            model = cls.objects.filter(name=name).first() or unnamed.pop(absolute_source(source), None) or cls()
             if not (model.pk and Alias.objects.filter(name=name).exists()):
                 model.name = name
             dropped = {flag: getattr(cls(), flag) for flag in model.serve_flags or ()}
@@ -263,7 +268,7 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
 add_setting_fields(ServedModel)
 
 
-def _absolute(source: str) -> str:
+def absolute_source(source: str) -> str:
     """Returns a source with its path absolute, if it is a folder, a file or FOLDER:QUANT on this machine."""
     for place in filter(None, (source, source.rpartition(":")[0])):
         with suppress(OSError, RuntimeError):  # then it is no path, and the engine will say so

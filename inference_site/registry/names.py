@@ -10,20 +10,22 @@ from functools import cached_property
 from django.db.models import QuerySet
 
 from inference_site.db.compiled import compiled
+from inference_site.registry.adapters import Adapter
 from inference_site.registry.aliases import Alias
 from inference_site.registry.models import ServedModel
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What can answer a request: an enabled model, under the name that answers, keys and usage know it by."""
+    """What can answer a request: an enabled model or an adapter of one, under the name that keys and usage know."""
 
     model: ServedModel
     name: str
+    adapter: Adapter | None = None
 
     @cached_property
     def is_up(self) -> bool:
-        return self.model.is_up()
+        return not (self.adapter and self.adapter.has_just_failed) and self.model.is_up()
 
     @cached_property
     def is_broken(self) -> bool:
@@ -62,8 +64,13 @@ def look_up(name: str) -> ServedName | None:
 
 def find_target(name: str) -> Target | None:
     """Returns the target that has this name itself, and not through an alias."""
-    model = ServedModel.named(name) if name else None
-    return Target(model=model, name=model.name) if model else None
+    if not (name and name.isprintable()):
+        return None
+    if model := ServedModel.named(name):
+        return Target(model=model, name=model.name)
+    adapter = _adapter(name).first()
+    model = _enabled_model(adapter.model_id).first() if adapter else None
+    return Target(model=model, name=name, adapter=adapter) if model else None
 
 
 def answering(alias: Alias) -> Target | None:
@@ -73,7 +80,7 @@ def answering(alias: Alias) -> Target | None:
 
 def target_names() -> list[str]:
     """Returns the name of every target, and those that stopped models would have, in alphabetical order."""
-    return list(ServedModel.objects.values_list("name", flat=True))
+    return sorted(name for table in (ServedModel, Adapter) for name in table.objects.values_list("name", flat=True))
 
 
 def allowable_names() -> list[str]:
@@ -84,8 +91,12 @@ def allowable_names() -> list[str]:
 def served_names() -> dict[str, ServedName]:
     """Returns every name that clients can send. A model's other names share one value with its first."""
     names = {}
-    for model in ServedModel.objects.filter(enabled=True).order_by("pk"):
+    models = ServedModel.objects.filter(enabled=True).order_by("pk").in_bulk()
+    for model in models.values():
         names |= dict.fromkeys(model.names, ServedName(name=model.name, target=Target(model=model, name=model.name)))
+    for adapter in (one for one in Adapter.objects.all() if one.model_id in models):
+        target = Target(model=models[adapter.model_id], name=adapter.name, adapter=adapter)
+        names[adapter.name] = ServedName(name=adapter.name, target=target)
     return names | {alias.name: _follow(alias) for alias in Alias.objects.all()}
 
 
@@ -97,3 +108,13 @@ def _follow(alias: Alias) -> ServedName:
 @compiled
 def _alias(name: str) -> QuerySet[Alias]:
     return Alias.objects.filter(name=name)
+
+
+@compiled
+def _adapter(name: str) -> QuerySet[Adapter]:
+    return Adapter.objects.filter(name=name)
+
+
+@compiled
+def _enabled_model(pk: int) -> QuerySet[ServedModel]:
+    return ServedModel.objects.filter(enabled=True, pk=pk)

@@ -8,8 +8,9 @@ from django.db import models
 from django.utils import timezone
 from msgspec import Struct
 
-from engine.types import EngineConfig
+from engine.types import EngineConfig, LoraAdapter
 from inference_site.fields import JSONText
+from inference_site.registry.adapters import AdapterSource
 from inference_site.registry.sizings import Sizing
 
 REPORT_SECONDS = 2
@@ -107,6 +108,8 @@ class Check(models.Model):
     with_weights = models.BooleanField(default=False)  # whether a folder's weights must be whole too
     node = models.CharField(max_length=300, blank=True)
     findings = JSONText(Findings)
+    adapter = JSONText(AdapterSource)  # if it is this adapter of the model that is to be checked
+    found_adapter = JSONText(LoraAdapter)
     problem = models.TextField(blank=True)
     asked_at = models.DateTimeField(default=timezone.now)
 
@@ -115,15 +118,22 @@ class Check(models.Model):
 
     @property
     def done(self) -> bool:
-        return bool(self.findings or self.problem)
+        return bool(self.findings or self.found_adapter or self.problem)
 
     @classmethod
-    def ask(cls, config: EngineConfig, only_on: str = "", *, with_weights: bool = False) -> "Check":
+    def ask(
+        cls,
+        config: EngineConfig,
+        only_on: str = "",
+        *,
+        with_weights: bool = False,
+        adapter: AdapterSource | None = None,
+    ) -> "Check":
         """Queues a check. If too many are waiting, returns an unsaved one whose problem says so."""
         cls.objects.filter(asked_at__lt=timezone.now() - 2 * CHECK_LIFE).delete()
         if cls.objects.filter(node="", problem="").count() >= MAX_CHECKS:
             return cls(problem=f"{MAX_CHECKS} checks are waiting already. Try again shortly.")
-        return cls.objects.create(config=config, only_on=only_on, with_weights=with_weights)
+        return cls.objects.create(config=config, only_on=only_on, with_weights=with_weights, adapter=adapter)
 
     @classmethod
     def claim(cls, node: str) -> "Check | None":
@@ -134,6 +144,9 @@ class Check(models.Model):
 
     def answer(self, findings: Findings | None, problem: str) -> None:
         Check.objects.filter(pk=self.pk).update(findings=findings, problem=problem.replace("\0", ""))
+
+    def answer_adapter(self, found: LoraAdapter) -> None:
+        Check.objects.filter(pk=self.pk).update(found_adapter=found)
 
     def poll(self) -> "Check":
         """Reloads the check and returns it. One that can't expect an answer is given a problem that says so."""

@@ -70,7 +70,7 @@ def test_a_chat_template_is_inline_or_a_file(tmp_path):
         ("m --uds /run/socket", "--uds"),
         ("m --middleware my.Auth", "--middleware"),
         ("m --allowed-media-domains a.example b.example", "--allowed-media-domains"),
-        ("m --lora-modules a=b", "--lora-modules"),
+        ("m --lora-modules a", "--lora-modules"),
         ("m --logits-processors my.Processor", "--logits-processors"),
         ("m --logprobs-mode processed_logprobs", "--logprobs-mode"),
         ("m --tokenizer_mode mistral", "--tokenizer-mode"),
@@ -151,7 +151,13 @@ def test_every_option_of_vllms_is_noted_or_refused_by_its_name():
     for name, option in VLLM_OPTIONS.items():
         flags = [flag(name), "7"] if option.takes else [flag(name)]
         if f"vllm:{name}" not in (options := parse("m", *flags)):
-            assert name in ("hf_token", "root_path", "data_parallel_size", *SWITCHES)  # which serve honours
+            assert name in (
+                "hf_token",
+                "root_path",
+                "data_parallel_size",
+                "lora_modules",
+                *SWITCHES,
+            )  # which serve honours
         elif option.is_needless:
             assert read_model_flags(options).notes == [f"{flag(name)} is ignored: {option.reason}."]
         else:

@@ -48,7 +48,8 @@ class StepMeter:
         """Returns a report with what it has gathered and the scheduler's present load, and starts afresh."""
         scheduler = self._core.scheduler
         stats, self._stats = self._stats, StepStats()
-        return Stepped(deltas, len(scheduler.running), len(scheduler.waiting), scheduler.cache.usage, stats)
+        waiting = len(scheduler.waiting) + len(self._core.lora.waiting)
+        return Stepped(deltas, len(scheduler.running), waiting, scheduler.cache.usage, stats)
 
 
 class PoolingMeter:

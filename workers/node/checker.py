@@ -1,11 +1,13 @@
 """Answers checks of models, one at a time, each in a process of its own, so that none waits behind an engine's work."""
 
 import subprocess
+from typing import Any
 
 import msgspec
 
 from engine.resources import DeviceMemory, check_weights
-from engine.types import EngineConfig, LoadError
+from engine.types import EngineConfig, LoadError, LoraAdapter
+from inference_site.registry.adapters import AdapterSource
 from inference_site.registry.nodes import CHECK_SECONDS, Check, Findings
 from workers.devices.node_report import NodeMeter, NodeReport
 from workers.process.children import child_environment, describe_exit, python
@@ -16,6 +18,9 @@ def answer_check(node: str, meter: NodeMeter) -> bool:
     if (check := Check.claim(node)) is None:
         return False
     try:
+        if check.adapter:
+            check.answer_adapter(_examine_adapter(check.config, check.adapter))
+            return True
         if check.with_weights:
             _check_weights(check.config)
         findings = _examine(check.config, meter.report)
@@ -48,11 +53,20 @@ def _examine(config: EngineConfig, report: NodeReport) -> Findings:
         raise LoadError(report.no_gpu.refusal)
     device = max(gpus, key=lambda one: (one.total_bytes, one.free_bytes)) if gpus and config.device != "cpu" else ram
     empty = DeviceMemory(total_bytes=device.total_bytes, free_bytes=device.total_bytes, is_gpu=device is not ram)
-    payload = msgspec.json.encode((config, empty))
+    return msgspec.convert({**_run_check(config, empty), "room": device}, Findings)
+
+
+def _examine_adapter(config: EngineConfig, adapter: AdapterSource) -> LoraAdapter:
+    """Downloads an adapter and checks it against its base, or raises `LoadError`."""
+    return msgspec.convert(_run_check(config, msgspec.structs.astuple(adapter)), LoraAdapter)
+
+
+def _run_check(*question: Any) -> dict[str, Any]:
+    """Returns the answer of `check_process`, or raises `LoadError`."""
     try:
         reply = subprocess.run(
             python("workers.node.check_process"),
-            input=payload,
+            input=msgspec.json.encode(question),
             env=child_environment(),
             stdout=subprocess.PIPE,
             timeout=CHECK_SECONDS,
@@ -64,4 +78,4 @@ def _examine(config: EngineConfig, report: NodeReport) -> Findings:
         raise LoadError(f"The check {describe_exit(error.returncode)}. The node's log says why.") from None
     if isinstance(answer := msgspec.json.decode(reply.stdout), str):
         raise LoadError(answer)
-    return msgspec.convert({**answer, "room": device}, Findings)
+    return answer

@@ -16,6 +16,7 @@ from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
 from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position, Times
 from workers.ipc.messages import HOLD_SECONDS
+from workers.replica.inputs.adapters import UNLOADABLE
 
 QUARANTINE_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
 QUARANTINE_GROWTH, QUARANTINE_STEPS = 4, 3  # with each further death, for a fault that takes its time
@@ -37,6 +38,7 @@ class Attempt:
         self.ended = threading.Event()
         self.status = Status.RUNNING
         self.error: Failure | None = None
+        self.adapter_problem = ""  # why the engine couldn't load its adapter
         self.choice_offsets: dict[str, int] = {}  # for each of its engine requests, where its choices start
         self._echoes: dict[str, Echo] = {}  # for those of them that have one
         self._open = 0
@@ -56,7 +58,7 @@ class Attempt:
         self._unheard = {index for index, choice in enumerate(row.output) if choice.finish_reason is None}
         self._open = len(self._unheard)
         sharing: dict[str, Any] = {"group": row.id, "low_priority": self.low_priority, "owner": str(row.owner)}
-        sharing["priority"] = row.priority
+        sharing |= {"priority": row.priority, "lora": row.lora}
         for position, item in enumerate(inputs):
             choices = row.output[position * n : position * n + n]
             for choice in choices:
@@ -130,6 +132,9 @@ class Attempt:
             row.output[0].times = Times(times.scheduled, first_content, now)
 
     def _failure(self, delta: Delta) -> Failure:
+        if delta.error and delta.error_param == "lora_request":
+            self.adapter_problem = delta.error
+            return UNLOADABLE
         if delta.error and delta.error_param:
             return Failure.of(as_sent(InvalidRequest(delta.error, delta.error_param), self.row.spec.field_names))
         return Failure(500, "generation_failed", f"The engine failed: {delta.error}")

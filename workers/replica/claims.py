@@ -278,8 +278,9 @@ class Claims:
             if row.pk in backed_off:
                 continue
             queue = RequestQueue.of(row)
-            foreign = row.stream and row.fingerprint not in (None, self._fingerprint)
-            if (queue in self.passed_over or row.queued_at < late) and not (foreign and awaited(row.fingerprint)):
+            of_model: Any = row.fingerprint and row.fingerprint.partition("+")[0]  # without its adapter's
+            foreign = row.stream and of_model not in (None, self._fingerprint)
+            if (queue in self.passed_over or row.queued_at < late) and not (foreign and awaited(of_model)):
                 queues[queue].append(row)
         return queues
 

@@ -4,8 +4,9 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from django.db.models import Count, Q, QuerySet
-from django.db.models.functions import Coalesce
+from django.db.models.functions import Coalesce, Left
 
+from engine.resources import FINGERPRINT_LENGTH
 from engine.types import ModelInfo
 from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
@@ -46,9 +47,10 @@ def summary(request_id: str, model_id: int) -> QuerySet[Request, tuple[Any, ...]
 
 @compiled
 def offered(request_id: str, model_id: int, fingerprint: str) -> RequestQuerySet:
-    """Locks a request to claim it, unless it is a stream that began under another fingerprint."""
-    ours = Q(stream=False) | Q(fingerprint=None) | Q(fingerprint=fingerprint)
-    return waiting_singles(model_id).filter(ours, pk=request_id).to_claim()
+    """Locks a request to claim it, unless it is a stream that began under a model of another fingerprint."""
+    ours = Q(stream=False) | Q(fingerprint=None) | Q(of_model=fingerprint)
+    rows = waiting_singles(model_id).alias(of_model=Left("fingerprint", FINGERPRINT_LENGTH))  # without its adapter's
+    return rows.filter(ours, pk=request_id).to_claim()
 
 
 @compiled

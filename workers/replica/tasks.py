@@ -34,6 +34,7 @@ from workers.replica.backlog import Backlog
 from workers.replica.budget import await_budget
 from workers.replica.claims import MAX_PASSES, Claims
 from workers.replica.database import Database
+from workers.replica.inputs.adapters import Adapters
 from workers.replica.inputs.media import AttemptMedia
 from workers.replica.inputs.prompts import Prompts, cache_salt
 
@@ -66,6 +67,7 @@ class Tasks:
         self.has_room = threading.Event()  # tells the feeder to look for work
         self._model_id = replica.model_id
         self.prompts = Prompts(replica, info, self.claims.sampling_defaults)
+        self._adapters = Adapters(replica, info, database)
         self._engine = engine
         self._database = database
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
@@ -95,6 +97,8 @@ class Tasks:
         self._try(self._start, attempt, pools)
         attempt.ended.wait()
         self._withdraw(attempt)
+        if attempt.adapter_problem:
+            self._adapters.report_failure(row.adapter, attempt.adapter_problem)
         committed = self._commit(attempt)
         if attempt.low_priority:
             return
@@ -216,6 +220,8 @@ class Tasks:
     def _start(self, attempt: Attempt, pools: KeyPools) -> None:
         """Sends a text request to the engine, or hands one with media to its key's pools."""
         row = attempt.row
+        if row.adapter:
+            row.lora = self._adapters.open(row.adapter)
         if not (parts := row.spec.media):
             with pools.building:
                 attempt.raise_if_ended()
@@ -245,7 +251,8 @@ class Tasks:
         row, prompts = attempt.row, self.prompts
         if not prompts.can_resume(row):
             inputs = await_budget(attempt, inputs, self._database, pools.budget_lock)
-        if not self._database.run_unsynced(row.record_inputs, inputs, prompts.checkpoint, prompts.fingerprint):
+        identity = prompts.checkpoint_of(row), prompts.fingerprint_of(row)
+        if not self._database.run_unsynced(row.record_inputs, inputs, *identity):
             raise AttemptOver
         if row.stream and row.listener:
             broker().tell_listener(row.listener, [Update(row.id, row.attempt, row.prompt_tokens)])

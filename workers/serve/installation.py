@@ -7,11 +7,13 @@ from typing import Any
 
 from django.core.exceptions import ValidationError
 from django.core.management import CommandError, CommandParser, call_command
+from django.db import transaction
 
 from inference_site.accounts.credentials import ensure_admin, ensure_first_key, ensure_listed_keys
 from inference_site.accounts.roles import ensure_roles
 from inference_site.db.maintenance import make_shrinkable
 from inference_site.registry.models import ServedModel
+from workers.serve.lora_flags import CommandLineAdapters
 from workers.serve.model_flags import add_model_flags, flag, read_model_flags
 
 logger = logging.getLogger(__name__)
@@ -39,14 +41,24 @@ class Installation:
         for note in self.models.notes:
             logger.warning("%s", note)
 
-    def prepare(self) -> None:
-        """Migrates the database, creates the roles, and registers the command line's models."""
+    def prepare(self, *, is_a_node: bool = False) -> None:
+        """Migrates the database, creates the roles, and registers the command line's models and adapters.
+
+        A machine that is to run them checks the adapters first.
+        """
         call_command("migrate", verbosity=0, skip_checks=True)
         make_shrinkable()
         ensure_roles()
+        if not self.models.sources:
+            return
+        adapters = CommandLineAdapters(self.models.adapters)
+        if is_a_node:
+            adapters.check(self.models.sources, self.models.settings)
         try:
-            if self.models.sources:
+            with transaction.atomic():
+                adapters.remove_others()
                 ServedModel.apply_command_line(self.models.sources, self.models.settings)
+                adapters.register()
         except ValidationError as error:
             field, messages = next(iter(error.message_dict.items()))
             raise CommandError(f"{flag(field)}: {messages[0]}") from error

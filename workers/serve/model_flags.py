@@ -16,6 +16,7 @@ from inference_site.registry.model_settings import ENGINE_SETTINGS
 from inference_site.registry.models import ServedModel
 from inference_site.registry.placements import PLACEMENT_SETTINGS
 from workers.serve.flag_parser import json_or_text
+from workers.serve.lora_flags import LoraModule, read_lora_modules
 
 FLAG_NAMES = {
     "source": "model",
@@ -34,6 +35,7 @@ class ModelFlags:
 
     sources: dict[str, str]  # by served name
     settings: dict[str, Any]  # fields of `ServedModel`, for each of them
+    adapters: list[LoraModule]
     notes: list[str]  # a line for each flag that has no effect
 
 
@@ -53,6 +55,8 @@ def add_model_flags(parser: CommandParser) -> None:
     for name in ("idle_seconds", "min_replicas", "max_replicas"):
         add(flag(name), type=int, metavar="N", help=helps[name])
     add("--node-labels", action="extend", nargs="+", metavar="LABEL", help=helps["node_labels"])
+    adapters = "LoRA adapters of the model, each with its served name and its hub id or folder."
+    add("--lora-modules", action="extend", nargs="+", default=[], metavar="NAME=PATH", help=adapters)
     for name, setting in ENGINE_FLAGS.items():
         add(flag(name), help=setting.help.replace("%", "%%"), **_argument_options(setting))
     for name, takes in SHORTHANDS.items():
@@ -83,7 +87,8 @@ def read_model_flags(options: Mapping[str, Any]) -> ModelFlags:
         raise CommandError(f"{flag(min(settings))} needs a model to apply to. Give the model first, or with --model.")
     if other_names:
         settings["other_names"] = other_names
-    return ModelFlags(sources=sources, settings=settings, notes=notes + more)
+    adapters = read_lora_modules(given["lora_modules"], sources)
+    return ModelFlags(sources=sources, settings=settings, adapters=adapters, notes=notes + more)
 
 
 def flag(field: str) -> str:

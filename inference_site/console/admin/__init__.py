@@ -1,5 +1,5 @@
 """One module for each table that the console shows. Importing them registers them."""
 
-from inference_site.console.admin import aliases, batches, keys, models, requests, teams, users
+from inference_site.console.admin import adapters, aliases, batches, keys, models, requests, teams, users
 
-__all__ = ["aliases", "batches", "keys", "models", "requests", "teams", "users"]
+__all__ = ["adapters", "aliases", "batches", "keys", "models", "requests", "teams", "users"]

@@ -35,7 +35,7 @@ from inference_site.jobs.models import Request, Status
 from inference_site.jobs.queries import CONTENT
 from inference_site.jobs.replay import obstacle, replay
 from inference_site.protocols.table import PROTOCOLS
-from inference_site.registry.models import ServedModel
+from inference_site.registry.names import served_names
 
 EXCERPTED = 200_000  # the longest body whose spec the list reads for an excerpt
 SHORT_SPEC = Case(When(LessThan(Length("body"), EXCERPTED), then=F("spec")))
@@ -87,7 +87,7 @@ class RequestAdmin(ReadOnlyAdmin):
             transcript = context["transcript"]
             context |= {"conversation": transcript.conversation(), "prompts": transcript.prompts()}
             context |= {"tools": transcript.tools(), "line": _written_line(row), "obstacle": obstacle(row)}
-        names = ServedModel.enabled_names()
+        names = sorted({served.name for served in served_names().values() if not served.alias})
         deletable = self.has_delete_permission(request, row)
         return page(
             request, "request", "Request", opts=self.opts, original=row, names=names, deletable=deletable, **context

@@ -54,7 +54,7 @@ class Command(flag_parser.Command):
             _lock_data(stack)
             listener = stack.enter_context(listen(host, port))
             redis_command = _find_redis(stack)
-            installation.prepare()
+            installation.prepare(is_a_node=True)
             _end_replicas()
 
             supervisor = stack.enter_context(closing(Supervisor()))

@@ -24,6 +24,7 @@ from workers.replica.inputs.bounds import within_reply_limit
 from workers.replica.sampling_defaults import SamplingDefaults
 
 REPLACED = Failure(503, "model_replaced", "The model was replaced in the middle of this answer.", "model")
+ADAPTER_DIGITS = 16  # of an adapter's digest, in a fingerprint
 ANSWER_SHARE = 8  # when turns are dropped, an answer of no stated length gets one part in this many of the context
 
 Read = Callable[[MediaPart], bytes]
@@ -88,7 +89,17 @@ class Prompts:
 
     def can_resume(self, row: Request) -> bool:
         """Returns whether an earlier attempt was accepted by this very model, so that its answer can be continued."""
-        return bool(row.inputs) and row.fingerprint == self.fingerprint
+        return bool(row.inputs) and row.fingerprint == self.fingerprint_of(row)
+
+    def fingerprint_of(self, row: Request) -> str:
+        """Returns the fingerprint of what answers a request: the model's, and then any adapter's digest."""
+        return f"{self.fingerprint}+{row.lora.digest[:ADAPTER_DIGITS]}" if row.lora else self.fingerprint
+
+    def checkpoint_of(self, row: Request) -> str:
+        """Returns the source and revision of what answers a request."""
+        if row.lora is None:
+            return self.checkpoint
+        return f"{self.checkpoint} + {row.adapter.source}" + (f"@{row.lora.revision}" if row.lora.revision else "")
 
     def _restore_or_build(self, row: Request, read: Read) -> list[Input]:
         """Returns the stored inputs, or new ones. The row has no pixels, so each attempt builds prompts with media."""
@@ -113,7 +124,7 @@ class Prompts:
             return self._admit(inputs, spec)
         except (InvalidRequest, ApiError):  # its page shows what was refused
             row.inputs = StoredInputs.of_refused(inputs, spec.params, self._info.sampling_defaults | unset)
-            row.checkpoint = self.checkpoint
+            row.checkpoint = self.checkpoint_of(row)
             raise
 
     def _admit(self, inputs: list[Input], spec: RequestSpec) -> list[Input]:
