@@ -162,6 +162,9 @@ class Kernels(Protocol):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns a quicker way to repeat `work` on the same buffers. `work` must consist of the operations below."""
 
+    def call(self, work: Callable[[], None]) -> None:
+        """Runs torch code, such as a collective, in its turn among the operations. A capture repeats it."""
+
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Copies each token's row of a packed matrix to `out`."""
 

@@ -57,6 +57,9 @@ class ReferenceKernels:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
 
+    def call(self, work: Callable[[], None]) -> None:
+        work()
+
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
         if isinstance(matrix.weight, Tensor):
             self.gather(matrix.weight, token_ids, out)

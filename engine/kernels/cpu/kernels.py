@@ -77,6 +77,9 @@ class CpuKernels:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self._ops.capture(work)
 
+    def call(self, work: Callable[[], None]) -> None:
+        self._ops.call(work)
+
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
         arguments = (token_ids, matrix.weight.values, out, out.shape[1], matrix.weight)
         self._ops.by_rows(Op.EMBED, len(out), *arguments, scratch_floats=linear.EXPANDED_WORDS)

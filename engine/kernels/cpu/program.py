@@ -40,6 +40,7 @@ HEADER_BYTES = 24  # before the arguments
 TASK_ROWS = 8
 OWN_FLOATS = 64  # at the start of a thread's scratch memory, for the arguments of an expert's product
 SPINS_BEFORE_SLEEP = 20_000
+NEVER_COMPILED = ("kernels", "mixture", "pool", "recorder")  # modules whose changes leave the compiled code valid
 
 
 class Op(IntEnum):
@@ -216,7 +217,8 @@ def compile_interpreter() -> Callable[..., int]:
     The threads share `counters`, which is zeroed and [threads + 1, ops].
     """
     binding.initialize_native_asmparser()  # for the one instruction that is written in assembly
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+    files = (path for path in sorted(Path(__file__).parent.rglob("*.py")) if path.stem not in NEVER_COMPILED)
+    sources = b"".join(path.read_bytes() for path in files)
     constants = [*(value for name, value in vars(interface).items() if name.isupper()), recurrent.SPAN_WORDS]
     version = int(hashlib.sha256(sources + repr(constants).encode()).hexdigest()[:15], 16)
 

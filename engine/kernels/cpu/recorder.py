@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -29,6 +30,7 @@ class Recording:
     """The operations that a capture has collected so far."""
 
     ops: list[list[int]] = field(default_factory=list)
+    calls: list[tuple[int, Callable[[], None]]] = field(default_factory=list)  # each after so many operations
     scratch_floats: int = 0
     held: list[Argument] = field(default_factory=list)  # operations hold bare addresses, so these must outlive them
 
@@ -60,7 +62,25 @@ class Recorder:
         ops = np.array(recording.ops, np.int64)
         recording.ops.clear()
         pool = self._pool
-        return lambda: pool.run(ops, recording.scratch_floats)
+        if not recording.calls:
+            return lambda: pool.run(ops, recording.scratch_floats)
+        programs = np.split(ops, [count for count, _ in recording.calls])
+
+        def replay() -> None:
+            for program, call in zip_longest(programs, (call for _, call in recording.calls)):
+                if len(program):
+                    pool.run(program, recording.scratch_floats)
+                if call:
+                    call()
+
+        return replay
+
+    def call(self, work: Callable[[], None]) -> None:
+        """Cuts the capture in progress, so that `work` runs between two programs, or runs it at once."""
+        if self._recording is None:
+            work()
+        else:
+            self._recording.calls.append((len(self._recording.ops), work))
 
     def workspace(self, words: int) -> Tensor:
         """Returns memory for operations to hand results on in. The next caller gets the same."""
