@@ -63,6 +63,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     task: str = "generate"
     route: str
     media_limits: dict[str, int]
+    unused_towers: str = ""  # a notice, if the checkpoint has vision or audio towers that aren't run
     context: int
     has_chat_template: bool
     weight_bytes: int

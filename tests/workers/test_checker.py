@@ -8,6 +8,7 @@ from inference_site.registry.models import ServedModel
 from inference_site.registry.nodes import Check
 from tests.checkpoints import make_checkpoint
 from tests.gguf_files import FIXTURES
+from tests.vision import make_gemma4
 from workers.devices.node_report import NodeMeter
 from workers.node import checker
 
@@ -30,6 +31,13 @@ def test_a_model_whose_context_does_not_fit_passes_with_the_one_that_it_would_ge
     answer_check("a node")
     page = render_to_string("console/check.html", {"check": check.poll()})
     assert "It can be served" in page and f"{check.findings.context} tokens instead of {2**22}" in page
+
+
+def test_the_check_warns_of_a_tower_that_is_not_run(db, tmp_path):
+    check = Check.ask(EngineConfig(model=str(make_gemma4(tmp_path))))
+    answer_check("a node")
+    page = render_to_string("console/check.html", {"check": check.poll()})
+    assert "It can be served" in page and "so it takes no pictures or clips" in page
 
 
 def test_the_check_covers_a_draft_model_and_its_weights(db, tmp_path):

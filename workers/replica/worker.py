@@ -174,8 +174,8 @@ class Worker:
         self._spawn(feeder.run)
         self._spawn(self._write_statistics)
         logger.info("%s is ready on %s, with a context of %d tokens.", self._name, info.device, info.max_model_len)
-        if info.shortened:
-            logger.warning("%s: %s", self._name, info.shortened)
+        for notice in filter(None, (info.shortened, info.unused_towers)):
+            logger.warning("%s: %s", self._name, notice)
 
     def _write_statistics(self) -> None:
         while True:

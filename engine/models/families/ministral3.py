@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine.kernels.interface import LayerCache, Step
 from engine.models.families.family import Config, Family
@@ -38,7 +38,8 @@ class QueryScales:
     def __init__(self, load: Loader, spec: LayerSpec) -> None:
         self.buffers = {"query_scales": 1}
         self._kernels, rope, source = load.source.kernels, spec.rope, load.source
-        _check.number(BETA, beta := rope.settings.get(BETA), 0, 100)
+        beta: Any = rope.settings.get(BETA)
+        _check.number(BETA, beta, 0, 100)
         _check.integer("the context that rope's factor gives", rope.context, 1, 2**24)
 
         def scales() -> list[float]:

@@ -33,7 +33,9 @@ def ends(deltas):
     return [(delta.request_id, delta.finish_reason) for delta in deltas if delta.finish_reason]
 
 
-@pytest.mark.parametrize("family", [*ADAPTERS, *WITH_QWEN3S_TOWER])
+@pytest.mark.parametrize(
+    "family", [*ADAPTERS, *(pytest.param(one, marks=pytest.mark.long) for one in WITH_QWEN3S_TOWER)]
+)
 def test_the_same_answer_alone_in_a_crowd_warm_chunked_preempted_and_on_any_threads(folder_of, family, monkeypatch):
     first, second = (part(unique(seed, (200, 150)), detail="low") for seed in range(2))
     chats = [[user(first, "What?")], [user("Only text")], [user("And", second, "?")], [user(first, "Why?")]]
