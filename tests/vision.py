@@ -108,10 +108,10 @@ def _qwen2(t, family):
     return config, t.Qwen2_5_VLProcessor(image, tokenizer, video, chat_template=template(*QWEN_MARKERS))
 
 
-def _qwen3(t, family):
+def _qwen3(t, family, rope=None):
     is_hybrid = family.startswith("qwen3_5")
     tower = {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}  # which a hybrid's tower ignores
-    rope = QWEN3_5["rope_parameters"] if is_hybrid else {"mrope_section": [4, 2, 2]}
+    rope = rope or (QWEN3_5["rope_parameters"] if is_hybrid else {"mrope_section": [4, 2, 2]})
     text = {**(QWEN3_5 if is_hybrid else {}), **(EXPERTS if "moe" in family else {})}
     text |= {"shared_expert_intermediate_size": 40} if family == "qwen3_5_moe" else {}
     config, tokenizer = _grid_config(t, family, QWEN_TOKENS, {**rope, "rope_theta": 100.0}, text, **tower)

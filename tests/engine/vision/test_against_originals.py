@@ -51,6 +51,7 @@ FORMS = {
     "Molmo2 with biases, under transformers' names": ("molmo2", {"original_names": False, "attention_bias": True}),
     "MiniCPM-V 4.6 on Qwen3": ("minicpmv4_6", {"model_type": "qwen3"}),
     "Gemma 3 with spare patches, under transformers' names": ("gemma3", {"original_names": False, "side": 122}),
+    "Qwen3.5 whose default sections pass its heads": ("qwen3_5", {"rope": {"partial_rotary_factor": 0.75}}),
     "Ministral 3": ("mistral3", {**MINISTRAL, "tower_act": "gelu", "top": PROJECTOR, "original_names": False}),
 }
 

@@ -83,6 +83,13 @@ def test_a_tower_that_runs_or_that_the_operator_turned_off_needs_no_notice(folde
         assert (found.unused_towers, bool(found.media_limits)) == ("", limits is None)
 
 
+def test_a_qwen3_5_whose_config_names_only_its_language_model_loads(folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("qwen3_5"), tmp_path / "copy")
+    edit_json(folder / "config.json", architectures=["Qwen3_5ForCausalLM"], vision_config=None)
+    found = preflight(EngineConfig(model=str(folder)))
+    assert found.route == "own" and found.unused_towers.startswith(NO_VISION)
+
+
 def test_a_family_that_is_only_a_vision_model_is_refused_without_its_tower(folder_of, tmp_path):
     drop_the_tower(shutil.copytree(folder_of("mistral3"), tmp_path / "copy"))
     with pytest.raises(UnsupportedModel, match="lacks tensors"):
