@@ -18,6 +18,8 @@ SLOW = [
     "engine/grammar/test_calls.py",
     "engine/grammar/test_published_formats.py",
     "engine/kernels/test_triton.py",
+    "engine/kernels/test_triton_compiled.py",
+    "engine/kernels/test_triton_operands.py",
     "engine/loader/test_gpu_memory.py",
     "engine/pooling/test_against_sentence_transformers.py",
     "engine/test_bench.py",

@@ -232,7 +232,8 @@ def paged_attention(
         positions = [position for _, position in rows] + [0] * padding
         slots += [NO_SLOT] * padding
         spans += [Span(0, 0, 0, 0)] * padding
-        step = Step(*(ints(kernels, part) for part in (positions, positions, slots, (), spans, tables)))
+        ids, none = ints(kernels, positions), ints(kernels, ())
+        step = Step(ids, ids, ints(kernels, slots), none, ints(kernels, spans), ints(kernels, tables))
         qkv = placed(kernels, torch.stack([inputs[i][p] for i, p in rows] + [noise(heads.qkv_width)] * padding))
         out = empty(kernels, len(qkv), heads.queries * heads.size)
         if groups:
