@@ -23,7 +23,7 @@ FAMILIES = {
     "roberta": ROBERTA,
     "xlm-roberta": ROBERTA,
     "modernbert": {"num_hidden_layers": 4, "local_attention": 8, **IDS},
-    **dict.fromkeys(("qwen3", "qwen2", "llama", "mistral"), DECODER),
+    **dict.fromkeys(("qwen3", "qwen2", "llama", "mistral", "phi3"), DECODER),
 }
 
 

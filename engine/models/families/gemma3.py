@@ -57,7 +57,7 @@ GEMMA3_TEXT = Family(
         "tie_word_embeddings": True,
     },
     mixer=_attention,
-    norms=partial(SandwichNorms, **NORMS),
+    norms=partial(SandwichNorms, before=NORMS["before"], after=NORMS["after"]),
     inputs=ScaledEmbeddings,
     translate=_translate,
     biased_if={"attention_bias": ATTENTION},
