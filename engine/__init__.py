@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from engine.types.config import EngineConfig
-from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel
+from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, RankLost, UnsupportedModel
 from engine.types.lora import LoRARequest
 from engine.types.params import SamplingParams
 from engine.types.pooling import PoolingParams
@@ -30,6 +30,7 @@ __all__ = [
     "LoadError",
     "PoolingEngine",
     "PoolingParams",
+    "RankLost",
     "SamplingParams",
     "StructuredOutputsParams",
     "UnsupportedModel",

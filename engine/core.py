@@ -35,7 +35,8 @@ IDLE_SECONDS = 0.005  # that a step with nothing to run waits for a grammar
 class Engine:
     """A loaded model with its running batch.
 
-    It is for one thread at a time. After an exception from `step`, only `reset` makes it usable again.
+    It is for one thread at a time. After an exception from `step`, only `reset` makes it usable again. Nothing does
+    for a split model, unless the exception was for Ctrl-C.
     """
 
     def __init__(self, config: EngineConfig, on_progress: Progress | None = None) -> None:
@@ -46,6 +47,7 @@ class Engine:
         self._masks = self._runner.sampler.masks
         self._unfinished: dict[str, dict[Sequence, ChoiceStream]] = {}
         self.info = self._model.info
+        self.followers = self._model.followers  # the other ranks, if the model is split
         self.grammars = GrammarMatchers(self._model.vocabulary, self.info.vocab_size, self.info.eos_token_ids)
         self._filters = TokenFilters(self._model.vocabulary, self.info.vocab_size)
         self.reset()
@@ -102,6 +104,12 @@ class Engine:
 
     def step(self) -> list[Delta]:
         """Runs one step of the batch, and returns the deltas that are ready."""
+        if self.followers is None:
+            return self._step()
+        with self.followers.step():
+            return self._step()
+
+    def _step(self) -> list[Delta]:
         chunks = self._schedule()
         samples = self._run(chunks) if chunks else None
         return self._update(samples)

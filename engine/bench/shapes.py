@@ -8,7 +8,8 @@ from engine.bench.gpu.plan import ITEM_BYTES, shape
 from engine.checkpoints.weights import count_values
 from engine.kernels.operands import DeltaHeads
 from engine.models.decoder import Decoder
-from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.loader import Loader
+from engine.models.layers.shape_source import ShapeSource
 from engine.models.spec import read_spec
 
 _TIED = {"tie_word_embeddings": True}

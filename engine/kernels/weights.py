@@ -4,10 +4,12 @@ The first axis of each tensor is the outputs, so all types are joined and split 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,7 +35,7 @@ class _Weight:
         """Returns a weight in which each field that has a row for each output is changed."""
         return replace(self, **{name: change(one) for name, one in self.by_output().items()})
 
-    def rows(self, chosen: slice | list[int] | Tensor) -> Self:
+    def rows(self, chosen: slice | list[int] | np.ndarray | Tensor) -> Self:
         """Returns the weights of some outputs."""
         return self.map(lambda one: one[chosen])
 
@@ -91,6 +93,17 @@ class GroupedWeight(_Weight):
             values -= spread(self.offsets, self.offset_multipliers)
         return values if self.input_order is None else values[:, self.input_order.argsort()]
 
+    def columns(self, chosen: slice) -> "GroupedWeight":
+        """Returns some columns of the codes, from a multiple of `SMALLEST_GROUP`, with no order of inputs.
+
+        Where that cuts a block or a group, they become smaller, and their factors are repeated.
+        """
+        block = _aligned(self.block, chosen)
+        group = math.gcd(_aligned(self.group, chosen), block)
+        spans = dict.fromkeys(("scales", "offsets"), (self.block, block)) | {"codes": (1, 1)}
+        cut = {name: _cut(one, chosen, *spans.get(name, (self.group, group))) for name, one in self.by_output().items()}
+        return replace(self, **cut, block=block, group=group, input_order=None)  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fp8Weight(_Weight):
@@ -104,25 +117,25 @@ class Fp8Weight(_Weight):
         """Returns the float32 [outputs, inputs] matrix that this stands for."""
         return self.values.view(torch.float8_e4m3fn).float() * _repeat(self.scales, self.block, self.shape[1])
 
+    def columns(self, chosen: slice) -> "Fp8Weight":
+        """Returns the weights of some inputs, from a multiple of `SMALLEST_GROUP`."""
+        block = min(_aligned(self.block, chosen), chosen.stop - chosen.start)
+        scales = _cut(self.scales, chosen, self.block, block)
+        return Fp8Weight(values=self.values[:, chosen].contiguous(), block=block, scales=scales)
+
 
 QuantizedWeight = GroupedWeight | Fp8Weight
 LinearWeight = DenseWeight | QuantizedWeight
 
 
-def join(parts: Sequence[LinearWeight], order: list[int] | None = None) -> list[LinearWeight]:
-    """Puts weights end to end along their outputs, and those in `order`, as few weights as their layouts allow."""
-    joined = [_concatenate(list(run)) for _, run in itertools.groupby(parts, _layout)]
-    if order is None:
-        return joined
-    places = [(index, row) for index, part in enumerate(joined) for row in range(part.shape[0])]
-    runs = itertools.groupby((places[output] for output in order), lambda place: place[0])
-    return [joined[index].rows([row for _, row in run]) for index, run in runs]
+def join(parts: Sequence[LinearWeight]) -> list[LinearWeight]:
+    """Puts weights end to end along their outputs, as few weights as their layouts allow."""
+    return [_concatenate(list(run)) for _, run in itertools.groupby(parts, _layout)]
 
 
-def join_rows(tensors: Sequence[Tensor], order: list[int] | None = None) -> Tensor:
-    """Joins tensors along their first axis, and puts the rows in `order`. A single one is copied only to reorder it."""
-    joined = torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
-    return joined if order is None else joined[order]
+def join_rows(tensors: Sequence[Tensor]) -> Tensor:
+    """Joins tensors along their first axis. A single one isn't copied."""
+    return torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
 
 
 def packing(weight: LinearWeight) -> list[Any]:
@@ -140,6 +153,18 @@ def _layout(weight: LinearWeight) -> list[Any]:
 def _concatenate(parts: list[LinearWeight]) -> LinearWeight:
     tensors: dict[str, Any] = {name: join_rows([getattr(one, name) for one in parts]) for name in parts[0].by_output()}
     return replace(parts[0], **tensors)
+
+
+def _aligned(span: int, chosen: slice) -> int:
+    """Returns the longest span, counted from the first chosen input, whose inputs always share one of these spans."""
+    return span if chosen.start // span == (chosen.stop - 1) // span else math.gcd(span, chosen.start)
+
+
+def _cut(factors: Tensor, chosen: slice, given: int, wanted: int) -> Tensor:
+    """Returns a factor for each `wanted` of the chosen inputs, from one for each `given` of all."""
+    if given == 1:
+        return factors[:, chosen].contiguous()
+    return factors.index_select(1, torch.arange(chosen.start, chosen.stop, wanted, device=factors.device) // given)
 
 
 def _repeat(factors: Tensor, times: int, inputs: int) -> Tensor:

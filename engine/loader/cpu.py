@@ -23,7 +23,7 @@ class Cpu:
         total = machine.total_memory()
         free = machine.available_memory() + PROCESS_BYTES  # this process has taken its part already
         self.memory = DeviceMemory(total_bytes=total, free_bytes=min(free, total))
-        cores = machine.usable_cores()
+        cores = max(machine.usable_cores() // config.tensor_parallel_size, 1)
         if torch.get_num_threads() > cores:
             torch.set_num_threads(cores)
         dtype = DTYPES[config.dtype]

@@ -25,6 +25,9 @@ def open_device(config: EngineConfig, stored_dtype: str) -> Cpu | Gpu:
         if driver.is_installed() or torch.cuda.is_available():
             logger.warning("The model runs on the CPU, because %s.", reason)
         return Cpu(config)
+    if (ranks := config.tensor_parallel_size) > (count := torch.cuda.device_count()):
+        message = f"tensor_parallel_size is {ranks}, and torch finds only {count} of the {ranks} GPUs that this takes."
+        raise InvalidConfig(message, "tensor_parallel_size")
     return Gpu(config, stored_dtype)
 
 

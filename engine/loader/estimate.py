@@ -22,6 +22,7 @@ from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
 from engine.loader.towers import open_towers
 from engine.loader.weight_format import check_format
 from engine.loader.weight_sizes import WeightSizes
+from engine.models.layers.shard import Shard
 from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec
 from engine.multimodal.processor import Processor
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 CUDA_BYTES = GIB // 2  # its context, which torch doesn't count
 LATER_BYTES = GIB // 2  # taken after the engine has measured: the graphs, and kernels that load on first use
+NCCL_BYTES = GIB // 2  # its buffers, which torch doesn't count either
 PROCESS_BYTES = GIB // 2  # torch and the compiled kernels
 SLACK_BYTES = GIB // 4  # workspaces, the allocator's rounding, and what the estimate misses
 CPU_SEQUENCES = 64
@@ -60,7 +62,7 @@ class ResolvedModel:
     draft: "ResolvedModel | None" = None
 
     @classmethod
-    def of(cls, config: EngineConfig, checkpoint: Checkpoint | None = None) -> "ResolvedModel":
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint | None = None, rank: int = 0) -> "ResolvedModel":
         """Finds a generative model's checkpoint, unless it is given, and chooses its backend. Raises `LoadError`.
 
         A text model of our own decoder loads neither torch nor transformers.
@@ -69,10 +71,13 @@ class ResolvedModel:
             raise LoadError("This model makes embeddings or scores, and no text. Load it with LLM or open_engine.")
         check_format(config, checkpoint)
         try:
-            model = ModelConfig.of(read_spec(checkpoint.config))
+            model = ModelConfig.of(read_spec(checkpoint.config), shard=Shard(rank, config.tensor_parallel_size))
         except NeedsTransformers as error:
             if isinstance(checkpoint, GgufCheckpoint):
                 raise UnsupportedModel(f"{error} The Transformers backend can't read a GGUF file.") from error
+            if config.tensor_parallel_size > 1:
+                message = f"{error} The Transformers backend can't split a model, so tensor_parallel_size must be 1."
+                raise InvalidConfig(message, "tensor_parallel_size") from error
             from engine.transformers_backend.meta_model import MetaModel  # transformers takes seconds to import
 
             model = MetaModel(checkpoint).model_config
@@ -115,10 +120,13 @@ class ResolvedModel:
         """Returns what the model needs of this device, with its whole context and the usual number of sequences.
 
         Blocks and states are as large as the `kernels` make them, or else as large as any of the device's might.
+        Of a split model, each GPU is taken to need what rank 0's does, and the RAM holds every rank.
         """
         config, model = replace(self.config, device="cuda" if memory.is_gpu else "cpu"), self.model_config
         dtype, processor, rounding = DTYPES[config.dtype], self.processor, model.rounding(config.rounding)
         sizes = WeightSizes.of(config, self.checkpoint, model.shapes, self.open_weights, self.other_prefixes)
+        is_split, copies = model.shard.ranks > 1, 1 if memory.is_gpu else model.shard.ranks
+        sizes = replace(sizes, held={name: copies * model.held.get(name, 1) for name in model.shapes if is_split})
         stored: float
         if memory.is_gpu:
             item = stored = 4 if dtype == "float32" else 2
@@ -134,11 +142,16 @@ class ResolvedModel:
         cached = item if config.kv_cache_dtype == "auto" else 2
         # A cache size that was asked for is checked by the engine, which knows how much its own kernels pad.
         panel = 0 if memory.is_gpu or config.kv_cache_memory_bytes else CPU_PANEL
-        row_bytes = model.row_values * item
+        row_bytes = copies * (model.row_values + is_split * model.shard.ranks * model.width) * item
+        # A gathered logit is held whole, and in the pieces that are sent and received.
+        logit_bytes = SAMPLING_BYTES + is_split * (3 * copies - 1) * item
+        for_ranks = is_split * NCCL_BYTES if memory.is_gpu else (copies - 1) * beside
         lora_bytes = LoraLimits.of(config).reserved_bytes(model.lora.rank_values, item, is_gpu=memory.is_gpu)
 
         def block_bytes(layers: int, heads: Heads) -> int:
-            return kernels.block_bytes(layers, heads) if kernels else heads.block_values(layers, panel) * cached
+            return copies * (
+                kernels.block_bytes(layers, heads) if kernels else heads.block_values(layers, panel) * cached
+            )
 
         def state_bytes(heads: DeltaHeads) -> int:
             return kernels.state_bytes(heads) if kernels else 4 * heads.state_values(1 if memory.is_gpu else CPU_PANEL)
@@ -149,7 +162,7 @@ class ResolvedModel:
         def working_bytes(context: int) -> int:
             frames, size = processor.largest_tile(context)[:2]
             tile_bytes = int(frames * math.prod(size) * pixel_values) * item
-            rope_bytes = (context + (model.short_context or 0)) * model.rope_values * 4
+            rope_bytes = copies * (context + (model.short_context or 0)) * model.rope_values * 4
             return rope_bytes + tile_bytes + processor.most_unsplit(context) * row_bytes
 
         needs = MemoryEstimate(
@@ -158,10 +171,10 @@ class ResolvedModel:
             sequences=min(config.max_num_seqs or sequences, budget),
             token_budget=budget,
             weight_bytes=sizes.total(model.shapes, stored, rounding) + sizes.total(tower, stored),
-            step_bytes=budget * row_bytes + lora_bytes + beside + SLACK_BYTES,
+            step_bytes=budget * row_bytes + copies * lora_bytes + for_ranks + beside + SLACK_BYTES,
             caches=(CacheSizing(spec=model.cache, of_layers=block_bytes, longest_chunk=longest_chunk),),
-            logit_bytes=model.vocab_size * SAMPLING_BYTES,
-            state_bytes=model.state_bytes + sum(map(state_bytes, model.cache.states)),
+            logit_bytes=model.vocab_size * logit_bytes,
+            state_bytes=model.state_bytes + copies * sum(map(state_bytes, model.cache.states)),
             working_bytes=working_bytes,
             savings=sizes.savings(model.shapes, stored, rounding),
         )

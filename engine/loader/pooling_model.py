@@ -12,8 +12,9 @@ from engine.loader.estimate import CPU_PANEL, CUDA_BYTES, LATER_BYTES, PROCESS_B
 from engine.loader.sizing import DeviceMemory, MemoryEstimate
 from engine.loader.weight_format import check_format
 from engine.loader.weight_sizes import WeightSizes
-from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.loader import Loader
 from engine.models.layers.rounding import Rounding
+from engine.models.layers.shape_source import ShapeSource
 from engine.models.spec import stored_dtype
 from engine.pooling.builder import PoolingBuilder
 from engine.pooling.spec import PoolingSpec, read_pooling_spec
@@ -48,6 +49,9 @@ class PoolingModel:
     def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "PoolingModel":
         """Describes a model by building it without weights. Raises `LoadError` or `InvalidConfig`."""
         check_format(config, checkpoint)
+        if config.tensor_parallel_size > 1:
+            message = "tensor_parallel_size must be 1 for a model that makes embeddings or scores. Give it replicas."
+            raise InvalidConfig(message, "tensor_parallel_size")
         spec, load = read_pooling_spec(config, checkpoint), Loader(source := ShapeSource())
         try:
             model = spec.encoder.build(load)

@@ -3,29 +3,26 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
 from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub import Progress, fetch_weights
 from engine.checkpoints.local import weight_format
-from engine.checkpoints.quantized.config import read_quantization
-from engine.checkpoints.random_weights import RandomWeights
-from engine.checkpoints.weights import Weights
 from engine.grammar.vocabulary import Vocabulary
+from engine.loader.decoder_weights import load_decoder, open_decoder_weights
 from engine.loader.device import open_device
 from engine.loader.draft_checks import blaming_the_draft, refuse_to_speculate
-from engine.loader.estimate import SLACK_BYTES, ResolvedModel
+from engine.loader.estimate import NCCL_BYTES, SLACK_BYTES, ResolvedModel
 from engine.loader.preflight import ModelFiles
 from engine.loader.sizing import MemoryEstimate
 from engine.loader.stages import announce
 from engine.loader.towers import lacks_optional_tower
 from engine.loader.weight_format import log_departures
-from engine.models.decoder import Decoder
 from engine.models.layers.device_source import DeviceSource
 from engine.models.layers.loader import Loader
 from engine.models.model_config import ModelConfig
-from engine.models.spec import DecoderSpec
 from engine.models.vision.tower import Tower
 from engine.runner.decoder_runner import DecoderRunner
 from engine.runner.limits import LoraLimits, StepLimits
@@ -35,6 +32,10 @@ from engine.types.config import EngineConfig
 from engine.types.errors import LoadError, PrecisionError
 from engine.types.info import ModelInfo
 from engine.types.params import USUAL_LOGPROBS
+
+if TYPE_CHECKING:
+    from engine.loader.ranks import Leader
+    from engine.parallel.processes import Followers
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class LoadedModel:
     vocabulary: Vocabulary
     overlaps: bool  # whether a step is launched before the last one has been read
     cheap_rows: int  # a step of so many takes little longer than a step of one
+    followers: "Followers | None"  # the other ranks, if it is split
 
 
 def load_model(config: EngineConfig, on_progress: Progress | None = None) -> LoadedModel:
@@ -113,14 +115,29 @@ class Startup:
         self._needs = self._whole.fit(self._share)
 
     def load(self) -> LoadedModel:
+        """Loads the model, with its other ranks if it is split."""
+        if self._config.tensor_parallel_size == 1:
+            return self._load(None)
+        from engine.loader.ranks import Leader  # one rank needs none of it
+
+        announce("starting its other ranks")
+        leader = Leader(self._model, self._device)
+        with leader.followers.together():
+            leader.meet()
+            self._share = self._config.memory_bytes or self._device.share(self._whole)  # of the fullest GPU
+            return self._load(leader)
+
+    def _load(self, leader: "Leader | None") -> LoadedModel:
         """Loads the weights, gives the KV cache what is left, and warms the kernels up."""
         announce("loading weights")
         config, device = self._config, self._device
-        runner, tower = self._load_own() if self._model.model_config.spec else (self._load_with_transformers(), None)
+        is_own = self._model.model_config.spec is not None
+        runner, tower = self._load_own(leader) if is_own else (self._load_with_transformers(), None)
         draft = self._load_draft(self._model.draft) if self._model.draft else None
         announce("warming up, and compiling GPU kernels" if device.memory.is_gpu else "setting up the KV cache")
         encode = partial(encode_beside_a_step, runner, tower, self._model.processor.largest_tile(self._needs.context))
-        cache = device.cache_bytes(runner, self._needs, self._share, encode)
+        share = self._share - (NCCL_BYTES if leader and device.memory.is_gpu else 0)
+        cache = device.cache_bytes(runner, self._needs, share, encode)
         self._needs = self._needs.fit_cache(cache)  # a GPU has now measured what was only estimated
         runner.limits = self._limits
         sizes = self._needs.divide_cache(cache)
@@ -141,6 +158,7 @@ class Startup:
             vocabulary=Vocabulary(self._files.tokenizer),
             overlaps=overlaps and config.speculative_config is None,
             cheap_rows=min(device.cheap_rows, runner.logit_rows, runner.limits.token_budget),
+            followers=leader.followers if leader else None,
         )
 
     def _estimate(self) -> MemoryEstimate:
@@ -153,12 +171,17 @@ class Startup:
         self._share = self._config.memory_bytes or max(self._share, self._device.share(needs))
         self._needs = needs.fit(self._share + SLACK_BYTES)
 
-    def _load_own(self) -> tuple[Runner, Tower | None]:
+    def _load_own(self, leader: "Leader | None") -> tuple[Runner, Tower | None]:
         """Loads our own decoder, and any vision tower."""
-        weights, model = self._open_weights(self._model)
+        weights, model = open_decoder_weights(self._model, self._device)
         self._refit(model)
-        decoder = self._decoder(weights, model, self._config)
-        runner, vision = DecoderRunner(decoder, model, self._limits, self._files.eos_token_ids), self._model.vision
+        limits, eos_ids, vision = self._limits, self._files.eos_token_ids, self._model.vision
+        runner: Runner
+        if leader:
+            runner = leader.load(weights, model, limits, eos_ids)
+        else:
+            decoder = load_decoder(weights, model, self._config.rounding, self._device)
+            runner = DecoderRunner(decoder, model, limits, eos_ids)
         load = Loader(DeviceSource(weights, self._device.kernels, self._device.narrow_to))
         return runner, vision.load(model.width, load) if vision else None
 
@@ -168,32 +191,8 @@ class Startup:
         context = min(needs.context, self._needs.context)
         limits = StepLimits(token_budget=needs.token_budget, max_sequences=needs.sequences, context=context)
         with blaming_the_draft(draft.config):
-            weights, model = self._open_weights(draft)
-            return DecoderRunner(self._decoder(weights, model, draft.config), model, limits, ())
-
-    def _open_weights(self, resolved: ResolvedModel) -> tuple[Weights, ModelConfig]:
-        """Opens and checks the weights of a model of our own decoder. Also returns its config, as they show it."""
-        model, spec = resolved.model_config, resolved.model_config.spec
-        assert spec is not None
-        if resolved.config.load_format == "dummy":
-            shapes = {**model.shapes, **resolved.measure_tower({})[0]}
-            quantization = read_quantization(resolved.checkpoint)
-            layouts = quantization.predict(model.shapes, resolved.other_prefixes) if quantization else {}
-            return RandomWeights(shapes, getattr(torch, spec.dtype), self._device.kernels.device, layouts), model
-        stored = resolved.open_weights()
-        if (other := spec.family.respelled) and f"{other.names.body}.{other.names.embedding}" in stored.shapes:
-            spec = replace(spec, family=other)
-        if spec.tied_head and _has_own_head(spec, stored):
-            spec = replace(spec, tied_head=False)
-        if spec is not model.spec or spec.added_tokens:
-            model = ModelConfig.of(spec, stored.shapes)
-        stored.expect({**model.shapes, **resolved.measure_tower(stored.shapes)[0]}, spec.family.names.harmless)
-        return stored, model
-
-    def _decoder(self, weights: Weights, model: ModelConfig, config: EngineConfig) -> Decoder:
-        assert model.spec is not None
-        source = DeviceSource(weights, self._device.kernels, self._device.narrow_to, model.rounding(config.rounding))
-        return Decoder(Loader(source), model.spec)
+            weights, model = open_decoder_weights(draft, self._device)
+            return DecoderRunner(load_decoder(weights, model, draft.config.rounding, self._device), model, limits, ())
 
     def _load_with_transformers(self) -> Runner:
         from engine.transformers_backend.loading import load_with_transformers  # transformers takes seconds to import
@@ -251,16 +250,3 @@ class Startup:
             unused_towers=self._model.unused_towers,
             shortened=self._needs.shortfall(self._whole),
         )
-
-
-def _has_own_head(spec: DecoderSpec, weights: Weights) -> bool:
-    """Tells whether the head differs from the embedding that the config ties it to.
-
-    Some fine-tunes train the head apart and leave the config as it was. transformers then uses that head.
-    """
-    names = spec.family.names
-    head, embedding = f"{names.head}.weight", f"{names.body}.{names.embedding}"
-    if not {head, embedding} <= weights.shapes.keys():
-        return False
-    first, second = weights.read(head), weights.read(embedding)
-    return not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor) and torch.equal(first, second))

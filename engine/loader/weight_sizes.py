@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from engine.checkpoints.checkpoint import Checkpoint
@@ -22,6 +22,7 @@ class WeightSizes:
     shapes: Shapes  # as stored; empty until the files are here
     bytes_per_value: float  # of the tensors that are stored as floats
     packed_bytes: Mapping[str, int]  # of each matrix that is stored quantized, in memory
+    held: Mapping[str, float] = field(default_factory=dict)  # how much of each tensor a device has, unless that is 1
 
     @classmethod
     def of(
@@ -59,7 +60,8 @@ class WeightSizes:
             scheme = rounding.scheme_of(name)
             return math.prod(shape) * (scheme.bytes_per_value if scheme else float_bytes)
 
-        return int(sum(self.packed_bytes.get(name) or as_floats(name, shape) for name, shape in shapes.items()))
+        sizes = {name: self.packed_bytes.get(name) or as_floats(name, shape) for name, shape in shapes.items()}
+        return int(sum(size * self.held.get(name, 1) for name, size in sizes.items()))
 
     def savings(self, shapes: Shapes, float_bytes: float, rounding: Rounding) -> dict[str, int]:
         """Returns how many bytes each value of the `quantization` setting would take off `total`."""

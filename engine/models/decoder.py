@@ -49,8 +49,8 @@ class Decoder:
         tables = Counter({names.embedding: spec.vocab_size})
         tables[names.added_embedding] += spec.added_tokens
         self._embedding = body.embedding({name: rows for name, rows in tables.items() if name}, first.width)
-        head = load.as_role("vocabulary")
-        own_head = None if spec.tied_head else head.linear(names.head, spec.vocab_size, first.width, bias=False)
+        head, shape = load.as_role("vocabulary"), (spec.vocab_size, first.width)
+        own_head = None if spec.tied_head else head.column_parallel(names.head, *shape, bias=False)
         self._head = own_head or self._embedding
         self.layers = [Layer(body.under(f"{names.layers}.{i}"), spec.family, one) for i, one in enumerate(spec.layers)]
         self.norm = first.norm(body, names.norm)
@@ -81,8 +81,7 @@ class Decoder:
 
     def embed(self, step: Step, x: Activations) -> None:
         """Writes the embeddings of a step's tokens to the residual."""
-        (table,) = self._embedding.matrices
-        self.kernels.embed(step.token_ids, table, x.residual)
+        self._embedding.embed(step.token_ids, x.residual)
         if self._inputs:
             with self.lora.applying(step.adapters):
                 self._inputs.run(x, step)

@@ -7,9 +7,11 @@ from typing import Literal
 from engine.checkpoints.weights import Shapes, count_values
 from engine.models.cache_spec import CacheSpec
 from engine.models.decoder import Decoder
-from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.loader import Loader
 from engine.models.layers.lora import LoraLayers
 from engine.models.layers.rounding import Role, Rounding
+from engine.models.layers.shape_source import ShapeSource
+from engine.models.layers.shard import WHOLE, Shard
 from engine.models.spec import DecoderSpec, blaming_the_config
 from engine.types.errors import InvalidConfig
 
@@ -33,12 +35,14 @@ class ModelConfig:
     unchosen: int = 0  # of their values, those of the experts that one token doesn't go through
     spec: DecoderSpec | None = None  # if our own decoder covers it
     lora: LoraLayers = field(default_factory=LoraLayers)  # its linear layers that take adapters
+    shard: Shard = WHOLE  # whose activations, cache and adapters those are. The shapes are the stored ones
+    held: Mapping[str, float] = field(default_factory=dict)  # the shard's part of each tensor, if that isn't 1
 
     @classmethod
-    def of(cls, spec: DecoderSpec, stored: Shapes | None = None) -> "ModelConfig":
+    def of(cls, spec: DecoderSpec, stored: Shapes | None = None, shard: Shard = WHOLE) -> "ModelConfig":
         """Describes a model of our own decoder, by building it without weights. `stored` are their shapes."""
         with blaming_the_config(spec.model_type):
-            decoder = Decoder(Loader(source := ShapeSource(stored)), spec)
+            decoder = Decoder(Loader(source := ShapeSource(stored), shard=shard), spec)
         return cls(
             family=spec.model_type,
             vocab_size=spec.vocab_size,
@@ -54,6 +58,8 @@ class ModelConfig:
             unchosen=sum(layer.mlp.unchosen for layer in decoder.layers),
             spec=spec,
             lora=decoder.lora,
+            shard=shard,
+            held=source.held,
         )
 
     @property

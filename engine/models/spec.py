@@ -13,7 +13,7 @@ from engine.models.layers.spec import FULL, LINEAR, SLIDING, CheckedConfig, Laye
 from engine.models.rope import Rope, read_rope
 from engine.models.vision.families import VISION_FAMILIES
 from engine.types.checks import Validator
-from engine.types.errors import InvalidValue, UnsupportedModel
+from engine.types.errors import InvalidConfig, InvalidValue, UnsupportedModel
 
 FALLBACK_KEYS = (  # that transformers may implement
     "hidden_act",
@@ -82,6 +82,8 @@ def blaming_the_config(model_type: str) -> Iterator[None]:
     """Turns a wrong value into `UnsupportedModel`, or `NeedsTransformers` if that backend may implement it."""
     try:
         yield
+    except InvalidConfig:  # a setting that doesn't suit the model
+        raise
     except InvalidValue as error:
         vision = VISION_FAMILIES.get(model_type)
         may_run = error.param in FALLBACK_KEYS and (vision is None or vision.is_optional)

@@ -44,6 +44,10 @@ class StepBuffer:
         self._has_states = bool(largest.states)
         self._tables = tables
         self._values = torch.zeros(self._starts(largest)[-1] + tables * max_blocks, dtype=torch.int32, device=device)
+        self.filled = self.first(0)  # all of the last step's inputs
+
+    def first(self, values: int) -> Tensor:
+        return self._values[:values]
 
     def shape_of(self, chunks: list[Chunk]) -> StepShape:
         lengths = [chunk.rows for chunk in chunks]
@@ -106,7 +110,8 @@ class StepBuffer:
             packed += section
             packed.extend([filler] * (end - len(packed)))
         packed += tables
-        self._values[: len(packed)].copy_(stage(packed, torch.int32, self._values.device), non_blocking=True)
+        self.filled = self.first(len(packed))
+        self.filled.copy_(stage(packed, torch.int32, self._values.device), non_blocking=True)
         if in_flight:
             ids, origins = (self._values[start : start + shape.rows] for start in starts[:2])
             fed = sampled.index_select(0, origins.clamp(min=0)).clamp_(min=0)  # a failed sample is no valid id

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,10 +26,34 @@ from engine.scheduling.sequence import Chunk
 RECENT_CAPTURES = 128
 
 
+class Launch(NamedTuple):
+    """How a step is run. It is all that the other ranks of a split model are told of it, beside its inputs."""
+
+    shape: StepShape
+    is_padded: bool  # to the size of a captured decode step
+    has_lora: bool
+    has_media: bool
+
+
+class PlacedMedia(NamedTuple):
+    """What a step's media give its layers, beside embeddings and rotations."""
+
+    extras: list[Tensor]
+    group_ends: Tensor | None
+
+
 class DecoderRunner(Runner):
     """Runs our own decoder."""
 
-    def __init__(self, decoder: Decoder, model: ModelConfig, limits: StepLimits, eos_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        model: ModelConfig,
+        limits: StepLimits,
+        eos_ids: Collection[int],
+        *,
+        new_lora: Callable[..., LoraSlots] = LoraSlots,
+    ) -> None:
         super().__init__(kernels := decoder.kernels, model, limits, eos_ids)
         self._decoder = decoder
         ropes = decoder.spec.ropes
@@ -48,7 +73,7 @@ class DecoderRunner(Runner):
         self._lora_captures: dict[int, Callable[[], None]] = {}  # of those with adapters, made when first needed
         self._recent: OrderedDict[tuple[StepShape, bool], Callable[[], None]] = OrderedDict()
         rows = limits.token_budget + limits.unsplit
-        self.lora = LoraSlots(decoder, limits.lora, rows, [self._lora_captures, self._recent])
+        self.lora = new_lora(decoder, limits.lora, rows, [self._lora_captures, self._recent])
 
     def allocate_cache(self, size: CacheSize) -> None:
         self._captures.clear()  # they point into the old cache
@@ -67,18 +92,23 @@ class DecoderRunner(Runner):
         shape = self._buffer.shape_of(chunks)
         size = min((size for size in self._captures if size >= shape.rows == len(chunks)), default=0)
         has_lora = self.lora.fill(chunks, max(size, shape.rows))
-        if media := media_chunks(chunks, self.embeddings):
-            work: Callable[[], None] = partial(self._forward_with_media, shape, has_lora, media)
-        elif size:
-            if size not in (captures := self._lora_captures if has_lora else self._captures):
-                captures[size] = self._capture_decode(size, has_lora)
-            shape, work = self._buffer.decode_shape(size), captures[size]
-        elif self._captures_any_shape:
-            work = self._captured(shape, has_lora)
-        else:
-            work = partial(self._forward, shape, has_lora)
-        self._buffer.fill(chunks, shape, self.sampler.tokens, self.sampler.rows)
+        media = media_chunks(chunks, self.embeddings)
+        is_padded = bool(size) and not media
+        launch = Launch(self._buffer.decode_shape(size) if is_padded else shape, is_padded, has_lora, bool(media))
+        work = self._prepare(launch, media)
+        self._buffer.fill(chunks, launch.shape, self.sampler.tokens, self.sampler.rows)
         work()
+
+    def _prepare(self, launch: Launch, media: list[MediaChunk]) -> Callable[[], None]:
+        """Returns what runs a step once it is in the buffer. Making a capture overwrites that."""
+        shape, is_padded, has_lora, has_media = launch
+        if has_media:
+            return partial(self._forward_with_media, shape, has_lora, media)
+        if is_padded:
+            if shape.rows not in (captures := self._lora_captures if has_lora else self._captures):
+                captures[shape.rows] = self._capture_decode(shape.rows, has_lora)
+            return captures[shape.rows]
+        return self._captured(shape, has_lora) if self._captures_any_shape else partial(self._forward, shape, has_lora)
 
     def _project(self, rows: slice, logits: Tensor) -> None:
         self._decoder.project(self._activations.normed[rows], logits)
@@ -105,16 +135,19 @@ class DecoderRunner(Runner):
     def _forward_with_media(self, shape: StepShape, has_lora: bool, media: list[MediaChunk]) -> None:
         """Runs a step whose media replace some embeddings, and may see later tokens or have positions on three axes."""
         step, x = self._embed(shape, has_lora)
+        extras, ends = self._place_media(media, x)
+        work = partial(self._decoder.run_layers, replace(step, group_ends=ends), self._cache, x, self.logits, extras)
+        (self.kernels.capture(work) if self._captures_any_shape else work)()
+
+    def _place_media(self, media: list[MediaChunk], x: Activations) -> PlacedMedia:
+        """Writes the media's embeddings and rotations over those of an embedded step."""
         for row, chunk, embeddings in media:
             if embeddings.grids:
                 on_axes = embeddings.positions(chunk.start, chunk.end) + chunk.sequence.rope_offset
                 positions = upload(on_axes, torch.int64, self.kernels.device)
                 for name, table in self._rotations.items():
                     torch.gather(table, 0, positions[:, self._axes[name]], out=x[name][row : row + chunk.rows])
-        extras = merge_embeddings(media, x.residual)
-        step = replace(step, group_ends=group_ends(media, shape.rows, self.kernels.device))
-        work = partial(self._decoder.run_layers, step, self._cache, x, self.logits, extras)
-        (self.kernels.capture(work) if self._captures_any_shape else work)()
+        return PlacedMedia(merge_embeddings(media, x.residual), group_ends(media, len(x.residual), self.kernels.device))
 
     def _captured(self, shape: StepShape, has_lora: bool) -> Callable[[], None]:
         """Returns the capture of a step of this shape, and makes it unless it is among the recent ones."""

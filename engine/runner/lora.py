@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.checkpoints.lora.tensors import StoredMatrix
+from engine.checkpoints.lora.tensors import StoredMatrix, StoredUpdate
 from engine.host import machine
 from engine.kernels.operands import NO_ADAPTER, LoraUpdate
 from engine.kernels.transfer import stage
@@ -24,7 +24,7 @@ from engine.types.lora import USUAL_LORA_RANK, LoraAdapter
 
 SHARE_OF_FREE = 1 / 2  # that slots may take, when no memory was set aside for them
 
-AdapterWeights = list[list[LoraUpdate | None]]  # for each linear layer, and each of its sections
+AdapterWeights = dict[str, StoredUpdate]  # by module
 
 
 class LoraSlots:
@@ -41,7 +41,7 @@ class LoraSlots:
         self._reader = ThreadPoolExecutor(1, "lora")
         self._kept: OrderedDict[str, AdapterWeights] = OrderedDict()  # only the reader's thread touches it
         if limits.reserved_rank:
-            self._allocate(limits.slots, limits.reserved_rank)
+            self.resize(limits.slots, limits.reserved_rank)
 
     def fill(self, chunks: list[Chunk], rows: int) -> bool:
         """Copies each row's slot to the device, padded to so many rows. Returns False if none has an adapter."""
@@ -71,24 +71,35 @@ class LoraSlots:
         if not (count := min(self.limits.slots, room // (rank * rank_bytes))):
             raise lacking
         try:
-            self._allocate(count, rank)
+            self.resize(count, rank)
         except (torch.OutOfMemoryError, MemoryError) as error:
             self._release()
             raise lacking from error
 
-    def _allocate(self, count: int, rank: int) -> None:
-        """Replaces the slots with empty ones."""
+    def resize(self, count: int, rank: int) -> None:
+        """Replaces the slots with so many empty ones."""
         self._release()
-        for layer in self._layers:
+        for layer in self._layers if count else ():
             layer.slots = self._kernels.new_lora(count, layer.inputs, [one.width for one in layer.sections], rank)
         self.count, self.rank = count, rank
 
     def install(self, slot: int, adapter: LoraAdapter, weights: AdapterWeights) -> Iterator[None]:
         self._digests = {other: one for other, one in self._digests.items() if other != slot and one != adapter.digest}
-        for layer, updates in zip(self._layers, weights, strict=True):
-            self._kernels.set_lora(layer.slots, slot, updates)
+        for index in range(len(self._layers)):
+            self.set(index, slot, weights)
             yield
         self._digests[slot] = adapter.digest
+
+    def set(self, index: int, slot: int, weights: AdapterWeights) -> None:
+        """Copies what one linear layer has of an adapter into a slot."""
+        layer = self._layers[index]
+        updates = [
+            LoraUpdate(_tensor(one.a, columns=layer.columns), _tensor(one.b, section.rows), one.scale)
+            if (one := weights.get(section.module))
+            else None
+            for section in layer.sections
+        ]
+        self._kernels.set_lora(layer.slots, slot, updates)
 
     def _release(self) -> None:
         if self.count and self.rows.is_cuda:
@@ -117,18 +128,10 @@ class LoraSlots:
             raise LoadError("There is not enough RAM to read it.") from error
         if reader.digest != adapter.digest:
             raise LoadError("Its files have changed since they were checked.")
-        return [
-            [
-                LoraUpdate(_tensor(one.a), _tensor(one.b, section.rows), one.scale)
-                if (one := updates.get(section.module))
-                else None
-                for section in layer.sections
-            ]
-            for layer in self._layers
-        ]
+        return updates
 
 
-def _tensor(matrix: StoredMatrix, rows: np.ndarray | None = None) -> Tensor:
-    """Returns these rows of a matrix, or all of them, in its stored dtype."""
-    bits = matrix.bits if rows is None else matrix.bits[rows]
+def _tensor(matrix: StoredMatrix, rows: np.ndarray | None = None, columns: slice = slice(None)) -> Tensor:
+    """Returns a part of a matrix, by default all of it, in its stored dtype."""
+    bits = np.ascontiguousarray((matrix.bits if rows is None else matrix.bits[rows])[:, columns])
     return torch.from_numpy(bits).view(getattr(torch, matrix.dtype))

@@ -35,6 +35,7 @@ DEVICES = ("auto", "cpu", "cuda")
 KV_CACHE_DTYPES = ("auto", "float16")
 ROUNDINGS = ("int8", "int4")
 QUANTIZATIONS = (*ROUNDINGS, "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "gguf")  # the rest name a format
+MAX_RANKS = 16
 TASKS = ("auto", "generate", "embed", "embedding", "classify", "score")
 SHARED_WITH_A_DRAFT = ("dtype", "device", "kv_cache_dtype", "kv_cache_memory_bytes", "download_dir", "kernels")
 
@@ -82,11 +83,6 @@ def _check_seed(seed: Any) -> None:
 
 def _check_max_logprobs(count: Any) -> None:
     _check.integer("max_logprobs", count, ALL_LOGPROBS, MAX_LOGPROBS)
-
-
-def _check_one_device(size: Any) -> None:
-    if size != 1:
-        _check.refuse("tensor_parallel_size", size, "1 (a model runs on one device)")
 
 
 class FormSection(StrEnum):
@@ -172,6 +168,8 @@ class EngineConfig:
     """On a CPU, “auto” is float32, and “float16” holds twice the tokens with slightly different logprobs."""
     gpu_memory_utilization: float | None = setting(None, MEMORY, label="GPU memory share", most=1)
     """The share of one GPU's memory that it may use, up to 1. The default depends on the model's size."""
+    tensor_parallel_size: int = setting(1, MEMORY, most=MAX_RANKS, changes_answers_if_set=True)
+    """Split the model over this many GPUs of one machine, or processes on a CPU. The default is 1."""
 
     max_num_seqs: int | None = setting(None, SPEED, label="sequences at once", most=MAX_SEQUENCES)
     """Running more sequences at once serves more callers, each more slowly. The default is 64, or 256 on a GPU."""
@@ -244,8 +242,6 @@ class EngineConfig:
 
     trust_remote_code: bool = setting(False, None)
     """Changes nothing: a checkpoint's code is never run."""
-    tensor_parallel_size: int = setting(1, None, check=_check_one_device)
-    """Only 1 is supported."""
     memory_bytes: int | None = setting(None, None, has_flag=False, most=2**50)
     """All that it may take of its device's memory. A node sets this to what it has reserved."""
     cudagraph_capture_sizes: Sequence[int] | None = setting(None, None, has_flag=False, check=_check_capture_sizes)
@@ -275,9 +271,8 @@ class EngineConfig:
 
     def answer_settings(self) -> dict[str, Any]:
         """Returns the settings that change a model's answers, for its fingerprint."""
-        counted = (
-            one for one in SETTINGS if one.changes_answers or (one.changes_answers_if_set and getattr(self, one.name))
-        )
+        given = {one.name for one in SETTINGS if (value := getattr(self, one.name)) and value != one.default}
+        counted = (one for one in SETTINGS if one.changes_answers or (one.changes_answers_if_set and one.name in given))
         settings = {one.name: one.usual_spelling(getattr(self, one.name)) for one in counted}
         return settings | {"quantization": self.rounding}
 

@@ -15,6 +15,10 @@ class PrecisionError(LoadError):
     retry_as: str | None = None
 
 
+class RankLost(RuntimeError):
+    """A process of a split model has ended or frozen. The engine can't be used again."""
+
+
 class InvalidValue(ValueError):
     """A caller's mistake in the field that `param` names."""
 

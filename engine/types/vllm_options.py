@@ -98,7 +98,7 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
         stream-interval=""",
     ),
     **_needless(
-        "a model runs on one device",
+        "a model is split only by tensor parallelism, within one machine",
         """distributed-executor-backend= master-addr= master-port= distributed-timeout-seconds=
         cpu-distributed-timeout-seconds= dcp-comm-backend= dcp-q-replicate dcp-kv-cache-interleave-size=
         cp-kv-cache-interleave-size= data-parallel-size-local= data-parallel-address= data-parallel-rpc-port=
@@ -174,7 +174,7 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
     **_refused("Set the variable HF_TOKEN.", "hf-token=", unless=(True,)),
     **_refused("Set the variable CUDA_VISIBLE_DEVICES.", "device-ids="),
     **_refused(
-        "A model runs on one device. For more copies of it, give serve --replicas.",
+        "A model is split only by tensor_parallel_size. For more copies of it, give serve --replicas.",
         "pipeline-parallel-size= data-parallel-size= decode-context-parallel-size= prefill-context-parallel-size=",
         unless=(1,),
     ),

@@ -47,7 +47,7 @@ def test_a_chat_template_is_inline_or_a_file(tmp_path):
     ("flags", "named"),
     [
         ("--model m --speculative-config {}", "--speculative-config"),
-        ("--model m --tensor-parallel-size 2", "--tensor-parallel-size"),
+        ("--model m --tensor-parallel-size 0", "--tensor-parallel-size"),
         ("--model m --dtype int3", "--dtype"),
         ("--model m --kv-cache-dtype fp8", "--kv-cache-dtype"),
         ("--model m --gpu-memory-utilization nan", "--gpu-memory-utilization"),
@@ -63,7 +63,7 @@ def test_a_chat_template_is_inline_or_a_file(tmp_path):
         ("m --max-model-le 5", "no flag --max-model-le"),
         ("m --max-model-len 1.5K", "--max-model-len"),
         ("m --seed x", "--seed"),
-        ("m -tp 2", "--tensor-parallel-size"),
+        ("m -tp 17", "--tensor-parallel-size"),
         ("m -pp 2", "--pipeline-parallel-size is not supported"),
         ("m -q bitsandbytes", "--quantization"),
         ("m --ssl-keyfile key.pem", "--ssl-keyfile is not supported. Put a TLS proxy"),
@@ -99,7 +99,7 @@ def test_a_bad_flag_is_refused_by_name(flags, named):
         ("--max-model-len -1 -q None", {"max_model_len": None, "quantization": ""}),
         ("-q gptq_marlin", {"quantization": "gptq"}),
         ("-q gguf --load-format gguf", {"quantization": "gguf", "load_format": "gguf"}),
-        ("-tp 1 -dp 2 -q=int8", {"replica_count": 2, "quantization": "int8"}),
+        ("-tp 4 -dp 2 -q=int8", {"tensor_parallel_size": 4, "replica_count": 2, "quantization": "int8"}),
         ("--no_enable_prefix_caching --seed 0", {"enable_prefix_caching": False, "seed": 0}),
         ("--revision my_branch --served-model-name m a_b m", {"revision": "my_branch", "other_names": ["a_b"]}),
         (

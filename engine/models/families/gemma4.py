@@ -59,8 +59,9 @@ class Gemma4Attention(Attention):
             wanted, order = 2, [*self._turned(0, queries + keys), *range(queries, queries + keys)]
         else:
             return super()._load_qkv(load, modules)
-        stored = " ".join(modules.split()[:wanted])
-        return load.fused(stored, self._sizes[:wanted], spec.width, bias=spec.has_bias(stored), order=order)
+        stored, splits = " ".join(modules.split()[:wanted]), self._splits[: 1 if self._is_shared else 3]
+        bias = spec.has_bias(stored)
+        return load.fused(stored, self._sizes[:wanted], spec.width, bias=bias, order=order, splits=splits)
 
 
 class Gemma4Experts:
@@ -116,7 +117,7 @@ class LayerEmbeddings(ScaledEmbeddings):
         by_layer = self._projection(x.residual, out=x.layer_inputs).view(-1, self._width)  # before they are scaled
         super().run(x, step)
         self._norm(by_layer, out=by_layer)
-        self._kernels.embed(step.token_ids, self._table.matrices[0], x.layer_rows)
+        self._table.embed(step.token_ids, x.layer_rows)
         self._kernels.scale(x.layer_rows, self._width**0.5)
         self._kernels.add(x.layer_rows, x.layer_inputs)
         self._kernels.scale(x.layer_inputs, 0.5**0.5)

@@ -39,14 +39,14 @@ class Molmo2Attention(Attention):
     def __init__(self, load: Loader, spec: LayerSpec, **names: Any) -> None:
         _check.choice("qk_norm_type", kind := spec.config["qk_norm_type"], ("qwen3", "olmo"))
         super().__init__(load, spec, qk_norms=QK_NORMS if kind == "qwen3" else (), **names)
-        sizes = zip(QK_NORMS if kind == "olmo" else (), self._sizes, strict=False)
-        self._wide_norms = [load.rms_norm(module, size, spec.norm_eps) for module, size in sizes]
+        splits = zip(QK_NORMS if kind == "olmo" else (), self._splits, strict=False)
+        self._wide_norms = [load.split_norm(module, split, spec.norm_eps) for module, split in splits]
 
     def run(self, x: Activations, step: Step, cache: LayerCache) -> None:
         super().run(_normed_inputs(x, self._spec), step, cache)
 
     def _store(self, x: Activations, qkv: Tensor, step: Step, cache: LayerCache) -> None:
-        for norm, columns in zip(self._wide_norms, qkv.split(self._sizes, dim=1), strict=False):
+        for norm, columns in zip(self._wide_norms, qkv.split([one.size for one in self._splits], 1), strict=False):
             norm(columns, out=columns)
         super()._store(x, qkv, step, cache)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from engine.kernels.interface import AttentionOptions, LayerCache, Norm, Step
+from engine.kernels.interface import AttentionOptions, Heads, LayerCache, Norm, Step
 from engine.models.layers.loader import Loader
 from engine.models.layers.modules import Linear
 from engine.models.layers.parts import Activations
@@ -36,16 +36,20 @@ class Attention:
         sinks: str | None = None,
     ) -> None:
         assert qk_norms or scale is None
-        self._kernels, self._spec, heads = load.source.kernels, spec, spec.heads
-        self.cache: OwnCache | SharedKv = KvSpec(heads, spec.window)
-        self._sizes = sizes = [count * heads.size for count in (heads.queries, heads.kv, heads.kv)]
+        self._kernels, self._spec, size = load.source.kernels, spec, spec.heads.size
+        are_alike = not spec.config.get("per_layer_config")  # or uneven parts would lay the ranks' caches out apart
+        queries, kv = load.shard.split_heads(spec.heads.queries, spec.heads.kv, may_be_odd=are_alike)
+        self.cache: OwnCache | SharedKv = KvSpec(Heads(queries.size, kv.size, size), spec.window)
+        self._splits = [one.times(size) for one in (queries, kv, kv)]
+        self._sizes, sizes = [one.whole for one in self._splits], [one.size for one in self._splits]
         self._qkv_buffer, self._attended_buffer = f"qkv_{sum(sizes)}", f"attended_{sizes[0]}"
         self.buffers = {self._qkv_buffer: sum(sizes), self._attended_buffer: sizes[0]}
         self._qkv = self._load_qkv(load, qkv)
-        factors = (scale * heads.size**0.5 if scale else 1, 1)
+        factors = (scale * size**0.5 if scale else 1, 1)
         self._norms = [self._load_norm(load, *both) for both in zip(qk_norms, factors, strict=False)]
-        self._options = AttentionOptions(spec.window, sinks=load.floats(sinks, heads.queries) if sinks else None)
-        self._out = load.linear(out, spec.width, sizes[0], bias=spec.has_bias(out))
+        own_sinks = load.floats(sinks, queries.whole, change=lambda one: one[queries.own]) if sinks else None
+        self._options = AttentionOptions(spec.window, sinks=own_sinks)
+        self._out = load.row_parallel(out, spec.width, self._splits[0], bias=spec.has_bias(out))
 
     def run(self, x: Activations, step: Step, cache: LayerCache) -> None:
         self._out(self._attend(x, step, cache), out=x.update)
@@ -65,7 +69,9 @@ class Attention:
     def _load_qkv(self, load: Loader, modules: str) -> Linear:
         spec, turned = self._spec, sum(self._sizes[:2])
         order = [*self._turned(0, turned), *range(turned, sum(self._sizes))] if spec.rope.channel_order else None
-        return load.fused(modules, self._sizes, spec.width, bias=spec.has_bias(modules), order=order)
+        return load.fused(
+            modules, self._sizes, spec.width, bias=spec.has_bias(modules), order=order, splits=self._splits
+        )
 
     def _turned(self, first: int, end: int, stride: int | None = None) -> list[int]:
         """Returns the outputs of some query or key heads, with each head's channels in the kernels' order."""
@@ -86,10 +92,11 @@ class GatedAttention(Attention):
         spec, size, (queries, keys, values) = self._spec, self._spec.heads.size, self._sizes
         bias, end = spec.has_bias(modules), 2 * queries + keys
         gates = [head + channel for head in range(size, 2 * queries, 2 * size) for channel in range(size)]
-        self._gates = load.fused(modules.split()[0], [2 * queries], spec.width, bias=bias, order=gates)
-        self.buffers["attention_gates"] = queries
+        module, splits = modules.split()[0], self._splits
+        self._gates = load.fused(module, [2 * queries], spec.width, bias=bias, order=gates, splits=splits[:1])
+        self.buffers["attention_gates"] = splits[0].size
         order = [*self._turned(0, 2 * queries, 2 * size), *self._turned(2 * queries, end), *range(end, end + values)]
-        return load.fused(modules, [2 * queries, keys, values], spec.width, bias=bias, order=order)
+        return load.fused(modules, [2 * queries, keys, values], spec.width, bias=bias, order=order, splits=splits)
 
     def _attend(self, x: Activations, step: Step, cache: LayerCache) -> Tensor:
         attended = super()._attend(x, step, cache)

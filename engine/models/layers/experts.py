@@ -42,17 +42,19 @@ class ExpertMlp:
         scales: str | None = None,
         bias: bool = False,
     ) -> None:
-        count, middle, own = count_experts(spec), spec.config.size(middle_key), load.under(experts)
+        count, middle = count_experts(spec), load.shard.split(spec.config.size(middle_key))
         top_k = spec.config.size(top_k_key, most=min(count, MOST_CHOSEN))
-        self._kernels, self._logits = load.source.kernels, f"router_logits_{count}"
-        self.buffers, self.scratch = {self._logits: count}, top_k * (3 * middle + 2 * spec.width)
-        self.unchosen = (count - top_k) * 3 * middle * spec.width
+        kernels, self._logits = load.source.kernels, f"router_logits_{count}"
+        self.buffers, self.scratch = {self._logits: count}, top_k * (3 * middle.size + 2 * spec.width)
+        self.unchosen = (count - top_k) * 3 * middle.whole * spec.width
         self._router = load.as_role("exact").linear(router, count, spec.width, bias=bias)
+        gate_up, down = load.under(experts).experts(count, middle, spec.width, bias=bias)
+        self._mix = load.summing(lambda *arguments: kernels.mix_experts(*arguments))
         self._experts = Experts(
-            gate_up=own.experts("gate_proj up_proj", count, middle, spec.width, bias=bias),
-            down=own.experts("down_proj", count, spec.width, middle, bias=bias),
+            gate_up=gate_up,
+            down=down,
             count=count,
-            middle=middle,
+            middle=middle.size,
             top_k=top_k,
             gate=gate or spec.activation,
             normalized=normalized,
@@ -69,7 +71,7 @@ class ExpertMlp:
 
     def mix(self, x: Activations, out: Tensor) -> None:
         """Runs `x.normed` through the experts that `route` favoured."""
-        self._kernels.mix_experts(x.normed, x[self._logits], self._experts, out)
+        self._mix(x.normed, x[self._logits], self._experts, out)
 
 
 class SharedExpertMlp:

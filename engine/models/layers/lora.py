@@ -5,23 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from engine.kernels.interface import Gelu
 from engine.models.layers.modules import Linear
+from engine.models.layers.shard import Section
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-class LoraSection(NamedTuple):
-    """Consecutive outputs of a linear layer that come from one stored module."""
-
-    module: str
-    width: int
-    rows: np.ndarray | None  # of the module's weight, unless they are all of them in order
 
 
 @dataclass(eq=False)
@@ -29,8 +20,9 @@ class LoraLayer:
     """One linear layer as adapters see it."""
 
     inputs: int
-    outputs: Mapping[str, int]  # of each of its modules, as stored
-    sections: list[LoraSection]
+    columns: slice  # of the stored weights, which are those inputs
+    shapes: Mapping[str, tuple[int, int]]  # of each of its modules, as stored
+    sections: Sequence[Section]
     slots: Any = None  # from `Kernels.new_lora`
 
 
@@ -44,16 +36,16 @@ class LoraLayers:
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
         """The shape of each module's weight."""
-        return {name: (size, layer.inputs) for layer in self.layers for name, size in layer.outputs.items()}
+        return {name: shape for layer in self.layers for name, shape in layer.shapes.items()}
 
     @property
     def rank_values(self) -> int:
         """The values that one slot takes for each unit of its rank."""
         return sum(layer.inputs + section.width for layer in self.layers for section in layer.sections)
 
-    def adapt(self, linear: Linear, outputs: Mapping[str, int], order: Sequence[int] | None) -> Linear:
-        """Returns a linear layer that takes adapters. `Loader.fused` explains the arguments."""
-        self.layers.append(layer := LoraLayer(linear.inputs, outputs, list(_sections(outputs, order))))
+    def adapt(self, linear: Linear, layer: LoraLayer) -> Linear:
+        """Returns a linear layer that takes adapters."""
+        self.layers.append(layer)
         return LoraLinear(linear.kernels, linear.matrices, linear.outputs, linear.inputs, layer, self)
 
     @contextmanager
@@ -81,14 +73,3 @@ class LoraLinear(Linear):
         if gelu:
             self.kernels.gelu(out, gelu)
         return out
-
-
-def _sections(outputs: Mapping[str, int], order: Sequence[int] | None) -> Iterator[LoraSection]:
-    if order is None:
-        yield from (LoraSection(name, size, None) for name, size in outputs.items())
-        return
-    names, starts, wanted = list(outputs), np.cumsum([0, *outputs.values()]), np.array(order)
-    for run in np.split(wanted, np.flatnonzero(np.diff(starts.searchsorted(wanted, "right"))) + 1):
-        place = starts.searchsorted(run[0], "right") - 1
-        name, rows = names[place], run - starts[place]
-        yield LoraSection(name, len(rows), None if np.array_equal(rows, np.arange(outputs[name])) else rows)

@@ -36,6 +36,11 @@ class Linear:
             first += matrix.outputs
         return out
 
+    def embed(self, token_ids: Tensor, out: Tensor) -> None:
+        """Copies each token's row of the matrix to `out`."""
+        (table,) = self.matrices
+        self.kernels.embed(token_ids, table, out)
+
 
 @dataclass(frozen=True)
 class NormLayer:

@@ -78,11 +78,12 @@ class GatedMlp:
         middle: int | None = None,
     ) -> None:
         self._kernels, self._activation = load.source.kernels, spec.activation
-        middle = middle or spec.config.size("intermediate_size")
-        self.buffers = {f"gate_up_{middle}": 2 * middle, f"gated_{middle}": middle}
+        own = load.shard.split(middle := middle or spec.config.size("intermediate_size"))
+        self.buffers = {f"gate_up_{own.size}": 2 * own.size, f"gated_{own.size}": own.size}
         order = [*range(middle, 2 * middle), *range(middle)] if up_first else None
-        self._gate_up = load.fused(gate_up, [middle] * 2, spec.width, bias=spec.has_bias(gate_up), order=order)
-        self._down = load.linear(down, spec.width, middle, bias=spec.has_bias(down))
+        bias = spec.has_bias(gate_up)
+        self._gate_up = load.fused(gate_up, [middle] * 2, spec.width, bias=bias, order=order, splits=[own] * 2)
+        self._down = load.row_parallel(down, spec.width, own, bias=spec.has_bias(down))
 
     def run(self, x: Activations) -> None:
         gate_up, gated = (x[name] for name in self.buffers)

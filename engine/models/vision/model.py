@@ -9,7 +9,8 @@ from torch import Tensor
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.weights import Shapes
-from engine.models.layers.loader import Loader, ShapeSource
+from engine.models.layers.loader import Loader
+from engine.models.layers.shape_source import ShapeSource
 from engine.models.vision.tower import Tower
 from engine.multimodal.processor import Processor
 from engine.types.checks import Validator

@@ -135,7 +135,7 @@ def test_what_cannot_fit_is_refused_before_the_weights_are_looked_for(folder, ch
 @pytest.mark.parametrize(
     "setting",
     [
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
         {"max_model_len": 513},
         {"gpu_memory_utilization": 1.5},
         {"dtype": "int4"},

@@ -27,8 +27,8 @@ def rounded(weight, quantization=INT8):
 
 def test_joining_and_reordering_rounded_weights_rounds_nothing_again():
     parts, order = [noise(5, 70), noise(600, 70, seed=1)], list(reversed(range(605)))
-    (joined,) = join([linear_weight(part, INT8, part.device) for part in parts], order)
-    assert torch.equal(joined.dequantize(), rounded(torch.cat(parts).flip(0)))
+    (joined,) = join([linear_weight(part, INT8, part.device) for part in parts])
+    assert torch.equal(joined.rows(order).dequantize(), rounded(torch.cat(parts).flip(0)))
 
 
 def test_each_8_bit_weight_is_within_half_a_step_of_its_own_group():
