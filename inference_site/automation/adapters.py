@@ -19,6 +19,7 @@ from inference_site.common.errors import ApiError, Failure
 from inference_site.common.threads import on_database_thread
 from inference_site.registry.adapter_changes import AdapterCheck, choose_base, clean_adapter, save_adapter
 from inference_site.registry.adapters import Adapter
+from inference_site.registry.aliases import Alias
 from inference_site.registry.change_checks import POLL_SECONDS
 
 VLLM_FIELDS = {"name": "lora_name", "source": "lora_path", "model": "base_model_name"}  # by ours
@@ -78,6 +79,8 @@ class AdapterView(AsyncView, OperatorView):
         return adapter
 
     def remove(self, adapter: Adapter) -> None:
+        if alias := Alias.objects.leading_to(adapter.name).first():
+            raise ApiError(Failure(409, "model_in_use", f"The alias {alias} leads to it. Change that first."))
         self.record(adapter, "Deleted", DELETION)
         adapter.delete()
 

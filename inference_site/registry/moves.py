@@ -55,12 +55,9 @@ def undo_move(alias: Alias) -> None:
 
 
 def aliases_of(model: ServedModel) -> list[Alias]:
-    """Returns the aliases that lead to a model, which can't be deleted while there are any."""
-    return [alias for alias in Alias.objects.all() if any(_is_of(getattr(alias, field), model) for field in POINTERS)]
-
-
-def _is_of(name: str, model: ServedModel) -> bool:
-    return name == model.name or bool((target := find_target(name)) and target.model.pk == model.pk)
+    """Returns the aliases that lead to a model or its adapters. It can't be deleted while there are any."""
+    names = {*model.names, *model.adapters.values_list("name", flat=True)}
+    return [alias for alias in Alias.objects.all() if any(getattr(alias, field) in names for field in POINTERS)]
 
 
 def _check(alias: Alias, stored: Alias) -> None:

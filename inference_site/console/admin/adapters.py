@@ -90,6 +90,13 @@ class AdapterAdmin(DependentAdmin):
         adapter = Adapter.objects.get(pk=obj.pk)  # a form that was refused has changed `obj`
         return {"adapter": adapter, "aliases": Alias.objects.leading_to(adapter.name)}
 
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        *found, protected = super().get_deleted_objects(objs, request)
+        return *found, [
+            *protected,
+            *(f"Alias: {alias}" for one in objs for alias in Alias.objects.leading_to(one.name)),
+        ]
+
     def update(self, request: HttpRequest, pk: int) -> HttpResponse:
         """Reads an adapter again: at the newest commit of its revision, or as its folder is now."""
         check = AdapterCheck(adapter := get_object_or_404(Adapter, pk=pk)).wait()

@@ -118,8 +118,9 @@ class ServedModelAdmin(ConsoleAdmin):
         return _status(obj.pk)  # a form that was refused has changed `obj`, so it is read again
 
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        *found, protected = super().get_deleted_objects(objs, request)
-        return *found, [*protected, *(f"Alias: {alias}" for model in objs for alias in aliases_of(model))]
+        chosen, *found, protected = super().get_deleted_objects(objs, request)
+        chosen += [f"Adapter: {adapter}" for model in objs for adapter in model.adapters.all()]
+        return chosen, *found, [*protected, *(f"Alias: {alias}" for model in objs for alias in aliases_of(model))]
 
     def get_fieldsets(self, request: HttpRequest, obj: ServedModel | None = None) -> list[Any]:
         """Returns the form's sections, with each engine setting where its declaration puts it."""

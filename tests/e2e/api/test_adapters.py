@@ -132,7 +132,7 @@ def test_an_operator_adds_tries_and_deletes_an_adapter_in_the_console(service, o
         expect(page.get_by_text("It was read again")).to_be_visible()
         own = page.url
         follow(page, "Try it")
-        expect(page.get_by_label("Model", exact=True)).to_have_value(MARKUP)
+        expect(page.locator("select#model")).to_have_value(MARKUP)
         assert scored(service, MARKUP)[1:] == scored(service, "two")[1:]
         page.goto(own)
         follow(page, "Delete")

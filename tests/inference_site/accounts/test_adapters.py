@@ -129,6 +129,19 @@ def test_an_alias_leaves_an_adapter_that_has_failed_for_its_fallback(adapter, re
     assert ask("stable").model_name == "sql"
 
 
+def test_neither_an_adapter_that_an_alias_leads_to_nor_its_base_is_deleted(
+    transactional_db, adapter, call, admin_client
+):
+    change_alias(alias := Alias(), name="stable", model="sql")
+    adapter.model.stop()
+    for route in (f"/api/adapters/{adapter.pk}", f"/api/models/{adapter.model_id}"):
+        assert call("DELETE", route).status_code == 409
+    assert "Alias: stable" in admin_client.post(f"/admin/registry/adapter/{adapter.pk}/delete/", {"post": "yes"}).text
+    alias.delete()
+    assert "Adapter: sql" in admin_client.get(f"/admin/registry/servedmodel/{adapter.model_id}/delete/").text
+    assert call("DELETE", f"/api/models/{adapter.model_id}").status_code == 200 and not Adapter.objects.exists()
+
+
 def test_stored_chats_are_listed_by_the_adapter_that_answered(adapter, replica, new_request, call):
     key = call("POST", "/api/keys", {"name": "chats"}).json()
     chat = {"kind": "chat", "body": {"messages": [{"role": "user", "content": "Hi"}]}}
