@@ -4,6 +4,8 @@ A running request is never moved, nor is a stream whose client has been told its
 UPDATE of queued rows, so any number of processes may do this at once. An idle call only reads an index.
 """
 
+from typing import Any
+
 from django.db.models import Q, QuerySet
 
 from inference_site.db.compiled import compiled
@@ -35,12 +37,12 @@ def _better_target(served: ServedName, model_id: int | None) -> Target | None:
         return None
     if served.fallback and served.fallback.model.pk == model_id:  # the alias's own model is back
         return target if target.is_up else None
-    model = ServedModel.objects.filter(pk=model_id, enabled=True).first()
+    model = ServedModel.objects.filter(pk=model_id, enabled=True).first() if model_id else None
     if model is None or model.is_broken():
         return None if target.is_broken else target
     return target if target.is_up and not model.is_up() else None
 
 
 @compiled
-def _waiting() -> QuerySet[Request, tuple[int | None, str]]:
+def _waiting() -> QuerySet[Request, tuple[Any, ...]]:
     return Request.objects.queued().filter(alias__isnull=False).values_list("model", "alias").distinct()

@@ -90,7 +90,7 @@ def allowable_names() -> list[str]:
 
 def served_names() -> dict[str, ServedName]:
     """Returns every name that clients can send. A model's other names share one value with its first."""
-    names = {}
+    names: dict[str, ServedName] = {}
     models = ServedModel.objects.filter(enabled=True).order_by("pk").in_bulk()
     for model in models.values():
         names |= dict.fromkeys(model.names, ServedName(name=model.name, target=Target(model=model, name=model.name)))

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from datetime import date, datetime, timedelta
 from functools import reduce
 from operator import or_
+from typing import Any
 
 from django.db import transaction
 from django.db.models import F, Q
@@ -75,7 +76,8 @@ def prune() -> None:
 
 def _add_to_days(days: Days) -> None:
     for (key_id, day, name, team_id), sums in sorted(days.items()):  # one order of locks, so no two can deadlock
-        row, _ = DailyUsage.objects.get_or_create(key_id=key_id, day=day, model_name=name, team_id=team_id or None)
+        whose: dict[str, Any] = {"key_id": key_id, "team_id": team_id or None}
+        row, _ = DailyUsage.objects.get_or_create(day=day, model_name=name, **whose)
         DailyUsage.objects.filter(pk=row.pk).update(**{field: F(field) + n for field, n in sums.items()})
 
 
@@ -89,7 +91,7 @@ def _add_to_buckets(buckets: Mapping[tuple[int, datetime, str], TrafficStats]) -
 
 def _move_usage(rename: Rename) -> None:
     """Files a model's usage under its new name. It joins any that a deleted model has left under that name."""
-    days, buckets = (table.objects.filter(model_name=rename.old) for table in (DailyUsage, UsageBucket))
+    days, buckets = DailyUsage.objects.filter(model_name=rename.old), UsageBucket.objects.filter(model_name=rename.old)
     if DailyUsage.objects.filter(model_name=rename.new).exists():
         sums = {
             (row.key_id, row.day, rename.new, row.team_id or 0): {one: getattr(row, one) for one in (*SUMMED, "failed")}
@@ -106,7 +108,7 @@ def _move_usage(rename: Rename) -> None:
 
 def present_names(model_ids: set[int | None]) -> dict[tuple[int | None, str], str]:
     """Returns what these models are called now, by their ids and the names that they have had."""
-    renames = list(Rename.objects.filter(model_id__in=model_ids - {None}, settled=True).order_by("pk"))
+    renames = list(Rename.objects.filter(model_id__in=[pk for pk in model_ids if pk], settled=True).order_by("pk"))
     last = {rename.model_id: rename.new for rename in renames}
     return {(rename.model_id, rename.old): last[rename.model_id] for rename in renames}
 
