@@ -13,7 +13,7 @@ from django.contrib.sessions.models import Session
 from django.core import signing
 from django.http import HttpRequest
 
-from inference_site.accounts.models import ApiKey
+from inference_site.accounts.models import LIMITS, ApiKey
 
 PREFIX = "console."
 LIFE = timedelta(minutes=15)  # a large upload is authenticated again at its end
@@ -23,6 +23,19 @@ SESSION_PREFIX_LENGTH = 12  # of 32. Scripts can read a token, so it holds enoug
 def own_key(user: Any) -> ApiKey:
     """Returns the key that this user's work runs under. Raises `ApiError` if that key may run nothing."""
     key = _ensure_key(user)
+    key.require_inference()
+    return key
+
+
+def sealed_key(user: Any) -> ApiKey:
+    """Returns the key for a user's work on content that they may not read. Raises `ApiError` if it may run nothing.
+
+    It has their own key's team and limits. But it has no owner, so no token stands for it, and no page trusts it.
+    """
+    own = own_key(user)
+    same = {name: getattr(own, name) for name in ("team", "allowed_models", "store_no_content", "expires_at", *LIMITS)}
+    defaults = {"name": f"{own.name[:90]} (trials)", **same}
+    key = ApiKey.objects.update_or_create(digest=f"sealed:{own.pk}", defaults=defaults)[0]  # no secret has that digest
     key.require_inference()
     return key
 

@@ -1,15 +1,13 @@
 """A client of the Files and Batches APIs. It keeps no state: a batch is found again by its file's digest."""
 
-import heapq
 import json
 import secrets
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
 from itertools import chain
 from pathlib import Path
 from shutil import copyfileobj
-from tempfile import TemporaryFile
 from typing import IO, Any
 from urllib.error import HTTPError
 from urllib.parse import quote
@@ -56,14 +54,19 @@ class BatchClient:
     def retrieve(self, batch_id: str) -> Json:
         return self._json(f"/batches/{batch_id}")
 
-    def save_results(self, batch: Json, target: IO[bytes]) -> None:
-        """Writes a batch's answers and errors together, in the order of the input."""
-        with ExitStack() as stack:
-            copies = []
-            for file_id in filter(None, (batch["output_file_id"], batch["error_file_id"])):
-                copies.append(copy := stack.enter_context(TemporaryFile()))
-                self._download(file_id, copy)
-            target.writelines(heapq.merge(*copies, key=lambda line: json.loads(line)["id"]))
+    def model_names(self) -> list[str]:
+        return [model["id"] for model in self._json("/models")["data"]]
+
+    def download(self, file_id: str, copy: IO[bytes]) -> None:
+        """Replaces what `copy` holds with a file's content, and rewinds it."""
+        copy.seek(0)
+        copy.truncate()
+        with self._open(f"/files/{file_id}/content") as response:
+            with suppress(HTTPException, ConnectionError, TimeoutError):
+                copyfileobj(response, copy)
+            if response.length:
+                raise Unavailable("a download was cut short")
+        copy.seek(0)
 
     def _upload(self, path: Path) -> str:
         """Streams a file to the service as a multipart form, and returns its id."""
@@ -79,14 +82,6 @@ class BatchClient:
         with path.open("rb") as file:
             chunks = iter(lambda: file.read(READ_BYTES), b"")
             return self._json("/files", chain([head], chunks, [tail]), headers)["id"]
-
-    def _download(self, file_id: str, copy: IO[bytes]) -> None:
-        with self._open(f"/files/{file_id}/content") as response:
-            with suppress(HTTPException, ConnectionError, TimeoutError):
-                copyfileobj(response, copy)
-            if response.length:
-                raise Unavailable("a download was cut short")
-        copy.seek(0)
 
     def _json(self, route: str, body: Iterable[bytes] | bytes | None = None, headers: Json | None = None) -> Json:
         with self._open(route, body, headers) as response:

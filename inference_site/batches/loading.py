@@ -9,19 +9,22 @@ from datetime import timedelta
 from functools import lru_cache
 from itertools import islice
 
+import msgspec
 from django.utils import timezone
 
 from engine.types import InvalidRequest
 from inference_site.batches.lines import Line, Problem, read_lines
 from inference_site.batches.models import Batch
+from inference_site.batches.trial import DELETED, TOKEN_IDS
 from inference_site.common.errors import NO_STORAGE, ApiError, Failure
 from inference_site.files.models import File
 from inference_site.jobs.dispatch import choose_target, find_name
 from inference_site.jobs.models import Request, Status
+from inference_site.jobs.replay import copy_of, lend_media, obstacle
 from inference_site.media.models import Link
 from inference_site.protocols.base import ParsedRequest
 from inference_site.protocols.reading.intake import Intake
-from inference_site.protocols.table import ENDPOINTS
+from inference_site.protocols.table import ENDPOINTS, PROTOCOLS
 
 MAX_PROBLEMS = 100
 STEP_ROWS = 250
@@ -60,7 +63,7 @@ def _check_and_store(batch: Batch) -> Iterator[None]:
         _source(batch).open().close()  # the lines aren't to blame if the file changed while it was read
         batch.reject(problems)
     else:
-        yield from _Loader(batch).run()
+        yield from (_TrialLoader if batch.trial else _Loader)(batch).run()
 
 
 def _source(batch: Batch) -> File:
@@ -101,26 +104,32 @@ class _Loader:
         for line in islice(lines, STEP_ROWS):
             if isinstance(line, Problem):  # the storage gave other bytes than in the first pass
                 raise ApiError(_source(self._batch).lost)
-            intake, row = Intake(self._batch.key_id, self._find_name), self._new_row(line)
-            links[row.id] = intake.links
-            self._fill(row, line, intake)
-            rows.append(row)
-            if (size := size + len(line.body)) > STEP_BYTES or time.monotonic() > deadline:
+            rows.append(row := self._make_row(line, links))
+            if row.error:
+                row.status, row.finished_at = Status.FAILED, timezone.now()
+            if (size := size + self._size(line, row)) > STEP_BYTES or time.monotonic() > deadline:
                 break
         return rows
 
+    def _make_row(self, line: Line, links: dict[str, list[Link]]) -> Request:
+        intake, row = Intake(self._batch.key_id, self._find_name), self._new_row(line)
+        links[row.id] = intake.links
+        self._fill(row, line, intake)
+        return row
+
+    def _size(self, line: Line, row: Request) -> int:
+        return len(line.body)
+
     def _new_row(self, line: Line) -> Request:
-        batch = self._batch
-        return Request(
-            id=self._protocol.new_id(),
-            kind=self._protocol.kind,
-            key_id=batch.key_id,
-            batch_id=batch.pk,
-            line=line.number,
-            custom_id=line.custom_id,
-            background=True,
-            queued_at=batch.created_at + timedelta(microseconds=line.number),  # so they start in the file's order
-        )
+        protocol = self._protocol
+        row = Request(id=protocol.new_id(), kind=protocol.kind, key_id=self._batch.key_id, background=True)
+        return self._placed(row, line)
+
+    def _placed(self, row: Request, line: Line) -> Request:
+        """Gives a row its place in the batch. Rows start in the file's order."""
+        row.batch_id, row.line, row.custom_id = self._batch.pk, line.number, line.custom_id
+        row.queued_at = self._batch.created_at + timedelta(microseconds=line.number)
+        return row
 
     def _fill(self, row: Request, line: Line, intake: Intake) -> None:
         """Parses a line's body into its row. A body that would be refused as a single request fails the row."""
@@ -132,8 +141,6 @@ class _Loader:
             if error.failure == NO_STORAGE:
                 raise
             row.error = error.failure
-        if row.error:
-            row.status, row.finished_at = Status.FAILED, timezone.now()
 
     def _accept(self, row: Request, parsed: ParsedRequest) -> None:
         row.body, row.spec, row.store = parsed.body, parsed.spec, parsed.store
@@ -143,3 +150,31 @@ class _Loader:
         served = self._find_name(parsed.model_name)
         row.route(served, choose_target(served, parsed.spec))
         row.has_media = bool(parsed.spec.media)
+
+
+class _TrialLoader(_Loader):
+    """Stores, for each line, a copy of the request that its `custom_id` names, for the trial's candidate."""
+
+    def _make_row(self, line: Line, links: dict[str, list[Link]]) -> Request:
+        try:
+            return self._placed(self._copy(line.custom_id, links), line)
+        except ApiError as error:
+            row = self._new_row(line)
+            row.error = error.failure
+            return row
+
+    def _size(self, line: Line, row: Request) -> int:
+        return len(msgspec.json.encode(row.body))
+
+    def _copy(self, request_id: str, links: dict[str, list[Link]]) -> Request:
+        key, candidate = self._batch.key, self._batch.trial.candidate
+        original = Request.objects.filter(pk=request_id, store=True).defer("output", "pooled").first()
+        if original is None or obstacle(original):
+            raise ApiError(DELETED)
+        target = choose_target(served := self._find_name(candidate))
+        if original.spec.names_token_ids and not (original.model and original.model.source == target.model.source):
+            raise ApiError(TOKEN_IDS)
+        row = copy_of(original, PROTOCOLS[original.kind].new_id(), candidate, key)
+        row.route(served, target)
+        links[row.id] = lend_media(original, key)
+        return row

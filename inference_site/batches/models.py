@@ -14,6 +14,7 @@ from django.utils import timezone
 
 from inference_site.accounts.models import NOT_ALLOWED, ApiKey
 from inference_site.batches.lines import Problem
+from inference_site.batches.trial import Report, Trial
 from inference_site.common.errors import ApiError, Failure
 from inference_site.fields import JSONText
 from inference_site.files.models import File, Purpose
@@ -96,6 +97,8 @@ class Batch(models.Model):
     output_life_seconds = models.IntegerField(null=True)
     store = models.BooleanField(default=True)  # False if its key stored no content when it was submitted
     retry_of = models.OneToOneField("self", models.SET_NULL, null=True, related_name="retry")  # so at most one runs
+    trial = JSONText(Trial)  # if its file names stored requests, which its rows are copies of
+    report = JSONText(Report)  # a trial's, in place of result files
 
     total = models.IntegerField("rows", default=0)  # how many are stored so far
     # These are written when it ends. Until then, `tally` counts the rows.

@@ -20,6 +20,7 @@ from inference_site.batches.loading import load
 from inference_site.batches.models import LEASE, Batch, BatchStatus
 from inference_site.batches.results import stop_rows, write_results
 from inference_site.batches.revocation import cancel_revoked_work
+from inference_site.batches.trial_report import write_report
 from inference_site.common.errors import ApiError, Failure
 from inference_site.db.compiled import compiled
 from inference_site.jobs.failover import follow_aliases
@@ -93,7 +94,7 @@ def _process(pk: str) -> Iterator[None]:
         if batch.requests.unfinished().exists():
             batch.release()
         else:
-            yield from write_results(batch)
+            yield from write_report(batch) if batch.trial else write_results(batch)
 
 
 def _leased(batch: Batch, steps: Iterator[None]) -> Iterator[None]:

@@ -41,7 +41,7 @@ def write_results(batch: Batch) -> Iterator[None]:
     """Writes the output and error files and ends the batch, yielding between steps. Every row must have ended."""
     outcome = batch.outcome()
     with storage_errors(), TemporaryFile() as output, TemporaryFile() as errors:
-        for page in _pages(batch):
+        for page in row_pages(batch):
             for row in page:
                 line = json_line(_result(batch, row, outcome))
                 (output if row.status == Status.COMPLETED else errors).write(line + b"\n")
@@ -51,7 +51,7 @@ def write_results(batch: Batch) -> Iterator[None]:
         File.objects.filter(pk__in=[file.pk for file in drafts if file]).discard()
 
 
-def _pages(batch: Batch) -> Iterator[list[Request]]:
+def row_pages(batch: Batch) -> Iterator[list[Request]]:
     """Yields the rows in the order of the input, in pages that are bounded in rows and in tokens."""
     last = 0
     while True:
@@ -74,6 +74,12 @@ def _result(batch: Batch, row: Request, outcome: BatchStatus) -> dict[str, Any]:
         error = dict(zip(("code", "message"), NEVER_RAN[outcome], strict=True))
     result_id = f"batch_req_{batch.id.removeprefix('batch_')}_{row.line:010}"
     return {"id": result_id, "custom_id": row.custom_id, "response": response, "error": error}
+
+
+def first_results(batch: Batch, count: int) -> list[bytes]:
+    """Returns the lines of results of an ended batch's first rows, without opening its files."""
+    rows = batch.requests.filter(erased=False).order_by("line").defer("body", "inputs")[:count]
+    return [json_line(_result(batch, row, BatchStatus(batch.status))) for row in rows]
 
 
 def line_number(result: bytes) -> int:

@@ -25,6 +25,7 @@ from inference_site.storage.blobs import storage_errors
 
 NOTHING = Failure(409, "nothing_to_retry", "This batch has no unanswered row whose body is still stored.")
 RETRIED = Failure(409, "already_retried", "This batch has been retried already, so nothing was run again.")
+A_TRIAL = Failure(409, "nothing_to_retry", "A trial can't be retried. Start another.")
 GONE = Failure(404, "file_not_found", "That file has expired, or was deleted.")
 
 
@@ -46,6 +47,8 @@ def tries(batch: Batch) -> list[Batch]:
 
 def retry(batch: Batch) -> tuple[Batch, int]:
     """Submits a batch of the unanswered rows, and returns it with their number. Raises `ApiError`."""
+    if batch.trial:
+        raise ApiError(A_TRIAL)
     if (chain := tries(batch))[-1] != batch:
         raise ApiError(RETRIED)
     batch.key.require_inference()
@@ -87,10 +90,15 @@ def merged_results(chain: Sequence[Batch], *, with_errors: bool = False) -> Iter
         return _merge(streams, opened.pop_all())
 
 
+def latest_results(streams: Sequence[IO[bytes]]) -> Iterator[bytes]:
+    """Yields each row's last result, in the order of the input, from result files in the order of their tries."""
+    for _, results in groupby(heapq.merge(*streams, key=line_number), line_number):
+        yield list(results)[-1]  # the merge is stable, so this is the latest try's
+
+
 def _merge(streams: list[IO[bytes]], opened: ExitStack) -> Iterator[bytes]:
     with opened:
-        for _, results in groupby(heapq.merge(*streams, key=line_number), line_number):
-            yield list(results)[-1]  # the merge is stable, so this is the latest try's
+        yield from latest_results(streams)
 
 
 def _unanswered(batch: Batch) -> Iterator[tuple[int, bytes]]:

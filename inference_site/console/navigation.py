@@ -16,6 +16,8 @@ GROUPS = (
         ("Playground", "chat", "console:playground", "jobs.add_request"),
         ("Requests", "receipt_long", "admin:jobs_request_changelist", "jobs.view_request"),
         ("Batches", "stacks", "admin:batches_batch_changelist", "batches.view_batch"),
+        ("Spreadsheets", "table", "admin:console_spreadsheet_changelist", "batches.view_batch"),
+        ("Trials", "compare_arrows", "admin:console_trialbatch_changelist", "batches.view_batch"),
     ),
     (
         ("API keys", "key", "admin:accounts_apikey_changelist", "accounts.view_apikey"),

@@ -12,6 +12,7 @@ from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, HttpResponseNotAllowed
 from django.shortcuts import get_object_or_404, redirect, render
 from django.urls import URLPattern, path
+from django.utils.http import content_disposition_header
 
 from inference_site.common.errors import ApiError
 from inference_site.storage.blobs import DOWNLOAD_HEADERS
@@ -89,4 +90,5 @@ def api_url(request: HttpRequest) -> str:
 
 def attachment(filename: str) -> dict[str, str]:
     """Returns the headers of a download."""
-    return {**DOWNLOAD_HEADERS, "Content-Disposition": f'attachment; filename="{filename}"'}
+    printable = "".join(filter(str.isprintable, filename))
+    return {**DOWNLOAD_HEADERS, "Content-Disposition": content_disposition_header(True, printable) or ""}

@@ -48,9 +48,9 @@ class PageBlock:
 class Transcript:
     """The sections of a request's page. Each has a limit on its length, and `cut` says whether any reached it."""
 
-    def __init__(self, row: Request) -> None:
+    def __init__(self, row: Request, answer_characters: int = SECTION_CHARACTERS) -> None:
         self.cut = False
-        self._row = row
+        self._row, self._answer_characters = row, answer_characters
         self._left = 0
 
     def conversation(self) -> list[tuple[str, list[PageBlock]]]:
@@ -72,7 +72,7 @@ class Transcript:
 
         `differences` are those from another request's answers, which the blocks mark.
         """
-        self._left = SECTION_CHARACTERS
+        self._left = self._answer_characters
         choices = self._row.output or ()
         return [
             {

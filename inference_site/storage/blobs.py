@@ -115,7 +115,7 @@ class Blob(models.Model):
     def download(self) -> StreamingHttpResponse:
         """Returns a response that streams the verified bytes as an attachment. Raises `ApiError`."""
         headers = {**DOWNLOAD_HEADERS, "Content-Length": str(self.size)}
-        return StreamingHttpResponse(_chunks(self.open()), content_type=self.mime_type, headers=headers)
+        return StreamingHttpResponse(read_chunks(self.open()), content_type=self.mime_type, headers=headers)
 
     def remove_bytes(self) -> bool:
         """Removes the bytes from the storage. Returns False if that must be tried again later."""
@@ -167,7 +167,8 @@ class _VerifyingReader(io.RawIOBase):
         super().close()
 
 
-async def _chunks(stream: IO[bytes]) -> AsyncIterator[bytes]:
+async def read_chunks(stream: IO[bytes]) -> AsyncIterator[bytes]:
+    """Yields a file for a response, and closes it."""
     with stream:
         while chunk := await asyncio.to_thread(stream.read, READ_BYTES):
             yield chunk

@@ -13,6 +13,7 @@ from django.urls import URLPattern
 from django.utils.text import capfirst
 from unfold.admin import ModelAdmin
 
+from inference_site.batches.models import Batch
 from inference_site.common.changes import describe_changes, describe_values, in_words
 from inference_site.console import pages
 from inference_site.console.forms.merging import MergingForm
@@ -169,3 +170,12 @@ class ReadOnlyAdmin(ConsoleAdmin):
         if not pk.isprintable() or (obj := self.get_object(request, pk)) is None:
             return self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
         return self.detail_page(request, obj)
+
+
+class BatchJobAdmin(ReadOnlyAdmin, DependentAdmin):
+    """A `ReadOnlyAdmin` for jobs that run as batches, and so have the permissions of batches."""
+
+    governed_by = Batch
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False

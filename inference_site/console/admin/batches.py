@@ -11,7 +11,7 @@ from django.conf import settings
 from django.contrib import admin, messages
 from django.contrib.admin.models import ADDITION
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.shortcuts import get_object_or_404
+from django.shortcuts import get_object_or_404, redirect
 from django.template.defaultfilters import pluralize
 from django.urls import URLPattern
 from django.utils import timezone
@@ -55,7 +55,7 @@ class BatchAdmin(ReadOnlyAdmin):
         names = dict(
             File.objects.filter(pk__in=[batch.input_file_id for batch in batches]).values_list("pk", "filename")
         )
-        rows = [(batch, names.get(batch.input_file_id), _seconds_left(batch)) for batch in batches]
+        rows = [(batch, names.get(batch.input_file_id), seconds_left(batch)) for batch in batches]
         model = ServedModel.enabled_names().first() or "my-model"
         body = chat.PROTOCOL.example | {"model": model}
         example = json.dumps({"custom_id": "row-1", "method": "POST", "url": chat.PROTOCOL.path, "body": body})
@@ -63,12 +63,14 @@ class BatchAdmin(ReadOnlyAdmin):
         return page(request, "batches", "Batches", batches=batches, rows=rows, example=example, **limits)
 
     def detail_page(self, request: HttpRequest, batch: Batch) -> HttpResponse:
+        if batch.trial:
+            return redirect("admin:console_trialbatch_change", batch.pk)
         Batch.tally([batch, *(chain := tries(batch))])
         answered = sum(one.completed for one in chain)
         failed = batch.requests.filter(status=Status.FAILED).order_by("line").only("line", "custom_id", "error")
         context = {
             "batch": batch,
-            "left": _seconds_left(batch),
+            "left": seconds_left(batch),
             "tries": chain if len(chain) > 1 else [],
             "answered": answered,
             "to_retry": chain[0].total - answered if batch == chain[-1] and batch.finished else 0,
@@ -126,7 +128,7 @@ async def _chunks(lines: Iterator[bytes]) -> AsyncIterator[bytes]:
         yield chunk
 
 
-def _seconds_left(batch: Batch) -> float | None:
+def seconds_left(batch: Batch) -> float | None:
     """Estimates how long a batch still needs, from its pace so far. Returns None unless its rows are running."""
     if batch.status != BatchStatus.IN_PROGRESS or not (batch.completed and batch.running and batch.in_progress_at):
         return None

@@ -45,8 +45,15 @@ def seconds(length: float | None) -> str:
 
 @register.filter
 def share(part: float | None) -> str:
-    """Writes a fraction as a percentage."""
+    """Writes a fraction as a percentage. Only the whole is 100%."""
+    if part is not None and 0.99 < part < 1:
+        return f"{min(part, 0.999):.1%}"
     return NOTHING if part is None else f"{part:.1%}" if 0 < part < 0.1 else f"{part:.0%}"
+
+
+@register.filter
+def share_of(part: int, whole: int) -> str:
+    return share(part / whole if whole else None)
 
 
 @register.filter

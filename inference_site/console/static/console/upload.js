@@ -1,4 +1,4 @@
-// Sends a batch's file to /v1/files, and then has the console start a batch from it.
+// Sends a batch's file or a table to /v1/files, and then submits the page's form with its id.
 
 import { authorization, explain } from "./api.js";
 import { whenChosen } from "./files.js";
@@ -10,7 +10,7 @@ const [input, button, progress, problem] = ["[type=file]", "button", "progress",
 function send(file, credentials) {
   return new Promise((resolve, reject) => {
     const [call, body] = [new XMLHttpRequest(), new FormData()];
-    body.append("purpose", "batch");
+    body.append("purpose", form.dataset.purpose ?? "batch");
     body.append("file", file);
     call.open("POST", "/v1/files");
     call.setRequestHeader("Authorization", credentials);

@@ -1,0 +1,1 @@
+"""Tries a model on stored requests: choosing them, and showing and exporting the report."""
