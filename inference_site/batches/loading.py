@@ -171,8 +171,9 @@ class _TrialLoader(_Loader):
         original = Request.objects.filter(pk=request_id, store=True).defer("output", "pooled").first()
         if original is None or obstacle(original):
             raise ApiError(DELETED)
-        target = choose_target(served := self._find_name(candidate))
-        if original.spec.names_token_ids and not (original.model and original.model.source == target.model.source):
+        target = choose_target(served := self._find_name(candidate), original.spec)
+        is_same_checkpoint = original.model and original.model.source == target.model.source
+        if original.spec.depends_on_tokenizer and not is_same_checkpoint:
             raise ApiError(TOKEN_IDS)
         row = copy_of(original, PROTOCOLS[original.kind].new_id(), candidate, key)
         row.route(served, target)

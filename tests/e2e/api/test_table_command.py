@@ -1,9 +1,12 @@
 """The `batch` command on a table."""
 
+import pytest
+
 from tests.e2e.service import manage
 from tests.tables import TICKETS, as_workbook, workbook_rows
 
 
+@pytest.mark.long
 def test_the_command_refuses_first_resumes_and_retries_into_the_same_workbook(service, tmp_path):
     def run(*flags):
         given = ["in.xlsx", "-o", "out.xlsx", "--prompt", "{Ticket text}" * 5, "--max-tokens", "2", "--model", "tiny"]

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.e2e.browser import chat, follow, press
 from tests.e2e.conftest import ENDLESS
-from tests.e2e.console import stored_work
+from tests.e2e.console import jobs, stored_work
 from tests.e2e.console.conftest import DESKTOP, KEYS, MODELS, PHONE, REQUESTS, SHORT, register
 from tests.e2e.service import environment, wait_for
 from tests.media import data_url, encoded, picture
@@ -102,6 +102,8 @@ class TestWithModels:
         stored_work.test_a_phrase_is_found_as_it_is_quoted_and_exported_with_the_times_that_are_typed
     )
     test_batch = staticmethod(stored_work.test_a_batch_says_what_became_of_its_rows_and_downloads_with_its_retry_as_one)
+    test_table = staticmethod(jobs.test_a_table_is_previewed_run_retried_and_downloaded_and_the_command_agrees)
+    test_trial = staticmethod(jobs.test_a_model_is_tried_on_an_aliass_requests_and_the_alias_is_moved)
 
     def test_correcting_a_misspelt_folder_corrects_the_name(self, page, site, checkpoint):
         page.goto(f"{MODELS}add/")

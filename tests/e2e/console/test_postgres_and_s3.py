@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from tests.e2e.browser import follow, press
 from tests.e2e.console.conftest import KEYS
+from tests.e2e.console.jobs import *  # noqa: F403
 from tests.e2e.console.stored_work import *  # noqa: F403
 from tests.e2e.service import postgres_server, s3_server
 
