@@ -27,6 +27,7 @@ MARKS = {
 CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5"]
 BOM = "\N{BYTE ORDER MARK}"
 HINT = re.compile(r'"?sep=([\t;,|])"?(\r\n|\r|\n)', re.IGNORECASE)  # a first line that Excel understands
+CONTROL = re.compile(r"[\0-\x08]")
 UNDECODED = re.compile("[\udc80-\udcff]")
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20](?!\d+([.,]\d+)?\Z)|\s*[=@]|[\t\r]")
 NOT_A_TABLE = "The file is neither text nor an Excel workbook. Save it as CSV or as .xlsx."
@@ -42,7 +43,7 @@ class DelimitedFile:
         self._file, self._encoding = file, _encoding(file)
         self._preamble = ""
         sample = self._text().read(SAMPLE)
-        if "\0" in sample[:1024] or sample.startswith("%PDF"):
+        if 50 * len(CONTROL.findall(sample)) > len(sample) or sample.startswith("%PDF"):
             raise TableError(NOT_A_TABLE)
         rest = sample.lstrip(BOM)
         hint = HINT.match(rest)
@@ -91,7 +92,7 @@ class DelimitedFile:
                 yield line
 
         try:
-            for cells in csv.reader(lines(), delimiter=self._separator, strict=True):
+            for cells in csv.reader(lines(), delimiter=self._separator, skipinitialspace=True, strict=True):
                 check_size(number, len(cells))
                 yield Row(number, list(cells)), read.getvalue()
                 read, number = io.StringIO(newline=""), number + 1
@@ -135,7 +136,8 @@ def _separator(sample: str) -> str:
         widths: Counter[int] = Counter()
         with suppress(csv.Error):
             for cells in islice(
-                filter(any, csv.reader(io.StringIO(sample, newline=""), delimiter=separator)), SAMPLED_ROWS
+                filter(any, csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)),
+                SAMPLED_ROWS,
             ):
                 widths[len(cells)] += 1
         split = [(count, width) for width, count in widths.items() if width > 1]

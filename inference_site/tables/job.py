@@ -40,7 +40,6 @@ class TableJob:
         self._layout, self._question = layout, question
         self._prompt, self._outputs = PromptTemplate(question.prompt, layout), Outputs(question.outputs)
         self.header = self._prompt.header
-        layout.require_rows(self.header)
         self.rows = layout.rows_under(self.header)
         self.headings = _unused([*self._outputs.names, ERROR], self.header)
         self.incomplete = 0  # how many rows `write_table` has given an error
@@ -55,6 +54,7 @@ class TableJob:
 
     def write_requests(self, table: TableFile, target: IO[bytes], most: int | None = None) -> None:
         """Writes the batch's file, for every row or for the first few. Raises `TableError`."""
+        self._layout.require_rows(self.header)
         shared: dict[str, Any] = {"model": self._question.model, "temperature": 0}
         if self._question.max_tokens:
             shared["max_tokens"] = self._question.max_tokens

@@ -9,9 +9,8 @@ from django.conf import settings
 from msgspec import Struct
 
 from inference_site.tables.delimited import DelimitedFile
-from inference_site.tables.values import Row, TableError, TableFile
+from inference_site.tables.values import TOP_ROWS, Row, TableError, TableFile
 
-TOP_ROWS = 30  # the header is among these
 KEPT_CHARACTERS = 500  # of each of their cells
 TITLE_ROWS = 3  # at most, above a table of one column
 ZIP, OLD_EXCEL = b"PK", b"\xd0\xcf\x11\xe0"

@@ -21,6 +21,7 @@ class PromptTemplate:
             raise TableError(f"A prompt has at most {MAX_PROMPT:,} characters and {MAX_PLACES:,} places.")
         insides = [place[1:-1] for place in pieces[1::2]]
         self.header = layout.header([name for name in insides if not (name[:1] == "{" or NO_NAME.match(name))])
+        self._sheets = [name for name in layout.sheets if name != layout.sheet]
         self._names = [(cell or "").strip() for cell in self.header.cells]
         self._folded = list(map(fold, self._names))
         self._pieces = [self._read(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
@@ -41,7 +42,7 @@ class PromptTemplate:
                 f"“{self._names[column]}” in row {row.number:,} is a formula that was saved without its value. "
                 "Open the workbook in a spreadsheet program, and save it again."
             )
-        return cell.replace("\r\n", "\n").replace("\r", "\n")
+        return cell.strip(" ").replace("\r\n", "\n").replace("\r", "\n")
 
     def _read(self, place: str) -> str | int:
         """Returns the column that a pair of braces names, or the text that it stands for."""
@@ -57,7 +58,8 @@ class PromptTemplate:
         close = get_close_matches(fold(name[:200]), self._folded, 1)
         hint = f" Did you mean {{{self._names[self._folded.index(close[0])]}}}?" if close else ""
         listed = ", ".join(" ".join(one.split())[:60] for one in self._names[:LISTED] if one)
+        others = f"The workbook's other sheets are: {', '.join(self._sheets[:LISTED])}. " if self._sheets else ""
         raise TableError(
             f"The table has no column “{name[:200]}”.{hint} Its header, in row {self.header.number}, has: {listed}. "
-            "To keep braces as text, double them."
+            f"{others}To keep braces as text, double them."
         )

@@ -8,6 +8,7 @@ from msgspec import Struct
 from inference_site.common.errors import ApiError, Failure
 
 MAX_COLUMNS = 1000
+TOP_ROWS = 30  # the header is among these
 LAST_ROW = 2**20  # Excel's. Empty rows count
 
 Value = str | int | float | bool | None

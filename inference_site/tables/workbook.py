@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, time
+from itertools import islice
 from types import SimpleNamespace
 from typing import IO, Any
 from xml.etree.ElementTree import Element, iterparse
@@ -20,7 +21,7 @@ from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import DATA_TAG, FORMULA_TAG, ROW_TAG, WorkSheetParser
 
 from inference_site.tables.sheet_writer import extend_sheet
-from inference_site.tables.values import NewCells, Row, TableError, check_size
+from inference_site.tables.values import TOP_ROWS, NewCells, Row, TableError, check_size
 
 MAX_UNPACKED = 256 * 2**20
 MAX_PARTS = 10_000
@@ -34,7 +35,7 @@ UNREADABLE = "The file is damaged, or isn't an Excel workbook. Save it as .xlsx 
 
 
 class WorkbookFile:
-    """The named sheet of a workbook, or else its first visible one that has more than one row."""
+    """The named sheet of a workbook, or else its first visible one that looks like a table."""
 
     def __init__(self, file: IO[bytes], sheet: str = "") -> None:
         with _reading():
@@ -50,7 +51,7 @@ class WorkbookFile:
         self.sheets = list(self._parts)
         if not self.sheets:
             raise TableError(UNREADABLE)
-        self.sheet = self._named(sheet) if sheet else next(filter(self._has_rows, self.sheets), self.sheets[0])
+        self.sheet = self._named(sheet) if sheet else max(self.sheets, key=self._likeness)
         self.description = f"the sheet “{self.sheet}” of a workbook"
 
     def rows(self) -> Iterator[Row]:
@@ -73,8 +74,10 @@ class WorkbookFile:
                 return name
         raise TableError(f"The workbook has no sheet “{sheet[:100]}”. It has {', '.join(self.sheets[:20])}.")
 
-    def _has_rows(self, sheet: str) -> bool:
-        return any(count for count, _ in enumerate(self._rows(sheet)))
+    def _likeness(self, sheet: str) -> tuple[bool, bool]:
+        """Tells whether a sheet has several rows of several cells, and several rows at all. A cover's has fewer."""
+        filled = [row.filled for row in islice(self._rows(sheet), TOP_ROWS)]
+        return sum(count > 1 for count in filled) > 1, len(filled) > 1
 
     def _rows(self, sheet: str) -> Iterator[Row]:
         book, last = self._book.wb, 0

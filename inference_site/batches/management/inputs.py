@@ -70,7 +70,7 @@ def add_table_arguments(parser: CommandParser) -> None:
     group.add_argument("--model", help="the model or alias that answers")
     group.add_argument("--prompt", help="what to ask about each row, with a column's name in braces for its cell")
     group.add_argument("--schema", type=Path, help="a file with the output columns, as a JSON schema or one a line")
-    group.add_argument("--sheet", help="of a workbook (default: its first that has rows)")
+    group.add_argument("--sheet", help="of a workbook (default: its first that looks like a table)")
     group.add_argument("--max-tokens", type=int, help="of an answer (default: the model's)")
 
 

@@ -7,7 +7,7 @@ from django.core.paginator import Paginator
 from django.db import transaction
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
-from django.shortcuts import get_object_or_404
+from django.shortcuts import get_object_or_404, redirect
 from django.urls import URLPattern
 
 from inference_site.batches.models import Batch
@@ -109,4 +109,4 @@ class TrialAdmin(BatchJobAdmin):
             return self.to_page(batch)
         record(request.user, alias, f"Moved from {before} to {alias.routing}, after a trial.")
         messages.success(request, f"{alias} now leads to {alias.model}.")
-        return self.to_page(alias)
+        return redirect("admin:registry_alias_change", alias.pk)

@@ -92,7 +92,7 @@ def test_a_model_is_tried_on_an_aliass_requests_and_the_alias_is_moved(page, sit
     press(page, "Save")
     alias = page.url
     for number in range(4):
-        structure = {"structured_outputs": {"choice": MOODS}} if number == 0 else {}
+        structure = {"structured_outputs": {"choice": MOODS}} if number == 0 else {"seed": number}
         body = {"model": "chat", "messages": [{"role": "user", "content": f"{MARKUP} {number}"}], "max_tokens": 24}
         site.http.post("/v1/chat/completions", json=body | structure).raise_for_status()
 

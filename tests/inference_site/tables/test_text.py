@@ -37,6 +37,7 @@ def test_a_table_is_read_however_it_was_saved_and_keeps_its_form(encoding, delim
         (b"sep=;\r\nText;N\r\na,b,c;1,5\r\n", ["a,b,c"]),
         (b"N;Text\n1,5;a\n2,5;b\n", ["a", "b"]),
         (b",Text\r0,a\r1,b\r", ["a", "b"]),
+        (b'N, Text\n1, "a, b"\n2, c', ["a, b", "c"]),
         (b"N,Text\n1\n2,b", ["", "b"]),
         (
             "N;Text\n1;Здравствуйте, где мой заказ?\n2;Спасибо за помощь\n".encode("cp1251"),
@@ -57,7 +58,7 @@ def test_random_cells_reach_the_prompt_and_come_back_unchanged():
         ]
         rows = [[f"c{column}" for column in range(width)], *([str(n), *row] for n, row in enumerate(cells))]
         asked, output = through(as_csv(rows, delimiter=delimiter), "<{c0}{c1}>", lambda text: text)
-        assert asked == [f"<{row[0]}{row[1]}>" for row in rows[1:]]
+        assert asked == [f"<{row[0]}{row[1].strip(' ')}>" for row in rows[1:]]
         assert csv_rows(output, delimiter=delimiter)[1:] == [[*r, a, ""] for r, a in zip(rows[1:], asked, strict=True)]
 
 

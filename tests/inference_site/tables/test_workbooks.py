@@ -14,6 +14,7 @@ from inference_site.tables.values import TableError
 from tests.tables import TICKETS, as_workbook, saved, through, workbook_rows
 
 SHEET = "xl/worksheets/sheet1.xml"
+SPACE = b"http://schemas.openxmlformats.org/spreadsheetml/2006/main"
 
 
 def parts(content):
@@ -31,7 +32,8 @@ def edited(content, name, change):
 @pytest.fixture
 def book():
     book = openpyxl.Workbook()
-    book.active.append(["Only a note"])
+    book.active.append(["A cover"])
+    book.active.append(["Exported", "today"])
     sheet = book.create_sheet("Data")
     for row in (
         ["Tickets"],
@@ -79,13 +81,26 @@ def test_a_sheet_from_another_writer_has_prefixes_a_wrong_size_and_no_references
     rows = b"".join(
         b"<x:row><x:c t='inlineStr'><x:is><x:t>%s</x:t></x:is></x:c></x:row>" % t for t in (b"a", b"b&#13;c")
     )
-    space = b"http://schemas.openxmlformats.org/spreadsheetml/2006/main"
     xml = b"<x:worksheet xmlns:x='%s'><x:dimension ref='A1'/><x:sheetData>%s</x:sheetData></x:worksheet>" % (
-        space,
+        SPACE,
         rows,
     )
     asked, output = through(edited(as_workbook(TICKETS), SHEET, lambda _: xml), "{a}")
     assert asked == ["b\nc"] and workbook_rows(output) == [["a", "Answer", "Error"], ["b\rc", "ok", None]]
+
+
+def test_texts_are_shared_as_excel_shares_them():
+    xml = b'<worksheet xmlns="%s"><sheetData>%s</sheetData></worksheet>'
+    rows = b"".join(b'<row r="%d" spans="1:1"><c r="A%d" t="s"><v>%d</v></c></row>' % (n + 1, n + 1, n) for n in (0, 1))
+    kind = b"application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    listed = b'<Override PartName="/xl/texts.xml" ContentType="%s"/></Types>' % kind
+    content = edited(as_workbook(TICKETS), SHEET, lambda _: xml % (SPACE, rows))
+    content = io.BytesIO(edited(content, "[Content_Types].xml", lambda types: types.replace(b"</Types>", listed)))
+    with ZipFile(content, "a") as archive:
+        texts = b"<si><t>a</t></si><si><r><t>0</t></r><r><t>07</t></r></si>"
+        archive.writestr("xl/texts.xml", b'<sst xmlns="%s">%s</sst>' % (SPACE, texts))
+    asked, output = through(content.getvalue(), "{a}")
+    assert asked == ["007"] and workbook_rows(output)[1] == ["007", "ok", None]
 
 
 def test_an_answer_that_no_cell_holds_says_that_it_was_shortened():
