@@ -11,9 +11,10 @@ from inference_site.jobs import dispatch
 from inference_site.monitoring.reaper import Reaper
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.nodes import Node
-from inference_site.registry.placements import Placement
+from inference_site.registry.placements import Placement, PlacementStatus
 from tests.batch_files import jsonl
 from tests.inference_site.conftest import app_key, files, model, new_batch, new_request, redis, redis_url  # noqa: F401
+from tests.inference_site.console.conftest import opened
 from tests.workers.placement.fleet import ONE_GIB, fleet  # noqa: F401
 from workers.node.sizing_process import SizingAnswer
 
@@ -137,6 +138,36 @@ def test_when_the_node_that_plans_dies_another_plans_and_takes_its_model(fleet):
     fleet.nodes["a"] = dead
     fleet.reconcile()
     assert not dead._slots.workers and list(Placement.objects.values_list("node", flat=True)) == ["b"]
+
+
+def test_a_model_grows_to_its_most_while_requests_queue_up_and_shrinks_once_they_are_gone(fleet, new_request):
+    fleet.save(max_replicas=2)
+    fleet.start("a", "b", "c")
+    fleet.load()
+    for _ in range(20):
+        new_request()
+    fleet.reconcile()
+    assert Replica.objects.count() == 1
+    PlacementStatus.objects.update(short_since=ago(5).timestamp())
+    fleet.reconcile()
+    fleet.load("b")
+    assert sorted(Replica.objects.values_list("node", flat=True)) == ["a", "b"]
+    fleet.model.requests.all().delete()
+    fleet.reconcile()
+    assert Replica.objects.ready().count() == 2
+    fleet.save(idle_seconds=0)
+    assert [fleet.replica(node).state for node in "ab"] == ["ready", "draining"]
+
+
+def test_the_form_takes_labels_as_they_are_typed_and_shows_them_again(model, admin_client):
+    path = f"/admin/registry/servedmodel/{model.pk}/change/"
+    typed = {"on_demand": "on", "idle_seconds": "", "node_labels": " gpu, zone=a  gpu", "_unchecked": "on"}
+    assert "A label is" in admin_client.post(path, opened(admin_client, path) | {"node_labels": "<b>"}).text
+    assert admin_client.post(path, opened(admin_client, path) | typed).status_code == 302
+    assert admin_client.post(path, opened(admin_client, path) | {"max_replicas": 2}).status_code == 302
+    model.refresh_from_db()
+    assert (model.on_demand, model.idle_seconds, model.node_labels) == (True, 300, ["gpu", "zone=a"])
+    assert opened(admin_client, path)["node_labels"] == ["gpu, zone=a"] and model.max_replicas == 2
 
 
 def test_a_refusal_lapses_when_a_node_comes_that_can_run_the_model(fleet, admin_client):
