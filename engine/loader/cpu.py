@@ -9,6 +9,9 @@ from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.estimate import PROCESS_BYTES
 from engine.loader.sizing import DeviceMemory, MemoryEstimate
+from engine.models.model_config import ModelConfig
+from engine.runner.limits import StepLimits
+from engine.runner.padding import CaptureSizes
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
 
@@ -39,8 +42,8 @@ class Cpu:
 
             self.kernels = CpuKernels(cores, cache_dtype)
 
-    def capture_sizes(self, max_sequences: int) -> list[int]:
-        return []  # a padding row costs as much as a real one
+    def capture_sizes(self, limits: StepLimits, model: ModelConfig) -> CaptureSizes:
+        return CaptureSizes()  # a padding row costs as much as a real one
 
     def warm_up(self, runner: Runner, encode: Callable[[], None]) -> None:
         """Does nothing, since the kernels were compiled when they were made."""

@@ -9,12 +9,19 @@ from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.estimate import CUDA_BYTES, LATER_BYTES
 from engine.loader.sizing import USUAL_GPU_SHARE, DeviceMemory, MemoryEstimate
+from engine.models.model_config import ModelConfig
+from engine.runner.limits import StepLimits
+from engine.runner.padding import CaptureSizes
 from engine.runner.profile_run import dummy_run, each_kind_of_step, worst_case
 from engine.runner.runner import Runner
 from engine.types.config import DTYPES, EngineConfig
 from engine.types.errors import LoadError
 
-LARGEST_GRAPH = 512
+DECODE_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 513, 16))
+MIXED_SIZES = (8, 16, 32, 64, 96, 128, *(part << power for power in range(5, 10) for part in (5, 6, 7, 8)))  # to 4,096
+MIXED_GRAPH_BYTES = LATER_BYTES // 2  # for a step's temporaries, of which the graphs have a copy of their own
+# A larger step takes the GPU longer than its launches take the host, so padding would cost more than a graph saves.
+MIXED_GRAPH_ROWS, MIXED_GRAPH_FLOPS = 512, 8e12
 
 
 class Gpu:
@@ -46,10 +53,14 @@ class Gpu:
 
             self.kernels = GpuKernels(device, dtype, GpuProperties.of(device))
 
-    def capture_sizes(self, max_sequences: int) -> list[int]:
-        """Returns the batch sizes that decode steps are padded to and captured at."""
-        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, LARGEST_GRAPH + 1, 16)]
-        return sorted({min(size, max_sequences) for size in sizes})
+    def capture_sizes(self, limits: StepLimits, model: ModelConfig) -> CaptureSizes:
+        """Returns the numbers of rows that steps are padded to and captured at."""
+        worth_it = max(MIXED_GRAPH_ROWS, MIXED_GRAPH_FLOPS / model.token_flops)
+        most = min(worth_it, MIXED_GRAPH_BYTES / (model.row_values * self.kernels.dtype.itemsize))
+        return CaptureSizes(
+            decode={min(size, limits.max_sequences) for size in DECODE_SIZES},
+            mixed={min(size, limits.token_budget) for size in MIXED_SIZES if size <= most},
+        )
 
     def share(self, needs: MemoryEstimate) -> int:
         """Returns the memory that a model takes when no node has reserved any for it."""

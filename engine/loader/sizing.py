@@ -19,6 +19,7 @@ CONTEXT_STEP = 256  # a shortened context is a multiple of it
 SEQUENCES_SHARE = 1 / 4  # of the spare memory, which sequences may take from a context that doesn't fit
 USUAL_GPU_SHARE = 0.9
 SPARE_GPU_CACHE = 4  # beyond one context, in multiples of the weights: large models take the card, small ones share it
+KEPT_GPU_SHARE = 1 / 2  # that stays free for other models and for a reload, when a small one takes more than that
 USUAL_CPU_CACHE_BYTES = 3 * GIB // 4
 USUAL_CPU_CACHE_TOKENS = 16384  # in short sequences, which take more than one long one if layers slide
 FEWEST_CHECKPOINTS, CHECKPOINTS_A_SEQUENCE = 4, 1 / 4  # slots for recurrent states, beyond the sequences' own
@@ -137,11 +138,15 @@ class MemoryEstimate:
             return MemoryNeeds(least_bytes=size, modest_bytes=size, whole_bytes=size, gpu_limit_bytes=size)
         usual = max(min(self.context, USUAL_CPU_CACHE_TOKENS) // BLOCK_SIZE * self.block_bytes, USUAL_CPU_CACHE_BYTES)
         extra = SPARE_GPU_CACHE * self.weight_bytes if memory.is_gpu else usual - self.cache_bytes
+        busy = self.sequences * -(-min(self.context, MODEST_CONTEXT) // BLOCK_SIZE) * self.block_bytes
+        may_grow = bool(self.caches) and not self.config.kv_cache_memory_bytes
         return MemoryNeeds(
             least_bytes=self.least.total_bytes,
             modest_bytes=self.lowered(MODEST_CONTEXT, MODEST_SEQUENCES).total_bytes,
             whole_bytes=self.total_bytes,
-            extra_bytes=0 if self.config.kv_cache_memory_bytes or not self.caches else max(extra, 0),
+            extra_bytes=max(extra, 0) if may_grow else 0,
+            busy_bytes=max(busy - self.cache_bytes, 0) if may_grow and memory.is_gpu else 0,
+            kept_bytes=int(KEPT_GPU_SHARE * memory.total_bytes) if memory.is_gpu else 0,
             spared_bytes=0 if memory.is_gpu else int(SPARED_RAM * memory.total_bytes),
             gpu_limit_bytes=int(USUAL_GPU_SHARE * memory.total_bytes) if memory.is_gpu else None,
         )

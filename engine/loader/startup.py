@@ -26,6 +26,7 @@ from engine.models.model_config import ModelConfig
 from engine.models.vision.tower import Tower
 from engine.runner.decoder_runner import DecoderRunner
 from engine.runner.limits import LoraLimits, StepLimits
+from engine.runner.padding import CaptureSizes
 from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
 from engine.types.config import EngineConfig
@@ -143,11 +144,11 @@ class Startup:
         sizes = self._needs.divide_cache(cache)
         runner.allocate_cache(sizes[0])
         if isinstance(runner, DecoderRunner):
-            runner.capture(self._capture_sizes(self._needs.sequences))
+            runner.capture(self._capture_sizes(runner, self._model))
         device.warm_up(runner, encode)
-        if draft:
+        if draft and self._model.draft:
             draft.allocate_cache(sizes[1])
-            draft.capture(self._capture_sizes(draft.limits.max_sequences))
+            draft.capture(self._capture_sizes(draft, self._model.draft))
             device.warm_up(draft, lambda: None)
         overlaps = device.overlaps if config.async_scheduling is None else config.async_scheduling
         return LoadedModel(
@@ -217,11 +218,13 @@ class Startup:
             lora=LoraLimits.of(self._config),
         )
 
-    def _capture_sizes(self, most: int) -> list[int]:
+    def _capture_sizes(self, runner: Runner, model: ResolvedModel) -> CaptureSizes:
         config = self._config
         if config.enforce_eager or config.kernels == "reference":  # the reference waits for the device, as no graph can
-            return []
-        return [size for size in config.cudagraph_capture_sizes or self._device.capture_sizes(most) if size <= most]
+            return CaptureSizes()
+        if asked := config.cudagraph_capture_sizes:
+            return CaptureSizes(asked, asked)
+        return self._device.capture_sizes(runner.limits, model.model_config)
 
     def _info(self, runner: Runner) -> ModelInfo:
         checkpoint, model = self._model.checkpoint, self._model.model_config

@@ -22,6 +22,7 @@ from engine.runner.decoder_runner import DecoderRunner, Launch, PlacedMedia
 from engine.runner.limits import StepLimits
 from engine.runner.lora import AdapterWeights, LoraSlots
 from engine.runner.multimodal import MediaChunk
+from engine.runner.padding import CaptureSizes
 from engine.types.errors import LoadError
 from engine.types.lora import LoraAdapter
 
@@ -72,7 +73,7 @@ class LeaderRunner(DecoderRunner):
         super().allocate_cache(size)
         self._followers.replies()
 
-    def capture(self, sizes: Collection[int]) -> None:
+    def capture(self, sizes: CaptureSizes) -> None:
         self._followers.send("capture", sizes)
         super().capture(sizes)
 

@@ -20,6 +20,7 @@ from engine.runner.buffers import StepShape
 from engine.runner.limits import StepLimits
 from engine.runner.lora import LoraSlots
 from engine.runner.multimodal import MediaChunk, group_ends, media_chunks, merge_embeddings
+from engine.runner.padding import CaptureSizes, PaddedShapes
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk
 
@@ -30,7 +31,7 @@ class Launch(NamedTuple):
     """How a step is run. It is all that the other ranks of a split model are told of it, beside its inputs."""
 
     shape: StepShape
-    is_padded: bool  # to the size of a captured decode step
+    is_padded: bool  # to a captured shape
     has_lora: bool
     has_media: bool
 
@@ -69,8 +70,9 @@ class DecoderRunner(Runner):
         buffers |= {name: zeros(rope.head_size, dtype=torch.float32) for name, rope in ropes.items()}
         self._activations = Activations(**buffers)
         self._captures_any_shape = kernels.device.type == "cpu"  # where a capture is only a list of operations
-        self._captures: dict[int, Callable[[], None]] = {}  # of decode steps, by batch size
-        self._lora_captures: dict[int, Callable[[], None]] = {}  # of those with adapters, made when first needed
+        self._padded = self._padded_shapes(CaptureSizes())
+        self._captures: dict[StepShape, Callable[[], None]] = {}  # of those shapes
+        self._lora_captures: dict[StepShape, Callable[[], None]] = {}  # with adapters, made when first needed
         self._recent: OrderedDict[tuple[StepShape, bool], Callable[[], None]] = OrderedDict()
         rows = limits.token_budget + limits.unsplit
         self.lora = new_lora(decoder, limits.lora, rows, [self._lora_captures, self._recent])
@@ -81,20 +83,19 @@ class DecoderRunner(Runner):
         self._recent.clear()
         super().allocate_cache(size)
 
-    def capture(self, sizes: Collection[int]) -> None:
-        """Captures a decode step at each batch size. Later ones are padded to the next of these sizes, and replayed."""
-        for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the largest
-            self._captures[size] = self._capture_decode(size, has_lora=False)
-            if self.lora.count:
-                self._lora_captures[size] = self._capture_decode(size, has_lora=True)
+    def capture(self, sizes: CaptureSizes) -> None:
+        """Captures a step at each size that the limits allow. Later ones are padded to the next size, and replayed."""
+        self._padded = padded = self._padded_shapes(sizes)
+        for shape in sorted([*padded.decode, *padded.mixed], reverse=True):  # the smaller fit in the largest's memory
+            self._captured_padded(shape, has_lora=False)
+            if self.lora.count and shape in padded.decode:
+                self._captured_padded(shape, has_lora=True)
 
     def run(self, chunks: list[Chunk]) -> None:
-        shape = self._buffer.shape_of(chunks)
-        size = min((size for size in self._captures if size >= shape.rows == len(chunks)), default=0)
-        has_lora = self.lora.fill(chunks, max(size, shape.rows))
-        media = media_chunks(chunks, self.embeddings)
-        is_padded = bool(size) and not media
-        launch = Launch(self._buffer.decode_shape(size) if is_padded else shape, is_padded, has_lora, bool(media))
+        shape, media = self._buffer.shape_of(chunks), media_chunks(chunks, self.embeddings)
+        padded = None if media else self._padded.find(shape, len(chunks))
+        has_lora = self.lora.fill(chunks, (padded or shape).rows)
+        launch = Launch(padded or shape, padded is not None, has_lora, bool(media))
         work = self._prepare(launch, media)
         self._buffer.fill(chunks, launch.shape, self.sampler.tokens, self.sampler.rows)
         work()
@@ -105,18 +106,22 @@ class DecoderRunner(Runner):
         if has_media:
             return partial(self._forward_with_media, shape, has_lora, media)
         if is_padded:
-            if shape.rows not in (captures := self._lora_captures if has_lora else self._captures):
-                captures[shape.rows] = self._capture_decode(shape.rows, has_lora)
-            return captures[shape.rows]
+            return self._captured_padded(shape, has_lora)
         return self._captured(shape, has_lora) if self._captures_any_shape else partial(self._forward, shape, has_lora)
 
     def _project(self, rows: slice, logits: Tensor) -> None:
         self._decoder.project(self._activations.normed[rows], logits)
 
-    def _capture_decode(self, size: int, has_lora: bool) -> Callable[[], None]:
-        shape = self._buffer.decode_shape(size)
-        self._buffer.fill([], shape, self.sampler.tokens, {})
-        return self.kernels.capture(partial(self._forward, shape, has_lora))
+    def _padded_shapes(self, sizes: CaptureSizes) -> PaddedShapes:
+        cache = self.cache_spec
+        return PaddedShapes(sizes, self.limits, cache.span_rows(self.kernels), has_states=bool(cache.states))
+
+    def _captured_padded(self, shape: StepShape, has_lora: bool) -> Callable[[], None]:
+        """Returns the capture of one of the padded shapes. If it has none, it makes one from a step of only padding."""
+        if shape not in (captures := self._lora_captures if has_lora else self._captures):
+            self._buffer.fill([], shape, self.sampler.tokens, {})
+            captures[shape] = self.kernels.capture(partial(self._forward, shape, has_lora))
+        return captures[shape]
 
     def _embed(self, shape: StepShape, has_lora: bool) -> tuple[Step, Activations]:
         """Looks up the embeddings and rotations of the step that is in the buffer."""

@@ -12,6 +12,8 @@ class MemoryNeeds:
     modest_bytes: int  # which it gets before it, or any other model, gets more
     whole_bytes: int  # for its whole context and all its sequences
     extra_bytes: int = 0  # of KV cache beyond that, which it takes if there is plenty
+    busy_bytes: int = 0  # of KV cache in place of that, with which all its sequences can run at once
+    kept_bytes: int = 0  # of the device, that it leaves free rather than take those
     spared_bytes: int = 0  # that it leaves to later models if its context is shortened anyway
     gpu_limit_bytes: int | None = None  # the most of a GPU that it takes unasked. None is for the RAM
 
@@ -27,7 +29,8 @@ class MemoryNeeds:
         if left < 0:
             size = first + _even_part(max(spare - self.spared_bytes, spare // 2), lacking, rivals)
         else:
-            size = self.whole_bytes + min(self.extra_bytes, left // 4 if limit is None else left)
+            extra = min(self.extra_bytes, left // 4 if limit is None else left)
+            size = self.whole_bytes + max(extra, min(self.busy_bytes, left - self.kept_bytes // (1 + len(rivals))))
         return size if limit is None else min(size, max(first, limit))
 
 

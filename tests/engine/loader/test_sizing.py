@@ -72,6 +72,21 @@ def test_a_model_whose_whole_context_does_not_fit_gets_a_shorter_one(config, mem
     assert checked(config, memory, max_model_len=advised).context == advised >= found.context
 
 
+def test_a_small_model_on_an_empty_card_has_cache_for_all_its_sequences_and_leaves_half_of_the_card():
+    def tokens_a_sequence(share):
+        return (share - estimate.total_bytes + estimate.cache_bytes) / (28 * 2 * 8 * 128 * 2) / estimate.sequences
+
+    with folder_with(QWEN3_SMALLEST | {"max_position_embeddings": 40960}) as folder:
+        estimate = ResolvedModel.of(EngineConfig(model=str(folder), load_format="dummy")).estimate(H100)
+    needs, free = estimate.needs(H100), H100.free_bytes
+    first = needs.full_share(free)
+    assert tokens_a_sequence(first) > 1200 and free - first >= H100.total_bytes // 2  # room to load it again, too
+    assert 300 < tokens_a_sequence(needs.full_share(free - first)) < 350
+    assert 2 * needs.full_share(free - needs.modest_bytes, [needs.whole_bytes - needs.modest_bytes]) <= first + 1
+    few = estimate.lowered(40960, 32)
+    assert few.full_share(H100) - few.total_bytes + few.cache_bytes == 32 * 4096 * (28 * 2 * 8 * 128 * 2)
+
+
 def test_a_model_that_fits_keeps_its_context_and_sequences():
     found = checked(LLAMA_8B | LONG, H100)
     assert (found.context, found.sequences, found.shortened) == (131072, 256, "")
