@@ -13,7 +13,7 @@ from django.contrib.sessions.models import Session
 from django.core import signing
 from django.http import HttpRequest
 
-from inference_site.accounts.models import LIMITS, ApiKey
+from inference_site.accounts.models import LIMITS, SEALED, ApiKey
 
 PREFIX = "console."
 LIFE = timedelta(minutes=15)  # a large upload is authenticated again at its end
@@ -35,7 +35,7 @@ def sealed_key(user: Any) -> ApiKey:
     own = own_key(user)
     same = {name: getattr(own, name) for name in ("team", "allowed_models", "store_no_content", "expires_at", *LIMITS)}
     defaults = {"name": f"{own.name[:90]} (trials)", **same}
-    key = ApiKey.objects.update_or_create(digest=f"sealed:{own.pk}", defaults=defaults)[0]  # no secret has that digest
+    key = ApiKey.objects.update_or_create(digest=f"{SEALED}{own.pk}", defaults=defaults)[0]
     key.require_inference()
     return key
 

@@ -16,6 +16,7 @@ from inference_site.common.errors import ApiError, Failure
 from inference_site.db.compiled import compiled
 
 LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests", "monthly_tokens")
+SEALED = "sealed:"  # begins the digest of a key that has neither a secret nor an owner
 NOT_ALLOWED = Failure(
     403, "model_not_allowed", "This key may not use that model. GET /v1/models lists its own.", "model"
 )
@@ -145,6 +146,11 @@ class ApiKey(models.Model):
     def mark(self) -> str:
         """What tells it from another key of the same name. A console user's key needs none."""
         return f"{self.prefix}…" if self.prefix else "" if self.owner_id else f"no. {self.pk}"
+
+    @property
+    def has_secret(self) -> bool:
+        """False for the keys that the console's own work runs under, which no one may call the API with."""
+        return not (self.owner_id or self.digest.startswith(SEALED))
 
     def clean(self) -> None:
         if self.metrics_only and self.operator:

@@ -41,7 +41,7 @@ def rotate(key: ApiKey, overlap: timedelta = timedelta(), secret: str | None = N
     The present secret works for `overlap` longer, and no earlier one outlasts it.
     """
     key.refresh_from_db(from_queryset=ApiKey.objects.select_for_update(no_key=True))
-    if key.owner_id:
+    if not key.has_secret:
         raise ValidationError("A console user's key has no secret, so it can't be rotated.")
     if secret:
         check_import(secret, key)

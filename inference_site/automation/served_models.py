@@ -101,12 +101,23 @@ class ModelView(OperatorView):
     serializer_class: Any = ServedModelSerializer
 
 
-class Models(ModelView):
-    """`/api/models`."""
+class Models(AsyncView, ModelView):
+    """`/api/models`. A new model is checked only on request, since a script may register one before its files exist."""
 
-    get = OperatorView.list_rows
+    async def get(self, request: Request) -> Response:
+        return await sync_to_async(self.list_rows)(request)
 
-    def post(self, request: Request) -> Response:
+    async def post(self, request: Request) -> Response:
+        if (check := request.query_params.get("check", "false").lower()) not in ("true", "false"):
+            raise InvalidRequest("check must be true or false.", "check")
+        if check == "true" and (change_check := await _finished(await sync_to_async(self._start_check)())).problem:
+            raise InvalidRequest(f"It wasn't registered: {change_check.problem}", change_check.blamed_field)
+        return await sync_to_async(self._register)()
+
+    def _start_check(self) -> ChangeCheck:
+        return ChangeCheck.of_untried(ServedModel(**self.read().validated_data))
+
+    def _register(self) -> Response:
         values = describe_values(changes_to(ServedModel(), (given := self.read()).validated_data))
         self.record(model := given.save(), f"Registered{values}", ADDITION)
         return Response(self.show(model.pk), 201)

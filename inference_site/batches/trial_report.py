@@ -54,7 +54,7 @@ def write_report(batch: Batch) -> Iterator[None]:
 
 def is_valid(row: Request) -> bool | None:
     """Tells whether an answer has the structure that was asked for. Returns None if none was."""
-    if (structure := row.spec.params.structured_outputs) is None:
+    if row.spec is None or (structure := row.spec.params.structured_outputs) is None:
         return None
     return row.status == Status.COMPLETED and all(_is_whole(choice, structure) for choice in row.output or ())
 

@@ -1,5 +1,7 @@
 """The playground. Its scripts call the API as any app would, with a token from here."""
 
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from django.conf import settings
@@ -12,21 +14,17 @@ from inference_site.console.pages import get_readable, page, require
 from inference_site.console.transcript import media_url
 from inference_site.jobs.models import Request
 from inference_site.jobs.replay import repeatable_body
-from inference_site.registry.adapters import Adapter
 from inference_site.registry.models import ServedModel
+from inference_site.registry.names import served_names
 
 MOST_BYTES = settings.MAX_BODY_BYTES * 3 // 4  # of a file, once it is base64
 
 
 def playground(request: HttpRequest) -> HttpResponse:
     """Renders the page for chats or the one for ranking, filled in from a stored request if the query names one."""
-    known = ((model, model.known_info()) for model in ServedModel.objects.filter(enabled=True))
-    usable = [(model, info) for model, info in known if info or model.on_demand]
-    tasks = {model.name: info.task for model, info in usable if info and info.task != "generate"}
-    models = {model.name: _chat_facts(model, info) for model, info in usable if model.name not in tasks}
-    models |= {
-        name: models[base] for name, base in Adapter.objects.values_list("name", "model__name") if base in models
-    }
+    usable = list(_usable())
+    tasks = {name: info.task for name, _, info in usable if info and info.task != "generate"}
+    models = {name: _chat_facts(model, info) for name, model, info in usable if name not in tasks}
     ranks = "rank" in request.GET or request.GET.get("model") in tasks or not models
     start: dict[str, Any] = {"body": {"model": request.GET.get("model")}, "media": []}
     if (request_id := request.GET.get("request", "")) and request_id.isprintable():
@@ -41,6 +39,15 @@ def playground(request: HttpRequest) -> HttpResponse:
     setup = {"models": tasks if ranks else models, "most_bytes": MOST_BYTES, **start}
     template = "ranking" if ranks and tasks else "playground"
     return page(request, template, "Playground", setup=setup, ranks=ranks, has_both=bool(models and tasks))
+
+
+def _usable() -> Iterator[tuple[str, ServedModel, ModelInfo | None]]:
+    """Yields each name that can answer now or on demand, with its model: models, then adapters, then aliases."""
+    known_info = cache(ServedModel.known_info)
+    for name, served in served_names().items():
+        target = served.choose() if name == served.name else None
+        if target and (known_info(target.model) or target.model.on_demand):
+            yield name, target.model, known_info(target.model)
 
 
 def _chat_facts(model: ServedModel, info: ModelInfo | None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, StoredInputs, count_tokens
+from inference_site.registry.adapters import AdapterSource
 from inference_site.registry.prices import Prices
 from inference_site.usage.models import Charge
 from inference_site.usage.stats import REFUSED, Details, TrafficStats
@@ -20,6 +21,7 @@ class Answered(Protocol):
     batch_id: str | None
     model_id: int | None
     model_name: str
+    adapter: AdapterSource | None
     prices: Prices | None
     prompt_tokens: int
     spec: RequestSpec
@@ -45,7 +47,7 @@ def charge_for(request: Answered, counted_as: str) -> Charge:
     charge = Charge(
         key_id=request.key_id,
         team_id=request.team_id,
-        model_id=request.model_id,
+        model_id=None if request.adapter else request.model_id,
         model_name=request.model_name,
         status=counted_as,
         batched=request.batch_id is not None,

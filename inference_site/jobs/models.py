@@ -23,7 +23,7 @@ from inference_site.jobs.charges import charge_for, count_cached
 from inference_site.jobs.columns import CompressedJSON, Packed, compress
 from inference_site.jobs.labels import Label, label_digests
 from inference_site.jobs.pooling import Pooled
-from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome, routed_to
+from inference_site.jobs.queries import UNFINISHED, RequestQuerySet, Status, ending, outcome, routed
 from inference_site.jobs.shares import owner_of
 from inference_site.jobs.spec import RequestSpec
 from inference_site.jobs.values import ChoiceOutput, Input, StoredInputs, count_tokens
@@ -38,6 +38,7 @@ MAX_CRASHES = 3  # of engines that it had to itself
 FILTERED = ("status", "finish_reason", "model", "key", "batch")  # in one index, so that a filter reads no row in vain
 LISTED_CHATS = Q(kind="chat", status=Status.COMPLETED, store=True, batch=None)
 BY_ALIAS = Q(alias__isnull=False)
+ROUTE = ("model", "alias", "model_name", "on_fallback")  # in one index, so that failover reads no row in vain
 CRASHED = Failure(500, "engine_crashed", f"The engine died {MAX_CRASHES} times while it ran only this request.")
 
 
@@ -51,6 +52,7 @@ class Request(models.Model):
     model = models.ForeignKey(ServedModel, models.SET_NULL, null=True, related_name="requests", db_index=False)
     model_name = models.CharField("model", max_length=1024)  # the one that answers, once it has been routed
     alias = models.CharField(max_length=1024, null=True)  # that it came by
+    on_fallback = models.BooleanField(null=True)  # True if its alias's model was down, and otherwise None
     adapter = JSONText(AdapterSource)  # that `model_name` stood for, when it was accepted
     prices = JSONText(Prices)  # its model's, when it was accepted
     team = models.ForeignKey(Team, models.DO_NOTHING, null=True, related_name="+", db_constraint=False, db_index=False)
@@ -112,7 +114,11 @@ class Request(models.Model):
             models.Index(name="request_by_key", fields=["key", "created_at"]),
             models.Index(name="chat_by_key", fields=["key", "created_at", "id"], condition=LISTED_CHATS),
             models.Index(name="chat_by_model", fields=["key", "model", "created_at", "id"], condition=LISTED_CHATS),
-            models.Index(name="request_by_alias", fields=["status", "model", "alias"], condition=BY_ALIAS),
+            models.Index(
+                name="chat_by_alias", fields=["key", "alias", "created_at", "id"], condition=LISTED_CHATS & BY_ALIAS
+            ),
+            models.Index(name="request_by_alias", fields=["alias", "created_at"], condition=BY_ALIAS),
+            models.Index(name="request_by_route", fields=["status", *ROUTE], condition=BY_ALIAS),
             models.Index(name="request_quarantined", fields=["model", "crashes"], condition=Q(quarantined=True)),
             models.Index(
                 name="request_to_erase", fields=["finished_at"], condition=Q(store=False, erased=False, batch=None)
@@ -161,9 +167,7 @@ class Request(models.Model):
 
     def route(self, served: ServedName, target: Target) -> None:
         """Records, before it is stored, what the name that it asked for has led to."""
-        self.alias = served.alias.name if served.alias else None
-        for name, value in routed_to(target).items():
-            setattr(self, name, value)
+        vars(self).update(routed(served, target))
 
     def read_route(self) -> None:
         """Brings its model up to date from its row, if that is still there."""

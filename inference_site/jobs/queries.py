@@ -14,7 +14,7 @@ from django.utils import timezone
 from inference_site.common.errors import INTERNAL, Failure
 from inference_site.media.models import Link
 from inference_site.registry.models import Replica
-from inference_site.registry.names import Target
+from inference_site.registry.names import ServedName, Target
 from inference_site.usage.models import Charge
 from inference_site.usage.stats import REFUSED
 
@@ -24,7 +24,7 @@ UNDECODABLE = (msgspec.DecodeError, zlib.error, RecursionError)
 CONTENT = ("body", "spec", "inputs", "output", "pooled", "ignored_fields")  # the columns that tell of a client's text
 END_ROWS = 900  # in one statement
 PAYER = ("key_id", "team_id", "model_id", "model_name")  # what a charge copies from its requests
-CHARGED = (*PAYER, "prices", "batch_id", "prompt_tokens", "completion_tokens")
+CHARGED = (*PAYER, "adapter", "prices", "batch_id", "prompt_tokens", "completion_tokens")
 ERASE_ROWS = 5000  # in one go
 UNDELIVERED_LIFE = timedelta(minutes=1)  # of content that wasn't to be stored, if its web process died
 
@@ -52,10 +52,16 @@ class Unindexed(Func):
         return self.as_sql(compiler, connection, template="+%(expressions)s", **context)
 
 
-def routed_to(target: Target) -> dict[str, Any]:
-    """Returns the columns of a request that say what is to answer it."""
-    adapter = target.adapter.located if target.adapter else None
-    return {"model_id": target.model.pk, "model_name": target.name, "adapter": adapter, "prices": target.model.prices}
+def routed(served: ServedName, target: Target) -> dict[str, Any]:
+    """Returns the columns of a request that say what is to answer it, and how its name has led there."""
+    return {
+        "alias": served.alias.name if served.alias else None,
+        "on_fallback": target is served.fallback or None,
+        "model_id": target.model.pk,
+        "model_name": target.name,
+        "adapter": target.adapter.located if target.adapter else None,
+        "prices": target.model.prices,
+    }
 
 
 def outcome(status: Status, error: Failure | None) -> str:
@@ -73,7 +79,7 @@ def charge(status: Status, rows: Iterable[Mapping[str, Any]]) -> None:
     """Records the usage of requests that end with no worker. Each row has its `error` and the fields in `CHARGED`."""
     charges: dict[tuple[Any, ...], Charge] = {}
     for row in rows:
-        shared = {name: row[name] for name in PAYER}
+        shared = {name: row[name] for name in PAYER} | ({"model_id": None} if row["adapter"] else {})
         shared |= {"batched": row["batch_id"] is not None, "status": outcome(status, row["error"])}
         if (group := tuple(shared.values())) not in charges:
             charges[group] = Charge(**shared)

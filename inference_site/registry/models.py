@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from inference_site.registry.model_settings import ModelSettings, RevertedChange
 from inference_site.registry.nodes import Node
 from inference_site.registry.placements import PlacementSettings, PlacementStatus
 from inference_site.registry.prices import ModelPrices
-from inference_site.registry.renames import follow_rename
+from inference_site.registry.renames import Rename, follow_rename
 from inference_site.registry.replicas import STARTING_TIMEOUT, STUCK_AFTER, Replica, ReplicaQuerySet
 from inference_site.registry.setting_fields import add_setting_fields
 
@@ -120,20 +121,35 @@ class ServedModel(ModelSettings, PlacementSettings, ModelPrices):
         """Serves these models (name to source) in place of those that the last command line named.
 
         A flag that was dropped returns to its default. Settings that no flag has touched stay as the admin left them.
-        A source that comes back under a name that no model has is renamed, unless an alias has taken that name.
+        A model that comes back under another name is renamed, unless an alias has taken that name.
         """
         earlier = cls.objects.filter(serve_flags__isnull=False)
         earlier.update(other_names=None)
-        unnamed = {model.source: model for model in earlier.exclude(name__in=sources)}
+        unnamed = list(earlier.exclude(name__in=sources))
         earlier.exclude(name__in=sources).update(enabled=False, serve_flags=None)
         for name, source in sources.items():
-            model = cls.objects.filter(name=name).first() or unnamed.pop(absolute_source(source), None) or cls()
+            same = (one for one in unnamed if one._is_meant_by(name, source, flags))
+            model = cls.objects.filter(name=name).first() or next(same, None) or cls()
+            unnamed = [one for one in unnamed if one != model]
             if not (model.pk and Alias.objects.filter(name=name).exists()):
                 model.name = name
-            dropped = {flag: getattr(cls(), flag) for flag in model.serve_flags or ()}
-            model.assign({**dropped, **flags, "source": source, "enabled": True, "serve_flags": list(flags)})
+            model._take_flags(source, flags)
             model.full_clean()
             model.save()
+
+    def _take_flags(self, source: str, flags: Mapping[str, Any]) -> None:
+        dropped = {flag: getattr(ServedModel(), flag) for flag in self.serve_flags or ()}
+        self.assign({**dropped, **flags, "source": source, "enabled": True, "serve_flags": list(flags)})
+
+    def _is_meant_by(self, name: str, source: str, flags: Mapping[str, Any]) -> bool:
+        """Tells whether a command line means this model by another name: one that it once had, or all else is the same.
+
+        Other settings under another name are another model, which inherits no keys, usage or settings to revert to.
+        """
+        if self.source != absolute_source(source):
+            return False
+        (flagged := copy(self))._take_flags(self.source, flags)
+        return flagged.settings == self.settings or Rename.objects.filter(model_id=self.pk, old=name).exists()
 
     def start(self) -> None:
         self.enabled = True

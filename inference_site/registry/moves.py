@@ -91,10 +91,12 @@ def _read_pointer(alias: Alias, field: str, stored: Alias) -> Target | None:
 
 
 def _can_answer(target: Target | None) -> bool:
-    return target is not None and not target.is_broken
+    return target is not None and not target.has_failed
 
 
 def _task(target: Target | None) -> str | None:
     """Returns what a target's model does, if a replica has loaded it."""
-    loaded = target.model.replicas.filter(info__isnull=False).first() if target else None
-    return loaded.info.task if loaded else None
+    if target is None:
+        return None
+    loaded = target.model.replicas.filter(info__isnull=False).first()
+    return info.task if (info := loaded.info if loaded else target.model.known_info()) else None

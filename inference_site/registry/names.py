@@ -31,6 +31,15 @@ class Target:
     def is_broken(self) -> bool:
         return self.model.is_broken()
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether its last load failed. Unlike a broken model, such an adapter is tried again by its next request."""
+        return bool(self.adapter and self.adapter.problem) or self.is_broken
+
+    @property
+    def state(self) -> str:
+        return (self.adapter or self.model).state
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServedName:

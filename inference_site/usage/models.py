@@ -41,7 +41,7 @@ class Charge(Counts):
     """What one request used, or several that ended together. Kept for a minute, since limits look that far back."""
 
     at = models.DateTimeField(default=timezone.now)
-    model_id = models.BigIntegerField(null=True)  # in case the model is renamed while the request runs
+    model_id = models.BigIntegerField(null=True)  # in case the model is renamed meanwhile, as no adapter can be
     status = models.CharField(max_length=16)  # one of `OUTCOMES`
     batched = models.BooleanField(default=False)
     stats = JSONText(TrafficStats)  # its latencies and lengths, if a worker ended it

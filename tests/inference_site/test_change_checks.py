@@ -81,6 +81,13 @@ def test_what_a_check_catches_is_refused_beside_its_field(working, call, admin_c
     assert ServedModel.objects.get().settings == working.settings
 
 
+def test_a_new_model_is_checked_if_the_caller_asks(working, call):
+    assert call("POST", "/api/models?check=true", {"source": "/no/such/folder"}).json()["error"]["param"] == "source"
+    assert call("POST", "/api/models?check=yes", {"source": working.source}).json()["error"]["param"] == "check"
+    assert call("POST", "/api/models?check=true", {"source": working.source}).status_code == 201
+    assert ServedModel.objects.count() == 2
+
+
 def test_a_good_change_is_saved(working, call, admin_client):
     assert call("PATCH", f"/api/models/{working.pk}", {"max_model_len": 64}).json()["max_model_len"] == 64
     assert save_form(admin_client, working, max_model_len=32).status_code == 302

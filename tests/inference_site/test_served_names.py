@@ -60,9 +60,17 @@ def test_a_restart_finds_its_model_though_that_was_renamed(served, alias_has_the
     served.save()
     if alias_has_the_name:
         Alias.objects.create(name="a", model="a-v1")
-    ServedModel.apply_command_line({"a": "owner/a"}, {})
+    ServedModel.apply_command_line({"a": "owner/a"}, {"max_model_len": 64})
     key.refresh_from_db()
     assert (find_name("a").target.model, find_name("a").target.name, key.allowed_models) == (served, name, [name])
+
+
+@pytest.mark.parametrize(("flags", "is_renamed"), [({}, True), ({"quantization": "int8"}, False)])
+def test_a_new_name_renames_a_model_only_if_its_settings_are_the_same(served, flags, is_renamed):
+    key = ApiKey.objects.create(name="an app", allowed_models=["a"])
+    ServedModel.apply_command_line({"new": "owner/a"}, flags)
+    key.refresh_from_db()
+    assert (ServedModel.named("new") == served) == key.may_use("new") == served.row().get().enabled == is_renamed
 
 
 @pytest.mark.parametrize("names", [["m"], [""], ["two\nlines"], list(map(str, range(64)))])

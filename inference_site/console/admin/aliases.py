@@ -90,8 +90,7 @@ class AliasAdmin(DependentAdmin):
 def _status(alias: Alias) -> dict[str, Any]:
     """Returns an alias with the target that answers for it now, and a state for its badge."""
     target = answering(alias)
-    if target is None or not target.is_up:
-        state = target.model.state if target else "stopped"
-    else:
-        state = "ready" if target.name == alias.model else "on_fallback"
+    state = target.state if target else "stopped"
+    if target and target.is_up and target.name != alias.model:
+        state = "on_fallback"
     return {"alias": alias, "target": target, "state": state}

@@ -8,7 +8,7 @@ from django import forms
 from django.contrib import admin
 from django.core.exceptions import ValidationError
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.urls import URLPattern
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget, UnfoldAdminSelectWidget, UnfoldAdminTextInputWidget
@@ -123,11 +123,11 @@ class ApiKeyAdmin(ConsoleAdmin):
 
     def rotation(self, request: HttpRequest, pk: int, form: RotationForm | None = None) -> HttpResponse:
         """Renders the form that rotates a key."""
-        key = get_object_or_404(ApiKey, pk=pk, owner=None)
+        key = _with_secret(pk)
         return page(request, "keys/rotate", "Rotate", opts=self.opts, original=key, form=form or RotationForm())
 
     def rotate(self, request: HttpRequest, pk: int) -> HttpResponse:
-        key: Any = get_object_or_404(ApiKey, pk=pk, owner=None)
+        key: Any = _with_secret(pk)
         if (form := RotationForm(request.POST)).is_valid():
             try:
                 key.new_secret = rotate(key, **form.cleaned_data)
@@ -155,3 +155,9 @@ class ApiKeyAdmin(ConsoleAdmin):
         revoked = f"Revoked, which cancelled {unfinished}." if unfinished else "Revoked."
         record(request.user, key, revoked if key.revoked else "Restored.")
         return self.to_page(key)
+
+
+def _with_secret(pk: int) -> ApiKey:
+    if not (key := get_object_or_404(ApiKey, pk=pk)).has_secret:
+        raise Http404
+    return key

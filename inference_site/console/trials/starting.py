@@ -51,7 +51,8 @@ class TrialForm(RequestFilter):
     def came_by_alias(self) -> bool:
         """Whether the alias has answered anything. If not, the requests of its model stand in."""
         alias = self.cleaned_data.get("alias")
-        return bool(alias) and Request.objects.filter(status=Status.COMPLETED, alias=alias.name).exists()
+        answered = Request.objects.alias(ended=Unindexed("status")).filter(ended=Status.COMPLETED)
+        return alias is not None and answered.filter(alias=alias.name).exists()
 
     @property
     def chosen(self) -> str:
@@ -68,7 +69,7 @@ class TrialForm(RequestFilter):
         columns = {"ended": Unindexed("status"), "its_batch": Unindexed("batch"), "answerer": Unindexed("model")}
         rows = super().filtered(after).alias(**columns).filter(ended=ended, store=True, spec__isnull=False)
         if self.came_by_alias:
-            rows = rows.alias(its_alias=Unindexed("alias")).filter(its_alias=self.cleaned_data["alias"].name)
+            rows = rows.filter(alias=self.cleaned_data["alias"].name)
         elif alias := self.cleaned_data["alias"]:
             target = find_target(alias.model)
             rows = rows.filter(answerer=target.model.pk) if target else rows

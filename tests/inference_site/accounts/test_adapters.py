@@ -142,6 +142,14 @@ def test_neither_an_adapter_that_an_alias_leads_to_nor_its_base_is_deleted(
     assert call("DELETE", f"/api/models/{adapter.model_id}").status_code == 200 and not Adapter.objects.exists()
 
 
+def test_an_adapter_that_takes_its_bases_old_name_has_its_own_usage(call, model, replica, ask):
+    call("PATCH", f"/api/models/{model.pk}", {"name": "base"})
+    Adapter.objects.create(name="m", model=model, source="owner/sql")
+    answered(claim(ask("m").pk, replica))
+    dispatch.cancel(ask("m"))
+    assert [(line["model"], line["requests"]) for line in call("GET", "/api/usage").json()["data"]] == [("m", 2)]
+
+
 def test_stored_chats_are_listed_by_the_adapter_that_answered(adapter, replica, new_request, call):
     key = call("POST", "/api/keys", {"name": "chats"}).json()
     chat = {"kind": "chat", "body": {"messages": [{"role": "user", "content": "Hi"}]}}

@@ -5,12 +5,18 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from inference_site.jobs import failover
 from inference_site.jobs.models import Request
 from inference_site.monitoring.reaper import Reaper
+from inference_site.registry.adapters import Adapter
 from inference_site.registry.aliases import Alias
 from inference_site.registry.models import Replica, ServedModel
+from inference_site.registry.nodes import Node
+from inference_site.registry.placements import PlacementStatus
 from tests.batch_files import jsonl
 from tests.inference_site.accounts.conftest import new_key
 from tests.inference_site.conftest import INFO, answered, claim, process_batches
@@ -37,7 +43,7 @@ def alias(call, other):
 
 
 def waiting():
-    return Counter(Request.objects.queued().values_list("model__name", flat=True))
+    return Counter(Request.objects.queued().values_list("model_name", flat=True))
 
 
 def test_a_move_applies_to_the_next_request_and_is_undone_and_usage_names_the_model(call, alias, ask, replica):
@@ -172,3 +178,102 @@ def test_a_second_click_on_undo_doesnt_make_the_move_again(call, alias, admin_cl
     for _ in range(2):
         admin_client.post(f"{ALIASES}{stored.pk}/undo/", {"seen": stored.updated_at.isoformat()})
         assert Alias.objects.get().model == "m"
+
+
+def test_accepted_work_stays_when_its_model_becomes_the_fallback(call, alias, ask, new_batch):
+    ask("chat"), new_batch(jsonl([{"model": "chat", "prompt": "a"}]))
+    call("PATCH", alias, {"model": "other", "fallback": "m"})
+    Reaper().reap()
+    assert waiting() == {"m": 2}
+
+
+def test_a_candidate_that_is_also_the_fallback_keeps_its_share(call, alias, ask, new_batch):
+    call("PATCH", alias, {"fallback": "other", "candidate": "other", "candidate_share": 1})
+    ask("chat"), new_batch(jsonl([{"model": "chat", "prompt": "a"}]))
+    Reaper().reap()
+    assert waiting() == {"other": 2}
+
+
+@pytest.mark.parametrize("fallback", ["m", "other"])
+def test_waiting_work_leaves_an_adapter_that_has_failed_until_it_is_mended(
+    call, alias, ask, model, new_batch, admin_client, fallback
+):
+    adapter = Adapter.objects.create(name="sql", model=model, source="owner/sql")
+    call("PATCH", alias, {"model": "sql", "fallback": fallback})
+    ask("chat"), new_batch(jsonl([{"model": "chat", "prompt": "a"}]))
+    Adapter.report(adapter.located, "It is gone.")
+    Reaper().reap()
+    assert waiting() == {fallback: 2} and not Request.objects.filter(adapter__isnull=False)
+    Adapter.objects.update(failed_at=None)  # new requests may try it again, but no backlog is risked on that
+    Reaper().reap()
+    assert waiting() == {fallback: 2}
+    Adapter.objects.update(problem="")
+    Reaper().reap()
+    assert waiting() == {"sql": 2} and Request.objects.first().adapter == adapter.located
+
+
+def test_an_adapter_that_has_failed_is_shown_so_and_takes_no_move(call, alias, model, admin_client):
+    adapter = Adapter.objects.create(name="sql", model=model, source="owner/sql")
+    Alias.objects.create(name="tuned", model="sql")
+    Adapter.report(adapter.located, "It is gone.")
+    assert [row["state"] for row in admin_client.get(ALIASES).context["rows"]] == ["ready", "failed"]
+    assert call("PATCH", alias, {"model": "sql"}).json()["error"]["param"] == "model"
+
+
+def test_a_key_with_an_alias_of_an_adapter_has_neither_it_nor_its_base(call, alias, ask, model, replica):
+    Adapter.objects.create(name="sql", model=model, source="owner/sql")
+    call("PATCH", alias, {"model": "sql"})
+    key = new_key(allowed_models=["chat"])
+    assert [ask(name, key) for name in ("sql", "m")] == ["model_not_allowed"] * 2
+    answered(claim(ask("chat", key).pk, replica))
+    assert [line["model"] for line in call("GET", "/api/usage").json()["data"]] == ["sql"]
+
+
+def unloaded(name, info):
+    """Returns a model that loads on demand, has been loaded before, and could be again."""
+    Node.objects.get_or_create(name="a node", defaults={"cores": 1, "memories": [], "heard_at": timezone.now()})
+    model = ServedModel.objects.create(name=name, source=f"owner/{name}", on_demand=True)
+    PlacementStatus.record(model.pk, info=info, info_version=model.version)
+    return model
+
+
+def test_an_unloaded_model_is_waited_for_until_no_node_can_take_it(call, alias, ask, admin_client):
+    sleeper = unloaded("sleeper", INFO)
+    call("PATCH", alias, {"model": "sleeper", "fallback": "other"})
+    ask("chat")
+    Reaper().reap()
+    assert waiting() == {"sleeper": 1} and admin_client.get(ALIASES).context["rows"][0]["state"] == "unloaded"
+    PlacementStatus.record(sleeper.pk, is_blocked=True)
+    Reaper().reap()
+    assert waiting() == {"other": 1}
+
+
+def test_an_unloaded_fallback_must_have_the_models_task(call, alias):
+    unloaded("embedder", replace(INFO, task="embed"))
+    assert call("PATCH", alias, {"fallback": "embedder"}).json()["error"]["param"] == "fallback"
+
+
+def test_the_playground_offers_aliases_and_adapters_on_the_page_for_their_task(alias, model, admin_client):
+    Adapter.objects.create(name="sql", model=model, source="owner/sql")
+    start("embedder", replace(INFO, task="embed"))
+    for name, target in (("tuned", "sql"), ("vectors", "embedder"), ("dead", "gone")):
+        Alias.objects.create(name=name, model=target)
+    chat, ranking = (admin_client.get(f"/admin/playground/?model={name}").context["setup"] for name in ("m", "vectors"))
+    assert list(chat["models"]) == ["m", "other", "sql", "chat", "tuned"]
+    assert ranking["models"] == {"embedder": "embed", "vectors": "embed"}
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="It reads SQLite's plans.")
+def test_an_aliass_requests_are_found_without_reading_others(call, alias, ask, replica, admin_client, files):
+    answered(claim(ask("chat").pk, replica))
+    trial = {"alias": Alias.objects.get().pk, "candidate": "other", "count": 9}
+    for action, index in (
+        (lambda: call("GET", "/v1/chat/completions?model=chat"), "chat_by_alias"),
+        (lambda: admin_client.post("/admin/console/trialbatch/start/", trial), "request_by_alias"),
+        (failover.follow_aliases, "COVERING INDEX request_by_route"),
+    ):
+        with CaptureQueriesContext(connection) as captured:
+            action()
+        queries = [one["sql"] for one in captured if '"jobs_request"."alias"' in one["sql"].partition("WHERE")[2]]
+        plans = [str(connection.cursor().execute(f"EXPLAIN QUERY PLAN {sql}").fetchall()) for sql in queries]
+        assert plans and all(index in plan for plan in plans), plans

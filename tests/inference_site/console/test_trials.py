@@ -7,6 +7,7 @@ from django.contrib.auth.models import User
 
 from engine.types import CallPiece
 from inference_site.accounts.console_keys import own_key
+from inference_site.accounts.models import ApiKey
 from inference_site.batches.models import Batch
 from inference_site.common.errors import INTERNAL
 from inference_site.console.templatetags.console import share
@@ -147,6 +148,24 @@ def test_a_deleted_original_and_a_cancelled_row_are_in_no_figure(ended, candidat
     process_batches()
     report = admin_client.get(page).context["report"]
     assert (report.pairs, report.identical, report.left_out, report.candidate.errors) == (1, 1, 2, 0)
+
+
+def test_a_trial_ends_though_its_candidate_is_stopped_before_it_begins(ended, candidate, admin_client):
+    ended(settings=JSON)
+    page = admin_client.post(f"{TRIALS}start/", {"candidate": "new", "count": 9}).url
+    candidate.model.stop()
+    process_batches()
+    report = admin_client.get(page).context["report"]
+    assert (report.pairs, report.candidate.valid, list(report.errors)) == (1, 0, ["model_not_found"])
+
+
+def test_the_key_of_a_trial_on_hidden_content_can_be_given_no_secret(ended, candidate, member, client):
+    ended()
+    start(operator := member("Operator"))
+    key, bearer = Batch.objects.get().key, {"Authorization": f"Bearer {ApiKey(name='deploy', operator=True).issue()}"}
+    assert client.generic("POST", f"/api/keys/{key.pk}/rotate", headers=bearer).status_code == 400
+    assert operator.post(f"/admin/accounts/apikey/{key.pk}/rotate/", {"overlap": 0}).status_code == 404
+    assert "/rotation/" not in operator.get(f"/admin/accounts/apikey/{key.pk}/change/").text
 
 
 def test_only_the_whole_is_a_hundred_per_cent():
