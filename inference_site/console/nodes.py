@@ -44,7 +44,8 @@ def nodes(request: HttpRequest) -> HttpResponse:
     replicas = {replica.placement_id: replica for replica in Replica.objects.live().defer("log")}
     placed = defaultdict(list)
     for row in Placement.objects.select_related("model").order_by("model__name", "number", "pk"):
-        placed[row.node, row.gpu].append(ShownPlacement(row, replicas.get(row.pk)))
+        for device in row.devices:
+            placed[row.node, device].append(ShownPlacement(row, replicas.get(row.pk)))
     shown = [
         (node, [ShownDevice(memory, placed[node.name, memory.uuid]) for memory in node.memories])
         for node in Node.objects.defer("sizings")

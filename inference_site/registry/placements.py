@@ -93,7 +93,7 @@ class PlacementSettings(models.Model):
 
 
 class Placement(models.Model):
-    """A share of one device, in which a node keeps a replica of a model running.
+    """A share of one device or of several GPUs, in which a node keeps a replica of a model running.
 
     Only the planner makes one, and sets `retiring`. Its node deletes it, once no process is left that uses the memory.
     """
@@ -101,8 +101,8 @@ class Placement(models.Model):
     model = models.ForeignKey("registry.ServedModel", models.CASCADE, related_name="placements")
     node = models.CharField(max_length=300, db_index=True)
     number = models.IntegerField()  # among its model's on that node. One that replaces it there has the same
-    gpu = models.CharField("GPU", max_length=64, blank=True)  # the GPU's UUID. Empty is the RAM
-    share_bytes = models.BigIntegerField()
+    gpu = models.TextField("GPU", blank=True)  # the UUID for each rank, with commas between. Empty is the RAM
+    share_bytes = models.BigIntegerField()  # of each device
     version = models.CharField(max_length=32)  # of the model's settings, which the share was worked out for
     replaces = models.BigIntegerField(null=True)  # the placement that serves until this one does
     reload = models.BooleanField(default=False)  # whether it is to take a working replica's place, and hasn't yet
@@ -111,6 +111,11 @@ class Placement(models.Model):
     class Meta:
         ordering = ["id"]
         default_permissions = ()
+
+    @property
+    def devices(self) -> list[str]:
+        """The UUIDs of its GPUs, or one empty string for the RAM."""
+        return self.gpu.split(",")
 
 
 class PlacementStatus(models.Model):

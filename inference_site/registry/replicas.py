@@ -95,8 +95,8 @@ class Replica(models.Model):
     error = models.TextField(blank=True)
     downloaded_bytes = models.BigIntegerField(default=0)
     download_bytes = models.BigIntegerField(default=0)
-    gpu = models.CharField("GPU", max_length=64, blank=True)  # the GPU's UUID
-    gpu_bytes = models.BigIntegerField(default=0)  # reserved for it on that GPU, while it lives
+    gpu = models.TextField("GPU", blank=True)  # as its placement has it
+    gpu_bytes = models.BigIntegerField(default=0)  # reserved for it on each GPU, while it lives
     ram_bytes = models.BigIntegerField("RAM bytes", default=0)  # reserved for it on its node, while it lives
     pid = models.IntegerField(null=True)  # its engine's
     config = JSONText(EngineConfig)
@@ -125,6 +125,11 @@ class Replica(models.Model):
     def shown_state(self) -> str:
         """The state that operators see, in which one that died counts as failed too."""
         return "failed" if self.error else self.state
+
+    @property
+    def devices(self) -> list[str]:
+        """The UUIDs of its GPUs, or one empty string for the RAM."""
+        return self.gpu.split(",")
 
     @property
     def share_bytes(self) -> int:

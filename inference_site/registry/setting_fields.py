@@ -26,7 +26,8 @@ def add_setting_fields(model: type[models.Model]) -> None:
 def _field(setting: Setting) -> models.Field:
     """Returns the Django field for a setting. By Django's custom, text that isn't set is "" and not None."""
     optional = setting.default is None
-    options: dict[str, Any] = {"verbose_name": setting.label, "help_text": setting.help, "blank": optional}
+    options: dict[str, Any] = {"verbose_name": setting.label, "help_text": setting.help}
+    options["blank"] = optional or setting.kind is int
     if not optional:
         options["default"] = setting.default
     if setting.kind is not str:
@@ -40,6 +41,7 @@ def _accessor(name: str, default: Any) -> property:
     """Returns a property for one entry of `engine_settings`, which holds only what differs from the default."""
 
     def write(model: Any, value: Any) -> None:
+        value = default if value is None and type(default) is int else value  # as an empty field of a form gives
         settings = model.engine_settings | {name: value}  # a new dict, since a copy of the model shares the old one
         if value == default:
             del settings[name]

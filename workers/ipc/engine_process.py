@@ -89,7 +89,10 @@ class EngineLoop:
         if unprepared and not load.is_awaited:
             unprepared.prepare()
         gc.freeze()  # or every full collection would walk all of torch, in the middle of a step
-        self._send(Loaded(core.info))
+        followers = core.followers if isinstance(core, engine.Engine) else None
+        self._send(Loaded(core.info, followers.pids if followers else []))
+        if followers:  # this thread may be asleep, or waiting for a GPU that waits for the lost rank
+            followers.lost.add_done_callback(lambda lost: self._report_loss(lost.result()))
         buffer = ReportBuffer(lambda report: self._send(meter.report(report.deltas)))
         while True:
             while not core.has_work or self._connection.poll():
@@ -116,6 +119,8 @@ class EngineLoop:
             return engine.open_engine(config, self._report_download)
         except (engine.LoadError, engine.InvalidConfig) as error:
             self._send(LoadFailed(_describe(error, expected=True)))
+        except engine.RankLost as error:  # which is no fault of the model's
+            self._report_loss(str(error))
         except Exception as error:
             traceback.print_exc()
             self._send(LoadFailed(_describe(error)))
@@ -138,6 +143,10 @@ class EngineLoop:
             core.add(request)  # type: ignore[arg-type]
         except engine.InvalidRequest as error:
             self._send(RequestRejected(request.id, error.message, error.param, error.code))
+
+    def _report_loss(self, cause: str) -> None:
+        with suppress(OSError):  # its worker has gone
+            self._send(Crashed(cause.encode(errors="replace").decode()))
 
     def _report_stage(self, record: logging.LogRecord) -> bool:
         """Sends the worker a stage that the engine has logged. As a log filter, it keeps the line out of the log."""

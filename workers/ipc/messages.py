@@ -14,7 +14,7 @@ class Load(Struct, frozen=True):
     """The worker's first message, which says what to load."""
 
     config: EngineConfig
-    gpu: str | None = None  # the UUID of the only GPU that the engine may see
+    gpu: str | None = None  # the UUIDs of the only GPUs that the engine may see, with commas between
     is_awaited: bool = False  # whether it loads on demand, so that whatever can be left for later should be
 
 
@@ -79,6 +79,7 @@ class Loaded(Struct, frozen=True, tag=True):
     """Reports that the engine is ready for commands."""
 
     info: ModelInfo
+    other_ranks: list[int] = []  # their pids, if the model is split
 
 
 class LoadFailed(Struct, frozen=True, tag=True):
@@ -88,7 +89,7 @@ class LoadFailed(Struct, frozen=True, tag=True):
 
 
 class Crashed(Struct, frozen=True, tag=True):
-    """Reports the error that a step raised. The process then exits."""
+    """Reports the error that a step raised, or the loss of a rank. The process then exits, or is to be killed."""
 
     message: str
 

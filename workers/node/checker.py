@@ -49,8 +49,8 @@ def _examine(config: EngineConfig, report: NodeReport) -> Findings:
     It is judged as if it had the device to itself, since what holds the memory now may be its own replicas.
     """
     ram, *gpus = (memory for memory in report.memories if memory.total_bytes)
-    if config.device == "cuda" and report.no_gpu:
-        raise LoadError(report.no_gpu.refusal)
+    if refusal := report.refusal(config):
+        raise LoadError(refusal)
     device = max(gpus, key=lambda one: (one.total_bytes, one.free_bytes)) if gpus and config.device != "cpu" else ram
     empty = DeviceMemory(total_bytes=device.total_bytes, free_bytes=device.total_bytes, is_gpu=device is not ram)
     return msgspec.convert({**_run_check(config, empty), "room": device}, Findings)

@@ -104,13 +104,13 @@ class Sizer:
     def _job(self, model: ServedModel, report: NodeReport) -> SizingJob | SizingAnswer:
         """Returns what to ask of a model, or the answer if that doesn't depend on its files."""
         config, (ram, *gpus) = model.engine_config(), report.memories
-        if config.device == "cuda" and report.no_gpu:
-            return SizingAnswer(problem=report.no_gpu.refusal)
+        if refusal := report.refusal(config):
+            return SizingAnswer(problem=refusal)
         memories = gpus if gpus and config.device != "cpu" else [ram]
         if memories[0].uuid == UNMEASURED:
             return SizingAnswer({memories[0].kind: NOTHING})
         others = list(Replica.objects.filter(node=self._node).live().exclude(model=model).defer("log", "info"))
-        held = {one: sum(other.share_bytes for other in others if other.gpu == one.uuid) for one in memories}
+        held = {one: sum(other.share_bytes for other in others if one.uuid in other.devices) for one in memories}
         left = {one: max(one.usable_bytes - held[one], 0) for one in memories}
         devices = {
             one.kind: DeviceMemory(total_bytes=one.total_bytes, free_bytes=left[one], is_gpu=bool(one.uuid))

@@ -4,7 +4,7 @@ No worker starts until the processes that leave have given up the memory that it
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -91,11 +91,13 @@ class Slots:
             slot = self._slots.setdefault(pk, ReplicaSlot(model.updated_at))
             if self._launchers.is_warming_up or not (slot.backoff.due or slot.saved_at != model.updated_at):
                 continue
-            held = {other: one.replica.share_bytes for other, one in self.workers.items() if one.replica.gpu == row.gpu}
-            going = sum(size for other, size in held.items() if other in leaving)
-            staying = sum(held.values()) - going
-            if may_start(row.share_bytes, staying=staying, leaving=going, usable=usable.get(row.gpu, 0)):
+            if all(self._has_room(row, device, usable.get(device, 0), leaving) for device in row.devices):
                 self._start(slot, row, model, report)
+
+    def _has_room(self, row: Placement, device: str, usable: int, leaving: Collection[int]) -> bool:
+        held = {pk: one.replica.share_bytes for pk, one in self.workers.items() if device in one.replica.devices}
+        going = sum(size for pk, size in held.items() if pk in leaving)
+        return may_start(row.share_bytes, staying=sum(held.values()) - going, leaving=going, usable=usable)
 
     def _start(self, slot: ReplicaSlot, row: Placement, model: ServedModel, report: NodeReport) -> None:
         """Starts a worker in an empty slot. Failures from before the model was last saved stop counting."""

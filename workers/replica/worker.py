@@ -23,6 +23,7 @@ from inference_site.registry.nodes import UNMEASURED
 from inference_site.usage.tally import Tally
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Crashed, Downloading, Load, Loaded, LoadFailed, LoadProgress, RequestRejected, Stepped
+from workers.process import pid_files
 from workers.process.children import Alarm
 from workers.replica.consumer import Consumer, listen
 from workers.replica.database import Database
@@ -136,7 +137,9 @@ class Worker:
                     self._note_stage(text)
                 case Downloading(done, total):
                     self._note_download(done, total)
-                case Loaded(info):
+                case Loaded(info, other_ranks):
+                    for pid in other_ranks:
+                        pid_files.record("engine", pid, self._name)
                     self._open(info)
                 case LoadFailed(message):
                     self._fail(message, failed=True)

@@ -1,6 +1,5 @@
 """A split model's answers, against transformers and against one rank. Each engine starts real processes."""
 
-import psutil
 import pytest
 
 from engine import LLM, LoRARequest, SamplingParams
@@ -47,8 +46,8 @@ def assert_as_one_rank(folder, ranks=2, **settings):
 def test_a_family_matches_transformers_and_with_an_adapter_peft(tmp_path, name):
     family, config = MODELS[name]
     llm = split(base := make_checkpoint(tmp_path / "base", family, **config), **LOOPS["as on a GPU"])
-    results = generate(llm, PROMPTS, SCORED)
-    assert worst_logprob_error(model := load_reference(base), results) < 1e-4
+    results, model = generate(llm, PROMPTS, SCORED), load_reference(base)
+    assert worst_logprob_error(model, results) < 1e-4
     linear = [name for name, one in model.named_modules() if type(one).__name__ == "Linear" and name != "lm_head"]
     reference, lora = make_adapter(model, tmp_path / "a", target_modules=linear), LoRARequest("a", 1, tmp_path / "a")
     *adapted, beside = llm.generate([*PROMPTS, PROMPTS[1]], SCORED, lora_request=[lora] * 3 + [None], use_tqdm=False)
@@ -71,10 +70,9 @@ def test_four_ranks_repeat_two_kv_heads_and_answer_the_same_alone_and_in_a_crowd
 def test_smollm2_matches_transformers_and_a_rank_holds_its_part(smollm2_folder, ranks):
     llm, story = split(smollm2_folder, ranks), "The keeper of the lighthouse counted 1,204 ships that winter. "
     results = generate(llm, ["Hello", story * 8], SCORED)
-    assert (error := worst_logprob_error(load_reference(smollm2_folder), results)) < 1e-3
+    assert worst_logprob_error(load_reference(smollm2_folder), results) < 1e-3
     size = (smollm2_folder / "model.safetensors").stat().st_size
     assert held_bytes(llm) / size == pytest.approx(1 / ranks, rel=0.1)
-    print("ERR", error, held_bytes(llm) / size, psutil.Process(llm.engine.followers.pids[0]).memory_info())
 
 
 @pytest.mark.parametrize("name", cases([*IN_TRANSFORMERS, *WITH_QWEN3S_TOWER, *originals.FORMS], "qwen3_vl"))

@@ -138,12 +138,15 @@ class World:
                 self.processes.pop(pk, None)
                 del self.shares[pk]
         for pk, share in self.shares.items():
-            if pk not in self.processes and self.nodes[share.node].is_up:
-                there = [self.shares[one] for one in self.processes if _place(self.shares[one]) == _place(share)]
-                leaving, held = sum(one.size for one in there if one.is_retiring), sum(one.size for one in there)
-                if may_start(share.size, staying=held - leaving, leaving=leaving, usable=self._usable(_place(share))):
-                    self.processes[pk] = Process(self.now, self._versions[pk])
-                    self.loads[share.model] += 1
+            is_due = pk not in self.processes and self.nodes[share.node].is_up
+            if is_due and all(self._has_room(share, place) for place in _places(share)):
+                self.processes[pk] = Process(self.now, self._versions[pk])
+                self.loads[share.model] += 1
+
+    def _has_room(self, share, place):
+        there = [self.shares[one] for one in self.processes if place in _places(self.shares[one])]
+        leaving, held = sum(one.size for one in there if one.is_retiring), sum(one.size for one in there)
+        return may_start(share.size, staying=held - leaving, leaving=leaving, usable=self._usable(place))
 
     def _answer(self):
         names = {one.id: name for name, one in self.models.items()}
@@ -162,14 +165,15 @@ class World:
         """Neither the processes on a device nor the shares that are to stay there ever take more than it has."""
         running, staying = Counter(), Counter()
         for pk, share in self.shares.items():
-            running[_place(share)] += share.size * (pk in self.processes)
-            staying[_place(share)] += share.size * (not share.is_retiring)
+            for place in _places(share):
+                running[place] += share.size * (pk in self.processes)
+                staying[place] += share.size * (not share.is_retiring)
         for place in running:
             assert max(running[place], staying[place]) <= self._usable(place), (self.now, place)
 
 
-def _place(share: Share):
-    return share.node, share.gpu
+def _places(share: Share):
+    return [(share.node, gpu) for gpu in share.gpu.split(",")]
 
 
 def random_world(random, nodes, models):
@@ -188,6 +192,7 @@ def random_world(random, nodes, models):
             device=random.choice(["auto", "auto", "cpu", "cuda"]),
             shortens=random.random() < 0.5,
             labels=frozenset(label for label in "ab" if random.random() < 0.2),
+            ranks=random.choice([1, 1, 1, 2, 4]),
             idle_seconds=random.choice([0, 5, 300]),
             **({"per_node": random.choice([1, 2])} if number == 0 and random.random() < 0.5 else counts),
         )

@@ -32,6 +32,7 @@ def test_whatever_happens_no_device_is_over_its_memory_and_then_the_fleet_settle
                 world.batch_rows[name] += 40
             elif event < 0.62:
                 world.change(name, chance.choice([None, 1, 6, 30]))
+                world.set(name, ranks=chance.choice([1, 1, 2]))
             elif event < 0.66:
                 world.set_up(node, not world.nodes[node].is_up)
             elif event < 0.68:
@@ -43,7 +44,8 @@ def test_whatever_happens_no_device_is_over_its_memory_and_then_the_fleet_settle
             assert plan(models[::-1], nodes[::-1], shares[::-1], now) == world.last, seed
             for share in world.last.start:
                 model, node = models[share.model - 1], world.nodes[share.node]
-                kind = next(device.kind for device in node.devices if device.gpu == share.gpu)
+                kind, *others = [device.kind for device in node.devices if device.gpu in share.gpu.split(",")]
+                assert others == [kind] * (model.ranks - 1 if share.gpu else 0), seed
                 assert node.is_up and model.labels <= node.labels, seed
                 assert share.size >= node.sizings[model.id].needs[kind].least_bytes, seed
         world.requests.clear()

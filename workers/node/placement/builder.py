@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.types import MemoryNeeds
+from workers.node.placement.accounts import Offer, Place
 from workers.node.placement.facts import NodeFacts, Plan, Share
-from workers.node.placement.ledger import Account, Ledger, Offer
+from workers.node.placement.ledger import Ledger
 from workers.node.placement.turns import Tenant
 from workers.node.placement.wants import Review, Want
 
@@ -32,18 +33,19 @@ class PlanBuilder:
             self.let_go(share, why)
         for index, share in enumerate([*one.pinned, *one.evictable]):
             self.slots[share.model].append((share.node, share.number))
-            if account := self.ledger.account_of(share):
+            accounts = self.ledger.accounts_of(share)
+            for account in accounts:
                 account.models.append(share.model)
-                if index < len(one.pinned):
-                    self.ledger.book(account, pinned=share.size)
-                else:
-                    self.ledger.book(account, evictable=share.size)
-                    self.tenants[share] = Tenant.of(share, one.model, account, is_extra=index > 0)
+            if index < len(one.pinned):
+                self.ledger.book(accounts, pinned=share.size)
+            elif accounts:
+                self.ledger.book(accounts, evictable=share.size)
+                self.tenants[share] = Tenant.of(share, one.model, accounts, is_extra=index > 0)
 
     def let_go(self, share: Share, why: str) -> None:
         """Retires a share that isn't in the ledger."""
         self.plan.retire[share.id] = why
-        if account := self.ledger.account_of(share):
+        for account in self.ledger.accounts_of(share):
             account.leaving += share.size
 
     def retire(self, share: Share, why: str) -> None:
@@ -51,44 +53,48 @@ class PlanBuilder:
         if share.id in self.plan.retire:
             return
         self.slots[share.model].remove((share.node, share.number))
-        if account := self.ledger.account_of(share):
+        for account in (accounts := self.ledger.accounts_of(share)):
             account.models.remove(share.model)
-            self.ledger.book(account, **{"evictable" if self.tenants.pop(share, None) else "pinned": -share.size})
+        self.ledger.book(accounts, **{"evictable" if self.tenants.pop(share, None) else "pinned": -share.size})
         self.let_go(share, why)
 
     def offers(self, want: Want) -> list[Offer]:
-        """Returns the devices that are worth considering for a replica, however full they are."""
+        """Returns the places that are worth considering for a replica, however full they are."""
+        model, old = want.model, want.old
         if want.node:
-            return self.ledger.offers_of(want.model, want.node)
-        offers = self.ledger.best_offers(want.model, {node for node, _ in self.slots[want.model.id]})
-        own = self.ledger.account_of(want.old) if want.old else None
-        return [*offers, Offer(own, needs)] if own and (needs := self.ledger.needs(want.model, own)) else offers
+            return self.ledger.offers_of(model, want.node, old)
+        offers = self.ledger.best_offers(model, {node for node, _ in self.slots[model.id]})
+        own = set(self.ledger.accounts_of(old)) if old else set()
+        beside = self.ledger.offers_of(model, self.ledger.nodes[old.node], old) if old else []
+        return offers + [offer for offer in beside if own.intersection(offer.place.accounts)]
 
-    def awaits_a_gpu(self, want: Want, account: Account) -> bool:
+    def awaits_a_gpu(self, want: Want, place: Place) -> bool:
         """Tells whether a model would get the RAM only because a node with a GPU is slower to size it."""
-        return not (want.node or account.device.gpu) and self.ledger.is_being_sized(want.model, on_a_gpu=True)
+        return not (want.node or place.device.gpu) and self.ledger.is_being_sized(want.model, on_a_gpu=True)
 
-    def twins(self, want: Want, account: Account) -> tuple[int, int]:
-        """Returns how many other replicas a model has on a device's node, and on the device itself."""
-        on_node = sum(node == account.node.name for node, _ in self.slots[want.model.id])
-        on_device = account.models.count(want.model.id)
-        if (old := want.old) and old.id not in self.plan.retire and old.node == account.node.name:
-            return on_node - 1, on_device - (old.gpu == account.device.gpu)
-        return on_node, on_device
+    def twins(self, want: Want, place: Place) -> tuple[int, int]:
+        """Returns how many other replicas a model has on a place's node, and on its devices themselves."""
+        on_node = sum(node == place.node.name for node, _ in self.slots[want.model.id])
+        on_devices = sum(account.models.count(want.model.id) for account in place.accounts)
+        if (old := want.old) and old.id not in self.plan.retire and old.node == place.node.name:
+            return on_node - 1, on_devices - sum(account in place.accounts for account in self.ledger.accounts_of(old))
+        return on_node, on_devices
 
-    def take_slot(self, want: Want, account: Account) -> int:
-        """Notes that a model gets a replica on a device, and returns its number."""
-        slots, node, number = self.slots[want.model.id], account.node.name, want.number
+    def take_slot(self, want: Want, place: Place) -> int:
+        """Notes that a model gets a replica in a place, and returns its number."""
+        slots, node, number = self.slots[want.model.id], place.node.name, want.number
         if want.old and want.old.node == node:
             number = want.old.number
         elif number is None:
             number = next(one for one in range(len(slots) + 1) if (node, one) not in slots)
         slots.append((node, number))
-        account.models.append(want.model.id)
+        for account in place.accounts:
+            account.models.append(want.model.id)
         return number
 
-    def start(self, want: Want, account: Account, number: int, size: int) -> None:
+    def start(self, want: Want, place: Place, number: int, size: int) -> None:
         """Adds a new share to the plan. Its slot and its bytes have been booked."""
-        place: dict[str, Any] = {"node": account.node.name, "number": number, "gpu": account.device.gpu, "size": size}
+        gpu = ",".join(account.device.gpu for account in place.accounts)
+        where: dict[str, Any] = {"node": place.node.name, "number": number, "gpu": gpu, "size": size}
         replaces = want.old.id if want.old and want.old.id not in self.plan.retire else None
-        self.plan.start.append(Share(model=want.model.id, replaces=replaces, reload=want.reload, **place))
+        self.plan.start.append(Share(model=want.model.id, replaces=replaces, reload=want.reload, **where))

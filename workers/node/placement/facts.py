@@ -46,6 +46,7 @@ class ModelFacts:
     sizing_key: str = ""
     saved: str = ""
     labels: frozenset[str] = frozenset()
+    ranks: int = 1  # on GPUs, each of a replica's takes one
     per_node: int = 0  # replicas on each node. With 0, `least` and `most` count them over all nodes
     least: int = 0
     most: int = 1
@@ -62,14 +63,14 @@ class ModelFacts:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Share:
-    """A placement's part of a device, and how the replica in it is doing."""
+    """A placement's part of a device, or of each of several GPUs, and how the replica in it is doing."""
 
     id: int = 0  # 0 until it is stored
     model: int
     node: str
     number: int
-    gpu: str
-    size: int
+    gpu: str  # the UUIDs, with commas between. Empty is the RAM
+    size: int  # on each
     replaces: int | None = None
     reload: bool = False
     is_retiring: bool = False

@@ -6,13 +6,14 @@ that, so a node starts a replica only when `may_start` says that the memory is r
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from heapq import nlargest
+from typing import Any
 
 from engine.types import MemoryNeeds
 from inference_site.registry.sizings import Sizing
-from workers.node.placement.facts import DeviceFacts, ModelFacts, NodeFacts, Share
+from workers.node.placement.accounts import Account, Offer, place_of
+from workers.node.placement.facts import ModelFacts, NodeFacts, Share
 
 GIB = 2**30
 
@@ -22,49 +23,17 @@ def may_start(size: int, *, staying: int, leaving: int, usable: int) -> bool:
     return not leaving or staying + leaving + size <= usable
 
 
-@dataclass(eq=False, slots=True)
-class Account:
-    """One device's memory, by who holds it."""
-
-    node: NodeFacts
-    device: DeviceFacts
-    group: int  # of the devices that are alike
-    order: int  # among all devices, to break ties
-    pinned: int = 0  # by replicas that never give way
-    evictable: int = 0
-    promised: int = 0  # to a model that waits for its turn here
-    leaving: int = 0
-    models: list[int] = field(default_factory=list)  # one entry for each share that isn't retiring
-
-    @property
-    def room(self) -> int:
-        """The bytes that a model could have if all replicas that can give way did."""
-        return self.device.usable_bytes - self.pinned
-
-    @property
-    def spare(self) -> int:
-        """The bytes that a model can have without evicting any."""
-        return self.device.usable_bytes - self.pinned - self.evictable - self.promised
-
-    @property
-    def free(self) -> int:
-        """The bytes that a model can have at once."""
-        return self.spare - self.leaving
-
-
-class Offer(NamedTuple):
-    """A device that a model can run on, and what it needs there."""
-
-    account: Account
-    needs: MemoryNeeds
-
-
 def _most_room(account: Account) -> tuple[int, int]:
     return -account.room, account.order
 
 
 def _most_spare(account: Account) -> tuple[int, int]:
     return -account.spare, account.order
+
+
+def devices_for(model: ModelFacts, account: Account) -> int:
+    """Returns how many devices like this one a replica takes. The RAM holds all its ranks."""
+    return model.ranks if account.device.gpu else 1
 
 
 def current_sizing(model: ModelFacts, node: NodeFacts) -> Sizing | None:
@@ -90,19 +59,25 @@ class Ledger:
                 account = self._accounts[node.name, device.gpu] = Account(node, device, group, len(self._accounts))
                 self._insert(account)
 
-    def account_of(self, share: Share) -> Account | None:
-        """Returns the account of a share's device, or None if that is no longer reported."""
-        return self._accounts.get((share.node, share.gpu))
+    def accounts_of(self, share: Share) -> list[Account]:
+        """Returns the accounts of a share's devices, as far as those are still reported."""
+        return [account for gpu in share.gpu.split(",") if (account := self._accounts.get((share.node, gpu)))]
 
-    def book(self, account: Account, *, pinned: int = 0, evictable: int = 0, promised: int = 0) -> None:
-        """Adds these bytes to an account. They may be negative."""
-        if account.node.is_up:
-            self._by_room[account.group].remove(account)
-            self._by_spare[account.group].remove(account)
-        account.pinned += pinned
-        account.evictable += evictable
-        account.promised += promised
-        self._insert(account)
+    def alike(self, account: Account) -> list[Account]:
+        """Returns the accounts of all devices of this one's node and kind."""
+        node, kind = account.node, account.device.kind
+        return [self._accounts[node.name, device.gpu] for device in node.devices if device.kind == kind]
+
+    def book(self, accounts: Iterable[Account], *, pinned: int = 0, evictable: int = 0, promised: int = 0) -> None:
+        """Adds these bytes to each account. They may be negative."""
+        for account in accounts:
+            if account.node.is_up:
+                self._by_room[account.group].remove(account)
+                self._by_spare[account.group].remove(account)
+            account.pinned += pinned
+            account.evictable += evictable
+            account.promised += promised
+            self._insert(account)
 
     def matching(self, model: ModelFacts) -> dict[str, NodeFacts]:
         """Returns the nodes that are up and have a model's labels, by name."""
@@ -122,10 +97,28 @@ class Ledger:
             return None if sizing.problem else sizing.needs.get(account.device.kind)
         return None
 
-    def offers_of(self, model: ModelFacts, node: NodeFacts) -> list[Offer]:
-        """Returns the devices of one node that a model can run on, however full they are."""
+    def offers_of(self, model: ModelFacts, node: NodeFacts, old: Share | None = None) -> list[Offer]:
+        """Returns the places on one node where a model can run, however full they are.
+
+        A split model is offered only the best sets of GPUs by each measure. One counts what `old` has as its own.
+        """
         accounts = (self._accounts[node.name, device.gpu] for device in node.devices)
-        return [Offer(account, needs) for account in accounts if (needs := self.needs(model, account))]
+        usable = {account: needs for account in accounts if (needs := self.needs(model, account))}
+        if model.ranks == 1:
+            return [Offer(*both) for both in usable.items()]
+        own = dict.fromkeys(self.accounts_of(old), old.size) if old else {}
+        measures: list[Callable[[Account], Any]] = [
+            lambda one: one.room + own.get(one, 0),
+            lambda one: one.room,
+            lambda one: one.spare,
+            lambda one: (model.id not in one.models, one.free),
+        ]
+        offers = []
+        for first, needs in usable.items():
+            alike, count = self.alike(first), devices_for(model, first)
+            if first is alike[0] and len(alike) >= count:
+                offers += [Offer(place_of(nlargest(count, alike, measure)), needs) for measure in measures]
+        return list(dict.fromkeys(offers))
 
     def best_offers(self, model: ModelFacts, taken: set[str]) -> list[Offer]:
         """Returns a few devices, among which is the best for a model by any of our measures.
@@ -133,22 +126,28 @@ class Ledger:
         Of each kind, they are those with the most room and the most spare memory, with and without a replica of the
         model on their node. `taken` names the nodes that have one.
         """
+        if model.ranks > 1:
+            return [offer for node in self.matching(model).values() for offer in self.offers_of(model, node)]
         lists = (*self._by_room.values(), *self._by_spare.values())
         return [offer for accounts in lists for offer in self._first_offers(model, accounts, taken)]
 
     def misfit(self, model: ModelFacts, node: NodeFacts, old: Share | None = None) -> str:
         """Returns why a node that has sized a model can't take it in place of `old`, with what to change."""
         sizing = node.sizings[model.id]
-        if not (offers := self.offers_of(model, node)):
+        if not self.offers_of(model, node):
             return sizing.problem or "The node no longer reports the device that it was sized for."
-        own = {account: old.size if old and self.account_of(old) is account else 0 for account, _ in offers}
+        accounts = (self._accounts[node.name, device.gpu] for device in node.devices)
+        offers = [(account, needs) for account in accounts if (needs := self.needs(model, account))]
+        own = {account: old.size if old and account in self.accounts_of(old) else 0 for account, _ in offers}
         figures = "; ".join(
             f"{account.device.name} has {max(account.room + own[account], 0) / GIB:.1f} GiB left, "
             f"and it needs {needs.least_bytes / GIB:.1f} GiB"
             for account, needs in offers
         )
-        best = max(own, key=lambda account: account.room + own[account])
-        where = "fits on no GPU of this node" if best.device.gpu else "doesn't fit in this node's memory"
+        count = devices_for(model, offers[0][0])
+        best = nlargest(count, own, lambda account: account.room + own[account])[-1]
+        gpus = f"set of {count} GPUs" if count > 1 else "GPU"
+        where = f"fits on no {gpus} of this node" if best.device.gpu else "doesn't fit in this node's memory"
         sentences = [f"It {where}: {figures}.", sizing.advice]
         if (held := best.pinned - own[best]) > 0:
             freeing = "which stopping one, shortening its context or making it on_demand would free"

@@ -2,8 +2,8 @@
 
 from math import inf
 
+from workers.node.placement.accounts import Account, Offer
 from workers.node.placement.builder import PlanBuilder, fair_size
-from workers.node.placement.ledger import Account, Offer
 from workers.node.placement.turns import Tenants, due_at, place_in_line
 from workers.node.placement.wants import OUTDATED, Want
 
@@ -30,30 +30,30 @@ def _place_in_turn(builder: PlanBuilder, want: Want, tenants: Tenants) -> None:
 
     It takes only the best kind of place that it could ever have, so that it is the same model at every load.
     """
-    offers = [offer for offer in builder.offers(want) if offer.needs.least_bytes <= offer.account.room]
-    if not offers or builder.awaits_a_gpu(want, max(offers, key=_grade).account):
+    offers = [offer for offer in builder.offers(want) if offer.needs.least_bytes <= offer.place.room]
+    if not offers or builder.awaits_a_gpu(want, max(offers, key=_grade).place):
         builder.unmet[want.model.id].append(want)
         return
     grade = max(map(_grade, offers))
     offers = [offer for offer in offers if _grade(offer) == grade]
-    if (old := want.old) and not (old.serves and any(_size(one) <= one.account.free for one in offers)):
+    if (old := want.old) and not (old.serves and any(_size(one) <= one.place.free for one in offers)):
         if tenant := builder.tenants.get(old):
             tenants.remove(tenant)
         builder.retire(old, OUTDATED)
 
     def drawbacks(offer: Offer) -> tuple[bool, tuple[int, int], int, int]:
-        account = offer.account
-        return account.free < _size(offer), builder.twins(want, account), -account.free, account.order
+        place = offer.place
+        return place.free < _size(offer), builder.twins(want, place), -place.free, place.order
 
-    spare = [offer for offer in offers if _size(offer) <= offer.account.spare]
+    spare = [offer for offer in offers if _size(offer) <= offer.place.spare]
     if offer := min(spare, key=drawbacks) if spare else _evict_for(builder, want, grade, tenants):
-        account, needs, size = *offer, _size(offer)
+        place, needs, size = *offer, _size(offer)
         if size:  # it takes more cache only from what would hold no further model of its size
-            available = account.free if account.free >= size else account.spare
-            most = min(size + size // EXTRA_CACHE_PARTS, needs.full_share(account.room))
+            available = place.free if place.free >= size else place.spare
+            most = min(size + size // EXTRA_CACHE_PARTS, needs.full_share(place.room))
             size = max(size, min(most, available // (available // size)))
-        builder.ledger.book(account, evictable=size)
-        builder.start(want, account, builder.take_slot(want, account), size)
+        builder.ledger.book(place.accounts, evictable=size)
+        builder.start(want, place, builder.take_slot(want, place), size)
 
 
 def _evict_for(builder: PlanBuilder, want: Want, grade: tuple[bool, float], tenants: Tenants) -> Offer | None:
@@ -62,22 +62,24 @@ def _evict_for(builder: PlanBuilder, want: Want, grade: tuple[bool, float], tena
 
     def size_on(account: Account) -> int | None:
         needs = builder.ledger.needs(model, account) if bool(account.device.gpu) == grade[0] else None
-        if needs is None or needs.least_bytes > account.room or _grade(offer := Offer(account, needs)) != grade:
+        if needs is None or needs.least_bytes > account.room or _grade(offer := Offer(account, needs)) < grade:
             return None
-        return _size(offer)
+        return int(min(_size(offer), grade[1]))  # one of a split model's GPUs may be better than the others
 
     is_due = not want.is_extra and (want.old is not None or due_at(model, builder.now) <= builder.now)
-    if not (found := tenants.find(model, size_on, is_due=is_due)):
+    if not (soonest := tenants.find(model, builder.ledger, size_on, is_due=is_due)):
         builder.reasons[model.id] = _waiting_reason(want, is_due=is_due)
         return None
-    account = found[0].account
-    offer = Offer(account, account.node.sizings[model.id].needs[account.device.kind])
+    place, found = soonest
+    offer = Offer(place, place.node.sizings[model.id].needs[place.device.kind])
     for tenant in found:
         tenants.remove(tenant)
     if is_due and (busy := [tenant for tenant in found if tenants.gives_way_at(tenant) > builder.now]):
-        builder.ledger.book(account, promised=max(_size(offer) - sum(one.share.size for one in found), 0))
+        for account in place.accounts:
+            coming = sum(one.share.size for one in found if account in one.accounts)
+            builder.ledger.book([account], promised=max(_size(offer) - coming, 0))
         names = ", ".join(sorted({tenant.model.name for tenant in busy}))
-        builder.reasons[model.id] = f"It is next on {account.node.name}, when the turn of {names} is over."
+        builder.reasons[model.id] = f"It is next on {place.node.name}, when the turn of {names} is over."
         return None
     for tenant in found:
         builder.retire(tenant.share, f"{model.name[:100]} needs its room")
@@ -85,13 +87,13 @@ def _evict_for(builder: PlanBuilder, want: Want, grade: tuple[bool, float], tena
 
 
 def _size(offer: Offer) -> int:
-    return fair_size(offer.needs, offer.account.room)
+    return fair_size(offer.needs, offer.place.room)
 
 
 def _grade(offer: Offer) -> tuple[bool, float]:
     """Ranks the kinds of place: a GPU before the RAM, and then by how much of its context a model would get."""
     size = _size(offer)
-    return bool(offer.account.device.gpu), inf if size == offer.needs.whole_bytes else size
+    return bool(offer.place.device.gpu), inf if size == offer.needs.whole_bytes else size
 
 
 def _waiting_reason(want: Want, *, is_due: bool) -> str:

@@ -46,7 +46,7 @@ def _sort_shares(builder: PlanBuilder, shares: Sequence[Share]) -> dict[int, lis
             builder.plan.drop.append(share.id)
         else:
             by_model[share.model].append(share)
-            if share.is_retiring and (account := builder.ledger.account_of(share)):
+            for account in builder.ledger.accounts_of(share) if share.is_retiring else ():
                 account.leaving += share.size
     return by_model
 
@@ -57,7 +57,7 @@ def _status(builder: PlanBuilder, one: Review, *, was_started: bool) -> Status:
     is_placed, unmet = bool(builder.slots[model.id]), builder.unmet[model.id]
     if not (is_placed or one.wants or model.per_node):  # it is unloaded, and operators should know if it can't load
         offers = builder.ledger.best_offers(model, set())
-        if not any(needs.least_bytes <= account.room for account, needs in offers):
+        if not any(needs.least_bytes <= place.room for place, needs in offers):
             unmet = [Want(model=model, is_pinned=False)]
     reason, is_blocked = builder.reasons.get(model.id, ""), False
     if not builder.ledger.matching(model):
@@ -97,8 +97,8 @@ def _refuse(builder: PlanBuilder, one: Review, unmet: list[Want]) -> str:
 def _nearest_miss(builder: PlanBuilder, want: Want) -> NodeFacts:
     """Returns the node whose reason tells an operator most: the one that lacks least memory, or else any."""
     offers = builder.ledger.best_offers(want.model, set())
-    if best := min(offers, key=lambda offer: offer.needs.least_bytes - offer.account.room, default=None):
-        return best.account.node
+    if best := min(offers, key=lambda offer: offer.needs.least_bytes - offer.place.room, default=None):
+        return best.place.node
     nodes = [node for node in builder.ledger.matching(want.model).values() if current_sizing(want.model, node)]
     return max(nodes, key=lambda node: len(node.devices))
 

@@ -4,13 +4,13 @@ A replica that has work keeps its memory for a turn, so that loading never takes
 served in the order in which they came, with batches further back, so that none waits for ever.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 
+from workers.node.placement.accounts import Account, Place, place_of
 from workers.node.placement.facts import ModelFacts, Share
-from workers.node.placement.ledger import Account
+from workers.node.placement.ledger import Ledger, devices_for
 
 TURN_SECONDS = 10  # the shortest turn
 TURN_LOADS = 3  # a turn is at least so many times as long as its load took
@@ -36,13 +36,13 @@ class Tenant:
 
     share: Share
     model: ModelFacts
-    account: Account
+    accounts: Sequence[Account]
     unused_at: float  # from when it gives way to a model that isn't due
     turn_ends_at: float  # from when it gives way to one that is
     batch_turn_ends_at: float  # the same, while only batches are waiting
 
     @classmethod
-    def of(cls, share: Share, model: ModelFacts, account: Account, *, is_extra: bool) -> "Tenant":
+    def of(cls, share: Share, model: ModelFacts, accounts: Sequence[Account], *, is_extra: bool) -> "Tenant":
         """Works out when a share gives way. `is_extra` means that its model has another."""
         unused = turn = batch_turn = inf
         if share.ready_at is not None:
@@ -57,7 +57,7 @@ class Tenant:
         elif is_extra:
             turn = batch_turn = -inf
         times = {"unused_at": unused, "turn_ends_at": turn, "batch_turn_ends_at": batch_turn}
-        return cls(share=share, model=model, account=account, **times)
+        return cls(share=share, model=model, accounts=accounts, **times)
 
 
 class Tenants:
@@ -78,36 +78,48 @@ class Tenants:
         self._unused.pop(tenant, None)
 
     def on(self, account: Account) -> list[Tenant]:
-        return [tenant for tenant in self._all if tenant.account is account]
+        return [tenant for tenant in self._all if account in tenant.accounts]
 
-    def find(self, model: ModelFacts, size_on: Callable[[Account], int | None], *, is_due: bool) -> list[Tenant]:
-        """Returns the shares of one device that would soonest make room for a model, or none if no device has such.
+    def find(
+        self, model: ModelFacts, ledger: Ledger, size_on: Callable[[Account], int | None], *, is_due: bool
+    ) -> tuple[Place, list[Tenant]] | None:
+        """Returns the place that would soonest have room for a model, with the shares that must give way there.
 
         `size_on` gives what it needs of a device, or None if it can't use it. One that isn't due gets only unused ones.
         """
         lacking: dict[Account, float] = {}
-        found: defaultdict[Account, list[Tenant]] = defaultdict(list)
-        for tenant in self._all if is_due else self._unused:
-            if (account := tenant.account) not in lacking:
+        found: list[Tenant] = []
+
+        def lacks(account: Account) -> float:
+            if account not in lacking:
                 lacking[account] = inf if (size := size_on(account)) is None else size - account.spare
-            if tenant.model is not model and lacking[account] < inf:
-                found[account].append(tenant)
-                lacking[account] -= tenant.share.size
-                if lacking[account] <= 0:
-                    return _without_needless(found[account], -lacking[account])
-        return []
+            return lacking[account]
+
+        for tenant in self._all if is_due else self._unused:
+            if tenant.model is model:
+                continue
+            found.append(tenant)
+            for account in tenant.accounts:
+                lacking[account] = lacks(account) - tenant.share.size
+            if first := next((account for account in tenant.accounts if lacking[account] <= 0), None):
+                count = devices_for(model, first)
+                others = (one for one in ledger.alike(first) if count > 1 and one is not first and lacks(one) <= 0)
+                if len(accounts := [first, *others][:count]) == count:
+                    return place_of(accounts), _without_needless(found, {one: -lacking[one] for one in accounts})
+        return None
 
     def _cost(self, tenant: Tenant) -> tuple[float, bool, float, int]:
         at, is_busy = self.gives_way_at(tenant), tenant.model.work > 0
         return max(at, self._now), is_busy, at if is_busy else tenant.share.used_at, tenant.share.id
 
 
-def _without_needless(tenants: list[Tenant], excess: float) -> list[Tenant]:
-    """Leaves out, from the costliest on, those without which the rest still free enough."""
+def _without_needless(tenants: list[Tenant], excess: dict[Account, float]) -> list[Tenant]:
+    """Leaves out, from the costliest on, those without which the rest still free enough of these devices."""
     needed: list[Tenant] = []
     for tenant in reversed(tenants):
-        if tenant.share.size <= excess and needed:
-            excess -= tenant.share.size
-        else:
+        shared = [account for account in tenant.accounts if account in excess]
+        if shared and (not needed or any(tenant.share.size > excess[account] for account in shared)):
             needed.append(tenant)
+        else:
+            excess |= {account: excess[account] - tenant.share.size for account in shared}
     return needed

@@ -96,7 +96,7 @@ def _most_needed(share: Share) -> tuple[bool, bool, int]:
 def _may_be_met(want: Want, ledger: Ledger) -> bool:
     """Tells whether some node could take a want, or has yet to say."""
     offers = ledger.offers_of(want.model, want.node) if want.node else ledger.best_offers(want.model, set())
-    return any(needs.least_bytes <= account.room for account, needs in offers) or ledger.is_being_sized(want.model)
+    return any(needs.least_bytes <= place.room for place, needs in offers) or ledger.is_being_sized(want.model)
 
 
 def _review_each_node(result: Review, shares: list[Share], ledger: Ledger) -> None:
@@ -163,4 +163,8 @@ def _replace_outdated(result: Review, ledger: Ledger, replacing: int) -> None:
 
 
 def _could_ever_fit(node: NodeFacts, model: ModelFacts, ledger: Ledger) -> bool:
-    return any(needs.least_bytes <= account.device.usable_bytes for account, needs in ledger.offers_of(model, node))
+    for place, needs in ledger.offers_of(model, node):
+        large = sum(needs.least_bytes <= one.device.usable_bytes for one in ledger.alike(place.accounts[0]))
+        if large >= len(place.accounts):
+            return True
+    return False
