@@ -47,6 +47,7 @@ services:
   worker:
     <<: [*inference, *lasting]
     entrypoint: ["inference-site", "worker"]
+    shm_size: 1gb # for NCCL, between the ranks of a split model
     healthcheck: { disable: true }
     deploy:
       resources:

@@ -7,7 +7,7 @@ from unittest import mock
 
 from engine.bench.cpu.limits import measure_limits
 from engine.bench.gpu.plan import folder_with
-from engine.bench.shapes import SHAPES, StepCosts
+from engine.bench.gpu.shapes import SHAPES, StepCosts
 from engine.core import Engine
 from engine.models.families import FAMILIES
 from engine.types.config import EngineConfig

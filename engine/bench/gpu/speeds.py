@@ -10,7 +10,7 @@ import torch
 from engine.bench.cases import PLAIN, ints
 from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
 from engine.bench.gpu.plan import BenchPlan, Costs, Job, Result, folder_with
-from engine.bench.shapes import SHAPES, StepCosts
+from engine.bench.gpu.shapes import SHAPES, StepCosts
 from engine.kernels.interface import BLOCK_SIZE, Span, Step
 from engine.kernels.quantization import SCHEMES
 from engine.llm import LLM

@@ -72,7 +72,8 @@ def test_a_lost_rank_is_named_by_this_call_and_the_next(tiny, number, cause):
 def test_a_script_needs_no_guard_and_leaves_not_even_a_frozen_rank(tiny, tmp_path, is_killed):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, script, tiny], env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes) as run:
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen([sys.executable, script, tiny], env=os.environ | {"PYTHONPATH": paths}, **pipes) as run:
         assert run.stdout.readline() == "started\n"
         (follower := psutil.Process(int(run.stdout.readline()))).suspend()
         if is_killed:
