@@ -124,7 +124,7 @@ class Engine:
     def _schedule(self) -> list[Chunk]:
         """Hands the scheduler the sequences that are ready, and returns its step, with any draft tokens."""
         if self.encoder.jobs:
-            encoded = self.encoder.advance(self.scheduler.waiting)
+            encoded = self.encoder.advance(self._without_a_slot())
             self._runner.embeddings |= encoded
             self._held |= {one: self._unfinished[one.request_id][one] for one in encoded}
         self._release_held()
@@ -135,6 +135,11 @@ class Engine:
         if not chunks and (compiling := [self._matchers[one].compiled for one in self._held if one in self._matchers]):
             futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
         return self.speculator.extend(chunks, self._matchers) if self.speculator and chunks else chunks
+
+    def _without_a_slot(self) -> list[Sequence]:
+        """Returns the sequences that wait for a slot, with those that wait for an adapter if they'd fill the rest."""
+        is_full = len(self.scheduler.running) + len(self.lora.waiting) >= self._runner.limits.max_sequences
+        return [*self.scheduler.waiting, *(self.lora.waiting if is_full else ())]
 
     def _run(self, chunks: list[Chunk]) -> Samples:
         """Launches the forward pass and the sampling, without waiting for either."""

@@ -129,6 +129,9 @@ class ResolvedModel:
         sizes = replace(sizes, held={name: copies * model.held.get(name, 1) for name in model.shapes if is_split})
         stored: float
         if memory.is_gpu:
+            if dtype == "float16" and model.spec and model.spec.family.overflows_float16:
+                message = f"A {model.family} model's activations overflow float16. On a GPU, set dtype to bfloat16."
+                raise InvalidConfig(message, "dtype")
             item = stored = 4 if dtype == "float32" else 2
             budget = GPU_TOKEN_BUDGET // (
                 1 if memory.total_bytes > SMALL_CARD_BYTES and not model.cache.mostly_slides else 4

@@ -31,7 +31,7 @@ class LoraBase:
             raise UnsupportedModel(f"A model that makes embeddings or scores takes no LoRA adapters. {MERGE}")
         try:
             spec = read_spec(checkpoint.config)
-            self._shapes, self._names = ModelConfig.of(spec).lora.shapes, spec.family.names
+            self._shapes, self._family = ModelConfig.of(spec).lora.shapes, spec.family
         except NeedsTransformers as error:
             raise UnsupportedModel(f"The Transformers backend takes no LoRA adapters. {error} {MERGE}") from error
         self._config = config
@@ -39,7 +39,7 @@ class LoraBase:
     def open(self, name: str, source: str, revision: str | None = None) -> LoraAdapter:
         """Finds or downloads an adapter, and checks all its tensors. Raises `LoadError`."""
         folder, commit = find_adapter(source, revision, self._config.download_dir)
-        reader = AdapterReader(folder, self._shapes, self._names)
+        reader = AdapterReader(folder, self._shapes, self._family)
         rank, size, projections = 0, 0, set()
         for update in reader.updates():
             rank, size = max(rank, update.rank), size + update.a.bits.nbytes + update.b.bits.nbytes

@@ -43,7 +43,7 @@ class Decoder:
     """Our own decoder. Built from a `ShapeSource`, it only lists its tensors."""
 
     def __init__(self, load: Loader, spec: DecoderSpec) -> None:
-        names, first, self.lora = spec.family.names, spec.layers[0], LoraLayers()
+        names, first, self.lora = spec.family.names, spec.layers[0], LoraLayers(spec.family.lora_modules)
         body = replace(load, lora=self.lora).under(names.body)
         self.spec, self.kernels = spec, load.source.kernels
         tables = Counter({names.embedding: spec.vocab_size})

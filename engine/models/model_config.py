@@ -29,7 +29,7 @@ class ModelConfig:
     cache: CacheSpec  # on the Transformers backend, an estimate until the model has run
     state_bytes: int = 0  # of the recurrent state that the Transformers backend keeps for each sequence, likewise
     context: int
-    dtype: str  # what the config says that the weights are stored in
+    dtype: str  # what the config says that the weights are stored in, unless it can't compute in that
     shapes: Shapes  # of the decoder's tensors
     roles: Mapping[str, Role]  # of the matrices among them
     unchosen: int = 0  # of their values, those of the experts that one token doesn't go through
@@ -47,7 +47,7 @@ class ModelConfig:
             family=spec.model_type,
             vocab_size=spec.vocab_size,
             added_tokens=spec.added_tokens,
-            dtype=spec.dtype,
+            dtype="bfloat16" if spec.dtype == "float16" and spec.family.overflows_float16 else spec.dtype,
             width=spec.layers[0].width,
             row_values=decoder.row_values,
             rope_values=sum(rope.head_size for rope in spec.ropes.values()),

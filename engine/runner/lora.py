@@ -121,7 +121,7 @@ class LoraSlots:
         return weights
 
     def _read_files(self, adapter: LoraAdapter) -> AdapterWeights:
-        reader = AdapterReader(Path(adapter.folder), self._decoder.lora.shapes, self._decoder.spec.family.names)
+        reader = AdapterReader(Path(adapter.folder), self._decoder.lora.shapes, self._decoder.spec.family)
         try:
             updates = {one.module: one for one in reader.updates()}
         except MemoryError as error:

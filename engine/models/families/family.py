@@ -63,6 +63,8 @@ class Family:
     inputs: Callable[[Loader, LayerSpec], Inputs] | None = None  # given the body's loader, and the first layer
     names: Names = Names()
     respelled: "Family | None" = None  # the family under other names, for a checkpoint that has that one's embedding
+    # Other names that a layer's projections go by, each with the modules that adapters are matched to in its place.
+    lora_aliases: Mapping[str, str] = field(default_factory=dict)
     is_nested: bool = False  # whether the decoder's config is `text_config`
     translate: Callable[[CheckedConfig], Config] | None = None  # returns the keys that older spellings stand for
     layer_kinds: tuple[str, ...] = (FULL, SLIDING)  # that `layer_types` may hold
@@ -74,6 +76,17 @@ class Family:
     activations: tuple[str, ...] = ("silu", "swish")  # the first is the default
     norm_offset: float = 0  # added to the stored weights of RMS norms
     caps_logits: bool = False  # whether the config's `final_logit_softcapping` applies
+    overflows_float16: bool = False  # whether the activations of its trained models do
+
+    def lora_modules(self, module: str) -> list[str]:
+        """Returns the names that adapters know a module by, however the checkpoint or the adapter spells it.
+
+        A fused module has several, for its outputs in order.
+        """
+        found, names = re.fullmatch(r".*?\.(\d+)\.(.+)", module), (self.respelled or self).names
+        if not found or found[2] not in self.lora_aliases:
+            return [module]
+        return [f"{names.body}.{names.layers}.{found[1]}.{part}" for part in self.lora_aliases[found[2]].split()]
 
 
 def text_config(config: Config) -> dict[str, Any]:

@@ -67,6 +67,7 @@ GEMMA3_TEXT = Family(
     activations=("gelu_pytorch_tanh", "gelu"),
     norm_offset=1,
     caps_logits=True,
+    overflows_float16=True,
 )
 GEMMA3 = replace(
     GEMMA3_TEXT,

@@ -17,5 +17,6 @@ MIXTRAL = Family(
         "num_experts_per_tok": 2,
     },
     mlp=partial(ExpertMlp, middle_key="intermediate_size"),
+    lora_aliases={"block_sparse_moe.gate": "mlp.gate"},
     has_sliding_window=True,
 )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.kernels.interface import LayerCache, Step
 from engine.models.families.family import MOST_LAYERS, Config, Family, Names
-from engine.models.layers.attention import QK_NORMS, Attention
+from engine.models.layers.attention import QK_NORMS, QKV, Attention
 from engine.models.layers.loader import Loader
 from engine.models.layers.parts import LLAMA_NORMS, Activations, GatedMlp, PreNorms
 from engine.models.layers.spec import CheckedConfig, LayerSpec
@@ -115,6 +115,12 @@ _UNDER_LLAMAS_NAMES = Family(
     mlp=Molmo2Mlp,
     norms=_norms,
     names=Names(body="model.language_model", added_embedding=Names.embedding),
+    lora_aliases={
+        "self_attn.att_proj": QKV,
+        "self_attn.attn_out": "self_attn.o_proj",
+        "mlp.ff_proj": "mlp.up_proj mlp.gate_proj",
+        "mlp.ff_out": "mlp.down_proj",
+    },
     translate=_translate,
     layer_kinds=(SCALED, UNSCALED),
     biased_if={"attention_bias": ("att_proj", "v_proj")},

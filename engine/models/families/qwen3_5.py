@@ -11,6 +11,10 @@ from engine.models.layers.spec import FULL, LINEAR, CheckedConfig, LayerSpec
 from engine.models.rope import RopeStyle
 
 NESTED = (("model.language_model.", "model."), ("model.visual.", "visual."))
+OVERNESTED = (  # as some releases of transformers save a fine-tune
+    ("model.language_model.language_model.language_model.", "model."),
+    ("model.language_model.visual.", "visual."),
+)
 DRAFT_LAYERS = r"(model\.)?mtp\..*"  # which predict several tokens at once
 
 
@@ -41,7 +45,7 @@ QWEN3_5_TEXT = Family(
         "linear_num_value_heads": 32,
     },
     mixer=_mixer,
-    names=Names(other_prefixes=NESTED, unread=(DRAFT_LAYERS, r"visual\..*")),
+    names=Names(other_prefixes=OVERNESTED + NESTED, unread=(DRAFT_LAYERS, r"visual\..*")),
     translate=_translate,
     layer_kinds=(FULL, LINEAR),
     biased_if={"attention_bias": ATTENTION},

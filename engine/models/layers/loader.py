@@ -19,7 +19,6 @@ from engine.models.layers.shard import (
     WHOLE,
     Collectives,
     Cut,
-    Section,
     Shard,
     Split,
     UncuttableInputs,
@@ -99,11 +98,10 @@ class Loader:
         lists the stored outputs that are wanted, where a family's order is not the one that the kernels know. Those
         are the axes of `splits` end to end, and the layer has only this rank's part of each.
         """
-        sizes = dict(zip(modules.split(), outputs if " " in modules else [sum(outputs)], strict=True))
         if not splits or self.shard.ranks == 1:
-            return self._linear(sizes, inputs, sections(sizes, order), bias=bias)
+            return self._linear(modules, outputs, inputs, order, bias=bias)
         places = own_places(splits)
-        return self._linear(sizes, inputs, sections(sizes, np.array(order)[places] if order else places), bias=bias)
+        return self._linear(modules, outputs, inputs, np.array(order)[places] if order else places, bias=bias)
 
     def linear(self, modules: str, outputs: int, *inputs: int, bias: bool = True) -> Linear:
         """Loads one linear layer, or several of one shape as `fused` does."""
@@ -116,9 +114,8 @@ class Loader:
         """
         if self.shard.ranks == 1:
             return self.linear(module, outputs, inputs.whole, bias=bias)
-        sizes = {module: outputs}
         try:
-            own = self._linear(sizes, (inputs.whole,), sections(sizes, None), bias=bias, columns=inputs)
+            own = self._linear(module, [outputs], (inputs.whole,), None, bias=bias, columns=inputs)
         except UncuttableInputs:
             return self.column_parallel(module, outputs, inputs.whole, bias=bias, given=inputs)
         return RowParallelLinear(own.kernels, (), outputs, inputs.size, own, self._collectives)
@@ -214,22 +211,24 @@ class Loader:
 
     def _linear(
         self,
-        sizes: dict[str, int],
+        modules: str,
+        outputs: list[int],
         inputs: tuple[int, ...],
-        wanted: list[Section],
+        order: list[int] | np.ndarray | None,
         *,
         bias: bool,
         columns: Split | None = None,
     ) -> Linear:
+        wanted = sections(sizes := _sizes(modules.split(), outputs), order)
         cuts, stored = [(one.module, Cut(one.rows, columns)) for one in wanted], math.prod(inputs)
         matrices = self.source.pack(*self._projections(sizes, inputs, cuts, bias=bias), self.role)
         own, width = (columns.own, columns.size) if columns else (slice(None), stored)
         linear = Linear(self.source.kernels, matrices, sum(one.width for one in wanted), width)
         if not self.lora:
             return linear
-        shapes = {self.prefix + module: (size, stored) for module, size in sizes.items()}
-        named = [one._replace(module=self.prefix + one.module) for one in wanted]
-        return self.lora.adapt(linear, LoraLayer(width, own, shapes, named))
+        adapted = _sizes([name for module in sizes for name in self.lora.modules_of(self.prefix + module)], outputs)
+        shapes = {module: (size, stored) for module, size in adapted.items()}
+        return self.lora.adapt(linear, LoraLayer(width, own, shapes, sections(adapted, order)))
 
     def _projections(
         self, sizes: dict[str, int], inputs: tuple[int, ...], cuts: list[tuple[str, Cut]], *, bias: bool
@@ -243,3 +242,8 @@ class Loader:
             if stored is not None and not (cut.columns and cut.columns.rank):  # a sum must have it only once
                 biases.append(stored if cut.rows is None else stored[cut.rows])
         return weights, biases
+
+
+def _sizes(modules: list[str], outputs: list[int]) -> dict[str, int]:
+    """Returns each module's number of outputs. A single module has them all."""
+    return dict(zip(modules, outputs if len(modules) > 1 else [sum(outputs)], strict=True))

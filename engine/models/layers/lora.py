@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ class LoraLayer:
 
     inputs: int
     columns: slice  # of the stored weights, which are those inputs
-    shapes: Mapping[str, tuple[int, int]]  # of each of its modules, as stored
+    shapes: Mapping[str, tuple[int, int]]  # of each of its modules, whole
     sections: Sequence[Section]
     slots: Any = None  # from `Kernels.new_lora`
 
@@ -30,6 +30,7 @@ class LoraLayer:
 class LoraLayers:
     """All of a decoder's such layers. They add their updates only while `applying` a step that has adapters."""
 
+    modules_of: Callable[[str], list[str]] = lambda module: [module]  # the names that adapters know a stored one by
     layers: list[LoraLayer] = field(default_factory=list)
     adapters: Tensor | None = None
 

@@ -15,7 +15,7 @@ from engine.models.vision.families.glm import GlmTower
 from engine.multimodal.processor import TileShape
 from engine.runner.profile_run import encode_beside_a_step
 from engine.runner.runner import Runner
-from tests.checkpoints import make_checkpoint
+from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.driving import generate
 from tests.engine.loader.test_cache_sizes import allocated_bytes
 from tests.engine.models.families import FAMILIES
@@ -240,6 +240,15 @@ def test_a_float16_cache_is_refused_unless_the_model_is_float16_too(card, tiny):
     with pytest.raises(LoadError, match="kv_cache_dtype"):
         start(tiny, kv_cache_dtype="float16")
     assert start(tiny, kv_cache_dtype="float16", dtype="float16").engine.info.kv_cache_tokens > 0
+
+
+def test_gemma_3_never_computes_in_float16_which_it_overflows(card, tmp_path):
+    family, config = FAMILIES["gemma3"]
+    edit_json(make_checkpoint(tmp_path, family, **config) / "config.json", dtype="float16")
+    assert start(tmp_path).engine._model.runner.kernels.dtype == torch.bfloat16
+    with pytest.raises(InvalidConfig, match="overflow float16"):
+        start(tmp_path, dtype="half")
+    assert not preflight(EngineConfig(model=str(tmp_path), dtype="half")).misfit  # a CPU computes in float32
 
 
 def test_a_hybrids_states_are_taken_from_its_share_beside_the_kv_cache(card, tmp_path):

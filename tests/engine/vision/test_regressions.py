@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from engine import LLM, InvalidRequest, SamplingParams
 from engine.chat.prompts import PromptBuilder
@@ -133,3 +134,14 @@ def test_glms_flat_config_means_what_the_nested_one_does(folder_of, llm_of, tmp_
     older["rope_scaling"] = {"type": "default", "mrope_section": rope["mrope_section"]}
     (folder / "config.json").write_text(json.dumps(text | nested | older))
     assert ask(LLM(folder), SMALL, "What?").outputs == ask(llm_of("glm4v"), SMALL, "What?").outputs
+
+
+def test_a_qwen3_5_fine_tune_whose_tensors_were_saved_too_deep_answers_the_same(folder_of, llm_of, tmp_path):
+    folder = shutil.copytree(folder_of("qwen3_5"), tmp_path / "tuned")
+    tensors = {
+        name.replace("language_model.", "language_model." * 3).replace("visual.", "language_model.visual."): one.clone()
+        for name, one in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    content = ["What is this?", picture(70, 50)]
+    assert ask(LLM(folder, device="cpu"), *content).outputs == ask(llm_of("qwen3_5"), *content).outputs
