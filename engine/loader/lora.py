@@ -87,4 +87,4 @@ class LoraFinder:
                 found[one] = self.open(one.name, one.path)
             except LoadError as error:
                 raise InvalidRequest(f"The LoRA adapter {one.name} can't be used. {error}", "lora_request") from error
-        return [one and found[one] for one in requests]
+        return [found[one] if one else None for one in requests]

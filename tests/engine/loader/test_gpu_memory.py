@@ -41,6 +41,7 @@ def card(monkeypatch):
     cuda = SimpleNamespace(
         is_available=lambda: True,
         current_device=lambda: 0,
+        device_count=lambda: 1,
         get_device_capability=lambda: (card.major, 0),
         get_device_properties=lambda device: card,
         empty_cache=lambda: None,
