@@ -1,7 +1,7 @@
 """Carries a checkpoint's tensors to a device, for a `Loader`."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,10 @@ class DeviceSource:
         """Returns a tensor on the host. Its shape was checked with all the others, before any was read."""
         stored = self.read_weight(name, shape, "exact")
         return stored if isinstance(stored, Tensor) else stored.dequantize()
+
+    def read_as_stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns a tensor as `read` does, in the dtype that it has in the checkpoint."""
+        return replace(self, narrow_to=None).read(name, shape)
 
     def read_weight(self, name: str, shape: tuple[int, ...], role: Role, cut: Cut = UNCUT) -> Tensor | QuantizedWeight:
         """Returns a part of a linear layer's weights as `read` does, but leaves quantized ones as they are.

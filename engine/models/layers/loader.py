@@ -70,8 +70,8 @@ class Loader:
         return self.source.place(self.read(name, *shape))
 
     def floats(self, name: str, *shape: int, change: Callable[[Tensor], Tensor] = lambda same: same) -> Tensor:
-        """Returns a tensor on the device in float32, as `change` makes it."""
-        stored = self.read(name, *shape)
+        """Returns a tensor on the device in float32, as `change` makes it. The model's dtype doesn't round it."""
+        stored = self.source.read_as_stored(self.prefix + name, shape)
         return self.source.place_float32(lambda: change(stored.float()))
 
     def ones(self, width: int) -> Tensor:

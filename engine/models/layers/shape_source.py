@@ -25,6 +25,8 @@ class ShapeSource:
     def read(self, name: str, shape: tuple[int, ...]) -> Any:
         self.shapes[name] = shape
 
+    read_as_stored = read
+
     def read_weight(self, name: str, shape: tuple[int, ...], role: Role, cut: Cut = UNCUT) -> Any:
         self.read_joined({name: shape}, role, cut)
 
