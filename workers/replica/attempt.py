@@ -16,7 +16,7 @@ from inference_site.jobs.models import QUARANTINE_AT, Request, Status
 from inference_site.jobs.spec import as_sent
 from inference_site.jobs.values import Candidate, ChoiceDelta, ChoiceOutput, Echo, EchoedPrompt, Input, Position, Times
 from workers.ipc.messages import HOLD_SECONDS
-from workers.replica.inputs.adapters import UNLOADABLE
+from workers.replica.adapters import UNLOADABLE
 
 QUARANTINE_SECONDS = 2 * HOLD_SECONDS  # well past what an engine may have generated and not yet reported
 QUARANTINE_GROWTH, QUARANTINE_STEPS = 4, 3  # with each further death, for a fault that takes its time

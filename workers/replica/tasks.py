@@ -29,12 +29,12 @@ from inference_site.jobs.values import AttemptId, ChoiceDelta, Ended, Follow, In
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Abort, Add, RequestRejected
+from workers.replica.adapters import Adapters
 from workers.replica.attempt import Attempt, AttemptOver
 from workers.replica.backlog import Backlog
 from workers.replica.budget import await_budget
 from workers.replica.claims import MAX_PASSES, Claims
 from workers.replica.database import Database
-from workers.replica.inputs.adapters import Adapters
 from workers.replica.inputs.media import AttemptMedia
 from workers.replica.inputs.prompts import Prompts, cache_salt
 

@@ -43,7 +43,7 @@ class LoraConfig:
     def __init__(self, folder: Path) -> None:
         given = _read(folder / ADAPTER_CONFIG)
         _refuse_variants(given)
-        self.trained_on = str(given.get("base_model_name_or_path") or "")[:200]
+        self.trained_on = str(given.get("base_model_name_or_path") or "")[:200].encode(errors="replace").decode()
         self._seconds_left: float = MATCHING_SECONDS
         self._is_rank_stabilized = bool(given.get("use_rslora"))
         try:

@@ -8,13 +8,16 @@ from tests.engine.models.families import FAMILIES
 
 SCORED = SamplingParams(seed=1, max_tokens=12, logprobs=20, ignore_eos=True)
 LONG = SamplingParams(seed=1, max_tokens=50, logprobs=5, ignore_eos=True)
+USUAL = ("phi3", "gemma4", "gemma4 with shared caches and an input for each layer", "qwen3.5")
 
 
 def generate(llm, prompts, loras, params=SCORED):
     return llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize(
+    "variant", [pytest.param(one, marks=() if one in USUAL else pytest.mark.long) for one in FAMILIES]
+)
 def test_every_projection_of_each_family_matches_peft(tmp_path, variant):
     family, config = FAMILIES[variant]
     base = make_checkpoint(tmp_path / "base", family, **config)
@@ -54,6 +57,20 @@ def test_an_answer_is_the_same_alone_in_a_crowd_and_with_a_warm_cache(tiny, lora
         crowd = [*random_prompts([7, 50, 64, 9, 80], seed=1), *[prompt] * len(everyone)]
         results = generate(LLM(tiny, device="cpu", **settings), crowd, everyone[::-1] + everyone)
         assert answers(results[5:]) == answers(alone)
+
+
+@pytest.mark.parametrize("variant", ["gemma3", "qwen3.5"])
+def test_an_answer_is_the_same_when_its_adapter_keeps_losing_its_slot(tmp_path, variant, monkeypatch):
+    monkeypatch.setattr("engine.scheduling.lora.PATIENCE", 1)
+    monkeypatch.setattr("engine.scheduling.lora.TURN", 7)
+    base, loras = make_checkpoint(tmp_path / "base", FAMILIES[variant][0], **FAMILIES[variant][1]), []
+    for seed in (1, 2):
+        make_adapter(base, tmp_path / str(seed), seed=seed)
+        loras.append(LoRARequest(str(seed), seed, tmp_path / str(seed)))
+    prompts, llm = random_prompts([70]) * 2, LLM(base, device="cpu", max_loras=1, **LOOPS["as on a GPU"])
+    expected = generate(LLM(base, device="cpu"), prompts, loras, LONG)
+    assert answers(generate(llm, prompts, loras, LONG)) == answers(expected)
+    assert llm.engine.scheduler.preemptions
 
 
 @pytest.mark.parametrize("drafts", ["ngram", "model"])

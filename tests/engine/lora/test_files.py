@@ -107,7 +107,10 @@ def test_missing_damaged_and_pickled_files_are_refused(base, tiny, folder):
 
 def test_an_adapter_is_the_same_however_it_was_saved(base, folder):
     digest, config = base.open("a", str(folder)).digest, folder / "adapter_config.json"
-    config.write_text(json.dumps({"r": 4, "lora_alpha": 6.0, "bias": "all", "unsloth": 1}), encoding="utf-8-sig")
+    config.write_text(
+        json.dumps({"r": 4, "lora_alpha": 6.0, "bias": "all", "base_model_name_or_path": "\udc80"}),
+        encoding="utf-8-sig",
+    )
 
     def respelled(name):
         name = name.removeprefix("base_model.model.").replace(".weight", ".default.weight")
@@ -115,6 +118,7 @@ def test_an_adapter_is_the_same_however_it_was_saved(base, folder):
 
     edit_tensors(folder, lambda old: {respelled(name): one for name, one in old.items()})
     assert base.open("b", str(folder / "adapter_model.safetensors")).digest == digest
+    assert base.open("a", str(folder)).trained_on == "?"
     config.write_text(json.dumps({"r": 4, "lora_alpha": 7}))
     assert base.open("a", str(folder)).digest != digest
 
