@@ -167,7 +167,7 @@ class Replica(models.Model):
     def refuse(cls, model: ModelSettings, node: str, number: int, error: str, *, reload: bool) -> None:
         """Records a replica for which the planner has no place, as one that failed to load."""
         row = cls.begin(model, node, number)._row()
-        row.update(refused=True, reload=reload)
+        row.update(refused=True, reload=reload, log=f"{model} can't be loaded: {error}")  # as the planner logs it
         row.end(error, failed=True)
 
     def is_outdated(self, model: ModelSettings) -> bool:
