@@ -22,7 +22,7 @@ LAST_CELL = re.compile(r":([A-Z]+)(\d+)$")
 def extend_sheet(source: IO[bytes], target: IO[bytes], width: int, additions: Iterator[NewCells]) -> None:
     """Writes the sheet with `additions` after column `width`, beyond which no cell may have a value."""
     header = next(additions)
-    text = io.TextIOWrapper(target, "utf-8", newline="")  # type: ignore[type-var]
+    text = io.TextIOWrapper(target, "utf-8", newline="")
     parse(source, _Extender(text, width, header, chain([header], additions)))
     text.detach()
 

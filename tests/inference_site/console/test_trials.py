@@ -1,6 +1,7 @@
 """Trials: which requests are replayed, what the report says of them, who reads it, and who pays."""
 
 import json
+from struct import pack
 
 import pytest
 from django.contrib.auth.models import User
@@ -12,12 +13,18 @@ from inference_site.batches.models import Batch
 from inference_site.common.errors import INTERNAL
 from inference_site.console.templatetags.console import share
 from inference_site.jobs.models import Request, Status
+from inference_site.jobs.pooling import Pooled
 from inference_site.jobs.values import ChoiceOutput
+from inference_site.media.models import Link
+from inference_site.protocols.pooling import embeddings
+from inference_site.protocols.reading.intake import Intake
+from inference_site.protocols.table import PROTOCOLS
 from inference_site.registry.aliases import Alias
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.usage.models import Charge
 from tests.inference_site.conftest import INFO, answered, claim, process_batches
 from tests.inference_site.console.conftest import opened, streamed
+from tests.inference_site.console.test_replays import WITH_PICTURE
 
 TRIALS = "/admin/console/trialbatch/"
 JSON = {"response_format": {"type": "json_object"}}
@@ -170,3 +177,23 @@ def test_the_key_of_a_trial_on_hidden_content_can_be_given_no_secret(ended, cand
 
 def test_only_the_whole_is_a_hundred_per_cent():
     assert [share(part) for part in (0.996, 0.99999, 1)] == ["99.6%", "99.9%", "100%"]
+
+
+@pytest.mark.django_db(transaction=True)
+def test_one_trial_replays_pictures_and_vectors(new_request, app_key, candidate, admin_client):
+    intake = Intake(app_key.pk, str)
+    parsed = intake.read(json.dumps(WITH_PICTURE["chat"] | {"model": "m"}).encode(), PROTOCOLS["chat"])
+    seen = new_request(
+        kind="chat", body=parsed.body, spec=parsed.spec, has_media=True, status="completed", output=[said()]
+    )
+    Link.attach(intake.links, seen.pk)
+    new_request(kind=embeddings.PROTOCOL.kind, body={"input": "a"}, status="completed", pooled=Pooled(pack("<f", 1), 1))
+    page = start(admin_client).url
+    chat, vector = Batch.objects.get().requests.order_by("line")
+    assert (chat.kind, chat.links.get().file, chat.links.get().key) == ("chat", seen.links.get().file, chat.key)
+    Request.objects.filter(pk=chat.pk).update(status="completed", output=[said()])
+    Request.objects.filter(pk=vector.pk).update(status="completed", pooled=Pooled(pack("<f", 0.75), 1))
+    process_batches()
+    assert "by at most 0.25" in admin_client.get(page).text
+    lines = streamed(admin_client.get(f"{TRIALS}{chat.batch_id}/report.jsonl")).splitlines()
+    assert [json.loads(line)["verdict"] for line in lines[1:]] == ["identical", "different"]
