@@ -7,8 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
-from typing import IO
+from itertools import dropwhile, islice
+from typing import IO, Any
 
 import charset_normalizer
 
@@ -17,6 +17,7 @@ from inference_site.tables.values import NewCells, Row, TableError, Value, check
 SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}  # the first wins a tie
 SAMPLE = 2**18  # characters, or bytes
 SAMPLED_ROWS = 200
+EVEN = 0.75  # of a table's rows, which have one width
 MAX_ROW = 2**22  # characters
 MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -30,6 +31,7 @@ HINT = re.compile(r'"?sep=([\t;,|])"?(\r\n|\r|\n)', re.IGNORECASE)  # a first li
 CONTROL = re.compile(r"[\0-\x08]")
 UNDECODED = re.compile("[\udc80-\udcff]")
 FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20](?!\d+([.,]\d+)?\Z)|\s*[=@]|[\t\r]")
+INNER_FORMULA = re.compile(r"[\t;,|] *[=+\-@]")  # for a program that splits at several separators
 NOT_A_TABLE = "The file is neither text nor an Excel workbook. Save it as CSV or as .xlsx."
 
 
@@ -68,7 +70,9 @@ class DelimitedFile:
             out.write(text)
 
     def _joined(self, values: list[Value]) -> str:
-        csv.writer(line := io.StringIO(), delimiter=self._separator).writerow(map(_as_text, values))
+        texts = list(map(_as_text, values))
+        quoting: Any = csv.QUOTE_ALL if any(map(INNER_FORMULA.search, texts)) else csv.QUOTE_MINIMAL
+        csv.writer(line := io.StringIO(), delimiter=self._separator, quoting=quoting).writerow(texts)
         return line.getvalue().removesuffix("\r\n")
 
     def _text(self) -> IO[str]:
@@ -130,21 +134,35 @@ def _encoding(file: IO[bytes]) -> str:
 
 
 def _separator(sample: str) -> str:
-    """Returns the separator that gives most rows one width. A table of one column has commas."""
+    """Returns the separator that gives most rows one width. A table of one column has commas, if its text has none."""
+    widths = {separator: list(map(len, _sampled(sample, separator))) for separator in SEPARATORS}
+    possible = [one for one in SEPARATORS if not _is_punctuation(sample, one, widths[one])]
 
     def fit(separator: str) -> tuple[int, int]:
-        widths: Counter[int] = Counter()
-        with suppress(csv.Error):
-            for cells in islice(
-                filter(any, csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)),
-                SAMPLED_ROWS,
-            ):
-                widths[len(cells)] += 1
-        split = [(count, width) for width, count in widths.items() if width > 1]
-        return max(split) if split and 2 * sum(count for count, _ in split) >= widths.total() else (0, 0)
+        split = [(count, width) for width, count in Counter(widths[separator]).items() if width > 1]
+        return max(split) if split and 2 * sum(count for count, _ in split) >= len(widths[separator]) else (0, 0)
 
-    best = max(SEPARATORS, key=fit)
-    return best if any(fit(best)) else ","
+    if any(fit(best := max(possible, key=fit, default=","))):
+        return best
+    return ";" if "," not in possible and set(widths[";"]) == {1} else ","
+
+
+def _sampled(sample: str, separator: str, *, skip_spaces: bool = True) -> list[list[str]]:
+    """Returns the cells that the first rows would have."""
+    reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=skip_spaces)
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(islice(filter(any, reader), SAMPLED_ROWS))
+    return rows
+
+
+def _is_punctuation(sample: str, separator: str, widths: list[int]) -> bool:
+    """Tells whether it belongs to one column's sentences: it skips the first row, and splits the rest unevenly."""
+    split = list(dropwhile(lambda width: width == 1, widths))
+    if not 0 < len(split) < len(widths) or max(Counter(split).values()) >= max(2, EVEN * len(split)):
+        return False
+    after = [cell for row in _sampled(sample, separator, skip_spaces=False) for cell in row[1:]]
+    return 2 * sum(cell.startswith(" ") for cell in after) > len(after)
 
 
 def _complaint(error: csv.Error) -> str:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, time
-from itertools import islice
+from itertools import chain, islice
 from types import SimpleNamespace
 from typing import IO, Any
 from xml.etree.ElementTree import Element, iterparse
@@ -20,6 +20,7 @@ from openpyxl.styles.stylesheet import apply_stylesheet
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import DATA_TAG, FORMULA_TAG, ROW_TAG, WorkSheetParser
 
+from inference_site.tables.merges import Merge, MergedValues, read_merges
 from inference_site.tables.sheet_writer import extend_sheet
 from inference_site.tables.values import TOP_ROWS, NewCells, Row, TableError, check_size
 
@@ -31,6 +32,7 @@ MAX_TAGS = {
 }  # of parts that are held whole
 MAX_ROW_ELEMENTS = 100_000
 READ_BYTES = 2**20
+LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].')  # the parts of a number format that say nothing of its digits
 UNREADABLE = "The file is damaged, or isn't an Excel workbook. Save it as .xlsx or as CSV."
 
 
@@ -52,19 +54,25 @@ class WorkbookFile:
         if not self.sheets:
             raise TableError(UNREADABLE)
         self.sheet = self._named(sheet) if sheet else max(self.sheets, key=self._likeness)
+        with _reading(), self._book.archive.open(self._parts[self.sheet]) as source:
+            self._merges = read_merges(source)
         self.description = f"the sheet “{self.sheet}” of a workbook"
 
     def rows(self) -> Iterator[Row]:
-        return self._rows(self.sheet)
+        return self._rows(self.sheet, self._merges)
 
     def write(self, target: IO[bytes], width: int, additions: Iterator[NewCells]) -> None:
-        """Copies every other part byte for byte, so formats, formulas, charts and the other sheets stay."""
-        archive = self._book.archive
+        """Copies every other part byte for byte, so formats, formulas, charts and the other sheets stay.
+
+        The new cells go beyond any merged ones in the header's row or below it, which would hide them.
+        """
+        archive, header = self._book.archive, next(additions)
+        width = max([width, *(merge.right for merge in self._merges if merge.bottom >= header.number)])
         with ZipFile(target, "w", ZIP_DEFLATED) as copy:
             for name in dict.fromkeys(archive.namelist()):
                 with archive.open(name) as old, copy.open(name, "w") as new:
                     if name == self._parts[self.sheet]:
-                        extend_sheet(old, new, width, additions)
+                        extend_sheet(old, new, width, chain([header], additions))
                     else:
                         shutil.copyfileobj(old, new)
 
@@ -76,11 +84,11 @@ class WorkbookFile:
 
     def _likeness(self, sheet: str) -> tuple[bool, bool]:
         """Tells whether a sheet has several rows of several cells, and several rows at all. A cover's has fewer."""
-        filled = [row.filled for row in islice(self._rows(sheet), TOP_ROWS)]
+        filled = [row.filled for row in islice(self._rows(sheet, []), TOP_ROWS)]
         return sum(count > 1 for count in filled) > 1, len(filled) > 1
 
-    def _rows(self, sheet: str) -> Iterator[Row]:
-        book, last = self._book.wb, 0
+    def _rows(self, sheet: str, merges: list[Merge]) -> Iterator[Row]:
+        book, last, merged = self._book.wb, 0, MergedValues(merges)
         dates = {"epoch": book.epoch, "date_formats": book._date_formats, "timedelta_formats": book._timedelta_formats}
         owner: Any = SimpleNamespace(parent=book)  # where a cell looks up its number format
         with _reading(), self._book.archive.open(self._parts[sheet]) as source:
@@ -90,6 +98,7 @@ class WorkbookFile:
                 parser.row_dimensions.clear()
                 pairs = zip(cells, element, strict=True)
                 texts = {cell["column"]: _text(ReadOnlyCell(owner, **cell), xml) for cell, xml in pairs if len(xml)}
+                texts = merged.fill(number, texts)
                 if number <= last:
                     raise TableError(UNREADABLE)
                 check_size(last := number, width := max(texts, default=0))
@@ -155,7 +164,8 @@ def _text(cell: Any, xml: Element) -> str | None:
 
 
 def _number(number: float, form: str) -> str:
-    if form.endswith("%"):
+    form = LITERALS.sub("", form).partition(";")[0]
+    if "%" in form:
         return f"{number * 100:.15g}%"
     if number % 1 == 0 and abs(number) < 1e21:
         return f"{int(number):0{len(form) if set(form) == {'0'} else 1}}"

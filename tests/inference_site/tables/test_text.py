@@ -33,6 +33,10 @@ def test_a_table_is_read_however_it_was_saved_and_keeps_its_form(encoding, delim
     ("content", "asked"),
     [
         (b'Text\nhello\n"a, b"\nx; y', ["hello", "a, b", "x; y"]),
+        (b"Text\nHello, it broke\nok\nWell, no, thanks", ["Hello, it broke", "ok", "Well, no, thanks"]),
+        (b'Text\nRe | a\nRe | b | c\n"d, e; f"', ["Re | a", "Re | b | c", "d, e; f"]),
+        (b"A title\nN, Text\n1, a\n2, b", ["a", "b"]),
+        (b'A title\nBy,me,today\n\nN,Text\n1,"a, b, c, d, e, f, g"', ["a, b, c, d, e, f, g"]),
         (b"My list\n\nText\nhello\nbye", ["hello", "bye"]),
         (b"sep=;\r\nText;N\r\na,b,c;1,5\r\n", ["a,b,c"]),
         (b"N;Text\n1,5;a\n2,5;b\n", ["a", "b"]),
@@ -103,6 +107,10 @@ def test_nothing_that_is_added_is_a_formula_and_no_heading_repeats():
     assert csv_rows(output)[1:] == [
         ["-1", "+44 20", text, "-3", ""] for text in ["'=1+1", "' @x", "'-2+3", "'+A1", "-5"]
     ]
+
+
+def test_an_answer_holds_no_formula_for_a_program_that_also_splits_at_semicolons():
+    assert through(b"n\n1", "{n}", lambda _: "a;=1+1")[1].endswith(b'1,"a;=1+1",""')
 
 
 def test_an_answer_that_was_cut_off_says_so():

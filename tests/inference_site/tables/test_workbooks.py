@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 from openpyxl.styles import Font
 
-from inference_site.tables import workbook
+from inference_site.tables import merges, workbook
 from inference_site.tables.values import TableError
 from tests.tables import TICKETS, as_workbook, saved, through, workbook_rows
 
@@ -67,6 +67,28 @@ def test_values_formats_formulas_and_other_sheets_stay_and_answers_are_typed(boo
     for row in (4, 6):
         assert [(c.value, c.data_type) for c in after[row][5:8]] == [("=SUM(A1)_x0001_", "s"), (3, "n"), (False, "b")]
     assert after.column_dimensions["D"].width == 60 and after.merged_cells == before.merged_cells
+
+
+def test_a_merged_cell_counts_for_each_of_its_rows_and_hides_no_answer(monkeypatch):
+    monkeypatch.setattr(merges, "READ_BYTES", 7)
+    sheet = (book := openpyxl.Workbook()).active
+    for row in (["A title"], ["Team", "Text"], ["x", "a"], [], [None, "b"], [None, "c"]):
+        sheet.append(row)
+    for cells in ("A1:H1", "A3:A5", "B3:C3"):
+        sheet.merge_cells(cells)
+    asked, output = through(saved(book), "{Team}{Text}", str.upper)
+    assert asked == ["xa", "xb", "c"]
+    answers = openpyxl.load_workbook(io.BytesIO(output)).active["D"]
+    assert [cell.value for cell in answers] == [None, "Answer", "XA", None, "XB", "C"]
+
+
+def test_only_a_real_per_cent_sign_scales_a_number():
+    forms = {"0%": "500%", "0.0%_);[Red](0.0%)": "500%", "0\\%": "5", '0"%"': "5", "000;-000": "005"}
+    sheet = (book := openpyxl.Workbook()).active
+    sheet.append(["N"])
+    for row, form in enumerate(forms, start=2):
+        sheet.cell(row, 1, 5).number_format = form
+    assert through(saved(book), "{N}")[0] == list(forms.values())
 
 
 def test_a_sheet_is_chosen_by_name_and_a_formula_needs_its_value(book):
