@@ -21,6 +21,7 @@ from engine.kernels.interface import (
     Gelu,
     Heads,
     Kernels,
+    KvScales,
     Norm,
     Reduction,
     Span,
@@ -30,7 +31,7 @@ from engine.kernels.quantization import Quantization
 from engine.kernels.rounding import linear_weight
 from engine.kernels.weights import LinearWeight
 
-PLAIN, INT8 = AttentionOptions(), Quantization(bits=8)
+PLAIN, INT8, UNSCALED = AttentionOptions(), Quantization(bits=8), KvScales()
 
 
 def noise(*shape: int, seed: int = 0) -> Tensor:
@@ -182,6 +183,21 @@ def varied_draws(rows: int, width: int) -> tuple[Tensor, list[Draw]]:
     ]
 
 
+def cached_values(kernels: Kernels, values: Tensor, scales: KvScales) -> Tensor:
+    """Returns the numbers that the cache holds for these float32 [rows, size] values, before they are scaled."""
+    rows, size = values.shape
+    cache = replace(kernels.new_cache(1, Heads(1, 1, size), -(-rows // BLOCK_SIZE))[0], scales=scales)
+    slots, rotations = ints(kernels, range(rows)), torch.ones(rows, size, device=kernels.device)
+    step = Step(slots, slots, slots, slots, slots, slots)
+    kernels.rope_and_store(placed(kernels, values.repeat(1, 3)), rotations, None, step, cache)
+    return cache.values.flatten(0, 2)[:rows].float().cpu()
+
+
+def every_float16() -> Tensor:
+    """Returns each float16 in float32, infinities and NaN included, as rows."""
+    return torch.arange(-(2**15), 2**15).short().view(torch.float16).float().view(-1, 1024)
+
+
 def paged_attention(
     kernels: Kernels,
     heads: Heads,
@@ -195,6 +211,7 @@ def paged_attention(
     groups: Sequence[range] = (),
     padding: int = 0,
     first_block: int = 0,
+    scales: KvScales = UNSCALED,
 ) -> Tensor:
     """Runs rope, the cache write and attention on sequences in scattered blocks, and returns their outputs in order.
 
@@ -205,7 +222,7 @@ def paged_attention(
     """
     *starts, needed = accumulate((-(-length // BLOCK_SIZE) for length in lengths), initial=0)
     tables = random.Random(0).sample(range(first_block, first_block + needed + 3), needed)
-    cache = kernels.new_cache(1, heads, first_block + needed + 3)[0]
+    cache = replace(kernels.new_cache(1, heads, first_block + needed + 3)[0], scales=scales)
     cache.keys[first_block:], cache.values[first_block:] = torch.nan, torch.nan
     inputs = [noise(length, heads.qkv_width, seed=length) for length in lengths]
     angles = torch.arange(max(lengths))[:, None] * noise(heads.size // 2)

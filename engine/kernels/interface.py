@@ -57,6 +57,8 @@ class Step:
     group_ends: Tensor | None = None
     # The slots and spans for a sequence's other block tables, if some layers have their own. Kernels don't read them.
     other_tables: tuple[tuple[Tensor, Tensor], ...] = ()
+    # What kernels have worked out from the spans, for later layers. So new inputs need a new `Step`, or a replay.
+    plans: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def for_table(self, table: int) -> Step:
         """Returns the step as the layers of one block table see it."""
@@ -128,13 +130,24 @@ class Norm:
     bias: Tensor | None = None  # a layer norm has one, and an RMS norm none
 
 
+class KvScales(NamedTuple):
+    """What the keys and the values in an FP8 cache are multiplied by as they are read."""
+
+    keys: float = 1.0
+    values: float = 1.0
+
+
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's keys and values, block by block, in the layout of the kernels that made it."""
+    """One layer's keys and values, block by block, in the layout of the kernels that made it.
+
+    FP8 ones are divided by their scale and rounded. What is too large saturates, and none is ever NaN.
+    """
 
     keys: Tensor
     values: Tensor
     heads: Heads
+    scales: KvScales = KvScales()  # noqa: RUF009 (a tuple)
 
 
 class Kernels(Protocol):

@@ -109,8 +109,8 @@ class ReferenceKernels:
             values.copy_(_normalised(values, value_norm))
         stored = (step.slots != NO_SLOT) & store
         blocks, offsets = step.slots[stored] // BLOCK_SIZE, step.slots[stored] % BLOCK_SIZE
-        cache.keys[blocks, :, offsets] = keys[stored].to(self.cache_dtype)
-        cache.values[blocks, :, offsets] = values[stored].to(self.cache_dtype)
+        cache.keys[blocks, :, offsets] = _cached(keys[stored], cache.keys.dtype, cache.scales.keys)
+        cache.values[blocks, :, offsets] = _cached(values[stored], cache.values.dtype, cache.scales.values)
 
     def paged_attention(
         self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
@@ -124,7 +124,8 @@ class ReferenceKernels:
             begin = max(span.first_position + 1 - options.window, 0) if options.window else 0
             seen = torch.arange(begin, max(last.tolist(), default=begin - shift - 1) + shift + 1, device=self.device)
             blocks, offsets = step.block_tables[span.table_start + seen // BLOCK_SIZE], seen % BLOCK_SIZE
-            keys, values = cache.keys[blocks, :, offsets].float(), cache.values[blocks, :, offsets].float()
+            keys = cache.keys[blocks, :, offsets].float() * cache.scales.keys
+            values = cache.values[blocks, :, offsets].float() * cache.scales.values
             grouped = queries[rows].float().unflatten(1, (heads.kv, heads.group))
             scores = torch.einsum("rhgd,phd->hgrp", grouped, keys) * heads.size**-0.5
             if options.soft_cap:
@@ -238,6 +239,13 @@ class ReferenceKernels:
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return tuple(qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1))
+
+
+def _cached(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    """Returns keys or values as a cache holds them."""
+    if dtype.itemsize == 1:  # torch would make NaN of what is too large
+        x = (x.float() * (1 / scale)).nan_to_num().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from engine.bench.gpu.plan import BenchPlan, Result
-from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
+from engine.kernels.gpu.kernels import GpuKernels
+from engine.kernels.gpu.properties import GpuProperties
 
 
 def triton_kernels(plan: BenchPlan, dtype: str) -> GpuKernels:

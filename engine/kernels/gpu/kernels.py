@@ -1,16 +1,18 @@
 """The kernel interface on a GPU: which Triton kernel runs each operation, on what grid and with what tiles."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.gpu import attention, delta, rowwise, sampling, varlen
+from engine.kernels.gpu import delta, rowwise, sampling
+from engine.kernels.gpu.attention import fp8, varlen
+from engine.kernels.gpu.attention.launch import GpuAttention
 from engine.kernels.gpu.experts import StackedExperts, mix
 from engine.kernels.gpu.graphs import Graphs
 from engine.kernels.gpu.lora import GpuLora
+from engine.kernels.gpu.properties import GpuProperties
 from engine.kernels.gpu.quantized import MOST_FUSED_ROWS, QuantizedMatrix
 from engine.kernels.interface import (
     BLOCK_SIZE,
@@ -29,34 +31,7 @@ from engine.kernels.operands import DeltaRule, Experts, LayerStates, LoraUpdate
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.weights import DenseWeight, LinearWeight
 
-MAX_SHARES = 32
 ROPE_TILE_PAIRS = 1024
-VARLEN_ROWS = 64  # texts to embed are short, and would leave much of a taller tile empty
-SMALLEST_TILE = 16  # that the tensor cores take
-QUERY_TILE_BYTES = 32 * 1024
-KEY_TILE_BYTES = 16 * 1024  # as much again for values, and more for those on their way
-
-
-class GpuProperties(NamedTuple):
-    """The facts about a GPU that decide the kernels' grids and tiles."""
-
-    processors: int
-    generation: int  # the major compute capability: 8 is Ampere and Ada, 9 is Hopper
-
-    @classmethod
-    def of(cls, device: torch.device) -> "GpuProperties":
-        properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.major)
-
-
-class Tiling(NamedTuple):
-    """The tile sizes and launch options of the attention kernel."""
-
-    rows: int
-    positions: int
-    warps: int
-    stages: int
-    per_processor: int  # programs that it takes to keep one multiprocessor busy
 
 
 class GpuKernels(ReferenceKernels):
@@ -66,13 +41,15 @@ class GpuKernels(ReferenceKernels):
     reference's layouts. On a CPU device this runs only under Triton's interpreter.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, card: GpuProperties) -> None:
-        super().__init__(device, dtype)
-        self._card = card
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, card: GpuProperties, cache_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, cache_dtype)
+        self._card, self._attention = card, GpuAttention(card, dtype)
         self._graphs = Graphs() if device.type == "cuda" else None
 
     def span_rows(self, heads: Heads) -> int:
-        return max(self._tiling(heads, decoding=False).rows // heads.group, 1)
+        return self._attention.span_rows(heads, self.cache_dtype)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         return self._graphs.capture(work) if self._graphs else work
@@ -81,7 +58,7 @@ class GpuKernels(ReferenceKernels):
         if isinstance(weight, DenseWeight):
             return super().pack(weight, bias)
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        packed = QuantizedMatrix(weight, self.device, self._card.processors, self._card.generation)
+        packed = QuantizedMatrix(weight, self.device, self._card)
         return Matrix(packed, bias, packed.outputs)
 
     def embed(self, token_ids: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -144,40 +121,23 @@ class GpuKernels(ReferenceKernels):
         heads, pairs = cache.heads, next_power_of_2(cache.heads.size // 2)
         tile_heads = min(max(ROPE_TILE_PAIRS // pairs, 1), 16)
         weights = [*(norm.weight for norm in norms or ()), None, None, None][:3]
-        tensors = (qkv, rotations, *weights, step.slots if store else None, cache.keys, cache.values)
+        keys, values, kind = fp8.stored(cache)
+        tensors = (qkv, rotations, *weights, step.slots if store else None, keys, values)
+        numbers = (*(1 / scale for scale in cache.scales), kind, float(norms[0].eps if norms else 0))
         sizes = (heads.queries, heads.kv, heads.size, BLOCK_SIZE, tile_heads, pairs)
         grid = (qkv.shape[0], cdiv(heads.queries + 2 * heads.kv * store, tile_heads))
-        rowwise.rope_and_store[grid](*tensors, float(norms[0].eps if norms else 0), *sizes, num_warps=4)
+        rowwise.rope_and_store[grid](*tensors, *numbers, *sizes, num_warps=4)
 
     def paged_attention(
         self, qkv: Tensor, step: Step, cache: LayerCache, options: AttentionOptions, out: Tensor
     ) -> None:
-        heads, rows, spans = cache.heads, qkv.shape[0], step.spans.shape[0]
-        tiling, channels = self._tiling(heads, decoding=rows == spans), _channels(heads)
-        programs = heads.kv * cdiv(heads.group, tiling.rows)  # for one span
-        # Too few spans would leave most of the card idle, so each one's positions are shared out among programs.
-        shares = min(max(self._card.processors * tiling.per_processor // (spans * programs), 1), MAX_SHARES)
-        parts, log_totals = out, None
-        if shares > 1:
-            parts = qkv.new_empty((rows, heads.queries, shares, heads.size), dtype=torch.float32)
-            log_totals = qkv.new_empty((rows, heads.queries, shares), dtype=torch.float32)
-        attention.attend[spans, programs, shares](
-            *(qkv, cache.keys, cache.values, step.spans, step.block_tables, step.group_ends),
-            *(options.sinks, parts, log_totals),
-            *(heads.queries, heads.kv, heads.size, options.window, options.soft_cap, BLOCK_SIZE),
-            *(tiling.rows, tiling.positions, channels),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
-        )
-        if shares > 1:
-            grid = (rows * heads.queries,)
-            attention.merge_shares[grid](parts, log_totals, out, shares, heads.size, MAX_SHARES, channels, num_warps=4)
+        self._attention.paged(qkv, step, cache, options, out)
 
     def pack_experts(self, experts: Iterable[tuple[LinearWeight, Tensor | None]], count: int) -> StackedExperts:
         return StackedExperts(experts, count, self.device, self.dtype)
 
     def mix_experts(self, x: Tensor, logits: Tensor, experts: Experts, out: Tensor) -> None:
-        mix(x, logits, experts, out, self._card.processors, self._card.generation)
+        mix(x, logits, experts, out, self._card)
 
     def gated_delta(self, projected: Tensor, rule: DeltaRule, step: Step, states: LayerStates, out: Tensor) -> None:
         assert step.states is not None
@@ -193,14 +153,7 @@ class GpuKernels(ReferenceKernels):
         lora.add(x, adapters, out, self._card.processors)
 
     def varlen_attention(self, qkv: Tensor, bounds: Tensor, heads: Heads, mask: AttentionMask, out: Tensor) -> None:
-        tiling, sequences = self._tiling(heads, decoding=False), len(bounds) - 1
-        rows = min(tiling.rows, VARLEN_ROWS)
-        varlen.attend_varlen[len(qkv) // rows + sequences, heads.queries](
-            *(qkv, bounds, out, sequences, heads.queries, heads.kv, heads.size, mask.causal, mask.window),
-            *(rows, tiling.positions, _channels(heads)),
-            num_warps=4 if _channels(heads) <= 128 else 8,
-            num_stages=min(tiling.stages, 2),
-        )
+        self._attention.varlen(qkv, bounds, heads, mask, out)
 
     def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
         rows, width = out.shape
@@ -210,26 +163,3 @@ class GpuKernels(ReferenceKernels):
         rows, width = logits.shape
         tile = min(next_power_of_2(width), 4096)
         sampling.sample[rows,](logits, draws, out, NO_TOKEN, width, tile, num_warps=16)
-
-    def _tiling(self, heads: Heads, *, decoding: bool) -> Tiling:
-        """Returns attention's tiling, which shrinks as heads grow so that heads of up to 1,024 fit in shared memory.
-
-        That is 227 KiB on Hopper, and otherwise the 99 KiB of the smallest card since Ampere.
-        """
-        row_bytes = _channels(heads) * self.dtype.itemsize
-        if self.dtype == torch.float32:  # multiplied without tensor cores, so with any number of rows
-            rows = min(KEY_TILE_BYTES // row_bytes, SMALLEST_TILE)
-            return Tiling(rows, SMALLEST_TILE, 4 if rows == SMALLEST_TILE else 8, 1, 2)
-        rows = min(QUERY_TILE_BYTES // row_bytes, 128)
-        positions = min(max(KEY_TILE_BYTES // row_bytes, SMALLEST_TILE), 64)
-        if decoding:
-            rows = min(max(next_power_of_2(heads.group), SMALLEST_TILE), rows)
-            return Tiling(rows, positions, 4 if rows * row_bytes < QUERY_TILE_BYTES else 8, 3, 4)
-        # Reading the block table uses up stages, so it takes five to have two tiles on their way. Decoding gets the
-        # same from several programs to a multiprocessor.
-        return Tiling(rows, positions, 8, 5 if self._card.generation == 9 else 3, 1)
-
-
-def _channels(heads: Heads) -> int:
-    """Returns a head's size, padded to that of a tile."""
-    return max(next_power_of_2(heads.size), SMALLEST_TILE)

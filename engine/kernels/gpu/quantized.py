@@ -1,12 +1,13 @@
 """A quantized linear layer on a GPU: which kernel multiplies by it, on what grid and with what tiles."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
 from engine.kernels.gpu import linear, packing
+from engine.kernels.gpu.properties import GpuProperties
 from engine.kernels.interface import Gelu
 from engine.kernels.weights import GroupedWeight, QuantizedWeight
 
@@ -16,7 +17,8 @@ SCRATCH_VALUES = 2**25  # dequantized at a time for cuBLAS
 DEQUANTIZED_ROWS = 32  # in a tile
 
 
-class ProductTiling(NamedTuple):
+@dataclass(frozen=True)
+class ProductTiling:
     """The tile sizes and launch options of the fused product."""
 
     rows: int
@@ -41,13 +43,15 @@ def dealt_run(generation: int, warps: int) -> int:
 class QuantizedMatrix:
     """A quantized weight, packed on a GPU. Only one stream at a time may multiply by it."""
 
-    def __init__(self, weight: QuantizedWeight, device: torch.device, processors: int, generation: int) -> None:
+    def __init__(self, weight: QuantizedWeight, device: torch.device, card: GpuProperties) -> None:
         self.outputs, self.inputs = weight.shape
         self._packed = packing.pack(weight, device)
         order = weight.input_order if isinstance(weight, GroupedWeight) else None
         self._order = None if order is None else order.to(device, torch.int64)
-        self._processors, self._generation = processors, generation
-        most_shared_tiles = processors * FEW_ROWS.per_processor // 2
+        self._card, bits = card, weight.bits if isinstance(weight, GroupedWeight) else 8
+        usual = (FEW_ROWS, SOME_ROWS, MANY_ROWS)[: 3 if card.generation == 9 else 2]
+        self._tilings = [card.tuned(f"product {one.rows} rows {bits}-bit", one) for one in usual]
+        most_shared_tiles = card.processors * max(one.per_processor for one in self._tilings) // 2 + 1
         self._arrivals = torch.zeros(most_shared_tiles, dtype=torch.int32, device=device)
 
     @property
@@ -58,16 +62,15 @@ class QuantizedMatrix:
     def fused_product(self, x: Tensor, bias: Tensor | None, out: Tensor, gelu: Gelu | None) -> None:
         """Multiplies a few rows of 16-bit activations."""
         x, rows = self._ordered(x), len(x)
-        tiling = FEW_ROWS if rows <= FEW_ROWS.rows else SOME_ROWS
-        tiling = MANY_ROWS if rows > SOME_ROWS.rows and self._generation == 9 else tiling
+        tiling = next((one for one in self._tilings if rows <= one.rows), self._tilings[-1])
         tiles = (cdiv(rows, tiling.rows), cdiv(self.outputs, tiling.outputs))
         # Too few tiles would leave most of the card idle, so each one's inputs are shared out among programs.
-        wanted = self._processors * tiling.per_processor // (tiles[0] * tiles[1])
+        wanted = self._card.processors * tiling.per_processor // (tiles[0] * tiles[1])
         shares = max(min(wanted, cdiv(self.inputs, packing.STRIP) // tiling.fewest_strips, MOST_SHARES), 1)
         parts = x.new_empty((shares, rows, self._packed.padded_outputs) if shares > 1 else 1, dtype=torch.float32)
         linear.fused_product[*tiles, shares](
             *(x, self._packed, bias, out, parts, self._arrivals, rows, self.inputs, self.outputs, out.stride(0)),
-            *(gelu, tiling.rows, tiling.outputs, dealt_run(self._generation, tiling.warps)),
+            *(gelu, tiling.rows, tiling.outputs, dealt_run(self._card.generation, tiling.warps)),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from engine.kernels.gpu.attention.fp8 import encoded
+
 
 @triton.jit
 def add_norm(
@@ -100,6 +102,9 @@ def rope_and_store(
     slots: tl.tensor,  # or None, to store nothing
     keys: tl.tensor,
     values: tl.tensor,
+    key_factor: float,  # the inverse of an FP8 cache's scale
+    value_factor: float,
+    FP8: tl.constexpr,  # its format, or None
     EPS: tl.constexpr,
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
@@ -139,8 +144,14 @@ def rope_and_store(
         stored = real & (slot >= 0)
         places = ((slot // BLOCK_SIZE * KV + heads - QUERIES) * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE + pairs
         is_key = (heads >= QUERIES) & (heads < QUERIES + KV)
-        _store_halves(keys + places, turned_low, turned_high, stored & is_key, HALF)
-        _store_halves(values + places - KV * BLOCK_SIZE * SIZE, given_low, given_high, stored & is_value, HALF)
+        cached_low = tl.where(is_value, given_low, turned_low).to(qkv.dtype.element_ty)
+        cached_high = tl.where(is_value, given_high, turned_high).to(qkv.dtype.element_ty)
+        if FP8 is not None:
+            factor = tl.where(is_value, value_factor, key_factor)
+            cached_low = encoded(cached_low.to(tl.float32) * factor, FP8)
+            cached_high = encoded(cached_high.to(tl.float32) * factor, FP8)
+        _store_halves(keys + places, cached_low, cached_high, stored & is_key, HALF)
+        _store_halves(values + places - KV * BLOCK_SIZE * SIZE, cached_low, cached_high, stored & is_value, HALF)
     tl.debug_barrier()  # several threads may hold a copy of one element, and all must have read it
     _store_halves(own, turned_low, turned_high, real & is_query, HALF)
 

@@ -17,7 +17,8 @@ from triton.runtime import JITFunction
 
 from engine.bench import cases, operand_cases
 from engine.bench.layouts import LAYOUTS, random_weight
-from engine.kernels.gpu.kernels import GpuKernels, GpuProperties
+from engine.kernels.gpu.kernels import GpuKernels
+from engine.kernels.gpu.properties import GpuProperties
 from engine.kernels.interface import AttentionMask, AttentionOptions, Heads, Step
 from engine.kernels.operands import ClampedSwiglu, DeltaHeads, Experts
 from engine.kernels.weights import DenseWeight
@@ -27,6 +28,24 @@ QWEN3_MOE = (2048, 768, 128, 8, "silu")
 GEMMA4_MOE = (2816, 704, 128, 8, "tanh")
 GPT_OSS = (2880, 2880, 32, 4, ClampedSwiglu(1.702, 7.0))
 QWEN3_5 = DeltaHeads(keys=16, values=48, key_size=128, value_size=128, taps=4)
+WINDOW = AttentionOptions(1024)
+# Each published model's attention, as `cases.paged_attention` takes it.
+PUBLISHED_ATTENTION = {
+    "Qwen3-8B": {"heads": Heads(32, 8, 128), "normed": True},
+    "gpt-oss-20b": {"heads": Heads(64, 8, 64), "options": AttentionOptions(128, sinks=torch.zeros(64))},
+    "Qwen3.5-27B": {"heads": Heads(24, 4, 256), "normed": True},
+    "Gemma-3-27B": {"heads": Heads(32, 16, 128), "options": WINDOW, "normed": True, "groups": [range(2)]},
+    "Gemma-4, sliding": {"heads": Heads(16, 8, 256), "options": WINDOW, "value_norm": True, "groups": [range(2)]},
+    "Gemma-4, full": {"heads": Heads(16, 2, 512), "value_norm": True},
+    "Qwen3-0.6B": {"heads": Heads(16, 8, 128), "normed": True},
+    "Qwen3-32B": {"heads": Heads(64, 8, 128), "normed": True},
+    "Qwen3-VL-30B-A3B": {"heads": Heads(32, 4, 128), "normed": True},
+    "Llama-3.2-3B": {"heads": Heads(24, 8, 128)},
+    "Molmo-7B-D": {"heads": Heads(28, 4, 128)},
+    "GLM-4.1V": {"heads": Heads(32, 2, 128)},
+    "MiniCPM-V-4.6": {"heads": Heads(8, 2, 256), "normed": True},
+    "DeepSeek-V3": {"heads": Heads(128, 128, 192)},
+}
 
 
 class AbsentCard:
@@ -42,10 +61,10 @@ class AbsentCard:
 
 def usual(make):
     small, large = make(torch.bfloat16, 1), make(torch.bfloat16, 132)
-    cases.paged_attention(small, Heads(32, 8, 128), [3], [-1], normed=True)
-    cases.paged_attention(large, Heads(9, 3, 64), [3], [-1])
-    cases.paged_attention(large, Heads(7, 1, 80), [3], [-1], options=AttentionOptions(4096, sinks=torch.zeros(7)))
-    cases.paged_attention(large, Heads(8, 4, 256), [3], [-1], options=AttentionOptions(4096, soft_cap=50.0))
+    cases.paged_attention(small, Heads(32, 8, 128), [20], [-1], normed=True)
+    cases.paged_attention(large, Heads(9, 3, 64), [20], [-1])
+    cases.paged_attention(large, Heads(7, 1, 80), [20], [-1], options=AttentionOptions(4096, sinks=torch.zeros(7)))
+    cases.paged_attention(large, Heads(8, 4, 256), [20], [-1], options=AttentionOptions(4096, soft_cap=50.0))
     for adding in (False, True):
         cases.add_rms_norm(large, 2, 4096, adding=adding)
     cases.linear(large, random_weight("q4_k", 64, 1024), 1, biased=False)
@@ -68,7 +87,7 @@ def wide_heads(make):
 
 
 def every_size(make):
-    """Each tiling, with results written both directly and in shares. Sizes off a multiple of 8 are loaded otherwise."""
+    """Each tiling. Sizes off a multiple of 8 are loaded otherwise."""
     full = AttentionOptions(4096, soft_cap=50.0, sinks=torch.zeros(256))
     for size in (16, 32, 64, 128, 256, 512, 1024):
         for group in (1, 32, 64, 200):
@@ -106,7 +125,7 @@ def decoding_operands(make):
 
 
 def published_operands(make):
-    """Each tiling at the shapes of the published models, and Gemma 4's attention to pictures."""
+    """Each tiling at the shapes of the published models."""
     kernels = make(torch.bfloat16, 132)
     mix(kernels, GEMMA4_MOE, None, [1, 512, 8192])
     mix(kernels, GPT_OSS, "mxfp4", [1, 128, 8192])
@@ -114,10 +133,44 @@ def published_operands(make):
     recur(kernels, QWEN3_5, [1, 8192])
     adapt(kernels, 4096, (4096, 1024, 1024), 16, [1, 8192])
     adapt(kernels, 14336, (4096,), 256, [1, 8192])
-    for heads, options in ((Heads(16, 8, 256), AttentionOptions(1024)), (Heads(16, 2, 512), cases.PLAIN)):
-        cases.paged_attention(kernels, heads, [3], [-1], options=options, value_norm=True, groups=[range(2)])
     cases.soft_cap(kernels, 1, 262144)
     cases.multiply(kernels, 1, 6144, one_column=False, sigmoid=True)
+
+
+def published_attention(make):
+    for case in PUBLISHED_ATTENTION.values():
+        read_and_decode(make(torch.bfloat16, 132), case)
+
+
+def published_fp8(make):
+    """One model of each head size, window and kind of norm."""
+    for case in list(PUBLISHED_ATTENTION.values())[:6]:
+        read_and_decode(make(torch.bfloat16, 132, torch.float8_e4m3fn), case)
+    read_and_decode(make(torch.float16, 132, torch.float8_e5m2), PUBLISHED_ATTENTION["Qwen3-8B"])
+
+
+def decoding_fp8(make):
+    cases.paged_attention(make(torch.bfloat16, 132, torch.float8_e4m3fn), Heads(32, 8, 128), [1], [])
+
+
+def published_rows(make):
+    """The kernels beside attention that every model has, at the least and greatest widths and vocabularies."""
+    kernels = make(torch.bfloat16, 132)
+    for width in (1024, 2880, 5376, 7168):
+        cases.add_rms_norm(kernels, 1, width, adding=True)
+    cases.gated_silu(kernels, 1, 25600)
+    cases.gated_gelu(kernels, 1, 21504, "tanh")
+    cases.scale(kernels, 1, 5376)
+    for vocabulary in (73448, 262208):
+        cases.sample(kernels, *cases.varied_draws(1, vocabulary))
+    for layout, rows in product(("awq", "fp8_block"), (1, 32, 64, 300)):
+        cases.linear(kernels, random_weight(layout, 128, 5120), rows, biased=False)
+    cases.varlen_attention(kernels, Heads(16, 16, 64), [3], AttentionMask())
+    cases.pool(kernels, [(0, 2)], 1024, "mean")
+
+
+def read_and_decode(kernels, case):
+    cases.paged_attention(kernels, lengths=[20], cuts=[-1], **case)
 
 
 def extreme_operands(make):
@@ -164,7 +217,7 @@ def adapt(kernels, inputs, sections, rank, row_counts):
 def attend(kernels, heads, options=cases.PLAIN, *, prompt=True):
     """Attention alone, for one row and then for a prompt's."""
     cache, ints = kernels.new_cache(1, heads, 1)[0], torch.zeros(1, 4, dtype=torch.int32)
-    for rows in (1, 2) if prompt else (1,):
+    for rows in (1, 20) if prompt else (1,):
         qkv, out = (cases.empty(kernels, rows, width) for width in (heads.qkv_width, heads.queries * heads.size))
         kernels.paged_attention(qkv, Step(*[ints] * 6), cache, options, out)
 
@@ -197,10 +250,11 @@ def main():
     triton.runtime.driver.set_active(AbsentCard())
     JITFunction.__getitem__ = compile_instead
     sets = (usual, wide_heads, every_size, every_layout, decoding_operands, published_operands, extreme_operands)
+    sets += (published_attention, published_fp8, decoding_fp8, published_rows)
     launches = {one.__name__: one for one in sets}[sys.argv[2]]
     launches(
-        lambda dtype, processors: GpuKernels(
-            torch.device("cpu"), dtype, GpuProperties(processors, int(sys.argv[1]) // 10)
+        lambda dtype, processors, cache_dtype=None: GpuKernels(
+            torch.device("cpu"), dtype, GpuProperties(processors, int(sys.argv[1]) // 10), cache_dtype
         )
     )
     for binary in compiled.values():

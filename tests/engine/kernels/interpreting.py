@@ -15,8 +15,9 @@ MARKS = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning"
 CPU = torch.device("cpu")
 
 
-def both(dtype=torch.float32, processors=1, generation=9):
-    return gpu.GpuKernels(CPU, dtype, gpu.GpuProperties(processors, generation)), ReferenceKernels(CPU, dtype)
+def both(dtype=torch.float32, processors=1, generation=9, cache_dtype=None, tiles=None):
+    card = gpu.GpuProperties(processors, generation, tiles or {})
+    return gpu.GpuKernels(CPU, dtype, card, cache_dtype), ReferenceKernels(CPU, dtype, cache_dtype)
 
 
 def interpreted(dtype):

@@ -15,6 +15,7 @@ pytestmark = MARKS
 SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227}  # an A100 has 163, but gets the tiles of its generation's smaller cards
 PRODUCTS = {"attend", "attend_varlen", "fused_product"}
 KERNELS = PRODUCTS | {"merge_shares", "rope_and_store", "add_norm", "gated", "activate", "pool", "sample", "dequantize"}
+KERNELS |= {"plan_shares"}
 OPERAND_KERNELS = {"route", "reorder", "grouped_product", "combine", "shrink", "expand", "scale", "multiply"}
 OPERAND_KERNELS |= {"convolve", "advance_states", "gated_norm"}
 
@@ -82,3 +83,14 @@ def test_the_published_families_shapes_fit_each_card_with_no_spills(capability):
 @pytest.mark.parametrize("capability", [86, 90])
 def test_experts_states_and_adapters_fit_in_shared_memory_at_their_limits(capability):
     assert compiled_within_shared_memory(capability, "extreme_operands")
+
+
+def test_an_fp8_cache_compiles_for_a_card_that_has_no_fp8():
+    assert_quick(compiled_within_shared_memory(86, "decoding_fp8"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("launches", ["published_attention", "published_fp8", "published_rows"])
+def test_attention_and_the_kernels_beside_it_fit_each_card_with_no_spills(capability, launches):
+    assert_quick(compiled_within_shared_memory(capability, launches))

@@ -2,14 +2,16 @@
 
 The cache is [blocks, KV heads, BLOCK_SIZE, head size]. The heads of a group are stacked as rows of one tile, so keys
 and values are read once for all of them. A group that is larger than a tile is split among programs.
-Scores are kept in base 2.
+Scores are kept in base 2. FP8 keys and values are multiplied as float16, which holds them exactly.
 """
 
 import triton
 import triton.language as tl
 
+from engine.kernels.gpu.attention.fp8 import as_float16, decoded
+from engine.kernels.gpu.attention.shares import ITEM_FIELDS, LOWEST
+
 LOG2_E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-1e30)  # stands for the peak of a row that has seen nothing, and keeps differences finite
 
 
 @triton.jit
@@ -18,16 +20,23 @@ def attend(
     keys: tl.tensor,
     values: tl.tensor,
     spans: tl.tensor,
+    counts: tl.tensor,  # these two are from `plan_shares`
+    items: tl.tensor,
     tables: tl.tensor,
     group_ends: tl.tensor,  # or None
     sinks: tl.tensor,  # or None
-    out: tl.tensor,  # [rows, QUERIES, shares, SIZE]
-    log_totals: tl.tensor,  # [rows, QUERIES, shares], or None when there is one share
+    out: tl.tensor,  # for the spans that have one share
+    parts: tl.tensor,  # float32 [programs, TILE_ROWS, SIZE], for the others
+    log_totals: tl.tensor,  # float32 [programs, TILE_ROWS]
+    key_scale: float,
+    value_scale: float,
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    FP8: tl.constexpr,  # the cache's format, or None
+    NATIVE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_POSITIONS: tl.constexpr,
@@ -36,17 +45,27 @@ def attend(
     """Runs attention for one span and one KV head, over one share of the positions."""
     GROUP: tl.constexpr = QUERIES // KV
     SPLITS: tl.constexpr = (GROUP + TILE_ROWS - 1) // TILE_ROWS
-    span = spans + 4 * (tl.num_programs(0) - 1 - tl.program_id(0))  # a prompt's longest spans start first
-    head, share, shares = tl.program_id(1) // SPLITS, tl.program_id(2), tl.num_programs(2)
+    item, program = tl.program_id(0) // (KV * SPLITS), tl.program_id(0) % (KV * SPLITS)
+    fields = items + item * ITEM_FIELDS
+    index, share, shares = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
+    if item >= tl.load(counts):
+        return
+    span, head = spans + 4 * index, program // SPLITS
     first_row, tokens, first_position = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     table = tables + tl.load(span + 3)
 
-    lanes, channels = tl.program_id(1) % SPLITS * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.arange(0, TILE_CHANNELS)
+    lanes, channels = program % SPLITS * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.arange(0, TILE_CHANNELS)
     real_rows, real_channels = lanes < tokens * GROUP, channels < SIZE
     rows, heads = (first_row + lanes // GROUP).to(tl.int64), head * GROUP + lanes % GROUP
     own_positions = first_position + lanes // GROUP
     real = real_rows[:, None] & real_channels[None, :]
     queries = tl.load(qkv + ((rows * (QUERIES + 2 * KV) + heads) * SIZE)[:, None] + channels[None, :], real, 0.0)
+    factor = SIZE**-0.5
+    if FP8 is not None:
+        factor = key_scale * factor
+        if queries.dtype.is_bf16():
+            queries, power = as_float16(queries)
+            factor *= power
 
     begin, end = 0, first_position + tokens
     if group_ends is not None:
@@ -73,11 +92,12 @@ def attend(
         blocks = tl.load(table + positions // BLOCK_SIZE, wanted, 0).to(tl.int64)
         places = (((blocks * KV + head) * BLOCK_SIZE + positions % BLOCK_SIZE) * SIZE)[:, None] + channels[None, :]
         written = wanted[:, None] & real_channels[None, :]  # the rest may hold anything, even NaN
-        scores = tl.dot(queries, tl.trans(tl.load(keys + places, written, 0.0)), input_precision="ieee")
+        tile = _load(keys + places, written, queries.dtype, FP8, NATIVE)
+        scores = tl.dot(queries, tl.trans(tile), input_precision="ieee")
         if SOFT_CAP is None:
-            scores *= LOG2_E * SIZE**-0.5
+            scores *= factor * LOG2_E
         else:  # tanh(x) is 2 sigmoid(2x) - 1
-            scores = (2 * tl.sigmoid(scores * (2 * SIZE**-0.5 / SOFT_CAP)) - 1) * (LOG2_E * SOFT_CAP)
+            scores = (2 * tl.sigmoid(scores * (factor * (2 / SOFT_CAP))) - 1) * (LOG2_E * SOFT_CAP)
         visible = positions[None, :] <= own_positions[:, None]
         if group_ends is not None:  # text may lie among a group's rows, and stays hidden from those before it
             shift = first_row - first_position
@@ -89,33 +109,25 @@ def attend(
         highest = tl.maximum(peaks, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - highest[:, None]), tl.exp2(peaks - highest)
         totals = totals * shrink + tl.sum(weights, 1)
-        tile = tl.load(values + places, written, 0.0)
+        tile = _load(values + places, written, queries.dtype, FP8, NATIVE)
         sums = tl.dot(weights.to(tile.dtype), tile, sums * shrink[:, None], input_precision="ieee")
         peaks = highest
 
     totals = tl.where(totals == 0, 1.0, totals)  # an empty share, whose lowest peak gives it no weight
-    results = (rows * QUERIES + heads) * shares + share
-    tl.store(out + (results * SIZE)[:, None] + channels[None, :], sums / totals[:, None], real)
-    if log_totals is not None:
+    sums *= ((1.0 if FP8 is None else value_scale) / totals)[:, None]
+    if shares == 1:
+        tl.store(out + ((rows * QUERIES + heads) * SIZE)[:, None] + channels[None, :], sums, real)
+    else:
+        results = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        tl.store(parts + (results * SIZE)[:, None] + channels[None, :], sums, real)
         tl.store(log_totals + results, peaks + tl.log2(totals), real_rows)
 
 
-@triton.jit(do_not_specialize=["shares"])
-def merge_shares(
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    out: tl.tensor,
-    shares: int,
-    SIZE: tl.constexpr,
-    TILE_SHARES: tl.constexpr,
-    TILE_CHANNELS: tl.constexpr,
-) -> None:
-    """Combines the results of `attend`'s shares by their softmax totals. A program takes one head of one row."""
-    result = tl.program_id(0).to(tl.int64)
-    lanes, channels = tl.arange(0, TILE_SHARES), tl.arange(0, TILE_CHANNELS)
-    places = result * shares + lanes
-    logs = tl.load(log_totals + places, lanes < shares, LOWEST)
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    real = (lanes < shares)[:, None] & (channels < SIZE)[None, :]
-    tile = tl.load(parts + (places * SIZE)[:, None] + channels[None, :], real, 0.0)
-    tl.store(out + result * SIZE + channels, tl.sum(tile * weights[:, None], 0) / tl.sum(weights, 0), channels < SIZE)
+@triton.jit
+def _load(
+    places: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr, FP8: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    tile = tl.load(places, real, 0)
+    if FP8 is not None:
+        tile = decoded(tile, FP8, NATIVE).to(DTYPE)
+    return tile

@@ -6,7 +6,8 @@ No grid depends on the sequences' lengths, which the programs read, so a CUDA gr
 import triton
 import triton.language as tl
 
-from engine.kernels.gpu.attention import LOG2_E, LOWEST
+from engine.kernels.gpu.attention.paged import LOG2_E
+from engine.kernels.gpu.attention.shares import LOWEST
 
 
 @triton.jit(do_not_specialize=["sequences"])
