@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from engine.bench.gpu.command import PARTS, run_parts
+from engine.bench.gpu.command import PARTS, TUNING_PARTS, run_parts
 from engine.bench.remote import RemoteServer
 from engine.bench.workloads import BenchmarkError, Outcome, Workload, summarise, workloads
 from engine.types.config import DEVICES, KV_CACHE_DTYPES, ROUNDINGS, EngineConfig
@@ -59,7 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     perplexity.add_argument("--tokens", type=int, default=8192, help="how much of the text to score")
     perplexity.add_argument("--narrow", choices=(*ROUNDINGS, "cache"), default="int8")
     gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under nine minutes")
-    gpu.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parts = gpu.add_mutually_exclusive_group()
+    parts.add_argument("--only", nargs="+", choices=PARTS | TUNING_PARTS, default=list(PARTS))
+    parts.add_argument("--tune", action="store_true", help="instead, find the quickest tile sizes and write them down")
     gpu.add_argument("--output", type=Path, default=Path("gpu-results.jsonl"))
     gpu.add_argument("--rehearse", action="store_true", help="try the command on the CPU, at a toy size")
     return parser
@@ -84,7 +86,7 @@ def _run(given: argparse.Namespace) -> Iterator[object]:
 
             yield from vision.measure(given.model, given.device, given.rounds)
         case "gpu":  # its parts print their own results
-            if not run_parts(given.only, given.output, rehearse=given.rehearse):
+            if not run_parts(list(TUNING_PARTS) if given.tune else given.only, given.output, rehearse=given.rehearse):
                 raise BenchmarkError(f"A check or a part failed: see {given.output}.")
         case "speculation" if given.draft:
             from engine.bench.options import draft_model

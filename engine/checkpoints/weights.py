@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from engine.checkpoints.checkpoint import Checkpoint
 from engine.checkpoints.experts import by_expert, halves
+from engine.checkpoints.kv_scales import KV_SCALE, read_kv_scales
 from engine.checkpoints.tensors import DTYPES, StoredTensor, list_tensors, read_tensor
 from engine.types.errors import UnsupportedModel
 
@@ -57,6 +58,7 @@ class StoredWeights:
 
     def _present(self, entries: Mapping[str, StoredTensor], packed_bytes: Mapping[str, int]) -> None:
         """Makes these the tensors that it has. Those in `packed_bytes` are quantized matrices."""
+        entries = {name: one for name, one in entries.items() if not KV_SCALE.fullmatch(name)}
         self._halves, self._entries, packed = halves(entries), dict(entries), dict(packed_bytes)
         for name, (whole, _) in self._halves.items():
             outputs, *inputs = entries[whole].shape
@@ -105,6 +107,10 @@ class StoredWeights:
         if (fused := self._kept.pop(whole, None)) is None:
             self._kept = {whole: (fused := self._read_stored(whole))}
         return fused[rows] if isinstance(fused, Tensor) else fused.rows(rows)
+
+    def kv_scales(self) -> dict[int, tuple[float, float]]:
+        """Returns what `read_kv_scales` does."""
+        return read_kv_scales(self._stored)
 
     def _read_stored(self, name: str) -> "Tensor | QuantizedWeight":
         return read_tensor(self._stored[name])

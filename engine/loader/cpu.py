@@ -33,7 +33,7 @@ class Cpu:
         # Widening is exact and happens in registers, so only a 16-bit dtype changes the weights.
         # None keeps them as they are stored.
         self.narrow_to: torch.dtype | None = getattr(torch, dtype) if dtype.endswith("16") else None
-        cache_dtype = torch.float32 if config.kv_cache_dtype == "auto" else torch.float16
+        cache_dtype = getattr(torch, config.cache_dtype(is_gpu=False) or "float32")
         self.kernels: Kernels
         if config.kernels == "reference":
             self.kernels = ReferenceKernels(torch.device("cpu"), torch.float32, cache_dtype)

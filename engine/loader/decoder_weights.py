@@ -6,7 +6,8 @@ import torch
 
 from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.random_weights import RandomWeights
-from engine.checkpoints.weights import Weights
+from engine.checkpoints.weights import StoredWeights, Weights
+from engine.kernels.interface import Kernels, KvScales
 from engine.loader.cpu import Cpu
 from engine.loader.estimate import ResolvedModel
 from engine.loader.gpu import Gpu
@@ -44,7 +45,15 @@ def load_decoder(
     """Loads the model's shard onto a device."""
     assert model.spec is not None
     source = DeviceSource(weights, device.kernels, device.narrow_to, model.rounding(rounding))
-    return Decoder(Loader(source, shard=replace(model.shard, collectives=ranks)), model.spec)
+    scales = kv_scales(weights, device.kernels)
+    return Decoder(Loader(source, shard=replace(model.shard, collectives=ranks)), model.spec, scales)
+
+
+def kv_scales(weights: Weights, kernels: Kernels) -> dict[int, KvScales]:
+    """Returns the scales that a checkpoint has for its layers' KV cache, if these kernels keep that in FP8."""
+    if kernels.cache_dtype.itemsize > 1 or not isinstance(weights, StoredWeights):
+        return {}
+    return {layer: KvScales(*both) for layer, both in weights.kv_scales().items()}
 
 
 def _has_own_head(spec: DecoderSpec, weights: Weights) -> bool:

@@ -142,7 +142,7 @@ class ResolvedModel:
             budget, sequences, beside = CPU_TOKEN_BUDGET, CPU_SEQUENCES, PROCESS_BYTES
         budget = config.max_num_batched_tokens or max(budget, config.max_num_seqs or 0)
         tower, pixel_values = self.measure_tower(sizes.shapes) if processor.limits else ({}, 0)
-        cached = item if config.kv_cache_dtype == "auto" else 2
+        cached = (1 if config.has_fp8_cache else 2) if config.cache_dtype(is_gpu=memory.is_gpu) else item
         # A cache size that was asked for is checked by the engine, which knows how much its own kernels pad.
         panel = 0 if memory.is_gpu or config.kv_cache_memory_bytes else CPU_PANEL
         row_bytes = copies * (model.row_values + is_split * model.shard.ranks * model.width) * item

@@ -42,16 +42,19 @@ class Gpu:
 
         named = DTYPES[config.dtype]
         dtype = getattr(torch, stored_dtype.replace("float32", "bfloat16") if named == "auto" else named)
-        if config.kv_cache_dtype != "auto" and dtype != torch.float16:
-            raise LoadError("A GPU's KV cache has the model's dtype. Unset kv_cache_dtype, or set dtype to float16.")
+        cache_dtype = getattr(torch, cached) if (cached := config.cache_dtype(is_gpu=True)) else dtype
+        if cache_dtype != dtype and not config.has_fp8_cache:
+            advice = f"Unset kv_cache_dtype, set it to fp8, or set dtype to {cached}."
+            raise LoadError(f"A GPU's KV cache is in the model's dtype or in FP8. {advice}")
         self.narrow_to: torch.dtype | None = dtype  # what the weights are converted to
         self.kernels: Kernels
         if config.kernels == "reference":
-            self.kernels = ReferenceKernels(device, dtype)
+            self.kernels = ReferenceKernels(device, dtype, cache_dtype)
         else:
-            from engine.kernels.gpu.kernels import GpuKernels, GpuProperties  # Triton is installed only on Linux
+            from engine.kernels.gpu.kernels import GpuKernels  # Triton is installed only on Linux
+            from engine.kernels.gpu.properties import GpuProperties
 
-            self.kernels = GpuKernels(device, dtype, GpuProperties.of(device))
+            self.kernels = GpuKernels(device, dtype, GpuProperties.of(device), cache_dtype)
 
     def capture_sizes(self, limits: StepLimits, model: ModelConfig) -> CaptureSizes:
         """Returns the numbers of rows that steps are padded to and captured at."""

@@ -11,7 +11,7 @@ from engine.checkpoints.gguf.checkpoint import GgufCheckpoint
 from engine.checkpoints.hub import Progress, fetch_weights
 from engine.checkpoints.local import weight_format
 from engine.grammar.vocabulary import Vocabulary
-from engine.loader.decoder_weights import load_decoder, open_decoder_weights
+from engine.loader.decoder_weights import kv_scales, load_decoder, open_decoder_weights
 from engine.loader.device import open_device
 from engine.loader.draft_checks import blaming_the_draft, refuse_to_speculate
 from engine.loader.estimate import NCCL_BYTES, SLACK_BYTES, ResolvedModel
@@ -205,7 +205,10 @@ class Startup:
         if model.is_recurrent:  # which its config may not have shown
             refuse_to_speculate(self._config)
         self._refit(model_config)
-        return TransformersRunner(model, model_config, self._limits, self._files.eos_token_ids)
+        runner = TransformersRunner(model, model_config, self._limits, self._files.eos_token_ids)
+        if self._config.has_fp8_cache and self._config.load_format != "dummy":
+            runner.use_kv_scales(list(kv_scales(self._model.open_weights(), runner.kernels).values()))
+        return runner
 
     @property
     def _limits(self) -> StepLimits:

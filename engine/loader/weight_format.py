@@ -30,9 +30,10 @@ def check_format(config: EngineConfig, checkpoint: Checkpoint) -> None:
 def log_departures(config: EngineConfig, checkpoint: Checkpoint) -> None:
     """Logs where a quantized checkpoint won't run as it or the settings ask."""
     quantization = read_quantization(checkpoint)
-    if quantization and quantization.kept_wider:
-        asked = " and ".join(quantization.kept_wider)
-        logger.warning("%s also asks for quantized %s. Only its weights are kept quantized.", config.model, asked)
+    wider = quantization.kept_wider if quantization else ()
+    if asked := " and ".join(one for one in wider if one != "KV cache" or not config.has_fp8_cache):
+        kept = "weights and its KV cache" if config.has_fp8_cache else "weights"
+        logger.warning("%s also asks for quantized %s. Only its %s are kept quantized.", config.model, asked, kept)
     if config.rounding and (quantization or isinstance(checkpoint, GgufCheckpoint)):
         message = "%s is %s, so %s rounds only the matrices that it stores as floats."
         logger.warning(message, config.model, weight_format(checkpoint), config.rounding)

@@ -6,18 +6,18 @@ It has no branch for any family, and computes only through the kernel interface,
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from engine.kernels.interface import LayerCache, Step
+from engine.kernels.interface import KvScales, LayerCache, Step
 from engine.kernels.operands import LayerStates
 from engine.models.cache_spec import CacheSpec
 from engine.models.families.family import Family
 from engine.models.layers.loader import Loader
 from engine.models.layers.lora import LoraLayers
 from engine.models.layers.parts import Activations
-from engine.models.layers.spec import LayerSpec, OwnCache, SharedKv
+from engine.models.layers.spec import KvSpec, LayerSpec, OwnCache, SharedKv
 from engine.models.spec import DecoderSpec
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Layer:
 class Decoder:
     """Our own decoder. Built from a `ShapeSource`, it only lists its tensors."""
 
-    def __init__(self, load: Loader, spec: DecoderSpec) -> None:
+    def __init__(self, load: Loader, spec: DecoderSpec, kv_scales: Mapping[int, KvScales] | None = None) -> None:
         names, first, self.lora = spec.family.names, spec.layers[0], LoraLayers(spec.family.lora_modules)
         body = replace(load, lora=self.lora).under(names.body)
         self.spec, self.kernels = spec, load.source.kernels
@@ -57,10 +57,13 @@ class Decoder:
         self._inputs = spec.family.inputs(body, first) if spec.family.inputs else None
         self.caches: list[OwnCache] = []  # what the layers that have a cache of their own keep in it
         self._cache_of: list[int] = []  # each layer's place among those
-        for wanted in (layer.mixer.cache for layer in self.layers):
+        self.kv_scales: dict[int, KvScales] = {}  # by that place, where `kv_scales` is by layer
+        for index, wanted in enumerate(layer.mixer.cache for layer in self.layers):
             if isinstance(wanted, SharedKv):
                 self._cache_of.append(self._cache_of[wanted.layer])
             else:
+                if kv_scales and index in kv_scales and isinstance(wanted, KvSpec):
+                    self.kv_scales[len(self.caches)] = kv_scales[index]
                 self._cache_of.append(len(self.caches))
                 self.caches.append(wanted)
         self.cache_spec = CacheSpec(self.caches)

@@ -56,7 +56,7 @@ class DecoderRunner(Runner):
         new_lora: Callable[..., LoraSlots] = LoraSlots,
     ) -> None:
         super().__init__(kernels := decoder.kernels, model, limits, eos_ids)
-        self._decoder = decoder
+        self._decoder, self.kv_scales = decoder, decoder.kv_scales
         ropes = decoder.spec.ropes
         self._rotations = {name: rotation_table(one, limits.context).to(kernels.device) for name, one in ropes.items()}
         self._axes = {name: rotation_axes(one).to(kernels.device) for name, one in ropes.items()}
@@ -88,7 +88,7 @@ class DecoderRunner(Runner):
         self._padded = padded = self._padded_shapes(sizes)
         for shape in sorted([*padded.decode, *padded.mixed], reverse=True):  # the smaller fit in the largest's memory
             self._captured_padded(shape, has_lora=False)
-            if self.lora.count and shape in padded.decode:
+            if self.lora.count:
                 self._captured_padded(shape, has_lora=True)
 
     def run(self, chunks: list[Chunk]) -> None:

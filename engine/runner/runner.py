@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import BLOCK_SIZE, Kernels
+from engine.kernels.interface import BLOCK_SIZE, Kernels, KvScales
 from engine.kernels.transfer import Download, upload
 from engine.models.cache_spec import CacheSize
 from engine.models.model_config import ModelConfig
@@ -37,6 +37,7 @@ class Runner(ABC):
         self.cache_spec, self.cache_size = model_config.cache, model_config.cache.smallest
         self.embeddings: dict[Sequence, MultimodalEmbeddings] = {}  # from before each is first scheduled until it ends
         self.sampler = Sampler(kernels, self.logit_rows, model_config.vocab_size, eos_token_ids)
+        self.kv_scales: dict[int, KvScales] = {}  # of an FP8 cache's layers. The others' are 1
         self._short_context = model_config.short_context
         self._cache: list[Any] = []
         states = limits.max_sequences if model_config.cache.states else 0
@@ -52,6 +53,8 @@ class Runner(ABC):
     def allocate_cache(self, size: CacheSize) -> None:
         """Replaces the KV cache and the recurrent states with empty ones of this size."""
         self._cache, self.cache_size = self.cache_spec.allocate(self.kernels, size), size
+        for layer, scales in self.kv_scales.items():
+            self._cache[layer] = replace(self._cache[layer], scales=scales)
 
     def new_cache_manager(self, *, caching: bool) -> CacheManager:
         """Returns a manager for its cache, to which that is empty. `caching` turns the prefix cache on."""

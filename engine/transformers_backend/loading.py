@@ -51,11 +51,22 @@ def load_with_transformers(
         reference = _reference(config, whole, meta, storage, narrow_to, context)
         _place_buffers(whole, meta, kernels)
     wrap_parameters(whole, storage, narrow_to)
-    with as_unsupported_model(meta.family, "to run on packed rows"):
+    with as_unsupported_model(meta.family, "to run on packed rows"), _without_fp8(kernels):
         model = TransformersModel(whole, kernels, context)
         state_bytes = probe(model, meta.model_config.vocab_size, context, reference)
     finalize_parameters(whole)
     return model, replace(meta.model_config, cache=model.cache, state_bytes=state_bytes)
+
+
+@contextmanager
+def _without_fp8(kernels: Kernels) -> Iterator[None]:
+    """Gives the probe a cache in the activations' dtype, since FP8's rounding would hide what it looks for."""
+    asked = kernels.cache_dtype
+    kernels.cache_dtype = kernels.dtype if asked.itemsize == 1 else asked
+    try:
+        yield
+    finally:
+        kernels.cache_dtype = asked
 
 
 def _reference(
@@ -81,7 +92,7 @@ def _reference(
     logits = [torch.cat([next(rows)[: len(prompt)] for prompt in prompts]) for prompts in tries]
     if any(one.isnan().any() for one in logits):
         raise UnsupportedModel("This model's logits are NaN even in float32.")
-    is_default = config.dtype == config.kv_cache_dtype == "auto"
+    is_default = config.dtype == "auto" and (config.kv_cache_dtype == "auto" or config.has_fp8_cache)
     return Reference(logits=logits, dtype=dtype, stored_dtype=stored, is_default=is_default)
 
 

@@ -5,11 +5,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from engine.kernels.interface import KvScales
 from engine.models.model_config import ModelConfig
 from engine.runner.limits import StepLimits
 from engine.runner.runner import Runner
 from engine.scheduling.sequence import Chunk, Sequence
 from engine.transformers_backend.model import TransformersModel
+from engine.types.errors import UnsupportedModel
 
 
 class TransformersRunner(Runner):
@@ -22,6 +24,13 @@ class TransformersRunner(Runner):
         self.keeps_own_states = model.is_recurrent
         self._model = model
         self._hidden = torch.empty(0)
+
+    def use_kv_scales(self, scales: list[KvScales]) -> None:
+        """Takes a checkpoint's scales in the order of its layers. Raises `UnsupportedModel` if only some have any."""
+        if len(scales) not in (0, layers := len(self.cache_spec.table_of)):
+            message = f"The checkpoint has KV cache scales for {len(scales)} layers, and {layers} attend."
+            raise UnsupportedModel(f"{message} Unset kv_cache_dtype.")
+        self.kv_scales = dict(enumerate(scales))
 
     def run(self, chunks: list[Chunk]) -> None:
         shape = self._buffer.shape_of(chunks)

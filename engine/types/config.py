@@ -32,7 +32,8 @@ DTYPES = {
     "float": "float32",
 }
 DEVICES = ("auto", "cpu", "cuda")
-KV_CACHE_DTYPES = ("auto", "float16")
+KV_CACHE_DTYPES = {name: name for name in ("auto", "float16", "bfloat16", "fp8", "fp8_e5m2")} | {"fp8_e4m3": "fp8"}
+FP8_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}  # as torch names them
 ROUNDINGS = ("int8", "int4")
 QUANTIZATIONS = (*ROUNDINGS, "awq", "gptq", "compressed-tensors", "fp8", "mxfp4", "gguf")  # the rest name a format
 MAX_RANKS = 16
@@ -165,7 +166,7 @@ class EngineConfig:
     kv_cache_memory_bytes: int | None = setting(None, MEMORY, label="KV cache bytes", most=2**42)
     """The KV cache's size, which must hold one whole context. The default depends on the free memory."""
     kv_cache_dtype: str = setting("auto", MEMORY, label="KV cache dtype", choices=KV_CACHE_DTYPES, changes_answers=True)
-    """On a CPU, “auto” is float32, and “float16” holds twice the tokens with slightly different logprobs."""
+    """“fp8” on a GPU, or “float16” on a CPU, holds twice the tokens, with other logprobs."""
     gpu_memory_utilization: float | None = setting(None, MEMORY, label="GPU memory share", most=1)
     """The share of one GPU's memory that it may use, up to 1. The default depends on the model's size."""
     tensor_parallel_size: int = setting(1, MEMORY, most=MAX_RANKS, changes_answers_if_set=True)
@@ -275,6 +276,18 @@ class EngineConfig:
         counted = (one for one in SETTINGS if one.changes_answers or (one.changes_answers_if_set and one.name in given))
         settings = {one.name: one.usual_spelling(getattr(self, one.name)) for one in counted}
         return settings | {"quantization": self.rounding}
+
+    def cache_dtype(self, *, is_gpu: bool) -> str | None:
+        """Returns torch's name for the KV cache's dtype, or None for the activations'. Raises `InvalidConfig`."""
+        name = KV_CACHE_DTYPES[self.kv_cache_dtype]
+        if name not in ("auto", "float16") and not is_gpu and self.kernels != "reference":
+            message = f"kv_cache_dtype {self.kv_cache_dtype} needs a GPU. To halve a CPU's KV cache, set it to float16."
+            raise InvalidConfig(message, "kv_cache_dtype")
+        return None if name == "auto" else FP8_DTYPES.get(name, name)
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return KV_CACHE_DTYPES[self.kv_cache_dtype] in FP8_DTYPES
 
     @property
     def rounding(self) -> str | None:

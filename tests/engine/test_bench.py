@@ -1,6 +1,7 @@
 """The benchmarks' figures, against a clock that moves only when a test says so."""
 
 import json
+import math
 from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 
 from engine.bench.__main__ import main
 from engine.bench.cpu import large, limits
-from engine.bench.gpu.command import PARTS
+from engine.bench.gpu.command import PARTS, STAGES, TUNING_PARTS, TUNING_STAGES
 from engine.bench.gpu.plan import TOY
 from engine.core import Engine
 from tests.checkpoints import make_checkpoint
@@ -113,6 +114,28 @@ def test_every_part_of_the_gpu_command_can_be_rehearsed_and_reports_no_speed(tmp
     results = lines(output.read_text())
     assert {result["part"] for result in results} == PARTS.keys()
     assert any("check" in result for result in results) and not any("share" in result for result in results)
+
+
+@pytest.mark.long
+@pytest.mark.triton
+def test_tuning_can_be_rehearsed(tmp_path):
+    main(["gpu", "--tune", "--rehearse", "--output", str(output := tmp_path / "results.jsonl")])
+    assert {result["part"] for result in lines(output.read_text()) if "rehearsed" in result} == TUNING_PARTS.keys()
+
+
+def test_each_run_of_the_gpu_command_ends_within_nine_minutes():
+    assert all(sum(seconds for seconds, _ in stages) < 540 for stages in (STAGES, TUNING_STAGES))
+
+
+@pytest.mark.triton
+def test_tuning_follows_real_gains_and_passes_over_noise_and_failures():
+    def seconds(changes):
+        tiling = usual | changes
+        return {2: math.inf, 4: 1, 8: 0.99}[tiling["warps"]] * (6 - tiling["stages"]) * (tiling["outputs"] + 32)
+
+    tuning = pytest.importorskip("engine.bench.gpu.tuning")
+    usual, choices = {"warps": 4, "stages": 3, "outputs": 128}, tuning.TUNABLE["experts"]
+    assert tuning.descend(usual, choices, seconds) == ({"outputs": 32, "stages": 5}, 7.5)
 
 
 def test_a_part_that_fails_does_not_stop_the_next_and_fails_the_command(tmp_path):

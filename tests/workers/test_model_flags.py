@@ -49,7 +49,7 @@ def test_a_chat_template_is_inline_or_a_file(tmp_path):
         ("--model m --speculative-config {}", "--speculative-config"),
         ("--model m --tensor-parallel-size 0", "--tensor-parallel-size"),
         ("--model m --dtype int3", "--dtype"),
-        ("--model m --kv-cache-dtype fp8", "--kv-cache-dtype"),
+        ("--model m --kv-cache-dtype fp8_inc", "--kv-cache-dtype"),
         ("--model m --gpu-memory-utilization nan", "--gpu-memory-utilization"),
         ("--model m --limit-mm-per-prompt image=1", "--limit-mm-per-prompt"),
         ("--model m --chat-template absent.jinja", "--chat-template"),

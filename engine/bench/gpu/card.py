@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -11,11 +12,21 @@ from engine.kernels.gpu.kernels import GpuKernels
 from engine.kernels.gpu.properties import GpuProperties
 
 
-def triton_kernels(plan: BenchPlan, dtype: str) -> GpuKernels:
-    """Returns our GPU kernels. In a rehearsal they are on the CPU, with a made-up GPU's properties."""
-    device = torch.device(plan.device)
-    properties = GpuProperties.of(device) if plan.device == "cuda" else GpuProperties(2, 9)
-    return GpuKernels(device, getattr(torch, dtype), properties)
+class Work(NamedTuple):
+    """Something to time, and a buffer that it writes."""
+
+    run: Callable[[], None]
+    out: torch.Tensor
+
+
+def properties(plan: BenchPlan) -> GpuProperties:
+    """Returns the GPU's properties, which in a rehearsal are made up."""
+    return GpuProperties.of(torch.device(plan.device)) if plan.device == "cuda" else GpuProperties(2, 9)
+
+
+def triton_kernels(plan: BenchPlan, dtype: str, cache_dtype: torch.dtype | None = None) -> GpuKernels:
+    """Returns our GPU kernels. In a rehearsal they are on the CPU."""
+    return GpuKernels(torch.device(plan.device), getattr(torch, dtype), properties(plan), cache_dtype)
 
 
 def seconds(plan: BenchPlan, work: Callable[[], object], repeats: int = 1) -> float:
@@ -59,6 +70,7 @@ def describe(plan: BenchPlan) -> Iterator[Result]:
     ceilings = Ceilings(plan)
     yield {
         "card": torch.cuda.get_device_name() if plan.device == "cuda" else "none: a rehearsal",
+        "tuned_tiles": properties(plan).tiles,
         "torch": torch.__version__,
         "copy_gb_per_s": round(ceilings.bytes_per_second / 1e9),
         "matrix_tflops": round(ceilings.flops / 1e12, 1),

@@ -21,7 +21,8 @@ from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
 KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
-LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25}
+LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "fp8": 1.0}
+CACHE_BYTES = 2**28  # parts that run side by side share the GPU
 ATTENTION_CASES = [
     (Heads(32, 8, 128), AttentionOptions()),
     (Heads(9, 3, 64), AttentionOptions()),
@@ -130,6 +131,29 @@ def model(plan: BenchPlan) -> Iterator[Result]:
         yield verdict("int4's logprobs against the reference kernels", error, LOGPROB_TOLERANCE[plan.dtypes[0]])
 
 
+def fp8_model(plan: BenchPlan) -> Iterator[Result]:
+    """Checks a whole model with an FP8 KV cache. A CPU has one only on the reference kernels."""
+    with folder_with(plan.checked) as folder:
+        reference, kernels = (
+            _write_random_checkpoint(folder).to(plan.device),
+            "auto" if plan.shrink == 1 else "reference",
+        )
+        error = _worst_error(reference, _generate(plan, folder, kv_cache_dtype="fp8", kernels=kernels))
+        yield verdict("an FP8 cache's logprobs against transformers", error, LOGPROB_TOLERANCE["fp8"])
+
+
+def ranks(plan: BenchPlan) -> Iterator[Result]:
+    """Checks the logprobs of a model that is split over two GPUs, whose collectives are in its graphs."""
+    if plan.device == "cuda" and torch.cuda.device_count() < 2:
+        yield {"skipped": "Tensor parallelism needs two GPUs."}
+        return
+    with folder_with(plan.checked) as folder:
+        reference = _write_random_checkpoint(folder).to(plan.device)
+        for dtype in ("float32", plan.dtypes[0]):
+            error = _worst_error(reference, _generate(plan, folder, dtype=dtype, tensor_parallel_size=2))
+            yield verdict(f"two ranks' logprobs against transformers, {dtype}", error, LOGPROB_TOLERANCE[dtype])
+
+
 def transformers_backend(plan: BenchPlan) -> Iterator[Result]:
     """Checks the Transformers backend's logprobs: with windows and caps, with experts, and with a recurrent state."""
     for family, more in BACKEND_FAMILIES.items():
@@ -141,11 +165,13 @@ def transformers_backend(plan: BenchPlan) -> Iterator[Result]:
 
 
 def graphs(plan: BenchPlan) -> Iterator[Result]:
-    """Checks that CUDA graphs and async scheduling give the logprobs of the plain eager loop."""
+    """Checks that CUDA graphs, of mixed steps too, and async scheduling give the logprobs of the plain eager loop."""
     with folder_with(plan.checked) as folder:
         _write_random_checkpoint(folder)
         plain = _generate(plan, folder, dtype="float32", enforce_eager=True, async_scheduling=False)
-        replayed = _generate(plan, folder, dtype="float32", cudagraph_capture_sizes=[1, 4, 16], async_scheduling=True)
+        replayed = _generate(
+            plan, folder, dtype="float32", cudagraph_capture_sizes=[1, 4, 16, 200], async_scheduling=True
+        )
     errors = [
         abs(first[token].logprob - second[token].logprob) if first.keys() == second.keys() else torch.inf
         for a, b in zip(plain, replayed, strict=True)
@@ -172,7 +198,7 @@ def _write_random_checkpoint(folder: Path) -> Any:
 
 def _generate(plan: BenchPlan, folder: Path, *, may_wait: bool = False, **settings: Any) -> list[RequestOutput]:
     """Runs a batch that has chunked prompts, answers that end at different steps, and every kind of sampling."""
-    llm = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
+    llm = LLM(folder, device=plan.device, max_num_batched_tokens=200, kv_cache_memory_bytes=CACHE_BYTES, **settings)
     chooser, vocabulary = random.Random(0), range(plan.checked["vocab_size"])
     prompts = [chooser.choices(vocabulary, k=length) for length in (1, 31, 32, 33, 65, 150, 700)]
     kinds: list[dict[str, Any]] = [
@@ -190,7 +216,7 @@ def _worst_rounded_error(plan: BenchPlan, folder: Path, quantization: str) -> fl
     """Returns the largest difference from the logprobs of the reference kernels, in float32 on the same rounding."""
     results = _generate(plan, folder, dtype=plan.dtypes[0], quantization=quantization)
     settings: dict[str, Any] = {"dtype": "float32", "kernels": "reference", "quantization": quantization}
-    scorer = LLM(folder, device=plan.device, max_num_batched_tokens=200, gpu_memory_utilization=0.2, **settings)
+    scorer = LLM(folder, device=plan.device, max_num_batched_tokens=200, kv_cache_memory_bytes=CACHE_BYTES, **settings)
     texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
     scores = scorer.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     errors = [

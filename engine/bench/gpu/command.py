@@ -7,28 +7,42 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from engine.bench.gpu.plan import FULL, REHEARSAL, Result
+from engine.host.machine import usable_cores
 
-# A stage's seconds, and its parts' functions. Time that one leaves unused goes to the next, and all end within nine
-# minutes. Checks spend most of theirs compiling, so those of one stage run side by side. A timed part runs alone.
+KERNEL_CHECKS = {"kernels": "checks.kernels", "quantized": "quantized.checks", "operands": "operands.checks"}
+KERNEL_CHECKS |= {"cache": "attention.checks", "crowds": "invariance.operations"}
+FAMILY_CHECKS = {"families": "families.families", "adapters": "families.adapters", "vision": "vision.families"}
+MODEL_CHECKS = {"graphs": "checks.graphs", "model": "checks.model", "general": "checks.transformers_backend"}
+MODEL_CHECKS |= {"fp8": "checks.fp8_model", "ranks": "checks.ranks"}
+# A stage's seconds, and its parts' functions. Time that one leaves unused goes to the next, and each list ends within
+# nine minutes. Checks spend most of theirs compiling, so those of a stage run side by side. A timed part runs alone.
 STAGES = [
-    (20, {"card": "card.describe"}),
-    (90, {"kernels": "checks.kernels", "quantized": "quantized.checks", "operands": "operands.checks"}),
-    (60, {"graphs": "checks.graphs", "model": "checks.model", "general": "checks.transformers_backend"}),
-    (95, {"families": "families.families", "adapters": "families.adapters", "vision": "vision.families"}),
-    (15, {"attention": "speeds.attention"}),
-    (20, {"products": "quantized.speeds"}),
-    (25, {"layers": "operands.speeds"}),
+    (15, {"card": "card.describe"}),
+    (130, KERNEL_CHECKS | FAMILY_CHECKS),
+    (70, MODEL_CHECKS),
     (45, {"large": "speeds.large_model"}),
     (35, {"int4": "speeds.rounded_model"}),
-    (60, {"shapes": "speeds.shapes"}),
-    (70, {"throughput": "speeds.throughput"}),
+    (20, {"attention": "attention.speeds"}),
+    (20, {"products": "quantized.speeds"}),
+    (25, {"layers": "operands.speeds"}),
+    (45, {"invariance": "invariance.answers"}),
+    (65, {"throughput": "speeds.throughput"}),
+    (65, {"shapes": "speeds.shapes"}),
 ]
-PARTS = {name: function for _, parts in STAGES for name, function in parts.items()}
+TUNING_STAGES = [
+    (170, {"tune-products": "tuning.products"}),
+    (240, {"tune-attention": "tuning.attention"}),
+    (125, {"tune-experts": "tuning.experts"}),
+]
+PARTS, TUNING_PARTS = (
+    {name: function for _, parts in stages for name, function in parts.items()} for stages in (STAGES, TUNING_STAGES)
+)
 
 
 def run_parts(names: list[str], output: Path, *, rehearse: bool) -> bool:
@@ -38,18 +52,23 @@ def run_parts(names: list[str], output: Path, *, rehearse: bool) -> bool:
     """
     output.write_text("")
     deadline = time.monotonic()
-    for seconds, parts in STAGES:
+    for seconds, parts in STAGES + TUNING_STAGES:
         if chosen := [name for name in parts if name in names]:
             deadline += seconds
-            supervise = partial(_supervise, output=output, deadline=deadline, rehearse=rehearse)
-            with ThreadPoolExecutor(len(chosen)) as pool:
+            threads = max(usable_cores() // len(chosen), 1)
+            supervise = partial(_supervise, output=output, deadline=deadline, threads=threads, rehearse=rehearse)
+            with ThreadPoolExecutor(min(len(chosen), usable_cores())) as pool:
                 list(pool.map(supervise, chosen))
-    return all(json.loads(line).get("passed", True) for line in output.read_text().splitlines())
+    results = [json.loads(line) for line in output.read_text().splitlines()]
+    if missed := [result["speed"] for result in results if not result.get("on_target", True)]:
+        print(f"Under their targets: {'; '.join(missed)}.", file=sys.stderr)
+    return all(result.get("passed", True) for result in results)
 
 
-def _supervise(name: str, output: Path, deadline: float, *, rehearse: bool) -> None:
+def _supervise(name: str, output: Path, deadline: float, threads: int, *, rehearse: bool) -> None:
     """Runs a part's process, and reports it if it dies or is late. A rehearsal is never late."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | ({"TRITON_INTERPRET": "1"} if rehearse else {})
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(threads)}
+    environment |= {"TRITON_INTERPRET": "1"} if rehearse else {}
     command = [sys.executable, "-m", __name__, name, str(output), *["rehearse"] * rehearse]
     try:
         status = subprocess.run(command, env=environment, timeout=None if rehearse else deadline - time.monotonic())
@@ -69,11 +88,12 @@ def _report(output: Path, result: Result) -> None:
 
 def _run_part(name: str, output: Path, *, rehearse: bool) -> None:
     """Runs one part in this process, and reports each result or the error that ended it."""
-    module, function = PARTS[name].split(".")
+    module, function = (PARTS | TUNING_PARTS)[name].split(".")
+    plan = replace(REHEARSAL if rehearse else FULL, output=output)
     try:
         if not rehearse and not import_module("torch").cuda.is_available():
             raise RuntimeError("Torch finds no GPU. --rehearse tries this command without one.")
-        for result in getattr(import_module(f"{__package__}.{module}"), function)(REHEARSAL if rehearse else FULL):
+        for result in getattr(import_module(f"{__package__}.{module}"), function)(plan):
             if rehearse and "speed" in result:  # a toy's figures must not pass for the card's
                 result = {"rehearsed": result["speed"]}
             _report(output, {"part": name} | result)

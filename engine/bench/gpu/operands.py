@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.bench import operand_cases as cases
 from engine.bench.cases import ints, noise
-from engine.bench.gpu.card import Ceilings, share, steady_seconds, triton_kernels
+from engine.bench.gpu.card import Ceilings, Work, share, steady_seconds, triton_kernels
 from engine.bench.gpu.checks import KERNEL_TOLERANCE, verdict, worst_row_error
 from engine.bench.gpu.plan import ITEM_BYTES, BenchPlan, Result
 from engine.bench.gpu.quantized import large_weight
@@ -75,8 +75,9 @@ def speeds(plan: BenchPlan) -> Iterator[Result]:
     yield from _time_adapters(plan, kernels)
 
 
-def _time_experts(plan: BenchPlan, kernels: Kernels, ceilings: Ceilings, name: str) -> Iterator[Result]:
-    *sizes, layout, weight_bytes = MIXTURES[name]
+def mixing(plan: BenchPlan, kernels: Kernels, name: str, rows: int, routings: int) -> Work:
+    """Returns one layer's experts on seeded rows, which are routed in so many ways in turn."""
+    *sizes, layout, _ = MIXTURES[name]
     width, middle, count, top_k = map(plan.sized, sizes)
 
     def packed(outputs: int, inputs: int) -> object:
@@ -85,18 +86,25 @@ def _time_experts(plan: BenchPlan, kernels: Kernels, ceilings: Ceilings, name: s
         weight = DenseWeight(noise(outputs, inputs) / inputs**0.5).to(kernels.device)
         return kernels.pack_experts([(weight, None)] * count, count)
 
-    gate_up, down, weights = packed(2 * middle, width), packed(width, middle), top_k * 3 * middle * width
+    gate_up, down = packed(2 * middle, width), packed(width, middle)
     experts = Experts(gate_up=gate_up, down=down, count=count, middle=middle, top_k=top_k)
+    torch.manual_seed(0)
+    (x, out), logits = _random(kernels, 2, rows, width), [_random(kernels, rows, count) for _ in range(routings)]
+
+    def work() -> None:
+        for one in logits:
+            kernels.mix_experts(x, one, experts, out)
+
+    return Work(work, out)
+
+
+def _time_experts(plan: BenchPlan, kernels: Kernels, ceilings: Ceilings, name: str) -> Iterator[Result]:
+    width, middle, _, top_k, _, weight_bytes = MIXTURES[name]
+    weights = top_k * 3 * middle * width
 
     def seconds(rows: int, routings: int) -> float:
-        x, out = _random(kernels, 2, rows, width)
-        logits = [_random(kernels, rows, count) for _ in range(routings)]
-
-        def work() -> None:
-            for one in logits:
-                kernels.mix_experts(x, one, experts, out)
-
-        return steady_seconds(plan, kernels.capture(work)) / routings
+        work = mixing(plan, kernels, name, rows, routings)
+        return steady_seconds(plan, kernels.capture(work.run)) / routings
 
     elapsed = seconds(1, max(ROUTINGS // plan.shrink, 1))
     achieved = weights * weight_bytes / elapsed / ceilings.bytes_per_second

@@ -80,6 +80,12 @@ class BenchPlan:
     large: Mapping[str, Any]
     small: Mapping[str, Any]
     shrink: int = 1
+    output: Path | None = None  # where the results are written
+
+    def earlier(self, speed: str) -> Result | None:
+        """Returns what an earlier part of this run measured under this name, if any did."""
+        results = map(json.loads, self.output.read_text().splitlines() if self.output else ())
+        return next((result for result in results if result.get("speed") == speed), None)
 
     def sized(self, full_size: int) -> int:
         """Returns a size as this run uses it, which in a rehearsal is much smaller."""

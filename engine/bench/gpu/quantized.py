@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from engine.bench import cases
-from engine.bench.gpu.card import Ceilings, share, steady_seconds, triton_kernels
+from engine.bench.gpu.card import Ceilings, Work, share, steady_seconds, triton_kernels
 from engine.bench.gpu.checks import KERNEL_TOLERANCE, verdict, worst_row_error
 from engine.bench.gpu.plan import BenchPlan, Costs, Result
 from engine.bench.layouts import random_weight
@@ -51,7 +51,8 @@ def speeds(plan: BenchPlan) -> Iterator[Result]:
         matrices = [kernels.pack(large_weight(kernels, layout, *shape)) for shape in shapes]
         packed_bytes = sum(matrix.weight.nbytes for matrix in matrices)
         for rows in (1, 32, MOST_FUSED_ROWS, MOST_FUSED_ROWS + 8, 4096) if layout == "q4_k" else (1,):
-            elapsed = _product_seconds(plan, kernels, matrices, plan.sized(rows) if rows > 1 else 1)
+            work = multiplying(kernels, matrices, plan.sized(rows) if rows > 1 else 1)
+            elapsed = steady_seconds(plan, kernels.capture(work.run))
             name, each = f"{layout} products, batch of {rows}", 1e6 * elapsed / plan.sized(TIMED_LAYERS)
             if rows < MOST_FUSED_ROWS:
                 achieved, target = packed_bytes / elapsed / ceilings.bytes_per_second, 0.7 if rows == 1 else 0.45
@@ -67,8 +68,9 @@ def large_weight(kernels: Kernels, layout: str, outputs: int, inputs: int) -> Qu
     return some.rows(torch.arange(outputs, device=kernels.device) % DISTINCT_OUTPUTS)
 
 
-def _product_seconds(plan: BenchPlan, kernels: Kernels, matrices: list[Matrix], rows: int) -> float:
-    """Returns the time of multiplying by each matrix in turn, in a CUDA graph."""
+def multiplying(kernels: Kernels, matrices: list[Matrix], rows: int) -> Work:
+    """Returns the products of seeded rows with each matrix in turn."""
+    torch.manual_seed(0)
     random = partial(torch.randn, rows, device=kernels.device, dtype=kernels.dtype)
     products = [(random(matrix.weight.inputs), matrix, random(matrix.outputs)) for matrix in matrices]
 
@@ -76,4 +78,4 @@ def _product_seconds(plan: BenchPlan, kernels: Kernels, matrices: list[Matrix], 
         for product in products:
             kernels.linear(*product)
 
-    return steady_seconds(plan, kernels.capture(work))
+    return Work(work, products[-1][-1])

@@ -2,40 +2,47 @@
 
 import random
 import statistics
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from engine.bench.cases import PLAIN, ints
-from engine.bench.gpu.card import Ceilings, seconds, share, steady_seconds, triton_kernels
+from engine.bench.gpu.card import Ceilings, seconds, share
 from engine.bench.gpu.plan import BenchPlan, Costs, Job, Result, folder_with
 from engine.bench.gpu.shapes import SHAPES, StepCosts
-from engine.kernels.interface import BLOCK_SIZE, Span, Step
 from engine.kernels.quantization import SCHEMES
 from engine.llm import LLM
 from engine.types.params import SamplingParams
 
+LARGE, DECODING = "Llama-3.1-8B", "{}, one sequence decoding"
+INT4_GAIN = 2.2  # the target, over 16 bits
 TOY_SIZES = {"num_hidden_layers": 4, "hidden_size": 64, "vocab_size": 300}  # for a rehearsal
 
 
 def large_model(plan: BenchPlan) -> Iterator[Result]:
     """Times one sequence's decoding and a long prefill, on the large model."""
-    ceilings, costs, llm = Ceilings(plan), Costs(plan.large), _load(plan, plan.large)
-    yield _decoding(plan, llm, "Llama-3.1-8B", costs, ceilings, 0.75)
+    ceilings, costs, llm = Ceilings(plan), Costs(plan.large), load_dummy(plan, plan.large)
+    yield _decoding(plan, llm, LARGE, costs, ceilings, 0.8)
     tokens = plan.sized(8192)
-    elapsed = _median_seconds(plan, llm, [(_prompt(plan.large, tokens), 1)])
+    elapsed = median_seconds(plan, llm, [(_prompt(plan.large, tokens), 1)])
     achieved = costs.prefill_flops(tokens) / elapsed / ceilings.flops
     yield share("Llama-3.1-8B, prefill of 8,192 tokens", achieved, 0.6, tokens_per_s=tokens / elapsed)
 
 
 def rounded_model(plan: BenchPlan) -> Iterator[Result]:
-    """Times one sequence's decoding on the large model, rounded to 4 bits."""
+    """Times one sequence's decoding on the large model, rounded to 4 bits, and compares it with 16 bits."""
     layers, head = SCHEMES["int4"], SCHEMES["int8"]
     assert layers and head
     costs = Costs(plan.large, layers.bytes_per_value, head.bytes_per_value)
-    ceilings, llm = Ceilings(plan), _load(plan, plan.large, quantization="int4", max_num_seqs=8)
-    yield _decoding(plan, llm, "Llama-3.1-8B in int4", costs, ceilings, 0.55)
+    ceilings, llm = Ceilings(plan), load_dummy(plan, plan.large, quantization="int4", max_num_seqs=8)
+    rounded = _decoding(plan, llm, f"{LARGE} in int4", costs, ceilings, 0.55)
+    yield rounded
+    del llm
+    whole = plan.earlier(DECODING.format(LARGE)) or next(large_model(plan))
+    gain = rounded["tokens_per_s"] / whole["tokens_per_s"]
+    name = f"{LARGE} in int4, against 16 bits"
+    yield {"speed": name, "times": round(gain, 2), "target": INT4_GAIN, "on_target": gain >= INT4_GAIN}
 
 
 def shapes(plan: BenchPlan) -> Iterator[Result]:
@@ -43,29 +50,12 @@ def shapes(plan: BenchPlan) -> Iterator[Result]:
     ceilings, steps = Ceilings(plan), plan.sized(256)
     for name, full in SHAPES.items():
         config = full if plan.shrink == 1 else full | TOY_SIZES
-        costs, llm = StepCosts(config), _load(plan, config, max_num_seqs=16, max_model_len=1024)
+        costs, llm = StepCosts(config), load_dummy(plan, config, max_num_seqs=16, max_model_len=1024)
         for count in (1, 16):
-            elapsed = _median_seconds(plan, llm, [(_prompt(config, 8), steps) for _ in range(count)])
+            elapsed = median_seconds(plan, llm, [(_prompt(config, 8), steps) for _ in range(count)])
             achieved = steps * costs.bytes_read(count) / elapsed / ceilings.bytes_per_second
             yield share(f"{name} shape, {count} decoding", achieved, 0.25, tokens_per_s=count * steps / elapsed)
         del llm  # before the next one is sized
-
-
-def attention(plan: BenchPlan) -> Iterator[Result]:
-    """Times the attention kernel alone, on a batch of decoding sequences."""
-    ceilings, kernels, heads = Ceilings(plan), triton_kernels(plan, plan.dtypes[0]), Costs(plan.large).heads
-    sequences, each = plan.sized(64), plan.sized(2048 // BLOCK_SIZE)
-    cache = kernels.new_cache(1, heads, sequences * each)[0]
-    cache.keys.normal_()
-    cache.values.normal_()
-    spans = [Span(row, 1, each * BLOCK_SIZE - 1, row * each) for row in range(sequences)]
-    tables, unused = random.sample(range(sequences * each), sequences * each), ints(kernels, [])
-    step = Step(unused, unused, unused, unused, ints(kernels, spans), ints(kernels, tables))
-    qkv = torch.randn(sequences, heads.qkv_width, device=kernels.device, dtype=kernels.dtype)
-    out = qkv.new_empty(sequences, heads.queries * heads.size)
-    elapsed = steady_seconds(plan, kernels.capture(lambda: kernels.paged_attention(qkv, step, cache, PLAIN, out)))
-    achieved = 2 * cache.keys.nbytes / elapsed / ceilings.bytes_per_second
-    yield share("attention, 64 sequences of 2,048 decoding", achieved, 0.8, microseconds=elapsed * 1e6)
 
 
 def throughput(plan: BenchPlan) -> Iterator[Result]:
@@ -73,7 +63,9 @@ def throughput(plan: BenchPlan) -> Iterator[Result]:
     ceilings, sizes = Ceilings(plan), random.Random(0)
     lengths = [[plan.sized(sizes.randint(100, 1024)) for _ in range(2)] for _ in range(plan.sized(256))]
     jobs = [(_prompt(plan.small, given), wanted) for given, wanted in lengths]
-    llm = _load(plan, plan.small, gpu_memory_utilization=0.6)  # which leaves room for the baseline
+    began = time.perf_counter()
+    llm = load_dummy(plan, plan.small, gpu_memory_utilization=0.6)  # which leaves room for the baseline
+    yield {"speed": "Qwen3-0.6B, start-up with its graphs", "seconds": round(time.perf_counter() - began, 1)}
     _seconds(plan, llm, [(prompt, 2) for prompt, _ in jobs[:32]])
     elapsed = _seconds(plan, llm, jobs)
     rate = sum(count for _, count in jobs) / elapsed
@@ -91,12 +83,13 @@ def throughput(plan: BenchPlan) -> Iterator[Result]:
 
 def _decoding(plan: BenchPlan, llm: LLM, name: str, costs: Costs, ceilings: Ceilings, target: float) -> Result:
     job = [(_prompt(plan.large, plan.sized(128)), plan.sized(256))]
-    elapsed = _median_seconds(plan, llm, job)
+    elapsed = median_seconds(plan, llm, job)
     achieved = costs.bytes_moved(job) / elapsed / ceilings.bytes_per_second
-    return share(f"{name}, one sequence decoding", achieved, target, tokens_per_s=job[0][1] / elapsed)
+    return share(DECODING.format(name), achieved, target, tokens_per_s=job[0][1] / elapsed)
 
 
-def _load(plan: BenchPlan, config: Mapping[str, Any], **settings: Any) -> LLM:
+def load_dummy(plan: BenchPlan, config: Mapping[str, Any], **settings: Any) -> LLM:
+    """Returns a model of this shape, with random weights."""
     with folder_with(config) as folder:
         return LLM(folder, device=plan.device, load_format="dummy", enable_prefix_caching=False, **settings)
 
@@ -116,7 +109,8 @@ def _seconds(plan: BenchPlan, llm: LLM, jobs: list[Job], **sampling: Any) -> flo
     return seconds(plan, run)
 
 
-def _median_seconds(plan: BenchPlan, llm: LLM, jobs: list[Job]) -> float:
+def median_seconds(plan: BenchPlan, llm: LLM, jobs: list[Job]) -> float:
+    """Returns the time that these jobs take together, after a warm-up."""
     return statistics.median([_seconds(plan, llm, jobs) for _ in range(4)][1:])
 
 

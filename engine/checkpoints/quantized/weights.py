@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from engine.kernels.weights import QuantizedWeight
 
-# The scales of activations and of the KV cache, which we keep wider.
+# The scales of activations, which we keep wider, and of the KV cache, which are read apart.
 UNUSED_SCALES = re.compile(r".*\.((input|output|act|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub)")
 
 

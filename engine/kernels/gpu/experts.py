@@ -140,4 +140,5 @@ def _tiling(stack: StackedExperts, dtype: torch.dtype, rows: int, card: GpuPrope
         return FLOAT32
     choices = DENSE if stack.packed is None else PACKED_ON_HOPPER if card.generation == 9 else PACKED
     usual = next((tiling for tiling in choices if rows <= tiling.rows), choices[-1])
-    return card.tuned(f"experts {usual.rows} rows {16 if stack.packed is None else stack.packed.bits.value}-bit", usual)
+    bits = sum(plane.bits.value for plane in (stack.packed.low, stack.packed.high) if plane) if stack.packed else 16
+    return card.tuned(f"experts {usual.rows} rows {bits}-bit", usual)

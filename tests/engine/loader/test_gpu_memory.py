@@ -48,7 +48,7 @@ def card(monkeypatch):
         memory_reserved=lambda: card.reserved,
         mem_get_info=lambda: (card.free - card.reserved, card.total_memory),
     )
-    dtypes = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "dtype")}
+    dtypes = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float8_e4m3fn", "dtype")}
     pretended = SimpleNamespace(cuda=cuda, device=lambda *_: torch.device("cpu"), **dtypes)
     monkeypatch.setattr("engine.loader.gpu.gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.setattr("engine.loader.gpu.torch", pretended)
@@ -250,6 +250,14 @@ def test_gemma_3_never_computes_in_float16_which_it_overflows(card, tmp_path):
     with pytest.raises(InvalidConfig, match="overflow float16"):
         start(tmp_path, dtype="half")
     assert not preflight(EngineConfig(model=str(tmp_path), dtype="half")).misfit  # a CPU computes in float32
+
+
+def test_an_fp8_cache_holds_twice_the_tokens_as_the_estimate_says(card, tiny):
+    llm = start(tiny, gpu_memory_utilization=0.75, kv_cache_dtype="fp8")
+    assert (cache_bytes(llm), llm.engine.info.kv_cache_tokens) == (412 * MIB, 2 * 1_687_552)
+    room = DeviceMemory(total_bytes=24 * GIB, free_bytes=24 * GIB, is_gpu=True)
+    wide, narrow = (preflight(EngineConfig(model=str(tiny), kv_cache_dtype=one), room) for one in ("auto", "fp8_e5m2"))
+    assert wide.cache_bytes == 2 * narrow.cache_bytes
 
 
 def test_a_hybrids_states_are_taken_from_its_share_beside_the_kv_cache(card, tmp_path):

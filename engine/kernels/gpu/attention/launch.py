@@ -3,7 +3,7 @@
 Spans of a few rows, as in decoding, get low tiles, and the others get tall ones. A step with both launches twice.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -110,6 +110,8 @@ class GpuAttention:
         usual, kind = self._usual_tiling(heads, decoding=decoding), "decoding" if decoding else "prompt"
         if self._dtype == torch.float32:
             return usual
+        if cache_dtype.itemsize == 1 and not decoding:  # converted keys and values take registers
+            usual = replace(usual, positions=max(usual.positions // 2, SMALLEST_TILE))
         name = f"attention {kind} {usual.rows}x{_channels(heads)} {8 * cache_dtype.itemsize}-bit"
         return self._card.tuned(name, usual)
 
