@@ -50,6 +50,10 @@ def _only_names_tags(config: Any) -> bool:
 
 
 VLLM_OPTIONS: dict[str, VllmOption] = {
+    **_refused(
+        "Leave it out. An FP8 KV cache is used in every layer, with the checkpoint's scales or else 1.",
+        "kv-cache-dtype-skip-layers=* calculate-kv-scales",
+    ),
     **_needless(
         "the formats of messages, tool calls and thinking are read from the chat template",
         """enable-auto-tool-choice tool-call-parser= tool-parser-plugin= tool-strict-level= reasoning-parser=
@@ -74,7 +78,7 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
     **_needless(
         "the engine lays out its own memory and caches",
         """block-size= swap-space= num-gpu-blocks-override= enable-extensible-kv-cache prefix-caching-hash-algo=
-        prefix-cache-retention-interval= prefix-match-unit= kv-cache-dtype-skip-layers=* calculate-kv-scales
+        prefix-cache-retention-interval= prefix-match-unit=
         kv-sharing-fast-prefill swa-bounded-replay disable-sliding-window disable-hybrid-kv-cache-manager
         use-v2-block-manager mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-cache-mode= mamba-block-size=
         enable-mamba-shared-prefix-checkpoint enable-mamba-cache-stochastic-rounding mamba-cache-philox-rounds=

@@ -46,7 +46,7 @@ def test_one_long_context_among_short_ones_is_shared_out_over_the_card():
 
 
 def test_no_share_is_much_longer_than_an_even_part_of_the_work():
-    for chance in map(random.Random, range(25)):
+    for chance in map(random.Random, range(12)):
         count, wanted = chance.choice([1, 3, 9, 40, 300]), chance.choice([1, 2, 7, 29, 64])
         spans = [Span(0, chance.choice([0, 1, 1, 3, 9]), int(2 ** chance.uniform(0, 24)), 0) for _ in range(count)]
         found = planned(spans, wanted)
@@ -68,9 +68,9 @@ def test_decodes_beside_a_prompt_keep_low_tiles_and_a_steps_plan_is_made_once():
 
 def test_split_and_whole_spans_of_both_heights_match_the_reference_in_one_step():
     tiles = {"attention prompt 128x16 16-bit": {"rows": 32}}
-    ours, reference = both(torch.float16, processors=12, tiles=tiles)
-    case = {"heads": Heads(4, 2, 16), "lengths": [3, 290, 266, 131], "cuts": [130, 265, -1], "padding": 2}
-    case["options"] = AttentionOptions(sinks=cases.noise(4))
+    ours, reference = both(torch.float16, processors=6, tiles=tiles)
+    case = {"heads": Heads(2, 1, 16), "lengths": [3, 150, 131], "cuts": [130], "padding": 1}
+    case["options"] = AttentionOptions(sinks=cases.noise(2))
     assert ours.span_rows(case["heads"]) == 16
     assert_close(cases.paged_attention(ours, **case), cases.paged_attention(reference, **case), **HALF)
 

@@ -18,7 +18,7 @@ VARLEN_ROWS = 64  # texts to embed are short, and would leave much of a taller t
 SMALLEST_TILE = 16  # that the tensor cores take
 QUERY_TILE_BYTES = 32 * 1024
 KEY_TILE_BYTES = 16 * 1024  # as much again for values, and more for those on their way
-MERGED_CHANNELS = 128  # by one program
+MERGED_VALUES = 8192  # by one program
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,13 @@ class GpuAttention:
             num_stages=tiling.stages,
         )
         if wanted > 1:
-            tile_rows, channels = min(tiling.rows, rows[-1] * heads.group), min(channels, MERGED_CHANNELS)
-            shares.merge_shares[tile_rows * cdiv(heads.size, channels), programs, min(spans, wanted // 2)](
+            tile_shares = min(next_power_of_2(wanted), shares.MOST_SHARES.value)
+            channels = min(channels, MERGED_VALUES // tile_shares)
+            tile_rows = min(MERGED_VALUES // (tile_shares * channels), tiling.rows)
+            pieces = cdiv(min(tiling.rows, rows[-1] * heads.group), tile_rows) * cdiv(heads.size, channels)
+            shares.merge_shares[pieces, programs, min(spans, wanted // 2)](
                 *(parts, log_totals, step.spans, *plan, out, heads.queries, heads.kv, heads.size),
-                *(tiling.rows, channels),
+                *(tiling.rows, tile_rows, tile_shares, channels),
                 num_warps=4,
             )
 

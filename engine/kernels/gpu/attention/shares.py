@@ -73,25 +73,27 @@ def merge_shares(
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,  # `attend`'s
+    ATTENDED_ROWS: tl.constexpr,  # in a tile of `attend`
+    TILE_ROWS: tl.constexpr,
+    TILE_SHARES: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
 ) -> None:
-    """Combines a split span's shares by their softmax totals. A program takes some channels of one row of a tile."""
+    """Combines a split span's shares by their softmax totals. A program takes a piece of one of `attend`'s tiles."""
     GROUP: tl.constexpr = QUERIES // KV
-    SPLITS: tl.constexpr = (GROUP + TILE_ROWS - 1) // TILE_ROWS
+    SPLITS: tl.constexpr = (GROUP + ATTENDED_ROWS - 1) // ATTENDED_ROWS
     PIECES: tl.constexpr = (SIZE + TILE_CHANNELS - 1) // TILE_CHANNELS
     if tl.program_id(2) >= tl.load(counts + 1):
         return
-    first, program, tile_row = tl.load(firsts + tl.program_id(2)), tl.program_id(1), tl.program_id(0) // PIECES
+    first, program = tl.load(firsts + tl.program_id(2)), tl.program_id(1)
     span, shares = spans + 4 * tl.load(items + first * ITEM_FIELDS), tl.load(items + first * ITEM_FIELDS + 2)
-    lane, share = program % SPLITS * TILE_ROWS + tile_row, tl.arange(0, MOST_SHARES)
-    if lane < tl.load(span + 1) * GROUP:
-        channels = tl.program_id(0) % PIECES * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)
-        places = ((first + share) * (KV * SPLITS) + program) * TILE_ROWS + tile_row
-        logs = tl.load(log_totals + places, share < shares, LOWEST)
-        weights = tl.exp2(logs - tl.max(logs, 0))
-        real = (share < shares)[:, None] & (channels < SIZE)[None, :]
-        tile = tl.load(parts + (places * SIZE)[:, None] + channels[None, :], real, 0.0)
-        result = (tl.load(span) + lane // GROUP).to(tl.int64) * QUERIES + program // SPLITS * GROUP + lane % GROUP
-        merged = tl.sum(tile * weights[:, None], 0) / tl.sum(weights, 0)
-        tl.store(out + result * SIZE + channels, merged, channels < SIZE)
+    tile_rows = tl.program_id(0) // PIECES * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None, None]
+    lanes, share = program % SPLITS * ATTENDED_ROWS + tile_rows, tl.arange(0, TILE_SHARES)[None, :, None]
+    channels = tl.program_id(0) % PIECES * TILE_CHANNELS + tl.arange(0, TILE_CHANNELS)[None, None, :]
+    real_rows = lanes < tl.load(span + 1) * GROUP
+    places, real = ((first + share) * (KV * SPLITS) + program) * ATTENDED_ROWS + tile_rows, real_rows & (share < shares)
+    logs = tl.load(log_totals + places, real, LOWEST)
+    weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
+    tile = tl.load(parts + places * SIZE + channels, real & (channels < SIZE), 0.0)
+    merged = tl.sum(tile * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
+    results = (tl.load(span) + lanes // GROUP).to(tl.int64) * QUERIES + program // SPLITS * GROUP + lanes % GROUP
+    tl.store(out + results * SIZE + channels, merged, real_rows & (channels < SIZE))
