@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from engine.types import EngineConfig, ModelInfo
 from inference_site.fields import JSONText
+from inference_site.registry.adapters import AdapterSource
 from inference_site.registry.model_settings import ModelSettings, WorkingSettings
 from inference_site.registry.placements import Placement, PlacementStatus
 
@@ -106,6 +107,7 @@ class Replica(models.Model):
     refused = models.BooleanField(default=False)  # it never ran: the planner found no place for it
     info = JSONText(ModelInfo)  # None until it has loaded
     load = JSONText(EngineLoad)  # None while it is idle
+    failed_adapters = JSONText(list[AdapterSource])  # those that it couldn't open when it last tried
     log = models.TextField(blank=True)  # the last lines, once it has ended
     started_at = models.DateTimeField("started", auto_now_add=True)
     ready_at = models.DateTimeField(null=True)
@@ -195,6 +197,9 @@ class Replica(models.Model):
 
     def report_use(self, at: datetime | None) -> None:
         self._row().update(used_at=at)
+
+    def report_failed_adapters(self, adapters: list[AdapterSource]) -> None:
+        self._row().update(failed_adapters=adapters)
 
     def report_download(self, done: int, total: int) -> None:
         state = self.State.DOWNLOADING if done < total else self.State.LOADING

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
 
+import psutil
 from msgspec import msgpack
 
 from workers.ipc.messages import Command, Load, Report
@@ -35,7 +36,15 @@ class EngineHost:
         self.pid = self._process.pid
         pid_files.record("engine", self.pid, model_name)
         self._sender = ThreadPoolExecutor(1, "engine-sender")
-        self.heard_at = time.monotonic()
+        self.heard_at = self._ran_at = time.monotonic()
+        self._cpu_seconds = 0.0
+
+    def seconds_unscheduled(self) -> float:
+        """Returns for how long the process has used no processor time, as far as the calls to this have seen."""
+        with suppress(psutil.Error):
+            if (used := sum(psutil.Process(self.pid).cpu_times()[:2])) != self._cpu_seconds:
+                self._cpu_seconds, self._ran_at = used, time.monotonic()
+        return time.monotonic() - max(self._ran_at, self.heard_at)
 
     def send(self, message: Command | Load) -> None:
         """Queues a message for the engine. One for a dead engine is dropped: its death shows in `reports`."""

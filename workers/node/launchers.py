@@ -77,4 +77,5 @@ class Launchers:
                 return Child("worker", [str(replica_id)], model_name, [engines.fileno()], log, launcher=workers)
             except OSError as error:
                 logger.warning("%s starts slowly, because %s.", model_name, error)
+                self._workers.stop()  # one that hangs would hold the node up at every start
         return Child("worker", python("inference_site", "replica", str(replica_id)), model_name, log=log)

@@ -17,6 +17,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import NoReturn
 
 import psutil
@@ -27,7 +28,8 @@ READY = b"ready"
 FORK_SECONDS = 10
 MESSAGE_BYTES, MOST_FDS = 4096, 8
 POLL_SECONDS = 0.1
-UNKNOWN_STATUS = 1  # of a process that has outlived its launcher
+LOOK_SECONDS = 1  # between two looks at a process, and for which its launcher may then be late with its exit status
+UNKNOWN_STATUS = 1  # of a process whose launcher has died or is frozen
 
 Main = Callable[[list[str], list[int]], object]  # is given the arguments and the file descriptors of a request
 
@@ -52,9 +54,9 @@ class ForkedProcess:
             passed = [theirs.fileno(), sys.stderr.fileno() if log is None else log, *fds]
             socket.send_fds(launcher, [json.dumps([group, arguments]).encode()], passed)
             theirs.close()
-            if not select.select([ours], [], [], FORK_SECONDS)[0]:
+            if not wait([ours], FORK_SECONDS):
                 raise TimeoutError("its launcher didn't answer")
-            self._news = os.fdopen(ours.detach(), "rb")  # a line with its pid, and later one with its exit status
+            self._news = os.fdopen(ours.detach(), "rb", 0)  # a line with its pid, and later its exit status
         if not (line := self._news.readline()) or not line.startswith(b"pid "):
             self._news.close()
             raise ChildProcessError("its launcher couldn't start it")
@@ -83,13 +85,22 @@ class ForkedProcess:
     def _watch(self) -> None:
         """Waits for the exit, and then signals this process as the system would for a child of its own."""
         with self._news:
-            line = self._news.readline()
-        with suppress(psutil.Error):
-            while not line and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE:
-                time.sleep(POLL_SECONDS)
+            is_late = False
+            while not (has_news := wait([self._news], LOOK_SECONDS)) and not is_late:
+                is_late = self._has_exited()
+            line = self._news.readline() if has_news else b""
+        while not line and not self._has_exited():
+            time.sleep(POLL_SECONDS)
         self.returncode = int(line) if line else UNKNOWN_STATUS
         self._ended.set()
         os.kill(os.getpid(), signal.SIGCHLD)
+
+    def _has_exited(self) -> bool:
+        """Asks the system. A process shows as a zombie while its other threads still hold its memory."""
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+        return True
 
 
 def serve_forks(fd: int, main: Main) -> NoReturn:

@@ -24,6 +24,7 @@ from inference_site.jobs.values import AttemptId
 from inference_site.registry.models import Replica
 from inference_site.registry.replicas import HEARTBEAT_TIMEOUT
 from workers.replica import queries
+from workers.replica.adapters import FailedAdapters
 from workers.replica.attempt import Attempt
 from workers.replica.queries import Summary
 from workers.replica.sampling_defaults import SamplingDefaults
@@ -71,6 +72,7 @@ class Claims:
         self.spare_batch_slots = max(2, sequences // 4)
         self.batch_slots = sequences + self.spare_batch_slots
         self.sampling_defaults = SamplingDefaults(replica.model_id)
+        self.failed_adapters = FailedAdapters(replica)
         self.held: dict[AttemptId, Attempt] = {}
         self.passed_over: set[RequestQueue] = set()  # those that have single requests waiting for a slot
         self._slots = {"single": self.single_slots, "media": self.single_slots - TEXT_SLOTS, "batch": self.batch_slots}
@@ -108,6 +110,11 @@ class Claims:
         least = min((loads.get(pk, 0) + 1) / size for pk, size in sizes.items())
         return least <= 1 and least < (loads.get(self._replica.pk, 0) + 1) / self._sequences
 
+    def leaves_to_others(self, request_id: str) -> bool:
+        """Returns whether a request is for an adapter that this node lacks, and another may have."""
+        left = self.failed_adapters.left_to_others()
+        return bool(left) and Request.objects.filter(pk=request_id, adapter__in=left).exists()
+
     def take_offered(self, request_id: str) -> Attempt | None:
         """Claims a request that Celery has offered, unless its key has no slot, or has other requests waiting."""
         if not self.accepting or self.in_quarantine:
@@ -134,16 +141,17 @@ class Claims:
     def take_waiting(self) -> list[Attempt]:
         """Fills the free slots from the database: with single requests that no message will bring, and batch rows."""
         if self.accepting and not self._taken:
-            singles = self._overdue()
+            singles, rows_to_take = self._overdue(), self._claimable()
             batches = queries.waiting_batches(self._replica.model_id).all()
             queues = (RequestQueue(key_id, team_id, BATCH, pk) for key_id, team_id, pk, _ in batches)
+            if self.failed_adapters.left_to_others():  # or a batch that has only their rows would keep slots empty
+                queues = (queue for queue in queues if rows_to_take.filter(batch=queue.batch_id).exists())
             self._turns = {queue: self._turns.get(queue, 0) for queue in queues}
             shares = self._share_out(singles)
             self.passed_over = {queue for queue, rows in singles.items() if len(rows) > shares[queue]}
             for queue, share in shares.items():
                 if queue.batch_id:
-                    rows = Request.objects.claimable(self._replica.model_id).filter(batch=queue.batch_id)
-                    rows = rows.order_by("priority", "queued_at")
+                    rows = rows_to_take.filter(batch=queue.batch_id).order_by("priority", "queued_at")
                 else:  # more than its share are candidates, since other workers may be claiming the same
                     ids = [row.pk for row in singles[queue][: share + self.most_held]]
                     rows = queries.waiting_singles(self._replica.model_id).filter(pk__in=ids)
@@ -158,7 +166,7 @@ class Claims:
         """Returns whether this engine is to run the quarantined requests. An idle or a new engine is preferred."""
         quarantined = Request.objects.filter(model=self._replica.model_id, quarantined=True)
         statuses = set(quarantined.values_list("status", flat=True))
-        if not self.accepting or statuses != {Status.QUEUED}:
+        if not self.accepting or statuses != {Status.QUEUED} or not self._claimable(quarantined=True).exists():
             self._quarantined_since = None
             return False
         self._quarantined_since = self._quarantined_since or time.monotonic()
@@ -170,7 +178,7 @@ class Claims:
 
     def take_quarantined(self) -> Attempt | None:
         """Claims the one with the fewest crashes, and a single request before a batch row. None ends the quarantine."""
-        waiting = Request.objects.claimable(self._replica.model_id, quarantined=True)
+        waiting = self._claimable(quarantined=True)
         attempts = self._hold(waiting.order_by("crashes", "background", "queued_at")) if self.accepting else []
         self.in_quarantine = bool(attempts)
         return attempts[0] if attempts else None
@@ -200,6 +208,11 @@ class Claims:
         for which in cancelled.keys() - self.held.keys():
             ours.filter(pk=which.request_id).requeue()
         return [which for which in self.held if cancelled.get(which, True)]
+
+    def _claimable(self, *, quarantined: bool = False) -> RequestQuerySet:
+        """Selects the model's queued requests, but for those that it leaves to other nodes."""
+        waiting = Request.objects.claimable(self._replica.model_id, quarantined=quarantined)
+        return waiting.exclude(adapter__in=left) if (left := self.failed_adapters.left_to_others()) else waiting
 
     def _share_out(self, singles: dict[RequestQueue, list[Any]]) -> Counter[RequestQueue]:
         """Returns how many of the free slots each queue gets.
@@ -273,9 +286,12 @@ class Claims:
         """Returns the single requests that were passed over, or whose message should have come by now, in order."""
         queues = defaultdict(list)
         late, awaited = timezone.now() - IN_TRANSIT, cache(self._is_awaited)
-        backed_off = set(self._backed_off())
+        skipped = set(self._backed_off())
+        if left := self.failed_adapters.left_to_others():
+            theirs = queries.waiting_singles(self._replica.model_id).filter(adapter__in=left)
+            skipped.update(theirs.values_list("pk", flat=True))
         for row in map(Summary._make, queries.summaries(self._replica.model_id).all()):
-            if row.pk in backed_off:
+            if row.pk in skipped:
                 continue
             queue = RequestQueue.of(row)
             of_model: Any = row.fingerprint and row.fingerprint.partition("+")[0]  # without its adapter's

@@ -29,7 +29,7 @@ from inference_site.jobs.values import AttemptId, ChoiceDelta, Ended, Follow, In
 from inference_site.registry.models import Replica
 from workers.ipc.engine_host import EngineHost
 from workers.ipc.messages import Abort, Add, RequestRejected
-from workers.replica.adapters import Adapters
+from workers.replica.adapters import Adapters, LeftToOthers
 from workers.replica.attempt import Attempt, AttemptOver
 from workers.replica.backlog import Backlog
 from workers.replica.budget import await_budget
@@ -67,7 +67,7 @@ class Tasks:
         self.has_room = threading.Event()  # tells the feeder to look for work
         self._model_id = replica.model_id
         self.prompts = Prompts(replica, info, self.claims.sampling_defaults)
-        self._adapters = Adapters(replica, info, database)
+        self._adapters = Adapters(replica, info, database, self.claims.failed_adapters)
         self._engine = engine
         self._database = database
         self._lock = threading.Lock()  # over `_in_engine`, `_pools`, and every change to an attempt
@@ -169,8 +169,9 @@ class Tasks:
 
     def _take_or_pass_on(self, request_id: str, passes: int) -> Attempt | None:
         """Makes all the queries that an offer needs, so that they share one turn at the database."""
-        if self.claims.accepting and not self.claims.should_pass_on(passes):
-            return self.claims.take_offered(request_id)
+        claims = self.claims
+        if claims.accepting and not claims.should_pass_on(passes) and not claims.leaves_to_others(request_id):
+            return claims.take_offered(request_id)
         if passes < MAX_PASSES:
             broker().enqueue(request_id, self._model_id, passes + 1)
         return None
@@ -190,6 +191,8 @@ class Tasks:
             stage(attempt, *args)
         except AttemptOver:
             self._end(attempt, Status.CANCELLED)
+        except LeftToOthers:
+            self._end(attempt, Status.QUEUED)
         except InvalidRequest as error:
             self._refuse(attempt, error)
         except ApiError as error:

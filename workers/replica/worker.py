@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 BEAT_SECONDS = 2
 DRAINING_BEAT_SECONDS = 0.2
 USE_SECONDS = 0.4  # between two reports that it has work, so that the planner doesn't take it for idle
+MOST_DOUBLINGS = 7  # of the time to drain
 REQUEUE_SECONDS = 4
 PROGRESS_LINES = 10  # for one download
 STATISTICS_SECONDS = 2
@@ -54,9 +55,10 @@ class Worker:
         self._engine = EngineHost(self._name, engine_launcher)
         self._meter = LoadMeter()
         self._tally = Tally(replica.model_id)
+        self._has_loaded = False
         self._tasks: Tasks | None = None
         self._consumer: Consumer | None = None
-        self._drain_deadline: float | None = None
+        self._draining_since: float | None = None
         self._used_at: datetime | None = None  # as last reported
         self._next_progress_bytes = 0
         self._stamps: dict[str, Stamp] | None = None  # of a local model's files, before the engine read any
@@ -65,7 +67,7 @@ class Worker:
     def run(self) -> None:
         self._spawn(self._read_engine)
         while not self._faults and not self._alarm.out_of_time and self._beat():
-            self._rest(BEAT_SECONDS if self._drain_deadline is None else DRAINING_BEAT_SECONDS)
+            self._rest(BEAT_SECONDS if self._draining_since is None else DRAINING_BEAT_SECONDS)
         self._requeue_held()
         error, failed = self._faults[0] if self._faults else ("", False)
         if error:
@@ -91,6 +93,8 @@ class Worker:
         self._used_at = self._tasks.claims.used_at if self._tasks else None
         state = self._database.run_unsynced(self._replica.beat, self._meter.read(), self._used_at)
         if (tasks := self._tasks) is None or self._consumer is None:
+            if not self._has_loaded and self._engine.seconds_unscheduled() > settings.STALL_SECONDS:
+                self._fail(f"The engine made no progress for {settings.STALL_SECONDS} seconds while it loaded.")
             return state in Replica.STARTING
         for which in self._database.run_unsynced(tasks.claims.reconcile):
             tasks.stop(which)
@@ -98,17 +102,29 @@ class Worker:
             self._lose_engine(f"The engine made no progress for {settings.STALL_SECONDS} seconds.")
         if state != Replica.State.DRAINING:
             return state is not None
-        if self._drain_deadline is None:
-            self._drain_deadline = time.monotonic() + settings.DRAIN_SECONDS
+        if self._draining_since is None:
+            self._draining_since = time.monotonic()
             self._database.run(tasks.claims.close)
             self._consumer.stop_taking()
-        if time.monotonic() < self._drain_deadline:
+        seconds = time.monotonic() - self._draining_since
+        if seconds < settings.DRAIN_SECONDS or seconds < self._longer_drain(tasks):
             return bool(tasks.claims.held)
         if held := len(tasks.claims.held):
-            logger.warning("%s still has %d requests after %s s of draining.", self._name, held, settings.DRAIN_SECONDS)
+            logger.warning("%s still has %d requests after %d s of draining.", self._name, held, seconds)
         if not self._database.run(self._replica.has_successor):
             tasks.interrupt_all(WITHDRAWN)  # no one will carry them on, so what they have is stored now
         return False
+
+    def _longer_drain(self, tasks: Tasks) -> float:
+        """Returns the seconds for which a model that takes turns may drain: twice as many for each earlier attempt.
+
+        A prompt that was half read starts again, so one that outlasts a turn would otherwise never be answered.
+        """
+        earlier = max((which.attempt for which in list(tasks.claims.held)), default=1) - 1
+        takes_turns = self._replica.model.row().filter(enabled=True, on_demand=True)
+        if not (earlier and self._database.run(takes_turns.exists)):
+            return 0
+        return float(settings.DRAIN_SECONDS * 2 ** min(earlier, MOST_DOUBLINGS))
 
     def _requeue_held(self) -> None:
         """Queues its requests again. The reaper does so for any that take too long, which lose only their progress."""
@@ -138,6 +154,7 @@ class Worker:
                 case Downloading(done, total):
                     self._note_download(done, total)
                 case Loaded(info, other_ranks):
+                    self._has_loaded = True
                     for pid in other_ranks:
                         pid_files.record("engine", pid, self._name)
                     self._open(info)
