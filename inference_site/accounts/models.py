@@ -127,6 +127,8 @@ class ApiKey(models.Model):
     refilled_at = models.DateTimeField(default=timezone.now, editable=False)  # when its request bucket is full
     # Set on the key that a console user's own work runs under.
     owner = models.OneToOneField(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, editable=False)
+    # Rotating a key opens its requests. So an operator key may rotate others only if whoever made it one could.
+    rotates_others = models.BooleanField(default=True, editable=False)
     first = models.BooleanField(default=False, editable=False)  # the one that INFERENCE_API_KEY sets
     # True for a key that `--api-key` lists, and False for one that was revoked because the flag no longer does.
     listed = models.BooleanField(null=True, editable=False)

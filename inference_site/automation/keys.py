@@ -13,14 +13,22 @@ from rest_framework.response import Response
 from engine.types import InvalidRequest
 from inference_site.accounts.models import LIMITS, ApiKey, Team, refuse_past_expiry
 from inference_site.accounts.rotation import MAX_OVERLAP, check_import, describe_rotation, rotate
+from inference_site.api.http.auth import caller
 from inference_site.automation.base import OperatorView, changes_to
 from inference_site.batches.revocation import cancel_revoked_work
 from inference_site.common.changes import describe_changes, describe_values
+from inference_site.common.errors import ApiError, Failure
 from inference_site.jobs.limits import follow_team
 from inference_site.registry.names import allowable_names, look_up
 from inference_site.usage.models import tokens_this_month
 
 MAX_MODELS = 1000
+ROTATES_ONLY_ITSELF = Failure(
+    403,
+    "not_a_prompt_reader",
+    "A new secret opens a key's stored requests, and this operator key was made by someone who may not read prompts. "
+    "Use one that an administrator or a Prompt reader made.",
+)
 UNCACHED = {"Cache-Control": "no-store"}
 
 
@@ -98,7 +106,7 @@ class Keys(KeyView):
 
     def post(self, request: Request) -> Response:
         imported = (given := self.read().validated_data).pop("key", None)
-        secret = (key := ApiKey(**given)).issue(imported)
+        secret = (key := ApiKey(**given, rotates_others=caller(request).rotates_others)).issue(imported)
         self.record(key, f"Created{describe_values(changes_to(ApiKey(), given))}", ADDITION)
         return Response({**self.show(key.pk), "key": secret}, 201, headers=UNCACHED)
 
@@ -111,7 +119,10 @@ class OneKey(KeyView):
 
     def patch(self, request: Request, pk: int) -> Response:
         changes = self.read(key := self.find(pk)).validated_data
-        return self._change(key, changes, describe_changes(changes_to(key, changes)))
+        what = describe_changes(changes_to(key, changes))
+        if changes.get("operator") and not key.operator:
+            changes["rotates_others"] = caller(request).rotates_others
+        return self._change(key, changes, what)
 
     def delete(self, request: Request, pk: int) -> Response:
         """Revokes the key, which cancels its unfinished work. The row stays, since its requests name it."""
@@ -131,6 +142,8 @@ class KeyRotation(KeyView):
 
     def post(self, request: Request, pk: int) -> Response:
         key, given = self.find(pk), self.read(kind=RotationSerializer).validated_data
+        if not (caller(request).rotates_others or caller(request).pk == pk):
+            raise ApiError(ROTATES_ONLY_ITSELF)
         try:
             secret = rotate(key, overlap := timedelta(seconds=given["overlap_seconds"]), given["key"])
         except ValidationError as error:

@@ -18,7 +18,7 @@ from inference_site.accounts.rotation import LONGEST, check_import, describe_rot
 from inference_site.batches.revocation import cancel_revoked_work, describe_unfinished
 from inference_site.console.admin.base import ConsoleAdmin
 from inference_site.console.forms.secrets import UNSAVED, RotationForm
-from inference_site.console.pages import api_url, page, paged, record
+from inference_site.console.pages import READ_CONTENT, api_url, page, paged, record, require
 from inference_site.jobs.limits import follow_team
 from inference_site.registry.names import allowable_names, served_names
 from inference_site.usage.models import tokens_this_month
@@ -110,8 +110,10 @@ class ApiKeyAdmin(ConsoleAdmin):
         return {"unfinished": describe_unfinished(obj)}
 
     def save_model(self, request: HttpRequest, obj: Any, form: Any, change: bool) -> None:
+        if obj.operator and "operator" in form.changed_data:
+            obj.rotates_others = request.user.has_perm(READ_CONTENT)
         if change:
-            obj.save(update_fields=set(form.changed_data) - {"secret"})
+            obj.save(update_fields={*form.changed_data, "rotates_others"} - {"secret"})
             if "team" in form.changed_data:
                 follow_team(obj)
             cancel_revoked_work()
@@ -123,11 +125,11 @@ class ApiKeyAdmin(ConsoleAdmin):
 
     def rotation(self, request: HttpRequest, pk: int, form: RotationForm | None = None) -> HttpResponse:
         """Renders the form that rotates a key."""
-        key = _with_secret(pk)
+        key = _to_rotate(request, pk)
         return page(request, "keys/rotate", "Rotate", opts=self.opts, original=key, form=form or RotationForm())
 
     def rotate(self, request: HttpRequest, pk: int) -> HttpResponse:
-        key: Any = _with_secret(pk)
+        key: Any = _to_rotate(request, pk)
         if (form := RotationForm(request.POST)).is_valid():
             try:
                 key.new_secret = rotate(key, **form.cleaned_data)
@@ -157,7 +159,11 @@ class ApiKeyAdmin(ConsoleAdmin):
         return self.to_page(key)
 
 
-def _with_secret(pk: int) -> ApiKey:
+def _to_rotate(request: HttpRequest, pk: int) -> ApiKey:
+    """Returns a key that this user may give a new secret, or raises a 404 or a 403."""
     if not (key := get_object_or_404(ApiKey, pk=pk)).has_secret:
         raise Http404
+    require(
+        request.user.has_perm(READ_CONTENT), "A new secret opens the key's prompts, so it takes a role that reads them."
+    )
     return key

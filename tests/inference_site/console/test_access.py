@@ -1,5 +1,6 @@
 """Who may see and do what, and that no one's text becomes markup."""
 
+import json
 import logging
 from datetime import timedelta
 
@@ -71,7 +72,6 @@ def site(model, replica, app_key, new_request, new_batch, admin_user, redis):
         "operating": [
             *(f"{MODELS}add/", f"{MODELS}{model.pk}/delete/", f"{KEYS}add/", "/admin/playground/"),
             *(f"{ALIASES}add/", f"{ALIASES}{alias.pk}/delete/", f"{TEAMS}add/", f"{TEAMS}{team.pk}/delete/"),
-            f"{KEYS}{app_key.pk}/rotation/",
         ],
         "changing": [
             *(f"{MODELS}{model.pk}/control/", f"{MODELS}check/", f"{KEYS}{app_key.pk}/revoke/", "/admin/token/"),
@@ -128,6 +128,28 @@ def test_an_operator_changes_things_only_by_post_and_reads_no_one_elses_prompts(
     assert statuses(operator.get, [*site["reading"], site["both"][0], "/admin/auth/user/"]) == {403}
     assert operator.post(site["both"][1]).status_code == 403
     assert not any("private" in operator.get(path).text for path in site["viewing"])
+
+
+def test_rotation_opens_no_prompts_to_an_operator_who_may_not_read_them(member, app_key, client):
+    def call(secret, path, method="POST", **body):
+        headers = {"Authorization": f"Bearer {secret}"}
+        return client.generic(method, f"/api/keys{path}", json.dumps(body), "application/json", headers=headers)
+
+    operator, reader = member("Operator"), member("Operator", "Prompt reader")
+    assert operator.get(f"{KEYS}{app_key.pk}/rotation/").status_code == 403
+    assert operator.post(f"{KEYS}{app_key.pk}/rotate/", {"overlap": 0}).status_code == 403
+    assert reader.get(f"{KEYS}{app_key.pk}/rotation/").status_code == 200
+
+    older = [(key := ApiKey(name=name), key.issue()) for name in ("promoted in the console", "promoted by the API")]
+    for user, secret in ((operator, "the-operators"), (reader, "the-readers")):
+        user.post(f"{KEYS}add/", {"name": secret, "secret": secret, "operator": "on"})
+    operator.post(f"{KEYS}{older[0][0].pk}/change/", {"name": "promoted", "operator": "on"})
+    call("the-operators", f"/{older[1][0].pk}", "PATCH", operator=True)
+    child = call("the-operators", "", name="child", operator=True).json()
+    for secret in ("the-operators", child["key"], older[0][1], older[1][1]):
+        assert call(secret, f"/{app_key.pk}/rotate").json()["error"]["code"] == "not_a_prompt_reader"
+    assert call(child["key"], f"/{child['id']}/rotate").status_code == 200
+    assert call("the-readers", f"/{app_key.pk}/rotate").status_code == 200
 
 
 def test_no_one_changes_anything_from_another_site_and_a_stranger_sees_only_the_login(site, admin_user, member):

@@ -82,6 +82,6 @@ def test_the_console_shows_finds_exports_replays_and_deletes_its_request(member,
     curl = client.get(f"{REQUESTS}{row.id}/curl/").text
     assert ROUTE in curl and json.loads(curl.split("JSON")[1].strip("'")) == BODY
     assert "Nile" in client.post(f"{REQUESTS}{row.id}/replay/", follow=True).text
-    assert Request.objects.queued().get().spec.params.seed == 7
+    assert [seed for seed, _ in Request.objects.queued().get().spec.pinned] == [7]
     client.post(re.search(r'href="([^"]*/delete/)"', page)[1], {"post": "yes"})
     assert not Request.objects.filter(pk=row.id).exists()
