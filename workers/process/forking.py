@@ -86,7 +86,7 @@ class ForkedProcess:
         """Waits for the exit, and then signals this process as the system would for a child of its own."""
         with self._news:
             is_late = False
-            while not (has_news := wait([self._news], LOOK_SECONDS)) and not is_late:
+            while not (has_news := wait([self._news.fileno()], LOOK_SECONDS)) and not is_late:
                 is_late = self._has_exited()
             line = self._news.readline() if has_news else b""
         while not line and not self._has_exited():

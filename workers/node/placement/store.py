@@ -127,7 +127,7 @@ def _model(
         sizing_key=model.sizing_key,
         saved=model.updated_at.isoformat(),
         labels=frozenset(model.node_labels),
-        ranks=model.tensor_parallel_size,
+        ranks=model.tensor_parallel_size,  # type: ignore[attr-defined]  # an engine setting
         per_node=model.replica_count if model.is_on_every_node else 0,
         least=model.least_replicas,
         most=model.most_replicas,
