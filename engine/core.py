@@ -15,7 +15,7 @@ from engine.outputs.thinking_budget import ThinkingBudget, plan_thinking
 from engine.runner.decoder_runner import DecoderRunner
 from engine.runner.encoder import Encoder
 from engine.sampling.matchers import GrammarMatchers
-from engine.sampling.sampler import Sample, Samples
+from engine.sampling.sampler import Samples
 from engine.scheduling.cache import CacheManager
 from engine.scheduling.lora import LoraScheduler
 from engine.scheduling.scheduler import Scheduler
@@ -65,6 +65,7 @@ class Engine:
         self.speculator = self._speculator(Speculation.read(settings), cache) if settings else None
         # Sequences that wait for their grammar to compile, or for a sibling to score the prompt.
         self._held: dict[Sequence, ChoiceStream] = {}
+        self._streams: dict[Sequence, ChoiceStream] = {}  # of all the unfinished requests' sequences
         self._deltas: list[Delta] = []
         self._in_flight: Samples | None = None
 
@@ -89,6 +90,7 @@ class Engine:
             matchers = self.grammars.start(params.structured_outputs, prompt.reply, delivered, request.owner)
             self._matchers.update(zip(sequences, matchers, strict=True))
         self._unfinished[request.id] = choices = self._choices(request, sequences)
+        self._streams |= choices
         if prompt.media:
             self.encoder.add(request, sequences)
         else:
@@ -126,11 +128,11 @@ class Engine:
         if self.encoder.jobs:
             encoded = self.encoder.advance(self._without_a_slot())
             self._runner.embeddings |= encoded
-            self._held |= {one: self._unfinished[one.request_id][one] for one in encoded}
+            self._held |= {one: self._streams[one] for one in encoded}
         self._release_held()
         for sequence, reason in self.lora.advance().items():
             error = InvalidRequest(reason, "lora_request")
-            self._emit(sequence, self._unfinished[sequence.request_id][sequence].cut_short("error", error))
+            self._emit(sequence, self._streams[sequence].cut_short("error", error))
         chunks = self.scheduler.schedule()
         if not chunks and (compiling := [self._matchers[one].compiled for one in self._held if one in self._matchers]):
             futures.wait(compiling, IDLE_SECONDS, futures.FIRST_COMPLETED)
@@ -144,7 +146,7 @@ class Engine:
     def _run(self, chunks: list[Chunk]) -> Samples:
         """Launches the forward pass and the sampling, without waiting for either."""
         self._runner.run(chunks)
-        if any(self._masks.looks_back(chunk.sequence) for chunk in chunks):
+        if self._in_flight and self._masks.look_back([chunk.sequence for chunk in chunks]):
             self._read_in_flight()
         return self._runner.sample(chunks)
 
@@ -218,19 +220,14 @@ class Engine:
         if samples is None:
             return
         for sequence, scores in samples.read_prompts():
-            if choice := self._choice(sequence):
+            if choice := self._streams.get(sequence):  # it may have ended while the step was in flight
                 choice.score_prompt(scores)
-        for sample in self.speculator.confirm(samples.read()) if self.speculator else samples.read():
-            if choice := self._choice(sample.sequence):
-                self._emit(sample.sequence, self._accept(sample, choice))
+        for sequence, token, logprobs in self.speculator.confirm(samples.read()) if self.speculator else samples.read():
+            if choice := self._streams.get(sequence):
+                self._emit(sequence, self._accept(sequence, token, logprobs, choice))
 
-    def _choice(self, sequence: Sequence) -> ChoiceStream | None:
-        """Returns a sequence's stream, or None if it ended while a step was in flight."""
-        return self._unfinished.get(sequence.request_id, {}).get(sequence)
-
-    def _accept(self, sample: Sample, choice: ChoiceStream) -> Delta:
+    def _accept(self, sequence: Sequence, token: int, scores: Scores | None, choice: ChoiceStream) -> Delta:
         """Gives a sampled token to the grammar, the scheduler and the stream, and returns its delta."""
-        sequence, token, scores = sample
         if sequence.params.max_tokens == 0:
             return choice.cut_short("length")
         matcher = self._matchers.get(sequence)
@@ -250,6 +247,6 @@ class Engine:
         if not self._held.pop(sequence, None) and not self.encoder.withdraw(sequence):
             self.lora.remove(sequence)
         self._runner.free(sequence)
-        del self._unfinished[sequence.request_id][sequence]
+        del self._unfinished[sequence.request_id][sequence], self._streams[sequence]
         if not self._unfinished[sequence.request_id]:
             del self._unfinished[sequence.request_id]

@@ -58,6 +58,12 @@ def _parser() -> argparse.ArgumentParser:
     perplexity.add_argument("text", type=argparse.FileType(encoding="utf-8-sig"))
     perplexity.add_argument("--tokens", type=int, default=8192, help="how much of the text to score")
     perplexity.add_argument("--narrow", choices=(*ROUNDINGS, "cache"), default="int8")
+    host = commands.add_parser("host", help="the host's work in a decode step, with a runner that computes nothing")
+    lengths = [128, 1024, 4096, 16384]
+    host.add_argument("--lengths", nargs="+", type=int, choices=range(1, 2**17 + 1), default=lengths, metavar="TOKENS")
+    host.add_argument("--sequences", type=int, choices=range(1, 1025), default=256, metavar="N")
+    host.add_argument("--rounds", type=int, choices=range(1, 101), default=12, metavar="N", help="of 32 steps each")
+    host.add_argument("--extra", choices=("stop", "thinking"), help="add a stop string, or parse replies for thinking")
     gpu = commands.add_parser("gpu", help="check and measure the GPU path, with no network, in under nine minutes")
     parts = gpu.add_mutually_exclusive_group()
     parts.add_argument("--only", nargs="+", choices=PARTS | TUNING_PARTS, default=list(PARTS))
@@ -81,6 +87,10 @@ def _run(given: argparse.Namespace) -> Iterator[object]:
             from engine.bench.cpu import large
 
             yield from large.measure(given.prompts)
+        case "host":
+            from engine.bench import host
+
+            yield from host.measure(given.lengths, given.sequences, given.rounds, given.extra)
         case "vision":
             from engine.bench import vision
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.bench.cases import empty, ints, noise, placed
 from engine.bench.layouts import random_weight
-from engine.kernels.interface import NO_SLOT, Kernels, Step
+from engine.kernels.interface import NO_SLOT, NO_TOKEN, Kernels, Step
 from engine.kernels.operands import NO_ADAPTER, DeltaHeads, DeltaRule, Experts, Gate, LoraUpdate, StateSpan
 from engine.kernels.weights import DenseWeight, LinearWeight
 
@@ -182,3 +182,19 @@ def add_lora(
     x, wider = (placed(kernels, one.contiguous()) for one in both)
     kernels.add_lora(x, lora_slots(kernels, inputs, sections, ranks), ids, wider[:, margin : margin + sum(sections)])
     return wider[: len(adapters)].float().cpu()
+
+
+def penalize(kernels: Kernels, width: int, drafts: int) -> Tensor:
+    """Returns penalised logits, and below them the counts afterwards.
+
+    Two rows share a slot, one has none, and two count a sampled token, of which one failed.
+    """
+    logits, counts = noise(5, width), (3 * noise(3, width, seed=1)).clamp(min=0).int()
+    logits[:, 1] = -torch.inf
+    settings, tokens = torch.tensor([[1.3, 0, 0], [1, 0.5, -2], [0.7, -0.1, 1]]), [width - 1, 0, 0, *[NO_TOKEN] * 9]
+    heads = [(2, -1), (1, 1), (NO_SLOT, -1), (2, -1), (0, 0)]
+    rows = torch.tensor([[*head, *tokens[row : row + drafts]] for row, head in enumerate(heads)], dtype=torch.int32)
+    sampled = torch.tensor([NO_TOKEN, width - 2], dtype=torch.int32)
+    given = [tensor.to(kernels.device) for tensor in (logits, counts, settings, rows, sampled)]
+    kernels.penalize(*given)
+    return torch.cat([given[0], given[1].float()]).cpu()

@@ -33,9 +33,9 @@ class Vocabulary:
 
         Ids that only pad the embedding matrix spell nothing.
         """
-        if token_id not in self._spellings:
-            self._spellings[token_id] = self._look_up(token_id)
-        return self._spellings[token_id]
+        if (spelling := self._spellings.get(token_id)) is None:
+            spelling = self._spellings[token_id] = self._look_up(token_id)
+        return spelling
 
     def spell_after(self, previous: int | None, token_id: int) -> bytes:
         """Returns a token's bytes, less the space that some decoders put between two added tokens."""

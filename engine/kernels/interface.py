@@ -49,7 +49,7 @@ class Step:
     slots: Tensor  # [rows], block * BLOCK_SIZE + offset
     sample_rows: Tensor  # [samples], the rows whose logits are wanted
     spans: Tensor  # [spans, len(Span)]
-    block_tables: Tensor  # every sequence's blocks, end to end
+    block_tables: Tensor  # every sequence's blocks, from its spans' `table_start` on
     states: Tensor | None = None  # [sequences, len(StateSpan)], for a model with recurrent layers
     adapters: Tensor | None = None  # [rows]: each row's LoRA slot or NO_ADAPTER, if any row has one
     # [rows], if any token sees later ones: the last row of each row's group, which for text is the row itself.
@@ -314,6 +314,14 @@ class Kernels(Protocol):
 
     def mask(self, logits: Tensor, allowed: Tensor) -> None:
         """Forbids each token whose bit is clear in its row of `allowed`, which is int32 with the lowest bit first."""
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor, rows: Tensor, sampled: Tensor) -> None:
+        """Applies the penalties to float32 logits, in place. It is never captured.
+
+        `counts` is int32 [slots, tokens], and `settings` float32 [slots, len(Penalty)], as `penalties.py` describes.
+        Each of the int32 `rows` has a slot or NO_SLOT, then a place in `sampled` or -1, and then draft tokens, padded
+        with NO_TOKEN. Those count for this row only. The sampled token is added to the slot, which must be its alone.
+        """
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         """Picks an int32 token from each row of float32 logits; `draws` is float32 [rows, len(Draw)]."""

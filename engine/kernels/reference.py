@@ -26,6 +26,7 @@ from engine.kernels.interface import (
     Step,
 )
 from engine.kernels.operands import DeltaHeads, DeltaRule, Experts, LayerStates, LoraUpdate, StateSpan
+from engine.kernels.penalties import IN_ANSWER
 from engine.kernels.weights import DenseWeight, LinearWeight
 
 
@@ -231,6 +232,17 @@ class ReferenceKernels:
         shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
         bits = (allowed.view(torch.uint8)[:, :, None] >> shifts).bitwise_and_(1)
         logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor, rows: Tensor, sampled: Tensor) -> None:
+        for row, (slot, source, *drafts) in zip(logits, rows.tolist(), strict=True):
+            if slot != NO_SLOT:
+                if source >= 0 and sampled[source] != NO_TOKEN:
+                    counts[slot, sampled[source]] += IN_ANSWER
+                entries, (repetition, frequency, presence) = counts[slot].clone(), settings[slot]
+                for token in (one for one in drafts if one != NO_TOKEN):
+                    entries[token] += IN_ANSWER
+                times, scaled = entries // IN_ANSWER, torch.where(row > 0, row / repetition, row * repetition)
+                row.copy_(torch.where(entries > 0, scaled - frequency * times - presence * times.clamp(max=1), row))
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         for row, draw in enumerate(map(Draw._make, draws.tolist())):

@@ -51,8 +51,10 @@ class ChoiceStream:
 
     def push(self, token: int, scores: Scores | None) -> Delta:
         """Adds a sampled token, and returns its delta."""
-        logprobs = (self._describe(token, scores, self._sequence.params.logprobs),) if scores else ()
-        return self._delta(self._take(token), (token,), logprobs)
+        delta = self._delta(self._take(token), (token,))
+        if scores:
+            delta.logprobs = (self._describe(token, scores, self._sequence.params.logprobs),)
+        return delta
 
     def cut_short(self, reason: FinishReason, error: InvalidRequest | None = None) -> Delta:
         """Ends the answer without a token, and returns its final delta."""
@@ -63,32 +65,21 @@ class ChoiceStream:
             self._thinking.push(token)
         return self._detokenizer.push(token)
 
-    def _delta(
-        self,
-        piece: TokenOutput,
-        tokens: tuple[int, ...] = (),
-        logprobs: tuple[TokenLogprobs, ...] = (),
-        error: InvalidRequest | None = None,
-    ) -> Delta:
+    def _delta(self, piece: TokenOutput, tokens: tuple[int, ...] = (), error: InvalidRequest | None = None) -> Delta:
+        """Makes a delta. Most have only a token and its text, so the other fields are set where they apply."""
         sequence, offset = self._sequence, self._detokenizer.length - len(tokens)
-        return Delta(
-            request_id=sequence.request_id,
-            index=sequence.index,
-            offset=offset,
-            token_ids=tokens,
-            text=piece.text,
-            logprobs=logprobs,
-            finish_reason=piece.finish_reason,
-            stop_reason=piece.stop_reason,
-            cached_tokens=sequence.cached_tokens or 0,
-            cacheable_tokens=0 if offset else sequence.cacheable_tokens,
-            error=error.message if error else NO_FINITE_LOGITS if piece.finish_reason == "error" else None,
-            error_param=error.param if error else None,
-            reasoning=piece.reasoning,
-            reasoning_tokens=int(piece.thought),
-            calls=piece.calls,
-            prompt_logprobs=() if offset or self.awaits_prompt_logprobs else tuple(self._prompt_logprobs or ()),
-        )
+        delta = Delta(sequence.request_id, sequence.index, offset, tokens, piece.text)
+        delta.cached_tokens = sequence.cached_tokens or 0
+        if piece.thought or piece.reasoning or piece.calls:
+            delta.reasoning, delta.reasoning_tokens, delta.calls = piece.reasoning, int(piece.thought), piece.calls
+        if not offset:
+            delta.cacheable_tokens = sequence.cacheable_tokens
+            delta.prompt_logprobs = () if self.awaits_prompt_logprobs else tuple(self._prompt_logprobs or ())
+        if piece.finish_reason:
+            delta.finish_reason, delta.stop_reason = piece.finish_reason, piece.stop_reason
+            delta.error = error.message if error else NO_FINITE_LOGITS if piece.finish_reason == "error" else None
+            delta.error_param = error.param if error else None
+        return delta
 
     def _describe(self, token: int, scores: Scores, count: int | None) -> TokenLogprobs:
         """Returns a token's logprob with those of the `count` likeliest tokens, or of the ids that were named."""

@@ -236,12 +236,14 @@ class ReplyParser:
 
         By default the text is dropped.
         """
+        initials = {end[:1] for end in ends}
         while not (found := [(start, end) for end in ends if (start := self._unread.find(end)) >= 0]):
             text = self._unread
             if not self._final or self._index >= 0:
-                starts = range(max(0, len(text) - max(map(len, ends), default=0)), len(text))
-                held = next((i for i in starts if any(end.startswith(text[i:]) for end in ends)), len(text))
-                text = text[:held].rstrip(trim)
+                if not initials.isdisjoint(text):
+                    starts = range(max(0, len(text) - max(map(len, ends))), len(text))
+                    text = text[: next((i for i in starts if any(end.startswith(text[i:]) for end in ends)), None)]
+                text = text.rstrip(trim)
             emit(self._take(len(text)))
             yield
         start, end = min(found)

@@ -8,6 +8,7 @@ class StopStrings:
 
     def __init__(self, stops: Iterable[str], *, keep_stop: bool) -> None:
         self._stops = sorted(set(stops), key=len)
+        self._initials = frozenset(stop[0] for stop in self._stops)
         self._keep_stop = keep_stop
         self._held = ""
 
@@ -17,9 +18,9 @@ class StopStrings:
         Of several matches, the first to start wins, and then the shortest. `can_stop` is false until `min_tokens` is
         reached.
         """
-        if not self._stops:
-            return text, None
         pending = self._held + text
+        if self._initials.isdisjoint(pending):  # as with most tokens
+            return text, None
         # A match must end in the new text: one that ended earlier came while `can_stop` was false.
         starts = {stop: pending.find(stop, max(0, len(self._held) - len(stop) + 1)) for stop in self._stops}
         if can_stop and (matched := [stop for stop, start in starts.items() if start >= 0]):

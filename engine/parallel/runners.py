@@ -125,6 +125,7 @@ class FollowerRunner(DecoderRunner):
 
     def work(self, values: int) -> None:
         self._group.broadcast(self._buffer.first(values))
+        self._buffer.update_tables(self._launch.shape, values)
         if self._launch.has_lora:
             self._group.broadcast(self.lora.rows[: self._launch.shape.rows])
         self._work()

@@ -44,7 +44,8 @@ class Runner(ABC):
         self._buffer = StepBuffer(
             kernels.device,
             largest=StepShape(rows, self.logit_rows, limits.max_sequences + rows // span_rows, states),
-            max_blocks=limits.max_sequences * -(-limits.context // BLOCK_SIZE),
+            sequences=limits.max_sequences,
+            context=limits.context,
             span_rows=span_rows,
             tables=len(self.cache_spec.tables),
         )
@@ -70,7 +71,8 @@ class Runner(ABC):
     def free(self, sequence: Sequence) -> None:
         """Drops all that is kept for a sequence that has ended."""
         self.embeddings.pop(sequence, None)
-        self.sampler.matchers.pop(sequence, None)
+        self.sampler.free(sequence)
+        self._buffer.block_tables.free(sequence)
 
     def launch(self, chunks: list[Chunk]) -> Samples:
         """Runs and samples in one call, for steps with no grammar to wait for, such as the profile run's."""
@@ -83,9 +85,15 @@ class Runner(ABC):
 
     def sample(self, chunks: list[Chunk]) -> Samples:
         """Starts to sample from the last forward pass, and to score the prompts that want it."""
-        sampling = [one for chunk in chunks if chunk.samples for one in (chunk.sequence, *chunk.drafts)]
+        sampling = []
+        for chunk in chunks:
+            if chunk.samples:
+                sampling.append(chunk.sequence)
+                sampling += chunk.drafts
         samples = self.sampler.launch(self.logits[: len(sampling)].float(), sampling)
-        return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
+        if any(chunk.sequence.unscored for chunk in chunks):
+            return replace(samples, prompt_scores=tuple(self._score_prompts(chunks)))
+        return samples
 
     @abstractmethod
     def _project(self, rows: slice, logits: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Changes to logits before a token is drawn. They touch only the tokens concerned, and no row affects another."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from engine.grammar.token_filter import Mask, allow_only, allows, forbid
 from engine.kernels.interface import Kernels
 from engine.kernels.transfer import upload
 from engine.sampling.matchers import GrammarMatcher
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import NEVER, Sequence
 from engine.types.errors import InvalidRequest
 from engine.types.params import SamplingParams
 
@@ -26,15 +26,13 @@ class Masks:
         self._width = -(-vocab_size // 32)
         self._eos_token_ids = eos_token_ids
 
-    def looks_back(self, sequence: Sequence) -> bool:
-        """Tells whether the mask of the token being drawn depends on the token before it."""
-        if sequence in self._matchers or sequence.length > sequence.forced_from:
-            return True
-        return sequence.token_filter is not None and sequence.token_filter.looks_back
+    def look_back(self, sequences: list[Sequence]) -> bool:
+        """Tells whether the mask of any token that is being drawn depends on the token before it."""
+        return any(self._looks_back(sequences[row]) for row in self._masked_rows(sequences))
 
     def apply(self, logits: Tensor, sequences: list[Sequence], kernels: Kernels) -> None:
-        """Masks each row in place. A sequence that `looks_back` must have every token that was sampled for it."""
-        if masked := [row for row, one in enumerate(sequences) if one.token_filter or self.looks_back(one)]:
+        """Masks each row in place. If they `look_back`, the sequences must have every token that was sampled."""
+        if masked := self._masked_rows(sequences):
             masks = np.full((len(sequences), self._width), -1, np.int32)
             for row in masked:
                 self._write(masks[row], sequences[row])
@@ -56,6 +54,18 @@ class Masks:
         message = f"No token is left for position {position} of the answer, given {' and '.join(causes)}. Allow more."
         return InvalidRequest(message, causes[0])
 
+    def _masked_rows(self, sequences: list[Sequence]) -> list[int]:
+        return [
+            row
+            for row, one in enumerate(sequences)
+            if one.token_filter or one in self._matchers or (one.forced_from != NEVER and one.length > one.forced_from)
+        ]
+
+    def _looks_back(self, sequence: Sequence) -> bool:
+        if sequence in self._matchers or sequence.length > sequence.forced_from:
+            return True
+        return sequence.token_filter is not None and sequence.token_filter.looks_back
+
     def _write(self, mask: Mask, sequence: Sequence) -> None:
         if matcher := self._matchers.get(sequence):
             matcher.write_mask(mask)
@@ -75,6 +85,8 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], matchers: Matchers, 
     amounts: list[float] = []
     for row, sequence in enumerate(sequences):
         params = sequence.params
+        if not params.logit_bias and not params.min_tokens:
+            continue
         biases = params.logit_bias or {}
         # The count includes the token being drawn. A grammar that has nothing more to allow ends the answer anyway.
         if sequence.generated <= params.min_tokens and not (sequence in matchers and matchers[sequence].is_complete):
@@ -90,50 +102,3 @@ def apply_biases(logits: Tensor, sequences: list[Sequence], matchers: Matchers, 
 
 def _endings(params: SamplingParams, eos_token_ids: Collection[int]) -> list[int]:
     return [*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)]
-
-
-class Penalties:
-    """The repetition, frequency and presence penalties.
-
-    Tokens are counted anew in each step, so there is no state to rebuild after preemption or on resuming.
-    """
-
-    def __init__(self, most_rows: int, vocab_size: int, device: torch.device) -> None:
-        self._counts = torch.empty(most_rows * vocab_size, device=device)
-
-    def apply(
-        self, logits: Tensor, sequences: list[Sequence], sampled: Tensor, sampled_rows: Mapping[Sequence, int]
-    ) -> None:
-        """Penalises each row's logits in place.
-
-        `sampled` holds the last step's tokens, which the host may not have read yet.
-        """
-        rows = [row for row, sequence in enumerate(sequences) if _settings(sequence) != (1, 0, 0)]
-        if not rows:
-            return
-        device, width = logits.device, logits.shape[1]
-        known, in_answer = [], []
-        for row in rows:
-            tokens = np.array(sequences[row].tokens, np.int64)
-            (scored,) = np.nonzero(tokens < width)  # a placeholder may have an embedding and no logit
-            known.append(tokens[scored] + row * width)
-            in_answer.append(scored >= sequences[row].prompt_length)
-        places = upload(np.concatenate(known), torch.int64, device)
-        weights = upload(np.concatenate(in_answer), torch.float32, device)
-        if unread := [(row * width, sampled_rows[sequences[row]]) for row in rows if sequences[row].in_flight > 1]:
-            starts, sources = upload(unread, torch.int64, device).unbind(1)
-            places = torch.cat([places, starts + sampled[sources].clamp(min=0)])
-            weights = torch.cat([weights, weights.new_ones(len(unread))])
-
-        # A token that occurs several times is given the same new logit each time.
-        counts = self._counts.index_fill_(0, places, 0).index_add_(0, places, weights)[places]
-        settings = upload([_settings(sequence) for sequence in sequences], torch.float32, device)
-        repetition, frequency, presence = settings[places // width].unbind(1)
-        values = logits.view(-1)[places]
-        values = torch.where(values > 0, values / repetition, values * repetition)
-        logits.view(-1).index_copy_(0, places, values - frequency * counts - presence * counts.clamp(max=1))
-
-
-def _settings(sequence: Sequence) -> tuple[float, float, float]:
-    params = sequence.params
-    return params.repetition_penalty or 1, params.frequency_penalty, params.presence_penalty

@@ -56,8 +56,7 @@ class CacheManager:
     def capacity(self, sequence: Sequence) -> int:
         """Returns the length that a running sequence could be extended to now."""
         spare = min(pool.available // tables for pool, tables in Counter(pool for pool, _ in self._tables).items())
-        length = (min(map(len, sequence.tables)) + spare) * self.block_size
-        return length if sequence.rope_offset else min(length, self._short_context)
+        return self._length_in(sequence, min(map(len, sequence.tables)) + spare)
 
     def is_outgrown(self, sequence: Sequence) -> bool:
         """Tells whether a sequence has just become longer than the short context, so that it must start again."""
@@ -90,22 +89,24 @@ class CacheManager:
 
     def extend(self, sequence: Sequence, length: int) -> bool:
         """Makes room for the sequence's first `length` tokens, or changes nothing and returns False."""
-        if length <= min(map(len, sequence.tables)) * self.block_size:
+        if length <= sequence.room:
             return True
         ends = [self._reach(i, sequence.settled, length) for i in range(len(self._tables))]
-        missing: Counter[BlockPool] = Counter()
-        for (pool, _), blocks, end in zip(self._tables, sequence.tables, ends, strict=True):
-            missing[pool] += max(end - len(blocks), 0)
-        if any(count > pool.available for pool, count in missing.items()):
+        spare = [pool.available for pool in self.pools]
+        for (_, table), blocks, end in zip(self._tables, sequence.tables, ends, strict=True):
+            spare[table.pool] -= max(end - len(blocks), 0)
+        if min(spare) < 0:
             return False
         for (pool, _), blocks, end in zip(self._tables, sequence.tables, ends, strict=True):
-            blocks += [pool.take() for _ in range(len(blocks), end)]
+            while len(blocks) < end:
+                blocks.append(pool.take())
+        sequence.room = self._length_in(sequence, min(ends))
         return True
 
     def plan_chunk(self, sequence: Sequence, wanted: int) -> int:
         """Returns where a sequence's next chunk ends, which is near `wanted`, and gives it any checkpoint's slot."""
         if not self.states:
-            return sequence.chunk_end(wanted)
+            return sequence.chunk_end(wanted) if sequence.bidirectional else wanted
         end = sequence.chunk_end(self.states.chunk_end(sequence, wanted))
         self.states.plan_checkpoint(sequence, end)
         return end
@@ -116,8 +117,9 @@ class CacheManager:
         Steps run in order, and each layer stores all its keys before it attends, so even a sequence in the same step
         may read them. That is how requests that arrive together compute their common prefix once.
         """
-        full = min(sequence.computed, len(sequence.tokens)) // self.block_size
-        while self._caching and sequence.published < full:
+        if sequence.computed // self.block_size == sequence.published or not self._caching:
+            return
+        while sequence.published < min(sequence.computed, len(sequence.tokens)) // self.block_size:
             for i, (pool, _) in enumerate(self._tables):
                 pool.publish(self._key(sequence, i, sequence.published), sequence.tables[i][sequence.published])
             sequence.published += 1
@@ -140,7 +142,7 @@ class CacheManager:
                 pool.release(block)
         if self.states and sequence.state:
             self.states.release(sequence)
-        sequence.tables, sequence.computed, sequence.published = [], 0, 0
+        sequence.tables, sequence.room, sequence.computed, sequence.published = [], 0, 0, 0
 
     def _slide(self, sequence: Sequence, boundary: int) -> None:
         """Releases the blocks before the windows of a boundary.
@@ -206,6 +208,11 @@ class CacheManager:
     def _held_blocks(self, sequence: Sequence) -> Iterator[tuple[BlockPool, list[int]]]:
         for i in self._sliding + self._whole if sequence.is_running else ():
             yield self._tables[i][0], sequence.tables[i][self._first(i, sequence.settled) :]
+
+    def _length_in(self, sequence: Sequence, blocks: int) -> int:
+        """Returns the length that a sequence can reach in so many blocks, without outgrowing the short context."""
+        length = blocks * self.block_size
+        return length if sequence.rope_offset else min(length, self._short_context)
 
     def _first(self, table: int, boundary: int) -> int:
         return self._tables[table][1].first_needed(boundary, self.block_size)

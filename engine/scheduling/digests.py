@@ -16,8 +16,10 @@ def block_digest(sequence: Sequence, index: int, block_size: int) -> bytes:
         parent = digests[-1] if digests else _root(sequence)
         start = len(digests) * block_size
         end = start + block_size
-        media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if start <= item.offset < end)
-        content = sequence.tokens[start:end].tobytes() + media.encode() + sequence.lookahead(start, end)
+        content = sequence.tokens[start:end].tobytes()
+        if sequence.media or sequence.bidirectional:
+            media = "".join(f"{item.digest}@{item.offset}" for item in sequence.media if start <= item.offset < end)
+            content += media.encode() + sequence.lookahead(start, end)
         digests.append(hashlib.sha256(parent + content).digest())
     return digests[index]
 

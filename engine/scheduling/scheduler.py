@@ -54,12 +54,11 @@ class Scheduler:
         if self._passed_by >= MAX_PASSED_OVER and self._promoted is None and self._low_priority.queues:
             self._promote()
         for sequence in self.running:
-            self._grow(sequence)
+            if sequence.length > sequence.room:
+                self._grow(sequence)
         chunks = self._share(self._normal_priority, self._token_budget)
-        left = self._token_budget - sum(chunk.rows for chunk in chunks)
-        if any(not chunk.sequence.low_priority for chunk in chunks):
-            left = min(left, max(1, int(self._token_budget * LOW_PRIORITY_SHARE)))
-        chunks += self._share(self._low_priority, left)
+        if self._low_priority.queues:
+            chunks += self._share(self._low_priority, self._left_beside(chunks))
         passed = self._low_priority.queues and not any(chunk.sequence.low_priority for chunk in chunks)
         self._passed_by = self._passed_by + 1 if passed else 0
         self.last_chunks = chunks
@@ -73,6 +72,13 @@ class Scheduler:
 
     def _tier(self, sequence: Sequence) -> FairQueue:
         return self._low_priority if sequence.low_priority and sequence is not self._promoted else self._normal_priority
+
+    def _left_beside(self, chunks: list[Chunk]) -> int:
+        """Returns the budget that the normal tier's chunks leave to the low one."""
+        left = self._token_budget - sum(chunk.rows for chunk in chunks)
+        if any(not chunk.sequence.low_priority for chunk in chunks):
+            return min(left, max(1, int(self._token_budget * LOW_PRIORITY_SHARE)))
+        return left
 
     def _promote(self) -> None:
         """Gives the oldest sequence of the least served low-priority owner normal priority, until it ends."""
@@ -121,11 +127,10 @@ class Scheduler:
         while budget > 0 and (place < len(queue.running) or self._admit(tier, queue)):
             sequence = queue.running[place]
             place += 1
-            if not sequence.is_ending:
-                end = self.cache.plan_chunk(sequence, min(sequence.length, sequence.computed + budget))
-                budget -= end - sequence.computed
-                queue.served += end - sequence.computed
-                chunks.append(self._advance(sequence, end))
+            if chunk := self._advance(sequence, budget):
+                budget -= chunk.end - chunk.start
+                queue.served += chunk.end - chunk.start
+                chunks.append(chunk)
         return chunks
 
     def _admit(self, tier: FairQueue, queue: OwnerQueue) -> bool:
@@ -197,10 +202,15 @@ class Scheduler:
         if sequence is self._sliced:
             self._sliced = None
 
-    def _advance(self, sequence: Sequence, end: int) -> Chunk:
-        """Returns the sequence's chunk up to `end`, and counts it as computed."""
-        chunk = Chunk(sequence, sequence.computed, end, samples=end == sequence.length)
-        sequence.computed = end
-        sequence.in_flight += chunk.samples
+    def _advance(self, sequence: Sequence, budget: int) -> Chunk | None:
+        """Returns a sequence's next chunk, and counts it as computed. It has none once its last token is in flight."""
+        start, length = sequence.computed, sequence.length
+        if length == sequence.max_length:
+            return None
+        sequence.computed = end = self.cache.plan_chunk(
+            sequence, length if length - start <= budget else start + budget
+        )
+        if samples := end == length:
+            sequence.in_flight += 1
         self.cache.publish(sequence)
-        return chunk
+        return Chunk(sequence, start, end, samples)

@@ -62,6 +62,7 @@ class Sequence:
     in_flight: int = 0  # tokens that scheduled steps will sample, whose ids we haven't read yet
     rope_offset: int = 0  # where its rotations begin in rope's table: past the short ones, once it is too long for them
     tables: list[list[int]] = field(default_factory=list)  # its blocks, for each group of layers
+    room: int = 0  # the length up to which those need no attention
     settled: int = 0  # leading blocks that it has finished with, so that sliding tables keep only the window after them
     shared_blocks: int = 0  # leading blocks that it had in common with earlier sequences, when it last started
     state: StateSlots | None = None
@@ -69,6 +70,7 @@ class Sequence:
     published: int = 0  # leading blocks that have been offered to the prefix cache
     cached_tokens: int | None = None  # prompt tokens found in the prefix cache when it first ran
     cacheable_tokens: int = 0  # prompt tokens that the prefix cache holds once they are computed
+    origin: "Sequence | None" = None  # the real sequence, if this is a copy of it that ends in draft tokens
 
     @property
     def length(self) -> int:
@@ -90,7 +92,10 @@ class Sequence:
 
     def chunk_end(self, wanted: int) -> int:
         """Returns the first position from `wanted` on at which a chunk may end, which is outside every group."""
-        return next((group[-1][1] for group in self.bidirectional if group[0][0] < wanted < group[-1][1]), wanted)
+        for group in self.bidirectional:
+            if group[0][0] < wanted < group[-1][1]:
+                return group[-1][1]
+        return wanted
 
     def lookahead(self, start: int, end: int) -> bytes:
         """Returns what the keys of these tokens depend on later in the prompt: the groups that begin among them."""
@@ -101,7 +106,7 @@ class Sequence:
         return seen
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it several times as slow to build
 class Chunk:
     """The tokens of a sequence that one step computes. It samples if it reaches the sequence's end."""
 

@@ -68,7 +68,7 @@ class DraftSequence:
 
     def for_sampling(self) -> Sequence:
         """Returns what the target would be with the draft tokens so far, but wanting no logprobs."""
-        return replace(self.target, tokens=self.target.tokens + self.drafts, params=self._params)
+        return replace(self.target, tokens=self.target.tokens + self.drafts, params=self._params, origin=self.target)
 
     def _readable(self, tokens: "array[int]") -> "array[int]":
         """Returns the tokens, with 0 for any that only the target has an embedding for."""
@@ -90,7 +90,8 @@ class DraftModelProposer:
 
     def propose(self, wanted: Mapping[Sequence, int], rows: int, spare: int) -> Drafts:
         for stopped in [sequence for sequence in self._sequences if not sequence.is_running]:
-            self._cache.release(self._sequences.pop(stopped).own)
+            self._cache.release(own := self._sequences.pop(stopped).own)
+            self._runner.free(own)
         self._target_times.age()
         self._draft_times.age()
         # A first token isn't kept waiting for the draft model to read the prompt.

@@ -73,13 +73,13 @@ class Speculator:
         rest = iter(samples)
         for sample in rest:
             yield sample
-            sequence, right = sample.sequence, 0
-            for draft, following in zip(drafts := self._pending.get(sequence, ()), rest, strict=False):
+            sequence, right = sample[0], 0
+            for draft, (_, token, scores) in zip(drafts := self._pending.get(sequence, ()), rest, strict=False):
                 if len(draft.tokens) == len(sequence.tokens) and draft.tokens[-1] == sequence.tokens[-1]:
                     sequence.computed += 1
                     sequence.in_flight += 1
                     right += 1
-                    yield following._replace(sequence=sequence)
+                    yield sequence, token, scores
             if drafts:
                 self._proposer.learn(sequence, len(drafts), right)
                 self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + right
@@ -94,5 +94,6 @@ class Speculator:
         sequence = chunk.sequence
         if not tokens or not self._cache.extend(sequence, chunk.end + len(tokens)):
             return chunk
-        drafts = tuple(replace(sequence, tokens=sequence.tokens + tokens[: i + 1]) for i in range(len(tokens)))
+        answers = (sequence.tokens + tokens[: i + 1] for i in range(len(tokens)))
+        drafts = tuple(replace(sequence, tokens=answer, origin=sequence) for answer in answers)
         return replace(chunk, end=chunk.end + len(drafts), drafts=drafts)

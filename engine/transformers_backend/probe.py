@@ -89,7 +89,10 @@ def _packed(model: TransformersModel, sequences: list[Sequence]) -> Tensor:
     """Returns the sequences' logits, computed together in the steps that `CHUNKS` lays out."""
     rows, each = sum(map(sum, CHUNKS)), -(-max(map(sum, CHUNKS)) // BLOCK_SIZE)
     blocks, device, span_rows = each * len(sequences), model.kernels.device, model.cache.span_rows(model.kernels)
-    buffer = StepBuffer(device, largest=StepShape(rows, rows, rows), max_blocks=blocks, span_rows=span_rows)
+    largest = StepShape(rows, rows, rows)
+    buffer = StepBuffer(
+        device, largest=largest, sequences=len(sequences), context=each * BLOCK_SIZE, span_rows=span_rows
+    )
     cache: list[Any] = model.cache.allocate(model.kernels, CacheSize((blocks,)))
     hidden = {sequence: list[Tensor]() for sequence in sequences}
     for place, sequence in enumerate(sequences):

@@ -172,7 +172,7 @@ class CallPiece:
     arguments: str  # JSON, once the pieces are joined
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # not frozen, which would make it several times as slow to build
 class Delta:
     """What one step added to one choice. Each choice gets exactly one delta with a finish reason, its last."""
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models
 
-from engine.bench import cases
+from engine.bench import cases, operand_cases
 from engine.bench.gpu.card import triton_kernels
 from engine.bench.gpu.plan import BenchPlan, Result, folder_with
 from engine.kernels.interface import BLOCK_SIZE, AttentionMask, AttentionOptions, Heads, Kernels
@@ -106,6 +106,10 @@ def kernels(plan: BenchPlan) -> Iterator[Result]:
 def _sampling(plan: BenchPlan, ours: Kernels, reference: Kernels) -> Iterator[Result]:
     masked, expected = cases.mask(ours, 9, plan.small["vocab_size"])
     yield verdict("grammar mask: logits that differ", int((masked != expected).sum()), 0)
+    for drafts in (0, 3):
+        got, expected = (operand_cases.penalize(one, plan.small["vocab_size"], drafts) for one in (ours, reference))
+        differing = int((~torch.isclose(got, expected, atol=1e-5)).sum())
+        yield verdict(f"penalties with {drafts} draft tokens: logits that differ", differing, 0)
     logits, draws = cases.varied_draws(plan.sized(400), plan.small["vocab_size"])
     logits[0, -1], logits[1] = torch.nan, -torch.inf
     pairs = zip(cases.sample(ours, logits, draws), cases.sample(reference, logits, draws), strict=True)

@@ -32,6 +32,7 @@ from engine.kernels.interface import (
     Step,
 )
 from engine.kernels.operands import DeltaHeads, DeltaRule, Experts, LayerStates, LoraUpdate
+from engine.kernels.penalties import penalize_on_host
 from engine.kernels.weights import LinearWeight
 from engine.types.errors import LoadError
 
@@ -217,6 +218,9 @@ class CpuKernels:
 
     def mask(self, logits: Tensor, allowed: Tensor) -> None:
         self._ops.by_rows(Op.MASK, len(logits), logits, logits.shape[1], allowed, allowed.shape[1])
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor, rows: Tensor, sampled: Tensor) -> None:
+        penalize_on_host(logits, counts, settings, rows, sampled)
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine.kernels.gpu import delta, rowwise, sampling
+from engine.kernels.gpu import delta, penalties, rowwise, sampling
 from engine.kernels.gpu.attention import fp8, varlen
 from engine.kernels.gpu.attention.launch import GpuAttention
 from engine.kernels.gpu.experts import StackedExperts, mix
@@ -28,6 +28,7 @@ from engine.kernels.interface import (
     Step,
 )
 from engine.kernels.operands import DeltaRule, Experts, LayerStates, LoraUpdate
+from engine.kernels.penalties import IN_ANSWER
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.weights import DenseWeight, LinearWeight
 
@@ -158,6 +159,11 @@ class GpuKernels(ReferenceKernels):
     def pool(self, x: Tensor, ranges: Tensor, reduction: Reduction, out: Tensor) -> None:
         rows, width = out.shape
         varlen.pool[rows, cdiv(width, 128)](x, ranges, out, reduction == "mean", width, 32, 128, num_warps=4)
+
+    def penalize(self, logits: Tensor, counts: Tensor, settings: Tensor, rows: Tensor, sampled: Tensor) -> None:
+        width, tile = logits.shape[1], min(next_power_of_2(logits.shape[1]), 2048)
+        given = logits, counts, settings, rows, sampled, rows.shape[1]
+        penalties.penalize[len(rows), cdiv(width, tile)](*given, IN_ANSWER, width, tile, num_warps=8)
 
     def sample(self, logits: Tensor, draws: Tensor, out: Tensor) -> None:
         rows, width = logits.shape

@@ -78,6 +78,7 @@ def usual(make):
     for reduction in ("mean", "max"):
         cases.pool(large, [(0, 2)], 384, reduction)
     cases.sample(large, *cases.varied_draws(2, 151936))
+    operand_cases.penalize(large, 151936, 0)
 
 
 def wide_heads(make):

@@ -143,3 +143,8 @@ def test_no_order_of_programs_changes_a_state(monkeypatch):
 )
 def test_adapters_of_mixed_ranks_match_the_reference(dtype, adapters, options):
     assert_matches(partial(cases.add_lora, adapters=adapters, **options), dtype, processors=4)
+
+
+@pytest.mark.parametrize(("width", "drafts"), [(7, 0), (2100, 3)])
+def test_penalties_match_the_reference(width, drafts):
+    torch.testing.assert_close(*(cases.penalize(kernels, width, drafts) for kernels in both(F16)))

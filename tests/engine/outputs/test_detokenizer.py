@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from engine import SamplingParams
 from engine.grammar.vocabulary import Vocabulary
-from engine.outputs.detokenizer import Detokenizer
+from engine.outputs.detokenizer import Detokenizer, TokenOutput
 from tests.checkpoints import EOS, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -64,7 +64,8 @@ KEEP = {"include_stop_str_in_output": True}
 )
 def test_how_an_answer_ends(written, settings, text, tokens, reason, stop_reason):
     pieces = run(written, **settings)
-    assert (joined(pieces), len(pieces), *pieces[-1][1:3]) == (text, tokens, reason, stop_reason)
+    assert (joined(pieces), len(pieces)) == (text, tokens)
+    assert (pieces[-1].finish_reason, pieces[-1].stop_reason) == (reason, stop_reason)
 
 
 def test_only_text_that_could_begin_a_stop_is_held_and_it_is_released_when_the_match_fails():
@@ -74,7 +75,7 @@ def test_only_text_that_could_begin_a_stop_is_held_and_it_is_released_when_the_m
 
 def test_several_stops_give_one_result_in_any_order():
     for stops in itertools.permutations(["nan", "ana", "an", "banana!"]):
-        assert run(" banana", stop=list(stops))[-1][:3] == (" b", "stop", "an")
+        assert run(" banana", stop=list(stops))[-1] == TokenOutput(" b", "stop", "an")
 
 
 def test_an_emoji_split_over_byte_tokens_arrives_whole():
