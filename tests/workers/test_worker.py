@@ -1,6 +1,7 @@
-"""When a worker gives up: on an engine that hangs as it loads, and on the requests that it holds when it is evicted."""
+"""How a worker ends: when its engine hangs as it loads, when it is evicted, and when its model is split."""
 
 import signal
+import subprocess
 import time
 from operator import call
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from inference_site.registry.models import Replica
-from tests.e2e.service import wait_for
+from tests.e2e.service import is_running, wait_for
 from tests.inference_site.conftest import INFO, app_key, files, model, new_request, replica  # noqa: F401
 from workers.replica.claims import Claims
 from workers.replica.worker import Worker
@@ -79,3 +80,11 @@ def test_a_request_that_outlasts_its_models_turn_gets_longer_each_time(
         assert round((clock.now - began) / settings.DRAIN_SECONDS) == expected
         assert attempt.row.requeue()
         worker._engine.kill()
+
+
+def test_a_split_models_memory_counts_as_free_only_once_its_other_ranks_have_ended(new_worker, replica, clock):
+    engine = new_worker(replica)._engine
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as rank:
+        engine.other_ranks, clock.sleep = [rank.pid], lambda _: rank.kill()  # it ends only if it is waited for
+        engine.kill()
+        assert not is_running(psutil.Process(rank.pid))

@@ -69,6 +69,7 @@ class NodeMeter:
     def __init__(self, node: str) -> None:
         self._replicas = Replica.objects.filter(node=node).defer("info", "log")
         self._next_gpus = time.monotonic() + GPU_SECONDS
+        self._states: set[tuple[int, str, str]] = set()  # of its replicas, when the GPUs were last measured
         gpus, no_gpu = _gpus([])
         self.report = NodeReport([ram_memory([]), *gpus], no_gpu)
 
@@ -78,9 +79,11 @@ class NodeMeter:
             self._next_gpus = time.monotonic() + GPU_SECONDS
             earlier, (found, reason) = {one.uuid: one for one in gpus}, _gpus(replicas)
             # While a replica loads or exits, what it holds can't be told from what other programs do.
+            # One that was killed holds it for a while after its row has ended.
             before, replicas = _states(replicas), list(self._replicas.live())
             changing = {gpu for _, gpu, state in before | _states(replicas) if state != Replica.State.READY}
-            changing |= {gpu for _, gpu, _ in before ^ _states(replicas)}
+            changing |= {gpu for _, gpu, _ in (before ^ _states(replicas)) | (self._states - before)}
+            self._states = _states(replicas)
             if found or not any(one.gpu for one in replicas):  # else nvidia-smi has failed this once
                 gpus, no_gpu = [_at_least(one, earlier) if one.uuid in changing else one for one in found], reason
         self.report = NodeReport([ram_memory(replicas), *gpus], no_gpu)

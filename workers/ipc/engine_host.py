@@ -15,7 +15,9 @@ from msgspec import msgpack
 from workers.ipc.messages import Command, Load, Report
 from workers.process import pid_files
 from workers.process.children import describe_exit, python
-from workers.process.forking import ForkedProcess
+from workers.process.forking import POLL_SECONDS, ForkedProcess, has_exited
+
+RANKS_SECONDS = 5  # for the other ranks to end after rank 0, which is less than a heartbeat's timeout
 
 
 def _start(fd: int, launcher: socket.socket | None) -> "subprocess.Popen[bytes] | ForkedProcess":
@@ -34,6 +36,7 @@ class EngineHost:
         with theirs:
             self._process = _start(theirs.fileno(), launcher)
         self.pid = self._process.pid
+        self.other_ranks: list[int] = []  # their pids, once they have loaded
         pid_files.record("engine", self.pid, model_name)
         self._sender = ThreadPoolExecutor(1, "engine-sender")
         self.heard_at = self._ran_at = time.monotonic()
@@ -64,8 +67,12 @@ class EngineHost:
                 yield report
 
     def kill(self) -> None:
+        """Kills the engine, and waits until it has given up its memory, with any other ranks, which die with it."""
         self._process.kill()
         self._process.wait()
+        deadline = time.monotonic() + RANKS_SECONDS
+        while not all(map(has_exited, self.other_ranks)) and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
 
     def cause_of_death(self) -> str:
         """Waits briefly for the process to exit, and returns a sentence that says how it did."""

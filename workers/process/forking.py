@@ -87,20 +87,21 @@ class ForkedProcess:
         with self._news:
             is_late = False
             while not (has_news := wait([self._news.fileno()], LOOK_SECONDS)) and not is_late:
-                is_late = self._has_exited()
+                is_late = has_exited(self.pid)
             line = self._news.readline() if has_news else b""
-        while not line and not self._has_exited():
+        while not line and not has_exited(self.pid):
             time.sleep(POLL_SECONDS)
         self.returncode = int(line) if line else UNKNOWN_STATUS
         self._ended.set()
         os.kill(os.getpid(), signal.SIGCHLD)
 
-    def _has_exited(self) -> bool:
-        """Asks the system. A process shows as a zombie while its other threads still hold its memory."""
-        with suppress(psutil.Error):
-            process = psutil.Process(self.pid)
-            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
-        return True
+
+def has_exited(pid: int) -> bool:
+    """Tells whether a process that needn't be our child has ended. A zombie's other threads still hold its memory."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+    return True
 
 
 def serve_forks(fd: int, main: Main) -> NoReturn:

@@ -154,7 +154,7 @@ class Worker:
                 case Downloading(done, total):
                     self._note_download(done, total)
                 case Loaded(info, other_ranks):
-                    self._has_loaded = True
+                    self._has_loaded, self._engine.other_ranks = True, other_ranks
                     for pid in other_ranks:
                         pid_files.record("engine", pid, self._name)
                     self._open(info)

@@ -201,6 +201,15 @@ class TestOnCards:
         with pytest.raises(LoadError, match=r"15\.\d GiB left, and it needs 40\.0 GiB.*gpu_memory_utilization"):
             node.start("small", "c", gpu_memory_utilization=0.5)
 
+    def test_what_a_killed_replica_still_holds_is_not_taken_for_another_programs(self, node):
+        node.has_gpus(80)
+        (first := node.start("large")).become_ready(INFO)
+        node.has_gpus(8)
+        node.start_together()
+        first.model.stop()
+        first.end("Its worker was killed by signal 9.")
+        assert node.start("large", "next").gib == first.gib
+
     def test_a_loading_replica_and_a_loaded_one_count_once_and_a_stopped_one_not_at_all(self, node):
         node.has_gpus(80)
         first = node.start("large")
