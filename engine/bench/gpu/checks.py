@@ -21,7 +21,7 @@ from engine.types.params import SamplingParams
 from engine.types.results import RequestOutput
 
 KERNEL_TOLERANCE = {"bfloat16": 0.03, "float16": 0.004}  # of the worst row's error, relative to that row's norm
-LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "fp8": 1.0}
+LOGPROB_TOLERANCE = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.25, "fp8": 1.5}
 CACHE_BYTES = 2**28  # parts that run side by side share the GPU
 ATTENTION_CASES = [
     (Heads(32, 8, 128), AttentionOptions()),

@@ -97,6 +97,8 @@ class GpuAttention:
             *(tiling.rows, tiling.positions, channels),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            # Left to itself, ptxas spills a few of these tiles' registers, to fit one more program.
+            maxnreg=255 if channels > 256 else 128 if kind and native and channels <= 64 else None,
         )
         if wanted > 1:
             tile_shares = min(next_power_of_2(wanted), shares.MOST_SHARES.value)
@@ -107,6 +109,7 @@ class GpuAttention:
                 *(parts, log_totals, step.spans, *plan, out, heads.queries, heads.kv, heads.size),
                 *(tiling.rows, tile_rows, tile_shares, channels),
                 num_warps=4,
+                maxnreg=255,
             )
 
     def _tiling(self, heads: Heads, cache_dtype: torch.dtype, *, decoding: bool) -> AttentionTiling:
