@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import BLOCK_SIZE, Kernels, KvScales
+from engine.kernels.interface import BLOCK_SIZE, Kernels, KvScales, LayerCache
 from engine.kernels.transfer import Download, upload
 from engine.models.cache_spec import CacheSize
 from engine.models.model_config import ModelConfig
@@ -55,7 +55,7 @@ class Runner(ABC):
         """Replaces the KV cache and the recurrent states with empty ones of this size."""
         self._cache, self.cache_size = self.cache_spec.allocate(self.kernels, size), size
         for layer, scales in self.kv_scales.items():
-            self._cache[layer] = replace(self._cache[layer], scales=scales)
+            self._cache[layer] = replace(cast(LayerCache, self._cache[layer]), scales=scales)
 
     def new_cache_manager(self, *, caching: bool) -> CacheManager:
         """Returns a manager for its cache, to which that is empty. `caching` turns the prefix cache on."""
