@@ -6,7 +6,7 @@ from engine.checkpoints.local import check_weights
 from engine.host import driver, machine
 from engine.host.progress import ProgressBar
 from engine.loader import stages
-from engine.loader.sizing import DeviceMemory
+from engine.loader.memory.sizing import DeviceMemory
 from engine.types import EngineConfig, Task
 
 __all__ = [

@@ -8,7 +8,7 @@ from engine.host import machine
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.estimate import PROCESS_BYTES
-from engine.loader.sizing import DeviceMemory, MemoryEstimate
+from engine.loader.memory.sizing import DeviceMemory, MemoryEstimate
 from engine.models.model_config import ModelConfig
 from engine.runner.limits import StepLimits
 from engine.runner.padding import CaptureSizes

@@ -16,12 +16,12 @@ from engine.checkpoints.quantized.config import read_quantization
 from engine.checkpoints.weights import Shapes
 from engine.kernels.interface import Heads, Kernels
 from engine.kernels.operands import DeltaHeads
-from engine.loader.cache_sizing import CacheSizing
 from engine.loader.draft_checks import blaming_the_draft, check_architecture, refuse_to_speculate
-from engine.loader.sizing import GIB, DeviceMemory, MemoryEstimate
+from engine.loader.memory.cache_sizing import CacheSizing
+from engine.loader.memory.sizing import GIB, DeviceMemory, MemoryEstimate
+from engine.loader.memory.weight_sizes import WeightSizes
 from engine.loader.towers import open_towers
 from engine.loader.weight_format import check_format
-from engine.loader.weight_sizes import WeightSizes
 from engine.models.layers.shard import Shard
 from engine.models.model_config import ModelConfig
 from engine.models.spec import NeedsTransformers, read_spec

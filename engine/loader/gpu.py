@@ -8,7 +8,7 @@ import torch
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 from engine.loader.estimate import CUDA_BYTES, LATER_BYTES
-from engine.loader.sizing import USUAL_GPU_SHARE, DeviceMemory, MemoryEstimate
+from engine.loader.memory.sizing import USUAL_GPU_SHARE, DeviceMemory, MemoryEstimate
 from engine.models.model_config import ModelConfig
 from engine.runner.limits import StepLimits
 from engine.runner.padding import CaptureSizes

@@ -9,9 +9,9 @@ from engine.checkpoints.local import open_safetensors, weight_format
 from engine.checkpoints.weights import HARMLESS, Shapes, StoredWeights, count_values
 from engine.kernels.interface import BLOCK_SIZE
 from engine.loader.estimate import CPU_PANEL, CUDA_BYTES, LATER_BYTES, PROCESS_BYTES, SLACK_BYTES
-from engine.loader.sizing import DeviceMemory, MemoryEstimate
+from engine.loader.memory.sizing import DeviceMemory, MemoryEstimate
+from engine.loader.memory.weight_sizes import WeightSizes
 from engine.loader.weight_format import check_format
-from engine.loader.weight_sizes import WeightSizes
 from engine.models.layers.loader import Loader
 from engine.models.layers.rounding import Rounding
 from engine.models.layers.shape_source import ShapeSource

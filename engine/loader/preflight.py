@@ -11,8 +11,8 @@ from engine.checkpoints.local import weight_format
 from engine.host import machine
 from engine.loader.draft_checks import blaming_the_draft, check_vocabulary
 from engine.loader.estimate import ResolvedModel
+from engine.loader.memory.sizing import DeviceMemory
 from engine.loader.pooling_model import PoolingModel
-from engine.loader.sizing import DeviceMemory
 from engine.pooling.task import is_pooled
 from engine.types.config import EngineConfig
 from engine.types.errors import InvalidConfig, InvalidRequest, LoadError, UnsupportedModel

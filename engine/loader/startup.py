@@ -15,8 +15,8 @@ from engine.loader.decoder_weights import kv_scales, load_decoder, open_decoder_
 from engine.loader.device import open_device
 from engine.loader.draft_checks import blaming_the_draft, refuse_to_speculate
 from engine.loader.estimate import NCCL_BYTES, SLACK_BYTES, ResolvedModel
+from engine.loader.memory.sizing import MemoryEstimate
 from engine.loader.preflight import ModelFiles
-from engine.loader.sizing import MemoryEstimate
 from engine.loader.stages import announce
 from engine.loader.towers import lacks_optional_tower
 from engine.loader.weight_format import log_departures

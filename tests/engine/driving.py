@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine import LLM
-from engine.loader.cache_sizing import CacheSizing
+from engine.loader.memory.cache_sizing import CacheSizing
 
 PADDED = {"cudagraph_capture_sizes": [2, 5, 8]}
 LOOPS = {"plain": {}, "padded": PADDED, "as on a GPU": {**PADDED, "async_scheduling": True}}

@@ -3,7 +3,7 @@
 from django.template.loader import render_to_string
 
 from engine import EngineConfig
-from engine.loader.sizing import GIB
+from engine.loader.memory.sizing import GIB
 from inference_site.registry.models import ServedModel
 from inference_site.registry.nodes import Check
 from tests.checkpoints import make_checkpoint

@@ -6,7 +6,7 @@ from engine import LLM, EngineConfig, LoadError, SamplingParams
 from engine.bench.gpu.plan import folder_with, shape
 from engine.kernels.interface import BLOCK_SIZE
 from engine.loader.estimate import ResolvedModel
-from engine.loader.sizing import GIB, DeviceMemory
+from engine.loader.memory.sizing import GIB, DeviceMemory
 from tests.checkpoints import make_checkpoint
 from tests.engine.driving import generate, random_prompts
 from tests.engine.loader.test_sizing import H100, L4, checked

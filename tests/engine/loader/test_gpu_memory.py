@@ -9,8 +9,8 @@ import torch
 
 from engine import LLM, EngineConfig, InvalidConfig, LoadError, SamplingParams
 from engine.kernels.reference import ReferenceKernels
+from engine.loader.memory.sizing import GIB, DeviceMemory
 from engine.loader.preflight import preflight
-from engine.loader.sizing import GIB, DeviceMemory
 from engine.models.vision.families.glm import GlmTower
 from engine.multimodal.processor import TileShape
 from engine.runner.profile_run import encode_beside_a_step

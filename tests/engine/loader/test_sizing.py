@@ -5,8 +5,8 @@ import pytest
 from engine import LLM, EngineConfig, InvalidConfig, SamplingParams
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, folder_with, shape
 from engine.loader.estimate import ResolvedModel
+from engine.loader.memory.sizing import GIB, DeviceMemory
 from engine.loader.preflight import preflight
-from engine.loader.sizing import GIB, DeviceMemory
 from tests.checkpoints import edit_json, make_checkpoint
 from tests.engine.driving import generate
 from tests.engine.transformers_backend.architectures import QWEN3_NEXT

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from engine import LLM, EngineConfig, InvalidRequest, LoadError, LoRARequest, UnsupportedModel
-from engine.loader.sizing import DeviceMemory
+from engine.loader.memory.sizing import DeviceMemory
 from engine.preflight import LoraBase, preflight, resolve_model
 from engine.types.messages import EngineRequest, Prompt
 from tests.adapters import edit_tensors, make_adapter

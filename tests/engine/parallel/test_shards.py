@@ -10,7 +10,7 @@ import torch
 from engine import LLM, EngineConfig, InvalidConfig
 from engine.bench.gpu.plan import LLAMA_8B, shape
 from engine.bench.layouts import LAYOUTS, random_weight
-from engine.loader.sizing import GIB, DeviceMemory
+from engine.loader.memory.sizing import GIB, DeviceMemory
 from engine.models.layers.shard import Shard
 from engine.preflight import resolve_model
 from tests.checkpoints import make_checkpoint

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from engine import LLM, EngineConfig, InvalidConfig, LoadError
+from engine.loader.memory.sizing import GIB, DeviceMemory
 from engine.loader.preflight import preflight
-from engine.loader.sizing import GIB, DeviceMemory
 from tests.checkpoints import edit_json
 from tests.hub import REPOSITORY, hub_server
 

@@ -12,7 +12,7 @@ from engine import LoadError
 from engine.bench.gpu.plan import LLAMA_8B, QWEN3_SMALLEST, shape
 from engine.host import machine
 from engine.loader.estimate import ResolvedModel
-from engine.loader.sizing import GIB, DeviceMemory
+from engine.loader.memory.sizing import GIB, DeviceMemory
 from inference_site.registry.models import Replica, ServedModel
 from inference_site.registry.placements import PlacementStatus
 from tests.inference_site.conftest import INFO, model, redis, redis_url  # noqa: F401

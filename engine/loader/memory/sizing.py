@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from engine.kernels.interface import BLOCK_SIZE
-from engine.loader.cache_sizing import CacheSizing
+from engine.loader.memory.cache_sizing import CacheSizing
 from engine.models.cache_spec import CacheSize
 from engine.runner.limits import logit_rows
 from engine.types.config import EngineConfig
