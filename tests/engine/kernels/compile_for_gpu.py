@@ -109,6 +109,7 @@ def every_size(make):
         cases.linear_gelu(kernels, 200, 201, 301, "exact", cases.INT8)
         cases.embed(kernels, random_weight("iq4_xs", 201, 301), 1)
     cases.sample(kernels, *cases.varied_draws(2, 262144))
+    operand_cases.penalize(kernels, 151936, 0)
 
 
 def every_layout(make):
@@ -168,6 +169,7 @@ def published_rows(make):
         cases.linear(kernels, random_weight(layout, 128, 5120), rows, biased=False)
     cases.varlen_attention(kernels, Heads(16, 16, 64), [3], AttentionMask())
     cases.pool(kernels, [(0, 2)], 1024, "mean")
+    operand_cases.penalize(kernels, 151936, 0)
 
 
 def read_and_decode(kernels, case):

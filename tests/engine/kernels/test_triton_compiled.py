@@ -15,7 +15,7 @@ pytestmark = MARKS
 SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227}  # an A100 has 163, but gets the tiles of its generation's smaller cards
 PRODUCTS = {"attend", "attend_varlen", "fused_product"}
 KERNELS = PRODUCTS | {"merge_shares", "rope_and_store", "add_norm", "gated", "activate", "pool", "sample", "dequantize"}
-KERNELS |= {"plan_shares"}
+KERNELS |= {"plan_shares", "penalize"}
 OPERAND_KERNELS = {"route", "reorder", "grouped_product", "combine", "shrink", "expand", "scale", "multiply"}
 OPERAND_KERNELS |= {"convolve", "advance_states", "gated_norm"}
 

@@ -116,7 +116,9 @@ class GpuAttention:
         usual, kind = self._usual_tiling(heads, decoding=decoding), "decoding" if decoding else "prompt"
         if self._dtype == torch.float32:
             return usual
-        if cache_dtype.itemsize == 1 and not decoding:  # converted keys and values take registers
+        # Converted keys and values take registers. So do the queries before Hopper, of which these tiles have most.
+        is_tight = cache_dtype.itemsize == 1 or (self._card.generation < 9 and _channels(heads) == 128)
+        if is_tight and not decoding:
             usual = replace(usual, positions=max(usual.positions // 2, SMALLEST_TILE))
         name = f"attention {kind} {usual.rows}x{_channels(heads)} {8 * cache_dtype.itemsize}-bit"
         return self._card.tuned(name, usual)
