@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     http.add_argument("--key", default="none")
     offline = commands.add_parser("offline", help="the same workloads on the engine alone")
     offline.add_argument("--quantization", choices=ROUNDINGS)
+    offline.add_argument("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N")
     offline.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, default="auto")
     for command in (http, offline):
         command.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
@@ -81,7 +82,8 @@ def _run(given: argparse.Namespace) -> Iterator[object]:
         case "offline":
             from engine.bench.local import LocalEngine
 
-            settings = {name: getattr(given, name) for name in ("model", "device", "quantization", "kv_cache_dtype")}
+            names = ("model", "device", "quantization", "kv_cache_dtype", "tensor_parallel_size")
+            settings = {name: getattr(given, name) for name in names}
             yield from _measure(LocalEngine(EngineConfig(**settings)).run, given)
         case "cpu":
             from engine.bench.cpu import large

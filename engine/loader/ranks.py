@@ -37,9 +37,10 @@ class Leader:
         """Waits for the others to start. On GPUs, it lowers the device's free memory to the least that any has."""
         device, own = self._device, self._device.kernels.device
         config = replace(self._model.config, device=own.type, speculative_config=None)
-        is_gguf = isinstance(checkpoint := self._model.checkpoint, GgufCheckpoint)
+        if isinstance(checkpoint := replace(self._model.checkpoint), GgufCheckpoint):  # a copy has nothing cached
+            checkpoint = replace(checkpoint, remote=None)
         store = host_store(self._ranks)
-        self.followers.send(config, replace(checkpoint, **{"remote": None} if is_gguf else {}), own.index, store.port)
+        self.followers.send(config, checkpoint, own.index, store.port)
         free = min(device.memory.free_bytes, *self.followers.replies())
         if device.memory.is_gpu:
             device.memory = replace(device.memory, free_bytes=free)

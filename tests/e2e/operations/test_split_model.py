@@ -7,6 +7,8 @@ import pytest
 
 from tests.e2e.service import Service, events, frozen, is_running, wait_for
 
+pytestmark = pytest.mark.long
+
 BODY = {"model": "tiny", "prompt": "Hello", "max_tokens": 400, "ignore_eos": True, "seed": 1}
 
 
@@ -24,13 +26,7 @@ def ranks_of(service):
     return leader, follower
 
 
-@pytest.mark.parametrize(
-    ("rank", "number"),
-    [
-        (1, signal.SIGKILL),
-        *(pytest.param(*one, marks=pytest.mark.long) for one in [(0, signal.SIGKILL), (1, signal.SIGSTOP)]),
-    ],
-)
+@pytest.mark.parametrize(("rank", "number"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_stream_outlives_either_rank_and_none_is_left_behind(split, rank, number):
     ranks = ranks_of(split)
     text = split.http.post("/v1/completions", json=BODY).json()["choices"][0]["text"]
@@ -44,7 +40,6 @@ def test_a_stream_outlives_either_rank_and_none_is_left_behind(split, rank, numb
     wait_for(lambda: not any(map(is_running, ranks)))
 
 
-@pytest.mark.long
 def test_an_idle_replica_is_replaced_when_it_loses_a_rank(split):
     leader, follower = ranks_of(split)
     follower.terminate()

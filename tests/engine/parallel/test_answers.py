@@ -39,7 +39,6 @@ def assert_as_one_rank(folder, ranks=2, **settings):
     for kernels, within in (("reference", 1e-4), ("auto", 2e-2)):
         whole, parts = (prompt_scores(split(folder, count, kernels=kernels, **settings)) for count in (1, ranks))
         assert parts == pytest.approx(whole, abs=within)
-        print("ERR", folder.name, kernels, max(abs(a - b) for a, b in zip(whole, parts, strict=True)))
 
 
 @pytest.mark.parametrize("name", cases(MODELS, "qwen3.5-moe"))
