@@ -5,7 +5,7 @@ asks for what happens anyway. In the lists, `name` is a switch, `name=` takes a 
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 
@@ -17,6 +17,7 @@ class VllmOption:
     reason: str
     is_needless: bool  # whatever its value
     is_neutral: Callable[[Any], bool]  # an empty, false or zero value always is
+    is_moot: Callable[[Mapping[str, Any]], bool] = lambda settings: False  # given the other settings
 
 
 def _options(reason: str, names: str, is_neutral: Callable[[Any], bool], *, is_needless: bool) -> dict[str, Any]:
@@ -39,6 +40,15 @@ def _refused(advice: str, names: str, unless: tuple[Any, ...] | Callable[[Any], 
     return _options(advice, names, unless if callable(unless) else unless.__contains__, is_needless=False)
 
 
+def _only_with(setting: str, start: str, options: dict[str, VllmOption]) -> dict[str, VllmOption]:
+    """Returns options that are refused only beside a setting whose value, as text, has this start."""
+
+    def is_moot(settings: Mapping[str, Any]) -> bool:
+        return not str(settings.get(setting)).startswith(start)
+
+    return {name: replace(option, is_moot=is_moot) for name, option in options.items()}
+
+
 def _only_names_a_backend(config: Any) -> bool:
     harmless = ("backend", "reasoning_parser", "reasoning_parser_plugin")
     return isinstance(config, Mapping) and not any(value for name, value in config.items() if name not in harmless)
@@ -50,9 +60,13 @@ def _only_names_tags(config: Any) -> bool:
 
 
 VLLM_OPTIONS: dict[str, VllmOption] = {
-    **_refused(
-        "Leave it out. An FP8 KV cache is used in every layer, with the checkpoint's scales or else 1.",
-        "kv-cache-dtype-skip-layers=* calculate-kv-scales",
+    **_only_with(
+        "kv_cache_dtype",
+        "fp8",
+        _refused(
+            "Leave it out. An FP8 KV cache is used in every layer, with the checkpoint's scales or else 1.",
+            "kv-cache-dtype-skip-layers=* calculate-kv-scales",
+        ),
     ),
     **_needless(
         "the formats of messages, tool calls and thinking are read from the chat template",
@@ -195,7 +209,11 @@ VLLM_OPTIONS: dict[str, VllmOption] = {
     **_needless(
         "adapters are kept in one way", "lora-dtype= lora-split-k-reduction= fully-sharded-loras specialize-active-lora"
     ),
-    **_refused("An adapter is applied to all the modules that it has. Leave it out.", "lora-target-modules=*"),
+    **_only_with(
+        "enable_lora",
+        "True",
+        _refused("An adapter is applied to all the modules that it has. Leave it out.", "lora-target-modules=*"),
+    ),
     **_refused("Each request names its own adapter.", "default-mm-loras="),
     **_refused("Give lora_request with each call.", "lora-modules=*"),
     **_refused("Diffusion models are not served.", "diffusion-config="),

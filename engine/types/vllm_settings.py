@@ -40,7 +40,7 @@ def read_settings(given: Mapping[str, Any], spell: Callable[[str], str] = str) -
     `spell` gives a name as its user writes it. Values are left for `EngineConfig` to validate.
     """
     given = {name: value for name, value in given.items() if value is not None and not _is_blank(value)}
-    notes = [note_on(name, value, spell) for name, value in given.items() if name not in (*KINDS, *SHORTHANDS)]
+    notes = [note_on(name, value, given, spell) for name, value in given.items() if name not in (*KINDS, *SHORTHANDS)]
     settings = {name: _usual_value(name, value) for name, value in given.items() if name in KINDS}
     if settings.get("load_format") in OTHER_READERS:
         notes.append(f"{spell('load_format')} is ignored: safetensors are read in one way.")
@@ -57,13 +57,15 @@ def read_settings(given: Mapping[str, Any], spell: Callable[[str], str] = str) -
     return {name: value for name, value in settings.items() if value is not None}, notes
 
 
-def note_on(name: str, value: Any, spell: Callable[[str], str] = str) -> str:
+def note_on(name: str, value: Any, others: Mapping[str, Any], spell: Callable[[str], str] = str) -> str:
     """Returns the line which says that one of vLLM's options has no effect. Raises `InvalidConfig` if it would."""
     if (option := VLLM_OPTIONS.get(name)) is None:
         guess = did_you_mean(spell(name), [*map(spell, (*KINDS, *SHORTHANDS, *VLLM_OPTIONS))])
         raise InvalidConfig(f"There is no setting {spell(name)}.{guess}", name)
     if option.is_needless:
         return f"{spell(name)} is ignored: {option.reason}."
+    if option.is_moot(others):
+        return f"{spell(name)} is ignored: it tunes something that isn't turned on."
     if value and not _is_blank(value) and not option.is_neutral(value):
         raise InvalidConfig(f"{spell(name)} is not supported. {option.reason}", name)
     return f"{spell(name)} is ignored: with that value it changes nothing here."

@@ -6,7 +6,8 @@ import pytest
 import yaml
 from django.core.management import CommandError
 
-from engine.validation import VLLM_OPTIONS
+from engine.types import InvalidConfig
+from engine.validation import VLLM_OPTIONS, read_settings
 from tests.e2e.service import ROOT
 from workers.management.commands.serve import SWITCHES, Command
 from workers.serve.installation import Installation
@@ -145,6 +146,19 @@ def test_a_flag_that_has_no_effect_gets_one_line():
         ),
         *("--structured-outputs-config", "--tool-call-parser"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("option", "feature"),
+    [
+        ({"calculate_kv_scales": True}, {"kv_cache_dtype": "fp8_e5m2"}),
+        ({"lora_target_modules": ["o_proj"]}, {"enable_lora": True}),
+    ],
+)
+def test_an_option_is_refused_only_beside_the_feature_whose_answers_it_would_change(option, feature):
+    assert "is ignored" in read_settings(option)[1][0]
+    with pytest.raises(InvalidConfig, match="is not supported"):
+        read_settings(option | feature)
 
 
 def test_every_option_of_vllms_is_noted_or_refused_by_its_name():

@@ -71,7 +71,7 @@ def read_model_flags(options: Mapping[str, Any]) -> ModelFlags:
     given = {name: value for name, value in options.items() if value is not None}
     theirs = {name.removeprefix(VLLM): value for name, value in given.items() if name.startswith(VLLM)}
     try:
-        notes = [note_on(name, value, _negated if value is False else flag) for name, value in theirs.items()]
+        notes = [note_on(name, value, given, _negated if value is False else flag) for name, value in theirs.items()]
         settings, more = read_settings(
             {name: given[name] for name in (*ENGINE_FLAGS, *SHORTHANDS) if name in given}, flag
         )
