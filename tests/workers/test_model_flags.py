@@ -164,7 +164,7 @@ def test_an_option_is_refused_only_beside_the_feature_whose_answers_it_would_cha
 def test_every_option_of_vllms_is_noted_or_refused_by_its_name():
     for name, option in VLLM_OPTIONS.items():
         flags = [flag(name), "7"] if option.takes else [flag(name)]
-        if f"vllm:{name}" not in (options := parse("m", *flags)):
+        if f"vllm:{name}" not in (options := parse("m", "--enable-lora", "--kv-cache-dtype", "fp8", *flags)):
             assert name in (
                 "hf_token",
                 "root_path",
