@@ -57,9 +57,8 @@ def download(
     repository: str, revision: str | None, cache: str | None, files: list[str], on_progress: Progress | None = None
 ) -> Snapshot:
     """Downloads those of these files that the repository has. Raises `LoadError`."""
-    bar = _reporting_bar(on_progress or (lambda done, total: None))
     logging.getLogger(huggingface_hub.snapshot_download.__module__).addFilter(_is_news)
-    with _explained(repository, revision):
+    with _explained(repository, revision), _reporting_bar(on_progress) as bar:
         folder = huggingface_hub.snapshot_download(
             repository, revision=revision, cache_dir=cache, allow_patterns=files, tqdm_class=bar
         )
@@ -90,8 +89,12 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
         raise LoadError(f"{model} is not a folder or a file, and can't be downloaded: {reason}") from error
 
 
-def _reporting_bar(on_progress: Progress) -> type[tqdm]:
-    """Returns a tqdm class that draws nothing, and passes its progress on."""
+@contextmanager
+def _reporting_bar(on_progress: Progress | None) -> Iterator[type[tqdm]]:
+    """Yields a tqdm class that draws nothing, and passes its progress on until the block ends.
+
+    A bar that the hub leaves open draws once more whenever it is collected, which may be during another download.
+    """
 
     class ReportingBar(tqdm):
         """The hub counts bytes received and bytes written on separate bars; progress is the further of the two."""
@@ -102,8 +105,11 @@ def _reporting_bar(on_progress: Progress) -> type[tqdm]:
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, *args: Any, **options: Any) -> None:
-            if self.unit == "B" and self.total:
+            if on_progress and self.unit == "B" and self.total:
                 ReportingBar.furthest = max(ReportingBar.furthest, min(self.n, self.total))
                 on_progress(int(ReportingBar.furthest), int(self.total))
 
-    return ReportingBar
+    try:
+        yield ReportingBar
+    finally:
+        on_progress = None

@@ -5,7 +5,7 @@ that, so a node starts a replica only when `may_start` says that the memory is r
 """
 
 from bisect import insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from heapq import nlargest
 from typing import Any
@@ -126,8 +126,6 @@ class Ledger:
         Of each kind, they are those with the most room and the most spare memory, with and without a replica of the
         model on their node. `taken` names the nodes that have one.
         """
-        if model.ranks > 1:
-            return [offer for node in self.matching(model).values() for offer in self.offers_of(model, node)]
         lists = (*self._by_room.values(), *self._by_spare.values())
         return [offer for accounts in lists for offer in self._first_offers(model, accounts, taken)]
 
@@ -155,16 +153,24 @@ class Ledger:
         return " ".join(filter(None, sentences))
 
     def _first_offers(self, model: ModelFacts, accounts: list[Account], taken: set[str]) -> Iterator[Offer]:
-        """Yields the first device that can run a model, the first without a replica of it, and the first node so."""
+        """Yields the first device that can run a model, the first without a replica of it, and the first node so.
+
+        For a split model, a node's turn comes with the last of as many devices as it takes.
+        """
         matching, seen = self.matching(model), 3
+        met: Counter[str] = Counter()  # devices, by node
+        without: Counter[str] = Counter()  # those of them that have no replica of it
         for account in accounts:
             node = account.node
             if node.name not in matching or not (sizing := current_sizing(model, node)) or sizing.problem:
                 continue
             if (needs := sizing.needs.get(account.device.kind)) is None:  # then it runs on none of these
                 return
-            if (nearness := (node.name in taken) + (model.id in account.models)) < seen:
-                yield Offer(account, needs)
+            met[node.name] += 1
+            without[node.name] += model.id not in account.models
+            count = devices_for(model, account)
+            if met[node.name] >= count and (nearness := (node.name in taken) + (without[node.name] < count)) < seen:
+                yield from self.offers_of(model, node) if count > 1 else [Offer(account, needs)]
                 if (seen := nearness) == 0:
                     return
 
