@@ -12,7 +12,7 @@ from tests.e2e.browser import chat, follow, press
 from tests.e2e.conftest import ENDLESS
 from tests.e2e.console import jobs, stored_work
 from tests.e2e.console.conftest import DESKTOP, KEYS, MODELS, PHONE, REQUESTS, SHORT, register
-from tests.e2e.service import environment, wait_for
+from tests.e2e.service import environment
 from tests.media import data_url, encoded, picture
 from tests.replies import DIGIT, record, tool
 from tests.vision import FIXTURES
@@ -192,11 +192,9 @@ class TestWithModels:
         first = site.http.post("/v1/completions", json=SHORT | {"prompt": ["one", "two"], "max_tokens": 12}).json()
         page.goto(MODELS)
         follow(page, "tiny")
-        replicas = site.sql("SELECT MAX(id) FROM registry_replica")[0][0]
         page.get_by_text("Default sampling", exact=True).click()
         page.get_by_label("Top k").fill("1")
         press(page, "Save")
-        wait_for(lambda: site.sql(f"SELECT 1 FROM registry_replica WHERE id > {replicas} AND state = 'ready'"))
         open_request(page, first["id"])
         press(page, "Replay on")
         expect(page.locator("#verdict")).to_have_text("The answers are identical.")
