@@ -246,7 +246,7 @@ class CpuKernels:
         (rows, width), encoding = x.shape, packed.layout.encoding
         if encoding != GROUPED and rows <= linear.FEW_ROWS[encoding]:
             return x
-        arranged = self._ops.workspace(rows * -(-width // CHUNK) * linear.FLOAT_ROW_WORDS)
+        arranged = self._ops.workspace(rows * linear.arranged_words.py_func(width))
         kind = Op.ROUND_INPUTS if encoding == GROUPED else Op.COPY_INPUTS
         self._ops.by_rows(kind, len(x), x, arranged, rows, width, packed, scratch_floats=CHUNK)
         return arranged

@@ -28,7 +28,7 @@ def emit_mixture(ops: Recorder, x: Tensor, logits: Tensor, given: Experts, out: 
     """Emits routing, the two products with their inputs arranged, and the weighted sum."""
     (rows, width), middle, top_k = x.shape, given.middle, given.top_k
     count, slots = rows * top_k, experts.most_blocks(rows * top_k, given.count)
-    row_words = (experts.PAIR_WORDS, experts.arranged_words.py_func(max(width, middle)), max(2 * middle, width))
+    row_words = (experts.PAIR_WORDS, linear.arranged_words.py_func(max(width, middle)), max(2 * middle, width))
     sizes = [
         -(-size // LINE_WORDS) * LINE_WORDS
         for size in (slots * experts.BLOCK_WORDS, *(count * one for one in row_words))

@@ -1,6 +1,5 @@
 """Turns calls into the operations of a program, which is run at once or captured for later."""
 
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -13,6 +12,7 @@ from torch import Tensor
 from engine.kernels.cpu.memory import zeros
 from engine.kernels.cpu.pool import Pool
 from engine.kernels.cpu.program import OP_WORDS, TASK_ROWS, Op
+from engine.kernels.cpu.vectors import to_bits
 
 
 class Described(Protocol):
@@ -39,7 +39,7 @@ class Recording:
         if isinstance(argument, int | None):
             return argument or 0
         if isinstance(argument, float):
-            return struct.unpack("i", struct.pack("f", argument))[0]
+            return to_bits(argument)
         self.held.append(argument)
         return (argument if isinstance(argument, Tensor) else argument.described).data_ptr()
 

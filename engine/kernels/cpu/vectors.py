@@ -1,6 +1,7 @@
 """A float32 vector of the host's width, and raw pointers, for use inside compiled code."""
 
 import operator
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,11 @@ def instruction(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], 
         return intrinsic(typed)
 
     return define
+
+
+def to_bits(value: float) -> int:
+    """Returns a float32 as the integer that `from_bits` reads in compiled code."""
+    return struct.unpack("i", struct.pack("f", value))[0]
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:

@@ -20,7 +20,6 @@ from engine.kernels.cpu.vectors import (
     compiled,
     floats,
     fma,
-    inlined,
     ints,
     load_until,
     scale,
@@ -37,12 +36,6 @@ VALUES, LAYOUT, BIAS, EXPERT_WORDS = range(4)  # the 64-bit words of an expert i
 
 def most_blocks(pairs: int, experts: int) -> int:
     return min(pairs, experts + pairs // linear.BLOCK_ROWS)
-
-
-@inlined
-def arranged_words(width: int) -> int:
-    """Returns the room that one pair's inputs take, however a product wants them."""
-    return (width + CHUNK - 1) // CHUNK * linear.FLOAT_ROW_WORDS
 
 
 @compiled
@@ -117,7 +110,7 @@ def arrange(pair: int, op: Pointer, scratch: Pointer) -> None:
     else:
         source = at(scratch, CHUNK)
         gate_row(at(floats(op[0]), 2 * own[PLACE] * width), source, width, op[7], op[8], op[9])
-    target = at(floats(op[1]), block[FIRST] * arranged_words(width))
+    target = at(floats(op[1]), block[FIRST] * linear.arranged_words(width))
     row, rows = np.int64(own[PLACE] - block[FIRST]), np.int64(block[ROWS])
     if layout.encoding == GROUPED:
         inputs.round_row(source, target, row, rows, width, layout, scratch)
@@ -138,7 +131,7 @@ def as_linear(task: int, op: Pointer, product: Pointer) -> int:
     if not block[ROWS]:
         return -1
     expert, rows = words(op[1] + 8 * block[EXPERT] * EXPERT_WORDS), np.int64(block[ROWS])
-    x, out = op[0] + 4 * block[FIRST] * arranged_words(op[4]), op[3] + 4 * block[FIRST] * op[5]
+    x, out = op[0] + 4 * block[FIRST] * linear.arranged_words(op[4]), op[3] + 4 * block[FIRST] * op[5]
     arguments = (x, expert[VALUES], expert[BIAS], out, rows, op[4], op[5], expert[LAYOUT], op[6], op[7], rows)
     for index, word in enumerate(arguments):
         product[index] = word

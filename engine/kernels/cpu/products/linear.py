@@ -24,6 +24,7 @@ from engine.kernels.cpu.vectors import (
     at,
     compiled,
     floats,
+    inlined,
     ints,
     merged,
     scale,
@@ -68,6 +69,12 @@ def block_rows(rows: int) -> int:
     """Returns how many rows one task of a product takes: few enough that a chunk of them stays cached."""
     blocks = max(1, -(-rows // BLOCK_ROWS))
     return max(1, min(rows, -(-rows // (blocks * MOST_ROWS)) * MOST_ROWS))
+
+
+@inlined
+def arranged_words(width: int) -> int:
+    """Returns the room that one row's inputs take, however a product wants them."""
+    return (width + CHUNK - 1) // CHUNK * FLOAT_ROW_WORDS
 
 
 @compiled

@@ -4,7 +4,6 @@ An update is its A and then its B, in rows of PANEL values. A is [rank / RANKS, 
 [output panels / 2, rank, 2, PANEL]. Each sum has one order, whichever rows are multiplied together.
 """
 
-import struct
 from collections.abc import Sequence
 
 import torch
@@ -33,6 +32,7 @@ from engine.kernels.cpu.vectors import (
     load_until,
     splat,
     store_until,
+    to_bits,
     words,
 )
 from engine.kernels.operands import LoraUpdate
@@ -65,7 +65,7 @@ class LoraSlots:
             if update:
                 packed = _pack(update)
                 place = self.memory[slot][used : (used := used + packed.nbytes)].copy_(packed.view(torch.uint8))
-                bits = struct.unpack("i", struct.pack("f", update.scale))[0]
+                bits = to_bits(update.scale)
                 entry = [place.data_ptr(), _padded(len(update.a), RANKS), bits, ENCODINGS[packed.dtype], first, width]
             entries.append(entry)
             first += width
